@@ -1,0 +1,68 @@
+"""A streaming re-ranker. The built-in transformations are in `rankstream.features`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from msgspec import Struct
+
+    from rankstream.features import Count, Embedding, FeatureGraph, Floats, Node, Sum
+    from rankstream.features.errors import FeatureError, GraphError, RankstreamError
+    from rankstream.models.algorithm import Algorithm, CatBoost
+    from rankstream.models.errors import InvalidMessage, PackageError, Unavailable
+    from rankstream.models.messages import Action, Audit, Outcome, Response
+    from rankstream.models.ranker import Ranker
+    from rankstream.offline.training import train
+    from rankstream.stream.client import AsyncClient, Client
+
+# Each name is imported when it is first used, so that a client never loads CatBoost or Faust.
+_HOMES = {
+    "msgspec": ("Struct",),
+    "rankstream.features": ("Count", "Embedding", "FeatureGraph", "Floats", "Node", "Sum"),
+    "rankstream.features.errors": ("FeatureError", "GraphError", "RankstreamError"),
+    "rankstream.models.algorithm": ("Algorithm", "CatBoost"),
+    "rankstream.models.errors": ("InvalidMessage", "PackageError", "Unavailable"),
+    "rankstream.models.messages": ("Action", "Audit", "Outcome", "Response"),
+    "rankstream.models.ranker": ("Ranker",),
+    "rankstream.offline.training": ("train",),
+    "rankstream.stream.client": ("AsyncClient", "Client"),
+}
+
+__all__ = [
+    "Action",
+    "Algorithm",
+    "AsyncClient",
+    "Audit",
+    "CatBoost",
+    "Client",
+    "Count",
+    "Embedding",
+    "FeatureError",
+    "FeatureGraph",
+    "Floats",
+    "GraphError",
+    "InvalidMessage",
+    "Node",
+    "Outcome",
+    "PackageError",
+    "Ranker",
+    "RankstreamError",
+    "Response",
+    "Struct",
+    "Sum",
+    "Unavailable",
+    "train",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(module), name)
+        raise AttributeError(f"module 'rankstream' has no attribute {name!r}")

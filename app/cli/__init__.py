@@ -1,0 +1,65 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from rankstream.cli import building, inspecting, publishing, serving, trying
+
+app = typer.Typer(
+    help="A streaming re-ranker: Kafka in, lazy features, CatBoost, Kafka out. Start with `rankstream demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": trying.demo,
+    "simulate": trying.simulate,
+    "import": building.import_,
+    "features": inspecting.features,
+    "train": building.train,
+    "pack": building.pack,
+    "rank": inspecting.rank,
+    "publish": publishing.publish,
+    "rollback": publishing.rollback,
+    "retire": publishing.retire,
+    "status": publishing.status,
+    "serve": serving.serve,
+    "send": serving.send,
+    "tail": serving.tail,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("rankstream"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="rankstream")
+    except Exception as error:
+        from rankstream.features.errors import RankstreamError
+
+        if os.environ.get("RANKSTREAM_TRACEBACK") or not isinstance(error, RankstreamError | OSError):
+            raise
+        sys.exit(f"error: {error}")

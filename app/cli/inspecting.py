@@ -1,0 +1,66 @@
+"""Commands that run an algorithm's code here, with no Kafka or Redis."""
+
+import sys
+import time
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from rankstream.cli.options import Algo, Json, Requests, Set
+from rankstream.cli.output import print_json, print_table, printable
+
+
+def features(algo: Algo, set_: Set = None, json: Json = False) -> None:
+    """List an algorithm's features and values: type, scope, inputs, on or off.
+
+    Example: rankstream features algorithm.py --set 'features.*_share=false'
+    """
+    from rankstream.features.listing import list_definitions
+    from rankstream.models.hyperparameters import parse_assignments
+    from rankstream.models.loading import load_algorithm
+
+    algorithm = load_algorithm(algo)
+    switched_on = algorithm.features_on(algorithm.hyperparameters(parse_assignments(set_ or ())))
+    entries = list_definitions(algorithm.graph, switched_on)
+    if json:
+        print_json(entries)
+    else:
+        rows = ((e.name, e.kind, e.type, e.scope, "on" if e.on else "off", ", ".join(e.inputs)) for e in entries)
+        print_table(("name", "kind", "type", "scope", "on", "inputs"), rows)
+
+
+def rank(
+    algo: Algo,
+    parameters: Annotated[Path, Option(metavar="PKG", help="A package, from `train` or `pack`.")],
+    file: Requests = Path("-"),
+    audit: Annotated[bool, Option("--audit", help="Print each request's features instead of its response.")] = False,
+) -> None:
+    """Rank requests from a file, as a worker would, and print the responses as JSON Lines.
+
+    Exits with 1 if any request is invalid or cannot be scored.
+
+    Example: rankstream rank algorithm.py --parameters shop.zip requests.jsonl
+    """
+    from rankstream.models.codec import is_json
+    from rankstream.models.ranker import Ranker
+    from rankstream.models.responder import Responder
+    from rankstream.offline.files import read_lines
+
+    ranker = Ranker(algo, parameters)
+    responder = Responder([ranker.algorithm], audit_rate=audit, max_audit_bytes=sys.maxsize)
+    lines, failed = read_lines(file), False
+    # Someone who types or pipes a request at a time expects its answer at once.
+    while batch := list(islice(lines, 32 if file.is_file() else 1)):
+        now_ms = time.time_ns() // 1_000_000
+        records = [(line if is_json(line) else b" " + line, now_ms) for _, line in batch]
+        answers = responder.answer(records, {ranker.algorithm.name: ranker})
+        for (place, _), answer in zip(batch, answers, strict=True):
+            for output in answer.audits if audit else filter(None, [answer.response]):
+                sys.stdout.buffer.write(output + b"\n")
+            if answer.problem:
+                print(f"{place}: {printable(answer.problem.message)}", file=sys.stderr)
+                failed = True
+        sys.stdout.buffer.flush()
+    raise Exit(failed)

@@ -1,0 +1,32 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Algo = Annotated[str, Argument(metavar="ALGO", help="file.py, file.py:name or module:name")]
+PackageFile = Annotated[Path, Argument(metavar="PKG", help="A package, from `train` or `pack`.")]
+Requests = Annotated[Path, Argument(metavar="[FILE]", help="One JSON request a line; - is standard input.")]
+Output = Annotated[Path, Option("--output", "-o", metavar="PKG", help="The package to write.")]
+Label = Annotated[str | None, Option(help="A readable name for the package. By default, the time.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a hyperparameter: model.depth=4, 'features.*_share=false'."),
+]
+
+Brokers = Annotated[str | None, Option(metavar="HOST:PORT", help="RANKSTREAM_BROKERS, or 127.0.0.1:9092.")]
+Redis = Annotated[
+    str | None,
+    Option(metavar="URL", help="RANKSTREAM_REDIS, or redis://127.0.0.1:6379. With none, workers read --packages."),
+]
+Packages = Annotated[
+    str | None, Option(metavar="DIR", help="The package store: RANKSTREAM_PACKAGES, or one in your data folder.")
+]
+Prefix = Annotated[str | None, Option(help="Of the topics and the Redis keys: RANKSTREAM_PREFIX, or rank.")]
+KafkaProperties = Annotated[
+    list[str] | None,
+    Option("--kafka", metavar="NAME=VALUE", help="A librdkafka property. Also as RANKSTREAM_KAFKA_SASL_PASSWORD etc."),
+]
+Wait = Annotated[float, Option("--timeout", metavar="SECONDS", min=0, help="How long to wait for the workers.")]

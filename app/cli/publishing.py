@@ -1,0 +1,137 @@
+"""Commands that change or show what the workers serve."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from rankstream.cli.options import Brokers, Json, KafkaProperties, PackageFile, Packages, Prefix, Redis, Wait
+from rankstream.cli.output import print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from rankstream.stream.publishing import Change
+
+Name = Annotated[str, Argument(metavar="NAME", help="The algorithm's name.")]
+
+
+def publish(
+    package: PackageFile,
+    timeout: Wait = 300,
+    brokers: Brokers = None,
+    redis: Redis = None,
+    packages: Packages = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+    json: Json = False,
+) -> None:
+    """Make the workers serve a package. If one refuses it, they all stay on the old one.
+
+    Example: rankstream publish shop.zip
+    """
+    from rankstream.models.package import Package
+    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.settings import Settings
+
+    opened = Package(package)
+    settings = Settings.resolve(brokers, redis, packages, prefix, kafka)
+    _print_change(Publisher(settings, timeout).publish(opened), json)
+
+
+def rollback(
+    name: Name,
+    version: Annotated[str | None, Option(help="Needed only where several versions are in use.")] = None,
+    timeout: Wait = 300,
+    brokers: Brokers = None,
+    redis: Redis = None,
+    packages: Packages = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+    json: Json = False,
+) -> None:
+    """Go back to the package that was published before the current one.
+
+    Example: rankstream rollback shop
+    """
+    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.settings import Settings
+
+    settings = Settings.resolve(brokers, redis, packages, prefix, kafka)
+    _print_change(Publisher(settings, timeout).rollback(name, version), json)
+
+
+def retire(
+    name: Name,
+    version: Annotated[str, Option(help="A version that no worker runs any more.")],
+    brokers: Brokers = None,
+    redis: Redis = None,
+    packages: Packages = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+    json: Json = False,
+) -> None:
+    """Free the Redis memory of an algorithm version. Its packages stay in the package store.
+
+    Example: rankstream retire shop --version 1
+    """
+    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.settings import Settings
+
+    _print_change(Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka)).retire(name, version), json)
+
+
+def status(
+    brokers: Brokers = None,
+    redis: Redis = None,
+    packages: Packages = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+    json: Json = False,
+) -> None:
+    """Show what is published, and what each live worker serves.
+
+    Example: rankstream status --json
+    """
+    from rankstream.stream.settings import Settings
+    from rankstream.stream.status import read_status
+
+    found = read_status(Settings.resolve(brokers, redis, packages, prefix, kafka))
+    if json:
+        print_json(found)
+        return
+    if found.published:
+        rows = ((p.algorithm, p.version, p.parameters, p.label, " ".join(p.previous) or None) for p in found.published)
+        print_table(("algorithm", "version", "package", "label", "previous"), rows)
+    else:
+        print("Nothing is published.")
+    print()
+    serving = [(worker, entry) for worker in found.workers for entry in worker.serving]
+    if serving:
+        print_table(
+            ("worker", "algorithm", "version", "package", "partitions", "state"),
+            (
+                (w.worker, e.algorithm, e.version, e.parameters, len(w.partitions), w.trouble or "ready")
+                for w, e in serving
+            ),
+        )
+    else:
+        print("No worker is running.")
+    for published in found.published:
+        if published.trouble:
+            print(f"\nPackage {published.parameters} is {published.trouble}.")
+    for worker, entry in serving:
+        if entry.refusal:
+            print(f"\n{printable(f'{worker.worker} last refused {entry.refusal.parameters}: {entry.refusal.reason}')}")
+
+
+def _print_change(change: "Change", json: bool) -> None:
+    import msgspec
+
+    state, count = change.state, len(change.workers)
+    name = printable(f"{state.algorithm} version {state.version}")
+    if json:
+        print_json({**msgspec.structs.asdict(state), "workers": change.workers})
+    elif state.parameters is None:
+        print(f"{name} is retired")
+    elif count:
+        print(f"{name} now serves package {state.parameters}, on {count} worker{'s' * (count > 1)}")
+    else:
+        print(f"package {state.parameters} is published; no worker runs {name} yet")

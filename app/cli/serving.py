@@ -1,0 +1,141 @@
+"""Commands that run a worker and talk to one."""
+
+import logging
+import sys
+import threading
+from itertools import islice
+from pathlib import Path
+from queue import Queue
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from rankstream.cli.options import Brokers, KafkaProperties, Packages, Prefix, Redis, Requests
+from rankstream.cli.output import print_json, printable
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from rankstream.models.messages import Response
+
+_REQUESTS_IN_FLIGHT = 256
+
+
+def serve(
+    algos: Annotated[list[str], Argument(metavar="ALGO...", help="file.py, file.py:name or module:name")],
+    processes: Annotated[
+        int | None, Option(min=0, envvar="RANKSTREAM_PROCESSES", help="By default one a CPU. 0 ranks in this process.")
+    ] = None,
+    http: Annotated[
+        int | None,
+        Option(metavar="PORT", min=1, max=65535, envvar="RANKSTREAM_HTTP", help="/healthz and /readyz, on loopback."),
+    ] = None,
+    audit_rate: Annotated[
+        float, Option(min=0, max=1, envvar="RANKSTREAM_AUDIT_RATE", help="The share of requests that is audited.")
+    ] = 1.0,
+    cache_mb: Annotated[
+        float, Option(min=1, envvar="RANKSTREAM_CACHE_MB", help="Each process's memory for table rows.")
+    ] = 256,
+    stall_timeout: Annotated[
+        float,
+        Option(metavar="SECONDS", min=0.1, envvar="RANKSTREAM_STALL_TIMEOUT", help="A slower process is replaced."),
+    ] = 10,
+    group: Annotated[
+        str | None, Option(envvar="RANKSTREAM_GROUP", help="The consumer group. By default PREFIX.workers.")
+    ] = None,
+    partitions: Annotated[
+        int, Option(min=1, envvar="RANKSTREAM_PARTITIONS", help="For topics that have to be created.")
+    ] = 8,
+    brokers: Brokers = None,
+    redis: Redis = None,
+    packages: Packages = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+) -> None:
+    """Run a worker: answer requests from Kafka with each algorithm's published package.
+
+    Example: rankstream serve algorithm.py --processes 4
+    """
+    from rankstream.stream import worker
+    from rankstream.stream.handler import Job
+    from rankstream.stream.settings import Settings
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    job = Job(tuple(algos), Settings.resolve(brokers, redis, packages, prefix, kafka), audit_rate, cache_mb)
+    worker.serve(job, worker.Options(processes, group, partitions, stall_timeout, http))
+
+
+def send(
+    file: Requests = Path("-"),
+    timeout: Annotated[float, Option(metavar="SECONDS", min=0, help="How long to wait for each response.")] = 30,
+    brokers: Brokers = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+) -> None:
+    """Send requests to the workers, and print their responses in order, as JSON Lines.
+
+    Exits with 1 if any request is invalid, cannot be scored or gets no response.
+
+    Example: rankstream send requests.jsonl
+    """
+    from rankstream.features.errors import RankstreamError
+    from rankstream.models.errors import InvalidMessage
+    from rankstream.offline.files import read_lines
+    from rankstream.stream.client import Client, NoResponse
+    from rankstream.stream.settings import Settings
+
+    sent: Queue[tuple[str, Future[Response] | Exception] | Exception | None] = Queue(_REQUESTS_IN_FLIGHT)
+
+    def submit_all(client: Client) -> None:
+        try:
+            for place, line in read_lines(file):
+                try:
+                    sent.put((place, client.submit(line)))
+                except InvalidMessage as error:
+                    sent.put((place, error))
+            sent.put(None)
+        except Exception as error:
+            sent.put(error)
+
+    failed = False
+    with Client(brokers, prefix=prefix, kafka=Settings.resolve(kafka=kafka).kafka) as client:
+        threading.Thread(target=submit_all, args=(client,), daemon=True).start()
+        while item := sent.get():
+            if isinstance(item, Exception):
+                raise item
+            place, pending = item
+            try:
+                if isinstance(pending, Exception):
+                    raise pending
+                response = client.result(pending, timeout)
+                print_json(response)
+                cause = response.error and response.error.message
+            except NoResponse as error:
+                raise NoResponse(f"{place}: {error}") from None
+            except RankstreamError as error:
+                cause = str(error)
+            if cause:
+                print(f"{place}: {printable(cause)}", file=sys.stderr)
+                failed = True
+    raise Exit(failed)
+
+
+def tail(
+    topic: Annotated[str, Argument(metavar="TOPIC", help="responses, audits, dead-letters, ... or a full name.")],
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on waiting for new messages.")] = False,
+    new: Annotated[bool, Option("--new", help="Only messages from now on. Implies --follow.")] = False,
+    limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Stop after this many.")] = None,
+    brokers: Brokers = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+) -> None:
+    """Print a topic as JSON Lines, from its beginning to its end.
+
+    Example: rankstream tail audits --new -n 1
+    """
+    from rankstream.stream import tailing
+    from rankstream.stream.settings import Settings
+
+    settings = Settings.resolve(brokers, prefix=prefix, kafka=kafka)
+    for record in islice(tailing.tail(settings, topic, from_beginning=not new, follow=follow or new), limit):
+        print_json(record)

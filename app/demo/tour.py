@@ -1,0 +1,104 @@
+"""The demo: train, serve, send, reload."""
+
+import os
+import shlex
+import signal
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet
+
+from rankstream.demo import services
+from rankstream.demo.shop import algorithm as shop
+from rankstream.demo.simulator import Shop
+from rankstream.features.errors import RankstreamError
+from rankstream.models.messages import Response
+from rankstream.offline.packing import pack
+from rankstream.offline.training import train
+from rankstream.stream.client import Client
+from rankstream.stream.kafka import EmbeddedBroker
+from rankstream.stream.publishing import Publisher
+from rankstream.stream.settings import Settings
+from rankstream.stream.tailing import tail
+
+PrintTable = Callable[[Sequence[str], Iterable[Sequence[object]]], None]
+
+_SHOWN = ("candidate_brand", "clicked_brand_match_count", "price", "price_ratio")
+say = partial(print, flush=True)
+
+
+def run_tour(keep: bool, print_table: PrintTable) -> None:
+    # The demo is a world of its own: the user's settings are for their real cluster.
+    for name in [name for name in os.environ if name.startswith("RANKSTREAM_")]:
+        del os.environ[name]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rankstream-")))
+
+        say("1. Training on 2,000 simulated visits to a shop")
+        simulator = Shop(items=5_000)
+        simulator.write(folder, examples=2_000)
+        first = train(shop.algorithm, folder, folder / "first.zip", hyperparameters={"model.iterations": 200})
+        quality = first.manifest.metrics["validation"]
+        say(f"   NDCG@10 on held-out visits: {quality['ndcg@10']:.3f} (as shown: {quality['ndcg@10_input_order']:.3f})")
+
+        say("\n2. Starting an embedded Kafka broker and a worker")
+        broker = EmbeddedBroker()
+        redis = stack.enter_context(services.redis_server(folder))
+        if redis:
+            say("   The worker reads its parameters from redis-server.")
+        else:
+            say("   redis-server is not on PATH, so the worker reads its parameters from the package file.")
+        settings = Settings.resolve(broker.address, redis or "none", str(folder / "packages"))
+        publisher = Publisher(settings)
+        publisher.publish(first)
+        stack.enter_context(services.worker(shop.__name__, settings, folder))
+        client = stack.enter_context(Client(broker.address))
+
+        say("\n3. Sending 100 requests of 100 candidates each")
+        requests = [simulator.request() for _ in range(100)]
+        responses = [_ok(client.result(sent, 60)) for sent in list(map(client.submit, requests))]
+        say(f"   All answered, by package {responses[-1].parameters}. The last one's top five, with its audit:\n")
+        print_table(*_top_five(responses[-1], settings))
+
+        say("\n4. Publishing new parameters while the worker runs: the top item's price goes up tenfold")
+        catalogue = simulator.catalogue()
+        simulator.prices[catalogue["id"].index(responses[-1].ranking[0].id).as_py()] *= 10
+        pyarrow.parquet.write_table(simulator.catalogue(), folder / "dearer.parquet")
+        tables = {"catalogue": folder / "dearer.parquet"}
+        publisher.publish(pack(shop.algorithm, first, folder / "second.zip", tables=tables, blobs={}, models={}))
+        again = _ok(client.rank(requests[-1], timeout_s=60))
+        say(f"   The same request is now answered by package {again.parameters}:\n")
+        print_table(*_top_five(again, settings))
+
+        if keep:
+            say("\nThe demo is running, until Ctrl-C. In another terminal:\n")
+            for name, value in services.variables(settings).items():
+                say(f"  export {name}={shlex.quote(value)}")
+            say(f"  rankstream send {shlex.quote(str(folder / 'requests.jsonl'))}")
+            say("  rankstream tail audits -n 1\n  rankstream status")
+            with suppress(KeyboardInterrupt):
+                while True:
+                    signal.pause()
+        else:
+            say("\nDone. `rankstream demo --keep` leaves it running for your own requests.")
+
+
+def _ok(response: Response) -> Response:
+    if response.error:
+        raise RankstreamError(f"request {response.id} is {response.status}: {response.error.message}")
+    return response
+
+
+def _top_five(response: Response, settings: Settings) -> tuple[Sequence[str], list[list[Any]]]:
+    audits = tail(settings, "audits", from_beginning=True, follow=True)
+    audit = next(audit for audit in audits if audit["attempt"] == response.attempt)
+    rows = []
+    for entry in response.ranking[:5]:
+        values = [entry.score, *(audit["features"][name][audit["actions"].index(entry.id)] for name in _SHOWN)]
+        rows.append([f"   {entry.id}", *(round(value, 3) if isinstance(value, float) else value for value in values)])
+    return ("   action", "score", *_SHOWN), rows

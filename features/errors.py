@@ -1,0 +1,41 @@
+"""Errors whose message is complete: the command line prints them without a traceback."""
+
+import reprlib
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_REPR = reprlib.Repr()
+_REPR.maxstring = _REPR.maxother = 60
+
+
+class RankstreamError(Exception):
+    """A mistake or an outage that the user can act on."""
+
+
+class GraphError(RankstreamError):
+    """The feature graph is declared wrongly."""
+
+
+class FeatureError(RankstreamError):
+    """A feature could not be computed."""
+
+
+class BadValue(Exception):
+    """A value of the wrong type. The evaluator adds the feature and the request."""
+
+    def __init__(self, value: object, expected: str) -> None:
+        super().__init__(f"got {brief(value)}, expected {expected}")
+
+
+def brief(value: object) -> str:
+    """A `repr` that is short enough for a message."""
+    return _REPR.repr(value)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid ones, or else the first few."""
+    names = list(known)
+    if close := get_close_matches(name, names):
+        return f"did you mean {' or '.join(map(repr, close))}?"
+    listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+    return f"known: {listed or 'none'}"

@@ -1,0 +1,152 @@
+"""Computes a plan's outputs for a batch. Serving, training and replays all come through here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rankstream.features.columns import Buffer, Column, Numbers, Rows, RowStore, Vectors, floats_or_none
+from rankstream.features.datatypes import Scope
+from rankstream.features.errors import BadValue, FeatureError, RankstreamError
+from rankstream.features.frame import Arguments, Constants, Frame, Request
+from rankstream.features.functions import CallFailed, MemoizedCall, PlainCall
+from rankstream.features.plan import Plan, Step
+from rankstream.features.sources import Blob
+from rankstream.features.storage import Storage, storage_like
+from rankstream.features.tables import Lookup, Lookups
+
+Run = Callable[[Arguments], Column]
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Batch:
+    """The outputs of one evaluation."""
+
+    def __init__(self, plan: Plan, frame: Frame) -> None:
+        self.frame = frame
+        self.columns = {name: frame.column(slot) for name, slot in plan.outputs.items()}
+        self._plan = plan
+
+    def scope(self, name: str) -> Scope:
+        return self._plan.steps[self._plan.outputs[name]].scope
+
+    def values(self, name: str, scope: Scope = Scope.ACTION) -> Sequence[Any]:
+        """Plain Python values, one for each row of `scope`. As for a model, infinity is missing."""
+        column = self.columns[name]
+        index = self.frame.spread(self.scope(name), scope)
+        if index is not None:
+            column = column.take(index)
+        if isinstance(column, Numbers):
+            return floats_or_none(column.values, ~np.isfinite(column.values))
+        if isinstance(column, Vectors):
+            return [None if vector is None else vector.tolist() for vector in column.objects()]
+        return column.objects()
+
+
+class Evaluator:
+    """Holds what is memoized across requests, so it lives as long as one package. Not thread-safe."""
+
+    def __init__(self, plan: Plan, constants: Constants | None = None) -> None:
+        self.plan = plan
+        self._constants = constants or Constants()
+        self._kept: list[Column | None] = [None] * len(plan.steps)
+        self._runs = list(map(_runner, plan.steps))
+        lookups = [(slot, s, s.op) for slot, s in enumerate(plan.steps) if isinstance(s.op, Lookup)]
+        self._levels = [
+            [lookup for lookup in lookups if lookup[1].level == level]
+            for level in sorted({step.level for _, step, _ in lookups})
+        ]
+
+    def evaluate(self, requests: Sequence[Request], lookups: Lookups) -> Batch:
+        """Raises FeatureError if any request fails. `isolating` finds out which."""
+        frame = Frame(requests, self._constants, list(self._kept), self._compute)
+        with np.errstate(all="ignore"):
+            for level in self._levels:
+                queries = [_guarded(op.query, Arguments(frame, step)) for _, step, op in level]
+                for (slot, step, op), rows in zip(level, lookups.resolve(queries), strict=True):
+                    frame.columns[slot] = op.result(Arguments(frame, step), rows)
+            return Batch(self.plan, frame)
+
+    def forget_rows(self) -> None:
+        """Drop what was memoized on table rows, and keep the constants, which may be slow to parse."""
+        self._runs = list(map(_runner, self.plan.steps))
+
+    def _compute(self, frame: Frame, slot: int) -> Column:
+        step = self.plan.steps[slot]
+        column = _guarded(self._runs[slot], Arguments(frame, step))
+        if step.scope is Scope.CONSTANT:
+            self._kept[slot] = column
+        return column
+
+
+def _runner(step: Step) -> Run:
+    op = step.op
+    run = MemoizedCall(op).run if isinstance(op, PlainCall) and op.memoize else op.run
+    return run if step.memo_anchor is None else _RowMemo(run, step.memo_anchor).run
+
+
+def _guarded(run: Callable[[Arguments], R], arguments: Arguments) -> R:
+    try:
+        return run(arguments)
+    except RankstreamError:
+        raise
+    except Exception as error:
+        step, requests = arguments.step, arguments.frame.requests
+        cause = str(error) if isinstance(error, BadValue | CallFailed) else f"{type(error).__name__}: {error}"
+        if isinstance(step.op, Blob):
+            cause = f"blob {step.op.name!r} could not be parsed: {cause}"
+        request = f" on request {requests[0].id!r}" if len(requests) == 1 else ""
+        raise FeatureError(f"feature {step.needed_by!r} failed{request}: {cause}") from error
+
+
+class _RowMemo:
+    """Runs a step once for each cached table row, however many requests name that row."""
+
+    def __init__(self, run: Run, anchor: int) -> None:
+        self._run = run
+        self._anchor = anchor
+        self._reset(None)
+
+    def _reset(self, store: RowStore | None) -> None:
+        self._store = store
+        self._positions = Buffer(np.intp)
+        self._results: Storage | None = None
+        self._count = 0
+
+    def run(self, arguments: Arguments) -> Column:
+        rows = arguments.frame.column(self._anchor)
+        assert isinstance(rows, Rows)
+        if not len(rows.slots):
+            return self._run(arguments)
+        if rows.store is not self._store:
+            self._reset(rows.store)
+        if (short := rows.slots.max() + 1 - self._positions.size) > 0:
+            self._positions.extend(np.full(short, -1))
+        positions = self._positions.data
+        unknown = (positions[rows.slots] < 0).nonzero()[0]
+        if len(unknown):
+            slots, first = np.unique(rows.slots[unknown], return_index=True)
+            column = self._run(Arguments(arguments.frame, arguments.step, unknown[first]))
+            self._results = self._results or storage_like(column)
+            self._results.append(column)
+            positions[slots] = self._count + np.arange(len(slots))
+            self._count += len(slots)
+        assert self._results is not None
+        return self._results.take(positions[rows.slots])
+
+
+def isolating(work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R | Exception]:
+    """`work(items)`, with an exception in place of each item that makes it fail.
+
+    The others get the result that they would have had alone.
+    """
+    try:
+        return list(work(items)) if items else []
+    except Exception as error:
+        if len(items) == 1:
+            return [error]
+    middle = len(items) // 2
+    return isolating(work, items[:middle]) + isolating(work, items[middle:])

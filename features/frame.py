@@ -1,0 +1,119 @@
+"""One batch of requests, and the columns computed for it so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from rankstream.features.columns import Column, Lists
+from rankstream.features.datatypes import Array, Floats, Index, Scope
+
+if TYPE_CHECKING:
+    from rankstream.features.plan import Step
+
+
+class Request(Protocol):
+    """What features can read of a request."""
+
+    @property
+    def id(self) -> str | int: ...
+    @property
+    def shared(self) -> Any: ...
+    @property
+    def actions(self) -> Sequence[Any]: ...
+    @property
+    def timestamp(self) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What stays the same for as long as a package serves."""
+
+    hyperparameters: Mapping[str, Any] = field(default_factory=dict)
+    read_blob: Callable[[str], bytes] = dict[str, bytes]().__getitem__
+
+
+class Frame:
+    """A constant has one row, a shared value one a request, and any other value one an action."""
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        constants: Constants,
+        columns: list[Column | None],
+        compute: Callable[[Frame, int], Column],
+    ) -> None:
+        self.requests = requests
+        self.constants = constants
+        self.columns = columns
+        self._compute = compute
+        counts = np.array([len(request.actions) for request in requests], np.intp)
+        self.bounds: list[int] = [0, *counts.cumsum().tolist()]
+        """Request `i` has the action rows from `bounds[i]` up to `bounds[i + 1]`."""
+        self.owner: Index = np.arange(len(requests)).repeat(counts)
+        """The request of each action row."""
+        self.sizes = (1, len(requests), len(self.owner), len(self.owner))
+        """The number of rows, by scope."""
+
+    def column(self, slot: int) -> Column:
+        column = self.columns[slot]
+        if column is None:
+            column = self.columns[slot] = self._compute(self, slot)
+        return column
+
+    def requests_of(self, scope: Scope) -> Index:
+        """The request of each row of a scope."""
+        return self.owner if scope.per_action else np.arange(self.sizes[scope])
+
+    def spread(self, source: Scope, target: Scope) -> Index | None:
+        """For each row of `target`, its row in `source`. `None` where the rows are the same."""
+        if source is target or source >= Scope.ACTION:
+            return None
+        return self.owner if source is Scope.SHARED else np.zeros(self.sizes[target], np.intp)
+
+
+class Arguments:
+    """A step's inputs, each computed when it is first read. `rows` limits the step to those rows."""
+
+    __slots__ = ("frame", "rows", "size", "step", "types")
+
+    def __init__(self, frame: Frame, step: Step, rows: Index | None = None) -> None:
+        self.frame = frame
+        self.step = step
+        self.rows = rows
+        self.types = step.input_types
+        self.size = frame.sizes[step.scope] if rows is None else len(rows)
+
+    def column(self, position: int) -> Column:
+        """The input with the rows of its own scope."""
+        return self.frame.column(self.step.inputs[position])
+
+    def index(self, position: int) -> Index | None:
+        """For each row of the result, its row in `column(position)`. `None` where they are the same."""
+        index = self.frame.spread(self.step.input_scopes[position], self.step.scope)
+        if self.rows is None:
+            return index
+        return self.rows if index is None else index[self.rows]
+
+    def aligned(self, position: int, values: Array) -> Array:
+        """`values`, which has the rows of an input, spread to the rows of the result."""
+        index = self.index(position)
+        return values if index is None else values[index]
+
+    def floats(self, position: int) -> Floats:
+        return self.aligned(position, self.column(position).floats())
+
+    def lists(self, position: int) -> Lists:
+        lists, index = self.column(position).lists(), self.index(position)
+        return lists if index is None else lists.take(index)
+
+    def objects(self, position: int) -> Sequence[Any]:
+        column, index = self.column(position), self.index(position)
+        if index is None:
+            return column.objects()
+        if self.rows is not None:
+            return column.take(index).objects()
+        return list(map(column.objects().__getitem__, index.tolist()))

@@ -1,0 +1,101 @@
+"""The four kinds of feature. Each checks a value and brings it into the one form that models read."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from rankstream.features.columns import Codes, Column, Numbers, Objects, Vectors, Vocabulary
+from rankstream.features.datatypes import FLOAT, LABEL, DataType, list_of
+from rankstream.features.errors import BadValue, GraphError
+from rankstream.features.frame import Arguments
+from rankstream.features.nodes import Op, require
+from rankstream.features.values import check_unicode, label, to_labels
+
+FeatureType = Literal["numerical", "categorical", "text", "embedding"]
+
+
+@dataclass(frozen=True)
+class FeatureSpec:
+    """What a model knows of a feature."""
+
+    name: str
+    type: FeatureType
+    size: int | None = None
+
+    @property
+    def type_name(self) -> str:
+        return f"{self.type}({self.size})" if self.size else self.type
+
+
+class AsFeature(Op):
+    type: ClassVar[FeatureType]
+
+
+@dataclass(frozen=True)
+class AsNumerical(AsFeature):
+    type = "numerical"
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        require("a numerical feature", inputs[0], ("float", "int"), "a number")
+        return FLOAT
+
+    def run(self, arguments: Arguments) -> Column:
+        column = arguments.column(0)
+        return column if isinstance(column, Numbers) else Numbers(column.floats())
+
+
+@dataclass(frozen=True)
+class AsCategorical(AsFeature):
+    type = "categorical"
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        require("a categorical feature", inputs[0], ("label", "int", "float"), "a string or an integer")
+        return LABEL
+
+    def run(self, arguments: Arguments) -> Column:
+        column = arguments.column(0)
+        if isinstance(column, Codes) and arguments.types[0].kind == "label":
+            return column
+        codes = Vocabulary().encode(to_labels(column.objects()))
+        for word in codes.vocabulary.words[1:]:
+            check_unicode(word)
+        return codes
+
+
+@dataclass(frozen=True)
+class AsText(AsFeature):
+    type = "text"
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        require("a text feature", inputs[0], ("list",), "a list of tokens (see `tokens`)")
+        return list_of(LABEL)
+
+    def run(self, arguments: Arguments) -> Column:
+        return Objects(list(map(_tokens, arguments.objects(0))))
+
+
+def _tokens(value: Any) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    if not isinstance(value, tuple | frozenset):
+        raise BadValue(value, "a list of tokens (see `tokens`) or None")
+    tokens = tuple(check_unicode(token) for token in map(label, value) if token is not None)
+    # A set's order differs between processes.
+    return tuple(sorted(tokens)) if isinstance(value, frozenset) else tokens
+
+
+@dataclass(frozen=True)
+class AsEmbedding(AsFeature):
+    type = "embedding"
+    size: int | None
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        (given,) = inputs
+        require("an embedding feature", given, ("embedding", "list"), "a vector")
+        if self.size and given.size and self.size != given.size:
+            raise GraphError(f"size={self.size}, but the value is {given}")
+        if not (self.size or given.size):
+            raise GraphError("the embedding's size is not known: pass size=")
+        return DataType("embedding", size=self.size or given.size)
+
+    def run(self, arguments: Arguments) -> Column:
+        return Vectors(arguments.column(0).vectors(arguments.step.type.size))

@@ -1,0 +1,56 @@
+"""Describes a graph's features and values for people."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rankstream.features.graph import FeatureGraph
+from rankstream.features.nodes import Field
+from rankstream.features.plan import check_graph, compile_plan, key_outputs
+from rankstream.features.sources import Blob, Hyperparameter
+from rankstream.features.tables import LogTable, Lookup
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    kind: str
+    type: str
+    scope: str
+    inputs: list[str]
+    """The nearest named things that it reads: values, request fields, table columns."""
+    on: bool
+    """Whether it is computed: a feature that is switched on, or a value that one of those needs."""
+
+
+def list_definitions(graph: FeatureGraph, switched_on: Sequence[str]) -> list[Entry]:
+    plan = check_graph(graph)
+    names = {slot: name for name, slot in reversed(list(plan.outputs.items()))}
+
+    def describe(slot: int, own: str) -> list[str]:
+        step = plan.steps[slot]
+        if names.get(slot, own) != own and slot != plan.outputs[own]:
+            return [names[slot]]
+        if step.path:
+            return [".".join(step.path)]
+        if isinstance(step.op, Blob | Hyperparameter):
+            return [f"{type(step.op).__name__.lower()} {step.op.name}"]
+        inputs = [text for given in step.inputs for text in describe(given, own)]
+        if isinstance(step.op, Lookup):
+            return [f"{step.op.table.name}[{', '.join(inputs)}]"]
+        return [f"{inputs[0]}.{step.op.name}"] if isinstance(step.op, Field) else inputs
+
+    used = compile_plan(graph, switched_on)
+    computed = set(used.expressions)
+    for table in used.tables.values():
+        if isinstance(table, LogTable):
+            computed |= compile_plan(graph, key_outputs(table)).expressions
+    entries = []
+    for definition in graph.definitions:
+        name, slot = definition.name, plan.outputs[definition.name]
+        step, inputs = plan.steps[slot], list(dict.fromkeys(describe(slot, name)))
+        if definition.is_feature:
+            kind, type_name, on = "feature", plan.spec(name).type_name, name in switched_on
+        else:
+            kind, type_name, on = "value", str(step.type), definition.expression in computed
+        entries.append(Entry(name, kind, type_name, str(step.scope.name).lower(), inputs, on))
+    return entries

@@ -1,0 +1,175 @@
+"""Built-in arithmetic: over a history, between two values, and within a request."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from rankstream.features.columns import Column, Lists, Numbers, Vectors
+from rankstream.features.datatypes import FLOAT, Array, DataType, Floats
+from rankstream.features.errors import BadValue
+from rankstream.features.frame import Arguments
+from rankstream.features.functions import PerRequestCall
+from rankstream.features.nodes import Input, Node, Op, apply, require
+
+
+def length(values: Node) -> Node:
+    """How many items a list has. Missing only when the list is."""
+    return apply(Aggregate("length"), values)
+
+
+def total(values: Node) -> Node:
+    """The sum of a list's numbers: 0 for an empty list."""
+    return apply(Aggregate("total"), values)
+
+
+def mean(values: Node) -> Node:
+    """The mean of a list's numbers, or of its embeddings. Missing for an empty list."""
+    return apply(Aggregate("mean"), values)
+
+
+def minimum(values: Node) -> Node:
+    """The least of a list's numbers. Missing for an empty list."""
+    return apply(Aggregate("minimum"), values)
+
+
+def maximum(values: Node) -> Node:
+    """The greatest of a list's numbers. Missing for an empty list."""
+    return apply(Aggregate("maximum"), values)
+
+
+def ratio(numerator: Input, denominator: Input) -> Node:
+    """Missing when either is missing, or the denominator is 0."""
+    return apply(Elementwise("ratio", _ratio), numerator, denominator)
+
+
+def smoothed_rate(successes: Input, trials: Input, *, prior: Input, weight: Input) -> Node:
+    """`(successes + prior * weight) / (trials + weight)`. With no counts, that is the prior."""
+    return apply(Elementwise("smoothed_rate", _smoothed_rate), successes, trials, prior, weight)
+
+
+def cosine_similarity(left: Node, right: Node) -> Node:
+    """Missing when either vector is missing or all zeros."""
+    return apply(_Cosine(), left, right)
+
+
+def rank_in_request(values: Node, *, descending: bool = True) -> Node:
+    """1 for the request's highest value, 2 for the next, and so on. Ties share the better rank."""
+    return apply(PerRequestCall(_rank, "rank_in_request"), values, descending)
+
+
+def normalised_in_request(values: Node, *, method: Literal["minmax", "zscore"] = "minmax") -> Node:
+    """Scaled to 0..1, or to standard scores, among the request's actions. 0 where all are equal."""
+    return apply(PerRequestCall({"minmax": _minmax, "zscore": _zscore}[method], "normalised"), values)
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    name: str
+    function: Callable[..., Floats]
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        for given in inputs:
+            require(self.name, given, ("float", "int"), "numbers")
+        return FLOAT
+
+    def run(self, arguments: Arguments) -> Column:
+        return Numbers(self.function(*map(arguments.floats, range(len(arguments.types)))))
+
+
+def _ratio(numerator: Floats, denominator: Floats) -> Floats:
+    result = numerator / denominator
+    result[denominator == 0] = np.nan
+    return result
+
+
+def _smoothed_rate(successes: Floats, trials: Floats, prior: Floats, weight: Floats) -> Floats:
+    successes, trials = (np.where(np.isnan(count), 0, count) for count in (successes, trials))
+    return _ratio(successes + prior * weight, trials + weight)
+
+
+@dataclass(frozen=True)
+class Aggregate(Op):
+    name: Literal["length", "total", "mean", "minimum", "maximum"]
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        (given,) = inputs
+        require(self.name, given, ("list",), "a list")
+        if self.name == "mean" and given.item and given.item.kind == "embedding":
+            return given.item
+        if self.name != "length" and given.item:
+            require(self.name, given.item, ("float", "int"), "a list of numbers")
+        return FLOAT
+
+    def run(self, arguments: Arguments) -> Column:
+        lists = arguments.column(0).lists()
+        if arguments.step.type.kind == "embedding":
+            lists = lists.present()
+            sums = _reduce(np.add, lists, lists.items.vectors(arguments.step.type.size))
+            return Vectors((sums / lists.lengths[:, None]).astype(np.float32))
+        if self.name == "length":
+            result = lists.lengths.astype(np.float64)
+        else:
+            lists = lists.with_items(Numbers(lists.items.floats())).present()
+            function = {"minimum": np.minimum, "maximum": np.maximum}.get(self.name, np.add)
+            result = _reduce(function, lists, lists.items.floats())
+            if self.name == "mean":
+                result /= lists.lengths
+            elif self.name == "total":
+                result[lists.lengths == 0] = 0
+        result[lists.absent] = np.nan
+        return Numbers(result)
+
+
+def _reduce(function: np.ufunc, lists: Lists, items: Array) -> Floats:
+    """`function` over each list's items, NaN for an empty list."""
+    result = np.full((len(lists.lengths), *items.shape[1:]), np.nan)
+    filled = lists.lengths.nonzero()[0]
+    if len(filled):
+        starts = lists.lengths.cumsum() - lists.lengths
+        result[filled] = function.reduceat(items, starts[filled], dtype=np.float64)
+    return result
+
+
+@dataclass(frozen=True)
+class _Cosine(Op):
+    def result_type(self, *inputs: DataType) -> DataType:
+        for given in inputs:
+            require("cosine_similarity", given, ("embedding", "list"), "two vectors")
+        return FLOAT
+
+    def run(self, arguments: Arguments) -> Column:
+        left, right = (arguments.column(i).vectors() for i in (0, 1))
+        if not (left.size and right.size):
+            return Numbers(np.full(arguments.size, np.nan))
+        if left.shape[1] != right.shape[1]:
+            raise BadValue((left.shape[1], right.shape[1]), "two vectors of one size")
+        norms = [arguments.aligned(i, np.sqrt(_dot(side, side))) for i, side in enumerate((left, right))]
+        dots = _dot(arguments.aligned(0, left), arguments.aligned(1, right))
+        return Numbers(_ratio(dots, norms[0] * norms[1]))
+
+
+def _dot(left: Array, right: Array) -> Floats:
+    # In double precision, so that the result is the same on every processor within the goldens' tolerance.
+    return np.einsum("ij,ij->i", left, right, dtype=np.float64)  # type: ignore[no-any-return]
+
+
+def _rank(values: Floats, descending: bool) -> Floats:
+    keys = np.atleast_1d(-values if descending else values)
+    ranks = np.where(np.isnan(keys), np.nan, 1 + np.sort(keys).searchsorted(keys))
+    return ranks.reshape(np.shape(values))
+
+
+def _minmax(values: Floats) -> Floats:
+    known = np.extract(np.isfinite(values), values)
+    if not len(known) or known.min() == known.max():
+        return values * 0
+    return (values - known.min()) / (known.max() - known.min())  # type: ignore[no-any-return]
+
+
+def _zscore(values: Floats) -> Floats:
+    known = np.extract(np.isfinite(values), values)
+    if not len(known) or known.min() == known.max():
+        return values * 0
+    return (values - known.mean()) / known.std()  # type: ignore[no-any-return]

@@ -1,0 +1,211 @@
+"""Compiles a graph into numbered steps. Names, types and scopes are settled here, once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
+
+from rankstream.features.datatypes import DataType, Scope, check_frozen, field_types
+from rankstream.features.errors import GraphError, suggest
+from rankstream.features.functions import Call, PerRequestCall, PlainCall
+from rankstream.features.graph import Definition, FeatureGraph
+from rankstream.features.kinds import AsFeature, AsText, FeatureSpec
+from rankstream.features.nodes import Expression, Field, Op
+from rankstream.features.sources import Blob, Source
+from rankstream.features.tables import LogTable, Lookup, Table
+
+Path = tuple[str, ...]
+"""A part of the request, such as `("shared", "user", "age")`."""
+
+
+@dataclass(frozen=True)
+class Step:
+    op: Op
+    inputs: tuple[int, ...]
+    input_types: tuple[DataType, ...]
+    input_scopes: tuple[Scope, ...]
+    type: DataType
+    scope: Scope
+    level: int
+    """How many lookups, one after another, it waits for."""
+    anchors: frozenset[int]
+    """The lookups whose row alone determines it."""
+    path: Path | None
+    """The part of the request that it is, if it is one."""
+    needed_by: str
+    """The first output that needs it, for messages."""
+
+    @property
+    def memo_anchor(self) -> int | None:
+        """The lookup on whose rows its results are kept. Other ops cost less than the keeping."""
+        return max(self.anchors) if self.anchors and isinstance(self.op, Call | AsText) else None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The steps that the outputs need, and no others. A step's inputs come before it."""
+
+    steps: Sequence[Step]
+    outputs: Mapping[str, int]
+    expressions: frozenset[Expression]
+    """The declarations that the steps came from."""
+
+    def spec(self, name: str) -> FeatureSpec:
+        step = self.steps[self.outputs[name]]
+        assert isinstance(step.op, AsFeature)
+        return FeatureSpec(name, step.op.type, step.type.size)
+
+    @property
+    def blobs(self) -> list[str]:
+        return [step.op.name for step in self.steps if isinstance(step.op, Blob)]
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        return {step.op.table.name: step.op.table for step in self.steps if isinstance(step.op, Lookup)}
+
+    @property
+    def columns(self) -> dict[str, dict[str, DataType]]:
+        """The columns that are read, by table."""
+        read: dict[str, set[str]] = {name: set() for name in self.tables}
+        for step in self.steps:
+            for given in step.input_types:
+                if given.leaf.kind == "row":
+                    table = given.leaf.owner
+                    read[table.name] |= {step.op.name} if isinstance(step.op, Field) else set(table.columns)
+        return {
+            name: {column: kind for column, kind in table.columns.items() if column in read[name]}
+            for name, table in self.tables.items()
+        }
+
+    @property
+    def reads(self) -> dict[Path, str]:
+        """The parts of the request that are read, each with an output that needs it."""
+        reads: dict[Path, str] = {}
+        for step in self.steps:
+            if step.path is None:
+                for slot in step.inputs:
+                    if path := self.steps[slot].path:
+                        reads.setdefault(path, step.needed_by)
+        return reads
+
+
+def definitions_by_name(graph: FeatureGraph) -> dict[str, Definition]:
+    named: dict[str, Definition] = {}
+    for definition in graph.definitions:
+        first = named.setdefault(definition.name, definition)
+        if first is not definition:
+            raise GraphError(f"{definition.name!r} is both {first} and {definition}; rename one")
+    return named
+
+
+def compile_plan(
+    graph: FeatureGraph,
+    outputs: Iterable[str] | Mapping[str, Expression],
+    *,
+    memoize: Mapping[str, bool] | None = None,
+    volatile: Collection[str] = (),
+) -> Plan:
+    """`outputs` are names in the graph, or expressions under names of their own.
+
+    `memoize` overrides the functions' own settings. The rows of `volatile` tables differ from one
+    request to the next, so nothing that depends on them is kept.
+    """
+    compiler = _Compiler(graph, memoize or {}, volatile)
+    if not isinstance(outputs, Mapping):
+        outputs = {name: Expression(name, where="the model") for name in outputs}
+    slots = {name: compiler.add(expression, name) for name, expression in outputs.items()}
+    return Plan(compiler.steps, slots, frozenset(compiler.visited))
+
+
+def check_graph(graph: FeatureGraph) -> Plan:
+    """Compile everything, used or not, so that a mistake shows before it is switched on."""
+    for root in filter(None, (graph.action_type, graph.shared_type)):
+        check_frozen(root)
+    if "id" not in field_types(graph.action_type):
+        raise GraphError(f"{graph.action_type.__name__} needs an id: derive it from rankstream.Action")
+    for table in graph.tables.values():
+        if isinstance(table, LogTable):
+            _check_log_key(graph, table)
+    return compile_plan(graph, list(definitions_by_name(graph)))
+
+
+def key_outputs(table: LogTable) -> dict[str, Expression]:
+    return {f"{table.name} key {i + 1}": node for i, node in enumerate(table.key_nodes)}
+
+
+def _check_log_key(graph: FeatureGraph, table: LogTable) -> None:
+    plan = compile_plan(graph, key_outputs(table))
+    if any(isinstance(used, LogTable) for used in plan.tables.values()):
+        raise GraphError(f"{table.where}: the key of {table.name!r} cannot depend on a log table")
+    if any(plan.steps[slot].type.item for slot in plan.outputs.values()):
+        raise GraphError(f"{table.where}: the key of {table.name!r} must be one value an action, not a list")
+
+
+class _Compiler:
+    def __init__(self, graph: FeatureGraph, memoize: Mapping[str, bool], volatile: Collection[str]) -> None:
+        self.steps: list[Step] = []
+        self._named = definitions_by_name(graph)
+        self._memoize = memoize
+        self._volatile = volatile
+        self.visited: dict[Expression, int] = {}
+        self._slots: dict[tuple[Op, tuple[int, ...]], int] = {}
+        self._open_names: list[str] = []
+
+    def add(self, expression: Expression, needed_by: str) -> int:
+        if expression in self.visited:
+            return self.visited[expression]
+        op = expression.op
+        if isinstance(op, str):
+            return self._follow(op, expression.where, needed_by)
+        inputs = tuple(self.add(given, needed_by) for given in expression.inputs)
+        if isinstance(op, PlainCall) and op.name in self._memoize:
+            op = replace(op, memoize=self._memoize[op.name])
+        if (op, inputs) not in self._slots:
+            try:
+                self.steps.append(self._step(op, inputs, needed_by))
+            except GraphError as error:
+                raise GraphError(f"{expression.where}: in {needed_by!r}, {error}") from None
+            self._slots[op, inputs] = len(self.steps) - 1
+        slot = self.visited[expression] = self._slots[op, inputs]
+        return slot
+
+    def _follow(self, name: str, where: str, needed_by: str) -> int:
+        if name not in self._named:
+            raise GraphError(f"{where}: nothing is named {name!r}; {suggest(name, self._named)}")
+        if name in self._open_names:
+            cycle = [*self._open_names[self._open_names.index(name) :], name]
+            raise GraphError(f"{where}: a cycle: {' -> '.join(cycle)}")
+        self._open_names.append(name)
+        slot = self.add(self._named[name].expression, needed_by)
+        self._open_names.pop()
+        return slot
+
+    def _step(self, op: Op, inputs: tuple[int, ...], needed_by: str) -> Step:
+        given = [self.steps[slot] for slot in inputs]
+        types = tuple(step.type for step in given)
+        result = op.result_type(*types)
+        scopes = tuple(step.scope for step in given)
+        scope = reduce(or_, scopes, op.scope)
+        level = max((step.level for step in given), default=0)
+        varying = [step.anchors for step in given if step.scope]
+        anchors = frozenset.intersection(*varying) if varying else frozenset()
+        path: Path | None = None
+        if isinstance(op, Lookup):
+            level += 1
+            if op.table.name in self._volatile:
+                anchors, scope = frozenset(), scope or Scope.SHARED
+            elif scope and not result.item:
+                anchors |= {len(self.steps)}
+        elif isinstance(op, PerRequestCall):
+            anchors = frozenset()
+        elif isinstance(op, Source):
+            path = (op.name,)
+        elif isinstance(op, Field) and given[0].path:
+            path = (*given[0].path, op.name)
+        elif isinstance(op, PlainCall) and op.memoize:
+            for step in given:
+                if step.scope and step.type.leaf.kind in ("embedding", "row"):
+                    raise GraphError(f"memoize cannot use {step.type} as a key: pass ids or columns")
+        return Step(op, inputs, types, scopes, result, scope, level, anchors, path, needed_by)

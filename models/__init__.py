@@ -1,0 +1,1 @@
+"""Messages and codecs, algorithms, scorers, packages and their stores."""

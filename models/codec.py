@@ -1,0 +1,183 @@
+"""Bytes to records and back. A value that starts with `{` is JSON; any other is MessagePack."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from rankstream.features.datatypes import nested_types
+from rankstream.features.errors import brief
+from rankstream.features.graph import FeatureGraph
+from rankstream.models.errors import InvalidMessage
+from rankstream.models.messages import Action, Example, Id, NoShared, Request
+
+MAX_ACTIONS = 10_000
+MAX_ID_LENGTH = 1_000
+
+T = TypeVar("T")
+action_id: Callable[[Any], Id] = attrgetter("id")
+
+_JSON_STARTS = (b"{", b" ", b"\t", b"\r", b"\n")
+_encode_json = msgspec.json.Encoder().encode
+_encode_msgpack = msgspec.msgpack.Encoder().encode
+
+
+def is_json(value: bytes | None) -> bool:
+    return value is not None and value.startswith(_JSON_STARTS)
+
+
+def encode(record: Any, as_json: bool = False) -> bytes:
+    return _encode_json(record) if as_json else _encode_msgpack(record)
+
+
+class Decoder(Generic[T]):
+    """Reads either format into one type. `null` for a field with a default means that default."""
+
+    def __init__(self, record_type: type[T]) -> None:
+        self._type = record_type
+        self._info = inspect.type_info(record_type)
+        self._json = msgspec.json.Decoder(record_type).decode
+        self._msgpack = msgspec.msgpack.Decoder(record_type).decode
+        # msgspec refuses most such nulls, which sends only those messages the slow way. But it
+        # accepts one for `size: int | None = 5`, so a type with such a field always goes that way.
+        self._direct = not any(
+            _hides_default(field) for _, info in nested_types(record_type) for field in getattr(info, "fields", ())
+        )
+
+    def decode(self, value: bytes | None) -> T:
+        if not value:
+            raise InvalidMessage("the message is empty")
+        as_json = is_json(value)
+        try:
+            if self._direct:
+                try:
+                    return self._json(value) if as_json else self._msgpack(value)
+                except msgspec.ValidationError:
+                    pass
+            return self.convert(msgspec.json.decode(value) if as_json else msgspec.msgpack.decode(value))
+        except RecursionError:
+            raise InvalidMessage("the message is nested too deeply") from None
+        except InvalidMessage:
+            raise
+        except Exception as error:  # Beside msgspec's own: bad UTF-8, and a user's __post_init__.
+            raise InvalidMessage(str(error) or type(error).__name__) from error
+
+    def convert(self, record: Any) -> T:
+        """From dicts and lists."""
+        try:
+            return msgspec.convert(_without_nulls(record, self._info), self._type)
+        except msgspec.ValidationError as error:
+            raise InvalidMessage(str(error)) from None
+
+
+def _hides_default(field: inspect.Field) -> bool:
+    nullable = isinstance(field.type, inspect.UnionType) and field.type.includes_none
+    return nullable and not field.required and field.default is not None
+
+
+def _without_nulls(value: Any, info: inspect.Type) -> Any:
+    if isinstance(info, inspect.Metadata):
+        return _without_nulls(value, info.type)
+    if isinstance(info, inspect.UnionType):
+        for option in info.types:
+            value = _without_nulls(value, option)
+    elif isinstance(value, list | tuple) and isinstance(info, inspect.CollectionType):
+        if value and isinstance(value[0], dict | list | tuple | None):
+            return [_without_nulls(item, info.item_type) for item in value]
+    elif isinstance(value, dict) and isinstance(info, inspect.StructType | inspect.DataclassType):
+        value = dict(value)
+        for field in info.fields:
+            if value.get(field.encode_name) is not None:
+                value[field.encode_name] = _without_nulls(value[field.encode_name], field.type)
+            elif not field.required:
+                value.pop(field.encode_name, None)
+    return value
+
+
+def to_milliseconds(time: float | datetime | None, field: str = "timestamp") -> int | None:
+    if time is None:
+        return None
+    if isinstance(time, datetime):
+        return round(time.timestamp() * 1000)
+    if 1e8 <= time < 1e11:
+        raise InvalidMessage(f"`{field}` is {time}, which looks like seconds; send Unix milliseconds")
+    if not 0 <= time < 1e14:
+        raise InvalidMessage(f"`{field}` is {time}, which is out of range; send Unix milliseconds")
+    return int(time)
+
+
+def _is_id(value: Any) -> bool:
+    if type(value) is int:
+        return -(2**63) <= value < 2**64
+    return type(value) is str and len(value) <= MAX_ID_LENGTH
+
+
+R = TypeVar("R", bound=Request[Any, Any])
+
+
+class RequestDecoder(Generic[R]):
+    """Reads and checks requests, or examples, with one algorithm's types."""
+
+    def __init__(self, record: type[R], shared: type | None = None, action: type = Action) -> None:
+        self._shared = shared or NoShared
+        self._decoder: Decoder[R] = Decoder(record[self._shared, action])  # type: ignore[index]
+
+    @staticmethod
+    def for_requests(graph: FeatureGraph) -> "RequestDecoder[Request[Any, Any]]":
+        return RequestDecoder(Request, graph.shared_type, graph.action_type)
+
+    @staticmethod
+    def for_examples(graph: FeatureGraph) -> "RequestDecoder[Example[Any, Any]]":
+        return RequestDecoder(Example, graph.shared_type, graph.action_type)
+
+    def decode(self, value: bytes | None) -> R:
+        return self._checked(self._decoder.decode(value))
+
+    def convert(self, record: Any) -> R:
+        return self._checked(self._decoder.convert(record))
+
+    def _checked(self, request: R) -> R:
+        if not _is_id(request.id):
+            raise InvalidMessage(f"`id` must fit 64 bits, or {MAX_ID_LENGTH} characters")
+        if len(request.actions) > MAX_ACTIONS:
+            raise InvalidMessage(f"`actions` has {len(request.actions)} entries; the limit is {MAX_ACTIONS}")
+        if len(set(map(action_id, request.actions))) < len(request.actions):
+            seen = set()
+            for position, action in enumerate(request.actions):
+                if action.id in seen:
+                    raise InvalidMessage(f"id {brief(action.id)} is used twice - at `$.actions[{position}]`")
+                seen.add(action.id)
+        if request.shared is None:
+            try:
+                request.shared = msgspec.convert({}, self._shared)
+            except msgspec.ValidationError as error:
+                raise InvalidMessage(f"{error} - at `$.shared`") from None
+        request.timestamp = to_milliseconds(request.timestamp)
+        return request
+
+
+class Envelope(msgspec.Struct):
+    """What can be saved of any request, however wrong the rest is."""
+
+    id: Any = None
+    algorithm: Any = None
+
+
+_envelopes = Decoder(Envelope)
+
+
+def read_envelope(value: bytes | None) -> Envelope:
+    try:
+        envelope = _envelopes.decode(value)
+    except InvalidMessage:
+        try:
+            # Python's own encoder writes NaN, which is not JSON. The sender should still hear of it.
+            envelope = _envelopes.convert(json.loads(value or b""))
+            encode(envelope.id)
+        except (ValueError, OverflowError, RecursionError, InvalidMessage):
+            return Envelope()
+    return Envelope(envelope.id if _is_id(envelope.id) else None, envelope.algorithm)

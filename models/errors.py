@@ -1,0 +1,13 @@
+from rankstream.features.errors import RankstreamError
+
+
+class InvalidMessage(RankstreamError):
+    """A message breaks the wire format. The text names the field."""
+
+
+class PackageError(RankstreamError):
+    """A package is damaged, or does not fit the code. Trying again will not help."""
+
+
+class Unavailable(RankstreamError):
+    """A server cannot be reached, or has lost something. Trying again may help."""

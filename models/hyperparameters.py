@@ -1,0 +1,81 @@
+"""An algorithm's settings: small JSON, fixed for a version, and stored in its packages."""
+
+import json
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+import msgspec
+
+from rankstream.features.errors import RankstreamError, suggest
+
+
+class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    model: dict[str, Any] = {}
+    """CatBoost's own parameters."""
+    features: dict[str, bool] = {}
+    """Patterns that switch features on and off. The last one that matches wins."""
+    memoize: dict[str, bool] = {}
+    """The same, for the caches of plain functions."""
+    parallel: bool = True
+    """Off: one process and one thread, for a debugger or a profiler."""
+    validation: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.15
+    """The latest share of the examples, held out for early stopping."""
+    values: dict[str, Any] = {}
+    """Those that the feature graph declares."""
+
+    def override(self, changes: Mapping[str, Any]) -> "Hyperparameters":
+        """Keys are dotted (`model.depth`) or nested. A graph's own hyperparameter goes by its name."""
+        merged = msgspec.to_builtins(self)
+        for key, value in changes.items():
+            section, _, name = key.partition(".")
+            if key in self.values:
+                _check_like_default(key, value, self.values[key])
+                merged["values"][key] = value
+            elif section in ("model", "features", "memoize") and (name or isinstance(value, Mapping)):
+                for entry, setting in ({name: value} if name else value).items():
+                    merged[section].pop(entry, None)  # So that it counts as the last pattern.
+                    merged[section][entry] = setting
+            elif key in ("parallel", "validation"):
+                merged[key] = value
+            else:
+                known = ["model.NAME", "features.PATTERN", "memoize.PATTERN", "parallel", "validation"]
+                raise RankstreamError(f"unknown hyperparameter {key!r}; {suggest(key, [*known, *self.values])}")
+        try:
+            return msgspec.json.decode(json.dumps(merged, allow_nan=False), type=Hyperparameters)
+        except (TypeError, ValueError, msgspec.ValidationError) as error:
+            raise RankstreamError(f"invalid hyperparameters: {error}") from None
+
+
+def _check_like_default(name: str, value: Any, default: Any) -> None:
+    kinds = [
+        float if type(given) is int else list if type(given) is tuple else type(given) for given in (value, default)
+    ]
+    if value is not None and default is not None and kinds[0] is not kinds[1]:
+        raise RankstreamError(f"hyperparameter {name!r} is {value!r}, but should be like its default, {default!r}")
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` pairs. A value is JSON where it can be, and text otherwise."""
+    changes: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise RankstreamError(f"{assignment!r} should be KEY=VALUE, such as model.depth=4")
+        changes.pop(key, None)
+        try:
+            changes[key] = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            changes[key] = text
+    return changes
+
+
+def switches(patterns: Mapping[str, bool], names: Iterable[str]) -> dict[str, bool]:
+    """The setting of each name that some pattern matches."""
+    return {name: on for name in names for pattern, on in patterns.items() if fnmatchcase(name, pattern)}
+
+
+def check_patterns(section: str, patterns: Iterable[str], names: list[str]) -> None:
+    for pattern in patterns:
+        if not switches({pattern: True}, names):
+            raise RankstreamError(f"hyperparameter {section}.{pattern} matches nothing; {suggest(pattern, names)}")

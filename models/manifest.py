@@ -1,0 +1,98 @@
+"""What a package says about itself."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rankstream.features.kinds import FeatureSpec
+from rankstream.models.errors import PackageError
+from rankstream.models.hyperparameters import Hyperparameters
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+GOLDENS = "goldens.msgpack"
+MAIN_MODEL = "main"
+
+
+def model_member(name: str) -> str:
+    return f"models/{name}.cbm"
+
+
+def table_member(name: str) -> str:
+    return f"tables/{name}.parquet"
+
+
+def blob_member(name: str) -> str:
+    return f"blobs/{name}"
+
+
+class Member(Struct, frozen=True):
+    sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    size: int
+
+
+class ModelInfo(Struct, frozen=True):
+    features: tuple[FeatureSpec, ...]
+    score: Literal["probability", "raw"]
+    trees: int
+
+
+class TableInfo(Struct, frozen=True):
+    """The file has `key_size` columns of text, then `columns`."""
+
+    key_size: int
+    columns: dict[str, str]
+    rows: int
+
+
+class TrainingInfo(Struct, frozen=True):
+    examples: int
+    rows: int
+    first_timestamp: int | None
+    last_timestamp: int | None
+    until: int | None
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    algorithm: str
+    version: str
+    label: str
+    created: int
+    hyperparameters: Hyperparameters
+    models: dict[str, ModelInfo]
+    tables: dict[str, TableInfo]
+    members: dict[str, Member]
+    training: TrainingInfo | None = None
+    metrics: dict[str, Any] = {}
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self))
+
+    def digest(self, table: str) -> str:
+        return self.members[table_member(table)].sha256
+
+
+def package_id(manifest: bytes) -> str:
+    """The manifest holds every member's hash, so its own hash covers the whole package."""
+    return hashlib.sha256(manifest).hexdigest()[:16]
+
+
+class _Format(Struct):
+    format: int
+
+
+def decode_manifest(content: bytes) -> Manifest:
+    try:
+        version = msgspec.json.decode(content, type=_Format).format
+        if version != FORMAT:
+            raise PackageError(f"it has format {version}, and this release reads {FORMAT}: upgrade rankstream")
+        manifest = msgspec.json.decode(content, type=Manifest)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise PackageError(f"its manifest is invalid: {error}") from None
+    for member in (model_member(MAIN_MODEL), *map(table_member, manifest.tables)):
+        if member not in manifest.members or MAIN_MODEL not in manifest.models:
+            raise PackageError(f"its manifest does not list {member}")
+    return manifest

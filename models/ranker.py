@@ -1,0 +1,91 @@
+"""Ranks requests with one verified package. The worker, `rank` and in-process callers all use it."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rankstream.features.cache import RowCache
+from rankstream.features.errors import FeatureError
+from rankstream.features.evaluator import isolating
+from rankstream.models import goldens, responses
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.codec import RequestDecoder
+from rankstream.models.errors import Unavailable
+from rankstream.models.loading import load_algorithm
+from rankstream.models.messages import Audit, Problem, Response
+from rankstream.models.package import Package
+from rankstream.models.parameters import Parameters
+from rankstream.models.responses import AnyRequest, Result
+from rankstream.models.scoring import Scoring
+
+RawRequest = Mapping[str, Any] | bytes
+
+
+class Ranker:
+    """Ranks in this process, from a package file, with no Kafka or Redis. Use one for each thread.
+
+        ranker = Ranker("algorithm.py", "shop.zip")
+        ranker.rank({"id": 1, "shared": {"region": "north"}, "actions": [{"id": "a"}, {"id": "b"}]})
+
+    Raises PackageError if the code does not compute what the package was trained on.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm | str | os.PathLike[str],
+        parameters: Parameters | str | os.PathLike[str],
+        *,
+        cache: RowCache | None = None,
+    ) -> None:
+        self.algorithm = algorithm if isinstance(algorithm, Algorithm) else load_algorithm(algorithm)
+        self.parameters = parameters if isinstance(parameters, Parameters) else Package(parameters)
+        self.scoring = Scoring(self.algorithm, self.parameters)
+        # On a cache of its own, so that the rows come from the store, and serving can go on beside it.
+        goldens.verify(self.scoring)
+        self.scoring.use_cache(cache or RowCache())
+        self._decoder = RequestDecoder.for_requests(self.algorithm.graph)
+
+    def rank(self, request: RawRequest) -> Response:
+        """Raises InvalidMessage for an invalid request. One that cannot be scored is `degraded`."""
+        return self.rank_many([request])[0]
+
+    def rank_many(self, requests: Sequence[RawRequest]) -> list[Response]:
+        """The same results as `rank` on each, for much less CPU."""
+        decoded = list(map(self._decode, requests))
+        return [response for response, _ in self.rank_decoded(decoded, [False] * len(decoded))]
+
+    def audit(self, request: RawRequest) -> Audit:
+        """The request's feature values and scores. Raises FeatureError, with the code's traceback."""
+        ((_, audit),) = self._rank([(self._decode(request), True)])
+        assert audit is not None
+        return audit
+
+    def rank_decoded(self, requests: Sequence[AnyRequest], audited: Sequence[bool]) -> list[Result]:
+        """Never raises: a request that fails is degraded, and the others are ranked as if alone."""
+        items = list(zip(requests, audited, strict=True))
+        return [
+            responses.degraded(self.algorithm, self.parameters.id, *item, _problem(result))
+            if isinstance(result, Exception)
+            else result
+            for item, result in zip(items, isolating(self._rank, items), strict=True)
+        ]
+
+    def _rank(self, items: Sequence[tuple[AnyRequest, bool]]) -> list[Result]:
+        requests, audited = zip(*items, strict=True)
+        batch, scores = self.scoring.score(requests)
+        return responses.ranked(self.algorithm, self.parameters.id, requests, audited, batch, scores)
+
+    def _decode(self, raw: RawRequest) -> AnyRequest:
+        request = self._decoder.decode(raw) if isinstance(raw, bytes) else self._decoder.convert(dict(raw))
+        if request.timestamp is None:
+            request.timestamp = time.time_ns() // 1_000_000
+        return request
+
+
+def _problem(error: Exception) -> Problem:
+    if isinstance(error, FeatureError):
+        return responses.problem("feature_failed", error)
+    if isinstance(error, Unavailable):
+        return responses.problem("lookup_failed", error)
+    return responses.problem("scoring_failed", f"{type(error).__name__}: {error}")

@@ -1,0 +1,82 @@
+"""One algorithm's code bound to one package: requests in, features and scores out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankstream.features.cache import CachedLookups, RowCache
+from rankstream.features.datatypes import Floats
+from rankstream.features.encoder import Encoder
+from rankstream.features.evaluator import Batch, Evaluator
+from rankstream.features.frame import Constants, Request
+from rankstream.features.plan import Plan
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.catboost import CatBoostScorer
+from rankstream.models.errors import PackageError
+from rankstream.models.manifest import MAIN_MODEL, blob_member, model_member
+from rankstream.models.parameters import Parameters
+from rankstream.models.table_file import type_name
+
+
+class Scoring:
+    """Raises PackageError where the package's features, tables or blobs do not fit the code."""
+
+    def __init__(self, algorithm: Algorithm, parameters: Parameters) -> None:
+        self.algorithm = algorithm
+        self.parameters = parameters
+        manifest = parameters.manifest
+        self.features = manifest.models[MAIN_MODEL].features
+        self.plan = _matching_plan(algorithm, parameters)
+        constants = Constants(manifest.hyperparameters.values, lambda name: parameters.read(blob_member(name)))
+        self._evaluator = Evaluator(self.plan, constants)
+        self._encoder = Encoder(self.features)
+        self._score = CatBoostScorer(parameters.read(model_member(MAIN_MODEL))).scoring(self.features)
+        self.use_cache(RowCache())
+
+    def use_cache(self, cache: RowCache) -> None:
+        """Start again with these cached rows, and nothing memoized but the constants."""
+        digests = {name: self.parameters.manifest.digest(name) for name in self.plan.tables}
+        self.lookups = CachedLookups(self.parameters, self.plan.columns, digests, cache)
+        self._evaluator.forget_rows()
+
+    def score(self, requests: Sequence[Request]) -> tuple[Batch, Floats]:
+        """A score for each action of each request, in order."""
+        batch = self._evaluator.evaluate(requests, self.lookups)
+        return batch, self._score(self._encoder.encode(batch)) if len(batch.frame.owner) else np.empty(0)
+
+
+def _matching_plan(algorithm: Algorithm, parameters: Parameters) -> Plan:
+    manifest = parameters.manifest
+    if (manifest.algorithm, manifest.version) != (algorithm.name, algorithm.version):
+        raise PackageError(
+            f"the package is for {manifest.algorithm} version {manifest.version}, but the code is {algorithm}"
+        )
+    features = manifest.models[MAIN_MODEL].features
+    if gone := [feature.name for feature in features if feature.name not in algorithm.feature_names]:
+        raise PackageError(f"the model needs features that the code does not define: {', '.join(gone)}")
+    plan = algorithm.plan([feature.name for feature in features], manifest.hyperparameters)
+    for feature in features:
+        if (now := plan.spec(feature.name)) != feature:
+            raise PackageError(
+                f"feature {feature.name!r} is {feature.type_name} in the package, but {now.type_name} in the code"
+            )
+    if lacking := _lacking(plan, parameters):
+        needs = (
+            f.name
+            for f in features
+            if _lacking(algorithm.plan([f.name], manifest.hyperparameters), parameters) == lacking
+        )
+        raise PackageError(f"feature {next(needs, features[0].name)!r} reads {lacking}, which the package lacks")
+    return plan
+
+
+def _lacking(plan: Plan, parameters: Parameters) -> str | None:
+    manifest = parameters.manifest
+    for name, columns in plan.columns.items():
+        stored = manifest.tables.get(name)
+        if stored is None or stored.key_size != plan.tables[name].key_size:
+            return f"a table {name!r} with a key of {plan.tables[name].key_size} parts"
+        for column, kind in columns.items():
+            if stored.columns.get(column) != type_name(kind):
+                return f"a column {name}.{column} of {type_name(kind)}"
+    return next((f"a blob {name!r}" for name in plan.blobs if blob_member(name) not in manifest.members), None)

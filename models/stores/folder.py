@@ -1,0 +1,73 @@
+"""Packages as `ID.zip` in a folder. Nothing is ever deleted from it."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import filelock
+
+from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.package import Package
+from rankstream.models.stores.base import Store
+
+
+class FolderStore(Store):
+    def __init__(self, folder: Path, namespace: str) -> None:
+        self.folder = folder
+        self._workers = folder / "workers" / quote(namespace, safe="")
+
+    def __str__(self) -> str:
+        return f"the package store {self.folder}"
+
+    def put(self, package: Package) -> None:
+        try:
+            self.open(package.id).check_members()
+        except (Unavailable, PackageError):
+            package.save(self._path(package.id))
+
+    def has(self, package_id: str) -> bool:
+        return self._path(package_id).is_file()
+
+    def open(self, package_id: str) -> Package:
+        if not self.has(package_id):
+            raise Unavailable(f"package {package_id} is not in {self}")
+        package = Package(self._path(package_id))
+        if package.id != package_id:
+            raise PackageError(f"package {package_id} is damaged in {self}: its manifest was changed")
+        return package
+
+    @contextmanager
+    def lock(self, wait_s: float) -> Iterator[None]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(self.folder / "publish.lock").acquire(wait_s)
+        except filelock.Timeout:
+            raise Unavailable(f"another publish holds the lock in {self}") from None
+        with held:
+            yield
+
+    def announce(self, worker: str, heartbeat: bytes, ttl_s: float) -> None:
+        path = self._workers / f"{quote(worker, safe='')}.heartbeat"
+        if not ttl_s:
+            path.unlink(missing_ok=True)
+            return
+        self._workers.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        partial.write_bytes(heartbeat)
+        # The file's time is when it expires.
+        os.utime(partial, (time.time(), time.time() + ttl_s))
+        partial.replace(path)
+
+    def heartbeats(self) -> list[bytes]:
+        alive = []
+        for path in self._workers.glob("*.heartbeat"):
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime > time.time():
+                    alive.append(path.read_bytes())
+        return alive
+
+    def _path(self, package_id: str) -> Path:
+        return self.folder / f"{quote(package_id, safe='')}.zip"

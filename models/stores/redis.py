@@ -1,0 +1,259 @@
+"""Everything that touches Redis.
+
+    PREFIX:package:ID     hash: the manifest, models, blobs and goldens
+    PREFIX:table:SHA256   hash: a MessagePack row for each key, and the seal
+    PREFIX:packages, PREFIX:tables, PREFIX:workers   sets that list those keys, since KEYS may be denied
+    PREFIX:worker:NAME    a heartbeat, which expires
+    PREFIX:lock
+
+Redis loses whole keys, never single fields. A table gets its name only when it is complete, and each
+read also asks for its seal. So an absent field beside the seal is an unknown key, and never a lost row.
+"""
+
+import threading
+import time
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgpack
+import numpy as np
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from rankstream.features.cache import Row
+from rankstream.features.errors import RankstreamError
+from rankstream.features.tables import Key
+from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.manifest import MANIFEST, TableInfo, table_member
+from rankstream.models.package import Package
+from rankstream.models.parameters import Parameters
+from rankstream.models.stores.base import Store
+from rankstream.models.table_file import keys_of, row_groups
+
+ROW_TIMEOUT_S = 1.0
+"""How long a batch waits for rows. Later batches then fail at once, until Redis answers again."""
+
+_TIMEOUT_S = 10.0
+_LOCK_TTL_S = 10.0
+_STAGING_TTL_S = 300
+_ROWS_PER_WRITE = 500
+"""Redis runs one command at a time, so a small write lets workers' reads in between."""
+_SEAL = b""
+"""No key is encoded as this."""
+
+
+def _connect(url: str, timeout_s: float) -> Any:
+    # One retry replaces a connection that the server closed while it was idle. A timeout is not retried.
+    retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
+    try:
+        return redis.Redis.from_url(
+            url, socket_timeout=timeout_s, socket_connect_timeout=timeout_s, retry=retry, protocol=2
+        )
+    except ValueError:
+        raise RankstreamError("--redis must be redis://, rediss:// or unix:// and an address, or none") from None
+
+
+class RedisStore(Store):
+    def __init__(self, url: str, namespace: str) -> None:
+        self._client = _connect(url, _TIMEOUT_S)
+        self._row_client = _connect(url, ROW_TIMEOUT_S)
+        self._namespace = namespace
+        self._outage: str | None = None
+
+    def __str__(self) -> str:
+        address = self._client.connection_pool.connection_kwargs
+        return "Redis at " + (address.get("path") or f"{address.get('host')}:{address.get('port', 6379)}")
+
+    def put(self, package: Package) -> None:
+        manifest = package.manifest
+        with self._reaching():
+            # Listed before they are written, so that clean-up finds what a killed publish left.
+            self._client.sadd(self._key("packages"), package.id)
+            for name in manifest.tables:
+                self._client.sadd(self._key("tables"), manifest.digest(name))
+                if not self._client.hexists(self._key("table", manifest.digest(name)), _SEAL):
+                    self._fill(package, name)
+            members = manifest.members.keys() - map(table_member, manifest.tables)
+            with self._staged(self._key("package", package.id), len(members) + 1) as write:
+                write({MANIFEST: package.manifest_bytes})
+                for member in members:
+                    write({member: package.read(member)})
+
+    def has(self, package_id: str) -> bool:
+        with self._reaching():
+            if not self._client.exists(self._key("package", package_id)):
+                return False
+            manifest = self.open(package_id).manifest
+            keys = [self._key("table", manifest.digest(name)) for name in manifest.tables]
+            return all(self._client.hexists(key, _SEAL) for key in keys)
+
+    def open(self, package_id: str) -> Parameters:
+        parameters = _RedisParameters(self, self.read_member(package_id, MANIFEST))
+        if parameters.id != package_id:
+            raise PackageError(f"package {package_id} is damaged in {self}: its manifest was changed")
+        return parameters
+
+    def ids(self) -> set[str]:
+        with self._reaching():
+            return {member.decode() for member in self._client.smembers(self._key("packages"))}
+
+    def retain(self, package_ids: Collection[str]) -> None:
+        """Delete all other packages, and the tables that only they use. Hold the lock."""
+        digests = set()
+        with self._reaching():
+            for package_id in package_ids:
+                if self._client.exists(self._key("package", package_id)):
+                    manifest = self.open(package_id).manifest
+                    digests |= set(map(manifest.digest, manifest.tables))
+            for kind, kept in (("table", digests), ("package", package_ids)):
+                for member in self._client.smembers(self._key(f"{kind}s")):
+                    if member.decode() not in kept:
+                        self._client.unlink(self._key(kind, member.decode()))
+                        self._client.srem(self._key(f"{kind}s"), member)
+
+    @contextmanager
+    def lock(self, wait_s: float) -> Iterator[None]:
+        lock = self._client.lock(self._key("lock"), _LOCK_TTL_S, thread_local=False)
+        with self._reaching():
+            if not lock.acquire(blocking=wait_s > 0, blocking_timeout=wait_s):
+                raise Unavailable(f"another publish holds the lock in {self}")
+        released = threading.Event()
+
+        def renew() -> None:
+            while not released.wait(_LOCK_TTL_S / 4):
+                with suppress(redis.RedisError):
+                    lock.reacquire()
+
+        threading.Thread(target=renew, daemon=True).start()
+        try:
+            yield
+        finally:
+            released.set()
+            with suppress(redis.RedisError):
+                lock.release()
+
+    def announce(self, worker: str, heartbeat: bytes, ttl_s: float) -> None:
+        with self._reaching(), self._client.pipeline(transaction=False) as pipeline:
+            if ttl_s:
+                pipeline.set(self._key("worker", worker), heartbeat, px=round(ttl_s * 1000))
+                pipeline.sadd(self._key("workers"), worker)
+            else:
+                pipeline.unlink(self._key("worker", worker))
+            pipeline.execute()
+
+    def heartbeats(self) -> list[bytes]:
+        with self._reaching():
+            workers = [member.decode() for member in self._client.smembers(self._key("workers"))]
+            found = self._client.mget([self._key("worker", worker) for worker in workers]) if workers else []
+            if gone := [worker for worker, beat in zip(workers, found, strict=True) if beat is None]:
+                self._client.srem(self._key("workers"), *gone)
+        return [beat for beat in found if beat is not None]
+
+    def read_member(self, package_id: str, member: str) -> bytes:
+        with self._reaching():
+            content: bytes | None = self._client.hget(self._key("package", package_id), member)
+        if content is None:
+            raise Unavailable(f"package {package_id} is not in {self}")
+        return content
+
+    def read_rows(self, wanted: Sequence[tuple[str, Sequence[Key]]]) -> list[list[bytes | None] | None]:
+        """For each table's digest: its rows, or `None` if Redis has lost it. One round trip."""
+        if self._outage:
+            raise Unavailable(self._outage)
+        pack = msgpack.Packer().pack
+        try:
+            with self._reaching(), self._row_client.pipeline(transaction=False) as pipeline:
+                for digest, keys in wanted:
+                    pipeline.execute_command("HMGET", self._key("table", digest), _SEAL, *map(pack, keys))
+                return [rows if seal else None for seal, *rows in pipeline.execute()]
+        except Unavailable as error:
+            self._outage = str(error)
+            threading.Thread(target=self._await_recovery, daemon=True).start()
+            raise
+
+    def _await_recovery(self) -> None:
+        while self._outage:
+            try:
+                self._row_client.exists(self._key("packages"))
+                self._outage = None
+            except redis.RedisError:
+                time.sleep(0.2)
+
+    def _fill(self, package: Package, name: str) -> None:
+        info, pack = package.manifest.tables[name], msgpack.Packer().pack
+        key = self._key("table", package.manifest.digest(name))
+        with self._staged(key, info.rows + 1) as write, package.open(table_member(name)) as file:
+            write({_SEAL: b"1"})
+            for group in row_groups(file):
+                for start in range(0, len(group), _ROWS_PER_WRITE):
+                    rows = group.slice(start, _ROWS_PER_WRITE)
+                    write(dict(zip(map(pack, keys_of(rows, info)), map(pack, _stored(rows, info)), strict=True)))
+
+    @contextmanager
+    def _staged(self, key: str, fields: int) -> Iterator[Any]:
+        """Write a hash under another name, which expires if this is killed, and rename it when whole."""
+        staging = self._key("staging", uuid.uuid4().hex)
+
+        def write(mapping: Mapping[Any, bytes]) -> None:
+            with self._client.pipeline(transaction=False) as pipeline:
+                pipeline.hset(staging, mapping=mapping).expire(staging, _STAGING_TTL_S).execute()
+
+        try:
+            yield write
+            if self._client.hlen(staging) != fields:
+                raise Unavailable(f"{self} dropped {key} while it was written; is it short of memory?")
+            self._client.pipeline().rename(staging, key).persist(key).execute()
+        finally:
+            with suppress(redis.RedisError):
+                self._client.unlink(staging)
+
+    def _key(self, *parts: str) -> str:
+        return ":".join((self._namespace, *parts))
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except redis.RedisError as error:
+            # A failed pipeline quotes its command, which may hold a whole batch of keys.
+            cause = str(error).rpartition("caused error: ")[2]
+            raise Unavailable(f"cannot use {self}: {cause}") from None
+
+
+def _stored(rows: Any, info: TableInfo) -> Iterator[Sequence[Any]]:
+    """Each row as a list in the manifest's order. An embedding is its little-endian float32 bytes."""
+    columns = []
+    for name, kind in info.columns.items():
+        if kind.startswith("embedding"):
+            vectors = rows.column(name).to_numpy()
+            columns.append([None if vector is None else vector.astype("<f4").tobytes() for vector in vectors])
+        else:
+            columns.append(rows.column(name).to_pylist())
+    return zip(*columns, strict=True) if columns else iter([()] * len(rows))
+
+
+class _RedisParameters(Parameters):
+    def __init__(self, store: RedisStore, manifest: bytes) -> None:
+        super().__init__(manifest)
+        self._store = store
+
+    def _read(self, member: str) -> bytes:
+        return self._store.read_member(self.id, member)
+
+    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
+        replies = self._store.read_rows([(self.manifest.digest(name), keys) for name, keys in wanted.items()])
+        tables = {}
+        for name, rows in zip(wanted, replies, strict=True):
+            if rows is None:
+                raise Unavailable(f"{self._store} has lost table {name!r} of package {self.id}")
+            columns = self.manifest.tables[name].columns
+            tables[name] = [
+                None if row is None else dict(zip(columns, msgpack.unpackb(row), strict=True)) for row in rows
+            ]
+            for column in (column for column, kind in columns.items() if kind.startswith("embedding")):
+                for row in filter(None, tables[name]):
+                    row[column] = row[column] and np.frombuffer(row[column], "<f4")
+        return tables

@@ -1,0 +1,1 @@
+"""Logs and importers, training, and building packages."""

@@ -1,0 +1,94 @@
+"""A new package from an old one, with some members replaced and no training."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+
+from rankstream.features.errors import RankstreamError, suggest
+from rankstream.features.kinds import FeatureSpec
+from rankstream.models import goldens
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.catboost import CatBoostScorer
+from rankstream.models.errors import PackageError
+from rankstream.models.manifest import GOLDENS
+from rankstream.models.package import Package
+from rankstream.models.scoring import Scoring
+from rankstream.offline.log import Log
+from rankstream.offline.staging import Staging
+
+_CANDIDATES = 200
+
+
+def pack(
+    algorithm: Algorithm,
+    source: Package,
+    output: Path,
+    *,
+    tables: Mapping[str, Path],
+    blobs: Mapping[str, Path],
+    models: Mapping[str, Path],
+    data: Path | None = None,
+    label: str | None = None,
+) -> Package:
+    """The golden requests are the old package's, or else the first examples in `data`."""
+    manifest, graph = source.manifest, algorithm.graph
+    for kind, given, known in (
+        ("table", tables, graph.tables),
+        ("blob", blobs, graph.blobs),
+        ("model", models, manifest.models),
+    ):
+        for name in given.keys() - set(known):
+            raise RankstreamError(f"{algorithm} has no {kind} {name!r}; {suggest(name, known)}")
+    source.check_members()
+    # New goldens would vouch for any code, so the old ones must vouch for this code first.
+    old = Scoring(algorithm, source)
+    goldens.verify(old)
+    requests = [golden.inputs for golden in goldens.read_goldens(old)]
+    del old
+
+    def candidates(scoring: Scoring) -> Sequence[goldens.Inputs]:
+        if data:
+            return [goldens.inputs_of(scoring, one.example) for one in islice(Log(data, graph), _CANDIDATES)]
+        try:
+            return [goldens.without_unread(scoring, inputs) for inputs in requests]
+        except PackageError as error:
+            raise PackageError(f"{error}; give --data, for new ones") from None
+
+    with tempfile.TemporaryDirectory() as folder:
+        staging = Staging(Path(folder))
+        staging.tables |= manifest.tables
+        staging.models |= manifest.models
+        for name, path in tables.items():
+            staging.add_table_file(graph.tables[name], path)
+        for name, path in blobs.items():
+            staging.add_blob(name, path)
+        for path in models.values():
+            content = path.read_bytes()
+            staging.add_model(content, _features_of(content, algorithm, source))
+        for member in manifest.members.keys() - {GOLDENS}:
+            if member not in staging:
+                with source.open(member) as file:
+                    staging.add_member(member, file)
+        return staging.write(
+            output,
+            algorithm,
+            candidates,
+            hyperparameters=manifest.hyperparameters,
+            label=label,
+            training=None if models else manifest.training,
+            metrics={} if models else manifest.metrics,
+        )
+
+
+def _features_of(model: bytes, algorithm: Algorithm, source: Package) -> list[FeatureSpec]:
+    columns = CatBoostScorer(model).columns
+    for name in columns:
+        if name not in algorithm.feature_names:
+            hint = "train it with named columns" if name.isdigit() else suggest(name, algorithm.feature_names)
+            raise PackageError(f"the model has a column {name!r}, which is no feature of {algorithm}; {hint}")
+    plan = algorithm.plan(columns, source.manifest.hyperparameters)
+    for name, kind in columns.items():
+        if plan.spec(name).type != kind:
+            raise PackageError(f"feature {name!r} is {kind} in the model, but {plan.spec(name).type} in the code")
+    return list(map(plan.spec, columns))

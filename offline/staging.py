@@ -1,0 +1,117 @@
+"""A package's members, gathered in a scratch folder until it can be written."""
+
+import shutil
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from rankstream.features.cache import Row
+from rankstream.features.kinds import FeatureSpec
+from rankstream.features.tables import Key, Table
+from rankstream.models import goldens
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.catboost import CatBoostScorer
+from rankstream.models.hyperparameters import Hyperparameters
+from rankstream.models.manifest import (
+    GOLDENS,
+    MAIN_MODEL,
+    Manifest,
+    ModelInfo,
+    TableInfo,
+    TrainingInfo,
+    blob_member,
+    model_member,
+    table_member,
+)
+from rankstream.models.package import Draft, Package, describe
+from rankstream.models.scoring import Scoring
+from rankstream.models.table_file import LoadedTable
+from rankstream.offline.files import DataError
+from rankstream.offline.tables import convert_table, write_table
+
+
+class Staging:
+    def __init__(self, folder: Path) -> None:
+        self.tables: dict[str, TableInfo] = {}
+        self.models: dict[str, ModelInfo] = {}
+        self._folder = folder
+        self._files: dict[str, Path] = {}
+        self._loaded: dict[str, LoadedTable] = {}
+
+    def add_table_file(self, table: Table, source: Path) -> None:
+        self.tables[table.name] = convert_table(source, table, self._path(table_member(table.name)))
+
+    def add_table(self, table: Table, chunks: Iterable[list[Any]]) -> None:
+        self.tables[table.name] = write_table(chunks, table, self._path(table_member(table.name)))
+
+    def add_blob(self, name: str, source: Path) -> None:
+        if not source.is_file():
+            raise DataError(f"blob {name!r} needs the file {source}")
+        shutil.copyfile(source, self._path(blob_member(name)))
+
+    def add_model(self, content: bytes, features: Sequence[FeatureSpec]) -> None:
+        scorer = CatBoostScorer(content)
+        meaning: Any = "probability" if scorer.gives_probabilities else "raw"
+        self.models[MAIN_MODEL] = ModelInfo(tuple(features), meaning, scorer.trees)
+        self._path(model_member(MAIN_MODEL)).write_bytes(content)
+
+    def add_member(self, member: str, source: IO[bytes]) -> None:
+        with self._path(member).open("wb") as target:
+            shutil.copyfileobj(source, target)
+
+    def __contains__(self, member: str) -> bool:
+        return member in self._files
+
+    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
+        for name in wanted.keys() - self._loaded.keys():
+            self._loaded[name] = LoadedTable(self._files[table_member(name)].read_bytes(), self.tables[name])
+        return {name: self._loaded[name].rows(keys) for name, keys in wanted.items()}
+
+    def read_blob(self, name: str) -> bytes:
+        return self._files[blob_member(name)].read_bytes()
+
+    def write(
+        self,
+        output: Path,
+        algorithm: Algorithm,
+        candidates: Callable[[Scoring], Sequence[goldens.Inputs]],
+        *,
+        hyperparameters: Hyperparameters,
+        label: str | None,
+        training: TrainingInfo | None,
+        metrics: dict[str, Any],
+    ) -> Package:
+        """Compute the goldens from the finished members, check that they replay, and save."""
+        self._loaded.clear()
+        manifest = Manifest(
+            algorithm=algorithm.name,
+            version=algorithm.version,
+            label=label or time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            created=time.time_ns() // 1_000_000,
+            hyperparameters=hyperparameters,
+            models=self.models,
+            tables=self.tables,
+            members={},
+            training=training,
+            metrics=metrics,
+        )
+        scoring = Scoring(algorithm, self._draft(manifest))
+        self._path(GOLDENS).write_bytes(goldens.choose(scoring, candidates(scoring)))
+        draft = self._draft(manifest)
+        goldens.verify(Scoring(algorithm, draft))
+        draft.save(output)
+        return Package(output)
+
+    def _draft(self, manifest: Manifest) -> Draft:
+        members = {}
+        for member, path in sorted(self._files.items()):
+            with path.open("rb") as file:
+                members[member] = describe(file)
+        return Draft(msgspec.structs.replace(manifest, members=members), self._files)
+
+    def _path(self, member: str) -> Path:
+        # Numbered, so that a member's name never becomes a path.
+        return self._files.setdefault(member, self._folder / str(len(self._files)))

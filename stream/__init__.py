@@ -1,0 +1,1 @@
+"""Serving: Kafka in, Faust agents, a process pool, Kafka out; and publishing and clients."""

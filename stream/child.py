@@ -1,0 +1,100 @@
+"""A pool process. Batches arrive on one socket and orders on another, each as a length and MessagePack."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+from typing import Any
+
+import msgspec
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.messages import Record
+from rankstream.stream.handler import Handler, Job
+
+LENGTH_BYTES = 8
+
+
+class Prepare(msgspec.Struct, tag=True):
+    algorithm: str
+    parameters: str
+
+
+class Retain(msgspec.Struct, tag=True):
+    parameters: list[str]
+
+
+class Work(msgspec.Struct, array_like=True):
+    records: list[Record]
+    active: dict[str, str]
+
+
+_encoder = msgspec.msgpack.Encoder()
+
+
+def frame(message: Any) -> bytearray:
+    buffer = bytearray(LENGTH_BYTES)
+    _encoder.encode_into(message, buffer, LENGTH_BYTES)
+    buffer[:LENGTH_BYTES] = (len(buffer) - LENGTH_BYTES).to_bytes(LENGTH_BYTES)
+    return buffer
+
+
+class _Link:
+    def __init__(self, descriptor: str) -> None:
+        self._socket = socket.socket(fileno=int(descriptor))
+        self._socket.setblocking(True)
+        self._socket.set_inheritable(False)
+        self._reader = self._socket.makefile("rb")
+
+    def receive(self, expected: Any) -> Any:
+        """Ends the process when the parent has gone, even while the other thread is stuck."""
+        try:
+            content = self._reader.read(int.from_bytes(self._reader.read(LENGTH_BYTES)))
+            return msgspec.msgpack.decode(content, type=expected)
+        except (OSError, msgspec.DecodeError):
+            os._exit(0)
+
+    def send(self, message: Any) -> None:
+        try:
+            self._socket.sendall(frame(message))
+        except OSError:
+            os._exit(0)
+
+
+def _follow_orders(orders: _Link, handler: Handler) -> None:
+    try:
+        while True:
+            order = orders.receive(Prepare | Retain)
+            if isinstance(order, Prepare):
+                orders.send(handler.prepare(order.algorithm, order.parameters))
+            else:
+                handler.retain(order.parameters)
+                gc.collect()
+                orders.send(None)
+    finally:
+        os._exit(1)
+
+
+def main() -> None:
+    # A signal to the whole group is for the parent, which needs this process until it has drained.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    batches, orders = map(_Link, sys.argv[1:])
+    try:
+        handler = Handler(orders.receive(Job))
+    except RankstreamError as error:
+        orders.send(str(error))
+        return
+    # Imported modules are not garbage, and scanning them would make each full collection a long pause.
+    gc.freeze()
+    orders.send(None)
+    threading.Thread(target=_follow_orders, args=(orders, handler), daemon=True).start()
+    while True:
+        work = batches.receive(Work)
+        batches.send(handler.answer(work.records, work.active))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,166 @@
+"""Sends a request and awaits its response."""
+
+import asyncio
+import itertools
+import os
+import random
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from rankstream.models import codec
+from rankstream.models.errors import InvalidMessage, Unavailable
+from rankstream.models.messages import Response
+from rankstream.stream.kafka import Kafka, KafkaException, TopicPartition
+from rankstream.stream.outlet import CORRELATION, REPLY_PARTITION
+from rankstream.stream.settings import Settings
+
+RawRequest = Mapping[str, Any] | bytes
+
+_responses = codec.Decoder(Response)
+
+
+class NoResponse(Unavailable, TimeoutError):
+    """The request may still be answered later."""
+
+
+class Client:
+    """Thread-safe. Settings that are not given come from the `RANKSTREAM_*` variables.
+
+        with Client("127.0.0.1:9092") as client:
+            response = client.rank({"id": 1, "actions": [{"id": "a"}, {"id": "b"}]})
+
+    It asks for its responses on one partition, so it reads only a share of other clients'.
+    """
+
+    def __init__(
+        self, brokers: str | None = None, *, prefix: str | None = None, kafka: Mapping[str, str] | None = None
+    ) -> None:
+        settings = Settings.resolve(brokers, prefix=prefix, kafka=kafka)
+        cluster = Kafka(settings)
+        self._requests, responses = settings.topic("requests"), settings.topic("responses")
+        cluster.ensure_topics([self._requests, responses])
+        partition = random.SystemRandom().choice(cluster.partitions(responses))
+        self._reply_header = (REPLY_PARTITION, partition.to_bytes(4))
+        self._producer = cluster.producer()
+        self._consumer = cluster.consumer()
+        # A fixed offset: "latest" is looked up later, and a quick response would be missed.
+        end = cluster.end_offset(self._consumer, responses, partition)
+        self._consumer.assign([TopicPartition(responses, partition, end)])
+        self._name = os.urandom(8).hex()
+        self._numbers = itertools.count()
+        self._waiting: dict[bytes, Future[Response]] = {}
+        self._closing = threading.Event()
+        self._reader = threading.Thread(target=self._read, name="rankstream-client", daemon=True)
+        self._reader.start()
+
+    def rank(self, request: RawRequest, *, timeout_s: float = 10.0, key: str | None = None) -> Response:
+        """Raises NoResponse, a TimeoutError. The Kafka `key` defaults to the request's id."""
+        return self.result(self.submit(request, key=key), timeout_s)
+
+    def submit(self, request: RawRequest, *, key: str | None = None) -> Future[Response]:
+        """Send without waiting. Cancel the future if you stop waiting for it."""
+        if self._closing.is_set():
+            raise Unavailable("the client is closed")
+        value = request if isinstance(request, bytes) else codec.encode(request)
+        request_id = codec.read_envelope(value).id
+        if request_id is None:
+            raise InvalidMessage("a request is a map with an `id`, which is a string or a 64-bit integer")
+        token = f"{self._name}-{next(self._numbers)}".encode()
+        future = self._waiting[token] = Future()
+        future.add_done_callback(lambda _: self._waiting.pop(token, None))
+        try:
+            self._producer.produce(
+                self._requests,
+                value,
+                str(request_id) if key is None else key,
+                headers=[(CORRELATION, token), self._reply_header],
+                on_delivery=partial(self._delivered, future),
+            )
+        except (BufferError, KafkaException) as error:
+            self._delivered(future, error.args[0], None)
+        return future
+
+    def result(self, future: Future[Response], timeout_s: float) -> Response:
+        try:
+            return future.result(timeout_s)
+        except TimeoutError:
+            future.cancel()
+            raise no_response(timeout_s) from None
+
+    def close(self) -> None:
+        if not self._closing.is_set():
+            self._closing.set()
+            self._reader.join()
+            self._producer.flush(5)
+            self._consumer.close()
+            for future in list(self._waiting.values()):
+                _settle(future, Unavailable("the client was closed"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _delivered(self, future: Future[Response], error: Any, message: object) -> None:
+        if error is not None:
+            cause = error if isinstance(error, str) else error.str()
+            _settle(future, Unavailable(f"cannot write to {self._requests}: {cause}"))
+
+    def _read(self) -> None:
+        while not self._closing.is_set():
+            message = self._consumer.poll(0.1)
+            if message is not None and not message.error():
+                token = dict(message.headers() or ()).get(CORRELATION, b"")
+                if future := self._waiting.get(token):
+                    try:
+                        _settle(future, _responses.decode(message.value()))
+                    except InvalidMessage as error:
+                        _settle(future, error)
+            self._producer.poll(0)
+
+
+def _settle(future: Future[Response], outcome: Response | Exception) -> None:
+    with suppress(InvalidStateError):  # Its caller has stopped waiting.
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+
+
+def no_response(timeout_s: float) -> NoResponse:
+    return NoResponse(f"no response in {timeout_s:g} s; `rankstream status` shows whether a worker is ready")
+
+
+class AsyncClient:
+    """`Client` for asyncio. It connects on entry, off the event loop.
+
+    async with AsyncClient("127.0.0.1:9092") as client:
+        response = await client.rank({"id": 1, "actions": [{"id": "a"}, {"id": "b"}]})
+    """
+
+    def __init__(
+        self, brokers: str | None = None, *, prefix: str | None = None, kafka: Mapping[str, str] | None = None
+    ) -> None:
+        self._connect = partial(Client, brokers, prefix=prefix, kafka=kafka)
+        self._client: Client | None = None
+
+    async def __aenter__(self) -> Self:
+        self._client = await asyncio.to_thread(self._connect)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        if self._client:
+            await asyncio.to_thread(self._client.close)
+
+    async def rank(self, request: RawRequest, *, timeout_s: float = 10.0, key: str | None = None) -> Response:
+        if self._client is None:
+            raise Unavailable("the client is not connected: use `async with AsyncClient(...) as client`")
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(self._client.submit(request, key=key)), timeout_s)
+        except TimeoutError:
+            raise no_response(timeout_s) from None

@@ -1,0 +1,45 @@
+"""What each worker tells publishers and `status`. A heartbeat also carries the worker's verdicts."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+import msgspec
+
+from rankstream.models.stores.base import Store
+from rankstream.stream.handler import Refusal
+from rankstream.stream.states import Event
+
+INTERVAL_S = 1.0
+TTL_S = 10.0
+
+
+class Serving(msgspec.Struct, frozen=True):
+    algorithm: str
+    version: str
+    parameters: str | None = None
+    offset: int = -1
+    """Of the last event that the worker has acted on, by swapping or by refusing."""
+    refusal: Refusal | None = None
+    """The last one."""
+
+
+class Heartbeat(msgspec.Struct, frozen=True):
+    worker: str
+    ready: bool
+    partitions: list[int]
+    serving: list[Serving]
+    trouble: str | None = None
+
+
+def read_heartbeats(store: Store) -> list[Heartbeat]:
+    heartbeats = []
+    for content in store.heartbeats():
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            heartbeats.append(msgspec.msgpack.decode(content, type=Heartbeat))
+    return sorted(heartbeats, key=lambda heartbeat: heartbeat.worker)
+
+
+def needed_packages(events: Iterable[Event], store: Store) -> set[str]:
+    """Whatever a state or a heartbeat names."""
+    served = {entry.parameters for heartbeat in read_heartbeats(store) for entry in heartbeat.serving}
+    return {package for event in events for package in event.state.packages} | set(filter(None, served))

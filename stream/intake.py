@@ -1,0 +1,113 @@
+"""The consumer thread: reads whatever requests are waiting each time a process is free."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from rankstream.models.errors import Unavailable
+from rankstream.stream.kafka import Kafka, KafkaException, Message, TopicPartition
+from rankstream.stream.offsets import OffsetLedger, Ticket
+
+log = logging.getLogger(__name__)
+
+Delivery = tuple[Message, Ticket]
+
+BATCH_SIZE = 32
+MAX_UNCONFIRMED = 2_000
+"""Past this many requests whose outputs the broker has not confirmed, no more are read."""
+_POLL_S = 0.2
+_REVOKE_WAIT_S = 5.0
+
+
+class Intake:
+    def __init__(
+        self, kafka: Kafka, group: str, ledger: OffsetLedger, slots: int, hand_over: Callable[[list[Delivery]], None]
+    ) -> None:
+        self._topic = kafka.settings.topic("requests")
+        self._consumer = kafka.consumer(
+            **{
+                "group.id": group,
+                # librdkafka commits in the background, but only the offsets that the ledger releases.
+                "enable.auto.commit": True,
+                "enable.auto.offset.store": False,
+                "auto.commit.interval.ms": 1_000,
+            }
+        )
+        self._ledger = ledger
+        self._hand_over = hand_over
+        self._free = threading.Semaphore(slots)
+        self._stopping = threading.Event()
+        self._gathered: list[Message] = []
+        self.partitions: set[int] = set()
+        self.joined = False
+
+    def run(self) -> None:
+        """Until `stop`. It may block for room: librdkafka's own thread keeps up the heartbeats."""
+        self._consumer.subscribe([self._topic], self._assigned, self._revoked, self._lost)
+        while not self._stopping.is_set():
+            self._store()
+            if self._ledger.unconfirmed > MAX_UNCONFIRMED:
+                time.sleep(0.005)
+            elif self._free.acquire(timeout=_POLL_S):
+                if batch := self._gather():
+                    self._hand_over(batch)
+                else:
+                    self._free.release()
+
+    def batch_done(self) -> None:
+        self._free.release()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def close(self) -> None:
+        """Commit what is safe and leave the group. Call it once `run` has returned."""
+        self._store()
+        self._ledger.forget(self.partitions)
+        self._consumer.close()
+
+    def _gather(self) -> list[Delivery]:
+        # consume(n, timeout) would wait to fill n, so only the first message is waited for.
+        first = self._consumer.poll(_POLL_S)
+        if first is None:
+            return []
+        self._gathered = [first]
+        rest = self._consumer.consume(BATCH_SIZE - 1, 0)
+        messages, self._gathered = self._gathered + rest, []
+        batch = []
+        for message in messages:
+            if (error := message.error()) is None:
+                if message.partition() in self.partitions:
+                    batch.append((message, self._ledger.open(message.partition(), message.offset())))
+            elif error.fatal():
+                raise Unavailable(f"the Kafka consumer has failed: {error.str()}")
+            else:
+                log.warning("reading %s: %s", self._topic, error.str())
+        return batch
+
+    def _store(self) -> None:
+        for partition, offset in self._ledger.take_safe().items():
+            # It fails for a partition that was just lost, whose requests are then answered again.
+            with suppress(KafkaException):
+                self._consumer.store_offsets(offsets=[TopicPartition(self._topic, partition, offset)])
+
+    def _assigned(self, consumer: Any, partitions: list[Any]) -> None:
+        self.partitions = self.partitions | {entry.partition for entry in partitions}
+        if partitions or not self.joined:
+            log.info("reading partitions %s of %s", sorted(self.partitions), self._topic)
+        self.joined = True
+
+    def _revoked(self, consumer: Any, partitions: list[Any]) -> None:
+        # Finishing what is in flight spares the next owner from answering it again.
+        self._ledger.wait([entry.partition for entry in partitions], _REVOKE_WAIT_S)
+        self._store()
+        self._lost(consumer, partitions)
+
+    def _lost(self, consumer: Any, partitions: list[Any]) -> None:
+        gone = {entry.partition for entry in partitions}
+        self.partitions = self.partitions - gone
+        self._gathered = [message for message in self._gathered if message.partition() not in gone]
+        self._ledger.forget(gone)

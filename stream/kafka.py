@@ -1,0 +1,150 @@
+"""Everything that touches confluent-kafka: clients with our settings, and topics."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewTopic,
+)
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.errors import Unavailable
+from rankstream.stream.settings import Settings
+
+__all__ = ["OFFSET_BEGINNING", "Kafka", "KafkaError", "KafkaException", "Message", "TopicPartition"]
+
+log = logging.getLogger(__name__)
+library_log = logging.getLogger("rankstream.librdkafka")
+library_log.addHandler(logging.NullHandler())
+
+TIMEOUT_S = 10.0
+DEFAULT_PARTITIONS = 8
+Headers = list[tuple[str, bytes]]
+
+
+class Message(Protocol):
+    def topic(self) -> str: ...
+    def partition(self) -> int: ...
+    def offset(self) -> int: ...
+    def key(self) -> bytes | None: ...
+    def value(self) -> bytes | None: ...
+    def headers(self) -> Headers | None: ...
+    def timestamp(self) -> tuple[int, int]: ...
+    def error(self) -> Any: ...
+
+
+class Kafka:
+    """One cluster. Raises Unavailable, naming the address and the cause, if it does not answer."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._last_error = "no answer"
+        self._admin = self._client(AdminClient, {"error_cb": self._note_error})
+        # librdkafka's test cluster, which the demo embeds, has no admin API and holds every fetch.
+        self.is_embedded = str(self._metadata().cluster_id).startswith("mockCluster")
+
+    def producer(self, **properties: Any) -> Any:
+        defaults = {"linger.ms": 0, "compression.type": "lz4", "allow.auto.create.topics": False}
+        # The Java client's partitioner, so that a key has one partition number in every topic.
+        defaults["partitioner"] = "murmur2_random"
+        return self._client(Producer, defaults, {"enable.idempotence": True} | properties)
+
+    def consumer(self, **properties: Any) -> Any:
+        """With no `group.id` it is for `assign()` alone, and commits nothing."""
+        defaults = {
+            "auto.offset.reset": "earliest",
+            "fetch.wait.max.ms": 5 if self.is_embedded else 500,
+            # By default a consumer whose queue was full waits a second before it fetches again.
+            "fetch.queue.backoff.ms": 10,
+            "queued.max.messages.kbytes": 16_384,
+            "session.timeout.ms": 6_000 if self.is_embedded else 10_000,
+            "heartbeat.interval.ms": 1_000,
+            "partition.assignment.strategy": "cooperative-sticky",
+        }
+        reader = {"group.id": f"{self.settings.prefix}.readers", "enable.auto.commit": False}
+        return self._client(Consumer, defaults, reader | properties)
+
+    def partitions(self, topic: str) -> list[int]:
+        """Empty if there is no such topic."""
+        found = self._metadata().topics.get(topic)
+        return sorted(found.partitions) if found and not found.error else []
+
+    def end_offset(self, consumer: Any, topic: str, partition: int) -> int:
+        deadline = time.monotonic() + TIMEOUT_S
+        while True:
+            try:
+                return int(consumer.get_watermark_offsets(TopicPartition(topic, partition), TIMEOUT_S)[1])
+            except KafkaException as error:
+                # A new topic's leader takes a moment to start.
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"cannot read {topic}: {error.args[0].str()}") from None
+                time.sleep(0.05)
+
+    def ensure_topics(self, topics: Iterable[str], partitions: int = DEFAULT_PARTITIONS) -> None:
+        """Create those that are missing, with the broker's own replication and retention."""
+        topics, state_topic = list(topics), self.settings.topic("parameters")
+        missing = [topic for topic in topics if not self.partitions(topic)]
+        if missing and self.is_embedded:
+            creator = self.producer(**{"allow.auto.create.topics": True})
+            for topic in missing:
+                creator.list_topics(topic, TIMEOUT_S)
+        elif missing:
+            compacted = {"cleanup.policy": "compact"}
+            new = [NewTopic(t, 1, config=compacted) if t == state_topic else NewTopic(t, partitions) for t in missing]
+            for topic, future in self._admin.create_topics(new, request_timeout=TIMEOUT_S).items():
+                if (error := future.exception()) and error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                    raise Unavailable(f"topic {topic} is missing, and cannot be created: {error.args[0].str()}")
+        deadline = time.monotonic() + TIMEOUT_S
+        while missing := [topic for topic in missing if not self.partitions(topic)]:
+            if time.monotonic() > deadline:
+                raise Unavailable(f"topic {missing[0]} was created, but does not appear")
+            time.sleep(0.05)
+        if state_topic in topics and not self.is_embedded:
+            self._ensure_compacted(state_topic)
+
+    def _ensure_compacted(self, topic: str) -> None:
+        """A topic that some client created by using it would forget the state after a week."""
+        try:
+            described = self._admin.describe_configs([ConfigResource("topic", topic)], request_timeout=TIMEOUT_S)
+            if next(iter(described.values())).result()["cleanup.policy"].value != "compact":
+                entry = ConfigEntry("cleanup.policy", "compact", incremental_operation=AlterConfigOpType.SET)
+                change = ConfigResource("topic", topic, incremental_configs=[entry])
+                next(iter(self._admin.incremental_alter_configs([change]).values())).result()
+        except KafkaException as error:
+            log.warning("make sure that %s has cleanup.policy=compact: %s", topic, error.args[0].str())
+
+    def _metadata(self) -> Any:
+        try:
+            return self._admin.list_topics(timeout=TIMEOUT_S / 2)
+        except KafkaException:
+            self._admin.poll(0)
+            raise Unavailable(f"cannot reach Kafka at {self.settings.brokers}: {self._last_error}") from None
+
+    def _note_error(self, error: Any) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self._last_error = error.str()
+
+    def _client(self, kind: Callable[..., Any], defaults: dict[str, Any], fixed: dict[str, Any] | None = None) -> Any:
+        """The user's properties replace our defaults, but not what the guarantees rest on."""
+        common = {"bootstrap.servers": self.settings.brokers, "client.id": "rankstream", "logger": library_log}
+        common |= {"reconnect.backoff.max.ms": 1_000, "socket.keepalive.enable": True, "socket.nagle.disable": True}
+        try:
+            return kind(common | defaults | dict(self.settings.kafka) | (fixed or {}))
+        except KafkaException as error:
+            raise RankstreamError(f"invalid Kafka settings: {error.args[0].str()}") from None
+
+
+class EmbeddedBroker:
+    """librdkafka's test cluster, on loopback, for as long as this object lives. It keeps little."""
+
+    def __init__(self) -> None:
+        self._owner = Producer({"test.mock.num.brokers": 1, "log_level": 0})
+        (broker,) = self._owner.list_topics(timeout=TIMEOUT_S).brokers.values()
+        self.address = f"{broker.host}:{broker.port}"

@@ -1,0 +1,65 @@
+"""Decides which offsets are safe to commit.
+
+An offset is safe only when the broker has confirmed that request's outputs, and those of every
+request before it on its partition. Confirmations arrive in any order, on other threads.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+
+
+class Ticket:
+    """One request, from when it is read until all its outputs are confirmed."""
+
+    __slots__ = ("done", "offset", "partition")
+
+    def __init__(self, partition: int, offset: int) -> None:
+        self.partition = partition
+        self.offset = offset
+        self.done = False
+
+
+class OffsetLedger:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._open: dict[int, deque[Ticket]] = {}
+        self._safe: dict[int, int] = {}
+        self.unconfirmed = 0
+
+    def open(self, partition: int, offset: int) -> Ticket:
+        """Call it in the order in which the partition's messages were read."""
+        ticket = Ticket(partition, offset)
+        with self._changed:
+            self._open.setdefault(partition, deque()).append(ticket)
+            self.unconfirmed += 1
+        return ticket
+
+    def confirm(self, ticket: Ticket) -> None:
+        with self._changed:
+            ticket.done = True
+            self.unconfirmed -= 1
+            tickets = self._open.get(ticket.partition)
+            while tickets and tickets[0].done:
+                self._safe[ticket.partition] = tickets.popleft().offset + 1
+            if not tickets:
+                self._changed.notify_all()
+
+    def take_safe(self) -> dict[int, int]:
+        """The next offset to read, for each partition that has advanced since the last call."""
+        with self._changed:
+            safe, self._safe = self._safe, {}
+        return safe
+
+    def wait(self, partitions: Iterable[int] | None, timeout_s: float) -> bool:
+        """Until these partitions, or all, have nothing in flight. False if the time ran out."""
+        with self._changed:
+            watched = list(self._open if partitions is None else partitions)
+            return self._changed.wait_for(lambda: not any(map(self._open.get, watched)), timeout_s)
+
+    def forget(self, partitions: Iterable[int]) -> None:
+        """They have another owner now, so a late confirmation must not move their offsets."""
+        with self._changed:
+            for partition in partitions:
+                self._open.pop(partition, None)
+                self._safe.pop(partition, None)

@@ -1,0 +1,186 @@
+"""The processes that rank, and the swap that moves them all to a new package between two batches."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.messages import Answer, Problem, Record
+from rankstream.models.responder import Responder
+from rankstream.stream.handler import Handler, Job, Refusal
+from rankstream.stream.process import Process, ProcessDied
+
+log = logging.getLogger(__name__)
+
+_LOAD_TIMEOUT_S = 300.0
+_RETRY_S = 1.0
+_START_ATTEMPTS = 3
+
+
+class ProcessPool:
+    """A process that dies or stalls is replaced, and its batch is tried again one request at a time."""
+
+    def __init__(self, job: Job, responder: Responder, size: int, stall_timeout_s: float) -> None:
+        self.size = size
+        self.active: dict[str, str] = {}
+        """Each algorithm's package."""
+        self._job, self._responder, self._stall_timeout_s = job, responder, stall_timeout_s
+        self._ready: set[Process] = set()
+        self._idle: list[Process] = []
+        self._changed = asyncio.Condition()
+        self._loading = asyncio.Lock()
+        self._outage: str | None = None
+        """Why a new process cannot load the active packages."""
+
+    async def run(self) -> None:
+        """Keeps the pool full until it is cancelled. Raises if the code or a package no longer loads."""
+        keepers = [asyncio.create_task(self._keep_one()) for _ in range(self.size)]
+        try:
+            await asyncio.gather(*keepers)
+        finally:
+            for keeper in keepers:
+                keeper.cancel()
+            await asyncio.wait(keepers)
+
+    async def started(self) -> None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: len(self._ready) == self.size)
+
+    async def answer(self, records: Sequence[Record]) -> list[Answer]:
+        result = await self._attempt(records)
+        if not isinstance(result, Problem):
+            return result
+        answers = []
+        for record in records:
+            result = await self._attempt([record])
+            answers += [self._responder.give_up(record, result, self.active)] if isinstance(result, Problem) else result
+        return answers
+
+    async def swap(self, algorithm: str, package_id: str | None) -> Refusal | None:
+        """Serve this package from the next batch on, if every process can verify it."""
+        while True:
+            async with self._loading:
+                if self._ready or package_id is None:
+                    return await self._swap(algorithm, package_id)
+                if self._outage:
+                    # Nothing can load the old package, so the next process may as well start without it.
+                    self.active = {name: package for name, package in self.active.items() if name != algorithm}
+            await asyncio.sleep(0.05)
+
+    async def _swap(self, algorithm: str, package_id: str | None) -> Refusal | None:
+        processes, refusal = list(self._ready), None
+        others = {name: package for name, package in self.active.items() if name != algorithm}
+        if package_id is not None:
+            verdicts = await asyncio.gather(*(_prepare(process, algorithm, package_id) for process in processes))
+            refusal = next(filter(None, verdicts), None)
+        if refusal is None:
+            self.active = others | ({algorithm: package_id} if package_id else {})
+        for process in processes:
+            with suppress(ProcessDied):
+                await process.retain(list(self.active.values()))
+        return refusal
+
+    async def _attempt(self, records: Sequence[Record]) -> list[Answer] | Problem:
+        while not self._idle:
+            if self._outage and not self._ready:
+                return Problem("lookup_failed", self._outage)
+            async with self._changed:
+                await self._changed.wait_for(lambda: self._idle or (self._outage and not self._ready))
+        process = self._idle.pop()
+        try:
+            async with asyncio.timeout(self._stall_timeout_s):
+                answers = await process.answer(records, self.active)
+        except (ProcessDied, TimeoutError) as error:
+            self._ready.discard(process)
+            process.kill()
+            if isinstance(error, TimeoutError):
+                return Problem("stalled", f"ranking the request took more than {self._stall_timeout_s:g} s")
+            return Problem("crashed", f"the process that ranked the request ended: {await process.ended()}")
+        if process in self._ready:
+            self._idle.append(process)
+            await self._notify()
+        return answers
+
+    async def _keep_one(self) -> None:
+        failures = 0
+        while True:
+            process = await Process.spawn()
+            try:
+                failures += 1
+                with suppress(ProcessDied):
+                    await process.load(self._job)
+                    await self._enlist(process)
+                    failures = 0
+                ending = await process.ended()
+            finally:
+                self._ready.discard(process)
+                self._idle = [other for other in self._idle if other is not process]
+                process.kill()
+                await process.ended()
+            if failures == _START_ATTEMPTS:
+                raise RankstreamError(f"pool processes keep ending as they start: {ending}")
+            log.warning("pool process %d ended (%s); starting another", process.pid, ending)
+
+    async def _enlist(self, process: Process) -> None:
+        while True:
+            async with self._loading:
+                verdicts = [await process.prepare(*entry) for entry in self.active.items()]
+                refusal = next(filter(None, verdicts), None)
+                if refusal and not refusal.passing:
+                    raise RankstreamError(f"a new process refuses package {refusal.parameters}: {refusal.reason}")
+                self._outage = refusal.reason if refusal else None
+                if refusal is None:
+                    self._ready.add(process)
+                    self._idle.append(process)
+            await self._notify()
+            if refusal is None:
+                return
+            await asyncio.sleep(_RETRY_S)
+
+    async def _notify(self) -> None:
+        async with self._changed:
+            self._changed.notify_all()
+
+
+async def _prepare(process: Process, algorithm: str, package_id: str) -> Refusal | None:
+    try:
+        async with asyncio.timeout(_LOAD_TIMEOUT_S):
+            return await process.prepare(algorithm, package_id)
+    except TimeoutError:
+        process.kill()
+        return Refusal(package_id, f"loading it took more than {_LOAD_TIMEOUT_S:g} s")
+    except ProcessDied:
+        return Refusal(package_id, f"a process ended while it loaded it: {await process.ended()}", passing=True)
+
+
+class InlinePool:
+    """Ranks on the worker's main thread, where a debugger or a profiler sees it."""
+
+    size = 1
+
+    def __init__(self, job: Job) -> None:
+        self.active: dict[str, str] = {}
+        self._handler = Handler(job)
+
+    async def run(self) -> None:
+        await asyncio.Future()
+
+    async def started(self) -> None:
+        pass
+
+    async def answer(self, records: Sequence[Record]) -> list[Answer]:
+        return self._handler.answer(records, self.active)
+
+    async def swap(self, algorithm: str, package_id: str | None) -> Refusal | None:
+        if package_id is None:
+            self.active.pop(algorithm, None)
+        elif refusal := self._handler.prepare(algorithm, package_id):
+            return refusal
+        else:
+            self.active[algorithm] = package_id
+        self._handler.retain(self.active.values())
+        return None
+
+
+Pool = ProcessPool | InlinePool

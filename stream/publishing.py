@@ -1,0 +1,120 @@
+"""Changes what workers serve, and waits for their verdicts: publish, rollback, retire."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rankstream.features.errors import RankstreamError, suggest
+from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.messages import DesiredState
+from rankstream.models.package import Package
+from rankstream.stream.heartbeats import Serving, needed_packages, read_heartbeats
+from rankstream.stream.kafka import Kafka
+from rankstream.stream.settings import Settings
+from rankstream.stream.states import Event, StateLog, Version
+from rankstream.stream.stores import Stores
+
+KEPT_FOR_ROLLBACK = 3
+
+
+class Change(NamedTuple):
+    state: DesiredState
+    workers: list[str]
+    """Those that have accepted it: all the live ones that run this algorithm version."""
+
+
+class Publisher:
+    """`timeout_s` bounds the wait for another publisher, and again the wait for the verdicts."""
+
+    def __init__(self, settings: Settings, timeout_s: float = 300.0) -> None:
+        self._timeout_s = timeout_s
+        self._stores = Stores(settings)
+        self._kafka = Kafka(settings)
+        self._kafka.ensure_topics([settings.topic("parameters")])
+
+    def publish(self, package: Package) -> Change:
+        """The package is complete in both stores before any worker hears of it."""
+
+        def decide(states: StateLog) -> DesiredState:
+            self._stores.put(package)
+            version = (package.manifest.algorithm, package.manifest.version)
+            previous = [earlier for earlier in _state(states, version).packages if earlier != package.id]
+            return DesiredState(*version, package.id, tuple(previous[:KEPT_FOR_ROLLBACK]))
+
+        return self._change(decide)
+
+    def rollback(self, name: str, version: str | None = None) -> Change:
+        def decide(states: StateLog) -> DesiredState:
+            state = _state(states, self._find(states, name, version))
+            if not state.previous:
+                raise RankstreamError(f"{name} version {state.version} has no earlier package to go back to")
+            self._stores.refill(state.previous[0])
+            return DesiredState(state.algorithm, state.version, state.previous[0], state.previous[1:])
+
+        return self._change(decide)
+
+    def retire(self, name: str, version: str) -> Change:
+        """Let the packages of a version that no worker runs leave Redis."""
+
+        def decide(states: StateLog) -> DesiredState:
+            if workers := self._workers(self._find(states, name, version)):
+                raise RankstreamError(f"{name} version {version} still runs on {', '.join(workers)}")
+            return DesiredState(name, version, None)
+
+        return self._change(decide)
+
+    def _change(self, decide: Callable[[StateLog], DesiredState]) -> Change:
+        with self._stores.serving.lock(self._timeout_s), StateLog(self._kafka) as states:
+            state = decide(states)
+            before = _state(states, (state.algorithm, state.version))
+            verdicts = self._verdicts(states.emit(state))
+            refusals = {worker: entry for worker, entry in verdicts.items() if entry.parameters != state.parameters}
+            if refusals:
+                self._verdicts(states.emit(before))
+            self._stores.retain(needed_packages(states.latest.values(), self._stores.serving))
+        for worker, entry in refusals.items():
+            kept = f"package {before.parameters}" if before.parameters else "no package"
+            raise PackageError(
+                f"worker {worker} refuses package {state.parameters}: {entry.refusal and entry.refusal.reason}. "
+                f"The state is restored to {kept}"
+            )
+        return Change(state, list(verdicts))
+
+    def _verdicts(self, event: Event) -> dict[str, Serving]:
+        deadline = time.monotonic() + self._timeout_s
+        while True:
+            workers = self._workers((event.state.algorithm, event.state.version))
+            silent = [worker for worker, entry in workers.items() if entry.offset < event.offset]
+            if not silent:
+                return workers
+            if time.monotonic() > deadline:
+                raise Unavailable(
+                    f"the event is published, but {', '.join(silent)} gave no verdict in {self._timeout_s:g} s; "
+                    "see `rankstream status`"
+                )
+            time.sleep(0.05)
+
+    def _workers(self, version: Version) -> dict[str, Serving]:
+        return {
+            heartbeat.worker: entry
+            for heartbeat in read_heartbeats(self._stores.serving)
+            for entry in heartbeat.serving
+            if (entry.algorithm, entry.version) == version
+        }
+
+    def _find(self, states: StateLog, name: str, version: str | None) -> Version:
+        published = [key for key, event in states.latest.items() if event.state.parameters]
+        versions = [key for key in published if key[0] == name and version in (None, key[1])]
+        if not versions:
+            wanted, known = f"{name} {version or ''}".strip(), (" ".join(key) for key in published)
+            raise RankstreamError(f"nothing is published for {wanted}; {suggest(wanted, known)}")
+        if len(versions) > 1 and len(live := list(filter(self._workers, versions))) == 1:
+            return live[0]
+        if len(versions) > 1:
+            raise RankstreamError(f"{name} has the versions {', '.join(v for _, v in versions)}; add --version")
+        return versions[0]
+
+
+def _state(states: StateLog, version: Version) -> DesiredState:
+    event = states.latest.get(version)
+    return event.state if event else DesiredState(*version, None)

@@ -1,0 +1,78 @@
+"""Brings a worker to the desired state of each algorithm that it serves."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.errors import Unavailable
+from rankstream.stream.handler import Refusal
+from rankstream.stream.heartbeats import Serving
+from rankstream.stream.pool import Pool
+from rankstream.stream.states import Event, StateLog
+from rankstream.stream.stores import Stores
+
+log = logging.getLogger(__name__)
+
+_LOCK_WAIT_S = 3.0
+
+
+class Reloader:
+    def __init__(self, algorithms: Iterable[Algorithm], states: StateLog, stores: Stores, pool: Pool) -> None:
+        self.serving = {algorithm.name: Serving(algorithm.name, algorithm.version) for algorithm in algorithms}
+        self.ready = asyncio.Event()
+        """Set once each algorithm has a verified package, or none that it should have."""
+        self._states, self._stores, self._pool = states, stores, pool
+        self._waiting = set(self.serving)
+        self._retry: set[str] = set()
+        self._lock = asyncio.Lock()
+
+    async def reconcile(self) -> None:
+        """Act on the latest events, and try again what an outage held up."""
+        async with self._lock:
+            for name, serving in self.serving.items():
+                event = self._states.latest.get((name, serving.version))
+                if event is None and name in self._waiting:
+                    log.warning("no package is published for %s version %s: answering degraded", name, serving.version)
+                    self._waiting.discard(name)
+                elif event and (event.offset != serving.offset or name in self._retry):
+                    await self._apply(name, event)
+            if not self._waiting:
+                self.ready.set()
+
+    async def _apply(self, name: str, event: Event) -> None:
+        self._retry.discard(name)
+        current = self._pool.active.get(name)
+        # A worker that serves keeps its package after a refusal. One that does not tries the earlier ones.
+        candidates: tuple[str | None, ...] = event.state.packages[: 1 if current else None] or (None,)
+        for package_id in candidates:
+            refusal = None if package_id == current else await self._swap(name, package_id)
+            if refusal is None:
+                if package_id != current:
+                    log.info("%s now serves %s", name, f"package {package_id}" if package_id else "no package")
+                self._waiting.discard(name)
+                break
+            if refusal != self.serving[name].refusal:
+                log.error("%s refuses package %s: %s", name, package_id, refusal.reason)
+            if refusal.passing:
+                self._retry.add(name)
+            if package_id == event.state.parameters:
+                self.serving[name] = replace(self.serving[name], refusal=refusal)
+        self.serving[name] = replace(self.serving[name], parameters=self._pool.active.get(name), offset=event.offset)
+
+    async def _swap(self, name: str, package_id: str | None) -> Refusal | None:
+        if package_id is not None:
+            try:
+                await asyncio.to_thread(self.refill, package_id, _LOCK_WAIT_S)
+            except (RankstreamError, OSError) as error:
+                return Refusal(package_id, str(error), isinstance(error, Unavailable | OSError))
+        return await self._pool.swap(name, package_id)
+
+    def refill(self, package_id: str, wait_s: float) -> None:
+        """The lock lets one worker refill Redis while the others go on."""
+        if not self._stores.serving.has(package_id):
+            with self._stores.serving.lock(wait_s):
+                self._stores.refill(package_id)

@@ -1,0 +1,62 @@
+"""Where Kafka, Redis and the packages are, and what the topics are called."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import platformdirs
+
+from rankstream.features.errors import RankstreamError
+
+TOPICS = ("requests", "responses", "audits", "parameters", "feedback", "dead-letters")
+_KAFKA_VARIABLES = "RANKSTREAM_KAFKA_"
+
+
+@dataclass(frozen=True)
+class Settings:
+    brokers: str
+    redis: str | None = field(repr=False)
+    """`None`: workers read the package folder instead."""
+    packages: str
+    prefix: str
+    kafka: Mapping[str, str] = field(repr=False)
+    """librdkafka properties, such as `security.protocol`."""
+
+    @staticmethod
+    def resolve(
+        brokers: str | None = None,
+        redis: str | None = None,
+        packages: str | None = None,
+        prefix: str | None = None,
+        kafka: Mapping[str, str] | Iterable[str] | None = None,
+    ) -> "Settings":
+        """What is not given comes from `RANKSTREAM_*` variables, and then from the defaults."""
+        redis = redis or os.environ.get("RANKSTREAM_REDIS") or "redis://127.0.0.1:6379"
+        packages = packages or os.environ.get("RANKSTREAM_PACKAGES")
+        prefix = prefix or os.environ.get("RANKSTREAM_PREFIX") or "rank"
+        if not re.fullmatch(r"[A-Za-z0-9._-]{1,200}", prefix):
+            raise RankstreamError(f"the prefix {prefix!r} must be letters, digits and ._- only")
+        if packages and "://" in packages:
+            raise RankstreamError("--packages must be a folder")
+        properties = {
+            name.removeprefix(_KAFKA_VARIABLES).lower().replace("_", "."): value
+            for name, value in os.environ.items()
+            if name.startswith(_KAFKA_VARIABLES)
+        }
+        for entry in kafka or ():
+            name, equals, value = (entry, "=", kafka[entry]) if isinstance(kafka, Mapping) else entry.partition("=")
+            if not equals:
+                raise RankstreamError("--kafka takes PROPERTY=VALUE, such as security.protocol=SASL_SSL")
+            properties[name] = value
+        return Settings(
+            brokers or os.environ.get("RANKSTREAM_BROKERS") or "127.0.0.1:9092",
+            None if redis.lower() == "none" else redis,
+            str(Path(packages or platformdirs.user_data_path("rankstream") / "packages").absolute()),
+            prefix,
+            properties,
+        )
+
+    def topic(self, name: str) -> str:
+        return f"{self.prefix}.{name}"
