@@ -139,11 +139,11 @@ class CatBoostScorer:
         self._model = catboost.CatBoost()
         try:
             self._model.load_model(blob=content)
+            self.gives_probabilities = _loss(self._model.get_all_params()) in _PROBABILITY_LOSSES
         except catboost.CatBoostError as error:
             raise PackageError(f"not a CatBoost model: {_cause(error)}") from None
         self._names: list[str] = self._model.feature_names_
         self.trees: int = self._model.tree_count_
-        self.gives_probabilities = _loss(self._model.get_params()) in _PROBABILITY_LOSSES
 
     @property
     def columns(self) -> dict[str, FeatureType]:

@@ -23,7 +23,7 @@ class Agents:
     """Faust would restart an agent that raises, and drop its event. So an exception goes to `fail`."""
 
     def __init__(self, fail: Callable[[BaseException], None]) -> None:
-        for name in ("faust", "mode"):
+        for name in ("faust", "mode", __name__):
             logging.getLogger(name).setLevel(logging.ERROR)
         self._fail = fail
         self._loop = asyncio.get_running_loop()
@@ -34,7 +34,7 @@ class Agents:
         )
 
     def agent(self, name: str, handle: Callable[[T], Awaitable[None]], concurrency: int = 1) -> Callable[[T], None]:
-        """Returns a function that puts an event on the agent's channel, from any thread."""
+        """Returns a function that puts an event on the agent's channel, from any thread. Faust skips `None`."""
         channel = self._app.channel()
 
         async def consume(stream: AsyncIterator[T]) -> None:

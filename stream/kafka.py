@@ -16,13 +16,12 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Unavailable
+from rankstream.stream.logs import Throttle
 from rankstream.stream.settings import Settings
 
 __all__ = ["OFFSET_BEGINNING", "Kafka", "KafkaError", "KafkaException", "Message", "TopicPartition"]
 
 log = logging.getLogger(__name__)
-library_log = logging.getLogger("rankstream.librdkafka")
-library_log.addHandler(logging.NullHandler())
 
 TIMEOUT_S = 10.0
 DEFAULT_PARTITIONS = 8
@@ -38,6 +37,22 @@ class Message(Protocol):
     def headers(self) -> Headers | None: ...
     def timestamp(self) -> tuple[int, int]: ...
     def error(self) -> Any: ...
+
+
+class _LibraryLog:
+    """librdkafka repeats an error at each reconnection. It shows only where logging is set up."""
+
+    def __init__(self) -> None:
+        logger = logging.getLogger("rankstream.librdkafka")
+        logger.addHandler(logging.NullHandler())
+        self._throttle = Throttle(logger)
+
+    def log(self, level: int, template: str, facility: str, client: str, text: str) -> None:
+        if level >= logging.ERROR:
+            self._throttle.warning(f"kafka {facility.lower()}", text.partition("]: ")[2] or text)
+
+
+_library_log = _LibraryLog()
 
 
 class Kafka:
@@ -133,7 +148,7 @@ class Kafka:
 
     def _client(self, kind: Callable[..., Any], defaults: dict[str, Any], fixed: dict[str, Any] | None = None) -> Any:
         """The user's properties replace our defaults, but not what the guarantees rest on."""
-        common = {"bootstrap.servers": self.settings.brokers, "client.id": "rankstream", "logger": library_log}
+        common = {"bootstrap.servers": self.settings.brokers, "client.id": "rankstream", "logger": _library_log}
         common |= {"reconnect.backoff.max.ms": 1_000, "socket.keepalive.enable": True, "socket.nagle.disable": True}
         try:
             return kind(common | defaults | dict(self.settings.kafka) | (fixed or {}))

@@ -33,7 +33,7 @@ from rankstream.stream.offsets import OffsetLedger
 from rankstream.stream.outlet import Outlet
 from rankstream.stream.pool import InlinePool, Pool, ProcessPool
 from rankstream.stream.reload import Reloader
-from rankstream.stream.states import Event, StateLog
+from rankstream.stream.states import StateLog
 from rankstream.stream.stores import Stores
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Worker:
 
         self._agents = Agents(self._fail)
         put_batch = self._agents.agent("rank", self._rank, self._pool.size)
-        self._put_event = self._agents.agent("reload", self._reload)
+        self._wake_reload = self._agents.agent("reload", self._reload)
         self._agents.timer(heartbeats.INTERVAL_S, self._announce)
         self._agents.timer(_UPKEEP_INTERVAL_S, self._upkeep)
         group = options.group or f"{settings.prefix}.workers"
@@ -110,7 +110,7 @@ class Worker:
             if await self._unless_stopped(self._pool.started()):
                 await stack.enter_async_context(self._agents)
                 stack.push_async_callback(self._thread(self._follow_states, self._leave_states))
-                self._put_event(None)
+                self._wake_reload("start")
             if await self._unless_stopped(self._reloader.ready.wait()):
                 log.info("worker %s is starting to serve", self.name)
                 stack.push_async_callback(self._drain)
@@ -128,15 +128,15 @@ class Worker:
             if answer.problem:
                 self._warnings.warning(answer.problem.code, answer.problem.message)
 
-    async def _reload(self, event: Event | None) -> None:
+    async def _reload(self, cause: str) -> None:
         await self._reloader.reconcile()
         await self._announce()
 
     def _follow_states(self) -> None:
         with self._states:
             while self._reading_states:
-                if event := self._states.poll(0.2):
-                    self._put_event(event)
+                if self._states.poll(0.2):
+                    self._wake_reload("event")
 
     def _leave_states(self) -> None:
         self._reading_states = False
@@ -160,7 +160,7 @@ class Worker:
             await self._tolerating(self._stores.serving.announce, self.name, codec.encode(heartbeat), ttl_s)
 
     async def _upkeep(self) -> None:
-        self._put_event(None)
+        self._wake_reload("upkeep")
         for package_id in list(self._pool.active.values()):
             await self._tolerating(self._reloader.refill, package_id, 0)
         await self._tolerating(self._clean_up)

@@ -1,0 +1,61 @@
+"""Times several sides in turns, so that a slow moment of the machine falls on all of them."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import msgpack
+
+from rankstream.models.ranker import Ranker
+from rankstream.models.responder import Responder
+
+Answering = Callable[[Sequence[bytes]], Sequence[bytes]]
+
+
+class Side(NamedTuple):
+    answer: Answering
+    requests: Callable[[], Sequence[bytes]]
+    """New ones for each round."""
+
+
+def one_by_one(answer: Callable[[bytes], bytes]) -> Answering:
+    return lambda requests: list(map(answer, requests))
+
+
+def in_batches(ranker: Ranker, size: int, audit_rate: float = 0) -> Answering:
+    """As a pool process runs it."""
+    responder, rankers = Responder([ranker.algorithm], audit_rate), {ranker.algorithm.name: ranker}
+
+    def answer(requests: Sequence[bytes]) -> list[bytes]:
+        return [
+            answer.response or b""
+            for start in range(0, len(requests), size)
+            for answer in responder.answer([(value, None) for value in requests[start : start + size]], rankers)
+        ]
+
+    return answer
+
+
+def cpu_us(sides: Mapping[str, Side], rounds: int) -> dict[str, float]:
+    """Each side's median CPU time a request."""
+    samples: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(rounds):
+        for name, side in sides.items():
+            requests = side.requests()
+            start = time.process_time()
+            side.answer(requests)
+            samples[name].append((time.process_time() - start) / len(requests) * 1e6)
+    return {name: round(statistics.median(times), 1) for name, times in samples.items()}
+
+
+def check_equal(name: str, responses: Sequence[bytes], expected: Sequence[bytes]) -> None:
+    """A side that ranks differently is not doing the same work."""
+    for got, wanted in zip(map(msgpack.unpackb, responses), map(msgpack.unpackb, expected), strict=True):
+        same = got["status"] == wanted["status"] == "ok" and all(
+            ours["id"] == theirs["id"] and math.isclose(ours["score"], theirs["score"], rel_tol=1e-9)
+            for ours, theirs in zip(got["ranking"], wanted["ranking"], strict=True)
+        )
+        if not same:
+            raise SystemExit(f"{name} ranks request {wanted['id']} differently")
