@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rankstream.features.graph import FeatureGraph
 from rankstream.features.nodes import Field
-from rankstream.features.plan import check_graph, compile_plan, key_outputs
+from rankstream.features.plan import check_graph, compile_keys, compile_plan
 from rankstream.features.sources import Blob, Hyperparameter
 from rankstream.features.tables import LogTable, Lookup
 
@@ -28,10 +28,10 @@ def list_definitions(graph: FeatureGraph, switched_on: Sequence[str]) -> list[En
 
     def describe(slot: int, own: str) -> list[str]:
         step = plan.steps[slot]
-        if names.get(slot, own) != own and slot != plan.outputs[own]:
-            return [names[slot]]
         if step.path:
             return [".".join(step.path)]
+        if names.get(slot, own) != own and slot != plan.outputs[own]:
+            return [names[slot]]
         if isinstance(step.op, Blob | Hyperparameter):
             return [f"{type(step.op).__name__.lower()} {step.op.name}"]
         inputs = [text for given in step.inputs for text in describe(given, own)]
@@ -40,10 +40,8 @@ def list_definitions(graph: FeatureGraph, switched_on: Sequence[str]) -> list[En
         return [f"{inputs[0]}.{step.op.name}"] if isinstance(step.op, Field) else inputs
 
     used = compile_plan(graph, switched_on)
-    computed = set(used.expressions)
-    for table in used.tables.values():
-        if isinstance(table, LogTable):
-            computed |= compile_plan(graph, key_outputs(table)).expressions
+    log_tables = (table for table in used.tables.values() if isinstance(table, LogTable))
+    computed = used.expressions | compile_keys(graph, log_tables).expressions
     entries = []
     for definition in graph.definitions:
         name, slot = definition.name, plan.outputs[definition.name]

@@ -102,21 +102,24 @@ def definitions_by_name(graph: FeatureGraph) -> dict[str, Definition]:
 
 def compile_plan(
     graph: FeatureGraph,
-    outputs: Iterable[str] | Mapping[str, Expression],
+    names: Iterable[str],
     *,
     memoize: Mapping[str, bool] | None = None,
     volatile: Collection[str] = (),
 ) -> Plan:
-    """`outputs` are names in the graph, or expressions under names of their own.
+    """The plan for these features or values.
 
     `memoize` overrides the functions' own settings. The rows of `volatile` tables differ from one
     request to the next, so nothing that depends on them is kept.
     """
-    compiler = _Compiler(graph, memoize or {}, volatile)
-    if not isinstance(outputs, Mapping):
-        outputs = {name: Expression(name, where="the model") for name in outputs}
-    slots = {name: compiler.add(expression, name) for name, expression in outputs.items()}
-    return Plan(compiler.steps, slots, frozenset(compiler.visited))
+    outputs = {name: Expression(name, where="the model") for name in names}
+    return _Compiler(graph, memoize or {}, volatile).plan(outputs)
+
+
+def compile_keys(graph: FeatureGraph, tables: Iterable[LogTable]) -> Plan:
+    """The plan for these tables' keys, under the names that `key_outputs` gives them."""
+    outputs = {name: node for table in tables for name, node in key_outputs(table).items()}
+    return _Compiler(graph, {}, ()).plan(outputs)
 
 
 def check_graph(graph: FeatureGraph) -> Plan:
@@ -128,7 +131,7 @@ def check_graph(graph: FeatureGraph) -> Plan:
     for table in graph.tables.values():
         if isinstance(table, LogTable):
             _check_log_key(graph, table)
-    return compile_plan(graph, list(definitions_by_name(graph)))
+    return compile_plan(graph, definitions_by_name(graph))
 
 
 def key_outputs(table: LogTable) -> dict[str, Expression]:
@@ -136,7 +139,7 @@ def key_outputs(table: LogTable) -> dict[str, Expression]:
 
 
 def _check_log_key(graph: FeatureGraph, table: LogTable) -> None:
-    plan = compile_plan(graph, key_outputs(table))
+    plan = compile_keys(graph, [table])
     if any(isinstance(used, LogTable) for used in plan.tables.values()):
         raise GraphError(f"{table.where}: the key of {table.name!r} cannot depend on a log table")
     if any(plan.steps[slot].type.item for slot in plan.outputs.values()):
@@ -149,17 +152,21 @@ class _Compiler:
         self._named = definitions_by_name(graph)
         self._memoize = memoize
         self._volatile = volatile
-        self.visited: dict[Expression, int] = {}
+        self._visited: dict[Expression, int] = {}
         self._slots: dict[tuple[Op, tuple[int, ...]], int] = {}
         self._open_names: list[str] = []
 
-    def add(self, expression: Expression, needed_by: str) -> int:
-        if expression in self.visited:
-            return self.visited[expression]
+    def plan(self, outputs: Mapping[str, Expression]) -> Plan:
+        slots = {name: self._add(expression, name) for name, expression in outputs.items()}
+        return Plan(self.steps, slots, frozenset(self._visited))
+
+    def _add(self, expression: Expression, needed_by: str) -> int:
+        if expression in self._visited:
+            return self._visited[expression]
         op = expression.op
         if isinstance(op, str):
             return self._follow(op, expression.where, needed_by)
-        inputs = tuple(self.add(given, needed_by) for given in expression.inputs)
+        inputs = tuple(self._add(given, needed_by) for given in expression.inputs)
         if isinstance(op, PlainCall) and op.name in self._memoize:
             op = replace(op, memoize=self._memoize[op.name])
         if (op, inputs) not in self._slots:
@@ -168,7 +175,7 @@ class _Compiler:
             except GraphError as error:
                 raise GraphError(f"{expression.where}: in {needed_by!r}, {error}") from None
             self._slots[op, inputs] = len(self.steps) - 1
-        slot = self.visited[expression] = self._slots[op, inputs]
+        slot = self._visited[expression] = self._slots[op, inputs]
         return slot
 
     def _follow(self, name: str, where: str, needed_by: str) -> int:
@@ -178,7 +185,7 @@ class _Compiler:
             cycle = [*self._open_names[self._open_names.index(name) :], name]
             raise GraphError(f"{where}: a cycle: {' -> '.join(cycle)}")
         self._open_names.append(name)
-        slot = self.add(self._named[name].expression, needed_by)
+        slot = self._add(self._named[name].expression, needed_by)
         self._open_names.pop()
         return slot
 

@@ -15,7 +15,7 @@ from rankstream.features.encoder import Encoder, ModelInput
 from rankstream.features.errors import FeatureError, RankstreamError, brief
 from rankstream.features.evaluator import Batch, Evaluator
 from rankstream.features.frame import Constants
-from rankstream.features.plan import Plan, compile_plan, key_outputs
+from rankstream.features.plan import Plan, compile_keys, key_outputs
 from rankstream.features.tables import LogTable, join_key
 from rankstream.features.values import to_labels
 from rankstream.models.algorithm import Algorithm
@@ -98,8 +98,8 @@ class DatasetBuilder:
         collected = [Events(table) for table in self._plan.tables.values() if isinstance(table, LogTable)]
         if not collected:
             return
-        outputs = {name: node for events in collected for name, node in key_outputs(events.table).items()}
-        evaluator = Evaluator(compile_plan(self._algorithm.graph, outputs), self._constants)
+        keys = compile_keys(self._algorithm.graph, (events.table for events in collected))
+        evaluator = Evaluator(keys, self._constants)
         self._stage(evaluator.plan)
         self._total = 0
         for batch in self._log.batches():

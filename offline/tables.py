@@ -88,11 +88,15 @@ def _cast(values: Any, field: Any, declared: DataType | None, first_row: int) ->
 
 def _read_parquet(source: Path, table: Table) -> Iterator[list[Any]]:
     file = pyarrow.parquet.ParquetFile(source)
-    header = file.schema_arrow.names
-    # pandas writes a named index last, though it shows it first.
+    stored = file.schema_arrow.names
+    # pandas shows a named index first, but stores it last, or as a mere range if it is evenly spaced.
     indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
-    first = [name for name in indexes if name in header and not name.startswith("__index_level_")]
-    header = first + [name for name in header if name not in first]
+    ranges = {i["name"]: range(i["start"], i["stop"], i["step"]) for i in indexes if isinstance(i, dict) and i["name"]}
+    named = [name for name in indexes if name in stored and not name.startswith("__index_level_")]
+    header = list(dict.fromkeys([*ranges, *named, *stored]))
     names = [header[position] for position in find_columns(source, header, table)]
-    for batch in file.iter_batches(ROWS_PER_GROUP, columns=list(dict.fromkeys(names))):
-        yield [batch.column(name) for name in names]
+    done = 0
+    for batch in file.iter_batches(ROWS_PER_GROUP, columns=[name for name in stored if name in names]):
+        rows = slice(done, done + len(batch))
+        yield [batch.column(name) if name in stored else pyarrow.array(ranges[name][rows]) for name in names]
+        done += len(batch)

@@ -1,0 +1,82 @@
+import os
+import resource
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from rankstream import train
+from rankstream.stream.kafka import EmbeddedBroker
+from tests.support import toy
+from tests.support.cluster import Cluster
+from tests.support.servers import KafkaServer, RedisServer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+# Some tests crash a process on purpose.
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+DATA = os.environ.get("RANKSTREAM_DATA")
+for name in [name for name in os.environ if name.startswith("RANKSTREAM_")]:
+    del os.environ[name]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI may skip nothing: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not DATA:
+        pytest.skip("needs the public data, in the folder that RANKSTREAM_DATA names")
+    return Path(DATA)
+
+
+@pytest.fixture(scope="session")
+def apache_kafka(tmp_path_factory):
+    if not KafkaServer.available:
+        pytest.skip("needs Apache Kafka, and so Java and Maven")
+    with KafkaServer(tmp_path_factory.mktemp("kafka")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def brokers(request):
+    """Apache Kafka where it can run, and otherwise the embedded broker."""
+    if KafkaServer.available:
+        yield request.getfixturevalue("apache_kafka").address
+    else:
+        broker = EmbeddedBroker()
+        yield broker.address
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    if not RedisServer.available:
+        pytest.skip("needs redis-server")
+    with RedisServer(tmp_path / "redis") as server:
+        yield server
+
+
+@pytest.fixture
+def cluster(request, brokers, tmp_path):
+    """On Redis where it can run, and otherwise on the package folder."""
+    redis_url = request.getfixturevalue("redis_server").url if RedisServer.available else None
+    with Cluster(brokers, redis_url, tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def toy_data(tmp_path_factory):
+    return toy.write_data(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def toy_package(toy_data):
+    train(toy.SOURCE, toy_data, toy_data / "toy.zip")
+    return toy_data / "toy.zip"

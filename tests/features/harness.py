@@ -1,0 +1,63 @@
+from itertools import pairwise
+
+from rankstream import Action, FeatureGraph, Struct
+from rankstream.features.cache import CachedLookups, RowCache
+from rankstream.features.evaluator import Evaluator
+from rankstream.features.frame import Constants
+from rankstream.features.plan import check_graph, compile_plan
+from rankstream.models.codec import RequestDecoder
+
+
+class Visit(Struct, frozen=True):
+    region: str | None = None
+    budget: float | None = None
+    clicked: tuple[str | None, ...] | None = ()
+    query: str | None = None
+
+
+class Sku(Action, frozen=True):
+    brand: str | None = None
+    relevance: float | None = None
+    tags: tuple[str, ...] | None = None
+
+
+def new_graph():
+    return FeatureGraph(shared=Visit, action=Sku)
+
+
+def request(*actions, id="r", timestamp=None, **shared):
+    listed = [action if isinstance(action, dict) else {"id": action} for action in actions]
+    return {"id": id, "timestamp": timestamp, "shared": shared, "actions": listed}
+
+
+class Engine:
+    """Evaluates a graph over tables that are dicts, and records each round trip to them."""
+
+    def __init__(self, graph, outputs=None, *, tables=None, blobs=None, values=None, cache_mb=64, **options):
+        check_graph(graph)
+        self.plan = compile_plan(graph, outputs or [definition.name for definition in graph.definitions], **options)
+        self.tables, self.fetches, self.cache = tables or {}, [], RowCache(cache_mb)
+        self._evaluator = Evaluator(self.plan, Constants(values or {}, (blobs or {}).__getitem__))
+        self._lookups = CachedLookups(self, self.plan.columns, {name: name for name in self.plan.tables}, self.cache)
+        self._decoder = RequestDecoder.for_requests(graph)
+
+    def fetch(self, wanted):
+        self.fetches.append({name: set(keys) for name, keys in wanted.items()})
+        return {name: [self.tables[name].get(key) for key in keys] for name, keys in wanted.items()}
+
+    def batch(self, *requests):
+        return self._evaluator.evaluate(list(map(self._decoder.convert, requests)), self._lookups)
+
+    def each(self, *requests):
+        """For each request, each output's value for each action."""
+        batch = self.batch(*requests)
+        values = {name: list(batch.values(name)) for name in batch.columns}
+        return [{name: values[name][start:end] for name in values} for start, end in pairwise(batch.frame.bounds)]
+
+    def one(self, request):
+        return self.each(request)[0]
+
+
+def values_of(graph, node, request, **options):
+    graph.value("result", node)
+    return Engine(graph, ["result"], **options).one(request)["result"]

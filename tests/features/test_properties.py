@@ -1,0 +1,107 @@
+"""Batched, single and naive row-by-row evaluation agree, whatever the cache holds."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankstream import features as f
+from rankstream.features.evaluator import isolating
+from tests.features.harness import Engine, new_graph, request
+
+keys = st.sampled_from("abcdefgh")
+words = st.sampled_from(["x", "y", "z", ""])
+numbers = st.none() | st.integers(-3, 9).map(float)
+rows = st.fixed_dictionaries(
+    {"brand": st.none() | words, "price": numbers, "tags": st.none() | st.lists(words, max_size=3)}
+)
+actions = st.fixed_dictionaries({"id": keys, "brand": st.none() | words, "relevance": numbers})
+requests = st.builds(
+    lambda listed, clicked, budget: request(*listed, clicked=clicked, budget=budget),
+    st.lists(actions, max_size=5, unique_by=lambda action: action["id"]),
+    st.lists(st.none() | keys, max_size=6),
+    numbers,
+)
+
+
+def build_graph():
+    graph = new_graph()
+    items = graph.table("items", brand=str, price=float, tags=tuple[str, ...])
+    item, history = items[graph.action.id], items[graph.shared.clicked]
+    graph.categorical("brand", item.brand)
+    graph.text("tags", item.tags)
+    graph.numerical("brand_count", f.match_count(item.brand, history.brand))
+    graph.numerical("own_brand_share", f.match_share(graph.action.brand, history.brand))
+    graph.numerical("tag_share", f.match_share(item.tags, history.tags))
+    graph.numerical("brand_in_tags", f.match_count(graph.action.brand, item.tags))
+    graph.numerical("price_ratio", f.ratio(item.price, f.mean(history.price)))
+    graph.numerical("dearest", f.maximum(history.price))
+    graph.numerical("rank", f.rank_in_request(graph.action.relevance))
+    graph.numerical(item.price, item.tags, name="row_value")(lambda price, tags: (price or 0) + len(tags or ()))
+    graph.numerical(item.price, graph.shared.budget, name="gap", vectorized=True)(lambda price, budget: price - budget)
+    graph.categorical(graph.action.brand, graph.shared.budget, name="pair", memoize=True)(lambda a, b: f"{a}/{b}")
+    return graph
+
+
+def naive(table, asked):
+    def present(values):
+        return [value for value in values if value is not None]
+
+    def count(probes, gallery):
+        return sum(map(gallery.count, set(probes))) if gallery and probes is not None else None
+
+    def divide(left, right):
+        return left / right if left is not None and right else None
+
+    def single(value):
+        return None if value is None else [value]
+
+    history, budget = present(map(table.get, asked["shared"]["clicked"])), asked["shared"]["budget"]
+    brands, prices = (present(row[name] for row in history) for name in ("brand", "price"))
+    tags = [tag for row in history for tag in row["tags"] or ()]
+    relevances = present(action["relevance"] for action in asked["actions"])
+    for action in asked["actions"]:
+        item, relevance = table.get(action["id"], dict.fromkeys(("brand", "price", "tags"))), action["relevance"]
+        yield {
+            "brand": item["brand"],
+            "tags": None if item["tags"] is None else tuple(item["tags"]),
+            "brand_count": count(single(item["brand"]), brands),
+            "own_brand_share": divide(count(single(action["brand"]), brands), len(brands)),
+            "tag_share": divide(count(item["tags"], tags), len(tags)),
+            "brand_in_tags": count(single(action["brand"]), item["tags"]),
+            "price_ratio": divide(item["price"], divide(sum(prices), len(prices))),
+            "dearest": max(prices, default=None),
+            "rank": None if relevance is None else 1 + sum(other > relevance for other in relevances),
+            "row_value": (item["price"] or 0) + len(item["tags"] or ()),
+            "gap": None if None in (item["price"], budget) else item["price"] - budget,
+            "pair": f"{action['brand']}/{budget}",
+        }
+
+
+@pytest.mark.parametrize("cache_mb", [64, 0.002])
+@given(table=st.dictionaries(keys, rows), batch=st.lists(requests, min_size=1, max_size=5))
+def test_batch_single_and_naive_agree(table, batch, cache_mb):
+    engine = Engine(build_graph(), tables={"items": table}, cache_mb=cache_mb)
+    expected = [{name: [row[name] for row in naive(table, one)] for name in engine.plan.outputs} for one in batch]
+    assert engine.each(*batch) == expected
+    assert list(map(engine.one, batch)) == expected
+    assert engine.each(*batch[::-1]) == expected[::-1]
+
+
+@given(st.lists(st.lists(st.integers(0, 3000).map(str), max_size=4), min_size=1, max_size=200))
+def test_match_counts_over_a_sparse_vocabulary(histories):
+    graph = new_graph()
+    items = graph.table("items", name=str)
+    graph.numerical("x", f.match_count(items[graph.action.id].name, items[graph.shared.clicked].name))
+    engine = Engine(graph, tables={"items": {str(key): {"name": f"n{key}"} for key in range(3001)}})
+    engine.one(request(*range(3001)))
+    batch = [request(*dict.fromkeys([*history, "0"]), clicked=history) for history in histories]
+    expected = [
+        [history.count(key) if history else None for key in dict.fromkeys([*history, "0"])] for history in histories
+    ]
+    assert [result["x"] for result in engine.each(*batch)] == expected
+
+
+@given(st.lists(st.integers(0, 4)))
+def test_isolating_fails_only_the_guilty(items):
+    results = isolating(lambda some: [12 // item for item in some], items)
+    assert [None if isinstance(r, ZeroDivisionError) else r for r in results] == [12 // i if i else None for i in items]

@@ -1,0 +1,105 @@
+"""One contract for both stores, then what is particular to Redis."""
+
+import pytest
+
+from rankstream import Ranker, Unavailable
+from rankstream.models.package import Package
+from rankstream.models.stores import redis as redis_module
+from rankstream.models.stores.folder import FolderStore
+from rankstream.models.stores.redis import RedisStore
+from tests.support import toy
+from tests.support.servers import wait_until
+
+
+@pytest.fixture
+def package(toy_package):
+    return Package(toy_package)
+
+
+@pytest.fixture
+def redis_store(redis_server):
+    return RedisStore(redis_server.url, "rank")
+
+
+@pytest.fixture(params=["folder", "redis"])
+def store(request, tmp_path):
+    return FolderStore(tmp_path, "rank") if request.param == "folder" else request.getfixturevalue("redis_store")
+
+
+def test_what_is_put_can_be_read(store, package):
+    assert not store.has(package.id)
+    with pytest.raises(Unavailable, match=package.id):
+        store.open(package.id)
+    store.put(package)
+    store.put(package)
+    opened = store.open(package.id)
+    assert store.has(package.id)
+    assert (opened.id, opened.manifest) == (package.id, package.manifest)
+    assert opened.read("models/main.cbm") == package.read("models/main.cbm")
+    stored = Ranker(toy.SOURCE, opened).audit({"id": 1, "actions": [{"id": key} for key in ("i1", "", "*", "i0")]})
+    assert (stored.features["brand"], stored.features["price"]) == (["b1", None, None, "b0"], [47, None, None, 10])
+
+
+def test_the_lock_excludes_others_until_it_is_released(store):
+    with store.lock(0), pytest.raises(Unavailable, match="holds the lock"), store.lock(0):
+        pass
+    with store.lock(0):
+        pass
+
+
+def test_heartbeats_are_replaced_withdrawn_and_expire(store):
+    store.announce("a/..", b"old", 60)
+    store.announce("a/..", b"new", 60)
+    store.announce("b", b"gone", 60)
+    store.announce("b", b"", 0)
+    store.announce("c", b"brief", 0.05)
+    wait_until(lambda: store.heartbeats() == [b"new"])
+
+
+def test_a_lost_table_never_passes_for_unknown_keys(redis_server, redis_store, package):
+    redis_store.put(package)
+    ranker = Ranker(toy.SOURCE, redis_store.open(package.id))
+    cached, uncached = ({"id": 1, "actions": [{"id": key}]} for key in ("i1", "i2"))
+    ranker.rank(cached)
+    redis_server.client.delete(*redis_server.client.keys("rank:table:*"))
+
+    served, degraded = ranker.rank_many([cached, uncached])
+    assert (served.status, degraded.status, degraded.error.code) == ("ok", "degraded", "lookup_failed")
+    assert not redis_store.has(package.id)
+    redis_store.put(package)
+    assert ranker.audit(uncached).features["price"] == [toy.price(2)]
+
+
+def test_a_table_that_is_evicted_while_it_is_written_is_never_served(redis_server, redis_store, package, monkeypatch):
+    monkeypatch.setattr(redis_module, "_ROWS_PER_WRITE", 25)
+    keys_of, calls = redis_module.keys_of, []
+
+    def evicting(*arguments):
+        calls.append(1)
+        if len(calls) == 2:
+            redis_server.client.flushall()
+        return keys_of(*arguments)
+
+    monkeypatch.setattr(redis_module, "keys_of", evicting)
+    with pytest.raises(Unavailable, match="short of memory"):
+        redis_store.put(package)
+    assert redis_server.client.keys() == []
+
+
+def test_packages_share_a_table_until_the_last_one_goes(redis_server, redis_store, package, toy_package, tmp_path):
+    same, other = (Package(toy.repriced(toy_package, tmp_path, m)) for m in (0, 5))
+    for one in (package, same, other):
+        redis_store.put(one)
+    assert len(redis_server.client.keys("rank:table:*")) == 2
+    redis_store.retain({same.id})
+    assert [redis_store.has(one.id) for one in (package, same, other)] == [False, True, False]
+    redis_store.retain(set())
+    assert redis_server.client.keys() == []
+
+
+def test_an_unreachable_redis_is_named_without_its_password(redis_server):
+    redis_server.stop()
+    store = RedisStore(f"redis://user:hunter2@127.0.0.1:{redis_server.port}", "rank")
+    with pytest.raises(Unavailable, match=f"127.0.0.1:{redis_server.port}") as caught:
+        store.heartbeats()
+    assert "hunter2" not in str(caught.value)

@@ -1,0 +1,191 @@
+"""One test's own topics, Redis keys and workers, with a client that uses none of our code."""
+
+import json
+import os
+import subprocess
+import sys
+import uuid
+
+import msgpack
+from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
+
+from rankstream.models.package import Package
+from rankstream.stream.heartbeats import read_heartbeats
+from rankstream.stream.kafka import Kafka
+from rankstream.stream.publishing import Publisher
+from rankstream.stream.settings import Settings
+from rankstream.stream.stores import Stores
+from tests.support.servers import wait_until
+
+COMMAND = [sys.executable, "-P", "-m", "rankstream"]
+
+
+def run(*arguments, env=None, stdin="", ok=True, cwd=None):
+    """The command line, in a process of its own. No failure may show a traceback."""
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        input=stdin,
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert (done.returncode == 0) == ok, done.stdout + done.stderr
+    return done
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def decoded(message):
+    value = message.value()
+    return json.loads(value) if value.startswith(b"{") else msgpack.unpackb(value)
+
+
+class Reader:
+    """Everything that a topic has received so far."""
+
+    def __init__(self, brokers, topic):
+        self._messages = []
+        self._first = {}
+        self._indexed = 0
+        settings = {"group.id": "tests", "enable.auto.commit": False, "fetch.wait.max.ms": 20, "log_level": 0}
+        self._consumer = Consumer({"bootstrap.servers": brokers, "reconnect.backoff.max.ms": 500} | settings)
+        partitions = self._consumer.list_topics(topic, 30).topics[topic].partitions
+        self._consumer.assign([TopicPartition(topic, partition, OFFSET_BEGINNING) for partition in partitions])
+
+    def messages(self):
+        self._messages += [message for message in self._consumer.consume(10_000, 0.02) if not message.error()]
+        return self._messages
+
+    def by_id(self):
+        """The first record of each id, which is the one that counts."""
+        for record in map(decoded, self.messages()[self._indexed :]):
+            self._first.setdefault(record["id"], record)
+        self._indexed = len(self._messages)
+        return self._first
+
+    def wait_for(self, ids, timeout_s=90):
+        ids = list(ids)
+        wanted = set(ids)
+        wait_until(lambda: wanted <= self.by_id().keys(), timeout_s, lambda: f"{len(wanted - self._first.keys())} ids")
+        return [self._first[one] for one in ids]
+
+    def wait_for_count(self, count):
+        wait_until(lambda: len(self.messages()) >= count, what=lambda: f"{count} messages, not {len(self._messages)}")
+        return self._messages
+
+    def close(self):
+        self._consumer.close()
+
+
+class Worker:
+    def __init__(self, cluster, arguments, environment):
+        self._cluster = cluster
+        self._log = cluster.folder / f"worker-{len(cluster.workers)}.log"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*COMMAND, "serve", *map(str, arguments)],
+                env=os.environ | cluster.env | environment,
+                stdout=log,
+                stderr=log,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def heartbeat(self):
+        assert self.process.poll() is None, self.log
+        own = (beat for beat in read_heartbeats(self._cluster.stores.serving) if f"-{self.process.pid}-" in beat.worker)
+        return next(own, None)
+
+    def wait_for(self, condition):
+        return wait_until(lambda: (beat := self.heartbeat()) and condition(beat) and beat, what=lambda: self.log)
+
+    def ready(self):
+        self.wait_for(lambda heartbeat: heartbeat.ready)
+        return self
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(60)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Cluster:
+    def __init__(self, brokers, redis_url, folder, partitions=4):
+        self.folder, self.partitions = folder, partitions
+        prefix = f"t{uuid.uuid4().hex[:8]}"
+        self.settings = Settings.resolve(brokers, redis_url or "none", str(folder / "packages"), prefix)
+        self.env = {
+            "RANKSTREAM_BROKERS": brokers,
+            "RANKSTREAM_REDIS": redis_url or "none",
+            "RANKSTREAM_PACKAGES": self.settings.packages,
+            "RANKSTREAM_PREFIX": prefix,
+        }
+        self.stores = Stores(self.settings)
+        self.topic = self.settings.topic
+        self.producer = Producer(
+            {"bootstrap.servers": brokers, "enable.idempotence": True, "log_level": 0, "reconnect.backoff.max.ms": 500}
+        )
+        self.workers = []
+        self._readers = {}
+
+    def create(self, *names):
+        Kafka(self.settings).ensure_topics(map(self.topic, names), self.partitions)
+
+    def worker(self, *arguments, env=None):
+        defaults = {"RANKSTREAM_PROCESSES": "1", "RANKSTREAM_PARTITIONS": str(self.partitions)}
+        self.workers.append(Worker(self, arguments, defaults | (env or {})))
+        return self.workers[-1]
+
+    def publish(self, path):
+        return Publisher(self.settings, 60).publish(Package(path))
+
+    def run(self, *arguments, **options):
+        return run(*arguments, env=self.env, **options)
+
+    def send(self, *requests, topic="requests", flush=True, **options):
+        for request in requests:
+            if isinstance(request, dict):
+                keyed = {"key": str(request.get("id"))} | options
+                self.producer.produce(self.topic(topic), msgpack.packb(request), **keyed)
+            else:
+                self.producer.produce(self.topic(topic), request, **options)
+        assert not (flush and self.producer.flush(60))
+
+    def reader(self, name):
+        if name not in self._readers:
+            self._readers[name] = Reader(self.settings.brokers, self.topic(name))
+        return self._readers[name]
+
+    def ask(self, *requests, **options):
+        self.send(*requests, **options)
+        return self.reader("responses").wait_for(request["id"] for request in requests)
+
+    def lag(self):
+        """How many requests lie beyond the group's committed offsets."""
+        group = {"group.id": f"{self.settings.prefix}.workers", "enable.auto.commit": False}
+        consumer = Consumer({"bootstrap.servers": self.settings.brokers} | group)
+        topic = self.topic("requests")
+        partitions = [TopicPartition(topic, number) for number in consumer.list_topics(topic).topics[topic].partitions]
+        committed = consumer.committed(partitions, 30)
+        lag = sum(consumer.get_watermark_offsets(entry, 30)[1] - max(entry.offset, 0) for entry in committed)
+        consumer.close()
+        return lag
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for worker in self.workers:
+            worker.kill()
+        for reader in self._readers.values():
+            reader.close()
+        self.producer.purge()
