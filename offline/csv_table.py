@@ -43,6 +43,8 @@ def find_columns(path: Path, header: Sequence[str], table: Table) -> list[int]:
             cause = "more than one" if matches else "no"
             raise DataError(f"{path} has {cause} column {name!r}; {suggest(name, header)}")
         positions.append(matches[0])
+    if not table.key and 0 in positions:
+        raise DataError(f"{path}: the first column is the key, but {header[0]!r} is a value; move it, or declare key=")
     return positions if table.key else [0, *positions]
 
 

@@ -61,7 +61,7 @@ class Kafka:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._last_error = "no answer"
-        self._admin = self._client(AdminClient, {"error_cb": self._note_error})
+        self._admin = self._client(AdminClient, {"error_cb": self._note_error, "log_level": 0})
         # librdkafka's test cluster, which the demo embeds, has no admin API and holds every fetch.
         self.is_embedded = str(self._metadata().cluster_id).startswith("mockCluster")
 

@@ -58,6 +58,7 @@ def test_a_bad_or_ambiguous_csv_names_the_cause(tmp_path, rows, message):
     ("content", "message"),
     [
         ("id,brand,unit_prize,stock\n", "no column 'unit_price'; did you mean 'unit_prize'"),
+        ("unit_price,id,brand,stock\n1,a,x,1\n", "the first column is the key, but 'unit_price' is a value"),
         (",id,brand,unit_price,stock\n0,a,x,1,1\n", "the first column has no name"),
         ("id,brand,unit_price,stock\na,café,1,1\n".encode("cp1252"), "not UTF-8"),
     ],
