@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import repeat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice, repeat
+from operator import itemgetter
 from typing import Any, Protocol
 
 import numpy as np
 
-from rankstream.features.columns import Buffer, Column, Objects, Rows
-from rankstream.features.datatypes import DataType, Index
-from rankstream.features.storage import storage_for
+from rankstream.features.columns import Buffer, Codes, Column, Numbers, Objects, Rows
+from rankstream.features.datatypes import DataType, Floats, Index
+from rankstream.features.storage import CountedVocabulary, storage_for
 from rankstream.features.tables import Key, Query
 
 Row = Mapping[str, Any]
 
+_ROWS_PER_WARMING = 100
 _BYTES_PER_KEY = 100
 """What the index spends on a key beside the key itself."""
 
@@ -26,11 +28,19 @@ class RowSource(Protocol):
 
 
 class CachedRows:
-    """The rows of one table that are in memory. Slots are only ever added."""
+    """The rows of one table that are in memory. Slots are only ever added.
+
+    A row's floats lie side by side, and so do its codes, so that reading a row costs few cache misses.
+    """
 
     def __init__(self, columns: Mapping[str, DataType]) -> None:
         self._types = columns
-        self._columns = {name: storage_for(column_type) for name, column_type in columns.items()}
+        self._number_at = _positions(name for name, given in columns.items() if given.kind == "float")
+        self._code_at = _positions(name for name, given in columns.items() if given.kind in ("label", "int"))
+        self._numbers = Buffer(np.float64, len(self._number_at))
+        self._codes = Buffer(np.intp, len(self._code_at))
+        self._vocabularies = {name: CountedVocabulary() for name in self._code_at}
+        self._others = {name: storage_for(given) for name, given in columns.items() if given.item or given.size}
         self._slots: dict[Key | None, int] = {}
         self._keys: list[Key | None] = []
         self._last_used = Buffer(np.int64)
@@ -40,14 +50,30 @@ class CachedRows:
 
     @property
     def names(self) -> Iterable[str]:
-        return self._columns
+        return self._types
 
     def take(self, name: str, slots: Index) -> Column:
-        return self._columns[name].take(slots)
+        if name in self._number_at:
+            return Numbers(self._numbers.data[:, self._number_at[name]][slots])
+        if name in self._code_at:
+            return Codes(self._codes.data[:, self._code_at[name]][slots], self._vocabularies[name])
+        return self._others[name].take(slots)
 
-    def find(self, keys: Sequence[Key | None]) -> Index:
-        """Each key's slot, or -1 where it was never fetched."""
-        return np.fromiter(map(self._slots.get, keys, repeat(-1)), np.intp, len(keys))
+    def numbers(self, names: Sequence[str], slots: Index) -> Floats:
+        return self._numbers.data.take(slots, axis=0).T.take([self._number_at[name] for name in names], axis=0)
+
+    def codes(self, names: Sequence[str], slots: Index) -> tuple[Index, list[int]]:
+        codes = self._codes.data.take(slots, axis=0).T.take([self._code_at[name] for name in names], axis=0)
+        return codes, [len(self._vocabularies[name]) for name in names]
+
+    def find(self, keys: Sequence[Key | None]) -> tuple[Index, list[int]]:
+        """Each key's slot, and the positions of the keys that were never fetched."""
+        try:
+            found = itemgetter(*keys)(self._slots) if len(keys) > 1 else [self._slots[key] for key in keys]
+            return np.fromiter(found, np.intp, len(keys)), []
+        except KeyError:
+            slots = np.fromiter(map(self._slots.get, keys, repeat(-1)), np.intp, len(keys))
+            return slots, (slots < 0).nonzero()[0].tolist()
 
     def touch(self, slots: Index, tick: int) -> None:
         self._last_used.data[slots] = tick
@@ -57,26 +83,45 @@ class CachedRows:
         unknown = [key for key in keys if key not in found]
         self._slots.update(dict.fromkeys(unknown, 0))
         self._key_bytes += _key_bytes(unknown)
-        self._append(list(found), {n: Objects([row[n] for row in found.values()]) for n in self._columns})
+        self._append(list(found), {n: Objects([row[n] for row in found.values()]) for n in self._types})
+
+    def _by_recency(self) -> Index:
+        return 1 + np.argsort(-self._last_used.data[1 : self._last_used.size], kind="stable")
+
+    def recent_keys(self) -> Iterator[Any]:
+        """The most recently used first. Another thread may go on using the rows meanwhile."""
+        return map(self._keys.__getitem__, self._by_recency())
 
     def recent_half(self) -> CachedRows:
         """A new cache with the more recently used half of the rows, and none of the unknown keys."""
-        last_used = self._last_used.data[1 : len(self._keys)]
-        kept = 1 + np.argsort(-last_used, kind="stable")[: len(last_used) // 2]
+        kept = self._by_recency()[: (len(self._keys) - 1) // 2]
         smaller = CachedRows(self._types)
         keys = [self._keys[slot] for slot in kept.tolist()]
-        smaller._append(keys, {name: self.take(name, kept) for name in self._columns})
+        smaller._append(keys, {name: self.take(name, kept) for name in self._types})
         smaller._last_used.data[1 : 1 + len(kept)] = self._last_used.data[kept]
         return smaller
 
     def _append(self, keys: Sequence[Key | None], columns: Mapping[str, Column]) -> None:
-        for name, storage in self._columns.items():
+        numbers = [columns[name].floats() for name in self._number_at]
+        codes = [vocabulary.encode(columns[name].objects()).codes for name, vocabulary in self._vocabularies.items()]
+        for buffer, values in ((self._numbers, numbers), (self._codes, codes)):
+            buffer.extend(np.array(values).reshape(len(values), len(keys)).T)
+        for name, storage in self._others.items():
             storage.append(columns[name])
         self._slots.update(zip(keys, range(len(self._keys), len(self._keys) + len(keys)), strict=True))
         self._keys.extend(keys)
         self._last_used.extend(np.zeros(len(keys), np.int64))
         self._key_bytes += _key_bytes(keys)
-        self.nbytes = self._key_bytes + sum(storage.nbytes() for storage in self._columns.values())
+        self.nbytes = (
+            self._key_bytes
+            + sum(buffer.data.nbytes for buffer in (self._numbers, self._codes, self._last_used))
+            + sum(vocabulary.nbytes for vocabulary in self._vocabularies.values())
+            + sum(storage.nbytes() for storage in self._others.values())
+        )
+
+
+def _positions(names: Iterable[str]) -> dict[str, int]:
+    return {name: position for position, name in enumerate(names)}
 
 
 def _key_bytes(keys: Sequence[Key | None]) -> int:
@@ -99,6 +144,11 @@ class RowCache:
     @property
     def nbytes(self) -> int:
         return sum(rows.nbytes for rows in self.tables.values())
+
+    @property
+    def room_to_warm(self) -> float:
+        """For the next package's rows, until the swap frees the old ones."""
+        return max(self._limit - sum(rows.nbytes for rows in list(self.tables.values())), self._limit / 4)
 
     def trim(self) -> None:
         """Halve the largest table until all fit. Rows that a batch already holds stay valid."""
@@ -125,37 +175,55 @@ class CachedLookups:
         self._source = source
         self._columns = columns
         self._cache = cache
+        self._warmed: dict[str, CachedRows] = {}
         self.cache_keys = {name: (digests[name], tuple(columns[name])) for name in columns}
 
     def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
-        tables = {query.table.name: self._rows(query.table.name) for query in queries}
-        found = [tables[query.table.name].find(query.keys) for query in queries]
-        misses = [(slots < 0).nonzero()[0].tolist() for slots in found]
-        if any(misses):
-            self._fetch(queries, misses, tables)
-            for query, slots, missed in zip(queries, found, misses, strict=True):
-                slots[missed] = tables[query.table.name].find([query.keys[row] for row in missed])
+        keys: dict[str, list[Key | None]] = {}
+        spans = []
+        for query in queries:
+            own = keys.setdefault(query.table.name, [])
+            spans.append((query.table.name, len(own), len(own) + len(query.keys)))
+            own.extend(query.keys)
+        tables = {name: self._rows(name) for name in keys}
+        found = {name: rows.find(keys[name]) for name, rows in tables.items()}
+        missed = {name: [keys[name][position] for position in misses] for name, (_, misses) in found.items() if misses}
+        if missed:
+            self._fetch(missed, tables)
         self._cache.tick += 1
-        for query, slots in zip(queries, found, strict=True):
-            tables[query.table.name].touch(slots, self._cache.tick)
-        if any(misses):
+        for name, (slots, misses) in found.items():
+            if misses:
+                slots[misses], _ = tables[name].find(missed[name])
+            tables[name].touch(slots, self._cache.tick)
+        if missed:
             self._cache.trim()
-        return [Rows(slots, tables[query.table.name]) for query, slots in zip(queries, found, strict=True)]
+        return [Rows(found[name][0][start:end], tables[name]) for name, start, end in spans]
+
+    def warm_from(self, serving: CachedLookups) -> Iterator[None]:
+        """Fetch the changed tables' rows that `serving` has used lately, yielding after each small step.
+
+        It may run beside `serving`, on another thread: the rows join the cache when they are first asked for.
+        """
+        room = self._cache.room_to_warm
+        for name, key in self.cache_keys.items():
+            old = self._cache.tables.get(serving.cache_keys.get(name, key))
+            if old is not None and key not in self._cache.tables:
+                rows, recent = CachedRows(self._columns[name]), old.recent_keys()
+                while rows.nbytes < room and (keys := list(islice(recent, _ROWS_PER_WARMING))):
+                    rows.add(keys, self._source.fetch({name: keys})[name])
+                    yield
+                self._warmed[name] = rows
+                room -= rows.nbytes
 
     def _rows(self, table: str) -> CachedRows:
         rows = self._cache.tables.get(self.cache_keys[table])
         if rows is None:
-            rows = self._cache.tables[self.cache_keys[table]] = CachedRows(self._columns[table])
+            rows = self._warmed.pop(table, None) or CachedRows(self._columns[table])
+            self._cache.tables[self.cache_keys[table]] = rows
         return rows
 
-    def _fetch(
-        self, queries: Sequence[Query], misses: Sequence[Sequence[int]], tables: Mapping[str, CachedRows]
-    ) -> None:
-        unique: dict[str, dict[Any, None]] = {}
-        for query, missed in zip(queries, misses, strict=True):
-            if missed:
-                unique.setdefault(query.table.name, {}).update(dict.fromkeys(query.keys[i] for i in missed))
-        wanted = {name: list(keys) for name, keys in unique.items()}
+    def _fetch(self, missed: Mapping[str, Sequence[Any]], tables: Mapping[str, CachedRows]) -> None:
+        wanted = {name: list(dict.fromkeys(keys)) for name, keys in missed.items()}
         for name, rows in self._source.fetch(wanted).items():
             try:
                 tables[name].add(wanted[name], rows)

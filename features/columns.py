@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -19,6 +21,13 @@ _SEQUENCES = (tuple, list, frozenset, np.ndarray)
 
 def object_array(values: Sequence[Any]) -> Array:
     return np.fromiter(values, dtype=object, count=len(values))
+
+
+def concatenated(parts: Iterable[Iterable[Any]]) -> list[Any]:
+    whole: list[Any] = []
+    for part in parts:
+        whole.extend(part)
+    return whole
 
 
 class Buffer:
@@ -44,7 +53,8 @@ class Vocabulary(dict[Any, int]):
     def __init__(self) -> None:
         super().__init__({None: 0})
         self.words: list[Any] = [None]
-        self._mapped: dict[Callable[[Sequence[Any]], Array], Buffer] = {}
+        # Weak, since a table's vocabulary outlives the packages whose models convert it.
+        self._mapped: WeakKeyDictionary[Callable[[Sequence[Any]], Array], Buffer] = WeakKeyDictionary()
 
     def __missing__(self, word: Any) -> int:
         code = self[word] = len(self.words)
@@ -59,7 +69,7 @@ class Vocabulary(dict[Any, int]):
         buffer = self._mapped.get(convert)
         if buffer is None or buffer.size < len(self.words):
             converted = convert(self.words[buffer.size if buffer else 0 :])
-            buffer = self._mapped[convert] = buffer or Buffer(converted.dtype)
+            buffer = self._mapped[convert] = buffer or Buffer(converted.dtype, *converted.shape[1:])
             buffer.extend(converted)
         return buffer.data
 
@@ -80,12 +90,14 @@ class Column(ABC):
 
     def lists(self) -> Lists:
         values = self.objects()
-        for value in values:
-            if value is not None and not isinstance(value, _SEQUENCES):
-                raise BadValue(value, "a list or None")
-        present = [() if value is None else value for value in values]
-        lengths = np.fromiter(map(len, present), np.intp, len(present))
-        return Lists(Objects(list(chain.from_iterable(present))), lengths, self.missing())
+        absent = np.zeros(len(values), bool)
+        if set(map(type, values)) != {tuple}:
+            for value in values:
+                if value is not None and not isinstance(value, _SEQUENCES):
+                    raise BadValue(value, "a list or None")
+            values, absent = [() if value is None else value for value in values], self.missing()
+        lengths = np.array(list(map(len, values)), np.intp)
+        return Lists(Objects(concatenated(values)), lengths, absent)
 
     def vectors(self, size: int | None = None) -> Array:
         """A float32 matrix, with a row of NaN where a vector is missing."""
@@ -103,7 +115,10 @@ class Column(ABC):
         return matrix
 
     def field(self, name: str) -> Column:
-        return Objects([None if value is None else getattr(value, name) for value in self.objects()])
+        try:
+            return Objects(list(map(attrgetter(name), self.objects())))
+        except AttributeError:
+            return Objects([None if value is None else getattr(value, name) for value in self.objects()])
 
 
 class Objects(Column):
@@ -138,6 +153,19 @@ class Numbers(Column):
 
     def floats(self) -> Floats:
         return self.values
+
+
+class Block(Column):
+    """Several columns of numbers that were computed together, one in each row of a matrix."""
+
+    def __init__(self, matrix: Floats) -> None:
+        self.matrix = matrix
+
+    def take(self, rows: Index) -> Block:
+        return Block(self.matrix[:, rows])
+
+    def objects(self) -> Sequence[Any]:
+        return list(map(tuple, self.matrix.T.tolist()))
 
 
 def floats_or_none(values: Floats, missing: Array) -> list[float | None]:
@@ -197,11 +225,17 @@ class Lists(Column):
         self.items = items
         self.lengths = lengths
         self.absent = absent
-        self.owner: Index = np.arange(len(lengths)).repeat(lengths) if owner is None else owner
+        self._owner = owner
+
+    @property
+    def owner(self) -> Index:
         """The row of each item."""
+        if self._owner is None:
+            self._owner = np.arange(len(self.lengths)).repeat(self.lengths)
+        return self._owner
 
     def with_items(self, items: Column) -> Lists:
-        return Lists(items, self.lengths, self.absent, self.owner)
+        return Lists(items, self.lengths, self.absent, self._owner)
 
     def present(self) -> Lists:
         """The same lists without their missing items."""
@@ -239,6 +273,12 @@ class RowStore(Protocol):
     def names(self) -> Iterable[str]: ...
 
     def take(self, name: str, slots: Index) -> Column: ...
+
+    def numbers(self, names: Sequence[str], slots: Index) -> Floats:
+        """Float columns, one in each row of the result."""
+
+    def codes(self, names: Sequence[str], slots: Index) -> tuple[Index, list[int]]:
+        """Coded columns, one in each row of the result, and the sizes of their vocabularies."""
 
 
 class Rows(Column):

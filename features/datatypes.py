@@ -33,9 +33,8 @@ class Scope(enum.IntFlag):
     ACTION = 2
     INTERACTION = 3
 
-    @property
-    def per_action(self) -> bool:
-        return self >= Scope.ACTION
+    def __init__(self, value: int) -> None:
+        self.per_action = value >= 2
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Protocol
 
 import numpy as np
 
-from rankstream.features.columns import Codes, object_array
+from rankstream.features.columns import Block, Codes, object_array
 from rankstream.features.datatypes import Array, Index, Scope
 from rankstream.features.evaluator import Batch
+from rankstream.features.fusion import Pick
 from rankstream.features.kinds import FeatureSpec
+from rankstream.features.plan import Plan
 
 MISSING_CATEGORY = b"\\N"
 """No value becomes this: one that starts with a backslash gets a second one."""
@@ -54,44 +58,95 @@ class ModelInput:
         )
 
 
+class Expansion(Protocol):
+    """Turns categories into columns of numbers, for a model that would rather have those."""
+
+    width: int
+
+    def __call__(self, categories: Array) -> Array: ...
+
+
 class Encoder:
-    def __init__(self, features: Sequence[FeatureSpec]) -> None:
+    """With `expansions`, one for each categorical feature, their columns follow the other numbers."""
+
+    def __init__(self, features: Sequence[FeatureSpec], expansions: Sequence[Expansion] = ()) -> None:
         self.numerical, self.categorical, self.text, self.embedding = (
             [feature.name for feature in features if feature.type == kind]
             for kind in ("numerical", "categorical", "text", "embedding")
         )
         self.number_names = self.numerical + list(map(flag_name, self.embedding))
+        self._expansions = [lambda words, expand=expand: expand(_categories(words)) for expand in expansions]
+        self._bounds = list(accumulate((expand.width for expand in expansions), initial=len(self.number_names)))
+        self._plan: Plan | None = None
+        self._copies: list[tuple[int, Scope, Any, Any]] = []
 
     def encode(self, batch: Batch) -> ModelInput:
-        size = len(batch.frame.owner)
+        frame, size = batch.frame, len(batch.frame.owner)
 
         def by_action(name: str, values: Array) -> Array:
-            index = batch.frame.spread(batch.scope(name), Scope.ACTION)
+            index = frame.spread(batch.scope(name), Scope.ACTION)
             return values if index is None else values[index]
 
-        numbers = np.empty((len(self.number_names), size), np.float32)
-        with np.errstate(over="ignore"):
-            for position, name in enumerate(self.numerical):
-                numbers[position] = by_action(name, batch.columns[name].floats())
+        numbers = np.empty((self._bounds[-1], size), np.float32)
+        self._copy_numerical(batch, numbers)
 
-        categories = np.empty((size, len(self.categorical)), object)
+        categories = np.empty((size, 0 if self._expansions else len(self.categorical)), object)
         for position, name in enumerate(self.categorical):
-            column = batch.columns[name]
+            column = batch.column(name)
             assert isinstance(column, Codes)
-            categories[:, position] = column.vocabulary.mapped(_categories)[by_action(name, column.codes)]
+            codes = by_action(name, column.codes)
+            if self._expansions:
+                expanded = column.vocabulary.mapped(self._expansions[position])
+                numbers[self._bounds[position] : self._bounds[position + 1]] = expanded.take(codes, axis=0).T
+            else:
+                categories[:, position] = column.vocabulary.mapped(_categories)[codes]
 
         texts = np.empty((size, len(self.text)), object)
         for position, name in enumerate(self.text):
-            texts[:, position] = by_action(name, object_array(list(map(_text, batch.columns[name].objects()))))
+            texts[:, position] = by_action(name, object_array(list(map(_text, batch.column(name).objects()))))
 
         embeddings = []
         for position, name in enumerate(self.embedding, len(self.numerical)):
-            missing = batch.columns[name].missing()
+            missing, vectors = batch.column(name).missing(), batch.column(name).vectors()
             numbers[position] = by_action(name, missing)
-            embeddings.append(by_action(name, np.where(missing[:, None], 0, batch.columns[name].vectors())))
-
-        numbers[np.isinf(numbers)] = np.nan
+            embeddings.append(by_action(name, np.where(missing[:, None], 0, vectors) if missing.any() else vectors))
         return ModelInput(numbers.T, categories, texts, tuple(embeddings))
+
+    def _copy_numerical(self, batch: Batch, numbers: Array) -> None:
+        if batch.plan is not self._plan:
+            self._plan, self._copies = batch.plan, _copies(batch.plan, self.numerical)
+        frame = batch.frame
+        with np.errstate(over="ignore"):
+            for slot, scope, rows, positions in self._copies:
+                column = frame.column(slot)
+                values = column.matrix[rows] if isinstance(column, Block) else column.floats()
+                index = frame.spread(scope, Scope.ACTION)
+                numbers[positions] = values if index is None else values.take(index, axis=-1)
+        own = numbers[: len(self.numerical)]
+        if np.count_nonzero(infinite := np.isinf(own)):
+            own[infinite] = np.nan
+
+
+def _copies(plan: Plan, names: Sequence[str]) -> list[tuple[int, Scope, Any, Any]]:
+    """For each column or block: its slot, its scope, which of its rows are features, and where they go."""
+    copies: list[tuple[int, Scope, Any, Any]] = []
+    blocks: dict[int, list[tuple[int, int]]] = {}
+    for position, name in enumerate(names):
+        step = plan.steps[plan.outputs[name]]
+        if isinstance(step.op, Pick):
+            blocks.setdefault(step.inputs[0], []).append((step.op.row, position))
+        else:
+            copies.append((plan.outputs[name], step.scope, None, position))
+    for slot, pairs in blocks.items():
+        rows, positions = zip(*sorted(pairs), strict=True)
+        copies.append((slot, plan.steps[slot].scope, _as_slice(rows), _as_slice(positions)))
+    return copies
+
+
+def _as_slice(indexes: Sequence[int]) -> slice | Index:
+    """A slice copies nothing."""
+    run = range(indexes[0], indexes[-1] + 1)
+    return slice(run.start, run.stop) if list(indexes) == list(run) else np.array(indexes)
 
 
 def _categories(words: Sequence[str | None]) -> Array:

@@ -11,11 +11,12 @@ from rankstream.features.columns import Buffer, Column, Numbers, Rows, RowStore,
 from rankstream.features.datatypes import Scope
 from rankstream.features.errors import BadValue, FeatureError, RankstreamError
 from rankstream.features.frame import Arguments, Constants, Frame, Request
-from rankstream.features.functions import CallFailed, MemoizedCall, PlainCall
+from rankstream.features.functions import CallFailed
+from rankstream.features.fusion import Pick, fuse
 from rankstream.features.plan import Plan, Step
 from rankstream.features.sources import Blob
 from rankstream.features.storage import Storage, storage_like
-from rankstream.features.tables import Lookup, Lookups
+from rankstream.features.tables import Lookup, Lookups, Query
 
 Run = Callable[[Arguments], Column]
 T = TypeVar("T")
@@ -26,16 +27,19 @@ class Batch:
     """The outputs of one evaluation."""
 
     def __init__(self, plan: Plan, frame: Frame) -> None:
+        self.plan = plan
         self.frame = frame
-        self.columns = {name: frame.column(slot) for name, slot in plan.outputs.items()}
-        self._plan = plan
+        self.names = plan.outputs.keys()
+
+    def column(self, name: str) -> Column:
+        return self.frame.column(self.plan.outputs[name])
 
     def scope(self, name: str) -> Scope:
-        return self._plan.steps[self._plan.outputs[name]].scope
+        return self.plan.steps[self.plan.outputs[name]].scope
 
     def values(self, name: str, scope: Scope = Scope.ACTION) -> Sequence[Any]:
         """Plain Python values, one for each row of `scope`. As for a model, infinity is missing."""
-        column = self.columns[name]
+        column = self.column(name)
         index = self.frame.spread(self.scope(name), scope)
         if index is not None:
             column = column.take(index)
@@ -51,6 +55,9 @@ class Evaluator:
 
     def __init__(self, plan: Plan, constants: Constants | None = None) -> None:
         self.plan = plan
+        self._fused = plan = fuse(plan)
+        outputs = ((slot, plan.steps[slot]) for slot in plan.outputs.values())
+        self._roots = list(dict.fromkeys(s.inputs[0] if isinstance(s.op, Pick) else slot for slot, s in outputs))
         self._constants = constants or Constants()
         self._kept: list[Column | None] = [None] * len(plan.steps)
         self._runs = list(map(_runner, plan.steps))
@@ -65,41 +72,48 @@ class Evaluator:
         frame = Frame(requests, self._constants, list(self._kept), self._compute)
         with np.errstate(all="ignore"):
             for level in self._levels:
-                queries = [_guarded(op.query, Arguments(frame, step)) for _, step, op in level]
+                queries = [_query(op, step, frame) for _, step, op in level]
                 for (slot, step, op), rows in zip(level, lookups.resolve(queries), strict=True):
                     frame.columns[slot] = op.result(Arguments(frame, step), rows)
-            return Batch(self.plan, frame)
+            for slot in self._roots:
+                frame.column(slot)
+        return Batch(self._fused, frame)
 
     def forget_rows(self) -> None:
         """Drop what was memoized on table rows, and keep the constants, which may be slow to parse."""
-        self._runs = list(map(_runner, self.plan.steps))
+        self._runs = list(map(_runner, self._fused.steps))
 
     def _compute(self, frame: Frame, slot: int) -> Column:
-        step = self.plan.steps[slot]
-        column = _guarded(self._runs[slot], Arguments(frame, step))
-        if step.scope is Scope.CONSTANT:
+        step = self._fused.steps[slot]
+        try:
+            column = self._runs[slot](Arguments(frame, step))
+        except RankstreamError:
+            raise
+        except Exception as error:
+            raise _failure(error, step, frame) from error
+        if not step.scope:
             self._kept[slot] = column
         return column
 
 
 def _runner(step: Step) -> Run:
-    op = step.op
-    run = MemoizedCall(op).run if isinstance(op, PlainCall) and op.memoize else op.run
+    run = step.op.runner()
     return run if step.memo_anchor is None else _RowMemo(run, step.memo_anchor).run
 
 
-def _guarded(run: Callable[[Arguments], R], arguments: Arguments) -> R:
+def _query(lookup: Lookup, step: Step, frame: Frame) -> Query:
     try:
-        return run(arguments)
-    except RankstreamError:
-        raise
-    except Exception as error:
-        step, requests = arguments.step, arguments.frame.requests
-        cause = str(error) if isinstance(error, BadValue | CallFailed) else f"{type(error).__name__}: {error}"
-        if isinstance(step.op, Blob):
-            cause = f"blob {step.op.name!r} could not be parsed: {cause}"
-        request = f" on request {requests[0].id!r}" if len(requests) == 1 else ""
-        raise FeatureError(f"feature {step.needed_by!r} failed{request}: {cause}") from error
+        return lookup.query(Arguments(frame, step))
+    except BadValue as error:
+        raise _failure(error, step, frame) from error
+
+
+def _failure(error: Exception, step: Step, frame: Frame) -> FeatureError:
+    cause = str(error) if isinstance(error, BadValue | CallFailed) else f"{type(error).__name__}: {error}"
+    if isinstance(step.op, Blob):
+        cause = f"blob {step.op.name!r} could not be parsed: {cause}"
+    request = f" on request {frame.requests[0].id!r}" if len(frame.requests) == 1 else ""
+    return FeatureError(f"feature {step.needed_by!r} failed{request}: {cause}")
 
 
 class _RowMemo:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -50,10 +51,11 @@ class Frame:
         self.constants = constants
         self.columns = columns
         self._compute = compute
-        counts = np.array([len(request.actions) for request in requests], np.intp)
-        self.bounds: list[int] = [0, *counts.cumsum().tolist()]
+        counts = [len(request.actions) for request in requests]
+        self.counts: Index = np.array(counts, np.intp)
+        self.bounds = [0, *accumulate(counts)]
         """Request `i` has the action rows from `bounds[i]` up to `bounds[i + 1]`."""
-        self.owner: Index = np.arange(len(requests)).repeat(counts)
+        self.owner: Index = np.arange(len(requests)).repeat(self.counts)
         """The request of each action row."""
         self.sizes = (1, len(requests), len(self.owner), len(self.owner))
         """The number of rows, by scope."""
@@ -70,9 +72,9 @@ class Frame:
 
     def spread(self, source: Scope, target: Scope) -> Index | None:
         """For each row of `target`, its row in `source`. `None` where the rows are the same."""
-        if source is target or source >= Scope.ACTION:
+        if source is target or source.per_action:
             return None
-        return self.owner if source is Scope.SHARED else np.zeros(self.sizes[target], np.intp)
+        return self.owner if source else np.zeros(self.sizes[target], np.intp)
 
 
 class Arguments:

@@ -48,6 +48,9 @@ class Call(Op):
 class PlainCall(Call):
     memoize: bool = False
 
+    def runner(self) -> Callable[[Arguments], Column]:
+        return _MemoizedCall(self).run if self.memoize else self.run
+
     def run(self, arguments: Arguments) -> Column:
         return self.call_rows(self.function, arguments, range(len(arguments.types)))
 
@@ -62,7 +65,7 @@ class PlainCall(Call):
         return typed(Objects(freeze_all(results)), arguments.step.type)
 
 
-class MemoizedCall:
+class _MemoizedCall:
     """Runs a plain function behind a bounded cache. It lives as long as one package."""
 
     def __init__(self, op: PlainCall) -> None:

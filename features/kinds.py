@@ -1,14 +1,19 @@
 """The four kinds of feature. Each checks a value and brings it into the one form that models read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from rankstream.features.columns import Codes, Column, Numbers, Objects, Vectors, Vocabulary
+from rankstream.features.columns import Codes, Column, Numbers, Objects, Vectors
 from rankstream.features.datatypes import FLOAT, LABEL, DataType, list_of
 from rankstream.features.errors import BadValue, GraphError
 from rankstream.features.frame import Arguments
 from rankstream.features.nodes import Op, require
+from rankstream.features.storage import CountedVocabulary
 from rankstream.features.values import check_unicode, label, to_labels
+
+_CATEGORY_BYTES = 8 * 2**20
+"""Past this, a categorical feature forgets the categories that it has seen."""
 
 FeatureType = Literal["numerical", "categorical", "text", "embedding"]
 
@@ -40,7 +45,7 @@ class AsNumerical(AsFeature):
 
     def run(self, arguments: Arguments) -> Column:
         column = arguments.column(0)
-        return column if isinstance(column, Numbers) else Numbers(column.floats())
+        return Numbers((column if arguments.rows is None else column.take(arguments.rows)).floats())
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,27 @@ class AsCategorical(AsFeature):
         return LABEL
 
     def run(self, arguments: Arguments) -> Column:
-        column = arguments.column(0)
-        if isinstance(column, Codes) and arguments.types[0].kind == "label":
-            return column
-        codes = Vocabulary().encode(to_labels(column.objects()))
-        for word in codes.vocabulary.words[1:]:
-            check_unicode(word)
-        return codes
+        return self.runner()(arguments)
+
+    def runner(self) -> Callable[[Arguments], Column]:
+        """Keeps one vocabulary across batches, so that a category is encoded for the model once."""
+        vocabulary = _Categories()
+
+        def run(arguments: Arguments) -> Column:
+            nonlocal vocabulary
+            column = arguments.column(0)
+            if isinstance(column, Codes) and arguments.types[0].kind == "label":
+                return column
+            if vocabulary.nbytes > _CATEGORY_BYTES:
+                vocabulary = _Categories()
+            return vocabulary.encode(to_labels(column.objects()))
+
+        return run
+
+
+class _Categories(CountedVocabulary):
+    def __missing__(self, word: str) -> int:
+        return super().__missing__(check_unicode(word))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """How often a candidate's attribute occurs in a history: counted over a whole batch at once."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
-from rankstream.features.columns import Codes, Column, Lists, Numbers, Objects, Vocabulary
-from rankstream.features.datatypes import FLOAT, Array, DataType, Index, list_of
-from rankstream.features.frame import Arguments
+from rankstream.features.columns import Block, Codes, Column, Lists, Numbers, Objects, Rows, Vocabulary, concatenated
+from rankstream.features.datatypes import ANY, FLOAT, DataType, Floats, Index, list_of
+from rankstream.features.frame import Arguments, Frame
 from rankstream.features.nodes import Input, Node, Op, apply, require
-from rankstream.features.numeric import Aggregate, ratio
 from rankstream.features.values import to_labels
 
 _SEQUENCES = (tuple, frozenset)
@@ -20,12 +21,12 @@ def match_count(probe: Input, gallery: Node) -> Node:
     A list-valued probe, such as a film's genres, counts the matches of each of its distinct values.
     Missing when the probe is missing, or the gallery is missing or empty.
     """
-    return apply(_MatchCount(), probe, apply(_Leaves(), gallery))
+    return apply(MatchCount(), probe, apply(Leaves(), gallery))
 
 
 def match_share(probe: Input, gallery: Node) -> Node:
     """`match_count` over the number of values in the gallery: from 0 to 1."""
-    return ratio(match_count(probe, gallery), apply(Aggregate("length"), apply(_Leaves(), gallery)))
+    return apply(MatchShare(), match_count(probe, gallery), apply(Leaves(), gallery))
 
 
 def _holds_lists(column: Column, column_type: DataType) -> bool:
@@ -45,7 +46,7 @@ def _leaves(column: Column, column_type: DataType) -> Lists:
 
 
 @dataclass(frozen=True)
-class _Leaves(Op):
+class Leaves(Op):
     def result_type(self, *inputs: DataType) -> DataType:
         require("a match", inputs[0], ("list",), "a list as its gallery")
         return list_of(inputs[0].leaf)
@@ -55,7 +56,7 @@ class _Leaves(Op):
 
 
 @dataclass(frozen=True)
-class _MatchCount(Op):
+class MatchCount(Op):
     def result_type(self, *inputs: DataType) -> DataType:
         for given in inputs:
             require("a match", given.leaf, ("label", "int", "float"), "strings or integers")
@@ -63,7 +64,7 @@ class _MatchCount(Op):
 
     def run(self, arguments: Arguments) -> Column:
         probe, gallery = arguments.column(0), arguments.column(1).lists()
-        gallery_rows = arguments.index(1)
+        gallery_rows, cells = arguments.index(1), len(gallery.lengths)
         if gallery_rows is None:
             gallery_rows = np.arange(arguments.size)
         if _holds_lists(probe, arguments.types[0]):
@@ -71,17 +72,85 @@ class _MatchCount(Op):
             lists = lists if index is None else lists.take(index)
             codes, gallery_codes, width = _common_codes(lists.items, gallery.items)
             rows, codes = np.divmod(np.unique(lists.owner * width + codes), width)
-            each = _occurrences(gallery_rows[rows] * width + codes, gallery, gallery_codes, width)
+            each = _occurrences(
+                gallery_rows[rows] * width + codes, gallery.owner * width + gallery_codes, cells * width
+            )
             counts = np.bincount(rows, weights=each, minlength=arguments.size).astype(np.float64)
             counts[lists.absent] = np.nan
         else:
             codes, gallery_codes, width = _common_codes(probe, gallery.items)
             codes = arguments.aligned(0, codes)
-            counts = _occurrences(gallery_rows * width + codes, gallery, gallery_codes, width)
+            counts = _occurrences(gallery_rows * width + codes, gallery.owner * width + gallery_codes, cells * width)
             counts[codes == 0] = np.nan
         if np.count_nonzero(gallery.lengths) < len(gallery.lengths):
             counts[(gallery.lengths == 0)[gallery_rows]] = np.nan
         return Numbers(counts)
+
+
+@dataclass(frozen=True)
+class MatchShare(Op):
+    def result_type(self, *inputs: DataType) -> DataType:
+        return FLOAT
+
+    def run(self, arguments: Arguments) -> Column:
+        return Numbers(arguments.floats(0) / arguments.aligned(1, arguments.column(1).lists().lengths))
+
+
+@dataclass(frozen=True)
+class MatchBlock(Op):
+    """Each of some columns of a candidate's row against each of some shared histories in the same table.
+
+    Its rows are the counts, by history and then by column, and after them the shares.
+    """
+
+    names: tuple[str, ...]
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        return ANY
+
+    def run(self, arguments: Arguments) -> Column:
+        probe, frame = arguments.column(0), arguments.frame
+        galleries = [arguments.column(position).lists() for position in range(1, len(arguments.types))]
+        assert isinstance(probe, Rows)
+        probes, sizes = probe.store.codes(self.names, probe.slots)
+        items = [gallery.items for gallery in galleries if isinstance(gallery.items, Rows)]
+        if any(rows.store is not probe.store for rows in items):
+            return self._across_stores(arguments, probe, galleries)
+        codes, _ = probe.store.codes(self.names, np.concatenate([rows.slots for rows in items]))
+        return self._count(probes, codes, sizes, galleries, frame)
+
+    def _across_stores(self, arguments: Arguments, probe: Rows, galleries: Sequence[Lists]) -> Column:
+        """Lookups of two levels can straddle a trim of the cache, which renumbers the codes."""
+        probes, codes, sizes = [], [], []
+        for name in self.names:
+            items = Objects(concatenated(gallery.items.field(name).objects() for gallery in galleries))
+            own, others, size = _common_codes(probe.field(name), items)
+            probes.append(own)
+            codes.append(others)
+            sizes.append(size)
+        return self._count(np.array(probes), np.array(codes), sizes, galleries, arguments.frame)
+
+    def _count(self, probes: Index, codes: Index, sizes: list[int], galleries: Sequence[Lists], frame: Frame) -> Column:
+        # One cell for each history, request, column and code, in that order. A column's first is `None`.
+        requests, width = len(frame.requests), sum(sizes)
+        firsts = np.array([0, *accumulate(sizes[:-1])])[:, None]
+        lengths = np.concatenate([gallery.lengths for gallery in galleries])
+        starts = np.arange(0, len(lengths) * width, width)
+        present = codes + firsts + starts.repeat(lengths)
+        nones = starts.reshape(-1, 1, requests) + firsts
+        wanted = nones.repeat(frame.counts, axis=2)
+        wanted += probes
+        count = _counter(present.ravel(), len(lengths) * width, wanted.size)
+
+        block = np.empty((2, *wanted.shape))
+        block[0] = count(wanted)
+        if np.count_nonzero(probes) < probes.size:
+            block[0][:, probes == 0] = np.nan
+        known = (lengths.reshape(-1, 1, requests) - count(nones)).astype(np.float64)
+        np.divide(block[0], known.repeat(frame.counts, axis=2), out=block[1])
+        # A share is at most its count, and is NaN for an empty gallery, where the count must be too.
+        np.maximum(block[0], block[1], out=block[0])
+        return Block(block.reshape(2 * len(galleries) * len(sizes), len(frame.owner)))
 
 
 def _common_codes(probe: Column, gallery: Column) -> tuple[Index, Index, int]:
@@ -93,12 +162,14 @@ def _common_codes(probe: Column, gallery: Column) -> tuple[Index, Index, int]:
     return probe.codes, gallery.codes, len(probe.vocabulary)
 
 
-def _occurrences(wanted: Index, gallery: Lists, codes: Index, width: int) -> Array:
-    """How often each `row * width + code` occurs in the gallery."""
-    present = gallery.owner * width + codes
-    cells = len(gallery.lengths) * width
+def _occurrences(wanted: Index, present: Index, cells: int) -> Floats:
+    return _counter(present, cells, len(wanted))(wanted).astype(np.float64)
+
+
+def _counter(present: Index, cells: int, questions: int) -> Callable[[Index], Index]:
+    """A function that tells how often each of some cells occurs in `present`."""
     # Counting into cells beats sorting unless nearly all of them stay empty.
-    if cells <= 32 * (len(wanted) + len(present)):
-        return np.bincount(present, minlength=cells)[wanted].astype(np.float64)
-    present.sort()
-    return (present.searchsorted(wanted, "right") - present.searchsorted(wanted)).astype(np.float64)
+    if cells <= 64 * (questions + len(present)):
+        return np.bincount(present, minlength=cells).take
+    ordered = np.sort(present)
+    return lambda wanted: ordered.searchsorted(wanted, "right") - ordered.searchsorted(wanted)

@@ -33,6 +33,10 @@ class Op(ABC):
     @abstractmethod
     def run(self, arguments: Arguments) -> Column: ...
 
+    def runner(self) -> Callable[[Arguments], Column]:
+        """What one evaluator calls for each batch. An op that remembers things returns a new one."""
+        return self.run
+
 
 def caller() -> str:
     """`file:line` of the user's code that is declaring something."""

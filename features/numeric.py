@@ -111,13 +111,14 @@ class Aggregate(Op):
         if self.name == "length":
             result = lists.lengths.astype(np.float64)
         else:
-            lists = lists.with_items(Numbers(lists.items.floats())).present()
-            function = {"minimum": np.minimum, "maximum": np.maximum}.get(self.name, np.add)
-            result = _reduce(function, lists, lists.items.floats())
-            if self.name == "mean":
-                result /= lists.lengths
-            elif self.name == "total":
-                result[lists.lengths == 0] = 0
+            if not isinstance(lists.items, Numbers):
+                lists = lists.with_items(Numbers(lists.items.floats()))
+            lists = lists.present()
+            if self.name in ("minimum", "maximum"):
+                result = _reduce(getattr(np, self.name), lists, lists.items.floats())
+            else:
+                sums = np.bincount(lists.owner, lists.items.floats(), len(lists.lengths))
+                result = np.divide(sums, lists.lengths if self.name == "mean" else 1, dtype=np.float64)
         result[lists.absent] = np.nan
         return Numbers(result)
 

@@ -11,7 +11,7 @@ from rankstream.features.datatypes import DataType, Scope, check_frozen, field_t
 from rankstream.features.errors import GraphError, suggest
 from rankstream.features.functions import Call, PerRequestCall, PlainCall
 from rankstream.features.graph import Definition, FeatureGraph
-from rankstream.features.kinds import AsFeature, AsText, FeatureSpec
+from rankstream.features.kinds import AsFeature, AsNumerical, AsText, FeatureSpec
 from rankstream.features.nodes import Expression, Field, Op
 from rankstream.features.sources import Blob, Source
 from rankstream.features.tables import LogTable, Lookup, Table
@@ -40,7 +40,8 @@ class Step:
     @property
     def memo_anchor(self) -> int | None:
         """The lookup on whose rows its results are kept. Other ops cost less than the keeping."""
-        return max(self.anchors) if self.anchors and isinstance(self.op, Call | AsText) else None
+        converts = isinstance(self.op, AsNumerical) and self.input_types[0].kind == "any"
+        return max(self.anchors) if self.anchors and (converts or isinstance(self.op, Call | AsText)) else None
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
-from rankstream.features.columns import Column, Objects
+from rankstream.features.columns import Column, Objects, concatenated
 from rankstream.features.datatypes import ANY, DataType, Scope, data_type
 from rankstream.features.frame import Arguments
 from rankstream.features.nodes import Op
@@ -34,7 +33,7 @@ class ActionSource(Source):
     scope = Scope.ACTION
 
     def run(self, arguments: Arguments) -> Column:
-        return Objects(list(chain.from_iterable(request.actions for request in arguments.frame.requests)))
+        return Objects(concatenated([request.actions for request in arguments.frame.requests]))
 
 
 @dataclass(frozen=True, eq=False)

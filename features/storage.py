@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 
@@ -48,23 +49,29 @@ class NumberStorage(Storage):
         return self._values.data.nbytes
 
 
+class CountedVocabulary(Vocabulary):
+    """One that knows its size in memory."""
+
+    nbytes = 0
+
+    def __missing__(self, word: Any) -> int:
+        self.nbytes += sys.getsizeof(word) + _BYTES_PER_WORD
+        return super().__missing__(word)
+
+
 class CodeStorage(Storage):
     def __init__(self) -> None:
         self._codes = Buffer(np.intp)
-        self._vocabulary = Vocabulary()
-        self._word_bytes = 0
+        self._vocabulary = CountedVocabulary()
 
     def append(self, column: Column) -> None:
-        known = len(self._vocabulary)
         self._codes.extend(self._vocabulary.encode(column.objects()).codes)
-        words = self._vocabulary.words[known:]
-        self._word_bytes += sum(map(sys.getsizeof, words)) + _BYTES_PER_WORD * len(words)
 
     def take(self, slots: Index) -> Column:
         return Codes(self._codes.data[slots], self._vocabulary)
 
     def nbytes(self) -> int:
-        return self._codes.data.nbytes + self._word_bytes
+        return self._codes.data.nbytes + self._vocabulary.nbytes
 
 
 class VectorStorage(Storage):
@@ -120,7 +127,7 @@ class ObjectStorage(Storage):
 
 
 def storage_for(column_type: DataType) -> Storage:
-    """For a table's column. Integers are coded like strings, since a float would round large ones."""
+    """For a table's list or embedding column. Integers are coded like strings, since a float would round large ones."""
     if column_type.item:
         return ListStorage(storage_for(column_type.item))
     if column_type.size:

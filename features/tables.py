@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from rankstream.features.columns import Column, Rows
@@ -62,7 +63,7 @@ class LogTable(Table):
 class Query(NamedTuple):
     table: Table
     keys: Sequence[Key | None]
-    requests: Index
+    requests: Callable[[], Index]
     """For each key, the position in the batch of the request that asks for it."""
 
 
@@ -97,10 +98,10 @@ class Lookup(Op):
         return row
 
     def query(self, arguments: Arguments) -> Query:
-        requests = arguments.frame.requests_of(arguments.step.scope)
+        requests = partial(arguments.frame.requests_of, arguments.step.scope)
         if arguments.step.type.item:
             lists = arguments.lists(0)
-            return Query(self.table, to_labels(lists.items.objects()), requests[lists.owner])
+            return Query(self.table, to_labels(lists.items.objects()), lambda: requests()[lists.owner])
         parts = [to_labels(arguments.objects(position)) for position in range(len(arguments.types))]
         return Query(self.table, join_key(parts), requests)
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from rankstream.features.encoder import Encoder, ModelInput, flag_name
 from rankstream.features.errors import RankstreamError
 from rankstream.features.kinds import FeatureSpec, FeatureType
 from rankstream.models.errors import PackageError
+from rankstream.models.flat_model import CategoryColumns, FlatColumn, flatten
 
 _DEFAULTS: dict[str, Any] = {
     "random_seed": 0,
@@ -32,6 +34,7 @@ _TEXT_PROCESSING = {
 }
 _TEXT_OPTIONS = {"tokenizers", "dictionaries", "feature_calcers", "text_processing"}
 _ITERATIONS = ("iterations", "n_estimators", "num_boost_round", "num_trees")
+_FLAT_LIMIT_BYTES = 8 * 2**20
 _PROBABILITY_LOSSES = ("Logloss", "CrossEntropy")
 
 
@@ -119,9 +122,7 @@ def fit(
         )
     except catboost.CatBoostError as error:
         raise RankstreamError(f"CatBoost could not train: {_cause(error)}") from None
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_model(f"{folder}/model.cbm")
-        return Path(folder, "model.cbm").read_bytes()
+    return _saved(model, "cbm")
 
 
 class _Silent:
@@ -134,14 +135,49 @@ def _cause(error: Exception) -> str:
     return str(error).rpartition(".cpp:")[2].rpartition(".h:")[2].lstrip("0123456789: ")
 
 
+def _saved(model: Any, file_format: str) -> bytes:
+    with tempfile.NamedTemporaryFile() as file:
+        model.save_model(file.name, file_format)
+        return Path(file.name).read_bytes()
+
+
+def _loaded(content: bytes) -> Any:
+    try:
+        return catboost.CatBoost().load_model(blob=content)
+    except catboost.CatBoostError as error:
+        raise PackageError(f"not a CatBoost model: {_cause(error)}") from None
+
+
+class _FloatPools:
+    """Pools of float columns. Making one takes as long as scoring 150 rows, so small ones are refilled.
+
+    CatBoost reads a Fortran-order array in place. That is not documented, so each pool is tested for it.
+    """
+
+    _ROWS_STEP, _MOST_ROWS = 16, 512
+
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[Array, Any] | None] = {}
+
+    def holding(self, numbers: Array) -> Any:
+        """A pool whose first rows are these. It is valid until the next call."""
+        rows = -(-len(numbers) // self._ROWS_STEP) * self._ROWS_STEP
+        if rows <= self._MOST_ROWS and rows not in self._kept:
+            array = np.zeros((rows, numbers.shape[1]), np.float32, order="F")
+            pool = catboost.Pool(array.view(), thread_count=1)  # A view, which CatBoost makes read-only.
+            array += 1
+            self._kept[rows] = (array, pool) if pool.get_features().all() else None
+        if kept := self._kept.get(rows):
+            kept[0][: len(numbers)] = numbers
+            return kept[1]
+        return catboost.Pool(numbers, thread_count=1)
+
+
 class CatBoostScorer:
     def __init__(self, content: bytes) -> None:
-        self._model = catboost.CatBoost()
-        try:
-            self._model.load_model(blob=content)
-            self.gives_probabilities = _loss(self._model.get_all_params()) in _PROBABILITY_LOSSES
-        except catboost.CatBoostError as error:
-            raise PackageError(f"not a CatBoost model: {_cause(error)}") from None
+        self._model, self._size = _loaded(content), len(content)
+        has_settings = "params" in self._model.get_metadata()
+        self.gives_probabilities = has_settings and _loss(self._model.get_all_params()) in _PROBABILITY_LOSSES
         self._names: list[str] = self._model.feature_names_
         self.trees: int = self._model.tree_count_
 
@@ -157,19 +193,55 @@ class CatBoostScorer:
         special = {position: kind for kind, positions in kinds.items() for position in positions}
         return {name: special.get(i, "numerical") for i, name in enumerate(self._names) if name not in flags}
 
-    def scoring(self, features: Sequence[FeatureSpec]) -> Callable[[ModelInput], Floats]:
-        """A function from the encoder's output for these features to a score a row."""
+    def flattened(self) -> tuple[bytes, tuple[FlatColumn, ...]] | None:
+        """The model's file as `flat_model` rewrites it, if it can."""
+        # A large model has many categories, and most of those in a batch would be new to the process.
+        if self._size > _FLAT_LIMIT_BYTES or {"text", "embedding"} & set(self.columns.values()):
+            return None
+        flat = flatten(_saved(self._model, "json"))
+        if flat is None or not (flat[1] or "numerical" in self.columns.values()):
+            return None
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(flat[0])
+            model = catboost.CatBoost().load_model(file.name, "json")
+        # CatBoost's JSON reader can be off in a double's last bit.
+        model.set_leaf_values(self._model.get_leaf_values())
+        model.set_scale_and_bias(*self._model.get_scale_and_bias())
+        return _saved(model, "cbm"), flat[1]
+
+    def scoring(
+        self, features: Sequence[FeatureSpec], flat: tuple[bytes, Sequence[FlatColumn]] | None = None
+    ) -> tuple[Encoder, Callable[[ModelInput], Floats]]:
+        """An encoder for these features, and a function from its output to a score a row."""
         if self.columns != {feature.name: feature.type for feature in features}:
             raise PackageError("the model's columns are not the features that the manifest lists")
-        encoder = Encoder(features)
+        layout = encoder = Encoder(features)
         # Unnamed columns are cheaper, but CatBoost takes them by position, in a wrong order too.
-        named = self._names != encoder.number_names + encoder.categorical
+        named = self._names != layout.number_names + layout.categorical
+        model = self._model
+
+        def leaves_of(position: int, categories: Array) -> Any:
+            cells = np.full((len(categories), len(layout.categorical)), b"", object)
+            cells[:, position] = categories
+            numbers = np.zeros((len(categories), len(layout.numerical)), np.float32, order="F")
+            pool = _pool(layout, ModelInput(numbers, cells, cells[:, :0], ()), named, thread_count=1)
+            return self._model.calc_leaf_indexes(pool, thread_count=1)
+
+        if flat:
+            model = _loaded(flat[0])
+            expansions = [
+                CategoryColumns([column for column in flat[1] if column.feature == name], partial(leaves_of, position))
+                for position, name in enumerate(layout.categorical)
+            ]
+            encoder = Encoder(features, expansions)
+
+        pools = _FloatPools() if flat or not (named or layout.categorical) else None
 
         def score(inputs: ModelInput) -> Floats:
-            pool = _pool(encoder, inputs, named, thread_count=1)
-            raw: Floats = self._model.predict(pool, "RawFormulaVal", thread_count=1)
+            pool = pools.holding(inputs.numbers) if pools else _pool(layout, inputs, named, thread_count=1)
+            raw: Floats = model.predict(pool, "RawFormulaVal", thread_count=1)[: len(inputs.numbers)]
             if raw.ndim != 1:
                 raise PackageError("the model gives several scores an action; a ranking needs one")
-            return np.exp(-np.logaddexp(0, -raw)) if self.gives_probabilities else raw
+            return 1 / (1 + np.exp(np.minimum(-raw, 700))) if self.gives_probabilities else raw
 
-        return score
+        return encoder, score

@@ -127,7 +127,7 @@ def _cases(golden: Golden) -> Iterator[tuple[tuple[str, int], int]]:
 def _compute(scoring: Scoring, requests: Sequence[Inputs]) -> list[Golden]:
     reads, types = _reads(scoring), _types(scoring)
     batch, scores = scoring.score([_request(*numbered, reads, types) for numbered in enumerate(requests)])
-    values = {name: list(batch.values(name)) for name in batch.columns}
+    values = {name: list(batch.values(name)) for name in batch.names}
     return [
         Golden(inputs, {name: column[start:end] for name, column in values.items()}, scores[start:end].tolist())
         for inputs, (start, end) in zip(requests, pairwise(batch.frame.bounds), strict=True)

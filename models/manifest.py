@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from rankstream.features.kinds import FeatureSpec
 from rankstream.models.errors import PackageError
+from rankstream.models.flat_model import FlatColumn
 from rankstream.models.hyperparameters import Hyperparameters
 
 FORMAT = 1
@@ -18,6 +19,10 @@ MAIN_MODEL = "main"
 
 def model_member(name: str) -> str:
     return f"models/{name}.cbm"
+
+
+def flat_model_member(name: str) -> str:
+    return f"models/{name}.flat.cbm"
 
 
 def table_member(name: str) -> str:
@@ -37,6 +42,8 @@ class ModelInfo(Struct, frozen=True):
     features: tuple[FeatureSpec, ...]
     score: Literal["probability", "raw"]
     trees: int
+    flat_columns: tuple[FlatColumn, ...] | None = None
+    """Set if the package also holds the model as `flat_model` rewrites it."""
 
 
 class TableInfo(Struct, frozen=True):

@@ -20,7 +20,7 @@ S = TypeVar("S")
 A = TypeVar("A")
 
 
-class Action(Struct, frozen=True):
+class Action(Struct, frozen=True, gc=False):
     """One candidate. Derive from it to add the fields that your features read."""
 
     id: Id

@@ -16,7 +16,7 @@ from rankstream.models.loading import load_algorithm
 from rankstream.models.messages import Audit, Problem, Response
 from rankstream.models.package import Package
 from rankstream.models.parameters import Parameters
-from rankstream.models.responses import AnyRequest, Result
+from rankstream.models.responses import AnyRequest, AuditForm, Result
 from rankstream.models.scoring import Scoring
 
 RawRequest = Mapping[str, Any] | bytes
@@ -53,15 +53,15 @@ class Ranker:
     def rank_many(self, requests: Sequence[RawRequest]) -> list[Response]:
         """The same results as `rank` on each, for much less CPU."""
         decoded = list(map(self._decode, requests))
-        return [response for response, _ in self.rank_decoded(decoded, [False] * len(decoded))]
+        return [response for response, _ in self.rank_decoded(decoded, [None] * len(decoded))]
 
     def audit(self, request: RawRequest) -> Audit:
         """The request's feature values and scores. Raises FeatureError, with the code's traceback."""
-        ((_, audit),) = self._rank([(self._decode(request), True)])
+        ((_, audit),) = self._rank([(self._decode(request), "plain")])
         assert audit is not None
         return audit
 
-    def rank_decoded(self, requests: Sequence[AnyRequest], audited: Sequence[bool]) -> list[Result]:
+    def rank_decoded(self, requests: Sequence[AnyRequest], audited: Sequence[AuditForm]) -> list[Result]:
         """Never raises: a request that fails is degraded, and the others are ranked as if alone."""
         items = list(zip(requests, audited, strict=True))
         return [
@@ -71,7 +71,7 @@ class Ranker:
             for item, result in zip(items, isolating(self._rank, items), strict=True)
         ]
 
-    def _rank(self, items: Sequence[tuple[AnyRequest, bool]]) -> list[Result]:
+    def _rank(self, items: Sequence[tuple[AnyRequest, AuditForm]]) -> list[Result]:
         requests, audited = zip(*items, strict=True)
         batch, scores = self.scoring.score(requests)
         return responses.ranked(self.algorithm, self.parameters.id, requests, audited, batch, scores)

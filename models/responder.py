@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from rankstream.features.errors import RankstreamError, brief
 from rankstream.models import responses
 from rankstream.models.algorithm import Algorithm
+from rankstream.models.audits import encode_audit
 from rankstream.models.codec import RequestDecoder, encode, is_json, read_envelope
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.messages import Answer, Id, Problem, Record, Request
 from rankstream.models.ranker import Ranker
-from rankstream.models.responses import AnyRequest, Result
+from rankstream.models.responses import AnyRequest, AuditForm, Result
 
 MAX_AUDIT_BYTES = 900_000
 """Under Kafka's default limit of 1 MB a message."""
@@ -47,13 +48,13 @@ class Responder:
             ranker = rankers.get(algorithm.name)
             if cause := _reason_not_to_score(algorithm, ranker, request, arrival_ms):
                 parameters = ranker.parameters.id if ranker else None
-                result = responses.degraded(algorithm, parameters, request, self._audited(request.id), cause)
+                result = responses.degraded(algorithm, parameters, request, self._audit_form(request.id, value), cause)
                 answers[position] = self._encoded(result, value)
             else:
                 groups.setdefault(algorithm.name, {})[position] = request
         for name, group in groups.items():
-            requests = list(group.values())
-            results = rankers[name].rank_decoded(requests, [self._audited(r.id) for r in requests])
+            forms = [self._audit_form(request.id, records[position][0]) for position, request in group.items()]
+            results = rankers[name].rank_decoded(list(group.values()), forms)
             for position, result in zip(group, results, strict=True):
                 answers[position] = self._encoded(result, records[position][0])
         return [answers[position] for position in range(len(records))]
@@ -68,7 +69,7 @@ class Responder:
             return self._invalid(value, error)
         if request.timestamp is None:
             request.timestamp = arrival_ms
-        audited = self._audited(request.id)
+        audited = self._audit_form(request.id, value)
         return self._encoded(
             responses.degraded(algorithm, parameters.get(algorithm.name), request, audited, cause), value
         )
@@ -102,8 +103,13 @@ class Responder:
 
     def _encoded(self, result: Result, request: bytes | None) -> Answer:
         (response, audit), as_json = result, is_json(request)
-        audits = responses.encode_audit(audit, as_json, self._max_audit_bytes) if audit else ()
+        audits = encode_audit(audit, as_json, self._max_audit_bytes) if audit else ()
         return Answer(response.status, encode(response, as_json), audits, response.error)
+
+    def _audit_form(self, request_id: Id, value: bytes | None) -> AuditForm:
+        if not self._audited(request_id):
+            return None
+        return "plain" if is_json(value) else "packed"
 
     def _audited(self, request_id: Id) -> bool:
         if self._audit_rate in (0, 1):

@@ -3,17 +3,18 @@
 import os
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
-import msgspec
-
-from rankstream.features.datatypes import Floats, Scope
+from rankstream.features.datatypes import Floats
 from rankstream.features.evaluator import Batch
 from rankstream.models.algorithm import Algorithm
-from rankstream.models.codec import action_id, encode
+from rankstream.models.audits import AuditValues
+from rankstream.models.codec import action_id
 from rankstream.models.messages import Audit, Id, Problem, Ranked, Request, Response
 
 AnyRequest = Request[Any, Any]
+AuditForm = Literal["plain", "packed"] | None
+"""`packed` is only for encoding as MessagePack. `None` is no audit."""
 Result = tuple[Response, Audit | None]
 
 _MESSAGE_LENGTH = 1000
@@ -32,19 +33,12 @@ def ranked(
     algorithm: Algorithm,
     parameters: str,
     requests: Sequence[AnyRequest],
-    audited: Sequence[bool],
+    audited: Sequence[AuditForm],
     batch: Batch,
     scores: Floats,
 ) -> list[Result]:
     name, version = algorithm.name, algorithm.version
-    shared: dict[str, Sequence[Any]] = {}
-    features: dict[str, Sequence[Any]] = {}
-    for feature in batch.columns if any(audited) else ():
-        if batch.scope(feature).per_action:
-            features[feature] = batch.values(feature)
-        else:
-            shared[feature] = batch.values(feature, Scope.SHARED)
-
+    values = {form: AuditValues(batch, form == "packed") for form in set(audited) if form}
     results: list[Result] = []
     negated = -scores
     for position, (start, end) in enumerate(pairwise(batch.frame.bounds)):
@@ -53,7 +47,7 @@ def ranked(
         order = negated[start:end].argsort(kind="stable")[: request.top_k]
         ranking = list(map(Ranked, map(ids.__getitem__, order.tolist()), own[order].tolist()))
         audit = None
-        if audited[position]:
+        if form := audited[position]:
             audit = Audit(
                 request.id,
                 attempt,
@@ -62,8 +56,8 @@ def ranked(
                 version,
                 parameters,
                 ids,
-                {feature: values[position] for feature, values in shared.items()},
-                {feature: values[start:end] for feature, values in features.items()},
+                values[form].shared(position),
+                values[form].features(position),
                 own.tolist(),
             )
         results.append((Response(request.id, attempt, "ok", name, version, parameters, ranking), audit))
@@ -71,7 +65,7 @@ def ranked(
 
 
 def degraded(
-    algorithm: Algorithm, parameters: str | None, request: AnyRequest, audited: bool, cause: Problem
+    algorithm: Algorithm, parameters: str | None, request: AnyRequest, audited: AuditForm, cause: Problem
 ) -> Result:
     """For a valid request that could not be scored: its own order, with no scores."""
     name, version, attempt = algorithm.name, algorithm.version, new_attempt()
@@ -86,41 +80,3 @@ def degraded(
 def invalid(request_id: Id, algorithm: Algorithm | None, cause: Problem) -> Response:
     name, version = (algorithm.name, algorithm.version) if algorithm else (None, None)
     return Response(request_id, new_attempt(), "error", name, version, None, [], cause)
-
-
-def encode_audit(audit: Audit, as_json: bool, max_bytes: int) -> list[bytes]:
-    """One message, or numbered parts that each hold some of the actions."""
-    encoded = [encode(audit, as_json)]
-    count = len(audit.actions)
-    while (largest := max(map(len, encoded))) > max_bytes and len(encoded) < count:
-        parts = min(count, len(encoded) * (largest // max_bytes + 1))
-        bounds = pairwise(count * part // parts for part in range(parts + 1))
-        encoded = [
-            encode(
-                msgspec.structs.replace(
-                    audit,
-                    actions=audit.actions[start:end],
-                    shared={} if part else audit.shared,
-                    features={name: values[start:end] for name, values in audit.features.items()},
-                    scores=audit.scores[start:end],
-                    part=part,
-                    parts=parts,
-                ),
-                as_json,
-            )
-            for part, (start, end) in enumerate(bounds)
-        ]
-    return encoded
-
-
-def join_audit(parts: Sequence[Audit]) -> Audit:
-    """The inverse of `encode_audit`'s split, from all the parts in any order."""
-    parts = sorted(parts, key=lambda audit: audit.part or 0)
-    return msgspec.structs.replace(
-        parts[0],
-        actions=[action for part in parts for action in part.actions],
-        features={name: [value for part in parts for value in part.features[name]] for name in parts[0].features},
-        scores=[score for part in parts for score in part.scores],
-        part=None,
-        parts=None,
-    )

@@ -6,14 +6,13 @@ import numpy as np
 
 from rankstream.features.cache import CachedLookups, RowCache
 from rankstream.features.datatypes import Floats
-from rankstream.features.encoder import Encoder
 from rankstream.features.evaluator import Batch, Evaluator
 from rankstream.features.frame import Constants, Request
 from rankstream.features.plan import Plan
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.catboost import CatBoostScorer
 from rankstream.models.errors import PackageError
-from rankstream.models.manifest import MAIN_MODEL, blob_member, model_member
+from rankstream.models.manifest import MAIN_MODEL, blob_member, flat_model_member, model_member
 from rankstream.models.parameters import Parameters
 from rankstream.models.table_file import type_name
 
@@ -21,7 +20,7 @@ from rankstream.models.table_file import type_name
 class Scoring:
     """Raises PackageError where the package's features, tables or blobs do not fit the code."""
 
-    def __init__(self, algorithm: Algorithm, parameters: Parameters) -> None:
+    def __init__(self, algorithm: Algorithm, parameters: Parameters, *, flat: bool = True) -> None:
         self.algorithm = algorithm
         self.parameters = parameters
         manifest = parameters.manifest
@@ -29,8 +28,10 @@ class Scoring:
         self.plan = _matching_plan(algorithm, parameters)
         constants = Constants(manifest.hyperparameters.values, lambda name: parameters.read(blob_member(name)))
         self._evaluator = Evaluator(self.plan, constants)
-        self._encoder = Encoder(self.features)
-        self._score = CatBoostScorer(parameters.read(model_member(MAIN_MODEL))).scoring(self.features)
+        columns = manifest.models[MAIN_MODEL].flat_columns if flat else None
+        rewritten = None if columns is None else (parameters.read(flat_model_member(MAIN_MODEL)), columns)
+        scorer = CatBoostScorer(parameters.read(model_member(MAIN_MODEL)))
+        self._encoder, self._score = scorer.scoring(self.features, rewritten)
         self.use_cache(RowCache())
 
     def use_cache(self, cache: RowCache) -> None:

@@ -137,7 +137,7 @@ class DatasetBuilder:
     def _check_independence(self, evaluator: Evaluator, sample: Sequence[Logged]) -> None:
         evaluator.forget_rows()
         together = self._evaluate(evaluator, sample)
-        values = {name: together.values(name) for name in together.columns}
+        values = {name: together.values(name) for name in together.names}
         for logged, (start, end) in zip(sample, pairwise(together.frame.bounds), strict=True):
             evaluator.forget_rows()
             alone = self._evaluate(evaluator, [logged])
@@ -166,7 +166,8 @@ class _Sampler:
             elif (position := self._generator.randrange(self._offered)) < _SAMPLE_SIZE:
                 self.random[position] = logged
         firsts = set()
-        for name, column in evaluated.columns.items():
+        for name in evaluated.names:
+            column = evaluated.column(name)
             missing = column.missing()
             filled = ~missing & (column.values != 0) if isinstance(column, Numbers) else ~missing
             for case, rows in (("missing", missing), ("present", filled)):

@@ -102,6 +102,12 @@ class _Snapshot:
     def take(self, name: str, slots: Index) -> Column:
         return Numbers(self._columns[name][slots])
 
+    def numbers(self, names: Sequence[str], slots: Index) -> Floats:
+        return np.array([self._columns[name][slots] for name in names])
+
+    def codes(self, names: Sequence[str], slots: Index) -> tuple[Index, list[int]]:
+        raise AssertionError("a log table has only floats")
+
 
 class LookupsAsOf:
     """Log tables as each example of one batch found them. Other tables come from `fixed`."""
@@ -114,7 +120,7 @@ class LookupsAsOf:
     def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
         fixed = iter(self._fixed.resolve([q for q in queries if q.table.name not in self._histories]))
         return [
-            self._histories[query.table.name].rows(query.keys, self._clocks[query.requests])
+            self._histories[query.table.name].rows(query.keys, self._clocks[query.requests()])
             if query.table.name in self._histories
             else next(fixed)
             for query in queries

@@ -11,7 +11,7 @@ from rankstream.models import goldens
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.catboost import CatBoostScorer
 from rankstream.models.errors import PackageError
-from rankstream.models.manifest import GOLDENS
+from rankstream.models.manifest import GOLDENS, flat_model_member
 from rankstream.models.package import Package
 from rankstream.models.scoring import Scoring
 from rankstream.offline.log import Log
@@ -66,7 +66,7 @@ def pack(
         for path in models.values():
             content = path.read_bytes()
             staging.add_model(content, _features_of(content, algorithm, source))
-        for member in manifest.members.keys() - {GOLDENS}:
+        for member in manifest.members.keys() - {GOLDENS, *map(flat_model_member, models)}:
             if member not in staging:
                 with source.open(member) as file:
                     staging.add_member(member, file)

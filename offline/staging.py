@@ -23,6 +23,7 @@ from rankstream.models.manifest import (
     TableInfo,
     TrainingInfo,
     blob_member,
+    flat_model_member,
     model_member,
     table_member,
 )
@@ -55,7 +56,10 @@ class Staging:
     def add_model(self, content: bytes, features: Sequence[FeatureSpec]) -> None:
         scorer = CatBoostScorer(content)
         meaning: Any = "probability" if scorer.gives_probabilities else "raw"
-        self.models[MAIN_MODEL] = ModelInfo(tuple(features), meaning, scorer.trees)
+        flat = scorer.flattened()
+        self.models[MAIN_MODEL] = ModelInfo(tuple(features), meaning, scorer.trees, flat[1] if flat else None)
+        if flat:
+            self._path(flat_model_member(MAIN_MODEL)).write_bytes(flat[0])
         self._path(model_member(MAIN_MODEL)).write_bytes(content)
 
     def add_member(self, member: str, source: IO[bytes]) -> None:
@@ -98,7 +102,8 @@ class Staging:
             training=training,
             metrics=metrics,
         )
-        scoring = Scoring(algorithm, self._draft(manifest))
+        # From the original model, so that each replay also checks the flat one.
+        scoring = Scoring(algorithm, self._draft(manifest), flat=False)
         self._path(GOLDENS).write_bytes(goldens.choose(scoring, candidates(scoring)))
         draft = self._draft(manifest)
         goldens.verify(Scoring(algorithm, draft))

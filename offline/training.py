@@ -60,7 +60,8 @@ def train(
 
         metrics = {}
         if validation:
-            scores = CatBoostScorer(model).scoring(builder.features)(validation.inputs)
+            _, score = CatBoostScorer(model).scoring(builder.features)
+            scores = score(validation.inputs)
             quality = ndcg(validation.labels, scores, validation.groups)
             metrics["validation"] = {
                 "ndcg@10": quality.value,

@@ -89,6 +89,8 @@ def main() -> None:
         return
     # Imported modules are not garbage, and scanning them would make each full collection a long pause.
     gc.freeze()
+    # While a package loads, a batch waits this long each time it needs the GIL back.
+    sys.setswitchinterval(0.0002)
     orders.send(None)
     threading.Thread(target=_follow_orders, args=(orders, handler), daemon=True).start()
     while True:

@@ -1,6 +1,7 @@
 """What a pool process does: holds verified packages, and answers batches with them."""
 
 import logging
+import threading
 from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
@@ -47,12 +48,17 @@ class Handler:
         self._cache = RowCache(job.cache_mb)
         self._rankers: dict[tuple[str, str], Ranker] = {}
         self._cached_for: Mapping[str, str] = {}
+        self._answering = threading.Lock()
 
     def prepare(self, algorithm: str, package_id: str) -> Refusal | None:
-        """Load a package beside those that are serving, and replay its goldens."""
+        """Load a package beside those that are serving, replay its goldens, and warm its cache."""
         try:
             parameters = self._store.open(package_id)
             ranker = Ranker(self._responder.algorithms[algorithm], parameters, cache=self._cache)
+            if serving := self._rankers.get((algorithm, self._cached_for.get(algorithm, ""))):
+                for _ in ranker.scoring.lookups.warm_from(serving.scoring.lookups):
+                    with self._answering:  # A batch in progress goes first.
+                        pass
         except RankstreamError as error:
             return Refusal(package_id, str(error), isinstance(error, Unavailable))
         except Exception as error:
@@ -70,4 +76,5 @@ class Handler:
         if active != self._cached_for:
             self._cache.retain(key for r in rankers.values() for key in r.scoring.lookups.cache_keys.values())
             self._cached_for = dict(active)
-        return self._responder.answer(records, rankers)
+        with self._answering:
+            return self._responder.answer(records, rankers)

@@ -7,9 +7,9 @@ import msgspec
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models import codec
+from rankstream.models.audits import join_audit
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.messages import Audit
-from rankstream.models.responses import join_audit
 from rankstream.stream.kafka import OFFSET_BEGINNING, Kafka, Message, TopicPartition
 from rankstream.stream.settings import TOPICS, Settings
 

@@ -32,6 +32,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serving.serve,
     "send": serving.send,
     "tail": serving.tail,
+    "load": serving.load,
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from rankstream.cli.options import Brokers, KafkaProperties, Packages, Prefix, Redis, Requests
-from rankstream.cli.output import print_json, printable
+from rankstream.cli.options import Brokers, Json, KafkaProperties, Packages, Prefix, Redis, Requests
+from rankstream.cli.output import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -139,3 +139,38 @@ def tail(
     settings = Settings.resolve(brokers, prefix=prefix, kafka=kafka)
     for record in islice(tailing.tail(settings, topic, from_beginning=not new, follow=follow or new), limit):
         print_json(record)
+
+
+def load(
+    file: Requests,
+    rate: Annotated[float, Option(min=0.01, help="Requests a second, whether or not the responses keep up.")],
+    duration: Annotated[
+        float | None, Option(metavar="SECONDS", min=0, help="Repeat the file for this long. By default, once.")
+    ] = None,
+    timeout: Annotated[float, Option(metavar="SECONDS", min=0, help="How long to wait for the last responses.")] = 30,
+    brokers: Brokers = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+    json: Json = False,
+) -> None:
+    """Send requests at a fixed rate, and report latency, counted from when each was due to be sent.
+
+    Each request gets a new id that starts with load-. Exits with 1 unless every response is ok.
+
+    Example: rankstream load requests.jsonl --rate 500 --duration 30
+    """
+    from rankstream.offline.files import read_lines
+    from rankstream.stream.load import LoadTest, read_requests
+    from rankstream.stream.settings import Settings
+
+    requests = read_requests(read_lines(file))
+    count = len(requests) if duration is None else max(1, round(duration * rate))
+    with LoadTest(Settings.resolve(brokers, prefix=prefix, kafka=kafka)) as test, progress() as report:
+        result = test.run(requests, count, rate, timeout, lambda sent: report("sending", sent, count)).summary()
+    if json:
+        print_json(result)
+    else:
+        statuses = ", ".join(f"{number:,} {printable(status)}" for status, number in result.statuses.items())
+        print(f"sent {result.sent:,} at {result.sent_per_s:,.1f} a second: {statuses}")
+        print_table(("latency", "ms"), ((name, f"{ms:,.2f}") for name, ms in result.latency_ms.items()))
+    raise Exit(result.statuses.keys() != {"ok"})

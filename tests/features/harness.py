@@ -51,7 +51,7 @@ class Engine:
     def each(self, *requests):
         """For each request, each output's value for each action."""
         batch = self.batch(*requests)
-        values = {name: list(batch.values(name)) for name in batch.columns}
+        values = {name: list(batch.values(name)) for name in batch.names}
         return [{name: values[name][start:end] for name in values} for start, end in pairwise(batch.frame.bounds)]
 
     def one(self, request):

@@ -1,0 +1,85 @@
+"""Whole services, through Apache Kafka and Redis."""
+
+import math
+import statistics
+import subprocess
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet
+
+from benchmarks import services
+from benchmarks.services import Service
+from benchmarks.workload import Workload
+from rankstream.demo.shop import algorithm as shop
+from rankstream.offline.packing import pack
+
+
+def percentiles(latencies_ms: Any) -> dict[str, float]:
+    return {f"p{rank}": round(float(np.percentile(latencies_ms, rank)), 2) for rank in (50, 99)}
+
+
+def throughput(workload: Workload, sides: Sequence[Service], rounds: int) -> dict[str, dict[str, float]]:
+    """Each side drains a backlog. The load generator and the broker share the machine, but not the count."""
+    samples: dict[str, list[tuple[float, float]]] = {side.name: [] for side in sides}
+    for _ in range(rounds):
+        for side in sides:
+            requests = workload.requests(600 if side.name == "plain" else 6_000)
+            before = side.cpu_s()
+            result = side.send(requests, math.inf)
+            samples[side.name].append(
+                (len(requests) / (side.cpu_s() - before), len(requests) * 1000 / result.latency_ms.max())
+            )
+    return {
+        unit: {name: round(statistics.median(pair[position] for pair in pairs)) for name, pairs in samples.items()}
+        for position, unit in enumerate(("requests_per_cpu_s", "requests_per_s"))
+    }
+
+
+def latency(workload: Workload, sides: Sequence[Service], rate: float, seconds: float) -> dict[str, dict[str, float]]:
+    """In turns of five seconds."""
+    samples: dict[str, list[float]] = {side.name: [] for side in sides}
+    for _ in range(math.ceil(seconds / 5)):
+        for side in sides:
+            samples[side.name] += side.send(workload.requests(round(5 * rate)), rate).latency_ms.tolist()
+    return {name: percentiles(latencies) for name, latencies in samples.items()}
+
+
+def idle_percent(side: Service) -> float:
+    before, seconds = side.cpu_s(), 15
+    time.sleep(seconds)
+    return round((side.cpu_s() - before) / seconds * 100, 2)
+
+
+def swap(workload: Workload, side: Service, rate: float, rounds: int) -> dict[str, Any]:
+    """Publishes a package in which every price differs. `during` is from then until a second after it serves."""
+    steady, during = [], []
+    for number in range(rounds):
+        package = _repriced(workload, number)
+        requests = workload.requests(round(rate * 14))
+        with ThreadPoolExecutor(1) as thread:
+            sending = thread.submit(side.send, requests, rate)
+            time.sleep(7)
+            start = time.perf_counter()
+            # In production it runs on another machine, so here it takes only what CPU is left.
+            publish = ["nice", "-n", "19", *services.RANKSTREAM, "publish", str(package)]
+            subprocess.run(publish, env=services.environment(side.settings), check=True, capture_output=True)
+            end = time.perf_counter() + 1
+            result = sending.result()
+        if not result.due[0] + 2 < start < end < result.due[-1]:
+            raise SystemExit("the load did not cover the swap")
+        steady += result.latency_ms[(result.due > result.due[0] + 0.5) & (result.due < start)].tolist()
+        during += result.latency_ms[(result.due >= start) & (result.due < end)].tolist()
+    return {"rate": round(rate), "steady": percentiles(steady), "during": percentiles(during)}
+
+
+def _repriced(workload: Workload, number: int) -> Path:
+    table, output = workload.folder / "repriced.parquet", workload.folder / f"repriced-{number}.zip"
+    workload.shop.prices += 0.01
+    pyarrow.parquet.write_table(workload.shop.catalogue(), table)
+    pack(shop.algorithm, workload.package, output, tables={"catalogue": table}, blobs={}, models={})
+    return output
