@@ -1,5 +1,6 @@
 """What a team would write without rankstream: the same 47 features and model file, bytes in and bytes out."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,12 +14,15 @@ ATTRIBUTES = ("brand", "category", "colour", "material")
 BEHAVIOURS = ("clicked", "carted", "ordered")
 NAN = float("nan")
 MISSING = "\\N"
+WORD = re.compile(r"\w+")
 
 Item = Mapping[str, Any]
 
 
 class Plain:
     """One Redis MGET, each history's attributes gathered once, then features row by row."""
+
+    key_prefix = "item"
 
     def __init__(self, model_file: str, redis_url: str) -> None:
         self.model = catboost.CatBoost().load_model(model_file)
@@ -36,7 +40,7 @@ class Plain:
         return bytes(msgpack.packb({"id": request["id"], "status": "ok", "ranking": ranking}))
 
     def lookup(self, ids: list[str]) -> Mapping[str, Item]:
-        rows: Any = self.redis.mget([f"item:{item}" for item in ids])
+        rows: Any = self.redis.mget([f"{self.key_prefix}:{item}" for item in ids])
         return {item: msgpack.unpackb(row) for item, row in zip(ids, rows, strict=True) if row}
 
     def predict(self, shared: Item, actions: Sequence[Item], items: Mapping[str, Item]) -> Any:
@@ -116,3 +120,32 @@ class Pandas(Plain):
         table = frame.apply(features, axis=1, result_type="expand")
         table.columns = self.model.feature_names_
         return self.model.predict(table, "RawFormulaVal", thread_count=1)
+
+
+class PlainWithContent(Plain):
+    """`plain` for `content_algorithm`. A vector is float32 bytes in the item's row, and cosines are one product."""
+
+    key_prefix = "content"
+
+    def predict(self, shared: Item, actions: Sequence[Item], items: Mapping[str, Item]) -> Any:
+        context = self.context(shared, items)
+        vectors = np.array([np.frombuffer(items[action["id"]]["vector"], np.float32) for action in actions])
+        cosines = [NAN] * len(actions)
+        if clicked := [np.frombuffer(items[item]["vector"], np.float32) for item in shared["clicked"]]:
+            taste, own = np.mean(clicked, axis=0, dtype=float).astype(np.float32).astype(float), vectors.astype(float)
+            cosines = (own @ taste / (np.linalg.norm(own, axis=1) * np.linalg.norm(taste))).tolist()
+        rows = []
+        for action, vector, cosine in zip(actions, vectors, cosines, strict=True):
+            item = items[action["id"]]
+            title = " ".join(WORD.findall(item["title"].lower()))
+            rows.append(
+                [*self.numbers(shared, action, item, context), cosine, 0, *self.categories(shared, item), title, vector]
+            )
+        pool = catboost.Pool(
+            rows,
+            cat_features=self.model.get_cat_feature_indices(),
+            text_features=self.model.get_text_feature_indices(),
+            embedding_features=self.model.get_embedding_feature_indices(),
+            thread_count=1,
+        )
+        return self.model.predict(pool, "RawFormulaVal", thread_count=1)

@@ -1,5 +1,6 @@
 """CPU per request, from bytes in to bytes out, with no Kafka: audits off, caches warm."""
 
+import statistics
 from collections.abc import Sequence
 from functools import partial
 
@@ -7,18 +8,20 @@ import catboost
 import msgpack
 import numpy as np
 
+from benchmarks import plain_functions
 from benchmarks.baselines import Pandas, Plain, Tuned
 from benchmarks.measuring import Side, check_equal, cpu_us, in_batches, one_by_one
 from benchmarks.workload import Workload
 from rankstream.demo.shop import algorithm as shop
-from rankstream.models.ranker import Ranker
-from rankstream.models.stores.redis import RedisStore
+from rankstream.models.responder import Responder
+from rankstream.models.tally import Tally
+
+_STAGES = ("decode", "features", "score", "encode")
 
 
 def measure(workload: Workload, rounds: int) -> dict[str, float]:
     model, url = str(workload.model_file), workload.redis_url
-    ranker = Ranker(shop.algorithm, RedisStore(url, "rank").open(workload.package.id))
-    in_batches(ranker, 1)(workload.every_item())
+    ranker, functions = workload.ranker(shop.algorithm), workload.ranker(plain_functions.algorithm)
     tuned = Tuned(model, url, workload.catalogue)
 
     def fresh(count: int) -> partial[list[bytes]]:
@@ -31,12 +34,44 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
         "batch_1": Side(in_batches(ranker, 1), fresh(128)),
         "batch_32": Side(in_batches(ranker, 32), fresh(320)),
         "batch_32_audited": Side(in_batches(ranker, 32, audit_rate=1), fresh(160)),
+        "plain_functions": Side(in_batches(functions, 32), fresh(96)),
     }
-    sample = workload.requests(64)
-    expected = sides["plain"].answer(sample)
-    for name, side in sides.items():
-        check_equal(name, side.answer(sample), expected)
+    check_equal(sides, workload.requests(64))
     return cpu_us(sides | {"catboost": _scoring_alone(workload, tuned)}, rounds)
+
+
+def stages(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
+    """Where a request's time goes, by the clocks behind the worker's own metrics."""
+    rankers = {shop.algorithm.name: workload.ranker(shop.algorithm)}
+    cases = {"batch_1": (1, 0), "batch_32": (32, 0), "batch_32_audited": (32, 1)}
+    samples: dict[str, list[dict[str, float]]] = {name: [] for name in cases}
+    for _ in range(rounds):
+        for name, (size, audit_rate) in cases.items():
+            responder, tally = Responder([shop.algorithm], audit_rate), Tally()
+            records = [(value, None) for value in workload.requests(256)]
+            for start in range(0, len(records), size):
+                tally.lap("other")
+                responder.answer(records[start : start + size], rankers, tally)
+            samples[name].append({stage: seconds / len(records) * 1e6 for stage, seconds in tally.seconds.items()})
+    return {
+        name: {stage: round(statistics.median(one[stage] for one in rows)) for stage in _STAGES}
+        for name, rows in samples.items()
+    }
+
+
+def scaling(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
+    ranker = workload.ranker(shop.algorithm)
+    shapes = {"usual": (100, 50), "actions_1000": (1000, 50), "history_500": (100, 500)}
+    return {
+        f"batch_{size}": cpu_us(
+            {
+                name: Side(in_batches(ranker, size), partial(workload.requests, 64, *shape))
+                for name, shape in shapes.items()
+            },
+            rounds,
+        )
+        for size in (1, 32)
+    }
 
 
 def _scoring_alone(workload: Workload, tuned: Tuned) -> Side:

@@ -3,29 +3,64 @@
 import argparse
 import gc
 import json
+import sys
 import tempfile
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
-from benchmarks import engine, workload
+import rich.pretty
+
+from benchmarks import combinations, content, engine, large_table, plot, streaming, workload
 from rankstream.demo.services import redis_server
+from tests.support.servers import KafkaServer
+
+PARTS = ("engine", "stages", "scaling", "content", "combinations", "service", "large_table")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("benchmarks/run", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="fewer rounds")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--quick", action="store_true", help="only the engine, with fewer rounds")
     parser.add_argument("--json", action="store_true", help="print one object")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the service's latency against load")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, redis_server(Path(scratch)) as redis_url:
-        if redis_url is None:
-            raise SystemExit("the benchmarks need redis-server on PATH")
-        built = workload.build(Path(scratch), redis_url)
-        gc.freeze()
-        cpu = engine.measure(built, 7 if arguments.quick else 25)
+    parts = arguments.parts or (["engine"] if arguments.quick else PARTS)
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    if not KafkaServer.available and {"service", "large_table"} & set(parts):
+        parser.error("service and large_table need Java and Maven, for Apache Kafka; try --quick")
+
+    results, rounds = {}, 7 if arguments.quick else 25
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if (redis_url := stack.enter_context(redis_server(scratch))) is None:
+            parser.error("the benchmarks need redis-server on PATH")
+        built = workload.build(scratch, redis_url)
+        brokers = cache(lambda: stack.enter_context(KafkaServer(scratch / "kafka")).address)
+        measures = {
+            "engine": lambda: {"engine_cpu_us": engine.measure(built, rounds)},
+            "stages": lambda: {"stages_us": engine.stages(built, rounds)},
+            "scaling": lambda: {"scaling_cpu_us": engine.scaling(built, rounds)},
+            "content": lambda: {"content_cpu_us": content.measure(built, rounds)},
+            "combinations": lambda: {"max_ctr_complexity": combinations.measure(built, rounds)},
+            "service": lambda: {"service": streaming.measure(built, brokers())},
+            "large_table": lambda: {"table_rows": large_table.measure(built, brokers())},
+        }
+        for part in parts:
+            print(f"measuring {part}", file=sys.stderr)
+            gc.freeze()
+            results |= measures[part]()
+
+    if "engine_cpu_us" in results:
+        cpu = results["engine_cpu_us"]
+        results["times_less_than_plain"] = {name: round(cpu["plain"] / time, 1) for name, time in cpu.items()}
+    if arguments.plot and "service" in results:
+        plot.save(results["service"]["latency_by_load"], arguments.plot)
     if arguments.json:
-        print(json.dumps({"engine_cpu_us": cpu}))
+        print(json.dumps(results))
     else:
-        for name, time in cpu.items():
-            print(f"{name:18}{time:9,.0f} µs a request{cpu['plain'] / time:8.1f}x less than plain")
+        rich.pretty.pprint(results)
 
 
 if __name__ == "__main__":

@@ -50,12 +50,18 @@ def cpu_us(sides: Mapping[str, Side], rounds: int) -> dict[str, float]:
     return {name: round(statistics.median(times), 1) for name, times in samples.items()}
 
 
-def check_equal(name: str, responses: Sequence[bytes], expected: Sequence[bytes]) -> None:
-    """A side that ranks differently is not doing the same work."""
-    for got, wanted in zip(map(msgpack.unpackb, responses), map(msgpack.unpackb, expected), strict=True):
-        same = got["status"] == wanted["status"] == "ok" and all(
-            ours["id"] == theirs["id"] and math.isclose(ours["score"], theirs["score"], rel_tol=1e-9)
-            for ours, theirs in zip(got["ranking"], wanted["ranking"], strict=True)
-        )
-        if not same:
-            raise SystemExit(f"{name} ranks request {wanted['id']} differently")
+def check_equal(sides: Mapping[str, Side], requests: Sequence[bytes]) -> None:
+    """A side that ranks differently from `plain` is not doing the same work."""
+    expected = sides["plain"].answer(requests)
+    for name, side in sides.items():
+        for got, wanted in zip(side.answer(requests), expected, strict=True):
+            if not same_ranking(got, wanted):
+                raise SystemExit(f"{name} ranks request {msgpack.unpackb(wanted)['id']} differently")
+
+
+def same_ranking(*responses: bytes) -> bool:
+    got, wanted = map(msgpack.unpackb, responses)
+    return got["status"] == wanted["status"] == "ok" and all(
+        ours["id"] == theirs["id"] and math.isclose(ours["score"], theirs["score"], rel_tol=1e-9)
+        for ours, theirs in zip(got["ranking"], wanted["ranking"], strict=True)
+    )

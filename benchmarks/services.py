@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -16,11 +16,11 @@ import psutil
 from benchmarks.workload import Workload
 from rankstream.demo.services import variables
 from rankstream.demo.shop import algorithm as shop
-from rankstream.models.package import Package
 from rankstream.stream.kafka import Kafka
 from rankstream.stream.load import LoadTest, Result, template
 from rankstream.stream.publishing import Publisher
 from rankstream.stream.settings import Settings
+from tests.support.cluster import Reader
 
 RANKSTREAM = [sys.executable, "-m", "rankstream"]
 
@@ -43,38 +43,49 @@ class Service:
             raise SystemExit(f"{self.name} did not answer everything: {result.summary().statuses}")
         return result
 
+    def answer(self, requests: Sequence[bytes]) -> list[bytes]:
+        ids = [msgpack.unpackb(request)["id"] for request in requests]
+        producer = Kafka(self.settings).producer()
+        for key, request in zip(ids, requests, strict=True):
+            producer.produce(self.settings.topic("requests"), request, key)
+        with closing(Reader(self.settings.brokers, self.settings.topic("responses"))) as reader:
+            return list(map(msgpack.packb, reader.wait_for(ids)))
+
 
 def environment(settings: Settings) -> dict[str, str]:
     return os.environ | variables(settings) | {"RANKSTREAM_PREFIX": settings.prefix}
 
 
 @contextmanager
-def _running(name: str, settings: Settings, command: Sequence[str], workload: Workload) -> Iterator[Service]:
+def _running(settings: Settings, command: Sequence[str], workload: Workload) -> Iterator[Service]:
+    name = settings.prefix
     Kafka(settings).ensure_topics(map(settings.topic, ("requests", "responses")), partitions=2)
     own = {"MODEL_FILE": str(workload.model_file), "FAUST_FOLDER": str(workload.folder / "faust")}
     with (workload.folder / f"{name}.log").open("wb") as log, LoadTest(settings) as test:
         process = psutil.Popen(command, env=environment(settings) | own, stdout=log, stderr=log)
         try:
             service = Service(name, settings, process, test)
-            service.send(workload.requests(300), rate=200)
+            service.send(workload.requests(200, actions=1, history=0), rate=200)
             yield service
         finally:
             process.kill()
             process.wait()
 
 
-def _settings(name: str, brokers: str, workload: Workload) -> Settings:
+def settings_for(name: str, brokers: str, workload: Workload) -> Settings:
     return Settings.resolve(brokers, workload.redis_url, str(workload.folder / "packages"), name)
 
 
-@contextmanager
-def ours(
-    name: str, brokers: str, workload: Workload, *options: str, package: Package | None = None
-) -> Iterator[Service]:
-    settings = _settings(name, brokers, workload)
-    Publisher(settings).publish(package or workload.package)
+def cold_worker(settings: Settings, workload: Workload, *options: str) -> AbstractContextManager[Service]:
     command = [*RANKSTREAM, "serve", shop.__name__, "--processes", "1", "--partitions", "2", *options]
-    with _running(name, settings, command, workload) as service:
+    return _running(settings, command, workload)
+
+
+@contextmanager
+def ours(name: str, brokers: str, workload: Workload, *options: str) -> Iterator[Service]:
+    settings = settings_for(name, brokers, workload)
+    Publisher(settings).publish(workload.package)
+    with cold_worker(settings, workload, *options) as service:
         service.send(workload.every_item(), rate=100)
         yield service
 
@@ -82,7 +93,7 @@ def ours(
 @contextmanager
 def echo(brokers: str, workload: Workload) -> Iterator[Service]:
     command = [sys.executable, "-m", "benchmarks.echo_service"]
-    with _running("echo", _settings("echo", brokers, workload), command, workload) as service:
+    with _running(settings_for("echo", brokers, workload), command, workload) as service:
         yield service
 
 
@@ -95,5 +106,5 @@ def plain(brokers: str, workload: Workload) -> Iterator[Service]:
     subprocess.run([uv, "venv", "--quiet", "--no-project", "--python", sys.executable, folder], check=True)
     subprocess.run([uv, "pip", "install", "--quiet", "--python", folder, *same, "aiokafka<0.15"], check=True)
     command = [str(folder / "bin/python"), "-m", "benchmarks.plain_service", "worker"]
-    with _running("plain", _settings("plain", brokers, workload), command, workload) as service:
+    with _running(settings_for("plain", brokers, workload), command, workload) as service:
         yield service

@@ -13,10 +13,42 @@ import numpy as np
 import pyarrow.parquet
 
 from benchmarks import services
+from benchmarks.measuring import Side, check_equal
 from benchmarks.services import Service
 from benchmarks.workload import Workload
 from rankstream.demo.shop import algorithm as shop
 from rankstream.offline.packing import pack
+
+
+def measure(workload: Workload, brokers: str) -> dict[str, Any]:
+    with (
+        services.plain(brokers, workload) as plain,
+        services.echo(brokers, workload) as echo,
+        services.ours("unaudited", brokers, workload, "--audit-rate", "0") as unaudited,
+        services.ours("audited", brokers, workload) as audited,
+    ):
+        sides = [plain, unaudited, audited]
+        _check_equal(workload, sides)
+        throughput(workload, sides, 1)  # The broker's code is compiled as it runs.
+        results: dict[str, Any] = throughput(workload, sides, 5)
+        results["latency_ms"] = {
+            str(rate): latency(workload, [echo, *sides], rate, seconds) for rate, seconds in ((10, 40), (100, 20))
+        }
+        full = results["requests_per_s"]
+        results["latency_by_load"] = {side.name: by_load(workload, side, full[side.name]) for side in sides}
+        results["swap"] = swap(workload, audited, full["audited"] / 2, 3)
+        results["idle_percent"] = idle_percent(audited)
+    return results
+
+
+def _check_equal(workload: Workload, sides: Sequence[Service]) -> None:
+    requests = workload.requests(32)
+    check_equal({side.name: Side(side.answer, list) for side in sides}, requests)
+
+
+def by_load(workload: Workload, side: Service, full_rate: float) -> list[dict[str, float]]:
+    rates = [round(full_rate * share) for share in (0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 1)]
+    return [{"rate": rate} | percentiles(side.send(workload.requests(4 * rate), rate).latency_ms) for rate in rates]
 
 
 def percentiles(latencies_ms: Any) -> dict[str, float]:

@@ -7,6 +7,7 @@ from typing import Any
 import msgpack
 import redis
 
+from rankstream import Algorithm, Ranker
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
 from rankstream.models.manifest import MAIN_MODEL, model_member
@@ -15,7 +16,7 @@ from rankstream.models.stores.redis import RedisStore
 from rankstream.offline.training import train
 
 ITEMS = 50_000
-TREES = 500
+ALL_TREES = {"model.iterations": 500, "validation": 0}
 
 
 @dataclass
@@ -39,17 +40,26 @@ class Workload:
         chunks = (ids[start : start + 1000] for start in range(0, len(ids), 1000))
         return [msgpack.packb({"id": 0, "actions": [{"id": item} for item in chunk]}) for chunk in chunks]
 
+    def ranker(self, algorithm: Algorithm, package: Package | None = None) -> Ranker:
+        """As a pool process has it: on Redis, with a warm cache."""
+        store, package = RedisStore(self.redis_url, "rank"), package or self.package
+        store.put(package)
+        ranker = Ranker(algorithm, store.open(package.id))
+        for request in self.every_item():
+            ranker.rank(request)
+        return ranker
+
+    def store_for_plain(self, rows: dict[str, dict[str, Any]], prefix: str) -> None:
+        with redis.Redis.from_url(self.redis_url) as client:
+            client.mset({f"{prefix}:{item}": msgpack.packb(row) for item, row in rows.items()})
+
 
 def build(folder: Path, redis_url: str) -> Workload:
     simulator = Shop(ITEMS)
     simulator.write(folder, examples=2_000)
-    settings = {"model.iterations": TREES, "validation": 0}
-    package = train(shop.algorithm, folder, folder / "shop.zip", hyperparameters=settings)
-    RedisStore(redis_url, "rank").put(package)
-
+    package = train(shop.algorithm, folder, folder / "shop.zip", hyperparameters=ALL_TREES)
     catalogue = {row.pop("id"): row for row in simulator.catalogue().to_pylist()}
-    with redis.Redis.from_url(redis_url) as client:
-        client.mset({f"item:{item}": msgpack.packb(row) for item, row in catalogue.items()})
     workload = Workload(folder, redis_url, simulator, package, catalogue)
+    workload.store_for_plain(catalogue, "item")
     workload.model_file.write_bytes(package.read(model_member(MAIN_MODEL)))
     return workload

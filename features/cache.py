@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice, repeat
 from operator import itemgetter
@@ -177,6 +178,13 @@ class CachedLookups:
         self._cache = cache
         self._warmed: dict[str, CachedRows] = {}
         self.cache_keys = {name: (digests[name], tuple(columns[name])) for name in columns}
+        self._asked, self._missed, self._fetch_s = 0, 0, 0.0
+
+    def take_counts(self) -> tuple[int, int, float]:
+        """Since the last call: the keys asked for, those not cached, and the seconds spent fetching them."""
+        counts = self._asked, self._missed, self._fetch_s
+        self._asked, self._missed, self._fetch_s = 0, 0, 0.0
+        return counts
 
     def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
         keys: dict[str, list[Key | None]] = {}
@@ -188,8 +196,14 @@ class CachedLookups:
         tables = {name: self._rows(name) for name in keys}
         found = {name: rows.find(keys[name]) for name, rows in tables.items()}
         missed = {name: [keys[name][position] for position in misses] for name, (_, misses) in found.items() if misses}
+        self._asked += sum(map(len, keys.values()))
         if missed:
-            self._fetch(missed, tables)
+            self._missed += sum(map(len, missed.values()))
+            start = time.perf_counter()
+            try:
+                self._fetch(missed, tables)
+            finally:
+                self._fetch_s += time.perf_counter() - start
         self._cache.tick += 1
         for name, (slots, misses) in found.items():
             if misses:

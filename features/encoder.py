@@ -112,6 +112,17 @@ class Encoder:
             embeddings.append(by_action(name, np.where(missing[:, None], 0, vectors) if missing.any() else vectors))
         return ModelInput(numbers.T, categories, texts, tuple(embeddings))
 
+    def count_missing(self, batch: Batch, inputs: ModelInput) -> dict[str, int]:
+        """For how many of the batch's actions each feature is missing."""
+        absent = np.packbits(np.isnan(inputs.numbers.T[: len(self.numerical)]), axis=1)
+        counts = dict(zip(self.numerical, np.bitwise_count(absent).sum(axis=1).tolist(), strict=True))
+        for name in (*self.categorical, *self.text, *self.embedding):
+            missing = batch.column(name).missing()
+            counts[name] = int(np.count_nonzero(missing))
+            if counts[name] and (index := batch.frame.spread(batch.scope(name), Scope.ACTION)) is not None:
+                counts[name] = int(np.count_nonzero(missing[index]))
+        return counts
+
     def _copy_numerical(self, batch: Batch, numbers: Array) -> None:
         if batch.plan is not self._plan:
             self._plan, self._copies = batch.plan, _copies(batch.plan, self.numerical)

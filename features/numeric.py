@@ -117,8 +117,9 @@ class Aggregate(Op):
             if self.name in ("minimum", "maximum"):
                 result = _reduce(getattr(np, self.name), lists, lists.items.floats())
             else:
-                sums = np.bincount(lists.owner, lists.items.floats(), len(lists.lengths))
-                result = np.divide(sums, lists.lengths if self.name == "mean" else 1, dtype=np.float64)
+                result = np.bincount(lists.owner, lists.items.floats(), len(lists.lengths)).astype(np.float64)
+                if self.name == "mean":
+                    result /= lists.lengths
         result[lists.absent] = np.nan
         return Numbers(result)
 

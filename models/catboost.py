@@ -35,6 +35,8 @@ _TEXT_PROCESSING = {
 _TEXT_OPTIONS = {"tokenizers", "dictionaries", "feature_calcers", "text_processing"}
 _ITERATIONS = ("iterations", "n_estimators", "num_boost_round", "num_trees")
 _FLAT_LIMIT_BYTES = 8 * 2**20
+_LIST_ROWS = 400
+"""Up to here, lists cost less than making and reading a DataFrame."""
 _PROBABILITY_LOSSES = ("Logloss", "CrossEntropy")
 
 
@@ -59,12 +61,28 @@ def _pool(encoder: Encoder, inputs: ModelInput, named: bool, **options: Any) -> 
         )
         return catboost.Pool(data, **options)
     # FeaturesData, which is several times faster, takes no text or embeddings.
+    if len(inputs.numbers) <= _LIST_ROWS:
+        return _pool_from_lists(encoder, inputs, **options)
     columns: dict[str, Any] = dict(zip(encoder.number_names, inputs.numbers.T, strict=True))
     for names, values in ((encoder.categorical, inputs.categories), (encoder.text, inputs.texts)):
         columns |= {name: pandas.Series(values[:, i], dtype=object) for i, name in enumerate(names)}
     columns |= {name: list(rows) for name, rows in zip(encoder.embedding, inputs.embeddings, strict=True)}
     return catboost.Pool(
         pandas.DataFrame(columns),
+        cat_features=encoder.categorical,
+        text_features=encoder.text,
+        embedding_features=encoder.embedding,
+        **options,
+    )
+
+
+def _pool_from_lists(encoder: Encoder, inputs: ModelInput, **options: Any) -> Any:
+    parts = zip(
+        inputs.numbers.tolist(), inputs.categories.tolist(), inputs.texts.tolist(), *inputs.embeddings, strict=True
+    )
+    return catboost.Pool(
+        [[*numbers, *categories, *texts, *vectors] for numbers, categories, texts, *vectors in parts],
+        feature_names=[*encoder.number_names, *encoder.categorical, *encoder.text, *encoder.embedding],
         cat_features=encoder.categorical,
         text_features=encoder.text,
         embedding_features=encoder.embedding,

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from rankstream.features.cache import RowCache
@@ -18,6 +19,7 @@ from rankstream.models.package import Package
 from rankstream.models.parameters import Parameters
 from rankstream.models.responses import AnyRequest, AuditForm, Result
 from rankstream.models.scoring import Scoring
+from rankstream.models.tally import Tally
 
 RawRequest = Mapping[str, Any] | bytes
 
@@ -57,23 +59,25 @@ class Ranker:
 
     def audit(self, request: RawRequest) -> Audit:
         """The request's feature values and scores. Raises FeatureError, with the code's traceback."""
-        ((_, audit),) = self._rank([(self._decode(request), "plain")])
+        ((_, audit),) = self._rank(None, [(self._decode(request), "plain")])
         assert audit is not None
         return audit
 
-    def rank_decoded(self, requests: Sequence[AnyRequest], audited: Sequence[AuditForm]) -> list[Result]:
+    def rank_decoded(
+        self, requests: Sequence[AnyRequest], audited: Sequence[AuditForm], tally: Tally | None = None
+    ) -> list[Result]:
         """Never raises: a request that fails is degraded, and the others are ranked as if alone."""
         items = list(zip(requests, audited, strict=True))
         return [
             responses.degraded(self.algorithm, self.parameters.id, *item, _problem(result))
             if isinstance(result, Exception)
             else result
-            for item, result in zip(items, isolating(self._rank, items), strict=True)
+            for item, result in zip(items, isolating(partial(self._rank, tally), items), strict=True)
         ]
 
-    def _rank(self, items: Sequence[tuple[AnyRequest, AuditForm]]) -> list[Result]:
+    def _rank(self, tally: Tally | None, items: Sequence[tuple[AnyRequest, AuditForm]]) -> list[Result]:
         requests, audited = zip(*items, strict=True)
-        batch, scores = self.scoring.score(requests)
+        batch, scores = self.scoring.score(requests, tally)
         return responses.ranked(self.algorithm, self.parameters.id, requests, audited, batch, scores)
 
     def _decode(self, raw: RawRequest) -> AnyRequest:

@@ -13,6 +13,7 @@ from rankstream.models.errors import InvalidMessage
 from rankstream.models.messages import Answer, Id, Problem, Record, Request
 from rankstream.models.ranker import Ranker
 from rankstream.models.responses import AnyRequest, AuditForm, Result
+from rankstream.models.tally import Tally
 
 MAX_AUDIT_BYTES = 900_000
 """Under Kafka's default limit of 1 MB a message."""
@@ -35,8 +36,11 @@ class Responder:
         self._audit_rate = audit_rate
         self._max_audit_bytes = max_audit_bytes
 
-    def answer(self, records: Sequence[Record], rankers: Mapping[str, Ranker]) -> list[Answer]:
+    def answer(
+        self, records: Sequence[Record], rankers: Mapping[str, Ranker], tally: Tally | None = None
+    ) -> list[Answer]:
         """One answer a record, in order. An algorithm that has no ranker answers `degraded`."""
+        tally = tally or Tally()
         answers: dict[int, Answer] = {}
         groups: dict[str, dict[int, AnyRequest]] = {}
         for position, (value, arrival_ms) in enumerate(records):
@@ -52,11 +56,13 @@ class Responder:
                 answers[position] = self._encoded(result, value)
             else:
                 groups.setdefault(algorithm.name, {})[position] = request
+        tally.lap("decode")
         for name, group in groups.items():
             forms = [self._audit_form(request.id, records[position][0]) for position, request in group.items()]
-            results = rankers[name].rank_decoded(list(group.values()), forms)
+            results = rankers[name].rank_decoded(list(group.values()), forms, tally)
             for position, result in zip(group, results, strict=True):
                 answers[position] = self._encoded(result, records[position][0])
+            tally.lap("encode")
         return [answers[position] for position in range(len(records))]
 
     def give_up(self, record: Record, cause: Problem, parameters: Mapping[str, str]) -> Answer:

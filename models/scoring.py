@@ -15,6 +15,7 @@ from rankstream.models.errors import PackageError
 from rankstream.models.manifest import MAIN_MODEL, blob_member, flat_model_member, model_member
 from rankstream.models.parameters import Parameters
 from rankstream.models.table_file import type_name
+from rankstream.models.tally import Tally
 
 
 class Scoring:
@@ -40,10 +41,27 @@ class Scoring:
         self.lookups = CachedLookups(self.parameters, self.plan.columns, digests, cache)
         self._evaluator.forget_rows()
 
-    def score(self, requests: Sequence[Request]) -> tuple[Batch, Floats]:
+    def score(self, requests: Sequence[Request], tally: Tally | None = None) -> tuple[Batch, Floats]:
         """A score for each action of each request, in order."""
-        batch = self._evaluator.evaluate(requests, self.lookups)
-        return batch, self._score(self._encoder.encode(batch)) if len(batch.frame.owner) else np.empty(0)
+        tally = tally or Tally()
+        try:
+            batch = self._evaluator.evaluate(requests, self.lookups)
+        finally:
+            asked, missed, fetch_s = self.lookups.take_counts()
+            tally.keys_asked += asked
+            tally.keys_missed += missed
+            tally.add("fetch", fetch_s)
+            tally.add("features", -fetch_s)
+            tally.lap("features")
+        if not len(batch.frame.owner):
+            return batch, np.empty(0)
+        inputs = self._encoder.encode(batch)
+        missing = self._encoder.count_missing(batch, inputs)
+        tally.lap("features")
+        scores = self._score(inputs)
+        tally.values.append((self.algorithm.name, len(scores), missing))
+        tally.lap("score")
+        return batch, scores
 
 
 def _matching_plan(algorithm: Algorithm, parameters: Parameters) -> Plan:
