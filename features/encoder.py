@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -19,8 +18,6 @@ from rankstream.features.plan import Plan
 
 MISSING_CATEGORY = b"\\N"
 """No value becomes this: one that starts with a backslash gets a second one."""
-
-_SEPARATORS = re.compile(r"[\s\\\x00]")
 
 
 def flag_name(embedding: str) -> str:
@@ -103,7 +100,8 @@ class Encoder:
 
         texts = np.empty((size, len(self.text)), object)
         for position, name in enumerate(self.text):
-            texts[:, position] = by_action(name, object_array(list(map(_text, batch.column(name).objects()))))
+            joined = [tokens.joined if tokens else "" for tokens in batch.column(name).objects()]
+            texts[:, position] = by_action(name, object_array(joined))
 
         embeddings = []
         for position, name in enumerate(self.embedding, len(self.numerical)):
@@ -164,11 +162,3 @@ def _categories(words: Sequence[str | None]) -> Array:
     return object_array(
         [MISSING_CATEGORY if word is None else (b"\\" * word.startswith("\\")) + word.encode() for word in words]
     )
-
-
-def _text(tokens: Sequence[str] | None) -> str:
-    if not tokens:
-        return ""
-    if all(tokens) and not _SEPARATORS.search("".join(tokens)):
-        return " ".join(tokens)
-    return " ".join(_SEPARATORS.sub(lambda found: f"\\{ord(found[0]):x};", t) or "\\;" for t in tokens)

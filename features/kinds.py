@@ -1,7 +1,9 @@
 """The four kinds of feature. Each checks a value and brings it into the one form that models read."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from rankstream.features.columns import Codes, Column, Numbers, Objects, Vectors
@@ -14,6 +16,8 @@ from rankstream.features.values import check_unicode, label, to_labels
 
 _CATEGORY_BYTES = 8 * 2**20
 """Past this, a categorical feature forgets the categories that it has seen."""
+
+_SEPARATORS = re.compile(r"[\s\\\x00]")
 
 FeatureType = Literal["numerical", "categorical", "text", "embedding"]
 
@@ -92,14 +96,24 @@ class AsText(AsFeature):
         return Objects(list(map(_tokens, arguments.objects(0))))
 
 
-def _tokens(value: Any) -> tuple[str, ...] | None:
+class Tokens(tuple[str, ...]):
+    """Keeps its form for the model, so that a table row's text is joined once."""
+
+    @cached_property
+    def joined(self) -> str:
+        if all(self) and not _SEPARATORS.search("".join(self)):
+            return " ".join(self)
+        return " ".join(_SEPARATORS.sub(lambda found: f"\\{ord(found[0]):x};", token) or "\\;" for token in self)
+
+
+def _tokens(value: Any) -> Tokens | None:
     if value is None:
         return None
     if not isinstance(value, tuple | frozenset):
         raise BadValue(value, "a list of tokens (see `tokens`) or None")
-    tokens = tuple(check_unicode(token) for token in map(label, value) if token is not None)
+    tokens = [check_unicode(token) for token in map(label, value) if token is not None]
     # A set's order differs between processes.
-    return tuple(sorted(tokens)) if isinstance(value, frozenset) else tokens
+    return Tokens(sorted(tokens) if isinstance(value, frozenset) else tokens)
 
 
 @dataclass(frozen=True)

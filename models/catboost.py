@@ -77,9 +77,8 @@ def _pool(encoder: Encoder, inputs: ModelInput, named: bool, **options: Any) -> 
 
 
 def _pool_from_lists(encoder: Encoder, inputs: ModelInput, **options: Any) -> Any:
-    parts = zip(
-        inputs.numbers.tolist(), inputs.categories.tolist(), inputs.texts.tolist(), *inputs.embeddings, strict=True
-    )
+    embeddings = map(np.array, inputs.embeddings)  # CatBoost refuses read-only ones here.
+    parts = zip(inputs.numbers.tolist(), inputs.categories.tolist(), inputs.texts.tolist(), *embeddings, strict=True)
     return catboost.Pool(
         [[*numbers, *categories, *texts, *vectors] for numbers, categories, texts, *vectors in parts],
         feature_names=[*encoder.number_names, *encoder.categorical, *encoder.text, *encoder.embedding],
