@@ -103,7 +103,9 @@ def plain(brokers: str, workload: Workload) -> Iterator[Service]:
     same = [
         f"{name}=={version(name)}" for name in ("faust-streaming", "catboost", "msgpack", "redis", "hiredis", "numpy")
     ]
-    subprocess.run([uv, "venv", "--quiet", "--allow-existing", "--no-project", "--python", sys.executable, folder], check=True)
+    subprocess.run(
+        [uv, "venv", "--quiet", "--allow-existing", "--no-project", "--python", sys.executable, folder], check=True
+    )
     subprocess.run([uv, "pip", "install", "--quiet", "--python", folder, *same, "aiokafka<0.15"], check=True)
     command = [str(folder / "bin/python"), "-m", "benchmarks.plain_service", "worker"]
     with _running(settings_for("plain", brokers, workload), command, workload) as service:
