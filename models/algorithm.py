@@ -8,6 +8,7 @@ from rankstream.features.errors import RankstreamError
 from rankstream.features.functions import PlainCall
 from rankstream.features.graph import FeatureGraph
 from rankstream.features.plan import Plan, check_graph, compile_plan
+from rankstream.models.fallback import Fallback
 from rankstream.models.hyperparameters import Hyperparameters, check_patterns, switches
 from rankstream.models.messages import Outcome
 
@@ -29,6 +30,9 @@ class CatBoost:
 class Algorithm:
     """`reward` turns one action's outcomes into its label; an action with none earned 0.
 
+    `fallback` orders a degraded response by a numerical field of the action: `"relevance"` for highest
+    first, `"-price"` for lowest first. By default it keeps input order.
+
     Changed feature code needs a new `version`: a worker refuses a package that other code computed.
     """
 
@@ -40,6 +44,7 @@ class Algorithm:
         features: FeatureGraph,
         model: CatBoost | None = None,
         reward: Reward = total_value,
+        fallback: str | None = None,
         hyperparameters: Mapping[str, Any] | None = None,
     ) -> None:
         for part in (name, version):
@@ -49,6 +54,7 @@ class Algorithm:
         self.version = version
         self.graph = features
         self.reward = reward
+        self.fallback = Fallback(fallback, features.action_type)
         self._model = model or CatBoost()
         self._changes = dict(hyperparameters or {})
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from datetime import datetime
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -13,10 +13,8 @@ from rankstream.features.datatypes import nested_types
 from rankstream.features.errors import brief
 from rankstream.features.graph import FeatureGraph
 from rankstream.models.errors import InvalidMessage
+from rankstream.models.limits import MAX_ACTIONS, MAX_ID_LENGTH, MAX_LENGTH, MAX_MESSAGE_BYTES, check_lengths
 from rankstream.models.messages import Action, Example, Id, NoShared, Request
-
-MAX_ACTIONS = 10_000
-MAX_ID_LENGTH = 1_000
 
 T = TypeVar("T")
 action_id: Callable[[Any], Id] = attrgetter("id")
@@ -24,6 +22,7 @@ action_id: Callable[[Any], Id] = attrgetter("id")
 _JSON_STARTS = (b"{", b" ", b"\t", b"\r", b"\n")
 _encode_json = msgspec.json.Encoder().encode
 _encode_msgpack = msgspec.msgpack.Encoder().encode
+_skim_msgpack = msgspec.msgpack.Decoder(msgspec.Raw).decode
 
 
 def is_json(value: bytes | None) -> bool:
@@ -51,8 +50,13 @@ class Decoder(Generic[T]):
     def decode(self, value: bytes | None) -> T:
         if not value:
             raise InvalidMessage("the message is empty")
+        if len(value) > MAX_MESSAGE_BYTES:
+            raise InvalidMessage(f"the message has {len(value)} bytes; the limit is {MAX_MESSAGE_BYTES}")
         as_json = is_json(value)
         try:
+            if not as_json:
+                # This allocates nothing, so a header that promises more than the message holds gets no memory.
+                _skim_msgpack(value)
             if self._direct:
                 try:
                     return self._json(value) if as_json else self._msgpack(value)
@@ -135,7 +139,10 @@ class RequestDecoder(Generic[R]):
         return RequestDecoder(Example, graph.shared_type, graph.action_type)
 
     def decode(self, value: bytes | None) -> R:
-        return self._checked(self._decoder.decode(value))
+        request = self._checked(self._decoder.decode(value))
+        if value and len(value) > MAX_LENGTH:
+            check_lengths(msgspec.to_builtins(request, builtin_types=[bytes]))
+        return request
 
     def convert(self, record: Any) -> R:
         return self._checked(self._decoder.convert(record))
@@ -160,24 +167,41 @@ class RequestDecoder(Generic[R]):
         return request
 
 
-class Envelope(msgspec.Struct):
+class Envelope(NamedTuple):
     """What can be saved of any request, however wrong the rest is."""
 
-    id: Any = None
+    id: Id | None = None
     algorithm: Any = None
 
 
-_envelopes = Decoder(Envelope)
+class _RawEnvelope(msgspec.Struct):
+    id: msgspec.Raw = msgspec.Raw()
+    algorithm: msgspec.Raw = msgspec.Raw()
 
 
 def read_envelope(value: bytes | None) -> Envelope:
-    try:
-        envelope = _envelopes.decode(value)
-    except InvalidMessage:
+    """It skips all else, so it is quick for a message of any size."""
+    decode: Callable[..., Any] = msgspec.json.decode if is_json(value) else msgspec.msgpack.decode
+
+    def scalar(raw: msgspec.Raw) -> Any:
         try:
-            # Python's own encoder writes NaN, which is not JSON. The sender should still hear of it.
-            envelope = _envelopes.convert(json.loads(value or b""))
-            encode(envelope.id)
-        except (ValueError, OverflowError, RecursionError, InvalidMessage):
-            return Envelope()
-    return Envelope(envelope.id if _is_id(envelope.id) else None, envelope.algorithm)
+            return decode(raw, type=int | str | None)
+        except (msgspec.DecodeError, UnicodeError):
+            return None
+
+    try:
+        found = decode(value or b"", type=_RawEnvelope)
+        envelope = Envelope(scalar(found.id), scalar(found.algorithm))
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        envelope = _lenient_envelope(value or b"")
+    return envelope if _is_id(envelope.id) else Envelope(None, envelope.algorithm)
+
+
+def _lenient_envelope(value: bytes) -> Envelope:
+    """Python's own encoder writes NaN, which is not JSON. The sender should still hear of it."""
+    try:
+        record = json.loads(value) if len(value) <= MAX_MESSAGE_BYTES else {}
+        encode(record.get("id"))
+    except (ValueError, OverflowError, RecursionError, AttributeError):
+        return Envelope()
+    return Envelope(record.get("id"), record.get("algorithm"))

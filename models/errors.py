@@ -11,3 +11,7 @@ class PackageError(RankstreamError):
 
 class Unavailable(RankstreamError):
     """A server cannot be reached, or has lost something. Trying again may help."""
+
+
+class Late(Unavailable):
+    """A request's time ran out while it waited for a server."""

@@ -49,7 +49,7 @@ class ModelInfo(Struct, frozen=True):
 class TableInfo(Struct, frozen=True):
     """The file has `key_size` columns of text, then `columns`."""
 
-    key_size: int
+    key_size: Annotated[int, Meta(ge=1)]
     columns: dict[str, str]
     rows: int
 

@@ -118,3 +118,4 @@ class Answer(NamedTuple):
     """`None` where the request has no readable id."""
     audits: Sequence[bytes]
     problem: Problem | None
+    algorithm: str | None = None

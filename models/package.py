@@ -15,15 +15,12 @@ from typing import IO
 from rankstream.features.cache import Row
 from rankstream.features.tables import Key
 from rankstream.models.errors import PackageError
+from rankstream.models.limits import MAX_MANIFEST_BYTES, MAX_MEMBER_BYTES
 from rankstream.models.manifest import MANIFEST, Manifest, Member, table_member
 from rankstream.models.parameters import Parameters
-from rankstream.models.table_file import LoadedTable
+from rankstream.models.table_file import TABLE_ERRORS, LoadedTable, open_table
 
-MAX_MANIFEST_BYTES = 16 * 2**20
-MAX_MEMBER_BYTES = 512 * 2**20
-"""For all but tables: the most that Redis holds in one value."""
-
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, ValueError, OSError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, *TABLE_ERRORS)
 
 
 class LocalParameters(Parameters):
@@ -41,20 +38,25 @@ class LocalParameters(Parameters):
     def open(self, member: str) -> IO[bytes]: ...
 
     def _read(self, member: str) -> bytes:
-        with self._reading(member), self.open(member) as file:
+        with self.reading(member), self.open(member) as file:
             return file.read()
 
-    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
+    def fetch(
+        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
+    ) -> Mapping[str, Sequence[Row | None]]:
         for name in wanted.keys() - self._tables.keys():
             content = self.read(table_member(name))
-            with self._reading(table_member(name)):
+            with self.reading(table_member(name)):
                 self._tables[name] = LoadedTable(content, self.manifest.tables[name])
         return {name: self._tables[name].rows(keys) for name, keys in wanted.items()}
 
     def check_members(self) -> None:
         for member in self.manifest.members:
-            with self._reading(member), self.open(member) as file:
+            with self.reading(member), self.open(member) as file:
                 self._check(member, describe(file).sha256)
+        for name, info in self.manifest.tables.items():
+            with self.reading(table_member(name)), self.open(table_member(name)) as file:
+                open_table(file, info)
 
     def save(self, path: Path) -> None:
         """Atomically: `path` is its old self or the whole new package, whenever this is killed."""
@@ -74,7 +76,8 @@ class LocalParameters(Parameters):
             partial.unlink(missing_ok=True)
 
     @contextmanager
-    def _reading(self, member: str) -> Iterator[None]:
+    def reading(self, member: str) -> Iterator[None]:
+        """Turns a failure to read this member into a PackageError."""
         try:
             yield
         except _ZIP_ERRORS as error:
@@ -84,9 +87,12 @@ class LocalParameters(Parameters):
 class Package(LocalParameters):
     """Members are stored as they are, so a package unpacks to no more than its own size."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], content: IO[bytes] | None = None) -> None:
+        """With `content`, `path` only names it in messages."""
         try:
-            self._archive = zipfile.ZipFile(path)
+            self._archive = zipfile.ZipFile(content or path)
+            if self._archive.getinfo(MANIFEST).compress_type:
+                raise PackageError("it was zipped again; use the file as `train` or `pack` wrote it")
             with self._archive.open(MANIFEST) as file:
                 super().__init__(file.read(MAX_MANIFEST_BYTES))
         except FileNotFoundError:

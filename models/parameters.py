@@ -32,5 +32,10 @@ class Parameters(ABC):
     def _read(self, member: str) -> bytes: ...
 
     @abstractmethod
-    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
-        """Rows by table. `None` only where the table has no such key: a lost row raises."""
+    def fetch(
+        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
+    ) -> Mapping[str, Sequence[Row | None]]:
+        """Rows by table. `None` only where the table has no such key: a lost row raises.
+
+        A store that has to be waited for raises Late at `deadline`, which is by `time.time`.
+        """

@@ -12,7 +12,7 @@ from rankstream.features.evaluator import isolating
 from rankstream.models import goldens, responses
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.codec import RequestDecoder
-from rankstream.models.errors import Unavailable
+from rankstream.models.errors import Late, Unavailable
 from rankstream.models.loading import load_algorithm
 from rankstream.models.messages import Audit, Problem, Response
 from rankstream.models.package import Package
@@ -59,12 +59,16 @@ class Ranker:
 
     def audit(self, request: RawRequest) -> Audit:
         """The request's feature values and scores. Raises FeatureError, with the code's traceback."""
-        ((_, audit),) = self._rank(None, [(self._decode(request), "plain")])
+        ((_, audit),) = self._rank([(self._decode(request), "plain")])
         assert audit is not None
         return audit
 
     def rank_decoded(
-        self, requests: Sequence[AnyRequest], audited: Sequence[AuditForm], tally: Tally | None = None
+        self,
+        requests: Sequence[AnyRequest],
+        audited: Sequence[AuditForm],
+        tally: Tally | None = None,
+        deadline: float | None = None,
     ) -> list[Result]:
         """Never raises: a request that fails is degraded, and the others are ranked as if alone."""
         items = list(zip(requests, audited, strict=True))
@@ -72,12 +76,16 @@ class Ranker:
             responses.degraded(self.algorithm, self.parameters.id, *item, _problem(result))
             if isinstance(result, Exception)
             else result
-            for item, result in zip(items, isolating(partial(self._rank, tally), items), strict=True)
+            for item, result in zip(
+                items, isolating(partial(self._rank, tally=tally, deadline=deadline), items), strict=True
+            )
         ]
 
-    def _rank(self, tally: Tally | None, items: Sequence[tuple[AnyRequest, AuditForm]]) -> list[Result]:
+    def _rank(
+        self, items: Sequence[tuple[AnyRequest, AuditForm]], tally: Tally | None = None, deadline: float | None = None
+    ) -> list[Result]:
         requests, audited = zip(*items, strict=True)
-        batch, scores = self.scoring.score(requests, tally)
+        batch, scores = self.scoring.score(requests, tally, deadline)
         return responses.ranked(self.algorithm, self.parameters.id, requests, audited, batch, scores)
 
     def _decode(self, raw: RawRequest) -> AnyRequest:
@@ -91,5 +99,5 @@ def _problem(error: Exception) -> Problem:
     if isinstance(error, FeatureError):
         return responses.problem("feature_failed", error)
     if isinstance(error, Unavailable):
-        return responses.problem("lookup_failed", error)
+        return responses.problem("timeout" if isinstance(error, Late) else "lookup_failed", error)
     return responses.problem("scoring_failed", f"{type(error).__name__}: {error}")

@@ -1,8 +1,9 @@
 """Bytes in, bytes out: routes each message of a batch to its algorithm, and encodes the answers."""
 
 import hashlib
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rankstream.features.errors import RankstreamError, brief
 from rankstream.models import responses
@@ -17,6 +18,8 @@ from rankstream.models.tally import Tally
 
 MAX_AUDIT_BYTES = 900_000
 """Under Kafka's default limit of 1 MB a message."""
+_ACTIONS_AT_ONCE = 10_000
+"""A batch with more is ranked in parts, which bounds its memory."""
 
 
 class _UnknownAlgorithm(InvalidMessage):
@@ -25,7 +28,11 @@ class _UnknownAlgorithm(InvalidMessage):
 
 class Responder:
     def __init__(
-        self, algorithms: Sequence[Algorithm], audit_rate: float = 1.0, max_audit_bytes: int = MAX_AUDIT_BYTES
+        self,
+        algorithms: Sequence[Algorithm],
+        audit_rate: float = 1.0,
+        max_audit_bytes: int = MAX_AUDIT_BYTES,
+        timeout_ms: float | None = None,
     ) -> None:
         self.algorithms = {algorithm.name: algorithm for algorithm in algorithms}
         if len(self.algorithms) < len(algorithms):
@@ -33,6 +40,8 @@ class Responder:
         self._only = algorithms[0] if len(algorithms) == 1 else None
         self._decoders = {a.name: RequestDecoder.for_requests(a.graph) for a in algorithms}
         self._plain_decoder: RequestDecoder[AnyRequest] = RequestDecoder(Request)
+        self._fallback_decoders = {a.name: RequestDecoder(Request, action=a.fallback.action_type) for a in algorithms}
+        self._timeout_ms = timeout_ms or math.inf
         self._audit_rate = audit_rate
         self._max_audit_bytes = max_audit_bytes
 
@@ -43,6 +52,7 @@ class Responder:
         tally = tally or Tally()
         answers: dict[int, Answer] = {}
         groups: dict[str, dict[int, AnyRequest]] = {}
+        deadlines: dict[int, float] = {}
         for position, (value, arrival_ms) in enumerate(records):
             try:
                 algorithm, request = self._decode(value, arrival_ms)
@@ -50,16 +60,20 @@ class Responder:
                 answers[position] = self._invalid(value, error)
                 continue
             ranker = rankers.get(algorithm.name)
-            if cause := _reason_not_to_score(algorithm, ranker, request, arrival_ms):
+            timeout_ms = min(request.timeout_ms or math.inf, self._timeout_ms)
+            deadlines[position] = (arrival_ms + timeout_ms) / 1000 if arrival_ms else math.inf
+            if cause := _reason_not_to_score(algorithm, ranker, timeout_ms, deadlines[position]):
                 parameters = ranker.parameters.id if ranker else None
                 result = responses.degraded(algorithm, parameters, request, self._audit_form(request.id, value), cause)
                 answers[position] = self._encoded(result, value)
             else:
                 groups.setdefault(algorithm.name, {})[position] = request
         tally.lap("decode")
-        for name, group in groups.items():
+        for name, group in _parts(groups):
             forms = [self._audit_form(request.id, records[position][0]) for position, request in group.items()]
-            results = rankers[name].rank_decoded(list(group.values()), forms, tally)
+            # The latest, so that one request's hurry never degrades another.
+            deadline = max(map(deadlines.__getitem__, group))
+            results = rankers[name].rank_decoded(list(group.values()), forms, tally, deadline)
             for position, result in zip(group, results, strict=True):
                 answers[position] = self._encoded(result, records[position][0])
             tally.lap("encode")
@@ -69,8 +83,8 @@ class Responder:
         """A degraded answer that runs none of the user's code, for a request that crashes it."""
         value, arrival_ms = record
         try:
-            request = self._plain_decoder.decode(value)
-            algorithm = self._algorithm(request.algorithm)
+            algorithm = self._algorithm(read_envelope(value).algorithm)
+            request = self._fallback_decoders[algorithm.name].decode(value)
         except InvalidMessage as error:
             return self._invalid(value, error)
         if request.timestamp is None:
@@ -81,7 +95,7 @@ class Responder:
         )
 
     def _decode(self, value: bytes | None, arrival_ms: int | None) -> tuple[Algorithm, AnyRequest]:
-        algorithm = self._only or self._algorithm(self._plain_decoder.decode(value).algorithm)
+        algorithm = self._only or self._algorithm(self._named_algorithm(value))
         try:
             request = self._decoders[algorithm.name].decode(value)
         except InvalidMessage:
@@ -91,6 +105,10 @@ class Responder:
         if request.timestamp is None:
             request.timestamp = arrival_ms
         return self._algorithm(request.algorithm), request
+
+    def _named_algorithm(self, value: bytes | None) -> object:
+        """A message that names none may be broken in a way that is more useful to hear of."""
+        return read_envelope(value).algorithm or self._plain_decoder.decode(value).algorithm
 
     def _algorithm(self, name: object) -> Algorithm:
         algorithm = self.algorithms.get(name) if isinstance(name, str) else self._only
@@ -110,7 +128,7 @@ class Responder:
     def _encoded(self, result: Result, request: bytes | None) -> Answer:
         (response, audit), as_json = result, is_json(request)
         audits = encode_audit(audit, as_json, self._max_audit_bytes) if audit else ()
-        return Answer(response.status, encode(response, as_json), audits, response.error)
+        return Answer(response.status, encode(response, as_json), audits, response.error, response.algorithm)
 
     def _audit_form(self, request_id: Id, value: bytes | None) -> AuditForm:
         if not self._audited(request_id):
@@ -125,10 +143,25 @@ class Responder:
 
 
 def _reason_not_to_score(
-    algorithm: Algorithm, ranker: Ranker | None, request: AnyRequest, arrival_ms: int | None
+    algorithm: Algorithm, ranker: Ranker | None, timeout_ms: float, deadline: float
 ) -> Problem | None:
     if ranker is None:
         return Problem("no_parameters", f"no package is published for {algorithm}")
-    if request.timeout_ms and arrival_ms and (waited_ms := time.time() * 1000 - arrival_ms) > request.timeout_ms:
-        return Problem("timeout", f"the request waited {waited_ms:.0f} ms, past its timeout")
+    if (late_s := time.time() - deadline) > 0:
+        return Problem(
+            "timeout", f"the request waited {timeout_ms + late_s * 1000:.0f} ms; its timeout is {timeout_ms:g}"
+        )
     return None
+
+
+def _parts(groups: Mapping[str, Mapping[int, AnyRequest]]) -> Iterator[tuple[str, dict[int, AnyRequest]]]:
+    for name, group in groups.items():
+        part: dict[int, AnyRequest] = {}
+        actions = 0
+        for position, request in group.items():
+            actions += len(request.actions)
+            if part and actions > _ACTIONS_AT_ONCE:
+                yield name, part
+                part, actions = {}, len(request.actions)
+            part[position] = request
+        yield name, part

@@ -67,10 +67,10 @@ def ranked(
 def degraded(
     algorithm: Algorithm, parameters: str | None, request: AnyRequest, audited: AuditForm, cause: Problem
 ) -> Result:
-    """For a valid request that could not be scored: its own order, with no scores."""
+    """For a valid request that could not be scored: the fallback order, with no scores."""
     name, version, attempt = algorithm.name, algorithm.version, new_attempt()
     ids = list(map(action_id, request.actions))
-    ranking = [Ranked(action, None) for action in ids[: request.top_k]]
+    ranking = [Ranked(action.id, None) for action in algorithm.fallback.order(request.actions)[: request.top_k]]
     scores: list[float | None] = [None] * len(ids)
     audit = Audit(request.id, attempt, request.timestamp, name, version, parameters, ids, {}, {}, scores)
     response = Response(request.id, attempt, "degraded", name, version, parameters, ranking, cause)

@@ -1,14 +1,15 @@
 """One algorithm's code bound to one package: requests in, features and scores out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rankstream.features.cache import CachedLookups, RowCache
+from rankstream.features.cache import CachedLookups, Row, RowCache
 from rankstream.features.datatypes import Floats
 from rankstream.features.evaluator import Batch, Evaluator
 from rankstream.features.frame import Constants, Request
 from rankstream.features.plan import Plan
+from rankstream.features.tables import Key
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.catboost import CatBoostScorer
 from rankstream.models.errors import PackageError
@@ -33,17 +34,23 @@ class Scoring:
         rewritten = None if columns is None else (parameters.read(flat_model_member(MAIN_MODEL)), columns)
         scorer = CatBoostScorer(parameters.read(model_member(MAIN_MODEL)))
         self._encoder, self._score = scorer.scoring(self.features, rewritten)
+        self._deadline: float | None = None
         self.use_cache(RowCache())
 
     def use_cache(self, cache: RowCache) -> None:
         """Start again with these cached rows, and nothing memoized but the constants."""
         digests = {name: self.parameters.manifest.digest(name) for name in self.plan.tables}
-        self.lookups = CachedLookups(self.parameters, self.plan.columns, digests, cache)
+        self.lookups = CachedLookups(self, self.plan.columns, digests, cache)
         self._evaluator.forget_rows()
 
-    def score(self, requests: Sequence[Request], tally: Tally | None = None) -> tuple[Batch, Floats]:
-        """A score for each action of each request, in order."""
-        tally = tally or Tally()
+    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
+        return self.parameters.fetch(wanted, self._deadline)
+
+    def score(
+        self, requests: Sequence[Request], tally: Tally | None = None, deadline: float | None = None
+    ) -> tuple[Batch, Floats]:
+        """A score for each action of each request, in order. `deadline` bounds the wait for table rows."""
+        tally, self._deadline = tally or Tally(), deadline
         try:
             batch = self._evaluator.evaluate(requests, self.lookups)
         finally:

@@ -9,10 +9,13 @@ import pyarrow.parquet
 from rankstream.features.cache import Row
 from rankstream.features.datatypes import DataType
 from rankstream.features.tables import Key, Table, join_key
+from rankstream.models.limits import MAX_ROW_GROUP_BYTES, MAX_TABLE_BYTES
 from rankstream.models.manifest import TableInfo
 
 ROWS_PER_GROUP = 10_000
 """Readers stream a table one group at a time."""
+
+TABLE_ERRORS = (ValueError, OSError, pyarrow.ArrowException)
 
 _SCALARS = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
 
@@ -39,8 +42,30 @@ def table_info(table: Table, rows: int) -> TableInfo:
     return TableInfo(table.key_size, {name: type_name(kind) for name, kind in table.columns.items()}, rows)
 
 
-def row_groups(file: IO[bytes]) -> Iterator[Any]:
+def open_table(file: IO[bytes], info: TableInfo) -> Any:
+    """Raises one of TABLE_ERRORS, before it unpacks a row, unless the file fits `info` and the limits."""
     parquet = pyarrow.parquet.ParquetFile(file)
+    groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+    if sum(group.num_rows for group in groups) != info.rows or parquet.schema_arrow.names[info.key_size :] != [
+        *info.columns
+    ]:
+        raise ValueError("its rows or columns are not those that the manifest lists")
+    # A run of equal values takes a few bytes in the file, and up to eight for each value in memory.
+    sizes = [
+        group.total_byte_size + 8 * sum(group.column(column).num_values for column in range(group.num_columns))
+        for group in groups
+    ]
+    for part, size, limit in (
+        ("it", sum(sizes), MAX_TABLE_BYTES),
+        ("a row group", max(sizes, default=0), MAX_ROW_GROUP_BYTES),
+    ):
+        if size > limit:
+            raise ValueError(f"{part} unpacks to {size} bytes; the limit is {limit}")
+    return parquet
+
+
+def row_groups(file: IO[bytes], info: TableInfo) -> Iterator[Any]:
+    parquet = open_table(file, info)
     for group in range(parquet.num_row_groups):
         yield parquet.read_row_group(group, use_threads=False)
 
@@ -53,7 +78,7 @@ class LoadedTable:
     """A whole table in memory, for ranking with no Redis."""
 
     def __init__(self, content: bytes, info: TableInfo) -> None:
-        rows = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).read(use_threads=False)
+        rows = open_table(pyarrow.BufferReader(content), info).read(use_threads=False)
         self._positions = {key: position for position, key in enumerate(keys_of(rows, info))}
         self._values = rows.select(list(info.columns)).combine_chunks()
 

@@ -1,5 +1,6 @@
 """A pool process. Batches arrive on one socket and orders on another, each as a length and MessagePack."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -12,9 +13,11 @@ import msgspec
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.messages import Record
+from rankstream.stream import logs
 from rankstream.stream.handler import Handler, Job
 
 LENGTH_BYTES = 8
+_PR_SET_PDEATHSIG = 1
 
 
 class Prepare(msgspec.Struct, tag=True):
@@ -81,9 +84,14 @@ def main() -> None:
     # A signal to the whole group is for the parent, which needs this process until it has drained.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        # A closed socket ends this process too, but not while a feature holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL.value)
     batches, orders = map(_Link, sys.argv[1:])
+    job = orders.receive(Job)
+    logs.configure(job.log_format)
     try:
-        handler = Handler(orders.receive(Job))
+        handler = Handler(job)
     except RankstreamError as error:
         orders.send(str(error))
         return

@@ -15,7 +15,7 @@ from rankstream.models import codec
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.messages import Response
 from rankstream.stream.kafka import Kafka, KafkaException, TopicPartition
-from rankstream.stream.outlet import CORRELATION, REPLY_PARTITION
+from rankstream.stream.outputs import CORRELATION, REPLY_PARTITION
 from rankstream.stream.settings import Settings
 
 RawRequest = Mapping[str, Any] | bytes

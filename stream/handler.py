@@ -12,8 +12,11 @@ from rankstream.models.errors import Unavailable
 from rankstream.models.loading import load_algorithm
 from rankstream.models.messages import Answer, Record
 from rankstream.models.ranker import Ranker
-from rankstream.models.responder import Responder
+from rankstream.models.responder import MAX_AUDIT_BYTES, Responder
+from rankstream.models.responses import problem
 from rankstream.models.stores.base import Store
+from rankstream.models.tally import Tally
+from rankstream.stream.logs import LogFormat
 from rankstream.stream.settings import Settings
 from rankstream.stream.stores import Stores
 
@@ -27,9 +30,14 @@ class Job(msgspec.Struct, frozen=True):
     settings: Settings
     audit_rate: float = 1.0
     cache_mb: float = 256
+    timeout_ms: float | None = None
+    log_format: LogFormat = "text"
+    max_audit_bytes: int = MAX_AUDIT_BYTES
 
     def responder(self) -> Responder:
-        return Responder(list(map(load_algorithm, self.algorithms)), self.audit_rate)
+        return Responder(
+            list(map(load_algorithm, self.algorithms)), self.audit_rate, self.max_audit_bytes, self.timeout_ms
+        )
 
 
 class Refusal(msgspec.Struct, frozen=True):
@@ -37,6 +45,15 @@ class Refusal(msgspec.Struct, frozen=True):
     reason: str
     passing: bool = False
     """The cause is an outage, so it is worth trying again."""
+
+    @staticmethod
+    def because(parameters: str, cause: object, passing: bool = False) -> "Refusal":
+        return Refusal(parameters, problem("refused", cause).message, passing)
+
+
+class Reply(msgspec.Struct, array_like=True):
+    answers: list[Answer]
+    tally: Tally
 
 
 class Handler:
@@ -60,21 +77,22 @@ class Handler:
                     with self._answering:  # A batch in progress goes first.
                         pass
         except RankstreamError as error:
-            return Refusal(package_id, str(error), isinstance(error, Unavailable))
+            return Refusal.because(package_id, error, isinstance(error, Unavailable))
         except Exception as error:
             log.exception("loading package %s", package_id)
-            return Refusal(package_id, f"{type(error).__name__}: {error}")
+            return Refusal.because(package_id, f"{type(error).__name__}: {error}")
         self._rankers = self._rankers | {(algorithm, package_id): ranker}
         return None
 
     def retain(self, packages: Collection[str]) -> None:
         self._rankers = {key: ranker for key, ranker in self._rankers.items() if key[1] in packages}
 
-    def answer(self, records: Sequence[Record], active: Mapping[str, str]) -> list[Answer]:
+    def answer(self, records: Sequence[Record], active: Mapping[str, str]) -> Reply:
         """`active` names each algorithm's package. It comes with the batch, so no batch mixes two."""
         rankers = {algorithm: self._rankers[algorithm, package] for algorithm, package in active.items()}
         if active != self._cached_for:
             self._cache.retain(key for r in rankers.values() for key in r.scoring.lookups.cache_keys.values())
             self._cached_for = dict(active)
         with self._answering:
-            return self._responder.answer(records, rankers)
+            tally = Tally()
+            return Reply(self._responder.answer(records, rankers, tally), tally)

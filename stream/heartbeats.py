@@ -25,10 +25,13 @@ class Serving(msgspec.Struct, frozen=True):
 
 class Heartbeat(msgspec.Struct, frozen=True):
     worker: str
+    group: str
     ready: bool
     partitions: list[int]
     serving: list[Serving]
     trouble: str | None = None
+    lag: int | None = None
+    """Of its partitions. `status` asks the brokers for it."""
 
 
 def read_heartbeats(store: Store) -> list[Heartbeat]:

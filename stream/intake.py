@@ -9,6 +9,7 @@ from typing import Any
 
 from rankstream.models.errors import Unavailable
 from rankstream.stream.kafka import Kafka, KafkaException, Message, TopicPartition
+from rankstream.stream.logs import Throttle, facts
 from rankstream.stream.offsets import OffsetLedger, Ticket
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,8 @@ MAX_UNCONFIRMED = 2_000
 """Past this many requests whose outputs the broker has not confirmed, no more are read."""
 _POLL_S = 0.2
 _REVOKE_WAIT_S = 5.0
+_PAUSE_AFTER_S = 2.0
+"""Blocking is enough for a short wait, and costs less: the first fetch after a pause can take a second."""
 
 
 class Intake:
@@ -41,21 +44,29 @@ class Intake:
         self._free = threading.Semaphore(slots)
         self._stopping = threading.Event()
         self._gathered: list[Message] = []
+        self._paused: set[int] = set()
+        self._warnings = Throttle(log)
         self.partitions: set[int] = set()
         self.joined = False
 
     def run(self) -> None:
         """Until `stop`. It may block for room: librdkafka's own thread keeps up the heartbeats."""
         self._consumer.subscribe([self._topic], self._assigned, self._revoked, self._lost)
+        had_room = time.monotonic()
         while not self._stopping.is_set():
             self._store()
             if self._ledger.unconfirmed > MAX_UNCONFIRMED:
                 time.sleep(0.005)
             elif self._free.acquire(timeout=_POLL_S):
+                self._resume()
                 if batch := self._gather():
                     self._hand_over(batch)
                 else:
                     self._free.release()
+                had_room = time.monotonic()
+                continue
+            if time.monotonic() - had_room > _PAUSE_AFTER_S:
+                self._stand_by()
 
     def batch_done(self) -> None:
         self._free.release()
@@ -69,12 +80,28 @@ class Intake:
         self._ledger.forget(self.partitions)
         self._consumer.close()
 
+    def _stand_by(self) -> None:
+        """Poll with no intake: the group's rebalances wait for every member's poll."""
+        if fresh := self.partitions - self._paused:
+            self._paused |= fresh
+            self._consumer.pause([TopicPartition(self._topic, partition) for partition in fresh])
+        self._poll(0.01)
+
+    def _resume(self) -> None:
+        if self._paused:
+            self._consumer.resume([TopicPartition(self._topic, partition) for partition in self._paused])
+            self._paused = set()
+
+    def _poll(self, timeout_s: float) -> None:
+        if (message := self._consumer.poll(timeout_s)) is not None:
+            self._gathered.append(message)
+
     def _gather(self) -> list[Delivery]:
         # consume(n, timeout) would wait to fill n, so only the first message is waited for.
-        first = self._consumer.poll(_POLL_S)
-        if first is None:
+        if not self._gathered:
+            self._poll(_POLL_S)
+        if not self._gathered:
             return []
-        self._gathered = [first]
         rest = self._consumer.consume(BATCH_SIZE - 1, 0)
         messages, self._gathered = self._gathered + rest, []
         batch = []
@@ -85,7 +112,7 @@ class Intake:
             elif error.fatal():
                 raise Unavailable(f"the Kafka consumer has failed: {error.str()}")
             else:
-                log.warning("reading %s: %s", self._topic, error.str())
+                self._warnings.warning("read_failed", f"{self._topic}: {error.str()}")
         return batch
 
     def _store(self) -> None:
@@ -97,16 +124,21 @@ class Intake:
     def _assigned(self, consumer: Any, partitions: list[Any]) -> None:
         self.partitions = self.partitions | {entry.partition for entry in partitions}
         if partitions or not self.joined:
-            log.info("reading partitions %s of %s", sorted(self.partitions), self._topic)
+            own = sorted(self.partitions)
+            log.info("reading partitions %s of %s", own, self._topic, extra=facts("assigned", partitions=own))
         self.joined = True
 
     def _revoked(self, consumer: Any, partitions: list[Any]) -> None:
         # Finishing what is in flight spares the next owner from answering it again.
         self._ledger.wait([entry.partition for entry in partitions], _REVOKE_WAIT_S)
         self._store()
-        self._lost(consumer, partitions)
+        self._give_up(partitions)
 
     def _lost(self, consumer: Any, partitions: list[Any]) -> None:
+        self.joined = False
+        self._give_up(partitions)
+
+    def _give_up(self, partitions: list[Any]) -> None:
         gone = {entry.partition for entry in partitions}
         self.partitions = self.partitions - gone
         self._gathered = [message for message in self._gathered if message.partition() not in gone]

@@ -3,9 +3,10 @@
 import logging
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, Protocol
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
     AdminClient,
     AlterConfigOpType,
@@ -19,7 +20,7 @@ from rankstream.models.errors import Unavailable
 from rankstream.stream.logs import Throttle
 from rankstream.stream.settings import Settings
 
-__all__ = ["OFFSET_BEGINNING", "Kafka", "KafkaError", "KafkaException", "Message", "TopicPartition"]
+__all__ = ["OFFSET_BEGINNING", "OFFSET_END", "Kafka", "KafkaError", "KafkaException", "Message", "TopicPartition"]
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class _LibraryLog:
 
     def log(self, level: int, template: str, facility: str, client: str, text: str) -> None:
         if level >= logging.ERROR:
-            self._throttle.warning(f"kafka {facility.lower()}", text.partition("]: ")[2] or text)
+            self._throttle.warning(f"kafka_{facility.lower()}", text.partition("]: ")[2] or text)
 
 
 _library_log = _LibraryLog()
@@ -123,6 +124,16 @@ class Kafka:
             time.sleep(0.05)
         if state_topic in topics and not self.is_embedded:
             self._ensure_compacted(state_topic)
+
+    def max_message_bytes(self, topics: Iterable[str]) -> int:
+        """The lowest limit of our producer and of these topics, as far as we may read theirs."""
+        limits = [int(self.settings.kafka.get("message.max.bytes", 1_000_000))]
+        if not self.is_embedded:
+            resources = [ConfigResource("topic", topic) for topic in topics]
+            for future in self._admin.describe_configs(resources, request_timeout=TIMEOUT_S).values():
+                with suppress(KafkaException):
+                    limits.append(int(future.result()["max.message.bytes"].value))
+        return min(limits)
 
     def _ensure_compacted(self, topic: str) -> None:
         """A topic that some client created by using it would forget the state after a week."""

@@ -26,6 +26,7 @@ class OffsetLedger:
         self._open: dict[int, deque[Ticket]] = {}
         self._safe: dict[int, int] = {}
         self.unconfirmed = 0
+        self.confirmed = 0
 
     def open(self, partition: int, offset: int) -> Ticket:
         """Call it in the order in which the partition's messages were read."""
@@ -39,6 +40,7 @@ class OffsetLedger:
         with self._changed:
             ticket.done = True
             self.unconfirmed -= 1
+            self.confirmed += 1
             tickets = self._open.get(ticket.partition)
             while tickets and tickets[0].done:
                 self._safe[ticket.partition] = tickets.popleft().offset + 1

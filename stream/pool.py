@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.messages import Answer, Problem, Record
+from rankstream.models.messages import Problem, Record
 from rankstream.models.responder import Responder
-from rankstream.stream.handler import Handler, Job, Refusal
+from rankstream.models.tally import Tally
+from rankstream.stream.handler import Handler, Job, Refusal, Reply
+from rankstream.stream.logs import Throttle
 from rankstream.stream.process import Process, ProcessDied
 
 log = logging.getLogger(__name__)
@@ -17,12 +19,16 @@ _LOAD_TIMEOUT_S = 300.0
 _RETRY_S = 1.0
 _START_ATTEMPTS = 3
 
+Deliver = Callable[[int, Reply], None]
+"""Gets the answers to some of a batch's records, from this position on."""
+
 
 class ProcessPool:
     """A process that dies or stalls is replaced, and its batch is tried again one request at a time."""
 
     def __init__(self, job: Job, responder: Responder, size: int, stall_timeout_s: float) -> None:
         self.size = size
+        self.restarts = 0
         self.active: dict[str, str] = {}
         """Each algorithm's package."""
         self._job, self._responder, self._stall_timeout_s = job, responder, stall_timeout_s
@@ -30,6 +36,9 @@ class ProcessPool:
         self._idle: list[Process] = []
         self._changed = asyncio.Condition()
         self._loading = asyncio.Lock()
+        self._warnings = Throttle(log)
+        self._deadly: str | None = None
+        """The last package in whose loading a process ended."""
         self._outage: str | None = None
         """Why a new process cannot load the active packages."""
 
@@ -47,15 +56,16 @@ class ProcessPool:
         async with self._changed:
             await self._changed.wait_for(lambda: len(self._ready) == self.size)
 
-    async def answer(self, records: Sequence[Record]) -> list[Answer]:
+    async def answer(self, records: Sequence[Record], deliver: Deliver) -> None:
         result = await self._attempt(records)
-        if not isinstance(result, Problem):
-            return result
-        answers = []
-        for record in records:
+        if isinstance(result, Reply):
+            deliver(0, result)
+            return
+        for position, record in enumerate(records):
             result = await self._attempt([record])
-            answers += [self._responder.give_up(record, result, self.active)] if isinstance(result, Problem) else result
-        return answers
+            if isinstance(result, Problem):
+                result = Reply([self._responder.give_up(record, result, self.active)], Tally())
+            deliver(position, result)
 
     async def swap(self, algorithm: str, package_id: str | None) -> Refusal | None:
         """Serve this package from the next batch on, if every process can verify it."""
@@ -72,7 +82,7 @@ class ProcessPool:
         processes, refusal = list(self._ready), None
         others = {name: package for name, package in self.active.items() if name != algorithm}
         if package_id is not None:
-            verdicts = await asyncio.gather(*(_prepare(process, algorithm, package_id) for process in processes))
+            verdicts = await asyncio.gather(*(self._prepare(process, algorithm, package_id) for process in processes))
             refusal = next(filter(None, verdicts), None)
         if refusal is None:
             self.active = others | ({algorithm: package_id} if package_id else {})
@@ -81,7 +91,7 @@ class ProcessPool:
                 await process.retain(list(self.active.values()))
         return refusal
 
-    async def _attempt(self, records: Sequence[Record]) -> list[Answer] | Problem:
+    async def _attempt(self, records: Sequence[Record]) -> Reply | Problem:
         while not self._idle:
             if self._outage and not self._ready:
                 return Problem("lookup_failed", self._outage)
@@ -90,7 +100,7 @@ class ProcessPool:
         process = self._idle.pop()
         try:
             async with asyncio.timeout(self._stall_timeout_s):
-                answers = await process.answer(records, self.active)
+                reply = await process.answer(records, self.active)
         except (ProcessDied, TimeoutError) as error:
             self._ready.discard(process)
             process.kill()
@@ -100,7 +110,7 @@ class ProcessPool:
         if process in self._ready:
             self._idle.append(process)
             await self._notify()
-        return answers
+        return reply
 
     async def _keep_one(self) -> None:
         failures = 0
@@ -120,7 +130,8 @@ class ProcessPool:
                 await process.ended()
             if failures == _START_ATTEMPTS:
                 raise RankstreamError(f"pool processes keep ending as they start: {ending}")
-            log.warning("pool process %d ended (%s); starting another", process.pid, ending)
+            self.restarts += 1
+            self._warnings.warning("process_ended", f"pool process {process.pid} ended ({ending}); starting another")
 
     async def _enlist(self, process: Process) -> None:
         while True:
@@ -142,22 +153,25 @@ class ProcessPool:
         async with self._changed:
             self._changed.notify_all()
 
-
-async def _prepare(process: Process, algorithm: str, package_id: str) -> Refusal | None:
-    try:
-        async with asyncio.timeout(_LOAD_TIMEOUT_S):
-            return await process.prepare(algorithm, package_id)
-    except TimeoutError:
-        process.kill()
-        return Refusal(package_id, f"loading it took more than {_LOAD_TIMEOUT_S:g} s")
-    except ProcessDied:
-        return Refusal(package_id, f"a process ended while it loaded it: {await process.ended()}", passing=True)
+    async def _prepare(self, process: Process, algorithm: str, package_id: str) -> Refusal | None:
+        again = package_id == self._deadly
+        try:
+            async with asyncio.timeout(_LOAD_TIMEOUT_S):
+                return await process.prepare(algorithm, package_id)
+        except TimeoutError:
+            process.kill()
+            return Refusal(package_id, f"loading it took more than {_LOAD_TIMEOUT_S:g} s")
+        except ProcessDied:
+            # Once may be chance. Twice is the package's doing, and more tries would only end more processes.
+            self._deadly = package_id
+            return Refusal(package_id, f"a process ended while it loaded it: {await process.ended()}", not again)
 
 
 class InlinePool:
     """Ranks on the worker's main thread, where a debugger or a profiler sees it."""
 
     size = 1
+    restarts = 0
 
     def __init__(self, job: Job) -> None:
         self.active: dict[str, str] = {}
@@ -169,8 +183,8 @@ class InlinePool:
     async def started(self) -> None:
         pass
 
-    async def answer(self, records: Sequence[Record]) -> list[Answer]:
-        return self._handler.answer(records, self.active)
+    async def answer(self, records: Sequence[Record], deliver: Deliver) -> None:
+        deliver(0, self._handler.answer(records, self.active))
 
     async def swap(self, algorithm: str, package_id: str | None) -> Refusal | None:
         if package_id is None:

@@ -12,14 +12,14 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.messages import Answer, Record
+from rankstream.models.messages import Record
 from rankstream.stream.child import LENGTH_BYTES, Prepare, Retain, Work, frame
-from rankstream.stream.handler import Job, Refusal
+from rankstream.stream.handler import Job, Refusal, Reply
 
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
-_ANSWERS = msgspec.msgpack.Decoder(list[Answer])
+_REPLY = msgspec.msgpack.Decoder(Reply)
 _REFUSAL = msgspec.msgpack.Decoder(Refusal | None)
 _FAILURE = msgspec.msgpack.Decoder(str | None)
 
@@ -72,9 +72,9 @@ class Process:
         if failure := await self._orders.ask(job, _FAILURE):
             raise RankstreamError(failure)
 
-    async def answer(self, records: Sequence[Record], active: Mapping[str, str]) -> list[Answer]:
-        answers: list[Answer] = await self._batches.ask(Work(list(records), dict(active)), _ANSWERS)
-        return answers
+    async def answer(self, records: Sequence[Record], active: Mapping[str, str]) -> Reply:
+        reply: Reply = await self._batches.ask(Work(list(records), dict(active)), _REPLY)
+        return reply
 
     async def prepare(self, algorithm: str, package_id: str) -> Refusal | None:
         refusal: Refusal | None = await self._orders.ask(Prepare(algorithm, package_id), _REFUSAL)

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from rankstream.features.errors import RankstreamError
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.errors import Unavailable
+from rankstream.models.manifest import Manifest
 from rankstream.stream.handler import Refusal
 from rankstream.stream.heartbeats import Serving
+from rankstream.stream.logs import facts
 from rankstream.stream.pool import Pool
 from rankstream.stream.states import Event, StateLog
 from rankstream.stream.stores import Stores
@@ -25,10 +27,19 @@ class Reloader:
         self.serving = {algorithm.name: Serving(algorithm.name, algorithm.version) for algorithm in algorithms}
         self.ready = asyncio.Event()
         """Set once each algorithm has a verified package, or none that it should have."""
+        self.refusals = dict.fromkeys(self.serving, 0)
+        self._manifests: dict[str, Manifest] = {}
         self._states, self._stores, self._pool = states, stores, pool
         self._waiting = set(self.serving)
         self._retry: set[str] = set()
+        self._reported: set[tuple[str, int, str | None]] = set()
+        """A refusal counts once for each event, however often it is tried again."""
         self._lock = asyncio.Lock()
+
+    @property
+    def packages(self) -> dict[str, Manifest]:
+        """Those that serve, by id."""
+        return {package: self._manifests[package] for package in self._pool.active.values()}
 
     async def reconcile(self) -> None:
         """Act on the latest events, and try again what an outage held up."""
@@ -40,6 +51,7 @@ class Reloader:
                     self._waiting.discard(name)
                 elif event and (event.offset != serving.offset or name in self._retry):
                     await self._apply(name, event)
+            self._manifests = self.packages
             if not self._waiting:
                 self.ready.set()
 
@@ -52,11 +64,25 @@ class Reloader:
             refusal = None if package_id == current else await self._swap(name, package_id)
             if refusal is None:
                 if package_id != current:
-                    log.info("%s now serves %s", name, f"package {package_id}" if package_id else "no package")
+                    log.info(
+                        "%s now serves %s",
+                        name,
+                        f"package {package_id}" if package_id else "no package",
+                        extra=facts("swapped", algorithm=name, parameters=package_id),
+                    )
                 self._waiting.discard(name)
                 break
-            if refusal != self.serving[name].refusal:
-                log.error("%s refuses package %s: %s", name, package_id, refusal.reason)
+            if (name, event.offset, package_id) not in self._reported:
+                self._reported = {entry for entry in self._reported if entry[0] != name or entry[1] == event.offset}
+                self._reported.add((name, event.offset, package_id))
+                self.refusals[name] += 1
+                log.error(
+                    "%s refuses package %s: %s",
+                    name,
+                    package_id,
+                    refusal.reason,
+                    extra=facts("refused", algorithm=name, parameters=package_id),
+                )
             if refusal.passing:
                 self._retry.add(name)
             if package_id == event.state.parameters:
@@ -67,12 +93,19 @@ class Reloader:
         if package_id is not None:
             try:
                 await asyncio.to_thread(self.refill, package_id, _LOCK_WAIT_S)
+                self._manifests[package_id] = (await asyncio.to_thread(self._stores.serving.open, package_id)).manifest
             except (RankstreamError, OSError) as error:
-                return Refusal(package_id, str(error), isinstance(error, Unavailable | OSError))
+                return Refusal.because(package_id, error, isinstance(error, Unavailable | OSError))
         return await self._pool.swap(name, package_id)
 
     def refill(self, package_id: str, wait_s: float) -> None:
         """The lock lets one worker refill Redis while the others go on."""
         if not self._stores.serving.has(package_id):
             with self._stores.serving.lock(wait_s):
-                self._stores.refill(package_id)
+                if self._stores.refill(package_id):
+                    log.info(
+                        "refilled %s with package %s",
+                        self._stores.serving,
+                        package_id,
+                        extra=facts("refilled", parameters=package_id),
+                    )

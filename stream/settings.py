@@ -19,7 +19,8 @@ class Settings:
     brokers: str
     redis: str | None = field(repr=False)
     """`None`: workers read the package folder instead."""
-    packages: str
+    packages: str = field(repr=False)
+    """A folder, or an fsspec URL."""
     prefix: str
     kafka: Mapping[str, str] = field(repr=False)
     """librdkafka properties, such as `security.protocol`."""
@@ -38,8 +39,11 @@ class Settings:
         prefix = prefix or os.environ.get("RANKSTREAM_PREFIX") or "rank"
         if not re.fullmatch(r"[A-Za-z0-9._-]{1,200}", prefix):
             raise RankstreamError(f"the prefix {prefix!r} must be letters, digits and ._- only")
-        if packages and "://" in packages:
-            raise RankstreamError("--packages must be a folder")
+        if not (packages and "://" in packages):
+            packages = str(Path(packages or platformdirs.user_data_path("rankstream") / "packages").absolute())
+        brokers = brokers or os.environ.get("RANKSTREAM_BROKERS") or "127.0.0.1:9092"
+        if "@" in brokers:
+            raise RankstreamError("--brokers takes HOST:PORT; credentials go in sasl.username and sasl.password")
         properties = {
             name.removeprefix(_KAFKA_VARIABLES).lower().replace("_", "."): value
             for name, value in os.environ.items()
@@ -50,13 +54,11 @@ class Settings:
             if not equals:
                 raise RankstreamError("--kafka takes PROPERTY=VALUE, such as security.protocol=SASL_SSL")
             properties[name] = value
-        return Settings(
-            brokers or os.environ.get("RANKSTREAM_BROKERS") or "127.0.0.1:9092",
-            None if redis.lower() == "none" else redis,
-            str(Path(packages or platformdirs.user_data_path("rankstream") / "packages").absolute()),
-            prefix,
-            properties,
-        )
+        return Settings(brokers, None if redis.lower() == "none" else redis, packages, prefix, properties)
 
     def topic(self, name: str) -> str:
         return f"{self.prefix}.{name}"
+
+    @property
+    def default_group(self) -> str:
+        return f"{self.prefix}.workers"

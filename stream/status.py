@@ -1,12 +1,14 @@
 """What should be served, and who serves what."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
+from rankstream.stream.backlog import Backlog
 from rankstream.stream.heartbeats import Heartbeat, read_heartbeats
-from rankstream.stream.kafka import Kafka
+from rankstream.stream.kafka import TIMEOUT_S, Kafka
 from rankstream.stream.settings import Settings
 from rankstream.stream.states import StateLog
 from rankstream.stream.stores import Stores
@@ -24,12 +26,15 @@ class Published(msgspec.Struct, frozen=True):
 class Status(msgspec.Struct, frozen=True):
     published: list[Published]
     workers: list[Heartbeat]
+    lag: dict[str, int]
+    """By consumer group, with the partitions that no worker has."""
 
 
 def read_status(settings: Settings) -> Status:
     stores = Stores(settings)
     workers = read_heartbeats(stores.serving)
-    with StateLog(Kafka(settings)) as states:
+    kafka = Kafka(settings)
+    with StateLog(kafka) as states:
         events = sorted(states.latest.items())
     published = []
     for (name, version), (_, state) in events:
@@ -43,4 +48,9 @@ def read_status(settings: Settings) -> Status:
                     "or run `rankstream publish` on the package's file"
                 )
             published.append(Published(name, version, state.parameters, label, state.previous, trouble))
-    return Status(published, workers)
+    lags = {}
+    for group in sorted({worker.group for worker in workers}) or [settings.default_group]:
+        with closing(Backlog(kafka, group, TIMEOUT_S)) as backlog:
+            lags[group] = backlog.read(kafka.partitions(settings.topic("requests")))
+    workers = [replace(w, lag=sum(lags[w.group].get(partition, 0) for partition in w.partitions)) for w in workers]
+    return Status(published, workers, {group: sum(lag.values()) for group, lag in lags.items()})

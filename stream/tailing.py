@@ -1,5 +1,6 @@
 """Reads a topic for people: each message as a record that JSON can hold."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from rankstream.models.audits import join_audit
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.messages import Audit
 from rankstream.stream.kafka import OFFSET_BEGINNING, Kafka, Message, TopicPartition
+from rankstream.stream.outputs import FACT
 from rankstream.stream.settings import TOPICS, Settings
 
 _OPEN_AUDITS = 100
@@ -24,13 +26,15 @@ def tail(settings: Settings, name: str, *, from_beginning: bool, follow: bool) -
     partitions = kafka.partitions(topic)
     if not partitions:
         raise RankstreamError(f"there is no topic {topic}; a worker creates {', '.join(TOPICS[:4])} and dead-letters")
-    messages = _messages(kafka, topic, partitions, from_beginning, follow)
+    messages = read_topic(kafka, topic, partitions, from_beginning, follow)
     if topic == settings.topic("dead-letters"):
         return map(_dead_letter, messages)
     return _joined(map(_record, messages)) if topic == settings.topic("audits") else map(_record, messages)
 
 
-def _messages(kafka: Kafka, topic: str, partitions: list[int], from_beginning: bool, follow: bool) -> Iterator[Message]:
+def read_topic(
+    kafka: Kafka, topic: str, partitions: list[int], from_beginning: bool, follow: bool
+) -> Iterator[Message]:
     consumer = kafka.consumer(**{"enable.partition.eof": True})
     try:
         ends = {partition: kafka.end_offset(consumer, topic, partition) for partition in partitions}
@@ -57,10 +61,18 @@ def _record(message: Message) -> Any:
     return record
 
 
+def dead_letter_facts(message: Message) -> dict[str, Any]:
+    facts: dict[str, Any] = {name.removeprefix(FACT): _text(value) for name, value in message.headers() or ()}
+    numbers = {
+        name: int(facts[name])
+        for name in ("partition", "offset", "size")
+        if re.fullmatch(r"[0-9]{1,20}", str(facts.get(name)))
+    }
+    return facts | numbers
+
+
 def _dead_letter(message: Message) -> dict[str, Any]:
-    facts: dict[str, Any] = {name.removeprefix("rankstream."): _text(value) for name, value in message.headers() or ()}
-    numbers = {name: int(facts[name]) for name in ("partition", "offset", "size") if str(facts.get(name)).isdecimal()}
-    return facts | numbers | {"key": _text(message.key()), "value": _text(message.value())}
+    return dead_letter_facts(message) | {"key": _text(message.key()), "value": _text(message.value())}
 
 
 def _text(value: bytes | None) -> str | None:

@@ -5,31 +5,36 @@ state thread  -> channel -> reload agent -> pool
 """
 
 import asyncio
+import gc
 import logging
 import os
 import signal
 import socket
-import threading
+import time
 import uuid
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Callable
+from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
 import loky
 import uvloop
+from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models import codec, responses
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.stream import heartbeats
 from rankstream.stream.agents import Agents
-from rankstream.stream.handler import Job
+from rankstream.stream.backlog import Backlog
+from rankstream.stream.handler import Job, Reply
 from rankstream.stream.health import serve_health
 from rankstream.stream.intake import Delivery, Intake
 from rankstream.stream.kafka import DEFAULT_PARTITIONS, Kafka, Message
-from rankstream.stream.logs import Throttle
-from rankstream.stream.offsets import OffsetLedger
+from rankstream.stream.lifecycle import Lifecycle
+from rankstream.stream.logs import Throttle, facts
+from rankstream.stream.metrics import Condition, Metrics
+from rankstream.stream.offsets import OffsetLedger, Ticket
 from rankstream.stream.outlet import Outlet
 from rankstream.stream.pool import InlinePool, Pool, ProcessPool
 from rankstream.stream.reload import Reloader
@@ -40,6 +45,7 @@ log = logging.getLogger(__name__)
 
 DRAIN_TIMEOUT_S = 20.0
 _UPKEEP_INTERVAL_S = 2.0
+_LAG_TIMEOUT_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,8 @@ class Options:
     group: str | None = None
     partitions: int = DEFAULT_PARTITIONS
     stall_timeout_s: float = 10.0
-    http_port: int | None = None
+    progress_timeout_s: float = 300.0
+    http: tuple[str, int] | None = None
 
 
 def serve(job: Job, options: Options) -> None:
@@ -65,9 +72,8 @@ class Worker:
     def __init__(self, job: Job, options: Options) -> None:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
         self._options = options
-        self._loop = asyncio.get_running_loop()
-        self._stopping = asyncio.Event()
-        self._failure: BaseException | None = None
+        self._life = Lifecycle()
+        self._progress = (0, time.monotonic())
         self._warnings = Throttle(log)
         self._announcing = asyncio.Lock()
         self._reading_states = True
@@ -80,53 +86,99 @@ class Worker:
         topics = ("requests", "responses", "audits", "parameters", "dead-letters")
         self._kafka.ensure_topics(map(settings.topic, topics), options.partitions)
 
+        # The rest is for the key, the headers and the batch's own fields.
+        max_bytes = (
+            self._kafka.max_message_bytes(map(settings.topic, ("responses", "audits", "dead-letters"))) * 9 // 10
+        )
+        job = replace(job, max_audit_bytes=max_bytes)
+
         size = options.processes
         if size is None:
             size = loky.cpu_count() if all(a.hyperparameters().parallel for a in algorithms) else 0
         self._pool: Pool = ProcessPool(job, responder, size, options.stall_timeout_s) if size else InlinePool(job)
-        self._outlet = Outlet(self._kafka)
+        self._outlet = Outlet(self._kafka, max_bytes)
+        self._metrics = Metrics(list(responder.algorithms))
         self._ledger = OffsetLedger()
         self._states = StateLog(self._kafka, self._reject_event)
         self._reloader = Reloader(algorithms, self._states, self._stores, self._pool)
 
-        self._agents = Agents(self._fail)
+        self._agents = Agents(self._life.fail)
         put_batch = self._agents.agent("rank", self._rank, self._pool.size)
         self._wake_reload = self._agents.agent("reload", self._reload)
         self._agents.timer(heartbeats.INTERVAL_S, self._announce)
         self._agents.timer(_UPKEEP_INTERVAL_S, self._upkeep)
-        group = options.group or f"{settings.prefix}.workers"
-        self._intake = Intake(self._kafka, group, self._ledger, self._pool.size, put_batch)
+        self._agents.timer(_UPKEEP_INTERVAL_S, self._check_progress)
+        self._group = options.group or settings.default_group
+        self._intake = Intake(self._kafka, self._group, self._ledger, self._pool.size, put_batch)
 
     async def run(self) -> None:
+        life = self._life
         for number in (signal.SIGTERM, signal.SIGINT):
-            self._loop.add_signal_handler(number, self._stopping.set)
+            asyncio.get_running_loop().add_signal_handler(number, life.stop)
         # What starts last stops first: no new requests, then the drain, then what the drain needs.
         async with AsyncExitStack() as stack:
-            if self._options.http_port is not None:
-                await stack.enter_async_context(serve_health(self._options.http_port, self._why_not_ready))
+            if self._options.http:
+                backlog = stack.enter_context(closing(Backlog(self._kafka, self._group, _LAG_TIMEOUT_S)))
+                scrape = partial(self._scrape, backlog, asyncio.Lock())
+                await stack.enter_async_context(serve_health(*self._options.http, self._why_not_ready, scrape))
             stack.push_async_callback(self._announce, 0)
-            stack.push_async_callback(self._task(self._pool.run))
-            stack.push_async_callback(self._thread(self._outlet.run, self._outlet.stop))
-            if await self._unless_stopped(self._pool.started()):
+            stack.push_async_callback(life.task(self._pool.run))
+            stack.push_async_callback(life.thread(self._outlet.run, self._outlet.stop))
+            if await life.unless_stopped(self._pool.started()):
                 await stack.enter_async_context(self._agents)
-                stack.push_async_callback(self._thread(self._follow_states, self._leave_states))
+                stack.push_async_callback(life.thread(self._follow_states, self._leave_states))
                 self._wake_reload("start")
-            if await self._unless_stopped(self._reloader.ready.wait()):
-                log.info("worker %s is starting to serve", self.name)
+            if await life.unless_stopped(self._reloader.ready.wait()):
+                log.info("worker %s is starting to serve", self.name, extra=facts("started", worker=self.name))
+                # What start-up made is not garbage, and scanning it would make each full collection a long pause.
+                gc.freeze()
+                life.owes_answers = True
                 stack.push_async_callback(self._drain)
-                stack.push_async_callback(self._thread(self._intake.run, self._intake.stop))
-                await self._stopping.wait()
-        if self._failure:
-            raise self._failure
+                stack.push_async_callback(life.thread(self._intake.run, self._intake.stop))
+                await life.stopping.wait()
+        if life.failure:
+            raise life.failure
 
     async def _rank(self, batch: list[Delivery]) -> None:
         # A record has no time if its producer gave it none: -1.
-        answers = await self._pool.answer([(m.value(), max(m.timestamp()[1], 0) or None) for m, _ in batch])
-        self._intake.batch_done()
-        for (message, ticket), answer in zip(batch, answers, strict=True):
-            self._outlet.send(message, answer, partial(self._ledger.confirm, ticket))
-            if answer.problem:
-                self._warnings.warning(answer.problem.code, answer.problem.message)
+        started, records = time.time(), [(m.value(), max(m.timestamp()[1], 0) or None) for m, _ in batch]
+
+        def deliver(start: int, reply: Reply) -> None:
+            end = start + len(reply.answers)
+            if end == len(batch):
+                self._intake.batch_done()
+            for (message, ticket), answer in zip(batch[start:end], reply.answers, strict=True):
+                # The last request's wait for the broker stands for the batch's.
+                sent = time.perf_counter() if ticket is batch[-1][1] else None
+                self._outlet.send(message, answer, partial(self._confirm, ticket, sent))
+                if answer.problem:
+                    self._warnings.warning(answer.problem.code, answer.problem.message)
+            self._metrics.count([arrival for _, arrival in records[start:end]], started, reply.answers, reply.tally)
+
+        await self._pool.answer(records, deliver)
+
+    def _confirm(self, ticket: Ticket, sent: float | None) -> None:
+        self._ledger.confirm(ticket)
+        if sent:
+            self._metrics.time("deliver", time.perf_counter() - sent)
+
+    async def _check_progress(self) -> None:
+        (confirmed, since), limit_s = self._progress, self._options.progress_timeout_s
+        if confirmed != self._ledger.confirmed or not self._ledger.unconfirmed:
+            self._progress = (self._ledger.confirmed, time.monotonic())
+        elif time.monotonic() - since > limit_s:
+            cause = self._outlet.trouble or "Kafka does not confirm its writes, or the pool is stuck"
+            self._life.fail(Unavailable(f"no request was completed in {limit_s:g} s: {cause}"))
+
+    async def _scrape(self, backlog: Backlog, turn: asyncio.Lock) -> bytes:
+        lag = {}
+        with suppress(Unavailable):
+            async with turn:  # Or scrapes during an outage could take every thread.
+                lag = await asyncio.to_thread(backlog.read, list(self._intake.partitions))
+        reloader = self._reloader
+        return self._metrics.render(
+            Condition(not self._why_not_ready(), lag, reloader.packages, reloader.refusals, self._pool.restarts)
+        )
 
     async def _reload(self, cause: str) -> None:
         await self._reloader.reconcile()
@@ -146,7 +198,7 @@ class Worker:
         self._outlet.reject(message, responses.problem("invalid_event", error))
 
     def _why_not_ready(self) -> str | None:
-        if self._stopping.is_set():
+        if self._life.stopping.is_set():
             return "stopping"
         if not self._reloader.ready.is_set():
             return "no verified package yet"
@@ -156,7 +208,9 @@ class Worker:
         # One at a time, or an older heartbeat could land on top of a verdict.
         async with self._announcing:
             reason, serving = self._why_not_ready(), list(self._reloader.serving.values())
-            heartbeat = heartbeats.Heartbeat(self.name, not reason, sorted(self._intake.partitions), serving, reason)
+            heartbeat = heartbeats.Heartbeat(
+                self.name, self._group, not reason, sorted(self._intake.partitions), serving, reason
+            )
             await self._tolerating(self._stores.serving.announce, self.name, codec.encode(heartbeat), ttl_s)
 
     async def _upkeep(self) -> None:
@@ -179,52 +233,9 @@ class Worker:
             self._warnings.warning("upkeep", str(error))
 
     async def _drain(self) -> None:
-        if not await asyncio.to_thread(self._ledger.wait, None, 0 if self._failure else DRAIN_TIMEOUT_S):
-            self._fail(Unavailable(f"stopped with {self._ledger.unconfirmed} requests unanswered; they stay queued"))
+        if not await asyncio.to_thread(self._ledger.wait, None, 0 if self._life.failure else DRAIN_TIMEOUT_S):
+            self._life.fail(
+                Unavailable(f"stopped with {self._ledger.unconfirmed} requests unanswered; they stay queued")
+            )
+        self._life.owes_answers = False
         await asyncio.to_thread(self._intake.close)
-
-    def _fail(self, error: BaseException) -> None:
-        self._failure = self._failure or error
-        self._stopping.set()
-
-    async def _unless_stopped(self, step: Awaitable[object]) -> bool:
-        waits = [asyncio.ensure_future(step), asyncio.ensure_future(self._stopping.wait())]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        for wait in waits:
-            wait.cancel()
-        return not self._stopping.is_set()
-
-    def _task(self, work: Callable[[], Awaitable[None]]) -> Callable[[], Awaitable[None]]:
-        """Start it, and return the function that ends it. If it fails, so does the worker."""
-
-        async def run() -> None:
-            try:
-                await work()
-            except Exception as error:
-                self._fail(error)
-
-        task = asyncio.create_task(run())
-
-        async def end() -> None:
-            task.cancel()
-            await asyncio.wait([task])
-
-        return end
-
-    def _thread(self, work: Callable[[], None], stop: Callable[[], None]) -> Callable[[], Awaitable[None]]:
-        """The same, on a thread."""
-
-        def run() -> None:
-            try:
-                work()
-            except Exception as error:
-                self._loop.call_soon_threadsafe(self._fail, error)
-
-        thread = threading.Thread(target=run, name=work.__qualname__, daemon=True)
-        thread.start()
-
-        async def end() -> None:
-            stop()
-            await asyncio.to_thread(thread.join)
-
-        return end

@@ -2,6 +2,7 @@ import os
 import resource
 from pathlib import Path
 
+import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -9,7 +10,7 @@ from rankstream import train
 from rankstream.stream.kafka import EmbeddedBroker
 from tests.support import toy
 from tests.support.cluster import Cluster
-from tests.support.servers import KafkaServer, RedisServer
+from tests.support.servers import KafkaServer, RedisServer, S3Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -80,3 +81,28 @@ def toy_data(tmp_path_factory):
 def toy_package(toy_data):
     train(toy.SOURCE, toy_data, toy_data / "toy.zip")
     return toy_data / "toy.zip"
+
+
+@pytest.fixture
+def live(apache_kafka, redis_server, tmp_path, toy_package):
+    """A cluster on the real servers, as faults need, with the toy published."""
+    with Cluster(apache_kafka.address, redis_server.url, tmp_path) as cluster:
+        cluster.package = cluster.publish(toy_package).state.parameters
+        yield cluster
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return toy.Gate(tmp_path / "gate")
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    """The URL of an empty folder in a bucket."""
+    if not S3Server.available:
+        pytest.skip("needs rclone, as an S3 server")
+    with S3Server(tmp_path / "s3") as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
+        yield "s3://bucket/packages"

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from rankstream.cli import building, inspecting, publishing, serving, trying
+from rankstream.cli import building, inspecting, letters, publishing, serving, trying
+from rankstream.cli.output import printable
 
 app = typer.Typer(
     help="A streaming re-ranker: Kafka in, lazy features, CatBoost, Kafka out. Start with `rankstream demo`.",
@@ -32,6 +33,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serving.serve,
     "send": serving.send,
     "tail": serving.tail,
+    "dead-letters": letters.dead_letters,
     "load": serving.load,
 }
 for name, command in _COMMANDS.items():
@@ -63,4 +65,4 @@ def main() -> None:
 
         if os.environ.get("RANKSTREAM_TRACEBACK") or not isinstance(error, RankstreamError | OSError):
             raise
-        sys.exit(f"error: {error}")
+        sys.exit("error: " + "\n".join(map(printable, str(error).split("\n"))))

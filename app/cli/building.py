@@ -1,13 +1,12 @@
 """Commands that make data directories and packages."""
 
-from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
-from rankstream.cli.options import Algo, Json, Label, Output, PackageFile, Set
+from rankstream.cli.options import Algo, Json, Label, Output, PackageFile, Set, milliseconds
 from rankstream.cli.output import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ def train(
     from rankstream.models.hyperparameters import parse_assignments
     from rankstream.offline import training
 
-    changes, until_ms = parse_assignments(set_ or ()), None if until is None else _milliseconds(until)
+    changes, until_ms = parse_assignments(set_ or ()), milliseconds(until, "--until")
     _check_writable(output)
     with progress() as report:
         package = training.train(
@@ -116,18 +115,6 @@ def _files(entries: list[str] | None) -> dict[str, Path]:
     """`NAME=FILE`, or a file that is named as its member."""
     pairs = (entry.partition("=") for entry in entries or ())
     return {name if file else Path(name).name.partition(".")[0]: Path(file or name) for name, _, file in pairs}
-
-
-def _milliseconds(time: str) -> int | None:
-    from rankstream.models.codec import to_milliseconds
-
-    if time.isdecimal() and len(time) != len("20261230"):
-        return to_milliseconds(int(time), "--until")
-    try:
-        moment = datetime.fromisoformat(time)
-    except ValueError:
-        raise BadParameter("use Unix milliseconds, 2026-12-30 or 2026-12-30T08:00Z", param_hint="--until") from None
-    return to_milliseconds(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
 
 
 def _print_package(package: "Package", path: Path, json: bool) -> None:

@@ -106,14 +106,16 @@ def status(
     serving = [(worker, entry) for worker in found.workers for entry in worker.serving]
     if serving:
         print_table(
-            ("worker", "algorithm", "version", "package", "partitions", "state"),
+            ("worker", "algorithm", "version", "package", "partitions", "lag", "state"),
             (
-                (w.worker, e.algorithm, e.version, e.parameters, len(w.partitions), w.trouble or "ready")
+                (w.worker, e.algorithm, e.version, e.parameters, len(w.partitions), w.lag, w.trouble or "ready")
                 for w, e in serving
             ),
         )
     else:
         print("No worker is running.")
+    for group, lag in found.lag.items():
+        print(f"Requests waiting for {printable(group)}: {lag:,}")
     for published in found.published:
         if published.trouble:
             print(f"\nPackage {published.parameters} is {published.trouble}.")

@@ -1,12 +1,11 @@
 """Commands that run a worker and talk to one."""
 
-import logging
 import sys
 import threading
 from itertools import islice
 from pathlib import Path
 from queue import Queue
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
@@ -27,8 +26,16 @@ def serve(
         int | None, Option(min=0, envvar="RANKSTREAM_PROCESSES", help="By default one a CPU. 0 ranks in this process.")
     ] = None,
     http: Annotated[
-        int | None,
-        Option(metavar="PORT", min=1, max=65535, envvar="RANKSTREAM_HTTP", help="/healthz and /readyz, on loopback."),
+        str | None,
+        Option(
+            metavar="[HOST:]PORT",
+            envvar="RANKSTREAM_HTTP",
+            help="/healthz, /readyz and /metrics. On loopback, unless a host is given.",
+        ),
+    ] = None,
+    timeout_ms: Annotated[
+        float | None,
+        Option(min=1, envvar="RANKSTREAM_TIMEOUT_MS", help="A request that has waited longer is degraded."),
     ] = None,
     audit_rate: Annotated[
         float, Option(min=0, max=1, envvar="RANKSTREAM_AUDIT_RATE", help="The share of requests that is audited.")
@@ -40,6 +47,19 @@ def serve(
         float,
         Option(metavar="SECONDS", min=0.1, envvar="RANKSTREAM_STALL_TIMEOUT", help="A slower process is replaced."),
     ] = 10,
+    progress_timeout: Annotated[
+        float,
+        Option(
+            metavar="SECONDS",
+            min=1,
+            envvar="RANKSTREAM_PROGRESS_TIMEOUT",
+            help="Exit if requests wait this long with none completed.",
+        ),
+    ] = 300,
+    log_format: Annotated[
+        Literal["json", "text"] | None,
+        Option(envvar="RANKSTREAM_LOG_FORMAT", help="By default text on a terminal, else JSON."),
+    ] = None,
     group: Annotated[
         str | None, Option(envvar="RANKSTREAM_GROUP", help="The consumer group. By default PREFIX.workers.")
     ] = None,
@@ -56,13 +76,16 @@ def serve(
 
     Example: rankstream serve algorithm.py --processes 4
     """
-    from rankstream.stream import worker
+    from rankstream.stream import logs, worker
     from rankstream.stream.handler import Job
+    from rankstream.stream.health import parse_address
     from rankstream.stream.settings import Settings
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    job = Job(tuple(algos), Settings.resolve(brokers, redis, packages, prefix, kafka), audit_rate, cache_mb)
-    worker.serve(job, worker.Options(processes, group, partitions, stall_timeout, http))
+    log_format = log_format or ("text" if sys.stderr.isatty() else "json")
+    logs.configure(log_format)
+    settings, address = Settings.resolve(brokers, redis, packages, prefix, kafka), parse_address(http) if http else None
+    job = Job(tuple(algos), settings, audit_rate, cache_mb, timeout_ms, log_format)
+    worker.serve(job, worker.Options(processes, group, partitions, stall_timeout, progress_timeout, address))
 
 
 def send(

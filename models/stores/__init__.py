@@ -1,1 +1,1 @@
-"""Where packages are kept: a folder, which is the source of truth, and Redis, which workers read."""
+"""Where packages are kept: a folder or a URL, which is the source of truth, and Redis, which workers read."""

@@ -1,15 +1,16 @@
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
+from rankstream.models.errors import PackageError
 from rankstream.models.package import Package
 from rankstream.models.parameters import Parameters
 
+P = TypeVar("P", bound=Parameters)
 
-class Store(ABC):
-    """Holds packages by id. Publishers and workers share it, so it has their lock and heartbeats too.
 
-    Any method raises Unavailable if the store is out of reach.
-    """
+class Shelf(ABC):
+    """Holds packages by id. Any method raises Unavailable if it is out of reach."""
 
     @abstractmethod
     def put(self, package: Package) -> None:
@@ -21,6 +22,15 @@ class Store(ABC):
 
     @abstractmethod
     def open(self, package_id: str) -> Parameters: ...
+
+    def _checked(self, found: P, package_id: str) -> P:
+        if found.id != package_id:
+            raise PackageError(f"package {package_id} is damaged in {self}: its manifest was changed")
+        return found
+
+
+class Store(Shelf):
+    """A shelf that workers serve from. Publishers share it, so it has their lock and the heartbeats too."""
 
     @abstractmethod
     def lock(self, wait_s: float) -> AbstractContextManager[None]:

@@ -34,10 +34,7 @@ class FolderStore(Store):
     def open(self, package_id: str) -> Package:
         if not self.has(package_id):
             raise Unavailable(f"package {package_id} is not in {self}")
-        package = Package(self._path(package_id))
-        if package.id != package_id:
-            raise PackageError(f"package {package_id} is damaged in {self}: its manifest was changed")
-        return package
+        return self._checked(Package(self._path(package_id)), package_id)
 
     @contextmanager
     def lock(self, wait_s: float) -> Iterator[None]:

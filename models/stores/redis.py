@@ -6,16 +6,18 @@
     PREFIX:worker:NAME    a heartbeat, which expires
     PREFIX:lock
 
-Redis loses whole keys, never single fields. A table gets its name only when it is complete, and each
-read also asks for its seal. So an absent field beside the seal is an unknown key, and never a lost row.
+A table gets its name only when it is complete, and each read also asks for its seal and its size. So an
+absent field in a table that is whole is an unknown key, and never a lost row.
 """
 
+import math
 import threading
 import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgpack
 import numpy as np
@@ -26,8 +28,8 @@ from redis.retry import Retry
 from rankstream.features.cache import Row
 from rankstream.features.errors import RankstreamError
 from rankstream.features.tables import Key
-from rankstream.models.errors import PackageError, Unavailable
-from rankstream.models.manifest import MANIFEST, TableInfo, table_member
+from rankstream.models.errors import Late, Unavailable
+from rankstream.models.manifest import MANIFEST, Manifest, TableInfo, table_member
 from rankstream.models.package import Package
 from rankstream.models.parameters import Parameters
 from rankstream.models.stores.base import Store
@@ -49,11 +51,19 @@ def _connect(url: str, timeout_s: float) -> Any:
     # One retry replaces a connection that the server closed while it was idle. A timeout is not retried.
     retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
     try:
-        return redis.Redis.from_url(
+        # With a bare / ? or # in it, part of the password would pass for the address, which messages show.
+        if url.startswith("redis") and url.count("@") != urlsplit(url).netloc.count("@"):
+            raise ValueError
+        client = redis.Redis.from_url(
             url, socket_timeout=timeout_s, socket_connect_timeout=timeout_s, retry=retry, protocol=2
         )
-    except ValueError:
-        raise RankstreamError("--redis must be redis://, rediss:// or unix:// and an address, or none") from None
+        client.connection_pool.connection_class(**client.connection_pool.connection_kwargs)  # Checks the options.
+    except (ValueError, TypeError, redis.RedisError):
+        raise RankstreamError(
+            "--redis must be none, or a redis://, rediss:// or unix:// URL with valid options "
+            "and a percent-encoded password"
+        ) from None
+    return client
 
 
 class RedisStore(Store):
@@ -62,6 +72,8 @@ class RedisStore(Store):
         self._row_client = _connect(url, ROW_TIMEOUT_S)
         self._namespace = namespace
         self._outage: str | None = None
+        self._answering = threading.Event()
+        self._answering.set()
 
     def __str__(self) -> str:
         address = self._client.connection_pool.connection_kwargs
@@ -74,7 +86,7 @@ class RedisStore(Store):
             self._client.sadd(self._key("packages"), package.id)
             for name in manifest.tables:
                 self._client.sadd(self._key("tables"), manifest.digest(name))
-                if not self._client.hexists(self._key("table", manifest.digest(name)), _SEAL):
+                if not self._has_table(manifest, name):
                     self._fill(package, name)
             members = manifest.members.keys() - map(table_member, manifest.tables)
             with self._staged(self._key("package", package.id), len(members) + 1) as write:
@@ -87,14 +99,13 @@ class RedisStore(Store):
             if not self._client.exists(self._key("package", package_id)):
                 return False
             manifest = self.open(package_id).manifest
-            keys = [self._key("table", manifest.digest(name)) for name in manifest.tables]
-            return all(self._client.hexists(key, _SEAL) for key in keys)
+            return all(self._has_table(manifest, name) for name in manifest.tables)
+
+    def _has_table(self, manifest: Manifest, name: str) -> bool:
+        return bool(self._client.hlen(self._key("table", manifest.digest(name))) == manifest.tables[name].rows + 1)
 
     def open(self, package_id: str) -> Parameters:
-        parameters = _RedisParameters(self, self.read_member(package_id, MANIFEST))
-        if parameters.id != package_id:
-            raise PackageError(f"package {package_id} is damaged in {self}: its manifest was changed")
-        return parameters
+        return self._checked(_RedisParameters(self, self.read_member(package_id, MANIFEST)), package_id)
 
     def ids(self) -> set[str]:
         with self._reaching():
@@ -159,35 +170,72 @@ class RedisStore(Store):
             raise Unavailable(f"package {package_id} is not in {self}")
         return content
 
-    def read_rows(self, wanted: Sequence[tuple[str, Sequence[Key]]]) -> list[list[bytes | None] | None]:
-        """For each table's digest: its rows, or `None` if Redis has lost it. One round trip."""
-        if self._outage:
-            raise Unavailable(self._outage)
-        pack = msgpack.Packer().pack
+    def read_rows(
+        self, manifest: Manifest, wanted: Mapping[str, Sequence[Key]], deadline: float | None
+    ) -> list[list[bytes | None] | None]:
+        """For each table: its rows, or `None` if Redis has lost it. One round trip."""
+        timeout_s = min(ROW_TIMEOUT_S, (deadline or math.inf) - time.time())
+        late = Late(f"the request's time ran out while it waited for {self}")
+        if outage := self._outage:
+            raise Unavailable(outage)
+        if timeout_s <= 0 or not self._answering.wait(timeout_s):
+            raise late if timeout_s < ROW_TIMEOUT_S else Unavailable(f"cannot use {self}: no answer")
+        pack, commands = msgpack.Packer().pack, list[tuple[Any, ...]]()
+        for name, keys in wanted.items():
+            key = self._key("table", manifest.digest(name))
+            commands += [("HMGET", key, _SEAL, *map(pack, keys)), ("HLEN", key)]
         try:
-            with self._reaching(), self._row_client.pipeline(transaction=False) as pipeline:
-                for digest, keys in wanted:
-                    pipeline.execute_command("HMGET", self._key("table", digest), _SEAL, *map(pack, keys))
-                return [rows if seal else None for seal, *rows in pipeline.execute()]
-        except Unavailable as error:
-            self._outage = str(error)
-            threading.Thread(target=self._await_recovery, daemon=True).start()
-            raise
+            replies = self._exchange(commands, timeout_s)
+        except redis.RedisError as error:
+            # One request's short deadline does not show an outage, so the probe has to decide that.
+            hurried = isinstance(error, redis.TimeoutError) and timeout_s < ROW_TIMEOUT_S
+            self._outage = None if hurried else self._cause(error)
+            self._answering.clear()
+            threading.Thread(target=self._probe, daemon=True).start()
+            raise (late if hurried else Unavailable(self._cause(error))) from None
+        return [
+            rows if seal and size == manifest.tables[name].rows + 1 else None
+            for name, (seal, *rows), size in zip(wanted, replies[::2], replies[1::2], strict=True)
+        ]
 
-    def _await_recovery(self) -> None:
-        while self._outage:
+    def _exchange(self, commands: Sequence[tuple[Any, ...]], timeout_s: float) -> list[Any]:
+        pool = self._row_client.connection_pool
+        connection = pool.get_connection()
+
+        def attempt() -> list[Any]:
+            try:
+                connection.send_packed_command([b"".join(connection.pack_commands(commands))])
+                if not connection.can_read(timeout_s):
+                    raise redis.TimeoutError("no answer")
+                return [connection.read_response() for _ in commands]
+            except BaseException:
+                connection.disconnect()  # Or the reply would reach whoever asks next.
+                raise
+
+        try:
+            replies: list[Any] = connection.retry.call_with_retry(attempt, lambda error: None)
+            return replies
+        finally:
+            pool.release(connection)
+
+    def _probe(self) -> None:
+        while not self._answering.is_set():
             try:
                 self._row_client.exists(self._key("packages"))
                 self._outage = None
-            except redis.RedisError:
+                self._answering.set()
+            except redis.RedisError as error:
+                self._outage = self._cause(error)
                 time.sleep(0.2)
+        self._outage = None
 
     def _fill(self, package: Package, name: str) -> None:
         info, pack = package.manifest.tables[name], msgpack.Packer().pack
         key = self._key("table", package.manifest.digest(name))
-        with self._staged(key, info.rows + 1) as write, package.open(table_member(name)) as file:
+        member = table_member(name)
+        with self._staged(key, info.rows + 1) as write, package.reading(member), package.open(member) as file:
             write({_SEAL: b"1"})
-            for group in row_groups(file):
+            for group in row_groups(file, info):
                 for start in range(0, len(group), _ROWS_PER_WRITE):
                     rows = group.slice(start, _ROWS_PER_WRITE)
                     write(dict(zip(map(pack, keys_of(rows, info)), map(pack, _stored(rows, info)), strict=True)))
@@ -218,9 +266,11 @@ class RedisStore(Store):
         try:
             yield
         except redis.RedisError as error:
-            # A failed pipeline quotes its command, which may hold a whole batch of keys.
-            cause = str(error).rpartition("caused error: ")[2]
-            raise Unavailable(f"cannot use {self}: {cause}") from None
+            raise Unavailable(self._cause(error)) from None
+
+    def _cause(self, error: Exception) -> str:
+        # A failed pipeline quotes its command, which may hold hundreds of rows.
+        return f"cannot use {self}: {str(error).rpartition('caused error: ')[2]}"
 
 
 def _stored(rows: Any, info: TableInfo) -> Iterator[Sequence[Any]]:
@@ -243,8 +293,10 @@ class _RedisParameters(Parameters):
     def _read(self, member: str) -> bytes:
         return self._store.read_member(self.id, member)
 
-    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
-        replies = self._store.read_rows([(self.manifest.digest(name), keys) for name, keys in wanted.items()])
+    def fetch(
+        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
+    ) -> Mapping[str, Sequence[Row | None]]:
+        replies = self._store.read_rows(self.manifest, wanted, deadline)
         tables = {}
         for name, rows in zip(wanted, replies, strict=True):
             if rows is None:

@@ -7,7 +7,9 @@ import sys
 import uuid
 
 import msgpack
+import psutil
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
 from rankstream.models.package import Package
 from rankstream.stream.heartbeats import read_heartbeats
@@ -109,6 +111,14 @@ class Worker:
         self.wait_for(lambda heartbeat: heartbeat.ready)
         return self
 
+    def children(self):
+        return psutil.Process(self.process.pid).children()
+
+    def events(self, name):
+        """The log's records of one kind."""
+        records = (json.loads(line) for line in self.log.splitlines() if line.startswith("{"))
+        return [record for record in records if record.get("event") == name]
+
     def stop(self):
         self.process.terminate()
         return self.process.wait(60)
@@ -119,10 +129,10 @@ class Worker:
 
 
 class Cluster:
-    def __init__(self, brokers, redis_url, folder, partitions=4):
+    def __init__(self, brokers, redis_url, folder, partitions=4, packages=None):
         self.folder, self.partitions = folder, partitions
         prefix = f"t{uuid.uuid4().hex[:8]}"
-        self.settings = Settings.resolve(brokers, redis_url or "none", str(folder / "packages"), prefix)
+        self.settings = Settings.resolve(brokers, redis_url or "none", packages or str(folder / "packages"), prefix)
         self.env = {
             "RANKSTREAM_BROKERS": brokers,
             "RANKSTREAM_REDIS": redis_url or "none",
@@ -160,6 +170,22 @@ class Cluster:
                 self.producer.produce(self.topic(topic), request, **options)
         assert not (flush and self.producer.flush(60))
 
+    def emit(self, *packages, **options):
+        """An event for the toy, with none of the checks of `publish`."""
+        state = {"algorithm": "toy", "version": "1", "parameters": packages[0], "previous": packages[1:]}
+        self.send(msgpack.packb(state), topic="parameters", key="toy/1", partition=0, **options)
+
+    def configure(self, name, **settings):
+        """Change a topic's settings: `max_message_bytes=1000`."""
+        admin = AdminClient({"bootstrap.servers": self.settings.brokers})
+        wanted = {key.replace("_", "."): str(value) for key, value in settings.items()}
+        entries = [ConfigEntry(*entry, incremental_operation=AlterConfigOpType.SET) for entry in wanted.items()]
+        topic = ConfigResource("topic", self.topic(name), incremental_configs=entries)
+        admin.incremental_alter_configs([topic])[topic].result()
+        wait_until(
+            lambda: all(admin.describe_configs([topic])[topic].result()[k].value == v for k, v in wanted.items())
+        )
+
     def reader(self, name):
         if name not in self._readers:
             self._readers[name] = Reader(self.settings.brokers, self.topic(name))
@@ -168,6 +194,10 @@ class Cluster:
     def ask(self, *requests, **options):
         self.send(*requests, **options)
         return self.reader("responses").wait_for(request["id"] for request in requests)
+
+    def statuses(self, ids):
+        """Each first response's error code, or `ok`."""
+        return [one.get("error", {}).get("code", "ok") for one in self.reader("responses").wait_for(ids)]
 
     def lag(self):
         """How many requests lie beyond the group's committed offsets."""

@@ -106,3 +106,24 @@ class KafkaServer(Server):
             return bool(self.admin().list_topics(timeout=0.5).brokers)
         except KafkaException:
             return False
+
+
+class S3Server(Server):
+    available = shutil.which("rclone") is not None
+
+    def __init__(self, folder):
+        (folder / "root/bucket").mkdir(parents=True)
+        self.port = free_port()
+        self.environment = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ACCESS_KEY_ID": "tester",
+            "AWS_SECRET_ACCESS_KEY": "s3-secret",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        options = ["--addr", f"127.0.0.1:{self.port}", "--auth-key", "tester,s3-secret"]
+        super().__init__(folder, ["rclone", "serve", "s3", folder / "root", *options])
+
+    def answers(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0

@@ -7,6 +7,7 @@ from pathlib import Path
 from rankstream.models.loading import load_algorithm
 from rankstream.models.package import Package
 from rankstream.offline.packing import pack
+from tests.support.servers import wait_until
 
 SOURCE = Path(__file__).with_name("toy_algorithm.py")
 ITEMS = 60
@@ -75,3 +76,21 @@ def repriced(package, folder, markup, source=SOURCE):
     output = folder / f"repriced-{markup}.zip"
     pack(load_algorithm(source), Package(package), output, tables=tables, blobs={}, models={})
     return output
+
+
+class Gate:
+    """Holds a request in its feature code, until it is opened."""
+
+    def __init__(self, path):
+        self._path, self._reached = path, Path(f"{path}.reached")
+
+    def request(self, number):
+        self._reached.unlink(missing_ok=True)
+        self._path.touch()
+        return request(number, trouble=str(self._path))
+
+    def wait(self):
+        wait_until(self._reached.exists)
+
+    def open(self):
+        self._path.unlink()

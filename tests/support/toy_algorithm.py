@@ -40,6 +40,10 @@ def fragile(trouble):
         return 1 / 0
     if trouble == "crash":
         os.abort()
+    if trouble == "spin":
+        sum(range(10**18))  # It never lets go of the GIL.
+    if trouble and os.path.exists(trouble):
+        open(f"{trouble}.reached", "w").close()
     while trouble and (trouble == "hang" or os.path.exists(trouble)):
         time.sleep(0.01)
     return 1

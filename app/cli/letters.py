@@ -1,0 +1,56 @@
+"""The command that lists dead letters and sends them again."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from rankstream.cli.options import Brokers, Json, KafkaProperties, Prefix, milliseconds
+from rankstream.cli.output import print_json, print_table
+
+
+def dead_letters(
+    letters: Annotated[list[str] | None, Argument(metavar="[LETTER]...", help="Only these, such as 0:17.")] = None,
+    code: Annotated[str | None, Option(help="Only those with this error code.")] = None,
+    since: Annotated[str | None, Option(metavar="TIME", help="Only those from this time on.")] = None,
+    resend: Annotated[bool, Option("--resend", help="Send the listed requests to the workers again.")] = False,
+    brokers: Brokers = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+    json: Json = False,
+) -> None:
+    """List the messages that workers refused, and why. `tail dead-letters` shows their content.
+
+    With --resend, exits with 1 if any that is listed cannot be sent.
+
+    Example: rankstream dead-letters --code unknown_algorithm --since 2026-12-30T08:00Z --resend
+    """
+    from rankstream.features.errors import RankstreamError
+    from rankstream.stream import dead_letters as topic
+    from rankstream.stream.kafka import Kafka
+    from rankstream.stream.settings import Settings
+
+    since_ms = milliseconds(since, "--since") or 0
+    cluster = Kafka(Settings.resolve(brokers, prefix=prefix, kafka=kafka))
+    listed = [
+        letter
+        for letter, _ in topic.read_letters(cluster)
+        if code in (None, letter.code) and letter.timestamp >= since_ms and (not letters or letter.letter in letters)
+    ]
+    if absent := set(letters or ()) - {letter.letter for letter in listed}:
+        raise RankstreamError(f"there is no such dead letter: {', '.join(sorted(absent))}")
+    if json:
+        for letter in listed:
+            print_json(letter)
+    elif listed:
+        print_table(("letter", "id", "code", "message"), ((x.letter, x.id, x.code, x.message) for x in listed))
+    else:
+        print("No dead letters.")
+    if resend:
+        sendable = {letter.letter for letter in listed if not letter.unsendable}
+        sent = topic.resend(cluster, (m for letter, m in topic.read_letters(cluster) if letter.letter in sendable))
+        print(f"sent {sent:,} distinct request{'s' * (sent != 1)} again", file=sys.stderr)
+        for letter in listed:
+            if letter.unsendable:
+                print(f"{letter.letter} was not sent: {letter.unsendable}", file=sys.stderr)
+        raise Exit(len(sendable) < len(listed))

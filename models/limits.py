@@ -1,0 +1,31 @@
+"""What one message or package may hold. docs/operations.md lists these limits."""
+
+from typing import Any
+
+from rankstream.models.errors import InvalidMessage
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_ACTIONS = 10_000
+MAX_ID_LENGTH = 1_000
+MAX_LENGTH = 100_000
+"""Of a string or a list. A message of no more bytes than this need not be checked for it."""
+
+MAX_MANIFEST_BYTES = 16 * 2**20
+MAX_MEMBER_BYTES = 512 * 2**20
+"""For all but tables: the most that Redis holds in one value."""
+MAX_ROW_GROUP_BYTES = 2**30
+MAX_TABLE_BYTES = 64 * 2**30
+"""These two are for a table once it is unpacked."""
+
+
+def check_lengths(value: Any, place: str = "$") -> None:
+    """Of plain dicts, lists and strings."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            check_lengths(item, f"{place}.{name}")
+    elif isinstance(value, str | bytes | list | tuple):
+        if len(value) > MAX_LENGTH:
+            raise InvalidMessage(f"the length is {len(value)}; the limit is {MAX_LENGTH} - at `{place}`")
+        if isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float}:
+            for position, item in enumerate(value):
+                check_lengths(item, f"{place}[{position}]")

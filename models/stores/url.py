@@ -1,0 +1,79 @@
+"""Packages as `ID.zip` under an fsspec URL, such as `s3://bucket/packages`. Nothing is ever deleted from it."""
+
+import re
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+import fsspec
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.package import Package
+from rankstream.models.stores.base import Shelf
+
+_SECRETS = re.compile(r"(?<=://).*@|\?.*")
+"""A URL's user and password, and its query, which may be a signature."""
+
+
+class UrlStore(Shelf):
+    """It connects when it is first used. Credentials come from the protocol's usual variables and files."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def __str__(self) -> str:
+        return f"the package store {_SECRETS.sub('', self._url)}"
+
+    def put(self, package: Package) -> None:
+        try:
+            self.open(package.id).check_members()
+        except (Unavailable, PackageError):
+            with tempfile.TemporaryDirectory() as folder:
+                package.save(local := Path(folder, "package.zip"))
+                with self._reaching(package.id) as (files, path):
+                    files.makedirs(path.rpartition("/")[0], exist_ok=True)
+                    # Not every protocol hides a file until it is whole.
+                    files.put_file(str(local), partial := f"{path}.{uuid.uuid4().hex}")
+                    files.mv(partial, path)
+
+    def has(self, package_id: str) -> bool:
+        with self._reaching(package_id) as (files, path):
+            try:
+                files.info(path)  # `exists` would hide a refused login.
+            except FileNotFoundError:
+                return False
+        return True
+
+    def open(self, package_id: str) -> Package:
+        """From a local copy, so that a broken connection never looks like a damaged package."""
+        if not self.has(package_id):
+            raise Unavailable(f"package {package_id} is not in {self}")
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        with self._reaching(package_id) as (files, path), files.open(path, "rb") as file:
+            shutil.copyfileobj(file, copy)
+        package = Package(f"{package_id}.zip in {self}", copy)
+        weakref.finalize(package, copy.close)
+        return self._checked(package, package_id)
+
+    @contextmanager
+    def _reaching(self, package_id: str) -> Iterator[tuple[Any, str]]:
+        try:
+            fsspec.get_filesystem_class(self._url.partition("://")[0])
+        except (ImportError, ValueError) as error:
+            raise RankstreamError(f"cannot use {self}: {error}") from None
+        try:
+            files, root = fsspec.core.url_to_fs(self._url, use_listings_cache=False)
+            yield files, f"{root.rstrip('/')}/{quote(package_id, safe='')}.zip"
+        except Exception as error:  # Each protocol's library has errors of its own.
+            cause = str(error) or type(error).__name__
+            for secret in _SECRETS.findall(self._url):
+                for part in filter(None, (secret, unquote(secret.rstrip("@").partition(":")[2]))):
+                    cause = cause.replace(part, "")
+            raise Unavailable(f"cannot use {self}: {cause}") from None

@@ -1,0 +1,78 @@
+"""A worker's tasks and threads fail together, and it ends in bounded time."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable
+
+log = logging.getLogger(__name__)
+
+EXIT_TIMEOUT_S = 25.0
+End = Callable[[], Awaitable[None]]
+
+
+class Lifecycle:
+    def __init__(self) -> None:
+        self.stopping = asyncio.Event()
+        self.failure: BaseException | None = None
+        self.owes_answers = False
+        self._loop = asyncio.get_running_loop()
+
+    def stop(self) -> None:
+        if not self.stopping.is_set():
+            self.stopping.set()
+            limit = threading.Timer(EXIT_TIMEOUT_S, self._exit)
+            limit.daemon = True
+            limit.start()
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = self.failure or error
+        self.stop()
+
+    def _exit(self) -> None:
+        """A thread that waits for a silent server cannot be interrupted, and would keep the process alive."""
+        log.warning("still not stopped after %g s: %s", EXIT_TIMEOUT_S, self.failure or "a server does not answer")
+        os._exit(bool(self.failure or self.owes_answers))
+
+    async def unless_stopped(self, step: Awaitable[object]) -> bool:
+        waits = [asyncio.ensure_future(step), asyncio.ensure_future(self.stopping.wait())]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+        return not self.stopping.is_set()
+
+    def task(self, work: Callable[[], Awaitable[None]]) -> End:
+        """Start it, and return the function that ends it. If it fails, so does the worker."""
+
+        async def run() -> None:
+            try:
+                await work()
+            except Exception as error:
+                self.fail(error)
+
+        task = asyncio.create_task(run())
+
+        async def end() -> None:
+            task.cancel()
+            await asyncio.wait([task])
+
+        return end
+
+    def thread(self, work: Callable[[], None], stop: Callable[[], None]) -> End:
+        """The same, on a thread."""
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._loop.call_soon_threadsafe(self.fail, error)
+
+        thread = threading.Thread(target=run, name=work.__qualname__, daemon=True)
+        thread.start()
+
+        async def end() -> None:
+            stop()
+            await asyncio.to_thread(thread.join)
+
+        return end

@@ -1,0 +1,103 @@
+"""What is sent for a request, and where: its response, audits and dead letter."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from rankstream.models import codec
+from rankstream.models.messages import Answer, Problem, Response
+from rankstream.stream.kafka import Headers, Message
+from rankstream.stream.settings import Settings
+
+CORRELATION, REPLY_TOPIC, REPLY_PARTITION = "kafka_correlationId", "kafka_replyTopic", "kafka_replyPartition"
+ECHOED = (CORRELATION, "traceparent")
+FACT = "rankstream."
+"""Starts the names of a dead letter's own headers."""
+ANY_PARTITION = -1
+
+_SHORT_BYTES = 256
+_MAX_NAME_BYTES = 4096
+_responses = codec.Decoder(Response)
+
+
+@dataclass(slots=True)
+class Output:
+    kind: Literal["response", "short response", "audit", "dead letter"]
+    topic: str
+    key: bytes | None
+    value: bytes | None
+    headers: Headers
+    partition: int = ANY_PARTITION
+    alone: bool = False
+    """To be sent in a batch of its own."""
+
+
+class Outputs:
+    def __init__(self, settings: Settings, max_bytes: int) -> None:
+        self.responses, self._audits, self._dead_letters = map(settings.topic, ("responses", "audits", "dead-letters"))
+        self._reply_topics = re.compile(re.escape(self.responses).encode() + rb"[A-Za-z0-9._-]*")
+        self._max_bytes = max_bytes
+
+    def of(self, request: Message, answer: Answer) -> list[Output]:
+        key, headers = request.key(), request.headers()
+        given = dict(headers) if headers else {}
+        echoed = [(name, given[name]) for name in ECHOED if name in given] if given else []
+        outputs = [Output("audit", self._audits, key, audit, echoed) for audit in answer.audits]
+        if answer.response is not None:
+            response = Output("response", self.responses, key, answer.response, echoed)
+            outputs.insert(0, self._addressed(response, given) if given else response)
+        if answer.status == "error" and answer.problem:
+            outputs.append(self.dead_letter(request, answer.problem))
+        return outputs
+
+    def _addressed(self, response: Output, headers: dict[str, bytes]) -> Output:
+        topic, partition = headers.get(REPLY_TOPIC), headers.get(REPLY_PARTITION)
+        if topic is not None:
+            if not (len(topic) < 250 and self._reply_topics.fullmatch(topic)):
+                return response
+            response.topic = topic.decode()
+        if partition is not None:
+            # Spring sends four bytes. People at a terminal type digits.
+            number = int(partition[:10]) if partition.isdigit() else int.from_bytes(partition[:5])
+            response.partition = min(number, 2**31 - 1)
+        return response
+
+    def dead_letter(self, message: Message, cause: Problem) -> Output:
+        value, key = message.value(), message.key()
+        facts = {
+            "code": cause.code,
+            "message": cause.message,
+            "topic": message.topic(),
+            "partition": message.partition(),
+            "offset": message.offset(),
+            "size": len(value or b""),
+        }
+        headers = [(FACT + name, str(fact).encode()) for name, fact in facts.items()]
+        given = dict(message.headers() or ())
+        headers += _short([(name, given[name]) for name in (*ECHOED, REPLY_TOPIC, REPLY_PARTITION) if name in given])
+        return Output(
+            "dead letter",
+            self._dead_letters,
+            key and key[:_MAX_NAME_BYTES],
+            value and value[: self._max_bytes],
+            headers,
+        )
+
+    def short(self, response: Output, cause: Problem) -> Output:
+        """In place of a response that can never be delivered."""
+        record = msgspec.structs.replace(_responses.decode(response.value), status="error", ranking=[], error=cause)
+        same_place = response.topic == self.responses and cause.code == "too_large"
+        return Output(
+            "short response",
+            self.responses,
+            response.key and response.key[:_MAX_NAME_BYTES],
+            codec.encode(record, codec.is_json(response.value)),
+            _short(response.headers),
+            response.partition if same_place else ANY_PARTITION,
+        )
+
+
+def _short(headers: Headers) -> Headers:
+    return [(name, value) for name, value in headers if len(value or b"") <= _SHORT_BYTES]
