@@ -1,6 +1,7 @@
 # The simulated shop on Apache Kafka and Redis:
 #
 #   docker compose up --build --scale worker=2
+#   docker compose --profile monitoring up   # with Prometheus on 127.0.0.1:9090
 #
 # From the host, Kafka is 127.0.0.1:9092 and Redis is 127.0.0.1:6379, which are rankstream's defaults.
 name: rankstream
@@ -72,7 +73,8 @@ services:
   worker:
     <<: *rankstream
     restart: unless-stopped
-    command: [rankstream, serve, examples/shop/algorithm.py, --processes, "2", --http, "8080"]
+    # The port is open to the other containers, and is not published.
+    command: [rankstream, serve, examples/shop/algorithm.py, --processes, "2", --http, "0.0.0.0:8080"]
     stop_grace_period: 30s
     depends_on:
       train: { condition: service_completed_successfully }
@@ -81,7 +83,18 @@ services:
       interval: 5s
       start_period: 60s
 
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    ports:
+      - 127.0.0.1:9090:9090
+    volumes:
+      - ./deploy:/etc/prometheus:ro
+      - prometheus:/prometheus
+
 volumes:
+  prometheus:
   kafka:
   redis:
   packages:

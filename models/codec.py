@@ -60,8 +60,9 @@ class Decoder(Generic[T]):
             if self._direct:
                 try:
                     return self._json(value) if as_json else self._msgpack(value)
-                except msgspec.ValidationError:
-                    pass
+                except msgspec.ValidationError as error:
+                    if "got `null`" not in str(error):
+                        raise
             return self.convert(msgspec.json.decode(value) if as_json else msgspec.msgpack.decode(value))
         except RecursionError:
             raise InvalidMessage("the message is nested too deeply") from None

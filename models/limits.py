@@ -4,7 +4,7 @@ from typing import Any
 
 from rankstream.models.errors import InvalidMessage
 
-MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_MESSAGE_BYTES = 8 * 2**20
 MAX_ACTIONS = 10_000
 MAX_ID_LENGTH = 1_000
 MAX_LENGTH = 100_000

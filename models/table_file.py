@@ -17,13 +17,15 @@ ROWS_PER_GROUP = 10_000
 
 TABLE_ERRORS = (ValueError, OSError, pyarrow.ArrowException)
 
-_SCALARS = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
+_SCALARS = {"str": pyarrow.string(), "int": pyarrow.int64(), "float": pyarrow.float64(), "bool": pyarrow.bool_()}
 
 
-def arrow_type(column: DataType) -> Any:
-    if column.item:
-        return pyarrow.list_(arrow_type(column.item))
-    return pyarrow.list_(pyarrow.float32()) if column.size else _SCALARS[column.annotation]
+def _arrow_type(name: str) -> Any:
+    """From `type_name`'s."""
+    outer, _, inner = name.removesuffix("]").partition("[")
+    if outer == "list" and name.count("[") < 10:
+        return pyarrow.list_(_arrow_type(inner))
+    return pyarrow.list_(pyarrow.float32()) if outer == "embedding" else _SCALARS.get(name, pyarrow.null())
 
 
 def type_name(column: DataType) -> str:
@@ -35,7 +37,7 @@ def type_name(column: DataType) -> str:
 
 def schema(table: Table) -> Any:
     keys = [(f"<key {part + 1}>", pyarrow.string()) for part in range(table.key_size)]
-    return pyarrow.schema(keys + [(name, arrow_type(column)) for name, column in table.columns.items()])
+    return pyarrow.schema(keys + [(name, _arrow_type(type_name(column))) for name, column in table.columns.items()])
 
 
 def table_info(table: Table, rows: int) -> TableInfo:
@@ -43,25 +45,28 @@ def table_info(table: Table, rows: int) -> TableInfo:
 
 
 def open_table(file: IO[bytes], info: TableInfo) -> Any:
-    """Raises one of TABLE_ERRORS, before it unpacks a row, unless the file fits `info` and the limits."""
+    """Raises one of TABLE_ERRORS, in bounded memory, unless the file fits `info` and the limits."""
     parquet = pyarrow.parquet.ParquetFile(file)
     groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
-    if sum(group.num_rows for group in groups) != info.rows or parquet.schema_arrow.names[info.key_size :] != [
-        *info.columns
-    ]:
+    found = [(field.name, field.type) for field in parquet.schema_arrow]
+    keys, columns = {kind for _, kind in found[: info.key_size]}, found[info.key_size :]
+    listed = [(name, _arrow_type(kind)) for name, kind in info.columns.items()]
+    if sum(group.num_rows for group in groups) != info.rows or columns != listed or keys != {pyarrow.string()}:
         raise ValueError("its rows or columns are not those that the manifest lists")
-    # A run of equal values takes a few bytes in the file, and up to eight for each value in memory.
-    sizes = [
-        group.total_byte_size + 8 * sum(group.column(column).num_values for column in range(group.num_columns))
-        for group in groups
-    ]
-    for part, size, limit in (
-        ("it", sum(sizes), MAX_TABLE_BYTES),
-        ("a row group", max(sizes, default=0), MAX_ROW_GROUP_BYTES),
-    ):
+    _check_sizes([group.total_byte_size + 8 * group.num_rows * group.num_columns for group in groups])
+    # This raises for a column's damaged metadata, on which `group.column` aborts the process.
+    parquet.scan_contents()
+    # A list of equal values takes a few bytes in the file, and up to eight for each value in memory.
+    values = (sum(group.column(column).num_values for column in range(group.num_columns)) for group in groups)
+    _check_sizes([group.total_byte_size + 8 * count for group, count in zip(groups, values, strict=True)])
+    return parquet
+
+
+def _check_sizes(groups: Sequence[int]) -> None:
+    largest = max(groups, default=0)
+    for part, size, limit in (("it", sum(groups), MAX_TABLE_BYTES), ("a row group", largest, MAX_ROW_GROUP_BYTES)):
         if size > limit:
             raise ValueError(f"{part} unpacks to {size} bytes; the limit is {limit}")
-    return parquet
 
 
 def row_groups(file: IO[bytes], info: TableInfo) -> Iterator[Any]:
@@ -79,6 +84,7 @@ class LoadedTable:
 
     def __init__(self, content: bytes, info: TableInfo) -> None:
         rows = open_table(pyarrow.BufferReader(content), info).read(use_threads=False)
+        rows.validate(full=True)
         self._positions = {key: position for position, key in enumerate(keys_of(rows, info))}
         self._values = rows.select(list(info.columns)).combine_chunks()
 

@@ -124,7 +124,7 @@ class LoadTest:
                 self._produce(key, value)
                 self._producer.poll(0)
                 progress(number + 1)
-            sending_s = time.perf_counter() - due[0] + 1 / rate
+            sending_s = time.perf_counter() - float(due[0]) + 1 / rate
             deadline = time.perf_counter() + timeout_s
             receiver.join()
         finally:

@@ -1,5 +1,6 @@
 import os
 import resource
+import shutil
 from pathlib import Path
 
 import fsspec
@@ -106,3 +107,8 @@ def s3(tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
         fsspec.get_filesystem_class("s3").clear_instance_cache()
         yield "s3://bucket/packages"
+
+
+@pytest.fixture
+def promtool():
+    return shutil.which("promtool") or pytest.skip("needs promtool")

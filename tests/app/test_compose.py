@@ -20,7 +20,9 @@ from tests.support.servers import ROOT, KafkaServer, RedisServer, Server, free_p
 def services():
     if not shutil.which("docker-compose"):
         pytest.skip("needs docker-compose")
-    return json.loads(subprocess.check_output(["docker-compose", "config", "--format", "json"], cwd=ROOT))["services"]
+    return json.loads(
+        subprocess.check_output(["docker-compose", "--profile", "monitoring", "config", "--format", "json"], cwd=ROOT)
+    )["services"]
 
 
 def test_ports_are_on_loopback_and_workers_can_scale_and_do_not_run_as_root(services):

@@ -105,3 +105,20 @@ def test_match_counts_over_a_sparse_vocabulary(histories):
 def test_isolating_fails_only_the_guilty(items):
     results = isolating(lambda some: [12 // item for item in some], items)
     assert [None if isinstance(r, ZeroDivisionError) else r for r in results] == [12 // i if i else None for i in items]
+
+
+@given(st.dictionaries(keys, rows), st.lists(requests, min_size=1, max_size=3), st.sampled_from([64, 0.001]))
+def test_fused_matches_agree_with_counting_across_levels_and_cache_trims(table, batch, cache_mb):
+    graph = new_graph()
+    items = graph.table("items", brand=str, price=float)
+    later = graph.value(items[graph.action.id].price, graph.action.id, name="later")(lambda price, key: key)
+    history = items[graph.shared.clicked].brand
+    for name, key in (("first", graph.action.id), ("second", later)):
+        graph.numerical((name, "count"), f.match_count(items[key].brand, history))
+        graph.numerical((name, "share"), f.match_share(items[key].brand, history))
+    for asked, found in zip(batch, Engine(graph, tables={"items": table}, cache_mb=cache_mb).each(*batch), strict=True):
+        brands = [brand for key in asked["shared"]["clicked"] if (brand := table.get(key, {}).get("brand")) is not None]
+        probes = [table.get(action["id"], {}).get("brand") for action in asked["actions"]]
+        counts = [brands.count(probe) if brands and probe is not None else None for probe in probes]
+        assert found["first_count"] == found["second_count"] == counts
+        assert found["first_share"] == found["second_share"] == [n and n / len(brands) for n in counts]

@@ -5,8 +5,9 @@ import catboost
 import msgpack
 import pytest
 
-from rankstream import FeatureError, InvalidMessage, Ranker
+from rankstream import FeatureError, InvalidMessage, Ranker, RankstreamError, train
 from rankstream.models.loading import load_algorithm
+from rankstream.models.messages import Problem
 from rankstream.models.responder import Responder
 from tests.support import toy
 
@@ -98,3 +99,51 @@ def test_audits_are_sampled_by_a_stable_hash_of_the_id(ranker):
     assert audited(0) == set()
     assert 160 < len(audited(0.2)) < 240
     assert audited(0.2) == audited(0.2) < audited(0.5) < audited(1)
+
+
+@pytest.mark.parametrize(("fallback", "order"), [(None, "abcde"), ("relevance", "dbeac"), ("-relevance", "bedac")])
+def test_the_fallback_order(tmp_path, fallback, order):
+    algorithm = load_algorithm(toy.variant(tmp_path, ("features=graph,", f"features=graph, fallback={fallback!r},")))
+    actions = [
+        {"id": key, "relevance": value} for key, value in zip("abcde", (None, 1, float("nan"), 2, 1), strict=True)
+    ]
+    record, responder = (msgpack.packb({"id": 1, "actions": actions, "top_k": 4}), 1), Responder([algorithm])
+    for answer in (*responder.answer([record], {}), responder.give_up(record, Problem("crashed", ""), {})):
+        assert msgpack.unpackb(answer.response)["ranking"] == [{"id": key, "score": None} for key in order[:4]]
+        assert msgpack.unpackb(answer.audits[0])["actions"] == list("abcde")
+
+
+def test_a_fallback_must_be_a_numerical_field(tmp_path):
+    with pytest.raises(RankstreamError, match="did you mean 'relevance'"):
+        load_algorithm(toy.variant(tmp_path, ("features=graph,", 'features=graph, fallback="relevence",')))
+
+
+def test_numpy_and_non_finite_values_are_valid_in_both_formats(toy_data, tmp_path):
+    odd = """
+import numpy as np
+for name, value in dict(f=np.float32(0.5), i=np.int64(3), nan=np.nan, inf=-np.inf, huge=1e300).items():
+    graph.numerical(graph.action.relevance, name=name)(lambda relevance, value=value: value)
+algorithm = """
+    source = toy.variant(tmp_path, ("\nalgorithm = ", odd))
+    ranker, request = Ranker(source, train(source, toy_data, tmp_path / "p.zip")), toy.request(1, actions=1)
+    packed, text = answers(ranker, request, json.dumps(request).encode())
+    for audit in (msgpack.unpackb(packed.audits[0]), json.loads(text.audits[0], parse_constant=pytest.fail)):
+        assert [audit["features"][name][0] for name in ("f", "i", "nan", "inf")] == [0.5, 3, None, None]
+
+
+def test_a_feature_that_appends_to_its_input_fails_and_changes_no_later_request(toy_data, tmp_path):
+    vandal = """
+@graph.numerical(graph.shared.trouble, graph.shared.clicked, item)
+def vandal(trouble, clicked, row):
+    if trouble == "list":
+        clicked.append("i1")
+    if trouble == "row" and row:
+        row["price"] = 0
+    return len(clicked) + (row["price"] if row else 0)
+algorithm = """
+    source = toy.variant(tmp_path, ("\nalgorithm = ", vandal))
+    ranker = Ranker(source, train(source, toy_data, tmp_path / "p.zip"))
+    first = ranker.audit(toy.request(1)).features
+    responses = ranker.rank_many([toy.request(1, trouble=trouble) for trouble in ("list", "row") * 499])
+    assert {(one.status, "'vandal'" in one.error.message) for one in responses} == {("degraded", True)}
+    assert ranker.audit(toy.request(1)).features == first

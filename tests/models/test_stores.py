@@ -1,12 +1,15 @@
-"""One contract for both stores, then what is particular to Redis."""
+"""One contract for all stores, then what is particular to Redis."""
 
+import pyarrow.parquet
 import pytest
 
-from rankstream import Ranker, Unavailable
+from rankstream import Algorithm, CatBoost, GraphError, Ranker, Unavailable, train
 from rankstream.models.package import Package
 from rankstream.models.stores import redis as redis_module
 from rankstream.models.stores.folder import FolderStore
 from rankstream.models.stores.redis import RedisStore
+from rankstream.models.stores.url import UrlStore
+from tests.features.harness import new_graph, request
 from tests.support import toy
 from tests.support.servers import wait_until
 
@@ -23,9 +26,12 @@ def redis_store(redis_server):
 
 @pytest.fixture(params=["folder", "redis"])
 def store(request, tmp_path):
+    if request.param in ("file", "s3"):
+        return UrlStore(tmp_path.as_uri() + "/new" if request.param == "file" else request.getfixturevalue("s3"))
     return FolderStore(tmp_path, "rank") if request.param == "folder" else request.getfixturevalue("redis_store")
 
 
+@pytest.mark.parametrize("store", ["folder", "redis", "file", "s3"], indirect=True)
 def test_what_is_put_can_be_read(store, package):
     assert not store.has(package.id)
     with pytest.raises(Unavailable, match=package.id):
@@ -103,3 +109,42 @@ def test_an_unreachable_redis_is_named_without_its_password(redis_server):
     with pytest.raises(Unavailable, match=f"127.0.0.1:{redis_server.port}") as caught:
         store.heartbeats()
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_cold_request_takes_one_round_trip(redis_server, redis_store, package):
+    redis_store.put(package)
+    ranker = Ranker(toy.SOURCE, redis_store.open(package.id))
+    before = redis_server.client.info("stats")["total_reads_processed"]
+    assert ranker.rank(toy.request(1, actions=500, clicked=["i1", "gone"])).status == "ok"
+    assert redis_server.client.info("stats")["total_reads_processed"] - before == 2  # One is this INFO.
+
+
+def test_any_key_or_name_stays_data(redis_server, redis_store, tmp_path):
+    keys = ["", " ", "*", "a:b", "{x}", "\r\nFLUSHALL\r\n", "../..", "\x00", "é\u2028", "\\N"]
+    graph = new_graph()
+    graph.numerical("a\\:{b}", graph.table("items", price=float)[graph.action.id].price)
+    data = toy.write_data(tmp_path)
+    (data / "tables/items.csv").unlink()
+    rows = pyarrow.table({"id": [*keys, "i1"], "price": list(range(len(keys) + 1))})
+    pyarrow.parquet.write_table(rows, data / "tables/items.parquet")
+    algorithm = Algorithm("a", version="1", features=graph, model=CatBoost(iterations=2))
+    package = train(algorithm, data, tmp_path / "p.zip")
+    redis_store.put(package)
+    audit = Ranker(algorithm, redis_store.open(package.id)).audit(request(*keys))
+    assert audit.features == {"a\\:{b}": list(range(len(keys)))}
+    assert len(redis_server.client.keys()) == 4
+
+
+@pytest.mark.parametrize("name", ["../up", "/root", "a/b", "a\\b", "a\n", ".."])
+def test_a_name_that_would_become_a_path_is_refused(name):
+    with pytest.raises(GraphError):
+        new_graph().table(name, price=float)
+    with pytest.raises(GraphError):
+        new_graph().blob(name, bytes.decode)
+
+
+def test_s3_with_a_wrong_key_is_an_outage_and_not_an_absent_package(s3, package, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-s3cret")
+    with pytest.raises(Unavailable, match=f"cannot use the package store {s3}") as caught:
+        UrlStore(s3).has(package.id)
+    assert "s3cret" not in str(caught.value)

@@ -71,6 +71,8 @@ def test_each_kind_of_feature_is_trained_and_served_from_file_and_redis(kinds_da
     unseen = request(*range(201, 221), 225, "unknown")
     from_file, from_redis = (Ranker(algorithm, one).rank(unseen).ranking for one in (package, store.open(package.id)))
     assert from_file == from_redis
+    # A large batch reaches CatBoost in another form.
+    assert [one.ranking for one in Ranker(algorithm, package).rank_many([unseen] * 30)] == [from_file] * 30
     assert [entry.id % 2 for entry in from_file if entry.id not in (225, "unknown")] == [0] * 10 + [1] * 10
 
 

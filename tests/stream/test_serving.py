@@ -175,3 +175,18 @@ def test_a_large_audit_is_split_and_tail_joins_it(cluster, toy_data, tmp_path):
     assert len(cluster.reader("audits").wait_for_count(parts)) == parts > 1
     (audit,) = json_lines(cluster.run("tail", "audits").stdout)
     assert audit["features"]["f_99"] == [action["relevance"] for action in request["actions"]]
+
+
+def test_load_sends_at_its_rate_under_new_ids_and_fails_unless_all_are_ok(served, tmp_path):
+    file = toy.write_lines(tmp_path / "requests.jsonl", [toy.example(1), toy.request(2, trouble="divide")])
+    result = json.loads(served.run("load", file, "--rate", 200, "--duration", 0.5, "--json", ok=False).stdout)
+    assert (result["sent"], result["statuses"]) == (100, {"ok": 50, "degraded": 50})
+    assert list(result["latency_ms"].values()) == sorted(result["latency_ms"].values())
+    wait_until(lambda: sum(str(one).startswith("load-") for one in served.reader("responses").by_id()) == 100)
+
+
+def test_load_counts_a_request_with_no_answer_for_all_the_time_that_it_waited(cluster, tmp_path):
+    file = toy.write_lines(tmp_path / "requests.jsonl", [toy.request(1)])
+    result = json.loads(cluster.run("load", file, "--rate", 10, "--timeout", 0.5, "--json", ok=False).stdout)
+    assert result["statuses"] == {"unanswered": 1}
+    assert result["latency_ms"]["p50"] >= 500

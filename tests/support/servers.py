@@ -92,10 +92,12 @@ class RedisServer(Server):
 class KafkaServer(Server):
     available = all(map(shutil.which, ("java", "mvn")))
 
-    def __init__(self, folder, *properties):
-        port = free_port()
+    def __init__(self, folder, *properties, listener=None):
+        port, controller = free_port(), free_port()
         self.address = f"127.0.0.1:{port}"
-        environment = {"KAFKA_PORT": str(port), "KAFKA_CONTROLLER_PORT": str(free_port()), "KAFKA_DATA": str(folder)}
+        environment = {"KAFKA_PORT": str(port), "KAFKA_CONTROLLER_PORT": str(controller), "KAFKA_DATA": str(folder)}
+        if listener:
+            properties += (f"listeners=PLAINTEXT://{self.address},CONTROLLER://127.0.0.1:{controller},{listener}",)
         super().__init__(folder, [ROOT / "scripts/kafka", *properties], environment)
 
     def admin(self):

@@ -1,0 +1,55 @@
+# docs/operations.md says what to do for each. The thresholds are a starting point.
+groups:
+  - name: rankstream
+    rules:
+      - alert: RankstreamNoWorker
+        expr: absent(rankstream_ready == 1)
+        for: 1m
+        labels: { severity: page }
+        annotations: { summary: No worker is ready. }
+      - alert: RankstreamWorkerNotReady
+        expr: rankstream_ready == 0 or up{job="rankstream"} == 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: A worker is not ready. }
+      - alert: RankstreamDegraded
+        expr: >-
+          sum by (cause) (rate(rankstream_requests_total{status="degraded"}[5m]))
+          / ignoring (cause) group_left sum(rate(rankstream_requests_total[5m])) > 0.01
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: Over 1% of responses are degraded. }
+      - alert: RankstreamInvalidRequests
+        expr: sum(rate(rankstream_requests_total{status="error"}[5m])) / sum(rate(rankstream_requests_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: Over 1% of requests are invalid. }
+      - alert: RankstreamSlow
+        expr: histogram_quantile(0.99, sum by (le) (rate(rankstream_request_seconds_bucket[5m]))) > 0.25
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: The p99 latency is over 250 ms. }
+      - alert: RankstreamBacklog
+        expr: sum(rankstream_lag) > 100 + 10 * sum(rate(rankstream_requests_total[1m]))
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: Over ten seconds of requests are waiting. }
+      - alert: RankstreamPackageRefused
+        expr: increase(rankstream_refusals_total[15m]) > 0
+        labels: { severity: ticket }
+        annotations: { summary: A worker refused a package. }
+      - alert: RankstreamPackageStale
+        expr: max by (algorithm) (rankstream_package_age_seconds) > 2 * 86400
+        labels: { severity: ticket }
+        annotations: { summary: The package is over two days old. }
+      - alert: RankstreamFeatureMissing
+        expr: rankstream:missing_rate - rankstream:missing_rate offset 1h > 0.2
+        for: 10m
+        labels: { severity: ticket }
+        annotations: { summary: A feature is missing far more often than an hour ago. }
+      - record: rankstream:missing_rate
+        expr: >-
+          sum by (algorithm, feature) (rate(rankstream_missing_values_total[10m]))
+          / on (algorithm) group_left sum by (algorithm) (rate(rankstream_actions_total[10m]))
+      - record: rankstream:cache_hit_rate
+        expr: 1 - sum(rate(rankstream_cache_misses_total[5m])) / sum(rate(rankstream_cache_keys_total[5m]))

@@ -1,0 +1,56 @@
+"""Each alert fires on its fault, and none on a healthy worker, by Prometheus's own evaluation."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+from tests.support.servers import ROOT
+
+RULES = ROOT / "deploy/alerts.yml"
+OK = 'rankstream_requests_total{status="ok"}'
+HEALTHY = {
+    "rankstream_ready": "1x100",
+    OK: "0+6000x100",
+    'rankstream_request_seconds_bucket{le="0.01"}': "0+6000x100",
+    'rankstream_request_seconds_bucket{le="1"}': "0+6000x100",
+    'rankstream_request_seconds_bucket{le="+Inf"}': "0+6000x100",
+    "rankstream_lag": "150x100",
+    "rankstream_refusals_total": "1x100",
+    "rankstream_package_age_seconds": "0+60x100",
+    'rankstream_actions_total{algorithm="a"}': "0+1000x100",
+    'rankstream_missing_values_total{algorithm="a",feature="f"}': "0+500x100",
+}
+FAULTS = {
+    "": {},
+    "NoWorker WorkerNotReady": {"rankstream_ready": "0x100"},
+    "WorkerNotReady": {'up{job="rankstream"}': "0x100"},
+    "Degraded": {'rankstream_requests_total{status="degraded",cause="timeout"}': "0+100x100"},
+    "InvalidRequests": {'rankstream_requests_total{status="error"}': "0+100x100"},
+    "Slow": {'rankstream_request_seconds_bucket{le="0.01"}': "0+5000x100"},
+    "Backlog": {"rankstream_lag": "0+100x100"},
+    "PackageRefused": {"rankstream_refusals_total": "0x95 1x5"},
+    "PackageStale": {"rankstream_package_age_seconds": "200000x100"},
+    "FeatureMissing": {'rankstream_missing_values_total{algorithm="a",feature="f"}': "0+500x70 36000+1000x30"},
+}
+
+
+def test_the_configuration_is_valid_and_every_alert_is_tested_and_explained(promtool):
+    subprocess.run([promtool, "check", "config", ROOT / "deploy/prometheus.yml"], check=True)
+    alerts = set(re.findall(r"alert: Rankstream(\w+)", RULES.read_text()))
+    assert alerts == set(" ".join(FAULTS).split())
+    assert alerts <= set(re.findall(r"`(\w+)`", (ROOT / "docs/operations.md").read_text()))
+
+
+@pytest.mark.parametrize("alerts", FAULTS)
+def test_alerts(promtool, alerts, tmp_path):
+    firing = {
+        "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+        "eval_time": "100m",
+        "exp_samples": [{"labels": f'{{alertname="Rankstream{name}"}}', "value": 1} for name in alerts.split()],
+    }
+    series = [{"series": name, "values": values} for name, values in (HEALTHY | FAULTS[alerts]).items()]
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": [firing]}
+    (tmp_path / "case.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [case]}))
+    subprocess.run([promtool, "test", "rules", tmp_path / "case.yml"], check=True)

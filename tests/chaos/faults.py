@@ -1,0 +1,93 @@
+"""What the soak does to two workers, Kafka and Redis. Each fault leaves all of them started again."""
+
+import time
+from contextlib import suppress
+
+from rankstream import RankstreamError, train
+from rankstream.models.package import Package
+from rankstream.stream.publishing import Publisher
+from tests.support import toy
+from tests.support.servers import wait_until
+
+NAMES = (
+    "kill_worker",
+    "stop_worker",
+    "kill_pool_process",
+    "restart_kafka",
+    "restart_redis",
+    "flush_redis",
+    "pause_redis",
+    "publish_good",
+    "publish_bad",
+    "announce_damaged",
+    "roll_back",
+)
+
+
+class Faults:
+    def __init__(self, cluster, kafka, redis, generator):
+        self._cluster, self._kafka, self._redis, self._generator = cluster, kafka, redis, generator
+        folder = cluster.folder
+        data = toy.write_data(folder / "data")
+        self.good, self._bad = [folder / "good.zip"], folder / "bad.zip"
+        train(toy.SOURCE, data, self.good[0])
+        train(toy.variant(folder, ("price / 2", "price / 3")), data, self._bad)
+        cluster.publish(self.good[0])
+        self.workers = [self._worker(), self._worker()]
+
+    def _worker(self):
+        return self._cluster.worker(toy.SOURCE, "--processes", 2)
+
+    def kill_worker(self):
+        self.workers.pop(self._generator.randrange(2)).kill()
+        self.workers.append(self._worker())
+
+    def stop_worker(self):
+        self.workers.pop(self._generator.randrange(2)).stop()
+        self.workers.append(self._worker())
+
+    def kill_pool_process(self):
+        self._generator.choice(wait_until(self._generator.choice(self.workers).children)).kill()
+
+    def restart_kafka(self):
+        self._restart(self._kafka)
+
+    def restart_redis(self):
+        self._restart(self._redis)
+
+    def _restart(self, server):
+        self._await_start()
+        server.stop()
+        time.sleep(self._generator.uniform(0, 3))
+        server.start()
+
+    def _await_start(self):
+        """A worker that finds a server away as it starts exits, as it should, and nothing here would restart it."""
+        for worker in self.workers:
+            worker.wait_for(lambda heartbeat: True)
+
+    def flush_redis(self):
+        self._redis.client.flushall()
+
+    def pause_redis(self):
+        with self._redis.paused():
+            time.sleep(self._generator.uniform(1, 4))
+
+    def publish_good(self):
+        self.good.append(toy.repriced(self.good[0], self._cluster.folder, len(self.good)))
+        with suppress(RankstreamError):  # Right after another fault, it may rightly fail.
+            self._cluster.publish(self.good[-1])
+
+    def publish_bad(self):
+        with suppress(RankstreamError):
+            self._cluster.publish(self._bad)
+
+    def announce_damaged(self):
+        path = toy.repriced(self.good[0], self._cluster.folder, -1)
+        damaged = Package(path).id
+        (self._cluster.stores.source.folder / f"{damaged}.zip").write_bytes(path.read_bytes()[:-500])
+        self._cluster.emit(damaged, *(Package(good).id for good in self.good[:1]))
+
+    def roll_back(self):
+        with suppress(RankstreamError):
+            Publisher(self._cluster.settings, 60).rollback("toy")

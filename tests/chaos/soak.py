@@ -1,0 +1,107 @@
+"""Sends steady traffic through seeded faults, then checks every response against offline ranking."""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from tests.chaos.faults import NAMES, Faults
+from tests.support import toy
+from tests.support.cluster import Cluster
+from tests.support.servers import KafkaServer, RedisServer, wait_until
+from tests.support.traffic import Traffic
+
+_RECOVERY_LIMIT_S = 180
+
+
+def request(number):
+    """Every tenth names an item that no cache has seen, so it needs Redis."""
+    plain = toy.request(number)
+    return plain | {"actions": [*plain["actions"], {"id": f"new {number}"}]} if number % 10 == 0 else plain
+
+
+def soak(folder, seed, requests, count, rate=300):
+    generator = random.Random(seed)
+    # Each kind once, before any comes twice.
+    names = [name for _ in range(count) for name in generator.sample(NAMES, len(NAMES))][:count]
+    overlaps = [generator.random() < 0.2 for _ in names[1:]] + [False]
+    recoveries = defaultdict(list)
+    with (
+        KafkaServer(folder / "kafka") as kafka,
+        RedisServer(folder / "redis") as redis,
+        Cluster(kafka.address, redis.url, folder) as cluster,
+    ):
+        faults = Faults(cluster, kafka, redis, generator)
+        for worker in faults.workers:
+            worker.ready()
+        with Traffic(cluster, rate, request) as traffic:
+            alone = True
+            for name, overlap in zip(names, overlaps, strict=True):
+                print(f"{traffic.sent:,} sent: {name}", file=sys.stderr)
+                getattr(faults, name)()
+                if not overlap:
+                    recoveries[name if alone else "two or more at once"].append(_recovery_s(traffic))
+                    for worker in faults.workers:
+                        worker.ready()
+                alone = not overlap
+            wait_until(lambda: traffic.sent >= requests, 2 * requests / rate)
+        cluster.producer.flush()
+        return (
+            {"seed": seed, "faults": count}
+            | _outcome(cluster, traffic, faults.good)
+            | {
+                "recovery_s": {
+                    name: {"median": round(statistics.median(times), 1), "max": round(max(times), 1)}
+                    for name, times in sorted(recoveries.items())
+                }
+            }
+        )
+
+
+def _recovery_s(traffic):
+    """From the fault's end until 100 new requests in a row have come back `ok`."""
+    start = time.monotonic()
+    wait_until(lambda: {answer["status"] for answer in traffic.next_answers()} == {"ok"}, _RECOVERY_LIMIT_S)
+    return time.monotonic() - start
+
+
+def _outcome(cluster, traffic, packages):
+    responses, audits = cluster.reader("responses"), cluster.reader("audits")
+    deadline = time.monotonic() + _RECOVERY_LIMIT_S
+    while min(len(responses.by_id()), len(audits.by_id())) < traffic.sent and time.monotonic() < deadline:
+        pass
+    first, sent = responses.by_id(), set(range(traffic.sent))
+    unanswered = len(sent - first.keys())
+    return {
+        "requests": traffic.sent,
+        "unanswered": unanswered,
+        "wrong": None if unanswered else len(traffic.wrong(packages)),
+        "unaudited": len(sent - audits.by_id().keys()),
+        "duplicates": len(responses.messages()) - len(first),
+        "not_ok": dict(Counter(answer["error"]["code"] for answer in first.values() if "error" in answer)),
+        "packages_served": len({answer["parameters"] for answer in first.values()}),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--requests", type=int, default=100_000, help="at least this many")
+    parser.add_argument("--faults", type=int, default=55)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the logs in this new folder")
+    arguments = parser.parse_args()
+    if not (KafkaServer.available and RedisServer.available):
+        parser.error("it needs redis-server, Java and Maven")
+    with tempfile.TemporaryDirectory() as scratch:
+        report = soak(arguments.keep or Path(scratch), arguments.seed, arguments.requests, arguments.faults)
+    print(json.dumps(report, indent=2))
+    sys.exit(any(report[name] for name in ("unanswered", "wrong", "unaudited")))
+
+
+if __name__ == "__main__":
+    main()
