@@ -27,9 +27,9 @@ def request(number):
 
 def soak(folder, seed, requests, count, rate=300):
     generator = random.Random(seed)
-    # Each kind once, before any comes twice.
+    # Each kind once and alone, before any comes twice or on top of another.
     names = [name for _ in range(count) for name in generator.sample(NAMES, len(NAMES))][:count]
-    overlaps = [generator.random() < 0.2 for _ in names[1:]] + [False]
+    overlaps = [len(NAMES) <= position < count - 1 and generator.random() < 0.25 for position in range(count)]
     recoveries = defaultdict(list)
     with (
         KafkaServer(folder / "kafka") as kafka,
