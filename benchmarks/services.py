@@ -31,6 +31,7 @@ class Service:
     settings: Settings
     process: psutil.Process
     test: LoadTest
+    log: Path
 
     def cpu_s(self) -> float:
         """Of all its processes and threads."""
@@ -40,7 +41,9 @@ class Service:
         templates = [template(msgpack.unpackb(request)) for request in requests]
         result = self.test.run(templates, len(templates), rate, timeout_s=120)
         if set(result.statuses) != {"no status" if self.name == "echo" else "ok"}:
-            raise SystemExit(f"{self.name} did not answer everything: {result.summary().statuses}")
+            raise SystemExit(
+                f"{self.name} did not answer everything: {result.summary().statuses}\n{self.log.read_text()}"
+            )
         return result
 
     def answer(self, requests: Sequence[bytes]) -> list[bytes]:
@@ -62,9 +65,11 @@ def _running(settings: Settings, command: Sequence[str], workload: Workload) -> 
     Kafka(settings).ensure_topics(map(settings.topic, ("requests", "responses")), partitions=2)
     own = {"MODEL_FILE": str(workload.model_file), "FAUST_FOLDER": str(workload.folder / "faust")}
     with (workload.folder / f"{name}.log").open("wb") as log, LoadTest(settings) as test:
-        process = psutil.Popen(command, env=environment(settings) | own, stdout=log, stderr=log)
+        process = psutil.Popen(
+            command, env=environment(settings) | own, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
         try:
-            service = Service(name, settings, process, test)
+            service = Service(name, settings, process, test, Path(log.name))
             service.send(workload.requests(200, actions=1, history=0), rate=200)
             yield service
         finally:

@@ -66,11 +66,10 @@ class Kafka:
         # librdkafka's test cluster, which the demo embeds, has no admin API and holds every fetch.
         self.is_embedded = str(self._metadata().cluster_id).startswith("mockCluster")
 
-    def producer(self, **properties: Any) -> Any:
-        defaults = {"linger.ms": 0, "compression.type": "lz4", "allow.auto.create.topics": False}
+    def producer(self, defaults: dict[str, Any] | None = None, **properties: Any) -> Any:
         # The Java client's partitioner, so that a key has one partition number in every topic.
-        defaults["partitioner"] = "murmur2_random"
-        return self._client(Producer, defaults, {"enable.idempotence": True} | properties)
+        usual = {"linger.ms": 0, "allow.auto.create.topics": False, "partitioner": "murmur2_random"}
+        return self._client(Producer, usual | (defaults or {}), {"enable.idempotence": True} | properties)
 
     def consumer(self, **properties: Any) -> Any:
         """With no `group.id` it is for `assign()` alone, and commits nothing."""

@@ -18,6 +18,8 @@ from rankstream.stream.outputs import ANY_PARTITION, Output, Outputs
 log = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
+_AUDIT_LINGER_MS = 20
+"""Nobody waits for an audit, and fewer writes leave the broker more time for responses."""
 _SMALLEST_CUT = 256
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 
@@ -25,9 +27,10 @@ _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 class _Pending:
     """Counts a request's unconfirmed outputs."""
 
-    __slots__ = ("audit_lost", "count", "done", "request")
+    __slots__ = ("audit_lost", "count", "done", "request", "timed")
 
-    def __init__(self, request: Message, count: int, done: Callable[[], None]) -> None:
+    def __init__(self, request: Message, count: int, done: Callable[[], None], timed: bool = False) -> None:
+        self.timed = timed
         self.request = request
         self.count = count
         self.done = done
@@ -37,7 +40,8 @@ class _Pending:
 class Outlet:
     """`run` serves the broker's confirmations on a thread of its own, and all retries happen there."""
 
-    def __init__(self, kafka: Kafka, max_bytes: int) -> None:
+    def __init__(self, kafka: Kafka, max_bytes: int, on_latency: Callable[[float], None]) -> None:
+        self._on_latency = on_latency
         self._outputs = Outputs(kafka.settings, max_bytes)
         common = {
             "error_cb": self._note_error,
@@ -45,6 +49,10 @@ class Outlet:
             "topic.metadata.propagation.max.ms": 2_000,
         }
         self._producer = kafka.producer(**common, **{"batch.size": max_bytes})
+        # Only audits are compressed: they are large, and several popular clients lack LZ4 unless it is added.
+        self._audit_producer = kafka.producer(
+            defaults={"compression.type": "lz4", "linger.ms": _AUDIT_LINGER_MS}, **common, **{"batch.size": max_bytes}
+        )
         self._new_solo_producer = partial(kafka.producer, **common, **{"batch.num.messages": 1})
         self._solo_producer: Any = None
         self._failed: deque[tuple[Output, _Pending, Any]] = deque()
@@ -59,9 +67,10 @@ class Outlet:
         """Why a configured topic is refusing writes, if one is."""
         return next(iter(self._troubles.copy().values()), None)
 
-    def send(self, request: Message, answer: Answer, done: Callable[[], None]) -> None:
+    def send(self, request: Message, answer: Answer, done: Callable[[], None], timed: bool) -> None:
+        """If `timed`, the seconds until the broker confirms the response go to `on_latency`."""
         outputs = self._outputs.of(request, answer)
-        pending = _Pending(request, len(outputs), done)
+        pending = _Pending(request, len(outputs), done, timed)
         for output in outputs:
             self._produce(output, pending)
 
@@ -72,6 +81,7 @@ class Outlet:
     def run(self) -> None:
         while not self._stopping.is_set():
             self._producer.poll(0.1)
+            self._audit_producer.poll(0)
             if self._solo_producer is not None:
                 self._solo_producer.poll(0)
             if self._fatal:
@@ -85,8 +95,9 @@ class Outlet:
         self._stopping.set()
 
     def _produce(self, output: Output, pending: _Pending) -> None:
+        usual = self._audit_producer if output.kind == "audit" else self._producer
         try:
-            (self._solo_producer if output.alone else self._producer).produce(
+            (self._solo_producer if output.alone else usual).produce(
                 output.topic,
                 output.value,
                 output.key,
@@ -106,6 +117,8 @@ class Outlet:
         if output.topic in self._troubles:
             del self._troubles[output.topic]
             log.info("%s accepts writes again", output.topic, extra=facts("writable", topic=output.topic))
+        if output.kind == "response" and pending.timed:
+            self._on_latency(message.latency())
         self._settle(pending)
 
     def _settle(self, pending: _Pending) -> None:

@@ -34,7 +34,7 @@ from rankstream.stream.kafka import DEFAULT_PARTITIONS, Kafka, Message
 from rankstream.stream.lifecycle import Lifecycle
 from rankstream.stream.logs import Throttle, facts
 from rankstream.stream.metrics import Condition, Metrics
-from rankstream.stream.offsets import OffsetLedger, Ticket
+from rankstream.stream.offsets import OffsetLedger
 from rankstream.stream.outlet import Outlet
 from rankstream.stream.pool import InlinePool, Pool, ProcessPool
 from rankstream.stream.reload import Reloader
@@ -96,8 +96,8 @@ class Worker:
         if size is None:
             size = loky.cpu_count() if all(a.hyperparameters().parallel for a in algorithms) else 0
         self._pool: Pool = ProcessPool(job, responder, size, options.stall_timeout_s) if size else InlinePool(job)
-        self._outlet = Outlet(self._kafka, max_bytes)
         self._metrics = Metrics(list(responder.algorithms))
+        self._outlet = Outlet(self._kafka, max_bytes, partial(self._metrics.time, "deliver"))
         self._ledger = OffsetLedger()
         self._states = StateLog(self._kafka, self._reject_event)
         self._reloader = Reloader(algorithms, self._states, self._stores, self._pool)
@@ -149,18 +149,12 @@ class Worker:
                 self._intake.batch_done()
             for (message, ticket), answer in zip(batch[start:end], reply.answers, strict=True):
                 # The last request's wait for the broker stands for the batch's.
-                sent = time.perf_counter() if ticket is batch[-1][1] else None
-                self._outlet.send(message, answer, partial(self._confirm, ticket, sent))
+                self._outlet.send(message, answer, partial(self._ledger.confirm, ticket), ticket is batch[-1][1])
                 if answer.problem:
                     self._warnings.warning(answer.problem.code, answer.problem.message)
             self._metrics.count([arrival for _, arrival in records[start:end]], started, reply.answers, reply.tally)
 
         await self._pool.answer(records, deliver)
-
-    def _confirm(self, ticket: Ticket, sent: float | None) -> None:
-        self._ledger.confirm(ticket)
-        if sent:
-            self._metrics.time("deliver", time.perf_counter() - sent)
 
     async def _check_progress(self) -> None:
         (confirmed, since), limit_s = self._progress, self._options.progress_timeout_s
