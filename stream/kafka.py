@@ -66,7 +66,7 @@ class Kafka:
         # librdkafka's test cluster, which the demo embeds, has no admin API and holds every fetch.
         self.is_embedded = str(self._metadata().cluster_id).startswith("mockCluster")
 
-    def producer(self, defaults: dict[str, Any] | None = None, **properties: Any) -> Any:
+    def producer(self, defaults: dict[str, Any] | None = None, /, **properties: Any) -> Any:
         # The Java client's partitioner, so that a key has one partition number in every topic.
         usual = {"linger.ms": 0, "allow.auto.create.topics": False, "partitioner": "murmur2_random"}
         return self._client(Producer, usual | (defaults or {}), {"enable.idempotence": True} | properties)

@@ -51,7 +51,7 @@ class Outlet:
         self._producer = kafka.producer(**common, **{"batch.size": max_bytes})
         # Only audits are compressed: they are large, and several popular clients lack LZ4 unless it is added.
         self._audit_producer = kafka.producer(
-            defaults={"compression.type": "lz4", "linger.ms": _AUDIT_LINGER_MS}, **common, **{"batch.size": max_bytes}
+            {"compression.type": "lz4", "linger.ms": _AUDIT_LINGER_MS}, **common, **{"batch.size": max_bytes}
         )
         self._new_solo_producer = partial(kafka.producer, **common, **{"batch.num.messages": 1})
         self._solo_producer: Any = None
