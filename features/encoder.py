@@ -11,8 +11,7 @@ import numpy as np
 
 from rankstream.features.columns import Block, Codes, object_array
 from rankstream.features.datatypes import Array, Index, Scope
-from rankstream.features.evaluator import Batch
-from rankstream.features.fusion import Pick
+from rankstream.features.evaluator import Batch, Layout
 from rankstream.features.kinds import FeatureSpec
 from rankstream.features.plan import Plan
 
@@ -91,7 +90,7 @@ class Encoder:
         for position, name in enumerate(self.categorical):
             column = batch.column(name)
             assert isinstance(column, Codes)
-            codes = by_action(name, column.codes)
+            codes = column.codes if len(column.codes) == 1 else by_action(name, column.codes)
             if self._expansions:
                 expanded = column.vocabulary.mapped(self._expansions[position])
                 numbers[self._bounds[position] : self._bounds[position + 1]] = expanded.take(codes, axis=0).T
@@ -112,43 +111,43 @@ class Encoder:
 
     def count_missing(self, batch: Batch, inputs: ModelInput) -> dict[str, int]:
         """For how many of the batch's actions each feature is missing."""
-        absent = np.packbits(np.isnan(inputs.numbers.T[: len(self.numerical)]), axis=1)
-        counts = dict(zip(self.numerical, np.bitwise_count(absent).sum(axis=1).tolist(), strict=True))
+        absent = np.isnan(inputs.numbers.T[: len(self.numerical)]).view(np.uint8)
+        counts = dict(zip(self.numerical, np.add.reduce(absent, 1, np.uint32).tolist(), strict=True))
         for name in (*self.categorical, *self.text, *self.embedding):
-            missing = batch.column(name).missing()
-            counts[name] = int(np.count_nonzero(missing))
-            if counts[name] and (index := batch.frame.spread(batch.scope(name), Scope.ACTION)) is not None:
-                counts[name] = int(np.count_nonzero(missing[index]))
+            column = batch.column(name)
+            if isinstance(column, Codes) and np.count_nonzero(column.codes) == len(column.codes):
+                counts[name] = 0
+            else:
+                missing, index = column.missing(), batch.frame.spread(batch.scope(name), Scope.ACTION)
+                counts[name] = int(np.count_nonzero(missing if index is None else missing[index]))
         return counts
 
     def _copy_numerical(self, batch: Batch, numbers: Array) -> None:
         if batch.plan is not self._plan:
-            self._plan, self._copies = batch.plan, _copies(batch.plan, self.numerical)
+            self._plan, self._copies = batch.plan, _copies(batch.layout, self.numerical)
         frame = batch.frame
         with np.errstate(over="ignore"):
             for slot, scope, rows, positions in self._copies:
                 column = frame.column(slot)
                 values = column.matrix[rows] if isinstance(column, Block) else column.floats()
-                index = frame.spread(scope, Scope.ACTION)
+                # A single row spreads by itself.
+                index = None if frame.sizes[scope] == 1 else frame.spread(scope, Scope.ACTION)
                 numbers[positions] = values if index is None else values.take(index, axis=-1)
         own = numbers[: len(self.numerical)]
         if np.count_nonzero(infinite := np.isinf(own)):
             own[infinite] = np.nan
 
 
-def _copies(plan: Plan, names: Sequence[str]) -> list[tuple[int, Scope, Any, Any]]:
+def _copies(layout: Layout, names: Sequence[str]) -> list[tuple[int, Scope, Any, Any]]:
     """For each column or block: its slot, its scope, which of its rows are features, and where they go."""
-    copies: list[tuple[int, Scope, Any, Any]] = []
-    blocks: dict[int, list[tuple[int, int]]] = {}
-    for position, name in enumerate(names):
-        step = plan.steps[plan.outputs[name]]
-        if isinstance(step.op, Pick):
-            blocks.setdefault(step.inputs[0], []).append((step.op.row, position))
-        else:
-            copies.append((plan.outputs[name], step.scope, None, position))
-    for slot, pairs in blocks.items():
-        rows, positions = zip(*sorted(pairs), strict=True)
-        copies.append((slot, plan.steps[slot].scope, _as_slice(rows), _as_slice(positions)))
+    steps, positions = layout.plan.steps, {name: position for position, name in enumerate(names)}
+    copies: list[tuple[int, Scope, Any, Any]] = [
+        (slot, steps[slot].scope, None, positions[name]) for name, slot in layout.single.items() if name in positions
+    ]
+    for slot, rows in layout.blocks.items():
+        if own := [name for name in rows if name in positions]:
+            source, target = (_as_slice([at[name] for name in own]) for at in (rows, positions))
+            copies.append((slot, steps[slot].scope, source, target))
     return copies
 
 

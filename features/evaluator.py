@@ -23,13 +23,30 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+class Layout:
+    """Where a fused plan leaves its outputs."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        steps = {name: plan.steps[slot] for name, slot in plan.outputs.items()}
+        self.shared = [name for name, step in steps.items() if not step.scope.per_action]
+        self.per_action = [name for name, step in steps.items() if step.scope.per_action]
+        self.blocks: dict[int, dict[str, int]] = {}
+        """By slot: the outputs that are rows of a block, with their rows, in order."""
+        picks = [(step.inputs[0], step.op.row, name) for name, step in steps.items() if isinstance(step.op, Pick)]
+        for slot, row, name in sorted(picks):
+            self.blocks.setdefault(slot, {})[name] = row
+        self.single = {name: slot for name, slot in plan.outputs.items() if not isinstance(steps[name].op, Pick)}
+
+
 class Batch:
     """The outputs of one evaluation."""
 
-    def __init__(self, plan: Plan, frame: Frame) -> None:
-        self.plan = plan
+    def __init__(self, layout: Layout, frame: Frame) -> None:
+        self.layout = layout
+        self.plan = layout.plan
         self.frame = frame
-        self.names = plan.outputs.keys()
+        self.names = self.plan.outputs.keys()
 
     def column(self, name: str) -> Column:
         return self.frame.column(self.plan.outputs[name])
@@ -56,6 +73,7 @@ class Evaluator:
     def __init__(self, plan: Plan, constants: Constants | None = None) -> None:
         self.plan = plan
         self._fused = plan = fuse(plan)
+        self._layout = Layout(plan)
         outputs = ((slot, plan.steps[slot]) for slot in plan.outputs.values())
         self._roots = list(dict.fromkeys(s.inputs[0] if isinstance(s.op, Pick) else slot for slot, s in outputs))
         self._constants = constants or Constants()
@@ -77,7 +95,7 @@ class Evaluator:
                     frame.columns[slot] = op.result(Arguments(frame, step), rows)
             for slot in self._roots:
                 frame.column(slot)
-        return Batch(self._fused, frame)
+        return Batch(self._layout, frame)
 
     def forget_rows(self) -> None:
         """Drop what was memoized on table rows, and keep the constants, which may be slow to parse."""

@@ -1,6 +1,7 @@
 """A batch's feature values, request by request, and audits that are too large for one message."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +9,7 @@ import msgpack
 import msgspec
 import numpy as np
 
-from rankstream.features.columns import Numbers, Vectors, floats_or_none
+from rankstream.features.columns import Block, Numbers, Vectors, floats_or_none
 from rankstream.features.datatypes import Array, Scope
 from rankstream.features.evaluator import Batch
 from rankstream.models.codec import Decoder, encode
@@ -16,68 +17,74 @@ from rankstream.models.messages import Audit
 
 _DOUBLE = np.dtype([("tag", "u1"), ("value", ">f8")])
 _SINGLE = np.dtype([("tag", "u1"), ("value", ">f4")])
-_NIL = msgpack.packb(None)
 _audits = Decoder(Audit)
 
 
-def _array_header(size: int) -> bytes:
-    return bytes(msgpack.Packer().pack_array_header(size))
+@lru_cache(256)
+def _array_of(size: int, form: np.dtype[Any]) -> tuple[bytes, np.dtype[Any], np.dtype[Any]]:
+    """A MessagePack array of zeros, its type as a header and items, and its type as plain bytes."""
+    header = bytes(msgpack.Packer().pack_array_header(size))
+    tag = b"\xcb" if form is _DOUBLE else b"\xca"
+    zeros = header + tag.ljust(form.itemsize, b"\0") * size
+    return zeros, np.dtype([("header", f"V{len(header)}"), ("items", form, (size,))]), np.dtype(f"V{len(zeros)}")
 
 
-def _packed(values: Array, form: np.dtype[Any]) -> Array:
-    """Each number as MessagePack writes it."""
-    packed = np.empty(values.shape, form)
-    packed["tag"], packed["value"] = 0xCB if form is _DOUBLE else 0xCA, values
-    return packed
+def _packed_rows(numbers: Array, form: np.dtype[Any]) -> Iterator[msgspec.Raw]:
+    """Each row as a MessagePack array."""
+    zeros, parts, whole = _array_of(numbers.shape[1], form)
+    packed = np.frombuffer(bytearray(zeros) * len(numbers), parts)
+    packed["items"]["value"] = numbers
+    return map(msgspec.Raw, packed.view(whole).tolist())
 
 
 class AuditValues:
     """With `packed`, numbers come as ready MessagePack: an audit has thousands, and Python floats are slow."""
 
     def __init__(self, batch: Batch, packed: bool) -> None:
-        self._batch = batch
-        self._shared = {n: batch.values(n, Scope.SHARED) for n in batch.names if not batch.scope(n).per_action}
-        self._names = [name for name in batch.names if name not in self._shared]
-        columns = {name: batch.column(name) for name in self._names if packed}
-        numbers = {name: column.values for name, column in columns.items() if isinstance(column, Numbers)}
-        self._vectors = {name: column for name, column in columns.items() if isinstance(column, Vectors)}
-        self._plain = {n: batch.values(n) for n in self._names if n not in numbers and n not in self._vectors}
-        self._number_names = list(numbers)
-        self._numbers = np.array(list(numbers.values())).reshape(len(numbers), len(batch.frame.owner))
+        layout, frame = batch.layout, batch.frame
+        self._bounds, self._names = frame.bounds, layout.per_action
+        self._shared = {name: batch.values(name, Scope.SHARED) for name in layout.shared}
+        self._plain: dict[str, Sequence[Any]] = {}
+        self._vectors: dict[str, Vectors] = {}
+        self._number_names: list[str] = []
+        matrices = [np.empty((0, len(frame.owner)))]
+        for slot, rows in layout.blocks.items() if packed else ():
+            block = frame.column(slot)
+            if isinstance(block, Block) and layout.plan.steps[slot].scope.per_action:
+                self._number_names += rows
+                whole = list(rows.values()) == list(range(len(block.matrix)))
+                matrices.append(block.matrix if whole else block.matrix[list(rows.values())])
+        for name in (name for name in self._names if name in layout.single) if packed else self._names:
+            column = batch.column(name)
+            if packed and isinstance(column, Numbers):
+                self._number_names.append(name)
+                matrices.append(column.values[None])
+            elif packed and isinstance(column, Vectors):
+                self._vectors[name] = column
+            else:
+                self._plain[name] = batch.values(name)
+        self._numbers = np.concatenate(matrices)
+        self._finite = np.isfinite(self._numbers)
 
     def shared(self, request: int) -> dict[str, Any]:
         return {name: values[request] for name, values in self._shared.items()}
 
     def features(self, request: int) -> dict[str, Any]:
-        start, end = self._batch.frame.bounds[request : request + 2]
+        start, end = self._bounds[request : request + 2]
         features: dict[str, Any] = dict.fromkeys(self._names)
         for name, values in self._plain.items():
             features[name] = values[start:end]
-        if self._number_names:
-            rows = _packed_rows(self._numbers[:, start:end])
-            features.update(zip(self._number_names, map(msgspec.Raw, rows), strict=True))
+        numbers, finite = self._numbers[:, start:end], self._finite[:, start:end]
+        features.update(zip(self._number_names, _packed_rows(numbers, _DOUBLE), strict=True))
+        for row, count in enumerate(np.add.reduce(finite.view(np.uint8), 1, np.uint32).tolist()):
+            if count < end - start:
+                own = floats_or_none(numbers[row], ~finite[row]) if count else [None] * (end - start)
+                features[self._number_names[row]] = own
         for name, column in self._vectors.items():
-            own = Vectors(column.matrix[start:end])
-            header = _array_header(own.matrix.shape[1])
-            pairs = zip(_packed(own.matrix, _SINGLE), own.missing().tolist(), strict=True)
-            features[name] = [None if missing else msgspec.Raw(header + row.tobytes()) for row, missing in pairs]
+            vectors = Vectors(column.matrix[start:end])
+            pairs = zip(_packed_rows(vectors.matrix, _SINGLE), vectors.missing().tolist(), strict=True)
+            features[name] = [None if missing else row for row, missing in pairs]
         return features
-
-
-def _packed_rows(numbers: Array) -> list[bytes]:
-    """Each row as a MessagePack array, with nil where a number is not finite."""
-    size, finite = numbers.shape[1], np.isfinite(numbers)
-    header, content, width = _array_header(size), _packed(numbers, _DOUBLE), size * _DOUBLE.itemsize
-    whole = content.tobytes()
-    rows = []
-    for row, count in enumerate(finite.sum(axis=1).tolist()):
-        if count == size:
-            rows.append(header + whole[row * width : (row + 1) * width])
-        elif count:
-            rows.append(encode(floats_or_none(numbers[row], ~finite[row])))
-        else:
-            rows.append(header + _NIL * size)
-    return rows
 
 
 def encode_audit(audit: Audit, as_json: bool, max_bytes: int) -> list[bytes]:

@@ -45,7 +45,7 @@ def ranked(
         request, attempt = requests[position], new_attempt()
         ids, own = list(map(action_id, request.actions)), scores[start:end]
         order = negated[start:end].argsort(kind="stable")[: request.top_k]
-        ranking = list(map(Ranked, map(ids.__getitem__, order.tolist()), own[order].tolist()))
+        ranking = list(map(Ranked, [ids[row] for row in order.tolist()], own[order].tolist()))
         audit = None
         if form := audited[position]:
             audit = Audit(

@@ -37,8 +37,7 @@ class Work(msgspec.Struct, array_like=True):
 _encoder = msgspec.msgpack.Encoder()
 
 
-def frame(message: Any) -> bytearray:
-    buffer = bytearray(LENGTH_BYTES)
+def frame(message: Any, buffer: bytearray) -> bytearray:
     _encoder.encode_into(message, buffer, LENGTH_BYTES)
     buffer[:LENGTH_BYTES] = (len(buffer) - LENGTH_BYTES).to_bytes(LENGTH_BYTES)
     return buffer
@@ -49,6 +48,7 @@ class _Link:
         self._socket = socket.socket(fileno=int(descriptor))
         self._socket.setblocking(True)
         self._socket.set_inheritable(False)
+        self._buffer = bytearray(LENGTH_BYTES)
         self._reader = self._socket.makefile("rb")
 
     def receive(self, expected: Any) -> Any:
@@ -61,7 +61,7 @@ class _Link:
 
     def send(self, message: Any) -> None:
         try:
-            self._socket.sendall(frame(message))
+            self._socket.sendall(frame(message, self._buffer))
         except OSError:
             os._exit(0)
 

@@ -28,22 +28,43 @@ class ProcessDied(Exception):
     pass
 
 
-class _Link:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+class _Link(asyncio.BufferedProtocol):
+    """Replies are decoded where they land: a stream reader would copy a batch's audits three more times."""
+
+    def __init__(self) -> None:
         self.turn = asyncio.Lock()
+        self._buffer, self._filled = bytearray(2**16), 0
+        self._arrived: asyncio.Future[None] | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport: asyncio.WriteTransport = transport
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._arrived and not self._arrived.done():
+            self._arrived.set_exception(ProcessDied())
+
+    def get_buffer(self, hint: int) -> memoryview:
+        if self._filled == len(self._buffer):
+            self._buffer = self._buffer + bytes(len(self._buffer))
+        return memoryview(self._buffer)[self._filled :]
+
+    def buffer_updated(self, count: int) -> None:
+        self._filled += count
+        whole = self._filled >= LENGTH_BYTES + int.from_bytes(self._buffer[:LENGTH_BYTES])
+        if whole and self._arrived and not self._arrived.done():
+            self._arrived.set_result(None)
 
     async def ask(self, message: Any, reply: "msgspec.msgpack.Decoder[Any]") -> Any:
         async with self.turn:
-            try:
-                self._writer.write(frame(message))
-                length = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES))
-                return reply.decode(await self._reader.readexactly(length))
-            except (asyncio.IncompleteReadError, OSError, RuntimeError):
-                raise ProcessDied from None
+            if self._transport.is_closing():
+                raise ProcessDied
+            self._filled, self._arrived = 0, asyncio.get_running_loop().create_future()
+            self._transport.write(frame(message, bytearray(LENGTH_BYTES)))
+            await self._arrived
+            return reply.decode(memoryview(self._buffer)[LENGTH_BYTES : self._filled])
 
     def close(self) -> None:
-        self._writer.close()
+        self._transport.abort()
 
 
 class Process:
@@ -57,6 +78,10 @@ class Process:
     async def spawn() -> "Process":
         """A fresh interpreter: a fork would inherit librdkafka's threads in an unknown state."""
         ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
+        for end in (*ours, *theirs):
+            # So that a whole batch crosses in one write. The system may grant less, or refuse.
+            with suppress(OSError):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**21)
         descriptors = [end.fileno() for end in theirs]
         system = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "rankstream.stream.child", *map(str, descriptors)),
@@ -66,7 +91,8 @@ class Process:
         )
         for end in theirs:
             end.close()
-        return Process(system, *[_Link(*await asyncio.open_unix_connection(sock=end, limit=2**24)) for end in ours])
+        connect = asyncio.get_running_loop().create_unix_connection
+        return Process(system, *[(await connect(_Link, sock=end))[1] for end in ours])
 
     async def load(self, job: Job) -> None:
         if failure := await self._orders.ask(job, _FAILURE):
