@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from benchmarks.services import Service
 from benchmarks.workload import Workload
 from rankstream.demo.shop import algorithm as shop
 from rankstream.offline.packing import pack
+from tests.support.cluster import Reader
 
 
 def measure(workload: Workload, brokers: str) -> dict[str, Any]:
@@ -88,25 +90,31 @@ def idle_percent(side: Service) -> float:
 
 
 def swap(workload: Workload, side: Service, rate: float, rounds: int) -> dict[str, Any]:
-    """Publishes a package in which every price differs. `during` is from then until a second after it serves."""
-    steady, during = [], []
+    """Publishes a package in which every price differs.
+
+    `publishing` runs from the command's start, and `swapping` from its event, until the command has returned.
+    """
+    samples: dict[str, list[float]] = {"steady": [], "publishing": [], "swapping": []}
     for number in range(rounds):
         package = _repriced(workload, number)
-        requests = workload.requests(round(rate * 14))
+        requests = workload.requests(round(rate * 25))
         with ThreadPoolExecutor(1) as thread:
             sending = thread.submit(side.send, requests, rate)
-            time.sleep(7)
+            time.sleep(9)
             start = time.perf_counter()
             # In production it runs on another machine, so here it takes only what CPU is left.
             publish = ["nice", "-n", "19", *services.RANKSTREAM, "publish", str(package)]
             subprocess.run(publish, env=services.environment(side.settings), check=True, capture_output=True)
-            end = time.perf_counter() + 1
+            end = time.perf_counter()
             result = sending.result()
         if not result.due[0] + 2 < start < end < result.due[-1]:
             raise SystemExit("the load did not cover the swap")
-        steady += result.latency_ms[(result.due > result.due[0] + 0.5) & (result.due < start)].tolist()
-        during += result.latency_ms[(result.due >= start) & (result.due < end)].tolist()
-    return {"rate": round(rate), "steady": percentiles(steady), "during": percentiles(during)}
+        with closing(Reader(side.settings.brokers, side.settings.topic("parameters"))) as events:
+            event = events.wait_for_count(number + 2)[-1].timestamp()[1] / 1000 - time.time() + time.perf_counter()
+        windows = {"steady": (result.due[0] + 0.5, start), "publishing": (start, end), "swapping": (event, end)}
+        for name, (first, last) in windows.items():
+            samples[name] += result.latency_ms[(result.due >= first) & (result.due < last)].tolist()
+    return {"rate": round(rate)} | {name: percentiles(latencies) for name, latencies in samples.items()}
 
 
 def _repriced(workload: Workload, number: int) -> Path:

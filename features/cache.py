@@ -48,6 +48,8 @@ class CachedRows:
         self._key_bytes = 0
         self.nbytes = 0
         self._append([None], {name: Objects([None]) for name in columns})
+        # Slot 0 is `None`'s too, but a dict of nothing but strings is a third faster to search.
+        self._slots.clear()
 
     @property
     def names(self) -> Iterable[str]:
@@ -74,7 +76,8 @@ class CachedRows:
             return np.fromiter(found, np.intp, len(keys)), []
         except KeyError:
             slots = np.fromiter(map(self._slots.get, keys, repeat(-1)), np.intp, len(keys))
-            return slots, (slots < 0).nonzero()[0].tolist()
+            misses = [position for position in (slots < 0).nonzero()[0].tolist() if keys[position] is not None]
+            return np.maximum(slots, 0), misses
 
     def touch(self, slots: Index, tick: int) -> None:
         self._last_used.data[slots] = tick

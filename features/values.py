@@ -24,7 +24,7 @@ def to_floats(values: Sequence[Any]) -> Floats:
         for value in values:
             if value is not None and not isinstance(value, numbers.Real | Decimal | np.bool_):
                 raise BadValue(value, "a number or None")
-    return np.array(values, dtype=np.float64)
+    return np.fromiter(values, np.float64, len(values))
 
 
 def label(value: Any) -> str | None:

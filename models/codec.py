@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from datetime import datetime
-from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -17,7 +16,6 @@ from rankstream.models.limits import MAX_ACTIONS, MAX_ID_LENGTH, MAX_LENGTH, MAX
 from rankstream.models.messages import Action, Example, Id, NoShared, Request
 
 T = TypeVar("T")
-action_id: Callable[[Any], Id] = attrgetter("id")
 
 _JSON_STARTS = (b"{", b" ", b"\t", b"\r", b"\n")
 _encode_json = msgspec.json.Encoder().encode
@@ -153,7 +151,7 @@ class RequestDecoder(Generic[R]):
             raise InvalidMessage(f"`id` must fit 64 bits, or {MAX_ID_LENGTH} characters")
         if len(request.actions) > MAX_ACTIONS:
             raise InvalidMessage(f"`actions` has {len(request.actions)} entries; the limit is {MAX_ACTIONS}")
-        if len(set(map(action_id, request.actions))) < len(request.actions):
+        if len({action.id for action in request.actions}) < len(request.actions):
             seen = set()
             for position, action in enumerate(request.actions):
                 if action.id in seen:

@@ -9,7 +9,6 @@ from rankstream.features.datatypes import Floats
 from rankstream.features.evaluator import Batch
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.audits import AuditValues
-from rankstream.models.codec import action_id
 from rankstream.models.messages import Audit, Id, Problem, Ranked, Request, Response
 
 AnyRequest = Request[Any, Any]
@@ -43,7 +42,7 @@ def ranked(
     negated = -scores
     for position, (start, end) in enumerate(pairwise(batch.frame.bounds)):
         request, attempt = requests[position], new_attempt()
-        ids, own = list(map(action_id, request.actions)), scores[start:end]
+        ids, own = [action.id for action in request.actions], scores[start:end]
         order = negated[start:end].argsort(kind="stable")[: request.top_k]
         ranking = list(map(Ranked, [ids[row] for row in order.tolist()], own[order].tolist()))
         audit = None
@@ -69,7 +68,7 @@ def degraded(
 ) -> Result:
     """For a valid request that could not be scored: the fallback order, with no scores."""
     name, version, attempt = algorithm.name, algorithm.version, new_attempt()
-    ids = list(map(action_id, request.actions))
+    ids = [action.id for action in request.actions]
     ranking = [Ranked(action.id, None) for action in algorithm.fallback.order(request.actions)[: request.top_k]]
     scores: list[float | None] = [None] * len(ids)
     audit = Audit(request.id, attempt, request.timestamp, name, version, parameters, ids, {}, {}, scores)
