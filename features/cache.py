@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice, repeat
+from itertools import chain, compress, islice, repeat
 from operator import itemgetter
 from typing import Any, Protocol
 
@@ -19,6 +19,8 @@ from rankstream.features.tables import Key, Query
 Row = Mapping[str, Any]
 
 _ROWS_PER_WARMING = 100
+_GENERATION = 0.35
+"""Its share of the limit. Beside the two, arrays need room while they grow, and so do a new package's rows."""
 _BYTES_PER_KEY = 100
 """What the index spends on a key beside the key itself."""
 
@@ -43,10 +45,8 @@ class CachedRows:
         self._vocabularies = {name: CountedVocabulary() for name in self._code_at}
         self._others = {name: storage_for(given) for name, given in columns.items() if given.item or given.size}
         self._slots: dict[Key | None, int] = {}
-        self._keys: list[Key | None] = []
-        self._last_used = Buffer(np.int64)
         self._key_bytes = 0
-        self.nbytes = 0
+        self.memo_bytes = 0
         self._append([None], {name: Objects([None]) for name in columns})
         # Slot 0 is `None`'s too, but a dict of nothing but strings is a third faster to search.
         self._slots.clear()
@@ -79,9 +79,6 @@ class CachedRows:
             misses = [position for position in (slots < 0).nonzero()[0].tolist() if keys[position] is not None]
             return np.maximum(slots, 0), misses
 
-    def touch(self, slots: Index, tick: int) -> None:
-        self._last_used.data[slots] = tick
-
     def add(self, keys: Sequence[Key], rows: Sequence[Row | None]) -> None:
         found = {key: row for key, row in zip(keys, rows, strict=True) if row is not None}
         unknown = [key for key in keys if key not in found]
@@ -89,21 +86,18 @@ class CachedRows:
         self._key_bytes += _key_bytes(unknown)
         self._append(list(found), {n: Objects([row[n] for row in found.values()]) for n in self._types})
 
-    def _by_recency(self) -> Index:
-        return 1 + np.argsort(-self._last_used.data[1 : self._last_used.size], kind="stable")
+    def known_keys(self) -> list[Any]:
+        """Oldest first. Another thread may go on using the rows meanwhile."""
+        slots = self._slots.copy()
+        return list(compress(slots, slots.values()))
 
-    def recent_keys(self) -> Iterator[Any]:
-        """The most recently used first. Another thread may go on using the rows meanwhile."""
-        return map(self._keys.__getitem__, self._by_recency())
-
-    def recent_half(self) -> CachedRows:
-        """A new cache with the more recently used half of the rows, and none of the unknown keys."""
-        kept = self._by_recency()[: (len(self._keys) - 1) // 2]
-        smaller = CachedRows(self._types)
-        keys = [self._keys[slot] for slot in kept.tolist()]
-        smaller._append(keys, {name: self.take(name, kept) for name in self._types})
-        smaller._last_used.data[1 : 1 + len(kept)] = self._last_used.data[kept]
-        return smaller
+    def adopt(self, other: CachedRows, keys: Sequence[Key]) -> list[Key]:
+        """Copy the rows that `other` has, and return the other keys."""
+        slots, _ = other.find(keys)
+        held = slots.nonzero()[0]
+        if len(held):
+            self._append([keys[row] for row in held.tolist()], {n: other.take(n, slots[held]) for n in self._types})
+        return [keys[row] for row in (slots == 0).nonzero()[0].tolist()]
 
     def _append(self, keys: Sequence[Key | None], columns: Mapping[str, Column]) -> None:
         numbers = [columns[name].floats() for name in self._number_at]
@@ -112,13 +106,15 @@ class CachedRows:
             buffer.extend(np.array(values).reshape(len(values), len(keys)).T)
         for name, storage in self._others.items():
             storage.append(columns[name])
-        self._slots.update(zip(keys, range(len(self._keys), len(self._keys) + len(keys)), strict=True))
-        self._keys.extend(keys)
-        self._last_used.extend(np.zeros(len(keys), np.int64))
+        self._slots.update(zip(keys, range(self._numbers.size - len(keys), self._numbers.size), strict=True))
         self._key_bytes += _key_bytes(keys)
-        self.nbytes = (
+
+    @property
+    def nbytes(self) -> int:
+        return (
             self._key_bytes
-            + sum(buffer.data.nbytes for buffer in (self._numbers, self._codes, self._last_used))
+            + self.memo_bytes
+            + sum(buffer.data.nbytes for buffer in (self._numbers, self._codes))
             + sum(vocabulary.nbytes for vocabulary in self._vocabularies.values())
             + sum(storage.nbytes() for storage in self._others.values())
         )
@@ -138,32 +134,34 @@ CacheKey = tuple[str, tuple[str, ...]]
 
 
 class RowCache:
-    """One process's cached tables. Packages that share a table share its rows."""
+    """One process's cached tables. Packages that share a table share its rows.
+
+    Rows join the young generation. When that is full it becomes the old one, whose rows are copied back
+    as they are asked for, and the one before goes. So nothing is tracked on a hit, and there is no long pause.
+    """
 
     def __init__(self, limit_mb: float = 256) -> None:
         self._limit = limit_mb * 2**20
-        self.tables: dict[CacheKey, CachedRows] = {}
-        self.tick = 0
+        self.young: dict[CacheKey, CachedRows] = {}
+        self.old: dict[CacheKey, CachedRows] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(rows.nbytes for rows in self.tables.values())
+        return sum(rows.nbytes for rows in (*self.young.values(), *self.old.values()))
 
     @property
     def room_to_warm(self) -> float:
         """For the next package's rows, until the swap frees the old ones."""
-        return max(self._limit - sum(rows.nbytes for rows in list(self.tables.values())), self._limit / 4)
+        return min(_GENERATION * self._limit * 0.9, self._limit - self.nbytes)
 
     def trim(self) -> None:
-        """Halve the largest table until all fit. Rows that a batch already holds stay valid."""
-        while self.nbytes > self._limit:
-            key, rows = max(self.tables.items(), key=lambda item: item[1].nbytes)
-            smaller = self.tables[key] = rows.recent_half()
-            if smaller.nbytes >= rows.nbytes:
-                return
+        """Rows that a batch already holds stay valid."""
+        if (size := sum(rows.nbytes for rows in self.young.values())) > _GENERATION * self._limit:
+            self.young, self.old = {}, self.young if size <= self._limit else {}
 
     def retain(self, keys: Iterable[CacheKey]) -> None:
-        self.tables = {key: self.tables[key] for key in keys if key in self.tables}
+        kept = set(keys)
+        self.young, self.old = ({key: one[key] for key in one.keys() & kept} for one in (self.young, self.old))
 
 
 class CachedLookups:
@@ -184,7 +182,7 @@ class CachedLookups:
         self._asked, self._missed, self._fetch_s = 0, 0, 0.0
 
     def take_counts(self) -> tuple[int, int, float]:
-        """Since the last call: the keys asked for, those not cached, and the seconds spent fetching them."""
+        """Since the last call: the keys asked for, those fetched, and the seconds spent fetching them."""
         counts = self._asked, self._missed, self._fetch_s
         self._asked, self._missed, self._fetch_s = 0, 0, 0.0
         return counts
@@ -201,18 +199,10 @@ class CachedLookups:
         missed = {name: [keys[name][position] for position in misses] for name, (_, misses) in found.items() if misses}
         self._asked += sum(map(len, keys.values()))
         if missed:
-            self._missed += sum(map(len, missed.values()))
-            start = time.perf_counter()
-            try:
-                self._fetch(missed, tables)
-            finally:
-                self._fetch_s += time.perf_counter() - start
-        self._cache.tick += 1
-        for name, (slots, misses) in found.items():
-            if misses:
-                slots[misses], _ = tables[name].find(missed[name])
-            tables[name].touch(slots, self._cache.tick)
-        if missed:
+            self._fill(missed, tables)
+            for name, keys_missed in missed.items():
+                slots, misses = found[name]
+                slots[misses], _ = tables[name].find(keys_missed)
             self._cache.trim()
         return [Rows(found[name][0][start:end], tables[name]) for name, start, end in spans]
 
@@ -221,30 +211,43 @@ class CachedLookups:
 
         It may run beside `serving`, on another thread: the rows join the cache when they are first asked for.
         """
-        room = self._cache.room_to_warm
+        cache, room = self._cache, self._cache.room_to_warm
         for name, key in self.cache_keys.items():
-            old = self._cache.tables.get(serving.cache_keys.get(name, key))
-            if old is not None and key not in self._cache.tables:
-                rows, recent = CachedRows(self._columns[name]), old.recent_keys()
-                while rows.nbytes < room and (keys := list(islice(recent, _ROWS_PER_WARMING))):
-                    rows.add(keys, self._source.fetch({name: keys})[name])
+            if (before := serving.cache_keys.get(name, key)) != key and key not in cache.young:
+                generations = filter(None, (cache.young.get(before), cache.old.get(before)))
+                rows, used = CachedRows(self._columns[name]), chain(*map(CachedRows.known_keys, generations))
+                while rows.nbytes < room and (keys := list(islice(used, _ROWS_PER_WARMING))):
+                    if keys := list({keys[position]: None for position in rows.find(keys)[1]}):
+                        rows.add(keys, self._source.fetch({name: keys})[name])
                     yield
                 self._warmed[name] = rows
                 room -= rows.nbytes
 
     def _rows(self, table: str) -> CachedRows:
-        rows = self._cache.tables.get(self.cache_keys[table])
+        rows = self._cache.young.get(self.cache_keys[table])
         if rows is None:
             rows = self._warmed.pop(table, None) or CachedRows(self._columns[table])
-            self._cache.tables[self.cache_keys[table]] = rows
+            self._cache.young[self.cache_keys[table]] = rows
         return rows
 
-    def _fetch(self, missed: Mapping[str, Sequence[Any]], tables: Mapping[str, CachedRows]) -> None:
-        wanted = {name: list(dict.fromkeys(keys)) for name, keys in missed.items()}
-        for name, rows in self._source.fetch(wanted).items():
+    def _fill(self, missed: Mapping[str, Sequence[Any]], tables: Mapping[str, CachedRows]) -> None:
+        wanted = {}
+        for name, repeated in missed.items():
+            keys = list(dict.fromkeys(repeated))
+            if old := self._cache.old.get(self.cache_keys[name]):
+                keys = tables[name].adopt(old, keys)
+            if keys:
+                wanted[name] = keys
+                self._missed += len(keys)
+        start = time.perf_counter()
+        try:
+            fetched = self._source.fetch(wanted) if wanted else {}
+        finally:
+            self._fetch_s += time.perf_counter() - start
+        for name, rows in fetched.items():
             try:
                 tables[name].add(wanted[name], rows)
             except Exception:
                 # Some of its columns may have grown and others not.
-                self._cache.tables.pop(self.cache_keys[name], None)
+                self._cache.young.pop(self.cache_keys[name], None)
                 raise

@@ -269,6 +269,9 @@ class Lists(Column):
 class RowStore(Protocol):
     """A table's rows by slot. A slot never changes, and slot 0 is the row of an unknown key."""
 
+    memo_bytes: int
+    """Taken by values that are memoized on these rows."""
+
     @property
     def names(self) -> Iterable[str]: ...
 

@@ -7,8 +7,9 @@ import dataclasses
 import enum
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
@@ -110,7 +111,8 @@ def data_type(annotation: Any) -> DataType:
     return DataType("any", annotation)
 
 
-def field_types(struct: type) -> dict[str, DataType]:
+@lru_cache(256)
+def field_types(struct: type) -> Mapping[str, DataType]:
     hints = typing.get_type_hints(struct)
     names = getattr(struct, "__struct_fields__", None) or [
         field.name for field in (dataclasses.fields(struct) if dataclasses.is_dataclass(struct) else ())

@@ -163,7 +163,9 @@ class _RowMemo:
             slots, first = np.unique(rows.slots[unknown], return_index=True)
             column = self._run(Arguments(arguments.frame, arguments.step, unknown[first]))
             self._results = self._results or storage_like(column)
+            before = self._results.nbytes()
             self._results.append(column)
+            rows.store.memo_bytes += self._results.nbytes() - before + positions.itemsize * len(slots)
             positions[slots] = self._count + np.arange(len(slots))
             self._count += len(slots)
         assert self._results is not None

@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -115,15 +116,19 @@ class ListStorage(Storage):
 class ObjectStorage(Storage):
     def __init__(self) -> None:
         self._values = Buffer(object)
+        self._held_bytes = 0
 
     def append(self, column: Column) -> None:
-        self._values.extend(object_array(column.objects()))
+        values = column.objects()
+        self._values.extend(object_array(values))
+        items = (item for value in values if isinstance(value, tuple | frozenset) for item in value)
+        self._held_bytes += sum(map(sys.getsizeof, chain(values, items)))
 
     def take(self, slots: Index) -> Column:
         return Objects(self._values.data[slots].tolist())
 
     def nbytes(self) -> int:
-        return self._values.data.nbytes
+        return self._values.data.nbytes + self._held_bytes
 
 
 def storage_for(column_type: DataType) -> Storage:

@@ -92,6 +92,8 @@ class History:
 
 
 class _Snapshot:
+    memo_bytes = 0
+
     def __init__(self, columns: Mapping[str, Floats]) -> None:
         self._columns = columns
 

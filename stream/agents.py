@@ -45,7 +45,8 @@ class Agents:
                     self._fail(error)
 
         def put(event: T) -> None:
-            asyncio.run_coroutine_threadsafe(channel.put(event), self._loop)
+            # The channel never fills, so the task ends at once.
+            self._loop.call_soon_threadsafe(lambda: self._loop.create_task(channel.put(event)))
 
         self._app.agent(channel, name=name, concurrency=concurrency)(consume)
         return put

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
@@ -21,6 +22,8 @@ from rankstream.stream.settings import Settings
 from rankstream.stream.stores import Stores
 
 log = logging.getLogger(__name__)
+
+_WARMING_PAUSE_S = 0.001
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -74,7 +77,9 @@ class Handler:
             ranker = Ranker(self._responder.algorithms[algorithm], parameters, cache=self._cache)
             if serving := self._rankers.get((algorithm, self._cached_for.get(algorithm, ""))):
                 for _ in ranker.scoring.lookups.warm_from(serving.scoring.lookups):
-                    with self._answering:  # A batch in progress goes first.
+                    # Serving goes first: this leaves it some CPU, and waits for a batch in progress.
+                    time.sleep(_WARMING_PAUSE_S)
+                    with self._answering:
                         pass
         except RankstreamError as error:
             return Refusal.because(package_id, error, isinstance(error, Unavailable))

@@ -1,5 +1,6 @@
 """An open-loop load test. Latency counts from when a request was due, so a stall cannot hide its own queue."""
 
+import gc
 import math
 import os
 import threading
@@ -114,6 +115,7 @@ class LoadTest:
 
         receiver = threading.Thread(target=receive, daemon=True)
         receiver.start()
+        gc.disable()  # A collection here would count as the worker's latency.
         due = time.perf_counter() + 0.1 + np.arange(count) / rate
         try:
             for number, moment in enumerate(due.tolist()):
@@ -128,6 +130,7 @@ class LoadTest:
             deadline = time.perf_counter() + timeout_s
             receiver.join()
         finally:
+            gc.enable()
             deadline = 0
             receiver.join()
         latency_ms = (np.nan_to_num(answered, nan=time.perf_counter()) - due) * 1000

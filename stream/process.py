@@ -19,6 +19,8 @@ from rankstream.stream.handler import Job, Refusal, Reply
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
+# By default glibc moves these up to 32 MB and more, and the arrays that a cache has outgrown then stay resident.
+_ALLOCATION = {"MALLOC_MMAP_THRESHOLD_": str(4 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(16 * 2**20)}
 _REPLY = msgspec.msgpack.Decoder(Reply)
 _REFUSAL = msgspec.msgpack.Decoder(Refusal | None)
 _FAILURE = msgspec.msgpack.Decoder(str | None)
@@ -87,7 +89,7 @@ class Process:
             *(sys.executable, "-P", "-m", "rankstream.stream.child", *map(str, descriptors)),
             stdin=asyncio.subprocess.DEVNULL,
             pass_fds=descriptors,
-            env=_ONE_THREAD | dict(os.environ),
+            env=_ONE_THREAD | _ALLOCATION | dict(os.environ),
         )
         for end in theirs:
             end.close()

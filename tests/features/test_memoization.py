@@ -155,3 +155,12 @@ def test_the_cache_stays_within_its_limit_and_keeps_the_rows_in_use():
         }
         assert engine.cache.nbytes <= 2**18
     assert sum("2" in fetch["items"] for fetch in engine.fetches) == 1
+
+
+def test_values_memoized_on_rows_count_towards_the_limit():
+    graph = new_graph()
+    graph.value(graph.table("items", price=float)[graph.action.id].price, name="long")(lambda price: f"{price:10000}")
+    engine = Engine(graph, tables={"items": {str(key): {"price": float(key)} for key in range(400)}}, cache_mb=1)
+    for key in [*range(400), 0]:
+        engine.one(request(key))
+    assert len(engine.fetches) == 401
