@@ -17,7 +17,7 @@ Reward = Callable[[Sequence[Outcome]], float]
 
 def total_value(outcomes: Sequence[Outcome]) -> float:
     """The default reward: the sum of the outcomes' values, impressions apart."""
-    return sum(outcome.value for outcome in outcomes if outcome.event != "impression")
+    return sum(outcome.value for outcome in outcomes if outcome.event.casefold() != "impression")
 
 
 class CatBoost:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -55,13 +56,12 @@ class Decoder(Generic[T]):
             if not as_json:
                 # This allocates nothing, so a header that promises more than the message holds gets no memory.
                 _skim_msgpack(value)
-            if self._direct:
-                try:
-                    return self._json(value) if as_json else self._msgpack(value)
-                except msgspec.ValidationError as error:
-                    if "got `null`" not in str(error):
-                        raise
-            return self.convert(msgspec.json.decode(value) if as_json else msgspec.msgpack.decode(value))
+            try:
+                return self._parse(value, as_json)
+            except msgspec.DecodeError as error:
+                if isinstance(error, msgspec.ValidationError) or not (packed := _repacked(value)):
+                    raise
+                return self._parse(packed, False)
         except RecursionError:
             raise InvalidMessage("the message is nested too deeply") from None
         except InvalidMessage:
@@ -69,12 +69,29 @@ class Decoder(Generic[T]):
         except Exception as error:  # Beside msgspec's own: bad UTF-8, and a user's __post_init__.
             raise InvalidMessage(str(error) or type(error).__name__) from error
 
+    def _parse(self, value: bytes, as_json: bool) -> T:
+        if self._direct:
+            try:
+                return self._json(value) if as_json else self._msgpack(value)
+            except msgspec.ValidationError as error:
+                if "got `null`" not in str(error):
+                    raise
+        return self.convert(msgspec.json.decode(value) if as_json else msgspec.msgpack.decode(value))
+
     def convert(self, record: Any) -> T:
         """From dicts and lists."""
         try:
             return msgspec.convert(_without_nulls(record, self._info), self._type)
         except msgspec.ValidationError as error:
             raise InvalidMessage(str(error)) from None
+
+
+def _repacked(value: bytes) -> bytes | None:
+    """Python's own encoder writes NaN and Infinity, which JSON lacks and MessagePack has."""
+    if is_json(value) and len(value) <= MAX_MESSAGE_BYTES and (b"NaN" in value or b"Infinity" in value):
+        with suppress(ValueError, OverflowError, RecursionError):
+            return _encode_msgpack(json.loads(value))
+    return None
 
 
 def _hides_default(field: inspect.Field) -> bool:
@@ -190,17 +207,8 @@ def read_envelope(value: bytes | None) -> Envelope:
 
     try:
         found = decode(value or b"", type=_RawEnvelope)
-        envelope = Envelope(scalar(found.id), scalar(found.algorithm))
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        envelope = _lenient_envelope(value or b"")
-    return envelope if _is_id(envelope.id) else Envelope(None, envelope.algorithm)
-
-
-def _lenient_envelope(value: bytes) -> Envelope:
-    """Python's own encoder writes NaN, which is not JSON. The sender should still hear of it."""
-    try:
-        record = json.loads(value) if len(value) <= MAX_MESSAGE_BYTES else {}
-        encode(record.get("id"))
-    except (ValueError, OverflowError, RecursionError, AttributeError):
-        return Envelope()
-    return Envelope(record.get("id"), record.get("algorithm"))
+        packed = _repacked(value or b"")
+        return read_envelope(packed) if packed else Envelope()
+    request_id = scalar(found.id)
+    return Envelope(request_id if _is_id(request_id) else None, scalar(found.algorithm))

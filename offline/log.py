@@ -47,10 +47,11 @@ class Log:
 
     def __iter__(self) -> Iterator[Logged]:
         timed: bool | None = None
+        spellings: dict[str, str] = {}
         for position, (place, record) in enumerate(item for file in self._files for item in _records(file)):
             try:
                 example = self._decoder.decode(record) if type(record) is bytes else self._decoder.convert(record)
-                outcomes = _outcomes(example)
+                outcomes = _outcomes(example, spellings)
             except InvalidMessage as error:
                 raise DataError(f"{place}: {error}") from None
             time = example.timestamp
@@ -91,7 +92,7 @@ def _records(file: Path) -> Iterator[tuple[str, Any]]:
         raise DataError(f"cannot read {file}: {error}") from None
 
 
-def _outcomes(example: Example[Any, Any]) -> dict[int, list[Outcome]]:
+def _outcomes(example: Example[Any, Any], spellings: dict[str, str]) -> dict[int, list[Outcome]]:
     positions = {str(action.id): position for position, action in enumerate(example.actions)}
 
     def position_of(action: str | int, field: str) -> int:
@@ -107,7 +108,11 @@ def _outcomes(example: Example[Any, Any]) -> dict[int, list[Outcome]]:
         position = position_of(outcome.action, "outcomes")
         if not math.isfinite(outcome.value):
             raise InvalidMessage(f"an outcome's `value` is {outcome.value}")
+        if not (event := outcome.event.strip()):
+            raise InvalidMessage("an outcome's `event` is empty")
+        if (first := spellings.setdefault(event.casefold(), event)) != event:
+            raise InvalidMessage(f"the event {brief(event)} is {brief(first)} earlier in the log; spell it one way")
         if position in outcomes:
             time = to_milliseconds(outcome.timestamp, "outcomes.timestamp")
-            outcomes[position].append(msgspec.structs.replace(outcome, timestamp=time))
+            outcomes[position].append(msgspec.structs.replace(outcome, event=event, timestamp=time))
     return outcomes

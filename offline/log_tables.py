@@ -30,7 +30,7 @@ class Events:
         """`keys` has one entry for each action of each example."""
         aggregates = list(self.table.aggregates.values())
         shown = [float(aggregate.event is None) for aggregate in aggregates]
-        events = {aggregate.event for aggregate in aggregates}
+        events = [aggregate.event and aggregate.event.casefold() for aggregate in aggregates]
         rows: list[tuple[Key | None, int, list[float]]] = []
         first = 0
         for logged in batch:
@@ -40,10 +40,10 @@ class Events:
                 if None in events:
                     rows.append((key, shown_at, shown))
                 for outcome in outcomes:
-                    if outcome.event in events:
+                    if (event := outcome.event.casefold()) in events:
                         amounts = [
-                            (a.event == outcome.event) * (outcome.value if isinstance(a, Sum) else 1.0)
-                            for a in aggregates
+                            (own == event) * (outcome.value if isinstance(a, Sum) else 1.0)
+                            for a, own in zip(aggregates, events, strict=True)
                         ]
                         rows.append((key, visible_from(logged, outcome.timestamp), amounts))
             first += len(logged.example.actions)

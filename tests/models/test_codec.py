@@ -104,3 +104,9 @@ def test_a_split_audit_fits_and_joins_again(actions, limit, as_json):
     encoded = encode_audit(audit, as_json, limit)
     assert max(map(len, encoded)) <= limit
     assert join_audit([codec.Decoder(Audit).decode(part) for part in encoded[::-1]]) == audit
+
+
+@FORMATS
+def test_python_s_nan_and_infinity_are_read_in_both_formats(dump):
+    request = decode(dump({"id": "NaN", "actions": [{"id": x, "relevance": float(x)} for x in ("nan", "-inf")]}))
+    assert (request.id, *(str(one.relevance) for one in request.actions)) == ("NaN", "nan", "-inf")

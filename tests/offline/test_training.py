@@ -155,6 +155,11 @@ def test_an_unsound_feature_is_refused(toy_data, tmp_path, function, message):
         ([toy.example(1), toy.request(2)], {}, "examples.jsonl:2: some examples have a timestamp"),
         ([toy.example(1) | {"timestamp": 1_700_000_000}], {}, "looks like seconds"),
         ([toy.request(1) | {"outcomes": [{"action": "x", "event": "click"}]}], {}, "'x', which is not among"),
+        (
+            [toy.request(1, actions=65) | {"outcomes": [{"action": "i1", "event": e} for e in ("buy", " buy", "Buy")]}],
+            {},
+            "the event 'Buy' is 'buy' earlier",
+        ),
         ([toy.example(1)], {"model.dept": 3}, "Unknown option {dept}"),
         ([toy.example(1)], {"model.loss_function": "Yeti"}, "Yeti"),
         ([toy.example(1)], {"features.*": False}, "no feature that is switched on"),
