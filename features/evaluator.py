@@ -97,6 +97,14 @@ class Evaluator:
                 frame.column(slot)
         return Batch(self._layout, frame)
 
+    def compute_constants(self) -> None:
+        """Those that need no table. Otherwise the first batch computes them."""
+        frame = Frame((), self._constants, list(self._kept), self._compute)
+        with np.errstate(all="ignore"):
+            for slot, step in enumerate(self._fused.steps):
+                if not step.scope and not step.level:
+                    frame.column(slot)
+
     def forget_rows(self) -> None:
         """Drop what was memoized on table rows, and keep the constants, which may be slow to parse."""
         self._runs = list(map(_runner, self._fused.steps))

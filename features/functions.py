@@ -16,9 +16,10 @@ from rankstream.features.datatypes import ANY, LABEL, Array, DataType, Scope, da
 from rankstream.features.errors import BadValue, GraphError, brief
 from rankstream.features.frame import Arguments
 from rankstream.features.nodes import Op, typed
-from rankstream.features.values import freeze_all
+from rankstream.features.values import freeze_all, rough_size
 
 MEMO_SIZE = 10_000
+MEMO_BYTES = 64 * 2**20
 """How many results `memoize=True` keeps for a function, in each process."""
 
 
@@ -71,6 +72,7 @@ class _MemoizedCall:
     def __init__(self, op: PlainCall) -> None:
         self._op = op
         self._cached: Callable[..., Any] | None = None
+        self._added_bytes = 0
 
     def run(self, arguments: Arguments) -> Column:
         # Constants stay out of the cache's key: a blob need not be hashable.
@@ -84,9 +86,15 @@ class _MemoizedCall:
                 given = list(fixed)
                 for position, value in zip(varying, values, strict=True):
                     given[position] = value
-                return function(*given)
+                result = function(*given)
+                # The cache does not tell what it evicts, so this counts all that went in since it was empty.
+                self._added_bytes += sum(map(rough_size, (*values, result)))
+                if self._added_bytes > MEMO_BYTES:
+                    self._added_bytes = 0
+                    cached.cache_clear()
+                return result
 
-            self._cached = functools.lru_cache(MEMO_SIZE, typed=True)(call)
+            self._cached = cached = functools.lru_cache(MEMO_SIZE, typed=True)(call)
         return self._op.call_rows(self._cached, arguments, varying)
 
 

@@ -67,8 +67,11 @@ class MatchCount(Op):
         gallery_rows, cells = arguments.index(1), len(gallery.lengths)
         if gallery_rows is None:
             gallery_rows = np.arange(arguments.size)
-        if _holds_lists(probe, arguments.types[0]):
-            lists, index = _leaves(probe, arguments.types[0]), arguments.index(0)
+        listed, index = _holds_lists(probe, arguments.types[0]), arguments.index(0)
+        if listed and index is not None and not arguments.step.input_scopes[0].per_action:
+            counts = _members(_leaves(probe, arguments.types[0]), index, arguments.lists(1))
+        elif listed:
+            lists = _leaves(probe, arguments.types[0])
             lists = lists if index is None else lists.take(index)
             codes, gallery_codes, width = _common_codes(lists.items, gallery.items)
             rows, codes = np.divmod(np.unique(lists.owner * width + codes), width)
@@ -151,6 +154,16 @@ class MatchBlock(Op):
         # A share is at most its count, and is NaN for an empty gallery, where the count must be too.
         np.maximum(block[0], block[1], out=block[0])
         return Block(block.reshape(2 * len(galleries) * len(sizes), len(frame.owner)))
+
+
+def _members(probes: Lists, index: Index, galleries: Lists) -> Floats:
+    """For a probe that many rows share: each gallery's items are looked up in it, so it is never copied."""
+    codes, items, width = _common_codes(probes.items, galleries.items)
+    present = np.unique(probes.owner * width + codes)
+    found = _occurrences(index[galleries.owner] * width + items, present, len(probes.lengths) * width)
+    counts = np.bincount(galleries.owner, found, len(index)).astype(np.float64)
+    counts[probes.absent[index]] = np.nan
+    return counts
 
 
 def _common_codes(probe: Column, gallery: Column) -> tuple[Index, Index, int]:

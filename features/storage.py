@@ -2,7 +2,6 @@
 
 import sys
 from abc import ABC, abstractmethod
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from rankstream.features.columns import (
     spans,
 )
 from rankstream.features.datatypes import DataType, Index
+from rankstream.features.values import rough_size
 
 _BYTES_PER_WORD = 160
 """What a vocabulary spends on a word beside the word itself: dict entry, code, model token."""
@@ -121,8 +121,7 @@ class ObjectStorage(Storage):
     def append(self, column: Column) -> None:
         values = column.objects()
         self._values.extend(object_array(values))
-        items = (item for value in values if isinstance(value, tuple | frozenset) for item in value)
-        self._held_bytes += sum(map(sys.getsizeof, chain(values, items)))
+        self._held_bytes += sum(map(rough_size, values))
 
     def take(self, slots: Index) -> Column:
         return Objects(self._values.data[slots].tolist())

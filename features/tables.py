@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 from rankstream.features.columns import Column, Rows
 from rankstream.features.datatypes import DataType, Index, list_of
-from rankstream.features.errors import GraphError
+from rankstream.features.errors import BadValue, GraphError
 from rankstream.features.frame import Arguments
 from rankstream.features.nodes import Expression, Input, Node, Op, apply, require
 from rankstream.features.values import to_labels
+
+MAX_KEY_PART = 4_096
 
 Key = str | tuple[str, ...]
 """Keys are compared as text, so a table keyed by `42` answers to `"42"` too."""
@@ -103,6 +106,9 @@ class Lookup(Op):
             lists = arguments.lists(0)
             return Query(self.table, to_labels(lists.items.objects()), lambda: requests()[lists.owner])
         parts = [to_labels(arguments.objects(position)) for position in range(len(arguments.types))]
+        # A shared part is repeated in the key of every action.
+        if len(parts) > 1 and len(longest := max(filter(None, chain(*parts)), key=len, default="")) > MAX_KEY_PART:
+            raise BadValue(longest, f"at most {MAX_KEY_PART} characters in a part of a key")
         return Query(self.table, join_key(parts), requests)
 
     def result(self, arguments: Arguments, rows: Rows) -> Column:

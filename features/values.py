@@ -3,6 +3,7 @@
 import enum
 import math
 import numbers
+import sys
 from collections.abc import Sequence
 from decimal import Decimal
 from types import MappingProxyType, NoneType
@@ -80,3 +81,10 @@ def freeze(value: Any) -> Any:
 
 def freeze_all(values: Sequence[Any]) -> Sequence[Any]:
     return values if set(map(type, values)) <= _ATOMS else list(map(freeze, values))
+
+
+def rough_size(value: Any) -> int:
+    """In bytes. A list's first item stands for all of them."""
+    if isinstance(value, tuple | frozenset) and value:
+        return sys.getsizeof(value) + len(value) * rough_size(next(iter(value)))
+    return sys.getsizeof(value)

@@ -12,12 +12,11 @@ import numpy as np
 from rankstream.features.columns import Block, Numbers, Vectors, floats_or_none
 from rankstream.features.datatypes import Array, Scope
 from rankstream.features.evaluator import Batch
-from rankstream.models.codec import Decoder, encode
+from rankstream.models.codec import encode
 from rankstream.models.messages import Audit
 
 _DOUBLE = np.dtype([("tag", "u1"), ("value", ">f8")])
 _SINGLE = np.dtype([("tag", "u1"), ("value", ">f4")])
-_audits = Decoder(Audit)
 
 
 @lru_cache(256)
@@ -91,8 +90,8 @@ def encode_audit(audit: Audit, as_json: bool, max_bytes: int) -> list[bytes]:
     """One message, or numbered parts that each hold some of the actions."""
     encoded = [encode(audit, as_json)]
     count = len(audit.actions)
-    if len(encoded[0]) > max_bytes:
-        audit = _audits.decode(encoded[0])  # Packed values cannot be sliced.
+    if len(encoded[0]) > max_bytes and not as_json:
+        audit = msgspec.msgpack.decode(encoded[0], type=Audit)  # Packed values cannot be sliced.
     while (largest := max(map(len, encoded))) > max_bytes and len(encoded) < count:
         parts = min(count, len(encoded) * (largest // max_bytes + 1))
         bounds = pairwise(count * part // parts for part in range(parts + 1))

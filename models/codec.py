@@ -1,11 +1,14 @@
 """Bytes to records and back. A value that starts with `{` is JSON; any other is MessagePack."""
 
+import io
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import msgpack
 import msgspec
 from msgspec import inspect
 
@@ -19,8 +22,19 @@ from rankstream.models.messages import Action, Example, Id, NoShared, Request
 T = TypeVar("T")
 
 _JSON_STARTS = (b"{", b" ", b"\t", b"\r", b"\n")
-_encode_json = msgspec.json.Encoder().encode
-_encode_msgpack = msgspec.msgpack.Encoder().encode
+_NOT_STRICT = re.compile(rb"NaN|Infinity|\\u[dD]")
+_LEADING_ID = re.compile(rb'\s*\{\s*"id"\s*:\s*("(?:[^"\\]|\\.){0,6000}"|-?\d{1,20})\s*[,}]')
+_NEARLY_JSON = (b"[", b"\xef\xbb\xbf")
+
+
+def _from_numpy(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise InvalidMessage(f"a message cannot hold {brief(value)}")
+    return value.tolist()
+
+
+_encode_json = msgspec.json.Encoder(enc_hook=_from_numpy).encode
+_encode_msgpack = msgspec.msgpack.Encoder(enc_hook=_from_numpy).encode
 _skim_msgpack = msgspec.msgpack.Decoder(msgspec.Raw).decode
 
 
@@ -38,6 +52,7 @@ class Decoder(Generic[T]):
     def __init__(self, record_type: type[T]) -> None:
         self._type = record_type
         self._info = inspect.type_info(record_type)
+        self._loose = _loose(self._info)
         self._json = msgspec.json.Decoder(record_type).decode
         self._msgpack = msgspec.msgpack.Decoder(record_type).decode
         # msgspec refuses most such nulls, which sends only those messages the slow way. But it
@@ -51,6 +66,8 @@ class Decoder(Generic[T]):
             raise InvalidMessage("the message is empty")
         if len(value) > MAX_MESSAGE_BYTES:
             raise InvalidMessage(f"the message has {len(value)} bytes; the limit is {MAX_MESSAGE_BYTES}")
+        if value.startswith(_NEARLY_JSON):
+            raise InvalidMessage("a JSON message is one object and starts with `{`: no array, no byte order mark")
         as_json = is_json(value)
         try:
             if not as_json:
@@ -76,22 +93,43 @@ class Decoder(Generic[T]):
             except msgspec.ValidationError as error:
                 if "got `null`" not in str(error):
                     raise
-        return self.convert(msgspec.json.decode(value) if as_json else msgspec.msgpack.decode(value))
+        declared = (msgspec.json if as_json else msgspec.msgpack).decode(value, type=self._loose)
+        return self.convert(msgspec.to_builtins(declared, builtin_types=[bytes, datetime]))
 
     def convert(self, record: Any) -> T:
         """From dicts and lists."""
         try:
             return msgspec.convert(_without_nulls(record, self._info), self._type)
         except msgspec.ValidationError as error:
+            if "got `numpy." in str(error):
+                return self.decode(encode(record))
             raise InvalidMessage(str(error)) from None
 
 
 def _repacked(value: bytes) -> bytes | None:
-    """Python's own encoder writes NaN and Infinity, which JSON lacks and MessagePack has."""
-    if is_json(value) and len(value) <= MAX_MESSAGE_BYTES and (b"NaN" in value or b"Infinity" in value):
+    """Common encoders write what strict JSON lacks and MessagePack can carry: NaN, Infinity, half an emoji."""
+    if is_json(value) and _NOT_STRICT.search(value):
         with suppress(ValueError, OverflowError, RecursionError):
-            return _encode_msgpack(json.loads(value))
+            return bytes(msgpack.packb(json.loads(value), unicode_errors="surrogatepass"))
     return None
+
+
+def _loose(info: inspect.Type, depth: int = 0) -> Any:
+    """A type with the same fields, any of which may be null or absent. It skips unknown ones as they come."""
+    if isinstance(info, inspect.Metadata):
+        return _loose(info.type, depth)
+    if isinstance(info, inspect.UnionType) and len(info.types) == 2 and info.includes_none:
+        return _loose(next(one for one in info.types if not isinstance(one, inspect.NoneType)), depth)
+    if isinstance(info, inspect.CollectionType):
+        return Any if (item := _loose(info.item_type, depth)) is Any else list[item] | None  # type: ignore[valid-type]
+    special = any(getattr(info, option, None) for option in ("array_like", "tag", "forbid_unknown_fields"))
+    if isinstance(info, inspect.StructType | inspect.DataclassType) and not special and depth < 4:
+        fields = [
+            (field.name, _loose(field.type, depth + 1), msgspec.field(default=msgspec.UNSET, name=field.encode_name))
+            for field in info.fields
+        ]
+        return msgspec.defstruct(info.cls.__name__, fields) | None
+    return Any
 
 
 def _hides_default(field: inspect.Field) -> bool:
@@ -208,7 +246,28 @@ def read_envelope(value: bytes | None) -> Envelope:
     try:
         found = decode(value or b"", type=_RawEnvelope)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        packed = _repacked(value or b"")
-        return read_envelope(packed) if packed else Envelope()
+        value = value or b""
+        if len(value) <= MAX_MESSAGE_BYTES and (packed := _repacked(value)):
+            return read_envelope(packed)
+        found = _RawEnvelope(msgspec.Raw(_id_before_the_damage(value)))
     request_id = scalar(found.id)
     return Envelope(request_id if _is_id(request_id) else None, scalar(found.algorithm))
+
+
+def _id_before_the_damage(value: bytes) -> bytes:
+    """Still encoded, or empty."""
+    if is_json(value):
+        return leading[1] if (leading := _LEADING_ID.match(value)) else b""
+    reader = msgpack.Unpacker(io.BytesIO(value))
+
+    def next_item() -> bytes:
+        start = reader.tell()
+        reader.skip()
+        return value[start : reader.tell()]
+
+    with suppress(ValueError, msgpack.UnpackException):
+        for _ in range(min(reader.read_map_header(), 100)):
+            key, item = next_item(), next_item()
+            if key == b"\xa2id":
+                return item
+    return b""

@@ -4,7 +4,8 @@ A worker replays them before it serves. They are a sample, not a proof.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
@@ -23,7 +24,10 @@ RELATIVE_TOLERANCE = 1e-6
 ABSOLUTE_TOLERANCE = 1e-9
 _ORDINARY_REQUESTS = 16
 _ACTIONS = 16
+_REQUESTS_A_TURN = 4
 
+Turn = Callable[[], AbstractContextManager[object]]
+"""Held while feature code runs, which need not be thread-safe."""
 Inputs = dict[str, Any]
 """The parts of a request that features read: `shared`, `action` (a list of them) and `timestamp`."""
 _Reads = dict[str, "_Reads | str"]
@@ -46,12 +50,16 @@ def read_goldens(scoring: Scoring) -> list[Golden]:
     return goldens
 
 
-def verify(scoring: Scoring) -> None:
+def verify(scoring: Scoring, turn: Turn = nullcontext) -> None:
     """Raises PackageError, naming the features, unless the code computes what the package recorded."""
     goldens = read_goldens(scoring)
     advice = "retrain, under a new version if the old code still serves"
     try:
-        replayed = _compute(scoring, [golden.inputs for golden in goldens])
+        scoring.compute_constants()
+        replayed = []
+        for start in range(0, len(goldens), _REQUESTS_A_TURN):
+            with turn():
+                replayed += _compute(scoring, [golden.inputs for golden in goldens[start : start + _REQUESTS_A_TURN]])
     except FeatureError as error:
         raise PackageError(f"on the package's golden requests, {error}; {advice}") from error
     changed: dict[str, str] = {}

@@ -10,6 +10,7 @@ from types import ModuleType
 
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.models.algorithm import Algorithm
+from rankstream.models.frozen_code import read_source
 
 _folders: list[Path] = []
 """Where algorithm files were loaded from."""
@@ -18,6 +19,8 @@ _folders: list[Path] = []
 def load_algorithm(reference: str | os.PathLike[str]) -> Algorithm:
     """`file.py`, `file.py:name` or `module:name`. The name may be left out where there is only one."""
     reference = os.fspath(reference)
+    if reference.endswith(".zip"):
+        raise RankstreamError(f"{reference} is a package, where the algorithm (file.py) is expected")
     place, colon, name = reference.rpartition(":")
     if not (colon and name.isidentifier()):
         place, name = reference, ""
@@ -48,9 +51,11 @@ def _import(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise RankstreamError(f"{path} is not a file; an algorithm is file.py, file.py:name or module:name")
-    folder, source = path.absolute().parent, path.read_bytes()
+    folder = path.absolute().parent
+    try:
+        source = read_source(folder / path.name)
+    except (FileNotFoundError, IsADirectoryError):
+        raise RankstreamError(f"{path} is not a file; an algorithm is file.py, file.py:name or module:name") from None
     _check_neighbours(folder)
     if folder not in _folders:
         _folders.append(folder)

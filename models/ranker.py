@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from rankstream.models.messages import Audit, Problem, Response
 from rankstream.models.package import Package
 from rankstream.models.parameters import Parameters
 from rankstream.models.responses import AnyRequest, AuditForm, Result
-from rankstream.models.scoring import Scoring
+from rankstream.models.scoring import Patience, Scoring
 from rankstream.models.tally import Tally
 
 RawRequest = Mapping[str, Any] | bytes
@@ -39,12 +40,13 @@ class Ranker:
         parameters: Parameters | str | os.PathLike[str],
         *,
         cache: RowCache | None = None,
+        turn: goldens.Turn = nullcontext,
     ) -> None:
         self.algorithm = algorithm if isinstance(algorithm, Algorithm) else load_algorithm(algorithm)
         self.parameters = parameters if isinstance(parameters, Parameters) else Package(parameters)
         self.scoring = Scoring(self.algorithm, self.parameters)
         # On a cache of its own, so that the rows come from the store, and serving can go on beside it.
-        goldens.verify(self.scoring)
+        goldens.verify(self.scoring, turn)
         self.scoring.use_cache(cache or RowCache())
         self._decoder = RequestDecoder.for_requests(self.algorithm.graph)
 
@@ -77,15 +79,18 @@ class Ranker:
             if isinstance(result, Exception)
             else result
             for item, result in zip(
-                items, isolating(partial(self._rank, tally=tally, deadline=deadline), items), strict=True
+                items, isolating(partial(self._rank, tally=tally, patience=Patience(deadline)), items), strict=True
             )
         ]
 
     def _rank(
-        self, items: Sequence[tuple[AnyRequest, AuditForm]], tally: Tally | None = None, deadline: float | None = None
+        self,
+        items: Sequence[tuple[AnyRequest, AuditForm]],
+        tally: Tally | None = None,
+        patience: Patience | None = None,
     ) -> list[Result]:
         requests, audited = zip(*items, strict=True)
-        batch, scores = self.scoring.score(requests, tally, deadline)
+        batch, scores = self.scoring.score(requests, tally, patience)
         return responses.ranked(self.algorithm, self.parameters.id, requests, audited, batch, scores)
 
     def _decode(self, raw: RawRequest) -> AnyRequest:

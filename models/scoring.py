@@ -1,6 +1,7 @@
 """One algorithm's code bound to one package: requests in, features and scores out."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,11 +13,20 @@ from rankstream.features.plan import Plan
 from rankstream.features.tables import Key
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.catboost import CatBoostScorer
-from rankstream.models.errors import PackageError
+from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.manifest import MAIN_MODEL, blob_member, flat_model_member, model_member
 from rankstream.models.parameters import Parameters
 from rankstream.models.table_file import type_name
 from rankstream.models.tally import Tally
+
+
+@dataclass
+class Patience:
+    """How long a batch waits for table rows. Its parts share it when they are tried again apart."""
+
+    deadline: float | None = None
+    """By `time.time`."""
+    failure: Unavailable | None = None
 
 
 class Scoring:
@@ -34,7 +44,7 @@ class Scoring:
         rewritten = None if columns is None else (parameters.read(flat_model_member(MAIN_MODEL)), columns)
         scorer = CatBoostScorer(parameters.read(model_member(MAIN_MODEL)))
         self._encoder, self._score = scorer.scoring(self.features, rewritten)
-        self._deadline: float | None = None
+        self._patience = Patience()
         self.use_cache(RowCache())
 
     def use_cache(self, cache: RowCache) -> None:
@@ -44,13 +54,23 @@ class Scoring:
         self._evaluator.forget_rows()
 
     def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
-        return self.parameters.fetch(wanted, self._deadline)
+        if failure := self._patience.failure:
+            raise type(failure)(*failure.args)
+        try:
+            return self.parameters.fetch(wanted, self._patience.deadline)
+        except Unavailable as error:
+            self._patience.failure = error
+            raise
+
+    def compute_constants(self) -> None:
+        """Parse the blobs now. Raises FeatureError."""
+        self._evaluator.compute_constants()
 
     def score(
-        self, requests: Sequence[Request], tally: Tally | None = None, deadline: float | None = None
+        self, requests: Sequence[Request], tally: Tally | None = None, patience: Patience | None = None
     ) -> tuple[Batch, Floats]:
-        """A score for each action of each request, in order. `deadline` bounds the wait for table rows."""
-        tally, self._deadline = tally or Tally(), deadline
+        """A score for each action of each request, in order."""
+        tally, self._patience = tally or Tally(), patience or Patience()
         try:
             batch = self._evaluator.evaluate(requests, self.lookups)
         finally:

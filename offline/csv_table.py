@@ -16,6 +16,8 @@ from rankstream.offline.files import DataError, open_text
 
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 50
+_PANDAS_INDEX = "Unnamed: 0"
+"""What pandas calls its row numbers, once it has read them back."""
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -51,6 +53,7 @@ def find_columns(path: Path, header: Sequence[str], table: Table) -> list[int]:
 def read_csv(path: Path, table: Table, size: int) -> Iterator[list[list[Any]]]:
     """Columns of up to `size` values at a time: the key's parts as text, then the declared columns."""
     separator, header_line, header = _find_header(path, table)
+    header = ["" if cell == _PANDAS_INDEX else cell for cell in header]
     margin = next(i for i, cell in enumerate(header) if cell)
     positions = [margin + i for i in find_columns(path, header[margin:], table)]
 
@@ -69,7 +72,7 @@ def read_csv(path: Path, table: Table, size: int) -> Iterator[list[list[Any]]]:
     mark = _decimal_mark(path, separator, ((line, row[i]) for line, row in records() for i in numeric))
     parsers: list[Callable[[str], Any]] = [lambda cell: cell or None] * table.key_size
     parsers += [_parser(kind, mark) for kind in types]
-    remaining = records()
+    remaining, first_line = records(), next(records(), (0,))[0]
     while chunk := list(islice(remaining, size)):
         columns: list[list[Any]] = [[] for _ in parsers]
         for line, row in chunk:
@@ -80,7 +83,14 @@ def read_csv(path: Path, table: Table, size: int) -> Iterator[list[list[Any]]]:
                     expected = types[positions.index(position, table.key_size) - table.key_size]
                     raise DataError(
                         f"{path}:{line}: {brief(cell)} in column {header[position]!r} is not a valid {expected}"
+                        + ('; write a list as ["a", "b"] or as a|b' if expected.item or expected.size else "")
                     ) from None
+        for keys in columns[: table.key_size]:
+            if chunk[0][0] == first_line and all(key and re.fullmatch(r"-?\d+\.0", key) for key in keys):
+                raise DataError(
+                    f"{path}: keys such as {keys[0]!r} would not match {keys[0][:-2]}; "
+                    "save them as integers, or as text in Parquet"
+                )
         yield columns
 
 

@@ -1,8 +1,9 @@
 """Labelled features from a log, computed by the code that serves."""
 
+import logging
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -27,6 +28,8 @@ from rankstream.offline.log_tables import Events, History, LookupsAsOf
 from rankstream.offline.progress import Progress
 from rankstream.offline.staging import Staging
 from rankstream.offline.tables import find_table
+
+log = logging.getLogger(__name__)
 
 _SAMPLE_SIZE = 64
 
@@ -68,7 +71,7 @@ class DatasetBuilder:
         self._stage(self._plan)
         self._compute_log_tables()
         evaluator, sampler = Evaluator(self._plan, self._constants), _Sampler()
-        parts, labels, sizes, clocks = [], [], [], []
+        parts, labels, sizes, clocks, identities = [], [], [], [], []
         for batch in self._log.batches():
             evaluated = self._evaluate(evaluator, batch)
             sampler.offer(batch, evaluated)
@@ -78,11 +81,21 @@ class DatasetBuilder:
             labels.append(np.array([reward for logged in batch for reward in self._rewards(logged)]))
             sizes += [len(logged.outcomes) for logged in batch]
             clocks += [logged.clock for logged in batch]
+            identities += [hash((logged.example.id, logged.example.timestamp)) for logged in batch]
             self._progress("computing features", len(clocks), self._total)
         if not sum(sizes):
             before = "" if self._log.until is None else f" before {self._log.until}"
             raise DataError(f"{self._log.folder} has no example with actions{before}")
         self._check_independence(evaluator, sampler.random)
+        for table, key in self._staging.unmatched.items():
+            log.warning("warning: table %r has none of the examples' keys, such as %s", table, brief(key))
+        if blank := sampler.never_present(self._plan.outputs):
+            log.warning(
+                "warning: missing or 0 in every example: %s; check the names of their fields, columns and events",
+                ", ".join(blank),
+            )
+        if repeats := len(identities) - len(np.unique(identities)):
+            log.warning("warning: %d of the examples repeat another's id and time, and count again", repeats)
         groups = np.arange(len(sizes)).repeat(sizes)
         sample = sampler.random + sampler.telling
         return Dataset(ModelInput.join(parts), np.concatenate(labels), groups, np.array(clocks), sample)
@@ -157,6 +170,9 @@ class _Sampler:
         self._generator = random.Random(0)
         self._offered = 0
         self._seen: set[tuple[str, str]] = set()
+
+    def never_present(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if (name, "present") not in self._seen]
 
     def offer(self, batch: Sequence[Logged], evaluated: Batch) -> None:
         for logged in (logged for logged in batch if logged.example.actions):

@@ -1,8 +1,10 @@
 """Streams the examples of a data directory."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,9 @@ class Log:
         self._files = [file for file in nested if file.is_file() and not file.name.startswith((".", "_"))]
         if not self._files:
             raise DataError(f"{folder} has no examples* file; `rankstream import` writes one")
+        for file, other in pairwise(self._files):
+            if other.parent == file.parent and re.fullmatch(re.escape(file.name) + r"(~|\.[a-z]+\d?)", other.name):
+                raise DataError(f"{other} looks like a copy of {file.name}, and both would be read; move one away")
         self.folder = folder
         self.until = until
         self._decoder = RequestDecoder.for_examples(graph)
@@ -94,6 +99,9 @@ def _records(file: Path) -> Iterator[tuple[str, Any]]:
 
 def _outcomes(example: Example[Any, Any], spellings: dict[str, str]) -> dict[int, list[Outcome]]:
     positions = {str(action.id): position for position, action in enumerate(example.actions)}
+
+    if len(positions) < len(example.actions):
+        raise InvalidMessage("an action's id is there both as a number and as text")
 
     def position_of(action: str | int, field: str) -> int:
         if str(action) not in positions:

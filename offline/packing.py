@@ -1,5 +1,6 @@
 """A new package from an old one, with some members replaced and no training."""
 
+import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -16,6 +17,8 @@ from rankstream.models.package import Package
 from rankstream.models.scoring import Scoring
 from rankstream.offline.log import Log
 from rankstream.offline.staging import Staging
+
+log = logging.getLogger(__name__)
 
 _CANDIDATES = 200
 
@@ -44,7 +47,8 @@ def pack(
     # New goldens would vouch for any code, so the old ones must vouch for this code first.
     old = Scoring(algorithm, source)
     goldens.verify(old)
-    requests = [golden.inputs for golden in goldens.read_goldens(old)]
+    recorded = goldens.read_goldens(old)
+    requests = [golden.inputs for golden in recorded]
     del old
 
     def candidates(scoring: Scoring) -> Sequence[goldens.Inputs]:
@@ -70,7 +74,7 @@ def pack(
             if member not in staging:
                 with source.open(member) as file:
                     staging.add_member(member, file)
-        return staging.write(
+        packed = staging.write(
             output,
             algorithm,
             candidates,
@@ -79,6 +83,13 @@ def pack(
             training=None if models else manifest.training,
             metrics={} if models else manifest.metrics,
         )
+    if not models and (lost := _present(recorded) - _present(goldens.read_goldens(Scoring(algorithm, packed)))):
+        log.warning("warning: now missing in every golden request: %s; check the new keys", ", ".join(sorted(lost)))
+    return packed
+
+
+def _present(recorded: Sequence[goldens.Golden]) -> set[str]:
+    return {name for one in recorded for name, values in one.features.items() if any(v is not None for v in values)}
 
 
 def _features_of(model: bytes, algorithm: Algorithm, source: Package) -> list[FeatureSpec]:

@@ -40,6 +40,7 @@ class Staging:
         self.models: dict[str, ModelInfo] = {}
         self._folder = folder
         self._files: dict[str, Path] = {}
+        self._unmatched: dict[str, Key | None] = {}
         self._loaded: dict[str, LoadedTable] = {}
 
     def add_table_file(self, table: Table, source: Path) -> None:
@@ -72,7 +73,18 @@ class Staging:
     def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
         for name in wanted.keys() - self._loaded.keys():
             self._loaded[name] = LoadedTable(self._files[table_member(name)].read_bytes(), self.tables[name])
-        return {name: self._loaded[name].rows(keys) for name, keys in wanted.items()}
+        tables = {name: self._loaded[name].rows(keys) for name, keys in wanted.items()}
+        for name, rows in tables.items():
+            if any(row is not None for row in rows):
+                self._unmatched[name] = None
+            elif rows:
+                self._unmatched.setdefault(name, wanted[name][0])
+        return tables
+
+    @property
+    def unmatched(self) -> dict[str, Key]:
+        """The tables that have had none of the keys asked for, each with one of those keys."""
+        return {name: key for name, key in self._unmatched.items() if key is not None}
 
     def read_blob(self, name: str) -> bytes:
         return self._files[blob_member(name)].read_bytes()

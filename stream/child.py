@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError
+from rankstream.models import frozen_code
 from rankstream.models.messages import Record
 from rankstream.stream import logs
 from rankstream.stream.handler import Handler, Job
@@ -90,6 +91,7 @@ def main() -> None:
     batches, orders = map(_Link, sys.argv[1:])
     job = orders.receive(Job)
     logs.configure(job.log_format)
+    frozen_code.restore(job.sources)
     try:
         handler = Handler(job)
     except RankstreamError as error:

@@ -14,7 +14,7 @@ from typing import Any, Self
 from rankstream.models import codec
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.messages import Response
-from rankstream.stream.kafka import Kafka, KafkaException, TopicPartition
+from rankstream.stream.kafka import Kafka, KafkaException, TopicPartition, headers_of
 from rankstream.stream.outputs import CORRELATION, REPLY_PARTITION
 from rankstream.stream.settings import Settings
 
@@ -115,7 +115,7 @@ class Client:
         while not self._closing.is_set():
             message = self._consumer.poll(0.1)
             if message is not None and not message.error():
-                token = dict(message.headers() or ()).get(CORRELATION, b"")
+                token = dict(headers_of(message)).get(CORRELATION, b"")
                 if future := self._waiting.get(token):
                     try:
                         _settle(future, _responses.decode(message.value()))

@@ -9,7 +9,7 @@ import msgspec
 from rankstream.models import codec
 from rankstream.models.errors import Unavailable
 from rankstream.models.messages import Id
-from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, Message
+from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, Message, headers_of
 from rankstream.stream.outputs import FACT
 from rankstream.stream.tailing import dead_letter_facts, read_topic
 
@@ -53,7 +53,7 @@ def resend(kafka: Kafka, letters: Iterable[Message]) -> int:
             errors.append(error)
 
     for letter in letters:
-        headers = [(name, value) for name, value in letter.headers() or () if not name.startswith(FACT)]
+        headers = [(name, value) for name, value in headers_of(letter) if not name.startswith(FACT)]
         identity = hashlib.sha256(codec.encode([letter.key(), letter.value(), headers])).digest()
         if identity not in seen and not errors:
             seen.add(identity)

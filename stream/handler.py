@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import msgspec
 
@@ -23,7 +24,7 @@ from rankstream.stream.stores import Stores
 
 log = logging.getLogger(__name__)
 
-_WARMING_PAUSE_S = 0.001
+_PAUSE_S = 0.001
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -36,6 +37,7 @@ class Job(msgspec.Struct, frozen=True):
     timeout_ms: float | None = None
     log_format: LogFormat = "text"
     max_audit_bytes: int = MAX_AUDIT_BYTES
+    sources: dict[str, bytes] = {}
 
     def responder(self) -> Responder:
         return Responder(
@@ -74,12 +76,10 @@ class Handler:
         """Load a package beside those that are serving, replay its goldens, and warm its cache."""
         try:
             parameters = self._store.open(package_id)
-            ranker = Ranker(self._responder.algorithms[algorithm], parameters, cache=self._cache)
+            ranker = Ranker(self._responder.algorithms[algorithm], parameters, cache=self._cache, turn=self._turn)
             if serving := self._rankers.get((algorithm, self._cached_for.get(algorithm, ""))):
                 for _ in ranker.scoring.lookups.warm_from(serving.scoring.lookups):
-                    # Serving goes first: this leaves it some CPU, and waits for a batch in progress.
-                    time.sleep(_WARMING_PAUSE_S)
-                    with self._answering:
+                    with self._turn():
                         pass
         except RankstreamError as error:
             return Refusal.because(package_id, error, isinstance(error, Unavailable))
@@ -88,6 +88,13 @@ class Handler:
             return Refusal.because(package_id, f"{type(error).__name__}: {error}")
         self._rankers = self._rankers | {(algorithm, package_id): ranker}
         return None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Serving goes first: this leaves it some CPU, and waits for a batch in progress."""
+        time.sleep(_PAUSE_S)
+        with self._answering:
+            yield
 
     def retain(self, packages: Collection[str]) -> None:
         self._rankers = {key: ranker for key, ranker in self._rankers.items() if key[1] in packages}

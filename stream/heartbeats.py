@@ -1,10 +1,11 @@
 """What each worker tells publishers and `status`. A heartbeat also carries the worker's verdicts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import suppress
 
 import msgspec
 
+from rankstream.features.errors import RankstreamError
 from rankstream.models.stores.base import Store
 from rankstream.stream.handler import Refusal
 from rankstream.stream.states import Event
@@ -40,6 +41,17 @@ def read_heartbeats(store: Store) -> list[Heartbeat]:
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             heartbeats.append(msgspec.msgpack.decode(content, type=Heartbeat))
     return sorted(heartbeats, key=lambda heartbeat: heartbeat.worker)
+
+
+def check_group(store: Store, group: str, algorithms: Set[str]) -> None:
+    """Workers of a group share its requests. Some difference is allowed, so that a rollout can add an algorithm."""
+    for other in read_heartbeats(store):
+        names = [entry.algorithm for entry in other.serving]
+        if other.group == group and other.partitions and algorithms.isdisjoint(names):
+            raise RankstreamError(
+                f"worker {other.worker} serves {', '.join(names)} in the group {group}, and would share its requests "
+                "with this one; stop it, serve both algorithms from each worker, or use another --prefix"
+            )
 
 
 def needed_packages(events: Iterable[Event], store: Store) -> set[str]:

@@ -3,8 +3,10 @@
 import logging
 import threading
 import time
+from bisect import bisect
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 from rankstream.models.errors import Unavailable
@@ -17,8 +19,9 @@ log = logging.getLogger(__name__)
 Delivery = tuple[Message, Ticket]
 
 BATCH_SIZE = 32
-MAX_UNCONFIRMED = 2_000
-"""Past this many requests whose outputs the broker has not confirmed, no more are read."""
+BATCH_BYTES = 2**20
+MAX_UNCONFIRMED, MAX_UNCONFIRMED_BYTES = 2_000, 128 * 2**20
+"""Past this many requests whose outputs the broker has not confirmed, or this size, no more are read."""
 _POLL_S = 0.2
 _REVOKE_WAIT_S = 5.0
 _PAUSE_AFTER_S = 2.0
@@ -55,7 +58,7 @@ class Intake:
         had_room = time.monotonic()
         while not self._stopping.is_set():
             self._store()
-            if self._ledger.unconfirmed > MAX_UNCONFIRMED:
+            if self._ledger.unconfirmed > MAX_UNCONFIRMED or self._ledger.unconfirmed_bytes > MAX_UNCONFIRMED_BYTES:
                 time.sleep(0.005)
             elif self._free.acquire(timeout=_POLL_S):
                 self._resume()
@@ -102,8 +105,11 @@ class Intake:
             self._poll(_POLL_S)
         if not self._gathered:
             return []
-        rest = self._consumer.consume(BATCH_SIZE - 1, 0)
-        messages, self._gathered = self._gathered + rest, []
+        if (room := BATCH_SIZE - len(self._gathered)) > 0:
+            rest = self._consumer.consume(room, 0)  # A rebalance in it may replace `_gathered`.
+            self._gathered += rest
+        count = 1 + bisect(list(accumulate(len(message.value() or b"") for message in self._gathered)), BATCH_BYTES)
+        messages, self._gathered = self._gathered[:count], self._gathered[count:]
         batch = []
         for message in messages:
             if (error := message.error()) is None:

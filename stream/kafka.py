@@ -36,8 +36,18 @@ class Message(Protocol):
     def key(self) -> bytes | None: ...
     def value(self) -> bytes | None: ...
     def headers(self) -> Headers | None: ...
+    def set_headers(self, headers: Headers) -> None: ...
     def timestamp(self) -> tuple[int, int]: ...
     def error(self) -> Any: ...
+
+
+def headers_of(message: Message) -> Headers:
+    """Empty if a name is not UTF-8, which confluent-kafka cannot read."""
+    try:
+        return message.headers() or []
+    except (SystemError, UnicodeError):
+        message.set_headers([])  # It has kept a half-made list, and reading that would crash the interpreter.
+        return []
 
 
 class _LibraryLog:
@@ -123,6 +133,15 @@ class Kafka:
             time.sleep(0.05)
         if state_topic in topics and not self.is_embedded:
             self._ensure_compacted(state_topic)
+
+    def has_members(self, group: str) -> bool:
+        """False also where we may not know."""
+        if not self.is_embedded:
+            with suppress(KafkaException):
+                return bool(
+                    self._admin.describe_consumer_groups([group], request_timeout=TIMEOUT_S)[group].result().members
+                )
+        return False
 
     def max_message_bytes(self, topics: Iterable[str]) -> int:
         """The lowest limit of our producer and of these topics, as far as we may read theirs."""

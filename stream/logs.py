@@ -30,7 +30,7 @@ class _Formatter(logging.Formatter):
             return f"{moment} {record.levelname} {message if message.isprintable() else repr(message)[1:-1]}"
         fields = {"time": moment, "level": record.levelname.lower(), "logger": record.name, "pid": record.process}
         fields["message"] = message.encode(errors="backslashreplace").decode()
-        return msgspec.json.encode(fields | getattr(record, "facts", {})).decode()
+        return msgspec.json.encode(fields | getattr(record, "facts", {"event": "other"})).decode()
 
 
 def configure(form: LogFormat) -> None:

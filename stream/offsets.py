@@ -12,12 +12,13 @@ from collections.abc import Iterable
 class Ticket:
     """One request, from when it is read until all its outputs are confirmed."""
 
-    __slots__ = ("done", "offset", "partition")
+    __slots__ = ("done", "offset", "output_bytes", "partition")
 
     def __init__(self, partition: int, offset: int) -> None:
         self.partition = partition
         self.offset = offset
         self.done = False
+        self.output_bytes = 0
 
 
 class OffsetLedger:
@@ -26,7 +27,7 @@ class OffsetLedger:
         self._open: dict[int, deque[Ticket]] = {}
         self._safe: dict[int, int] = {}
         self.unconfirmed = 0
-        self.confirmed = 0
+        self.unconfirmed_bytes = 0
 
     def open(self, partition: int, offset: int) -> Ticket:
         """Call it in the order in which the partition's messages were read."""
@@ -36,11 +37,22 @@ class OffsetLedger:
             self.unconfirmed += 1
         return ticket
 
+    def weigh(self, ticket: Ticket, output_bytes: int) -> None:
+        """Call it before the outputs are sent."""
+        with self._changed:
+            ticket.output_bytes = output_bytes
+            self.unconfirmed_bytes += output_bytes
+
+    def oldest(self) -> list[Ticket]:
+        """The one that holds each partition back."""
+        with self._changed:
+            return [tickets[0] for tickets in self._open.values() if tickets]
+
     def confirm(self, ticket: Ticket) -> None:
         with self._changed:
             ticket.done = True
             self.unconfirmed -= 1
-            self.confirmed += 1
+            self.unconfirmed_bytes -= ticket.output_bytes
             tickets = self._open.get(ticket.partition)
             while tickets and tickets[0].done:
                 self._safe[ticket.partition] = tickets.popleft().offset + 1

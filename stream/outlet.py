@@ -59,12 +59,12 @@ class Outlet:
         self._retries: deque[tuple[float, Output, _Pending]] = deque()
         self._stopping = threading.Event()
         self._fatal: str | None = None
-        self._troubles: dict[str, str] = {}
+        self._troubles: dict[Output, str] = {}
         self._warnings = Throttle(log)
 
     @property
     def trouble(self) -> str | None:
-        """Why a configured topic is refusing writes, if one is."""
+        """Why a configured topic has refused an output that is still waiting, if one has."""
         return next(iter(self._troubles.copy().values()), None)
 
     def send(self, request: Message, answer: Answer, done: Callable[[], None], timed: bool) -> None:
@@ -114,8 +114,7 @@ class Outlet:
         if error is not None:
             self._failed.append((output, pending, error))
             return
-        if output.topic in self._troubles:
-            del self._troubles[output.topic]
+        if self._troubles.pop(output, None) and not self._troubles:
             log.info("%s accepts writes again", output.topic, extra=facts("writable", topic=output.topic))
         if output.kind == "response" and pending.timed:
             self._on_latency(message.latency())
@@ -155,8 +154,10 @@ class Outlet:
                 self._produce(self._outputs.dead_letter(pending.request, Problem("audit_too_large", cause)), pending)
         else:
             self._warnings.warning("write_failed", f"{cause}; retrying, and holding the offsets back")
-            self._troubles[output.topic] = cause
+            self._troubles[output] = cause
             self._retries.append((time.monotonic() + _RETRY_S, output, pending))
+            return
+        self._troubles.pop(output, None)
 
     def _note_error(self, error: Any) -> None:
         if error.fatal():

@@ -8,7 +8,7 @@ import msgspec
 
 from rankstream.models import codec
 from rankstream.models.messages import Answer, Problem, Response
-from rankstream.stream.kafka import Headers, Message
+from rankstream.stream.kafka import Headers, Message, headers_of
 from rankstream.stream.settings import Settings
 
 CORRELATION, REPLY_TOPIC, REPLY_PARTITION = "kafka_correlationId", "kafka_replyTopic", "kafka_replyPartition"
@@ -19,10 +19,9 @@ ANY_PARTITION = -1
 
 _SHORT_BYTES = 256
 _MAX_NAME_BYTES = 4096
-_responses = codec.Decoder(Response)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Output:
     kind: Literal["response", "short response", "audit", "dead letter"]
     topic: str
@@ -41,7 +40,7 @@ class Outputs:
         self._max_bytes = max_bytes
 
     def of(self, request: Message, answer: Answer) -> list[Output]:
-        key, headers = request.key(), request.headers()
+        key, headers = request.key(), headers_of(request)
         given = dict(headers) if headers else {}
         echoed = [(name, given[name]) for name in ECHOED if name in given] if given else []
         outputs = [Output("audit", self._audits, key, audit, echoed) for audit in answer.audits]
@@ -75,7 +74,7 @@ class Outputs:
             "size": len(value or b""),
         }
         headers = [(FACT + name, str(fact).encode()) for name, fact in facts.items()]
-        given = dict(message.headers() or ())
+        given = dict(headers_of(message))
         headers += _short([(name, given[name]) for name in (*ECHOED, REPLY_TOPIC, REPLY_PARTITION) if name in given])
         return Output(
             "dead letter",
@@ -87,13 +86,15 @@ class Outputs:
 
     def short(self, response: Output, cause: Problem) -> Output:
         """In place of a response that can never be delivered."""
-        record = msgspec.structs.replace(_responses.decode(response.value), status="error", ranking=[], error=cause)
+        as_json = codec.is_json(response.value)
+        whole = (msgspec.json if as_json else msgspec.msgpack).decode(response.value or b"", type=Response)
+        record = msgspec.structs.replace(whole, status="error", ranking=[], error=cause)
         same_place = response.topic == self.responses and cause.code == "too_large"
         return Output(
             "short response",
             self.responses,
             response.key and response.key[:_MAX_NAME_BYTES],
-            codec.encode(record, codec.is_json(response.value)),
+            codec.encode(record, as_json),
             _short(response.headers),
             response.partition if same_place else ANY_PARTITION,
         )

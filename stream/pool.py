@@ -37,8 +37,6 @@ class ProcessPool:
         self._changed = asyncio.Condition()
         self._loading = asyncio.Lock()
         self._warnings = Throttle(log)
-        self._deadly: str | None = None
-        """The last package in whose loading a process ended."""
         self._outage: str | None = None
         """Why a new process cannot load the active packages."""
 
@@ -82,8 +80,7 @@ class ProcessPool:
         processes, refusal = list(self._ready), None
         others = {name: package for name, package in self.active.items() if name != algorithm}
         if package_id is not None:
-            verdicts = await asyncio.gather(*(self._prepare(process, algorithm, package_id) for process in processes))
-            refusal = next(filter(None, verdicts), None)
+            refusal = await self._verdict(processes, algorithm, package_id)
         if refusal is None:
             self.active = others | ({algorithm: package_id} if package_id else {})
         for process in processes:
@@ -103,10 +100,10 @@ class ProcessPool:
                 reply = await process.answer(records, self.active)
         except (ProcessDied, TimeoutError) as error:
             self._ready.discard(process)
-            process.kill()
             if isinstance(error, TimeoutError):
+                process.kill()
                 return Problem("stalled", f"ranking the request took more than {self._stall_timeout_s:g} s")
-            return Problem("crashed", f"the process that ranked the request ended: {await process.ended()}")
+            return Problem("crashed", f"the process that ranked the request ended: {await process.cause_of_death()}")
         if process in self._ready:
             self._idle.append(process)
             await self._notify()
@@ -136,8 +133,10 @@ class ProcessPool:
     async def _enlist(self, process: Process) -> None:
         while True:
             async with self._loading:
-                verdicts = [await process.prepare(*entry) for entry in self.active.items()]
+                verdicts = [await _prepare(process, *entry) for entry in self.active.items()]
                 refusal = next(filter(None, verdicts), None)
+                if isinstance(refusal, ProcessDied):
+                    raise refusal
                 if refusal and not refusal.passing:
                     raise RankstreamError(f"a new process refuses package {refusal.parameters}: {refusal.reason}")
                 self._outage = refusal.reason if refusal else None
@@ -153,18 +152,37 @@ class ProcessPool:
         async with self._changed:
             self._changed.notify_all()
 
-    async def _prepare(self, process: Process, algorithm: str, package_id: str) -> Refusal | None:
-        again = package_id == self._deadly
+    async def _verdict(self, processes: Sequence[Process], algorithm: str, package_id: str) -> Refusal | None:
+        verdicts = await asyncio.gather(*(_prepare(process, algorithm, package_id) for process in processes))
+        if refusal := next((verdict for verdict in verdicts if isinstance(verdict, Refusal)), None):
+            return refusal
+        if not any(verdicts):
+            return None
+        # A request may have ended that process, or the package may have. One that serves nothing can tell.
+        trial = await Process.spawn()
         try:
-            async with asyncio.timeout(_LOAD_TIMEOUT_S):
-                return await process.prepare(algorithm, package_id)
-        except TimeoutError:
-            process.kill()
-            return Refusal(package_id, f"loading it took more than {_LOAD_TIMEOUT_S:g} s")
-        except ProcessDied:
-            # Once may be chance. Twice is the package's doing, and more tries would only end more processes.
-            self._deadly = package_id
-            return Refusal(package_id, f"a process ended while it loaded it: {await process.ended()}", not again)
+            with suppress(ProcessDied):
+                await trial.load(self._job)
+            verdict = await _prepare(trial, algorithm, package_id)
+            if isinstance(verdict, ProcessDied):
+                return Refusal(package_id, f"a process ended while it loaded it: {await trial.cause_of_death()}")
+            return verdict
+        except RankstreamError as error:
+            return Refusal.because(package_id, error)
+        finally:
+            trial.kill()
+            await trial.ended()
+
+
+async def _prepare(process: Process, algorithm: str, package_id: str) -> Refusal | ProcessDied | None:
+    try:
+        async with asyncio.timeout(_LOAD_TIMEOUT_S):
+            return await process.prepare(algorithm, package_id)
+    except TimeoutError:
+        process.kill()
+        return Refusal(package_id, f"loading it took more than {_LOAD_TIMEOUT_S:g} s")
+    except ProcessDied as death:
+        return death
 
 
 class InlinePool:

@@ -118,6 +118,13 @@ class Process:
         code = await self._system.wait()
         return f"exit code {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
 
+    async def cause_of_death(self) -> str:
+        """After ProcessDied. Killing it at once could hide its own exit code."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._system.wait(), 2)
+        self.kill()
+        return await self.ended()
+
     def kill(self) -> None:
         with suppress(ProcessLookupError):
             self._system.kill()

@@ -8,13 +8,15 @@ from rankstream.features.errors import RankstreamError, suggest
 from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.messages import DesiredState
 from rankstream.models.package import Package
-from rankstream.stream.heartbeats import Serving, needed_packages, read_heartbeats
+from rankstream.stream.heartbeats import INTERVAL_S, Serving, needed_packages, read_heartbeats
 from rankstream.stream.kafka import Kafka
 from rankstream.stream.settings import Settings
 from rankstream.stream.states import Event, StateLog, Version
 from rankstream.stream.stores import Stores
 
 KEPT_FOR_ROLLBACK = 3
+_OUTAGE_S = 15.0
+"""How long a worker may go on trying, where an outage keeps it from loading a package."""
 
 
 class Change(NamedTuple):
@@ -65,6 +67,10 @@ class Publisher:
 
     def _change(self, decide: Callable[[StateLog], DesiredState]) -> Change:
         with self._stores.serving.lock(self._timeout_s), StateLog(self._kafka) as states:
+            published = filter(None, (event.state.parameters for event in states.latest.values()))
+            if not all(map(self._stores.serving.has, published)):
+                time.sleep(2 * INTERVAL_S)  # What lost a package lost the heartbeats too, and they must be back.
+            self._check_heard()
             state = decide(states)
             before = _state(states, (state.algorithm, state.version))
             verdicts = self._verdicts(states.emit(state))
@@ -80,14 +86,25 @@ class Publisher:
             )
         return Change(state, list(verdicts))
 
+    def _check_heard(self) -> None:
+        """Workers on another Redis would follow the event, and their refusal would go unheard."""
+        group, store = self._kafka.settings.default_group, self._stores.serving
+        deadline = time.monotonic() + _OUTAGE_S  # Longer than a killed worker stays in its group.
+        while not store.heartbeats() and self._kafka.has_members(group):
+            if time.monotonic() > deadline:
+                raise Unavailable(f"the group {group} has workers, but {store} has no heartbeat; use their --redis")
+            time.sleep(0.2)
+
     def _verdicts(self, event: Event) -> dict[str, Serving]:
-        deadline = time.monotonic() + self._timeout_s
+        deadline, grace = (time.monotonic() + limit for limit in (self._timeout_s, min(self._timeout_s, _OUTAGE_S)))
         while True:
             workers = self._workers((event.state.algorithm, event.state.version))
             silent = [worker for worker, entry in workers.items() if entry.offset < event.offset]
-            if not silent:
+            refusals = (entry.refusal for entry in workers.values() if entry.parameters != event.state.parameters)
+            retrying = any(one and one.passing and one.parameters == event.state.parameters for one in refusals)
+            if not silent and not (retrying and time.monotonic() < grace):
                 return workers
-            if time.monotonic() > deadline:
+            if silent and time.monotonic() > deadline:
                 raise Unavailable(
                     f"the event is published, but {', '.join(silent)} gave no verdict in {self._timeout_s:g} s; "
                     "see `rankstream status`"
@@ -106,8 +123,9 @@ class Publisher:
         published = [key for key, event in states.latest.items() if event.state.parameters]
         versions = [key for key in published if key[0] == name and version in (None, key[1])]
         if not versions:
-            wanted, known = f"{name} {version or ''}".strip(), (" ".join(key) for key in published)
-            raise RankstreamError(f"nothing is published for {wanted}; {suggest(wanted, known)}")
+            if version and (others := [key[1] for key in published if key[0] == name]):
+                raise RankstreamError(f"nothing is published for {name} version {version}; {suggest(version, others)}")
+            raise RankstreamError(f"nothing is published for {name}; {suggest(name, {key[0] for key in published})}")
         if len(versions) > 1 and len(live := list(filter(self._workers, versions))) == 1:
             return live[0]
         if len(versions) > 1:

@@ -47,7 +47,12 @@ class Reloader:
             for name, serving in self.serving.items():
                 event = self._states.latest.get((name, serving.version))
                 if event is None and name in self._waiting:
-                    log.warning("no package is published for %s version %s: answering degraded", name, serving.version)
+                    log.warning(
+                        "no package is published for %s version %s: answering degraded",
+                        name,
+                        serving.version,
+                        extra=facts("no_parameters", algorithm=name),
+                    )
                     self._waiting.discard(name)
                 elif event and (event.offset != serving.offset or name in self._retry):
                     await self._apply(name, event)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 import platformdirs
 
@@ -39,11 +40,17 @@ class Settings:
         prefix = prefix or os.environ.get("RANKSTREAM_PREFIX") or "rank"
         if not re.fullmatch(r"[A-Za-z0-9._-]{1,200}", prefix):
             raise RankstreamError(f"the prefix {prefix!r} must be letters, digits and ._- only")
+        if packages and packages.startswith("file://"):
+            packages = unquote(packages.removeprefix("file://"))
+            if not packages.startswith("/"):
+                raise RankstreamError("a file URL has three slashes: file:///srv/packages")
         if not (packages and "://" in packages):
             packages = str(Path(packages or platformdirs.user_data_path("rankstream") / "packages").absolute())
         brokers = brokers or os.environ.get("RANKSTREAM_BROKERS") or "127.0.0.1:9092"
-        if "@" in brokers:
-            raise RankstreamError("--brokers takes HOST:PORT; credentials go in sasl.username and sasl.password")
+        if "@" in brokers or "kafka://" in brokers:
+            raise RankstreamError(
+                "--brokers takes HOST:PORT, not a URL; credentials go in sasl.username and sasl.password"
+            )
         properties = {
             name.removeprefix(_KAFKA_VARIABLES).lower().replace("_", "."): value
             for name, value in os.environ.items()

@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
+from rankstream.models.errors import Unavailable
 from rankstream.stream.backlog import Backlog
 from rankstream.stream.heartbeats import Heartbeat, read_heartbeats
 from rankstream.stream.kafka import TIMEOUT_S, Kafka
@@ -28,17 +29,27 @@ class Status(msgspec.Struct, frozen=True):
     workers: list[Heartbeat]
     lag: dict[str, int]
     """By consumer group, with the partitions that no worker has."""
+    trouble: str | None
+    """Why the workers are unknown."""
 
 
 def read_status(settings: Settings) -> Status:
     stores = Stores(settings)
-    workers = read_heartbeats(stores.serving)
-    kafka = Kafka(settings)
+    try:
+        workers, outage = read_heartbeats(stores.serving), None
+    except Unavailable as error:
+        workers, outage = [], str(error)
+    try:
+        kafka = Kafka(settings)
+    except Unavailable as error:
+        raise Unavailable("; ".join(filter(None, (outage, str(error))))) from None
     with StateLog(kafka) as states:
         events = sorted(states.latest.items())
     published = []
     for (name, version), (_, state) in events:
-        if state.parameters:
+        if state.parameters and outage:
+            published.append(Published(name, version, state.parameters, None, state.previous, None))
+        elif state.parameters:
             label = trouble = None
             with suppress(RankstreamError):
                 label = stores.serving.open(state.parameters).manifest.label
@@ -53,4 +64,4 @@ def read_status(settings: Settings) -> Status:
         with closing(Backlog(kafka, group, TIMEOUT_S)) as backlog:
             lags[group] = backlog.read(kafka.partitions(settings.topic("requests")))
     workers = [replace(w, lag=sum(lags[w.group].get(partition, 0) for partition in w.partitions)) for w in workers]
-    return Status(published, workers, {group: sum(lag.values()) for group, lag in lags.items()})
+    return Status(published, workers, {group: sum(lag.values()) for group, lag in lags.items()}, outage)

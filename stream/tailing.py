@@ -11,7 +11,7 @@ from rankstream.models import codec
 from rankstream.models.audits import join_audit
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.messages import Audit
-from rankstream.stream.kafka import OFFSET_BEGINNING, Kafka, Message, TopicPartition
+from rankstream.stream.kafka import OFFSET_BEGINNING, Kafka, Message, TopicPartition, headers_of
 from rankstream.stream.outputs import FACT
 from rankstream.stream.settings import TOPICS, Settings
 
@@ -62,7 +62,7 @@ def _record(message: Message) -> Any:
 
 
 def dead_letter_facts(message: Message) -> dict[str, Any]:
-    facts: dict[str, Any] = {name.removeprefix(FACT): _text(value) for name, value in message.headers() or ()}
+    facts: dict[str, Any] = {name.removeprefix(FACT): _text(value) for name, value in headers_of(message)}
     numbers = {
         name: int(facts[name])
         for name in ("partition", "offset", "size")

@@ -10,6 +10,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -22,7 +23,7 @@ import uvloop
 from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models import codec, responses
+from rankstream.models import codec, frozen_code, responses
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.stream import heartbeats
 from rankstream.stream.agents import Agents
@@ -34,7 +35,7 @@ from rankstream.stream.kafka import DEFAULT_PARTITIONS, Kafka, Message
 from rankstream.stream.lifecycle import Lifecycle
 from rankstream.stream.logs import Throttle, facts
 from rankstream.stream.metrics import Condition, Metrics
-from rankstream.stream.offsets import OffsetLedger
+from rankstream.stream.offsets import OffsetLedger, Ticket
 from rankstream.stream.outlet import Outlet
 from rankstream.stream.pool import InlinePool, Pool, ProcessPool
 from rankstream.stream.reload import Reloader
@@ -73,15 +74,18 @@ class Worker:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
         self._options = options
         self._life = Lifecycle()
-        self._progress = (0, time.monotonic())
+        self._waiting_since: dict[Ticket, float] = {}
         self._warnings = Throttle(log)
         self._announcing = asyncio.Lock()
         self._reading_states = True
 
+        loaded = set(sys.modules)
         responder, settings = job.responder(), job.settings
+        job = replace(job, sources=frozen_code.capture(sys.modules[name] for name in sys.modules.keys() - loaded))
+        self._group = options.group or settings.default_group
         algorithms = responder.algorithms.values()
         self._stores = Stores(settings)
-        self._stores.serving.heartbeats()  # Fails now if Redis is out of reach.
+        heartbeats.check_group(self._stores.serving, self._group, responder.algorithms.keys())
         self._kafka = Kafka(settings)
         topics = ("requests", "responses", "audits", "parameters", "dead-letters")
         self._kafka.ensure_topics(map(settings.topic, topics), options.partitions)
@@ -108,7 +112,6 @@ class Worker:
         self._agents.timer(heartbeats.INTERVAL_S, self._announce)
         self._agents.timer(_UPKEEP_INTERVAL_S, self._upkeep)
         self._agents.timer(_UPKEEP_INTERVAL_S, self._check_progress)
-        self._group = options.group or settings.default_group
         self._intake = Intake(self._kafka, self._group, self._ledger, self._pool.size, put_batch)
 
     async def run(self) -> None:
@@ -148,6 +151,8 @@ class Worker:
             if end == len(batch):
                 self._intake.batch_done()
             for (message, ticket), answer in zip(batch[start:end], reply.answers, strict=True):
+                size = len(message.value() or b"") + len(answer.response or b"") + sum(map(len, answer.audits))
+                self._ledger.weigh(ticket, size)
                 # The last request's wait for the broker stands for the batch's.
                 self._outlet.send(message, answer, partial(self._ledger.confirm, ticket), ticket is batch[-1][1])
                 if answer.problem:
@@ -157,12 +162,12 @@ class Worker:
         await self._pool.answer(records, deliver)
 
     async def _check_progress(self) -> None:
-        (confirmed, since), limit_s = self._progress, self._options.progress_timeout_s
-        if confirmed != self._ledger.confirmed or not self._ledger.unconfirmed:
-            self._progress = (self._ledger.confirmed, time.monotonic())
-        elif time.monotonic() - since > limit_s:
-            cause = self._outlet.trouble or "Kafka does not confirm its writes, or the pool is stuck"
-            self._life.fail(Unavailable(f"no request was completed in {limit_s:g} s: {cause}"))
+        now, limit_s = time.monotonic(), self._options.progress_timeout_s
+        self._waiting_since = {ticket: self._waiting_since.get(ticket, now) for ticket in self._ledger.oldest()}
+        for ticket, since in self._waiting_since.items():
+            if now - since > limit_s:
+                cause = self._outlet.trouble or "Kafka does not confirm its writes, or the pool is stuck"
+                self._life.fail(Unavailable(f"partition {ticket.partition} has not moved in {limit_s:g} s: {cause}"))
 
     async def _scrape(self, backlog: Backlog, turn: asyncio.Lock) -> bytes:
         lag = {}
@@ -196,7 +201,9 @@ class Worker:
             return "stopping"
         if not self._reloader.ready.is_set():
             return "no verified package yet"
-        return self._outlet.trouble or (None if self._intake.joined else "not in the consumer group yet")
+        if not self._intake.joined:
+            return f"not in the consumer group: still joining, or Kafka at {self._kafka.settings.brokers} is away"
+        return self._outlet.trouble
 
     async def _announce(self, ttl_s: float = heartbeats.TTL_S) -> None:
         # One at a time, or an older heartbeat could land on top of a verdict.

@@ -103,7 +103,7 @@ def pack(
         data=data,
         label=label,
     )
-    _print_package(packed, output, json)
+    _print_package(packed, output, json, trained=False)
 
 
 def _check_writable(output: Path) -> None:
@@ -117,7 +117,7 @@ def _files(entries: list[str] | None) -> dict[str, Path]:
     return {name if file else Path(name).name.partition(".")[0]: Path(file or name) for name, _, file in pairs}
 
 
-def _print_package(package: "Package", path: Path, json: bool) -> None:
+def _print_package(package: "Package", path: Path, json: bool, trained: bool = True) -> None:
     import msgspec
 
     manifest = package.manifest
@@ -132,7 +132,7 @@ def _print_package(package: "Package", path: Path, json: bool) -> None:
     for name, table in manifest.tables.items():
         print(f"  table {name}: {table.rows:,} rows")
     held_out = manifest.metrics.get("validation")
-    if held_out and held_out["examples"]:
+    if trained and held_out and held_out["examples"]:
         print(
             f"  NDCG@10 on the latest {held_out['examples']:,} rewarded examples, held out for early stopping: "
             f"{held_out['ndcg@10']:.3f} (input order: {held_out['ndcg@10_input_order']:.3f})"

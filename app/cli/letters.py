@@ -1,12 +1,15 @@
 """The command that lists dead letters and sends them again."""
 
 import sys
+import time
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from rankstream.cli.options import Brokers, Json, KafkaProperties, Prefix, milliseconds
 from rankstream.cli.output import print_json, print_table
+
+_CODES = ("invalid_request", "unknown_algorithm", "invalid_event", "audit_too_large")
 
 
 def dead_letters(
@@ -25,16 +28,19 @@ def dead_letters(
 
     Example: rankstream dead-letters --code unknown_algorithm --since 2026-12-30T08:00Z --resend
     """
-    from rankstream.features.errors import RankstreamError
+    from rankstream.features.errors import RankstreamError, suggest
     from rankstream.stream import dead_letters as topic
     from rankstream.stream.kafka import Kafka
     from rankstream.stream.settings import Settings
 
     since_ms = milliseconds(since, "--since") or 0
     cluster = Kafka(Settings.resolve(brokers, prefix=prefix, kafka=kafka))
+    found = sorted((letter for letter, _ in topic.read_letters(cluster)), key=lambda letter: letter.timestamp)
+    if code and code not in _CODES:
+        raise RankstreamError(f"no dead letter can have the code {code!r}; {suggest(code, _CODES)}")
     listed = [
         letter
-        for letter, _ in topic.read_letters(cluster)
+        for letter in found
         if code in (None, letter.code) and letter.timestamp >= since_ms and (not letters or letter.letter in letters)
     ]
     if absent := set(letters or ()) - {letter.letter for letter in listed}:
@@ -43,7 +49,9 @@ def dead_letters(
         for letter in listed:
             print_json(letter)
     elif listed:
-        print_table(("letter", "id", "code", "message"), ((x.letter, x.id, x.code, x.message) for x in listed))
+        times = (time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(letter.timestamp / 1000)) for letter in listed)
+        rows = ((x.letter, moment, x.id, x.code, x.message) for x, moment in zip(listed, times, strict=True))
+        print_table(("letter", "time", "id", "code", "message"), rows)
     else:
         print("No dead letters.")
     if resend:

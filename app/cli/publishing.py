@@ -9,6 +9,7 @@ from rankstream.cli.output import print_json, print_table, printable
 
 if TYPE_CHECKING:
     from rankstream.stream.publishing import Change
+    from rankstream.stream.status import Status
 
 Name = Annotated[str, Argument(metavar="NAME", help="The algorithm's name.")]
 
@@ -90,13 +91,20 @@ def status(
 
     Example: rankstream status --json
     """
+    from rankstream.models.errors import Unavailable
     from rankstream.stream.settings import Settings
     from rankstream.stream.status import read_status
 
     found = read_status(Settings.resolve(brokers, redis, packages, prefix, kafka))
     if json:
         print_json(found)
-        return
+    else:
+        _print_status(found)
+    if found.trouble:
+        raise Unavailable(found.trouble)
+
+
+def _print_status(found: "Status") -> None:
     if found.published:
         rows = ((p.algorithm, p.version, p.parameters, p.label, " ".join(p.previous) or None) for p in found.published)
         print_table(("algorithm", "version", "package", "label", "previous"), rows)
@@ -113,7 +121,7 @@ def status(
             ),
         )
     else:
-        print("No worker is running.")
+        print("The workers are unknown." if found.trouble else "No worker is running.")
     for group, lag in found.lag.items():
         print(f"Requests waiting for {printable(group)}: {lag:,}")
     for published in found.published:

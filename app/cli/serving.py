@@ -53,7 +53,7 @@ def serve(
             metavar="SECONDS",
             min=1,
             envvar="RANKSTREAM_PROGRESS_TIMEOUT",
-            help="Exit if requests wait this long with none completed.",
+            help="Exit if one request holds its partition back this long.",
         ),
     ] = 300,
     log_format: Annotated[

@@ -117,6 +117,15 @@ def test_memoize_forgets_the_oldest_results(monkeypatch):
     assert counted.calls == [("a",), ("b",), ("c",), ("a",)]
 
 
+def test_memoize_is_bounded_in_bytes_too(monkeypatch):
+    monkeypatch.setattr(functions, "MEMO_BYTES", 2_500)
+    graph, counted = new_graph(), Counted()
+    graph.numerical(graph.action.id, name="x", memoize=True)(counted)
+    a, b, c = (letter * 1_000 for letter in "abc")
+    Engine(graph).each(request(a, b), request(a, c), request(a))
+    assert counted.calls == [(a,), (b,), (c,), (a,)]
+
+
 def test_a_blob_is_parsed_once():
     graph, parse = new_graph(), Counted(json.loads)
     graph.numerical(graph.blob("weights", parse), graph.action.id, name="x")(lambda weights, key: weights[key])

@@ -1,9 +1,12 @@
 """Batched, single and naive row-by-row evaluation agree, whatever the cache holds."""
 
+import tracemalloc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankstream import FeatureError
 from rankstream import features as f
 from rankstream.features.evaluator import isolating
 from tests.features.harness import Engine, new_graph, request
@@ -122,3 +125,32 @@ def test_fused_matches_agree_with_counting_across_levels_and_cache_trims(table, 
         counts = [brands.count(probe) if brands and probe is not None else None for probe in probes]
         assert found["first_count"] == found["second_count"] == counts
         assert found["first_share"] == found["second_share"] == [n and n / len(brands) for n in counts]
+
+
+lists = st.none() | st.lists(words, max_size=4)
+
+
+@given(st.lists(st.tuples(lists, st.lists(lists, max_size=3)), min_size=1, max_size=3))
+def test_a_shared_list_as_the_probe(cases):
+    graph = new_graph()
+    graph.numerical("count", f.match_count(graph.shared.clicked, graph.action.tags))
+    batch = [request(*({"id": n, "tags": tags} for n, tags in enumerate(own)), clicked=probe) for probe, own in cases]
+    for (probe, own), found in zip(cases, Engine(graph).each(*batch), strict=True):
+        assert found["count"] == [sum(tag in (probe or ()) for tag in tags) if tags else None for tags in own]
+
+
+def test_a_long_shared_list_or_key_is_not_copied_for_each_action():
+    graph = new_graph()
+    graph.numerical("count", f.match_count(graph.shared.clicked, graph.action.tags))
+    graph.numerical(
+        "price", graph.table("pairs", key=("a", "b"), price=float)[graph.shared.query, graph.action.id].price
+    )
+    engine, actions = Engine(graph, tables={"pairs": {}}), [{"id": n, "tags": ["1"]} for n in range(2_000)]
+    tracemalloc.start()
+    try:
+        assert engine.one(request(*actions, clicked=list(map(str, range(5_000)))))["count"] == [1] * 2_000
+        assert tracemalloc.get_traced_memory()[1] < 8 * 2_000 * 5_000 / 10
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(FeatureError, match="at most 4096 characters"):
+        engine.one(request(*actions, query="x" * 5_000))

@@ -79,6 +79,12 @@ def test_deep_nesting_is_refused(value):
         (msgpack.packb({"id": 2**64 - 1, "actions": 3}), 2**64 - 1),
         (b'{"id": "\\ud800"}', None),
         (b'{"id": true}', None),
+        (b'{"x": "ab\\ud83d", "id": 1}', 1),
+        (b' {"id": "a\\"b", "actions": [', 'a"b'),
+        (b'{"id": 12', None),
+        (msgpack.packb({5: [1], "id": 1}), 1),
+        (msgpack.packb({"id": 1}) + b"\n", 1),
+        (msgpack.packb({"id": "a", "actions": [1, 2]})[:-1], "a"),
         (b"[1]", None),
         (None, None),
     ],
@@ -110,3 +116,16 @@ def test_a_split_audit_fits_and_joins_again(actions, limit, as_json):
 def test_python_s_nan_and_infinity_are_read_in_both_formats(dump):
     request = decode(dump({"id": "NaN", "actions": [{"id": x, "relevance": float(x)} for x in ("nan", "-inf")]}))
     assert (request.id, *(str(one.relevance) for one in request.actions)) == ("NaN", "nan", "-inf")
+
+
+def test_half_an_emoji_matters_only_in_a_declared_field():
+    assert decode(json.dumps({"id": 1, "actions": [], "other": "ab\ud83d"}).encode()).id == 1
+    with pytest.raises(InvalidMessage):
+        decode(json.dumps({"id": 1, "actions": [], "shared": {"query": "ab\ud83d"}}).encode())
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_an_audit_may_be_larger_than_any_request(as_json):
+    features = {str(name): [1 / 3] * 10_000 for name in range(100)}
+    audit = Audit(1, "a", 1, "toy", "1", None, list(range(10_000)), {}, features, [0.5] * 10_000)
+    assert join_audit(list(map(codec.Decoder(Audit).decode, encode_audit(audit, as_json, 900_000)))) == audit

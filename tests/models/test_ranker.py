@@ -3,6 +3,7 @@ import time
 
 import catboost
 import msgpack
+import numpy as np
 import pytest
 
 from rankstream import FeatureError, InvalidMessage, Ranker, RankstreamError, train
@@ -147,3 +148,13 @@ algorithm = """
     responses = ranker.rank_many([toy.request(1, trouble=trouble) for trouble in ("list", "row") * 499])
     assert {(one.status, "'vandal'" in one.error.message) for one in responses} == {("degraded", True)}
     assert ranker.audit(toy.request(1)).features == first
+
+
+def test_a_request_may_hold_numpy_values(ranker):
+    plain = {"id": 1, "shared": {"clicked": ["i1"]}, "actions": [{"id": 2, "relevance": 0.5}]}
+    arrays = {
+        "id": np.int64(1),
+        "shared": {"clicked": np.array(["i1"])},
+        "actions": [{"id": np.int64(2), "relevance": np.float32(0.5)}],
+    }
+    assert ranker.rank(arrays).ranking == ranker.rank(plain).ranking

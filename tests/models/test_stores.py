@@ -148,3 +148,12 @@ def test_s3_with_a_wrong_key_is_an_outage_and_not_an_absent_package(s3, package,
     with pytest.raises(Unavailable, match=f"cannot use the package store {s3}") as caught:
         UrlStore(s3).has(package.id)
     assert "s3cret" not in str(caught.value)
+
+
+def test_a_batch_whose_fetch_fails_does_not_fetch_again_for_its_halves(redis_server, redis_store, package):
+    redis_store.put(package)
+    ranker = Ranker(toy.SOURCE, redis_store.open(package.id))
+    redis_server.client.flushall()
+    redis_server.client.config_resetstat()
+    assert {response.status for response in ranker.rank_many(list(map(toy.request, range(32))))} == {"degraded"}
+    assert redis_server.client.info("commandstats")["cmdstat_hmget"]["calls"] == 1

@@ -46,6 +46,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, content):
         ('a;"x;1;1\nb;y;2;2', "t.csv:3: unexpected end of data"),
         ("a;x;1;1\na;y;2;2", "the key 'a' is in several rows"),
         ("a;x;1;1\n;y;2;2", "row 2 has no key"),
+        ("1.0;x;1;1\n2.0;y;2;2", "keys such as '1.0' would not match 1;"),
         ("", "has no rows"),
     ],
 )
@@ -59,6 +60,7 @@ def test_a_bad_or_ambiguous_csv_names_the_cause(tmp_path, rows, message):
     [
         ("id,brand,unit_prize,stock\n", "no column 'unit_price'; did you mean 'unit_prize'"),
         ("unit_price,id,brand,stock\n1,a,x,1\n", "the first column is the key, but 'unit_price' is a value"),
+        ("Unnamed: 0,id,brand,unit_price,stock\n0,a,x,1,1\n", "the first column has no name"),
         (",id,brand,unit_price,stock\n0,a,x,1,1\n", "the first column has no name"),
         ("id,brand,unit_price,stock\na,café,1,1\n".encode("cp1252"), "not UTF-8"),
     ],

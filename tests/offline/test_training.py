@@ -8,7 +8,10 @@ import pytest
 
 from rankstream import Algorithm, CatBoost, Embedding, FeatureError, Ranker, RankstreamError, train
 from rankstream.features import tokens
+from rankstream.models.loading import load_algorithm
+from rankstream.models.package import Package
 from rankstream.models.stores.redis import RedisStore
+from rankstream.offline.packing import pack
 from tests.features.harness import new_graph, request
 from tests.support import toy
 
@@ -177,3 +180,21 @@ def test_an_empty_text_feature_is_named_before_fitting(toy_data, tmp_path):
     )
     with pytest.raises(RankstreamError, match="text feature 'words' has no token"):
         train(source, toy_data, tmp_path / "p.zip")
+
+
+def test_likely_mistakes_in_the_data_are_named(toy_package, tmp_path, caplog):
+    data = toy.write_data(tmp_path, [toy.example(number % 30) for number in range(40)])
+    (data / "tables/items.csv").write_text("id,brand,price\nother,b,1\n")
+    train(toy.SOURCE, data, tmp_path / "p.zip")
+    tables = {"items": data / "tables/items.csv"}
+    pack(load_algorithm(toy.SOURCE), Package(toy_package), tmp_path / "q.zip", tables=tables, blobs={}, models={})
+    expected = [
+        "table 'items' has none",
+        "every example: price, brand,",
+        "10 of the examples",
+        "golden request: brand,",
+    ]
+    assert all(part in message for part, message in zip(expected, caplog.messages, strict=True))
+    (data / "examples.jsonl.bak").touch()
+    with pytest.raises(RankstreamError, match="looks like a copy"):
+        train(toy.SOURCE, data, tmp_path / "p.zip")

@@ -6,6 +6,7 @@ import subprocess
 import time
 
 import pytest
+from confluent_kafka import Producer
 
 from tests.support import toy
 from tests.support.cluster import COMMAND, Cluster, json_lines
@@ -58,7 +59,7 @@ def test_a_worker_outlives_closed_connections_and_a_long_outage(apache_kafka, re
         time.sleep(3)
         cluster.ask(toy.request(2))
         kafka.stop()
-        worker.wait_for(lambda heartbeat: heartbeat.trouble == "not in the consumer group yet")
+        worker.wait_for(lambda heartbeat: f"{kafka.address} is away" in (heartbeat.trouble or ""))
         kafka.start()
         cluster.send(toy.request(3))
         assert cluster.statuses([1, 2, 3]) == ["ok"] * 3
@@ -82,13 +83,38 @@ def test_no_offset_is_stored_while_the_response_topic_rejects_writes(live):
     wait_until(lambda: live.lag() == 0)
 
 
-def test_a_worker_that_makes_no_progress_exits_and_says_why(live):
-    worker = live.worker(toy.SOURCE, "--progress-timeout", 2).ready()
+def test_a_worker_that_one_request_holds_back_exits_and_says_why(live):
+    worker = live.worker(toy.SOURCE, "--progress-timeout", 5).ready()
     live.configure("responses", cleanup_policy="compact")
     live.send(toy.request(1), key=None)
-    assert worker.process.wait(60) == 1
-    assert f"no request was completed in 2 s: cannot write to {live.topic('responses')}" in worker.log
-    assert live.lag() == 1
+    with Traffic(live, per_second=50) as traffic:
+        worker.wait_for(lambda heartbeat: not heartbeat.ready)
+        traffic.next_answers(10)
+        assert not worker.heartbeat().ready
+        assert worker.process.wait(60) == 1
+    assert f"has not moved in 5 s: cannot write to {live.topic('responses')}" in worker.log
+    assert live.lag() > 1
+
+
+def test_intake_stops_at_a_size_of_unconfirmed_outputs(live):
+    worker = live.worker(toy.SOURCE).ready()
+    live.configure("audits", cleanup_policy="compact")
+    live.send(*(toy.request(number, padding="x" * 900_000) for number in range(200)), key=None)
+    live.reader("responses").wait_for_count(140)
+    time.sleep(2)
+    assert len(live.reader("responses").messages()) < 160
+    live.configure("audits", cleanup_policy="delete")
+    assert live.statuses(range(200)) == ["ok"] * 200
+    assert worker.stop() == 0
+
+
+def test_a_response_past_the_limit_for_requests_becomes_a_short_answer(live):
+    worker = live.worker(toy.SOURCE).ready()
+    settings = {"bootstrap.servers": live.settings.brokers, "compression.type": "gzip", "message.max.bytes": 10**7}
+    live.producer = Producer(settings)
+    live.send({"id": 1, "actions": [{"id": f"{number:0825}"} for number in range(10_000)]})
+    assert live.statuses([1]) == ["too_large"]
+    assert worker.stop() == 0
 
 
 def test_audits_are_split_to_fit_their_topic_s_own_limit(live):

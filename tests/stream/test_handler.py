@@ -109,3 +109,15 @@ def test_100_000_distinct_categories_are_not_kept(process):
 
     # The second half of them is 25 MB of text, and a feature keeps a few MB of its latest categories.
     assert retained_bytes([lambda start=start: batch(start) for start in range(0, 100_000, 500)]) < 12_000_000
+
+
+def test_goldens_never_run_beside_a_batch(process, gate, toy_package, tmp_path):
+    with ThreadPoolExecutor(2) as threads:
+        batch = threads.submit(process.answer, gate.request(1))
+        gate.wait()
+        # The same package again has no rows to warm, so only its goldens can be waiting.
+        loading = threads.submit(process.swap, toy_package)
+        time.sleep(1)
+        finished_early = loading.done()
+        gate.open()
+    assert (finished_early, loading.result(), batch.result().answers[0].status) == (False, None, "ok")

@@ -9,7 +9,9 @@ import time
 
 import pytest
 
+from rankstream import PackageError, train
 from rankstream.models.package import Package
+from rankstream.stream.publishing import Publisher
 from rankstream.stream.status import read_status
 from tests.support import toy
 from tests.support.cluster import Cluster
@@ -61,7 +63,8 @@ def test_one_worker_refills_redis(live, redis_server, fault):
         worker.ready()
     fault(redis_server.client)
     assert until_ok(live, 2) == toy.price(2)
-    assert wait_until(lambda: sum(len(worker.events("refilled")) for worker in workers)) == 1
+    assert [worker.stop() for worker in workers] == [0, 0]
+    assert sum(len(worker.events("refilled")) for worker in workers) == 1
 
 
 def test_status_says_what_to_run_where_the_package_store_is_out_of_reach(live, redis_server, toy_package):
@@ -166,3 +169,26 @@ def test_a_backlog_past_the_worker_s_timeout_is_degraded_without_being_scored(li
     assert live.statuses([1, 2, 3]) == ["timeout", "timeout", "ok"]
     assert worker.events("process_ended") == []
     assert json.loads(live.run("status", "--json").stdout)["workers"][0]["ready"]
+
+
+def test_a_publish_right_after_a_flush_still_hears_the_verdicts(live, redis_server, toy_data, tmp_path):
+    train(toy.variant(tmp_path, ("price / 2", "price / 3")), toy_data, tmp_path / "other.zip")
+    publisher, package = Publisher(live.settings, 60), Package(tmp_path / "other.zip")
+    live.worker(toy.SOURCE).ready()
+    redis_server.client.flushall()
+    with pytest.raises(PackageError, match="half_price"):
+        publisher.publish(package)
+
+
+def test_mistakes_that_would_split_the_workers_are_refused(live, redis_server, toy_package, tmp_path):
+    live.worker(toy.SOURCE).wait_for(lambda heartbeat: heartbeat.partitions)
+    stranger = toy.variant(tmp_path, ('"toy"', '"other"'))
+    assert "serves toy in the group" in live.run("serve", stranger, ok=False).stderr
+    assert "has no heartbeat" in live.run("publish", toy_package, "--redis", f"{redis_server.url}/1", ok=False).stderr
+
+
+def test_status_shows_what_it_can_without_redis(live, redis_server):
+    redis_server.stop()
+    done = live.run("status", ok=False)
+    assert live.package in done.stdout
+    assert f"Redis at 127.0.0.1:{redis_server.port}" in done.stderr

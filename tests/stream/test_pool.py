@@ -1,6 +1,8 @@
 """Pool processes that die, hang or are left behind."""
 
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -110,3 +112,29 @@ def test_the_pool_follows_the_cpu_limit_and_each_process_computes_on_one_thread(
     live.ask(*(toy.request(number, actions=1_000) for number in range(400)))
     spent = {thread: time - before.get(thread, 0) for thread, time in times().items()}
     assert sum(time for (pid, thread), time in spent.items() if pid != thread) < 0.1 * sum(spent.values())
+
+
+def test_a_process_that_dies_of_something_else_does_not_fail_a_publish(live, gate, toy_package, tmp_path):
+    worker, path = live.worker(toy.SOURCE).ready(), toy.repriced(toy_package, tmp_path, 1)
+    live.send(gate.request(1))  # The new package's goldens wait for this batch.
+    gate.wait()
+    with ThreadPoolExecutor(1) as thread:
+        publishing = thread.submit(live.publish, path)
+        live.reader("parameters").wait_for_count(2)
+        time.sleep(0.5)
+        worker.children()[0].kill()
+        gate.open()
+    assert live.ask(toy.request(2))[0]["parameters"] == publishing.result().state.parameters
+
+
+def test_a_replacement_runs_the_code_that_the_worker_started_with(live, tmp_path):
+    helper = tmp_path / "helper.py"
+    helper.write_text("VALUE = 1")
+    source = toy.variant(
+        tmp_path, ("import time\n", "import time, helper\n"), ("    return 1\n", "    return helper.VALUE\n")
+    )
+    worker = live.worker(source).ready()
+    source.write_text("broken")
+    helper.write_text("VALUE = 22")
+    worker.children()[0].kill()
+    assert live.ask(toy.request(1))[0]["status"] == "ok"

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import shutil
+import subprocess
 import urllib.request
 
 import msgpack
@@ -190,3 +192,11 @@ def test_load_counts_a_request_with_no_answer_for_all_the_time_that_it_waited(cl
     result = json.loads(cluster.run("load", file, "--rate", 10, "--timeout", 0.5, "--json", ok=False).stdout)
     assert result["statuses"] == {"unanswered": 1}
     assert result["latency_ms"]["p50"] >= 500
+
+
+def test_a_header_name_that_is_not_utf_8_harms_nobody(served):
+    kcat = shutil.which("kcat") or pytest.skip("needs kcat")
+    for value in (toy.request("odd header"), {"id": "odd and bad"}):
+        command = [kcat, "-b", served.settings.brokers, "-P", "-t", served.topic("requests"), "-H", b"caf\xe9=1"]
+        subprocess.run(command, input=json.dumps(value).encode(), check=True)
+    assert served.statuses(["odd header", "odd and bad"]) == ["ok", "invalid_request"]
