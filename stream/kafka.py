@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from operator import methodcaller
 from typing import Any, Protocol
 
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, KafkaException, Producer, TopicPartition
@@ -44,7 +45,8 @@ class Message(Protocol):
 def headers_of(message: Message) -> Headers:
     """Empty if a name is not UTF-8, which confluent-kafka cannot read."""
     try:
-        return message.headers() or []
+        # It returns a list and sets an error at once. A plain call, once Python has specialised it, misses that.
+        return methodcaller("headers")(message) or []
     except (SystemError, UnicodeError):
         message.set_headers([])  # It has kept a half-made list, and reading that would crash the interpreter.
         return []

@@ -196,6 +196,7 @@ def test_load_counts_a_request_with_no_answer_for_all_the_time_that_it_waited(cl
 
 def test_a_header_name_that_is_not_utf_8_harms_nobody(served):
     kcat = shutil.which("kcat") or pytest.skip("needs kcat")
+    served.ask(*(toy.request(f"warm {number}") for number in range(100)))  # Warm code takes another path.
     for value in (toy.request("odd header"), {"id": "odd and bad"}):
         command = [kcat, "-b", served.settings.brokers, "-P", "-t", served.topic("requests"), "-H", b"caf\xe9=1"]
         subprocess.run(command, input=json.dumps(value).encode(), check=True)
