@@ -103,7 +103,7 @@ def test_dead_letters_are_listed_and_sent_again(live, toy_data, tmp_path):
     listed = json_lines(live.run("dead-letters", "--json").stdout)
     assert sorted((one["code"], one["id"], one["unsendable"]) for one in listed) == [
         ("invalid_event", None, "it is not a request"),
-        ("invalid_request", None, "it was cut to fit"),
+        ("invalid_request", "cut", "it was cut to fit"),
         *[("unknown_algorithm", "early", None)] * 2,
     ]
     assert live.run("dead-letters", "--since", "2099-01-01").stdout == "No dead letters.\n"
