@@ -18,6 +18,8 @@ class Entry:
     scope: str
     inputs: list[str]
     """The nearest named things that it reads: values, request fields, table columns."""
+    reads: list[str]
+    """The same, taken apart: `items[shared.clicked].brand` reads `shared.clicked` and `items.brand`."""
     on: bool
     """Whether it is computed: a feature that is switched on, or a value that one of those needs."""
 
@@ -26,29 +28,34 @@ def list_definitions(graph: FeatureGraph, switched_on: Sequence[str]) -> list[En
     plan = check_graph(graph)
     names = {slot: name for name, slot in reversed(list(plan.outputs.items()))}
 
-    def describe(slot: int, own: str) -> list[str]:
+    def describe(slot: int, own: str, apart: bool) -> list[str]:
         step = plan.steps[slot]
         if step.path:
-            return [".".join(step.path)]
+            return [".".join(step.path) if len(step.path) > 1 or not apart else f"request.{step.path[0]}"]
         if names.get(slot, own) != own and slot != plan.outputs[own]:
             return [names[slot]]
         if isinstance(step.op, Blob | Hyperparameter):
             return [f"{type(step.op).__name__.lower()} {step.op.name}"]
-        inputs = [text for given in step.inputs for text in describe(given, own)]
+        inputs = [text for given in step.inputs for text in describe(given, own, apart)]
+        if apart:
+            if isinstance(step.op, Field) and (source := step.input_types[0].leaf).kind == "row":
+                return [*inputs, f"{source.owner.name}.{step.op.name}"]
+            return inputs
         if isinstance(step.op, Lookup):
             return [f"{step.op.table.name}[{', '.join(inputs)}]"]
         return [f"{inputs[0]}.{step.op.name}"] if isinstance(step.op, Field) else inputs
 
     used = compile_plan(graph, switched_on)
     log_tables = (table for table in used.tables.values() if isinstance(table, LogTable))
-    computed = used.expressions | compile_keys(graph, log_tables).expressions
+    computed = {*used.slots, *compile_keys(graph, log_tables).slots}
     entries = []
     for definition in graph.definitions:
         name, slot = definition.name, plan.outputs[definition.name]
-        step, inputs = plan.steps[slot], list(dict.fromkeys(describe(slot, name)))
+        step = plan.steps[slot]
+        inputs, reads = (list(dict.fromkeys(describe(slot, name, apart))) for apart in (False, True))
         if definition.is_feature:
             kind, type_name, on = "feature", plan.spec(name).type_name, name in switched_on
         else:
             kind, type_name, on = "value", str(step.type), definition.expression in computed
-        entries.append(Entry(name, kind, type_name, str(step.scope.name).lower(), inputs, on))
+        entries.append(Entry(name, kind, type_name, str(step.scope.name).lower(), inputs, reads, on))
     return entries

@@ -50,7 +50,7 @@ class Plan:
 
     steps: Sequence[Step]
     outputs: Mapping[str, int]
-    expressions: frozenset[Expression]
+    slots: Mapping[Expression, int]
     """The declarations that the steps came from."""
 
     def spec(self, name: str) -> FeatureSpec:
@@ -159,7 +159,7 @@ class _Compiler:
 
     def plan(self, outputs: Mapping[str, Expression]) -> Plan:
         slots = {name: self._add(expression, name) for name, expression in outputs.items()}
-        return Plan(self.steps, slots, frozenset(self._visited))
+        return Plan(self.steps, slots, self._visited)
 
     def _add(self, expression: Expression, needed_by: str) -> int:
         if expression in self._visited:

@@ -1,5 +1,6 @@
 """Built-ins on times, which are Unix milliseconds. Pass `graph.timestamp`: features never see the clock."""
 
+import re
 from datetime import datetime
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -10,6 +11,7 @@ from rankstream.features.nodes import Input, Node, apply, caller
 from rankstream.features.numeric import Elementwise
 
 _DAY_MS = 86_400_000
+_UNITS_MS = {"ms": 1, "s": 1000, "m": 60_000, "min": 60_000, "h": 3_600_000, "d": _DAY_MS, "w": 7 * _DAY_MS}
 
 
 def time_of_day(time_ms: Node, zone: Input = "UTC") -> Node:
@@ -25,6 +27,15 @@ def day_of_week(time_ms: Node, zone: Input = "UTC") -> Node:
 def age_days(since_ms: Input, now_ms: Input) -> Node:
     """The days from one time to another, such as from an article's date to `graph.timestamp`."""
     return apply(Elementwise("age_days", _age_days), since_ms, now_ms)
+
+
+def parse_duration(text: str) -> int:
+    """`30s`, `10m`, `1.5h`, `7d` or `2w`, in milliseconds. Raises ValueError."""
+    if text == "0":
+        return 0
+    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|min|h|d|w)", text)):
+        raise ValueError(f"{text!r} is no duration; use one such as 30s, 10m, 6h or 7d")
+    return round(float(found[1]) * _UNITS_MS[found[2]])
 
 
 def _checked(zone: Input) -> Input:

@@ -51,6 +51,11 @@ def _loss(parameters: Mapping[str, Any]) -> str:
     return str(parameters.get("loss_function", "")).partition(":")[0]
 
 
+def compares_actions(parameters: Mapping[str, Any]) -> bool:
+    """Whether the loss learns only from the differences within a request."""
+    return _loss(parameters).startswith(("QueryRMSE", "Pair", "Yeti", "Stochastic", "Lambda", "GroupQuantile"))
+
+
 def _pool(encoder: Encoder, inputs: ModelInput, named: bool, **options: Any) -> Any:
     if not (encoder.text or encoder.embedding):
         data = catboost.FeaturesData(
@@ -63,12 +68,16 @@ def _pool(encoder: Encoder, inputs: ModelInput, named: bool, **options: Any) -> 
     # FeaturesData, which is several times faster, takes no text or embeddings.
     if len(inputs.numbers) <= _LIST_ROWS:
         return _pool_from_lists(encoder, inputs, **options)
+    return _pool_from_frame(encoder, inputs, None, **options)
+
+
+def _pool_from_frame(encoder: Encoder, inputs: ModelInput, order: Sequence[str] | None, **options: Any) -> Any:
     columns: dict[str, Any] = dict(zip(encoder.number_names, inputs.numbers.T, strict=True))
     for names, values in ((encoder.categorical, inputs.categories), (encoder.text, inputs.texts)):
         columns |= {name: pandas.Series(values[:, i], dtype=object) for i, name in enumerate(names)}
     columns |= {name: list(rows) for name, rows in zip(encoder.embedding, inputs.embeddings, strict=True)}
     return catboost.Pool(
-        pandas.DataFrame(columns),
+        pandas.DataFrame({name: columns[name] for name in order or columns}),
         cat_features=encoder.categorical,
         text_features=encoder.text,
         embedding_features=encoder.embedding,
@@ -209,6 +218,13 @@ class CatBoostScorer:
         flags = {flag_name(self._names[position]) for position in kinds["embedding"]}
         special = {position: kind for kind, positions in kinds.items() for position in positions}
         return {name: special.get(i, "numerical") for i, name in enumerate(self._names) if name not in flags}
+
+    def contributions(self, encoder: Encoder, inputs: ModelInput) -> tuple[float, dict[str, Floats]]:
+        """SHAP values. An embedding's includes that of its missing flag."""
+        pool = _pool_from_frame(encoder, inputs, self._names, thread_count=1)
+        *columns, baseline = self._model.get_feature_importance(pool, type="ShapValues", thread_count=1).T
+        by_name = dict(zip(self._names, columns, strict=True))
+        return float(baseline[0]), {name: by_name[name] + by_name.get(flag_name(name), 0) for name in self.columns}
 
     def flattened(self) -> tuple[bytes, tuple[FlatColumn, ...]] | None:
         """The model's file as `flat_model` rewrites it, if it can."""

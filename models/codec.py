@@ -168,7 +168,7 @@ def to_milliseconds(time: float | datetime | None, field: str = "timestamp") -> 
     return int(time)
 
 
-def _is_id(value: Any) -> bool:
+def is_id(value: Any) -> bool:
     if type(value) is int:
         return -(2**63) <= value < 2**64
     return type(value) is str and len(value) <= MAX_ID_LENGTH
@@ -202,7 +202,7 @@ class RequestDecoder(Generic[R]):
         return self._checked(self._decoder.convert(record))
 
     def _checked(self, request: R) -> R:
-        if not _is_id(request.id):
+        if not is_id(request.id):
             raise InvalidMessage(f"`id` must fit 64 bits, or {MAX_ID_LENGTH} characters")
         if len(request.actions) > MAX_ACTIONS:
             raise InvalidMessage(f"`actions` has {len(request.actions)} entries; the limit is {MAX_ACTIONS}")
@@ -251,7 +251,7 @@ def read_envelope(value: bytes | None) -> Envelope:
             return read_envelope(packed)
         found = _RawEnvelope(msgspec.Raw(_id_before_the_damage(value)))
     request_id = scalar(found.id)
-    return Envelope(request_id if _is_id(request_id) else None, scalar(found.algorithm))
+    return Envelope(request_id if is_id(request_id) else None, scalar(found.algorithm))
 
 
 def _id_before_the_damage(value: bytes) -> bytes:

@@ -18,6 +18,7 @@ from rankstream.features.evaluator import isolating
 from rankstream.features.frame import Request
 from rankstream.models.errors import PackageError
 from rankstream.models.manifest import GOLDENS
+from rankstream.models.parameters import Parameters
 from rankstream.models.scoring import Scoring
 
 RELATIVE_TOLERANCE = 1e-6
@@ -40,9 +41,9 @@ class Golden(msgspec.Struct, frozen=True):
     scores: list[float]
 
 
-def read_goldens(scoring: Scoring) -> list[Golden]:
+def read_goldens(parameters: Parameters) -> list[Golden]:
     try:
-        goldens = msgspec.msgpack.decode(scoring.parameters.read(GOLDENS), type=list[Golden])
+        goldens = msgspec.msgpack.decode(parameters.read(GOLDENS), type=list[Golden])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise PackageError(f"its golden requests cannot be read: {error}") from None
     if not goldens:
@@ -52,7 +53,7 @@ def read_goldens(scoring: Scoring) -> list[Golden]:
 
 def verify(scoring: Scoring, turn: Turn = nullcontext) -> None:
     """Raises PackageError, naming the features, unless the code computes what the package recorded."""
-    goldens = read_goldens(scoring)
+    goldens = read_goldens(scoring.parameters)
     advice = "retrain, under a new version if the old code still serves"
     try:
         scoring.compute_constants()

@@ -56,18 +56,23 @@ def _check_like_default(name: str, value: Any, default: Any) -> None:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` pairs. A value is JSON where it can be, and text otherwise."""
+    """`KEY=VALUE` pairs."""
     changes: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals:
             raise RankstreamError(f"{assignment!r} should be KEY=VALUE, such as model.depth=4")
         changes.pop(key, None)
-        try:
-            changes[key] = json.loads(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            changes[key] = text
+        changes[key] = parse_value(text)
     return changes
+
+
+def parse_value(text: str) -> Any:
+    """JSON where it can be, and text otherwise."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
 
 
 def switches(patterns: Mapping[str, bool], names: Iterable[str]) -> dict[str, bool]:

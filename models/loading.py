@@ -21,11 +21,9 @@ def load_algorithm(reference: str | os.PathLike[str]) -> Algorithm:
     reference = os.fspath(reference)
     if reference.endswith(".zip"):
         raise RankstreamError(f"{reference} is a package, where the algorithm (file.py) is expected")
-    place, colon, name = reference.rpartition(":")
-    if not (colon and name.isidentifier()):
-        place, name = reference, ""
+    place, name, is_file = split_reference(reference)
     try:
-        module = _import_file(Path(place)) if place.endswith(".py") or os.sep in place else _import(place)
+        module = _import_file(Path(place)) if is_file else _import(place)
     except RankstreamError:
         raise
     except Exception as error:
@@ -42,6 +40,14 @@ def load_algorithm(reference: str | os.PathLike[str]) -> Algorithm:
     algorithm = found[name] if name else next(iter(found.values()))
     algorithm.hyperparameters()
     return algorithm
+
+
+def split_reference(reference: str) -> tuple[str, str, bool]:
+    """The file or module, the name (which may be empty), and whether it is a file."""
+    place, colon, name = reference.rpartition(":")
+    if not (colon and name.isidentifier()):
+        place, name = reference, ""
+    return place, name, place.endswith(".py") or os.sep in place
 
 
 def _import(name: str) -> ModuleType:

@@ -49,11 +49,21 @@ class Outcome(Struct, frozen=True):
     timestamp: Timestamp = None
 
 
+class Shown(Struct, frozen=True, gc=False):
+    """An entry of a logged ranking."""
+
+    id: Id
+    position: Annotated[int, Meta(ge=1)] | None = None
+    """By default, its place in the ranking."""
+    propensity: Annotated[float, Meta(gt=0, le=1)] | None = None
+    """The chance of this action at this position, whatever was above it."""
+
+
 class Example(Request[S, A], kw_only=True):
     """A logged request. Where it has the `ranking` that was shown, only those actions are labelled."""
 
     outcomes: tuple[Outcome, ...] = ()
-    ranking: tuple[Action, ...] | None = None
+    ranking: tuple[Shown, ...] | None = None
 
 
 class Ranked(Struct, frozen=True, gc=False):

@@ -7,6 +7,7 @@ import numpy as np
 
 from rankstream.features.cache import CachedLookups, Row, RowCache
 from rankstream.features.datatypes import Floats
+from rankstream.features.encoder import Encoder
 from rankstream.features.evaluator import Batch, Evaluator
 from rankstream.features.frame import Constants, Request
 from rankstream.features.plan import Plan
@@ -38,11 +39,11 @@ class Scoring:
         manifest = parameters.manifest
         self.features = manifest.models[MAIN_MODEL].features
         self.plan = _matching_plan(algorithm, parameters)
-        constants = Constants(manifest.hyperparameters.values, lambda name: parameters.read(blob_member(name)))
-        self._evaluator = Evaluator(self.plan, constants)
+        self.constants = Constants(manifest.hyperparameters.values, lambda name: parameters.read(blob_member(name)))
+        self._evaluator = Evaluator(self.plan, self.constants)
         columns = manifest.models[MAIN_MODEL].flat_columns if flat else None
         rewritten = None if columns is None else (parameters.read(flat_model_member(MAIN_MODEL)), columns)
-        scorer = CatBoostScorer(parameters.read(model_member(MAIN_MODEL)))
+        self._scorer = scorer = CatBoostScorer(parameters.read(model_member(MAIN_MODEL)))
         self._encoder, self._score = scorer.scoring(self.features, rewritten)
         self._patience = Patience()
         self.use_cache(RowCache())
@@ -89,6 +90,11 @@ class Scoring:
         tally.values.append((self.algorithm.name, len(scores), missing))
         tally.lap("score")
         return batch, scores
+
+    def contributions(self, batch: Batch) -> tuple[float, dict[str, Floats]]:
+        """What every raw score starts from, and what each feature adds for each action."""
+        encoder = Encoder(self.features)
+        return self._scorer.contributions(encoder, encoder.encode(batch))
 
 
 def _matching_plan(algorithm: Algorithm, parameters: Parameters) -> Plan:

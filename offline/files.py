@@ -1,11 +1,14 @@
-"""Opens users' text files: UTF-8, plain or compressed."""
+"""Reads and writes users' text files: UTF-8, plain or compressed."""
 
+import gzip
 import io
+import os
 import sys
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO, cast
 
 import pyarrow
 
@@ -40,3 +43,18 @@ def read_lines(path: Path) -> Iterator[tuple[str, bytes]]:
         for number, line in enumerate(text, 1):
             if line := line.strip():
                 yield f"{path}:{number}", line.encode()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Writes a file, compressed as its name says. It takes the place of the old one only when it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+    try:
+        with gzip.open(partial, "wb", 3) if path.suffix == ".gz" else pyarrow.output_stream(str(partial)) as file:
+            yield cast(BinaryIO, file)
+        with partial.open("rb") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -2,24 +2,53 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from datetime import UTC, datetime
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 
+from rankstream.features.datatypes import Index
 from rankstream.features.errors import brief
 from rankstream.features.graph import FeatureGraph
-from rankstream.models.codec import RequestDecoder, to_milliseconds
+from rankstream.models.algorithm import Reward
+from rankstream.models.codec import Decoder, RequestDecoder, to_milliseconds
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.messages import Example, Outcome
+from rankstream.models.messages import Example, Id, Outcome, Timestamp
 from rankstream.offline.files import DataError, read_lines
 
-_ROWS_PER_BATCH = 8_000
+_ROWS_PER_CHUNK = 8_000
+
+
+class Span(NamedTuple):
+    """A part of a log, by its clocks. `None` is no limit."""
+
+    since: int | None = None
+    until: int | None = None
+    """The first moment that is left out."""
+    known_by: int | None = None
+    """Outcomes from this time on have not happened yet."""
+
+
+WHOLE = Span()
+
+
+class Entry(NamedTuple):
+    """An example that has not been decoded yet."""
+
+    place: str
+    clock: int
+    """What orders the log: the timestamp, or the position in a log that has none."""
+    id: Id
+    size: int
+    """How many actions it has."""
+    record: bytes | dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,59 +56,91 @@ class Logged:
     example: Example[Any, Any]
     place: str
     clock: int
-    """What orders the log: the timestamp, or the position in a log that has none."""
     outcomes: dict[int, list[Outcome]]
-    """The outcomes of each action that was shown, by its position in the request."""
+    """The outcomes of each action that was shown, by its position in the request, in the order shown."""
+
+
+class _Skipped(msgspec.Struct, gc=False):
+    pass
+
+
+class _Stamp(msgspec.Struct):
+    id: Id
+    actions: tuple[_Skipped, ...]
+    timestamp: Timestamp = None
 
 
 class Log:
-    """Can be read many times, and never holds more than a batch. It need not be sorted."""
+    """Can be read many times, and never holds more than a chunk. It need not be sorted."""
 
-    def __init__(self, folder: Path, graph: FeatureGraph, until: int | None = None) -> None:
-        if not folder.is_dir():
-            raise DataError(f"{folder} is not a folder; a data directory holds examples* files and tables/")
-        entries = sorted(folder.glob("examples*"))
-        nested = [file for entry in entries for file in ([entry] if entry.is_file() else sorted(entry.rglob("*")))]
-        self._files = [file for file in nested if file.is_file() and not file.name.startswith((".", "_"))]
-        if not self._files:
-            raise DataError(f"{folder} has no examples* file; `rankstream import` writes one")
-        for file, other in pairwise(self._files):
-            if other.parent == file.parent and re.fullmatch(re.escape(file.name) + r"(~|\.[a-z]+\d?)", other.name):
-                raise DataError(f"{other} looks like a copy of {file.name}, and both would be read; move one away")
-        self.folder = folder
-        self.until = until
-        self._decoder = RequestDecoder.for_examples(graph)
+    def __init__(self, path: Path, folder: Path | None = None) -> None:
+        """`path` is a data directory, or one file of examples or requests. Tables are beside it, or in `folder`."""
+        self.path = path
+        self.folder = folder or (path if path.is_dir() else path.parent)
+        self.files = _example_files(path) if path.is_dir() else [path]
+        if not path.exists():
+            raise DataError(f"{path} is not a folder or a file; a data directory holds examples* files and tables/")
+        first = next(self._stamped(), None)
+        self.timed = first is not None and first[1].timestamp is not None
 
-    def __iter__(self) -> Iterator[Logged]:
-        timed: bool | None = None
-        spellings: dict[str, str] = {}
-        for position, (place, record) in enumerate(item for file in self._files for item in _records(file)):
+    @property
+    def all_files(self) -> list[Path]:
+        """With the tables and blobs."""
+        others = (file for name in ("tables", "blobs") for file in sorted((self.folder / name).glob("*")))
+        return [*self.files, *filter(Path.is_file, others)]
+
+    def entries(self, span: Span = WHOLE) -> Iterator[Entry]:
+        for position, (place, stamp, record) in enumerate(self._stamped()):
+            if self.timed != (stamp.timestamp is not None):
+                raise DataError(f"{place}: some examples have a timestamp and some have none")
+            clock = position if stamp.timestamp is None else stamp.timestamp
+            if (span.since is None or clock >= span.since) and (span.until is None or clock < span.until):
+                yield Entry(place, clock, stamp.id, len(stamp.actions), record)
+
+    def chunks(self, span: Span = WHOLE) -> Iterator[list[Entry]]:
+        chunk: list[Entry] = []
+        size = 0
+        for entry in self.entries(span):
+            chunk.append(entry)
+            size += 1 + entry.size
+            if size >= _ROWS_PER_CHUNK:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
+
+    def require_times(self, **options: object) -> None:
+        for name, value in options.items():
+            if value is not None and not self.timed:
+                raise DataError(f"{self.path}: --{name} needs examples with a timestamp")
+
+    def moment(self, clock: int) -> str:
+        """For people."""
+        if not self.timed:
+            return f"example {clock + 1}"
+        return datetime.fromtimestamp(clock / 1000, UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+    def _stamped(self) -> Iterator[tuple[str, _Stamp, Any]]:
+        stamps = Decoder(_Stamp)
+        for place, record in (item for file in self.files for item in _records(file)):
             try:
-                example = self._decoder.decode(record) if type(record) is bytes else self._decoder.convert(record)
-                outcomes = _outcomes(example, spellings)
+                stamp = stamps.decode(record) if type(record) is bytes else stamps.convert(record)
+                stamp.timestamp = to_milliseconds(stamp.timestamp)
             except InvalidMessage as error:
                 raise DataError(f"{place}: {error}") from None
-            time = example.timestamp
-            if timed is None:
-                timed = time is not None
-            if timed != (time is not None):
-                raise DataError(f"{place}: some examples have a timestamp and some have none")
-            if time is None and self.until is not None:
-                raise DataError(f"{place}: --until needs examples with a timestamp")
-            if self.until is None or time is None or time < self.until:
-                yield Logged(example, place, position if time is None else time, outcomes)
+            yield place, stamp, record
 
-    def batches(self) -> Iterator[list[Logged]]:
-        batch: list[Logged] = []
-        rows = 0
-        for logged in self:
-            batch.append(logged)
-            rows += 1 + len(logged.example.actions)
-            if rows >= _ROWS_PER_BATCH:
-                yield batch
-                batch, rows = [], 0
-        if batch:
-            yield batch
+
+def _example_files(folder: Path) -> list[Path]:
+    entries = sorted(folder.glob("examples*"))
+    nested = [file for entry in entries for file in ([entry] if entry.is_file() else sorted(entry.rglob("*")))]
+    files = [file for file in nested if file.is_file() and not file.name.startswith((".", "_"))]
+    if not files:
+        raise DataError(f"{folder} has no examples* file; `rankstream import` writes one")
+    for file, other in pairwise(files):
+        if other.parent == file.parent and re.fullmatch(re.escape(file.name) + r"(~|\.[a-z]+\d?)", other.name):
+            raise DataError(f"{other} looks like a copy of {file.name}, and both would be read; move one away")
+    return files
 
 
 def _records(file: Path) -> Iterator[tuple[str, Any]]:
@@ -97,30 +158,74 @@ def _records(file: Path) -> Iterator[tuple[str, Any]]:
         raise DataError(f"cannot read {file}: {error}") from None
 
 
-def _outcomes(example: Example[Any, Any], spellings: dict[str, str]) -> dict[int, list[Outcome]]:
-    positions = {str(action.id): position for position, action in enumerate(example.actions)}
+class Spellings(dict[str, tuple[str, str]]):
+    """How each event is spelt, and where it was first, by its name in lower case."""
 
-    if len(positions) < len(example.actions):
-        raise InvalidMessage("an action's id is there both as a number and as text")
+    def note(self, event: str, place: str) -> None:
+        first, _ = self.setdefault(event.casefold(), (event, place))
+        if first != event:
+            raise DataError(f"{place}: the event {brief(event)} is {brief(first)} earlier in the log; spell it one way")
 
-    def position_of(action: str | int, field: str) -> int:
-        if str(action) not in positions:
-            raise InvalidMessage(f"`{field}` names {brief(action)}, which is not among the `actions`")
-        return positions[str(action)]
+    def merge(self, other: "Spellings") -> None:
+        for event, place in other.values():
+            self.note(event, place)
 
-    shown: Any = range(len(example.actions))
-    if example.ranking is not None:
-        shown = sorted(position_of(entry.id, "ranking") for entry in example.ranking)
-    outcomes: dict[int, list[Outcome]] = {position: [] for position in shown}
-    for outcome in example.outcomes:
-        position = position_of(outcome.action, "outcomes")
-        if not math.isfinite(outcome.value):
-            raise InvalidMessage(f"an outcome's `value` is {outcome.value}")
-        if not (event := outcome.event.strip()):
-            raise InvalidMessage("an outcome's `event` is empty")
-        if (first := spellings.setdefault(event.casefold(), event)) != event:
-            raise InvalidMessage(f"the event {brief(event)} is {brief(first)} earlier in the log; spell it one way")
-        if position in outcomes:
+
+class ExampleReader:
+    """Decodes entries into an algorithm's types. With no graph, `shared` is a dict and an action has only its id."""
+
+    def __init__(self, graph: FeatureGraph | None, known_by: int | None = None) -> None:
+        self.spellings = Spellings()
+        self._decoder = RequestDecoder.for_examples(graph) if graph else RequestDecoder(Example, dict[str, Any])
+        self._known_by = math.inf if known_by is None else known_by
+
+    def __call__(self, entry: Entry) -> Logged:
+        record = entry.record
+        try:
+            example = self._decoder.decode(record) if isinstance(record, bytes) else self._decoder.convert(record)
+            return Logged(example, entry.place, entry.clock, self._outcomes(example, entry.place))
+        except InvalidMessage as error:
+            raise DataError(f"{entry.place}: {error}") from None
+
+    def _outcomes(self, example: Example[Any, Any], place: str) -> dict[int, list[Outcome]]:
+        positions = {str(action.id): position for position, action in enumerate(example.actions)}
+        if len(positions) < len(example.actions):
+            raise InvalidMessage("an action's id is there both as a number and as text")
+
+        def position_of(action: str | int, field: str) -> int:
+            if str(action) not in positions:
+                raise InvalidMessage(f"`{field}` names {brief(action)}, which is not among the `actions`")
+            return positions[str(action)]
+
+        shown: Any = range(len(example.actions))
+        if example.ranking is not None:
+            shown = [position_of(entry.id, "ranking") for entry in example.ranking]
+        outcomes: dict[int, list[Outcome]] = {position: [] for position in shown}
+        for outcome in example.outcomes:
+            position = position_of(outcome.action, "outcomes")
+            if not math.isfinite(outcome.value):
+                raise InvalidMessage(f"an outcome's `value` is {outcome.value}")
+            if not (event := outcome.event.strip()):
+                raise InvalidMessage("an outcome's `event` is empty")
+            self.spellings.note(event, place)
             time = to_milliseconds(outcome.timestamp, "outcomes.timestamp")
-            outcomes[position].append(msgspec.structs.replace(outcome, event=event, timestamp=time))
-    return outcomes
+            if position in outcomes and (example.timestamp is None or (time or 0) < self._known_by):
+                outcomes[position].append(msgspec.structs.replace(outcome, event=event, timestamp=time))
+        return outcomes
+
+
+def rewards(reward: Reward, logged: Logged) -> list[float]:
+    """Of the actions that were shown, in that order."""
+    try:
+        earned = [float(reward(tuple(own))) if own else 0.0 for own in logged.outcomes.values()]
+    except Exception as error:
+        raise DataError(f"{logged.place}: the reward raised {type(error).__name__}: {error}") from error
+    if not math.isfinite(sum(earned)):
+        raise DataError(f"{logged.place}: a reward is not a finite number")
+    return earned
+
+
+def shown_rows(batch: Sequence[Logged]) -> Index:
+    """Among the actions of all the examples, those that were shown."""
+    starts = accumulate((len(logged.example.actions) for logged in batch), initial=0)
+    return np.array([start + row for logged, start in zip(batch, starts, strict=False) for row in logged.outcomes], int)

@@ -15,7 +15,7 @@ from rankstream.models.errors import PackageError
 from rankstream.models.manifest import GOLDENS, flat_model_member
 from rankstream.models.package import Package
 from rankstream.models.scoring import Scoring
-from rankstream.offline.log import Log
+from rankstream.offline.log import ExampleReader, Log
 from rankstream.offline.staging import Staging
 
 log = logging.getLogger(__name__)
@@ -45,15 +45,14 @@ def pack(
             raise RankstreamError(f"{algorithm} has no {kind} {name!r}; {suggest(name, known)}")
     source.check_members()
     # New goldens would vouch for any code, so the old ones must vouch for this code first.
-    old = Scoring(algorithm, source)
-    goldens.verify(old)
-    recorded = goldens.read_goldens(old)
+    goldens.verify(Scoring(algorithm, source))
+    recorded = goldens.read_goldens(source)
     requests = [golden.inputs for golden in recorded]
-    del old
 
     def candidates(scoring: Scoring) -> Sequence[goldens.Inputs]:
         if data:
-            return [goldens.inputs_of(scoring, one.example) for one in islice(Log(data, graph), _CANDIDATES)]
+            read = ExampleReader(graph)
+            return [goldens.inputs_of(scoring, read(one).example) for one in islice(Log(data).entries(), _CANDIDATES)]
         try:
             return [goldens.without_unread(scoring, inputs) for inputs in requests]
         except PackageError as error:
@@ -83,7 +82,7 @@ def pack(
             training=None if models else manifest.training,
             metrics={} if models else manifest.metrics,
         )
-    if not models and (lost := _present(recorded) - _present(goldens.read_goldens(Scoring(algorithm, packed)))):
+    if not models and (lost := _present(recorded) - _present(goldens.read_goldens(packed))):
         log.warning("warning: now missing in every golden request: %s; check the new keys", ", ".join(sorted(lost)))
     return packed
 

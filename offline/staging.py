@@ -2,15 +2,14 @@
 
 import shutil
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
-from rankstream.features.cache import Row
 from rankstream.features.kinds import FeatureSpec
-from rankstream.features.tables import Key, Table
+from rankstream.features.tables import Table
 from rankstream.models import goldens
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.catboost import CatBoostScorer
@@ -29,7 +28,6 @@ from rankstream.models.manifest import (
 )
 from rankstream.models.package import Draft, Package, describe
 from rankstream.models.scoring import Scoring
-from rankstream.models.table_file import LoadedTable
 from rankstream.offline.files import DataError
 from rankstream.offline.tables import convert_table, write_table
 
@@ -40,8 +38,6 @@ class Staging:
         self.models: dict[str, ModelInfo] = {}
         self._folder = folder
         self._files: dict[str, Path] = {}
-        self._unmatched: dict[str, Key | None] = {}
-        self._loaded: dict[str, LoadedTable] = {}
 
     def add_table_file(self, table: Table, source: Path) -> None:
         self.tables[table.name] = convert_table(source, table, self._path(table_member(table.name)))
@@ -70,24 +66,10 @@ class Staging:
     def __contains__(self, member: str) -> bool:
         return member in self._files
 
-    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
-        for name in wanted.keys() - self._loaded.keys():
-            self._loaded[name] = LoadedTable(self._files[table_member(name)].read_bytes(), self.tables[name])
-        tables = {name: self._loaded[name].rows(keys) for name, keys in wanted.items()}
-        for name, rows in tables.items():
-            if any(row is not None for row in rows):
-                self._unmatched[name] = None
-            elif rows:
-                self._unmatched.setdefault(name, wanted[name][0])
-        return tables
-
     @property
-    def unmatched(self) -> dict[str, Key]:
-        """The tables that have had none of the keys asked for, each with one of those keys."""
-        return {name: key for name, key in self._unmatched.items() if key is not None}
-
-    def read_blob(self, name: str) -> bytes:
-        return self._files[blob_member(name)].read_bytes()
+    def file_names(self) -> dict[str, str]:
+        """Each member's name in the folder."""
+        return {member: path.name for member, path in self._files.items()}
 
     def write(
         self,
@@ -101,7 +83,6 @@ class Staging:
         metrics: dict[str, Any],
     ) -> Package:
         """Compute the goldens from the finished members, check that they replay, and save."""
-        self._loaded.clear()
         manifest = Manifest(
             algorithm=algorithm.name,
             version=algorithm.version,

@@ -1,6 +1,6 @@
 """Turns a user's table file into a package's: only the declared columns, in their declared types."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,16 @@ from rankstream.models.table_file import ROWS_PER_GROUP, schema, table_info
 from rankstream.offline.csv_table import find_columns, read_csv
 from rankstream.offline.files import DataError
 
-_SUFFIXES = (".parquet", ".csv", ".tsv", ".csv.gz", ".tsv.gz")
+SUFFIXES = (".parquet", ".csv", ".tsv", ".csv.gz", ".tsv.gz")
 
 
-def find_table(data: Path, table: Table) -> Path:
-    names = {f"{table.name}{suffix}".casefold() for suffix in _SUFFIXES}
+def find_table(data: Path, name: str) -> Path:
+    names = {f"{name}{suffix}".casefold() for suffix in SUFFIXES}
     found = [path for path in sorted((data / "tables").glob("*")) if path.name.casefold() in names]
     if not found:
-        raise DataError(f"table {table.name!r} needs {data / 'tables' / table.name}.parquet or .csv")
+        raise DataError(f"table {name!r} needs {data / 'tables' / name}.parquet or .csv")
     if len(found) > 1:
-        raise DataError(f"table {table.name!r} could be {' or '.join(map(str, found))}; keep one")
+        raise DataError(f"table {name!r} could be {' or '.join(map(str, found))}; keep one")
     return found[0]
 
 
@@ -87,16 +87,24 @@ def _cast(values: Any, field: Any, declared: DataType | None, first_row: int) ->
 
 
 def _read_parquet(source: Path, table: Table) -> Iterator[list[Any]]:
-    file = pyarrow.parquet.ParquetFile(source)
-    stored = file.schema_arrow.names
-    # pandas shows a named index first, but stores it last, or as a mere range if it is evenly spaced.
-    indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
-    ranges = {i["name"]: range(i["start"], i["stop"], i["step"]) for i in indexes if isinstance(i, dict) and i["name"]}
-    named = [name for name in indexes if name in stored and not name.startswith("__index_level_")]
-    header = list(dict.fromkeys([*ranges, *named, *stored]))
-    names = [header[position] for position in find_columns(source, header, table)]
-    done = 0
-    for batch in file.iter_batches(ROWS_PER_GROUP, columns=[name for name in stored if name in names]):
-        rows = slice(done, done + len(batch))
-        yield [batch.column(name) if name in stored else pyarrow.array(ranges[name][rows]) for name in names]
-        done += len(batch)
+    file = ParquetColumns(source)
+    yield from file.read([file.header[position] for position in find_columns(source, file.header, table)])
+
+
+class ParquetColumns:
+    """As pandas shows them. It puts a named index first, but stores it last, or as a range if it is evenly spaced."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = pyarrow.parquet.ParquetFile(path)
+        self._stored = [name for name in self._file.schema_arrow.names if not name.startswith("__index_level_")]
+        indexes = (self._file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+        ranges = (index for index in indexes if isinstance(index, dict) and index["name"])
+        self._ranges = {index["name"]: range(index["start"], index["stop"], index["step"]) for index in ranges}
+        named = [name for name in indexes if name in self._stored]
+        self.header: list[str] = list(dict.fromkeys([*self._ranges, *named, *self._stored]))
+
+    def read(self, names: Sequence[str]) -> Iterator[list[Any]]:
+        done, stored = 0, self._stored
+        for batch in self._file.iter_batches(ROWS_PER_GROUP, columns=[name for name in stored if name in names]):
+            rows = slice(done, done := done + len(batch))
+            yield [batch.column(name) if name in stored else pyarrow.array(self._ranges[name][rows]) for name in names]

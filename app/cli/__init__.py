@@ -7,7 +7,18 @@ from typing import Annotated
 
 import typer
 
-from rankstream.cli import building, inspecting, letters, publishing, serving, trying
+from rankstream.cli import (
+    auditing,
+    building,
+    explaining,
+    importing,
+    inspecting,
+    judging,
+    letters,
+    publishing,
+    serving,
+    trying,
+)
 from rankstream.cli.output import printable
 
 app = typer.Typer(
@@ -21,11 +32,18 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": trying.demo,
     "simulate": trying.simulate,
-    "import": building.import_,
+    "import": importing.import_,
+    "init": importing.init,
     "features": inspecting.features,
     "train": building.train,
     "pack": building.pack,
     "rank": inspecting.rank,
+    "backtest": judging.backtest,
+    "tune": judging.tune,
+    "audit": auditing.audit,
+    "compare-audit": auditing.compare_audit,
+    "explain": explaining.explain,
+    "profile": explaining.profile,
     "publish": publishing.publish,
     "rollback": publishing.rollback,
     "retire": publishing.retire,

@@ -1,55 +1,43 @@
-"""Commands that make data directories and packages."""
+"""Commands that make packages."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Option
 
-from rankstream.cli.options import Algo, Json, Label, Output, PackageFile, Set, milliseconds
-from rankstream.cli.output import print_json, print_table, printable, progress
+from rankstream.cli.options import (
+    Algo,
+    Cluster,
+    Data,
+    Json,
+    Label,
+    Output,
+    PackageFile,
+    Processes,
+    SageMaker,
+    Set,
+    Since,
+    Until,
+    check_output,
+    milliseconds,
+)
+from rankstream.cli.output import print_json, printable, progress
 
 if TYPE_CHECKING:
     from rankstream.models.package import Package
 
 
-class Format(StrEnum):
-    metarank = "metarank"
-
-
-def import_(
-    format: Annotated[Format, Argument(metavar="FORMAT", help="metarank")],
-    sources: Annotated[list[Path], Argument(metavar="SRC...", help="Event files, plain or compressed.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The data directory to write.")],
-    history: Annotated[int, Option(min=0, help="How many liked and skipped items an example keeps.")] = 200,
-    liked: Annotated[
-        list[str] | None, Option(metavar="EVENT", help="What counts as liking. By default, all but impressions.")
-    ] = None,
-    json: Json = False,
-) -> None:
-    """Turn another system's log into a data directory.
-
-    Example: rankstream import metarank events.jsonl.gz -o data/ranklens
-    """
-    from rankstream.offline.metarank import import_metarank
-
-    with progress() as report:
-        counts = import_metarank(sources, output, history=history, liked_events=liked or (), progress=report)
-    if json:
-        print_json(counts)
-    else:
-        print_table((f"wrote {output}", "count"), ((name, f"{count:,}") for name, count in counts.items()))
-
-
 def train(
     algo: Algo,
-    data: Annotated[Path, Option(metavar="DIR", help="Holds examples* files, tables/ and blobs/.")],
+    data: Data,
     output: Output,
-    until: Annotated[
-        str | None, Option(metavar="TIME", help="Only examples before this: Unix milliseconds, or ISO 8601 (UTC).")
-    ] = None,
+    since: Since = None,
+    until: Until = None,
     set_: Set = None,
     label: Label = None,
+    processes: Processes = None,
+    cluster: Cluster = None,
+    sagemaker: SageMaker = False,
     json: Json = False,
 ) -> None:
     """Train a model on logged examples, and write a package.
@@ -59,12 +47,22 @@ def train(
     from rankstream.models.hyperparameters import parse_assignments
     from rankstream.offline import training
 
-    changes, until_ms = parse_assignments(set_ or ()), milliseconds(until, "--until")
-    _check_writable(output)
+    check_output(output)
+    settings: dict[str, Any] = {
+        "hyperparameters": parse_assignments(set_ or ()),
+        "since": milliseconds(since, "--since"),
+        "until": milliseconds(until, "--until"),
+        "label": label,
+    }
     with progress() as report:
-        package = training.train(
-            algo, data, output, until=until_ms, hyperparameters=changes, label=label, progress=report
-        )
+        if sagemaker:
+            from rankstream.offline.sagemaker.submitting import Account, train_remotely
+
+            package = train_remotely(algo, data, output, settings, Account.from_environment(), report)
+        else:
+            package = training.train(
+                algo, data, output, **settings, processes=processes, cluster=cluster, progress=report
+            )
     _print_package(package, output, json)
 
 
@@ -91,7 +89,7 @@ def pack(
     from rankstream.models.package import Package
     from rankstream.offline import packing
 
-    _check_writable(output)
+    check_output(output)
     tables, blobs, models = _files(table), _files(blob), _files(model)
     packed = packing.pack(
         load_algorithm(algo),
@@ -104,11 +102,6 @@ def pack(
         label=label,
     )
     _print_package(packed, output, json, trained=False)
-
-
-def _check_writable(output: Path) -> None:
-    if output.is_dir():
-        raise BadParameter(f"{output} is a folder; name a file, such as {output / 'package.zip'}", param_hint="-o")
 
 
 def _files(entries: list[str] | None) -> dict[str, Path]:

@@ -4,15 +4,24 @@ import sys
 import time
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from rankstream.cli.options import Algo, Json, Requests, Set
+from rankstream.cli.options import Algo, Json, Parameters, Requests, Set, check_output
 from rankstream.cli.output import print_json, print_table, printable
 
+if TYPE_CHECKING:
+    from rankstream.features.listing import Entry
 
-def features(algo: Algo, set_: Set = None, json: Json = False) -> None:
+
+def features(
+    algo: Algo,
+    set_: Set = None,
+    graph: Annotated[bool, Option("--graph", help="Draw what each feature is computed from, as a tree.")] = False,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Draw the graph as SVG.")] = None,
+    json: Json = False,
+) -> None:
     """List an algorithm's features and values: type, scope, inputs, on or off.
 
     Example: rankstream features algorithm.py --set 'features.*_share=false'
@@ -24,16 +33,39 @@ def features(algo: Algo, set_: Set = None, json: Json = False) -> None:
     algorithm = load_algorithm(algo)
     switched_on = algorithm.features_on(algorithm.hyperparameters(parse_assignments(set_ or ())))
     entries = list_definitions(algorithm.graph, switched_on)
-    if json:
+    if output:
+        from rankstream.features.drawing import draw
+
+        check_output(output).write_text(draw(entries), encoding="utf-8")
+    elif json:
         print_json(entries)
+    elif graph:
+        _print_tree(entries)
     else:
         rows = ((e.name, e.kind, e.type, e.scope, "on" if e.on else "off", ", ".join(e.inputs)) for e in entries)
         print_table(("name", "kind", "type", "scope", "on", "inputs"), rows)
 
 
+def _print_tree(entries: "list[Entry]") -> None:
+    """A node that has been opened once is not opened again."""
+    unopened = {entry.name: entry for entry in entries}
+
+    def branches(entry: "Entry", indent: str) -> None:
+        for name in entry.inputs:
+            last = name == entry.inputs[-1]
+            print(indent + ("└── " if last else "├── ") + printable(name))
+            if inner := unopened.pop(name, None):
+                branches(inner, indent + ("    " if last else "│   "))
+
+    for entry in (entry for entry in entries if entry.kind == "feature"):
+        print(printable(f"{entry.name}: {entry.type}, {entry.scope}{'' if entry.on else ', off'}"))
+        unopened.pop(entry.name, None)
+        branches(entry, "")
+
+
 def rank(
     algo: Algo,
-    parameters: Annotated[Path, Option(metavar="PKG", help="A package, from `train` or `pack`.")],
+    parameters: Parameters,
     file: Requests = Path("-"),
     audit: Annotated[bool, Option("--audit", help="Print each request's features instead of its response.")] = False,
 ) -> None:

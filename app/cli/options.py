@@ -1,10 +1,18 @@
 """Arguments and options that several commands share."""
 
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
+
+if TYPE_CHECKING:
+    from rankstream.offline.log import Log
 
 Algo = Annotated[str, Argument(metavar="ALGO", help="file.py, file.py:name or module:name")]
 PackageFile = Annotated[Path, Argument(metavar="PKG", help="A package, from `train` or `pack`.")]
@@ -15,6 +23,21 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Set = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a hyperparameter: model.depth=4, 'features.*_share=false'."),
+]
+
+Parameters = Annotated[Path, Option(metavar="PKG", help="A package, from `train` or `pack`.")]
+MaybePackage = Annotated[Path | None, Option("--parameters", metavar="PKG", help="A package, from `train` or `pack`.")]
+Data = Annotated[str, Option(metavar="DIR|URL", help="Holds examples* files, tables/ and blobs/.")]
+MaybeData = Annotated[str | None, Option("--data", metavar="DIR|URL", help="A data directory, instead of FILE.")]
+LogFile = Annotated[str | None, Argument(metavar="[FILE]", help="One JSON request a line; - is standard input.")]
+Since = Annotated[str | None, Option(metavar="TIME", help="Only examples from this time on.")]
+Until = Annotated[
+    str | None, Option(metavar="TIME", help="Only examples before this: Unix milliseconds, or ISO 8601 (UTC).")
+]
+Processes = Annotated[int | None, Option(min=1, help="How many to work in. By default one a CPU.")]
+Cluster = Annotated[str | None, Option(metavar="ADDRESS", help="Work on this Dask scheduler's workers instead.")]
+SageMaker = Annotated[
+    bool, Option("--sagemaker", help="Run as a SageMaker job, with RANKSTREAM_SAGEMAKER_ROLE, _IMAGE and _URL.")
 ]
 
 Brokers = Annotated[str | None, Option(metavar="HOST:PORT", help="RANKSTREAM_BROKERS, or 127.0.0.1:9092.")]
@@ -49,3 +72,38 @@ def milliseconds(time: str | None, option: str) -> int | None:
     except ValueError:
         raise BadParameter("use Unix milliseconds, 2026-12-30 or 2026-12-30T08:00Z", param_hint=option) from None
     return to_milliseconds(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+
+
+def duration_ms(text: str | None, option: str) -> int | None:
+    from rankstream.features.times import parse_duration
+
+    try:
+        return None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise BadParameter(str(error), param_hint=option) from None
+
+
+def check_output(path: Path) -> Path:
+    """Before the work, and not after it."""
+    if path.is_dir():
+        raise BadParameter(f"{path} is a folder; name a file in it", param_hint="-o")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextmanager
+def one_log(file: str | None, data: str | None) -> Iterator["Log"]:
+    """The requests of FILE, if there is one, and the tables of `data`."""
+    from rankstream.offline.log import Log
+    from rankstream.offline.remote import local_copy
+
+    if not (file or data):
+        raise BadParameter("give a file of requests, or a data directory", param_hint="FILE or --data")
+    with ExitStack() as stack:
+        if file == "-":  # A log is read more than once.
+            copy = stack.enter_context(tempfile.NamedTemporaryFile(suffix="-stdin"))
+            shutil.copyfileobj(sys.stdin.buffer, copy)
+            copy.flush()
+            file = copy.name
+        paths = [stack.enter_context(local_copy(place)) for place in (file, data) if place]
+        yield Log(*paths)

@@ -18,7 +18,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     from rich.console import Console
     from rich.table import Column, Table
 
-    table = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
+    table = Table(*(Column(printable(name), overflow="fold") for name in header), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*("-" if cell is None else printable(str(cell)) for cell in row))
     Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(table)

@@ -29,7 +29,7 @@ class UrlStore(Shelf):
         self._url = url
 
     def __str__(self) -> str:
-        return f"the package store {_SECRETS.sub('', self._url)}"
+        return f"the package store {without_secrets(self._url)}"
 
     def put(self, package: Package) -> None:
         try:
@@ -64,16 +64,26 @@ class UrlStore(Shelf):
 
     @contextmanager
     def _reaching(self, package_id: str) -> Iterator[tuple[Any, str]]:
-        try:
-            fsspec.get_filesystem_class(self._url.partition("://")[0])
-        except (ImportError, ValueError) as error:
-            raise RankstreamError(f"cannot use {self}: {error}") from None
-        try:
-            files, root = fsspec.core.url_to_fs(self._url, use_listings_cache=False)
+        with reaching(self._url, str(self)) as (files, root):
             yield files, f"{root.rstrip('/')}/{quote(package_id, safe='')}.zip"
-        except Exception as error:  # Each protocol's library has errors of its own.
-            cause = str(error) or type(error).__name__
-            for secret in _SECRETS.findall(self._url):
-                for part in filter(None, (secret, unquote(secret.rstrip("@").partition(":")[2]))):
-                    cause = cause.replace(part, "")
-            raise Unavailable(f"cannot use {self}: {cause}") from None
+
+
+def without_secrets(url: str) -> str:
+    return _SECRETS.sub("", url)
+
+
+@contextmanager
+def reaching(url: str, name: str) -> Iterator[tuple[Any, str]]:
+    """The URL's file system and its path there. Any failure becomes Unavailable, with no secret in its text."""
+    try:
+        fsspec.get_filesystem_class(url.partition("://")[0])
+    except (ImportError, ValueError) as error:
+        raise RankstreamError(f"cannot use {name}: {error}") from None
+    try:
+        yield fsspec.core.url_to_fs(url, use_listings_cache=False)
+    except Exception as error:  # Each protocol's library has errors of its own.
+        cause = "nothing is there" if isinstance(error, FileNotFoundError) else str(error) or type(error).__name__
+        for secret in _SECRETS.findall(url):
+            for part in filter(None, (secret, unquote(secret.rstrip("@").partition(":")[2]))):
+                cause = cause.replace(part, "")
+        raise Unavailable(f"cannot use {name}: {cause}") from None

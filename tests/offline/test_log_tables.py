@@ -13,10 +13,9 @@ from sklearn.metrics import roc_auc_score
 from rankstream import Algorithm, CatBoost, Count, Ranker, Sum, train
 from rankstream.features import smoothed_rate
 from rankstream.offline import log_tables
-from rankstream.offline.dataset import DatasetBuilder
+from rankstream.offline.dataset import build_dataset
 from rankstream.offline.log import Log
-from rankstream.offline.progress import no_progress
-from rankstream.offline.staging import Staging
+from rankstream.offline.passes import Passes
 from tests.features.harness import new_graph, request
 from tests.support import toy
 
@@ -32,8 +31,7 @@ def counting(key=lambda graph: graph.action.id):
 
 def dataset(algorithm, examples):
     with tempfile.TemporaryDirectory() as folder:
-        log = Log(toy.write_data(Path(folder), examples), algorithm.graph)
-        return DatasetBuilder(algorithm, algorithm.hyperparameters(), log, Staging(Path(folder)), no_progress).build()
+        return build_dataset(Passes(algorithm, Log(toy.write_data(Path(folder), examples)), Path(folder)), print)
 
 
 def click_rate_auc(timed):

@@ -5,7 +5,7 @@ import pyarrow.parquet
 import pytest
 
 from rankstream.offline.files import DataError
-from rankstream.offline.metarank import import_metarank
+from rankstream.offline.importers.metarank import import_metarank
 from tests.support.toy import START_MS, write_lines
 
 

@@ -1,6 +1,5 @@
 """Imports Metarank's events: rankings become examples, and item and user metadata become tables."""
 
-import gzip
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
@@ -11,7 +10,6 @@ from typing import Annotated, Any
 
 import msgspec
 import pyarrow
-import pyarrow.parquet
 from msgspec import Struct
 
 from rankstream.features.errors import brief
@@ -19,6 +17,7 @@ from rankstream.models.codec import to_milliseconds
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.messages import Id
 from rankstream.offline.files import DataError, read_lines
+from rankstream.offline.importers.writing import write_data
 from rankstream.offline.progress import Progress, no_progress
 
 
@@ -98,19 +97,11 @@ def import_metarank(
         "users": _table([event for event in events if isinstance(event, _User)], "user", first_ranking, counts),
     }
 
-    (output / "tables").mkdir(parents=True, exist_ok=True)
-    partial = output / ".examples.partial"
-    with gzip.open(partial, "wb", compresslevel=3) as file:
-        for ranking, liked, skipped in _with_histories(events, rankings, history, liked_events):
-            file.write(msgspec.json.encode(_example(ranking, liked, skipped, outcomes[str(ranking.id)])) + b"\n")
-            counts["examples"] += 1
-            progress("writing examples", counts["examples"], len(rankings))
-    partial.replace(output / "examples.jsonl.gz")
-    for name, table in tables.items():
-        if len(table):
-            pyarrow.parquet.write_table(table, output / "tables" / f"{name}.parquet")
-            counts[name] = len(table)
-    return dict(counts)
+    examples = (
+        _example(ranking, liked, skipped, outcomes[str(ranking.id)])
+        for ranking, liked, skipped in _with_histories(events, rankings, history, liked_events)
+    )
+    return write_data(output, examples, tables, progress) | counts
 
 
 def _read(sources: Sequence[Path], counts: Counter[str], progress: Progress) -> Iterator[_AnyEvent]:

@@ -1,0 +1,124 @@
+"""Commands that look into a ranking and its cost."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import BadParameter, Option
+
+from rankstream.cli.options import Algo, Json, LogFile, MaybeData, MaybePackage, Parameters, Set, one_log
+from rankstream.cli.output import print_json, print_table, printable, progress
+
+if TYPE_CHECKING:
+    from rankstream.offline.explaining import Contrast, Explanation
+
+_WEIGHTIEST = 8
+
+
+def explain(
+    algo: Algo,
+    parameters: Parameters,
+    file: LogFile = None,
+    data: MaybeData = None,
+    id_: Annotated[str | None, Option("--id", metavar="ID", help="Of the request. By default, the first.")] = None,
+    why: Annotated[
+        tuple[str, str] | None, Option(metavar="X Y", help="Why one ranks above the other. By default, the top two.")
+    ] = None,
+    action: Annotated[list[str] | None, Option(metavar="ID", help="Show all of this action's features.")] = None,
+    json: Json = False,
+) -> None:
+    """Show one request's feature values, their SHAP contributions, and why one action ranks above another.
+
+    Example: rankstream explain algorithm.py --parameters shop.zip --data data/shop --id visit-7
+    """
+    import msgspec
+
+    from rankstream.models.ranker import Ranker
+    from rankstream.offline import explaining
+
+    ranker = Ranker(algo, parameters)
+    with one_log(file, data) as log:
+        found = explaining.explain(ranker, explaining.find_entry(log, id_))
+    pair = why or [one.id for one in found.actions[:2]]
+    contrast = found.contrast(*pair) if len(pair) == 2 else None
+    if json:
+        print_json(msgspec.structs.asdict(found) | {"why": contrast})
+    else:
+        _print_explanation(found, contrast, action or [])
+
+
+def _print_explanation(found: "Explanation", contrast: "Contrast | None", detailed: list[str]) -> None:
+    print(printable(f"request {found.id}, package {found.parameters}; contributions start from {found.baseline:.4f}"))
+    rows = []
+    for one in found.actions:
+        top = sorted(one.contributions.items(), key=lambda item: -abs(item[1]))[:3]
+        reasons = ", ".join(f"{name}={_short(one.features.get(name))} ({share:+.3f})" for name, share in top)
+        rows.append((one.rank, one.input_rank, one.id, f"{one.score:.4f}", reasons))
+    print()
+    print_table(("rank", "was", "action", "score", "largest contributions"), rows)
+    for one in map(found.action, detailed):
+        print()
+        shares = sorted(one.contributions.items(), key=lambda item: -abs(item[1]))
+        print_table(
+            (str(one.id), "value", "contribution"), ((n, _short(one.features.get(n)), f"{s:+.4f}") for n, s in shares)
+        )
+    if contrast:
+        print("\n" + printable(f"Why {contrast.higher} ranks above {contrast.lower}, by {contrast.gap:.4f}:"))
+        lines = [(r.feature, _short(r.higher), _short(r.lower), r.contribution) for r in contrast.reasons[:_WEIGHTIEST]]
+        if rest := contrast.reasons[_WEIGHTIEST:]:
+            lines.append((f"({len(rest)} others)", "", "", sum(reason.contribution for reason in rest)))
+        header = ("feature", str(contrast.higher), str(contrast.lower), "contribution")
+        print_table(header, ((*line, f"{share:+.4f}") for *line, share in lines))
+
+
+def _short(value: Any) -> str:
+    from rankstream.features.errors import brief
+
+    return "missing" if value is None else f"{value:.4g}" if isinstance(value, float) else brief(value)
+
+
+def profile(
+    algo: Algo,
+    file: LogFile = None,
+    data: MaybeData = None,
+    parameters: MaybePackage = None,
+    requests: Annotated[int, Option(min=1, help="How many to run, in batches of 32.")] = 1_000,
+    set_: Set = None,
+    json: Json = False,
+) -> None:
+    """Show each feature's and value's time, calls and memo hit rate, and what would gain from memoize or vectorized.
+
+    Example: rankstream profile algorithm.py --data data/shop
+    """
+    from rankstream.models.hyperparameters import parse_assignments
+    from rankstream.models.ranker import Ranker
+    from rankstream.offline import profiling
+    from rankstream.offline.passes import Passes
+
+    if parameters and set_:
+        raise BadParameter("a package has its own hyperparameters", param_hint="--set")
+    with one_log(file, data) as log, tempfile.TemporaryDirectory() as folder, progress() as tell:
+        if parameters:
+            costs = profiling.profile_as_served(Ranker(algo, parameters), log, requests)
+        else:
+            passes = Passes(algo, log, Path(folder), overrides=parse_assignments(set_ or ()), progress=tell)
+            costs = profiling.profile_as_trained(passes, requests)
+    if json:
+        print_json(costs)
+        return
+    print(f"Features take {sum(cost.us_per_request for cost in costs):,.0f} µs a request.\n")
+    print_table(
+        ("node", "µs a request", "share", "calls", "memo hits"),
+        (
+            (
+                c.name,
+                f"{c.us_per_request:.1f}",
+                f"{c.share:.0%}",
+                c.calls,
+                None if c.memo_hit_rate is None else f"{c.memo_hit_rate:.0%}",
+            )
+            for c in costs
+        ),
+    )
+    for advice in filter(None, (cost.advice for cost in costs)):
+        print(f"\nTry to {printable(advice)}.")

@@ -1,0 +1,81 @@
+"""Feature values for logged requests, in the audit topic's form."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from rankstream.features.datatypes import Floats
+from rankstream.features.evaluator import Batch
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.audits import AuditValues
+from rankstream.models.messages import Audit
+from rankstream.models.package import Package
+from rankstream.models.ranker import Ranker
+from rankstream.offline.code import Code
+from rankstream.offline.computing import Computer, located
+from rankstream.offline.log import Entry, ExampleReader, Log, Logged, Span
+from rankstream.offline.passes import Passes
+from rankstream.offline.progress import Progress
+from rankstream.offline.runners import Runner
+
+_ATTEMPT = "offline"
+_PACKAGE = "package.zip"
+
+
+def audits_as_trained(passes: Passes) -> Iterator[bytes]:
+    """JSON Lines with no scores, from the data directory's tables and from log tables as each example found them."""
+    return (lines for _, lines in passes.run("computing features", _as_trained))
+
+
+def audits_as_served(
+    code: Code, package: Path, log: Log, span: Span, folder: Path, runner: Runner, progress: Progress
+) -> Iterator[bytes]:
+    """JSON Lines, as a worker with this package would write them. `folder` is empty, for scratch files."""
+    Ranker(code.load(), Package(package))
+    (folder / _PACKAGE).symlink_to(package.absolute())
+    done = 0
+    for lines in runner.map(partial(_serving, code), log.chunks(span), folder, light=True):
+        progress("computing features", done := done + lines.count(b"\n"), None)
+        yield lines
+
+
+def _as_trained(computer: Computer, chunk: Sequence[Entry]) -> bytes:
+    batch = list(map(computer.read, chunk))
+    return _lines(computer.algorithm, None, batch, computer.evaluate(batch), None)
+
+
+def _serving(code: Code, folder: Path) -> Callable[[Sequence[Entry]], bytes]:
+    ranker = Ranker(code.load(), Package(folder / _PACKAGE))
+    read = ExampleReader(ranker.algorithm.graph)
+
+    def work(chunk: Sequence[Entry]) -> bytes:
+        batch = list(map(read, chunk))
+        evaluated, scores = located(lambda some: ranker.scoring.score([one.example for one in some]), batch)
+        return _lines(ranker.algorithm, ranker.parameters.id, batch, evaluated, scores)
+
+    return work
+
+
+def _lines(
+    algorithm: Algorithm, parameters: str | None, batch: Sequence[Logged], evaluated: Batch, scores: Floats | None
+) -> bytes:
+    values, bounds = AuditValues(evaluated, packed=False), evaluated.frame.bounds
+    listed = [None] * bounds[-1] if scores is None else scores.tolist()
+    audits = (
+        Audit(
+            request.id,
+            _ATTEMPT,
+            request.timestamp,
+            algorithm.name,
+            algorithm.version,
+            parameters,
+            [action.id for action in request.actions],
+            values.shared(row),
+            values.features(row),
+            listed[bounds[row] : bounds[row + 1]],
+        )
+        for row, request in enumerate(logged.example for logged in batch)
+    )
+    return msgspec.json.Encoder().encode_lines(audits)

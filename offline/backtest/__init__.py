@@ -1,0 +1,1 @@
+"""Trains on the past, tests on the future, and compares."""

@@ -1,0 +1,83 @@
+"""What a backtest compares, and how each orders a test window's examples."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from rankstream.features.datatypes import Floats
+from rankstream.features.graph import FeatureGraph
+from rankstream.models.algorithm import Reward
+from rankstream.models.manifest import MAIN_MODEL
+from rankstream.models.package import Package
+from rankstream.models.ranker import Ranker
+from rankstream.offline.code import Code
+from rankstream.offline.computing import located
+from rankstream.offline.log import ExampleReader, Log, Logged, Span, rewards, shown_rows
+from rankstream.offline.passes import Passes
+from rankstream.offline.training import fit_package
+
+_PRIOR_WEIGHT = 10
+
+
+class Contender(msgspec.Struct, frozen=True):
+    """With no code, a baseline."""
+
+    name: str
+    code: Code | None = None
+    overrides: dict[str, Any] = {}
+    package: bytes | None = None
+    """One that is tested as it is, with no training."""
+
+
+SHOWN, POPULARITY = Contender("shown order"), Contender("popularity")
+
+
+class Scorer(NamedTuple):
+    score: Callable[[Sequence[Logged]], Floats]
+    """For the actions that were shown."""
+    graph: FeatureGraph | None = None
+    gives_probabilities: bool = False
+
+
+def fit(
+    contender: Contender, log: Log, span: Span, reward: Reward, package: Path, threads: int, warn: Callable[[str], None]
+) -> Scorer:
+    """An algorithm is trained as `train` would, into the file `package`, and is then asked as a worker would."""
+    if contender.code is None:
+        in_order = Scorer(lambda batch: np.concatenate([-np.arange(len(one.outcomes), dtype=float) for one in batch]))
+        return _popularity(log, span, reward) if contender == POPULARITY else in_order
+    if contender.package:
+        package.write_bytes(contender.package)
+    else:
+        passes = Passes(contender.code, log, package.parent, span=span, overrides=contender.overrides)
+        fit_package(passes, package, threads=threads, warn=warn)
+    ranker = Ranker(contender.code.load(), Package(package))
+
+    def score(batch: Sequence[Logged]) -> Floats:
+        _, scores = located(lambda some: ranker.scoring.score([one.example for one in some]), batch)
+        return scores[shown_rows(batch)]
+
+    return Scorer(score, ranker.algorithm.graph, ranker.parameters.manifest.models[MAIN_MODEL].score == "probability")
+
+
+def shown_ids(logged: Logged) -> list[str]:
+    return [str(logged.example.actions[row].id) for row in logged.outcomes]
+
+
+def _popularity(log: Log, span: Span, reward: Reward) -> Scorer:
+    """Each action's mean reward, smoothed towards the mean of all. For clicks, that is the click rate."""
+    read, binary = ExampleReader(None, span.known_by), True
+    totals: dict[str, list[float]] = {}
+    for logged in map(read, log.entries(span)):
+        earned = rewards(reward, logged)
+        binary = binary and set(earned) <= {0, 1}
+        for action, value in zip(shown_ids(logged), earned, strict=True):
+            total = totals.get(action) or totals.setdefault(action, [0, 0])
+            total[0] += value
+            total[1] += 1
+    prior = sum(total[0] for total in totals.values()) / max(1, sum(total[1] for total in totals.values()))
+    rates = {action: (sum_ + prior * _PRIOR_WEIGHT) / (n + _PRIOR_WEIGHT) for action, (sum_, n) in totals.items()}
+    return Scorer(lambda batch: np.array([rates.get(a, prior) for one in batch for a in shown_ids(one)]), None, binary)

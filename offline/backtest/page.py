@@ -1,0 +1,66 @@
+"""A backtest's report as one HTML file that needs nothing else."""
+
+import base64
+from functools import partial
+from typing import Any
+
+import jinja2
+
+from rankstream.offline.backtest.running import Report
+from rankstream.offline.plots import svg
+
+_COLOURS = {"better": "#1a7f37", "worse": "#cf222e"}
+
+
+def render(report: Report) -> str:
+    differences = [one for one in report.differences if one.metric == report.metric]
+    plots = {"windows": svg(partial(_by_window, report))}
+    if differences:
+        plots["differences"] = svg(partial(_differences, report), 1 + 0.4 * len(differences))
+    if any(result.calibration for result in report.results):
+        plots["calibration"] = svg(partial(_calibration, report), 4)
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    images = {name: "data:image/svg+xml;base64," + base64.b64encode(plot).decode() for name, plot in plots.items()}
+    return pages.get_template("page.html").render(report=report, differences=differences, images=images)
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 32 else f"…{name[-31:]}"
+
+
+def _differences(report: Report, axes: Any) -> None:
+    differences = [one for one in report.differences if one.metric == report.metric][::-1]
+    for row, one in enumerate(differences):
+        colour = _COLOURS.get(one.verdict, "#57606a")
+        axes.plot([one.low, one.high], [row, row], color=colour, linewidth=2.5)
+        axes.plot(one.value, row, "o", color=colour)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_yticks(
+        range(len(differences)), [f"{_short(one.candidate)} vs {_short(one.against)}" for one in differences]
+    )
+    axes.set(xlabel=f"difference in {report.metric}, with its 95% interval", ylim=(-0.6, len(differences) - 0.4))
+
+
+def _by_window(report: Report, axes: Any) -> None:
+    numbers = range(1, len(report.windows) + 1)
+    for number, result in enumerate(report.results):
+        if any(value is not None for value in result.by_window):
+            style = "o-" if result.cost_us else "s--"
+            axes.plot(numbers, result.by_window, style, color=f"C{number}", label=" " + _short(result.name))
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    axes.set(xlabel="window", ylabel=report.metric)
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+
+
+def _calibration(report: Report, axes: Any) -> None:
+    axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
+    for number, result in enumerate(report.results):
+        # A bin of a few actions shows only noise.
+        if bins := [one for one in result.calibration if one[2] >= 20]:
+            scores, rewarded, _ = zip(*bins, strict=True)
+            axes.plot(scores, rewarded, "o-", color=f"C{number}", label=" " + _short(result.name))
+    axes.set(xlabel="predicted chance", ylabel="share rewarded")
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))

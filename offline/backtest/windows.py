@@ -1,0 +1,76 @@
+"""Rolling windows: each trains on the past, and tests on what came next."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from rankstream.features.datatypes import Array
+from rankstream.offline.files import DataError
+from rankstream.offline.log import Log, Span
+
+_WINDOWS, _SHARE_EACH, _MOST_TESTED = 3, 0.1, 0.5
+_MOST_WINDOWS = 1_000
+
+
+class Schedule(msgspec.Struct, frozen=True):
+    """By default three windows, each of which tests a tenth of the examples, at the log's end."""
+
+    windows: int | None = None
+    test_ms: int | None = None
+    lag_ms: int | None = None
+    """Between the end of training and the start of the test, as for collecting, training and publishing."""
+    train_ms: int | None = None
+    """By default, all that came before."""
+    test_from: int | None = None
+    """In a log with no times, how many examples come before the test."""
+    until: int | None = None
+
+
+class Window(NamedTuple):
+    train: Span
+    test: Span
+    train_examples: int
+    test_examples: int
+
+
+def plan_windows(log: Log, schedule: Schedule) -> list[Window]:
+    """Those that have nothing to test are left out."""
+    times = {"test": schedule.test_ms, "lag": schedule.lag_ms, "train": schedule.train_ms, "until": schedule.until}
+    log.require_times(**times)
+    clocks = np.sort(np.fromiter((entry.clock for entry in log.entries(Span(None, schedule.until))), np.int64))
+    if not len(clocks):
+        raise DataError(
+            f"{log.path} has no example" + (f" before {log.moment(schedule.until)}" if schedule.until else "")
+        )
+    extent = f"the log runs from {log.moment(clocks[0])} to {log.moment(clocks[-1])}"
+    windows = []
+    for start, end in pairwise(_bounds(clocks, schedule)):
+        until = start - (schedule.lag_ms or 0)
+        since = until - schedule.train_ms if schedule.train_ms else None
+        counts = np.diff(clocks.searchsorted([since or 0, until, start, end])).tolist()
+        if counts[2] and counts[0] <= 0:
+            raise DataError(f"there is nothing to train on for the window from {log.moment(start)}: {extent}")
+        if counts[2]:
+            windows.append(Window(Span(since, until, start), Span(start, end), counts[0], counts[2]))
+    if not windows:
+        raise DataError(f"there is nothing to test on: {extent}")
+    return windows
+
+
+def _bounds(clocks: Array, schedule: Schedule) -> Sequence[int]:
+    end, start, length = schedule.until or int(clocks[-1]) + 1, schedule.test_from, schedule.test_ms
+    count = schedule.windows or (_WINDOWS if start is None else 1)
+    if length and start is not None:
+        count = schedule.windows or -(-(end - start) // length)
+    if count > _MOST_WINDOWS:
+        raise DataError(f"that makes {count} windows; the limit is {_MOST_WINDOWS}")
+    if length:
+        start = end - count * length if start is None else start
+        return [min(end, start + number * length) for number in range(count + 1)]
+    first = len(clocks) * (1 - min(_MOST_TESTED, count * _SHARE_EACH)) if start is None else clocks.searchsorted(start)
+    rows = np.linspace(first, len(clocks), count, endpoint=False).astype(int)
+    starts = clocks[rows[rows < len(clocks)]].tolist()
+    return [*sorted({*(starts if start is None else [start, *starts[1:]])}), end]

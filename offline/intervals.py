@@ -1,0 +1,44 @@
+"""Bootstrap intervals that resample whole units, such as users, since one user's requests are alike."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from rankstream.features.datatypes import Array, Floats
+
+LEVEL = 0.95
+_RESAMPLES = 2_000
+_MOST_UNITS = 2_000
+"""More units are pooled into this many, which keeps them independent and bounds the work."""
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+    units: int
+
+    def __format__(self, form: str) -> str:
+        return f"{self.value:{form}} [{self.low:{form}}, {self.high:{form}}]"
+
+
+def bootstrap(units: Array, columns: Floats, statistic: Callable[..., Floats]) -> Estimate:
+    """`statistic` gets the total of each of `columns`, for all the resamples at once. The seed is fixed."""
+    distinct, owner = np.unique(units, return_inverse=True)
+    size = min(len(distinct), _MOST_UNITS)
+    totals = np.array([np.bincount(owner % size, column, size) for column in columns])
+    generator = np.random.default_rng(0)
+    resampled = [totals[:, generator.integers(size, size=(100, size))].sum(axis=2) for _ in range(_RESAMPLES // 100)]
+    with np.errstate(all="ignore"):
+        values = statistic(*np.concatenate(resampled, axis=1))
+    low, high = np.nanquantile(values, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
+    return Estimate(float(statistic(*totals.sum(axis=1))), float(low), float(high), len(distinct))
+
+
+def mean_interval(values: Floats, units: Array) -> Estimate | None:
+    """NaN is left out. `None` if nothing else is there."""
+    known = ~np.isnan(values)
+    if not known.any():
+        return None
+    return bootstrap(units[known], np.array([values[known], np.ones(known.sum())]), np.divide)

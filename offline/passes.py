@@ -1,0 +1,131 @@
+"""Passes over a log with an algorithm's features: stages what they read, and spreads the chunks over a runner."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rankstream.features.errors import RankstreamError
+from rankstream.features.plan import Plan, compile_keys, key_outputs
+from rankstream.features.tables import LogTable, join_key
+from rankstream.features.values import to_labels
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.hyperparameters import Hyperparameters
+from rankstream.offline.code import Code
+from rankstream.offline.computing import Computer, Setup, feature_plan
+from rankstream.offline.log import WHOLE, Entry, Log, Span
+from rankstream.offline.log_tables import Events, History, HistoryWriter, events_of
+from rankstream.offline.progress import Progress, no_progress
+from rankstream.offline.runners import Runner
+from rankstream.offline.staging import Staging
+from rankstream.offline.tables import find_table
+
+R = TypeVar("R")
+Source = Algorithm | Code | str | os.PathLike[str]
+
+
+class Passes:
+    """An `Algorithm` object cannot be sent to another process, so its features are computed in this one."""
+
+    def __init__(
+        self,
+        source: Source,
+        log: Log,
+        folder: Path,
+        *,
+        span: Span = WHOLE,
+        overrides: Mapping[str, Any] | None = None,
+        runner: Runner | None = None,
+        progress: Progress = no_progress,
+    ) -> None:
+        self._source = source if isinstance(source, Algorithm | Code) else Code.of(source)
+        self.algorithm = self._source.load() if isinstance(self._source, Code) else self._source
+        self.hyperparameters = self.algorithm.hyperparameters(overrides)
+        self.plan = feature_plan(self.algorithm, self.hyperparameters)
+        if not self.plan.outputs:
+            raise RankstreamError(f"{self.algorithm} has no feature that is switched on")
+        self.features = list(map(self.plan.spec, self.plan.outputs))
+        self.log, self.span, self.staging = log, span, Staging(folder)
+        self._runner = (
+            runner if runner and isinstance(self._source, Code) and self.hyperparameters.parallel else Runner()
+        )
+        self._folder, self.progress = folder, progress
+        self._prepared = False
+
+    def run(self, stage: str, work: Callable[[Computer, Sequence[Entry]], R]) -> Iterator[tuple[list[Entry], R]]:
+        """Each chunk of the span, with what `work` made of it."""
+        self._prepare()
+        return self._pass(stage, feature_plan, work, self.span)
+
+    def computer(self) -> Computer:
+        """One in this process."""
+        self._prepare()
+        return Computer(self._setup(), feature_plan, self._folder)
+
+    def _prepare(self) -> None:
+        if self._prepared:
+            return
+        self._prepared = True
+        self._stage(self.plan)
+        if tables := _log_tables(self.algorithm, self.hyperparameters):
+            self._stage(_key_plan(self.algorithm, self.hyperparameters))
+            writers = [HistoryWriter(table, self._folder) for table in tables]
+            # From the log's start, so that the first examples of a window do not find the tables empty.
+            for _, events in self._pass(
+                "computing tables from the log", _key_plan, _events, Span(None, self.span.until)
+            ):
+                for writer, own in zip(writers, events, strict=True):
+                    writer.add(own)
+            for writer, table in zip(writers, tables, strict=True):
+                writer.finish()
+                self.staging.add_table(table, History(table, self._folder).latest(self.span.until))
+
+    def _stage(self, plan: Plan) -> None:
+        data = self.log.folder
+        for name, table in plan.tables.items():
+            if not isinstance(table, LogTable) and name not in self.staging.tables:
+                self.staging.add_table_file(table, find_table(data, name))
+        for name in plan.blobs:
+            self.staging.add_blob(name, data / "blobs" / name)
+
+    def _setup(self) -> Setup:
+        staging = self.staging
+        return Setup(self._source, self.hyperparameters, dict(staging.tables), staging.file_names, self.span.known_by)
+
+    def _pass(
+        self,
+        stage: str,
+        plan: Callable[[Algorithm, Hyperparameters], Plan],
+        work: Callable[[Computer, Sequence[Entry]], R],
+        span: Span,
+    ) -> Iterator[tuple[list[Entry], R]]:
+        sent: deque[list[Entry]] = deque()
+
+        def chunks() -> Iterator[list[Entry]]:
+            for chunk in self.log.chunks(span):
+                sent.append(chunk)
+                yield chunk
+
+        done = 0
+        for result in self._runner.map(self._setup().job(plan, work), chunks(), self._folder, light=True):
+            done += len(sent[0])
+            self.progress(stage, done, None)
+            yield sent.popleft(), result
+
+
+def _log_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[LogTable]:
+    return [one for one in feature_plan(algorithm, hyperparameters).tables.values() if isinstance(one, LogTable)]
+
+
+def _key_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
+    return compile_keys(algorithm.graph, _log_tables(algorithm, hyperparameters))
+
+
+def _events(computer: Computer, chunk: Sequence[Entry]) -> list[Events]:
+    batch = list(map(computer.read, chunk))
+    evaluated = computer.evaluate(batch)
+    return [
+        events_of(table, batch, join_key([to_labels(evaluated.values(name)) for name in key_outputs(table)]))
+        for table in _log_tables(computer.algorithm, computer.hyperparameters)
+    ]

@@ -1,0 +1,1 @@
+"""Runs `train` or `backtest` as a SageMaker training job."""

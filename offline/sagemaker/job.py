@@ -1,0 +1,52 @@
+"""The job's entry point, `python -m rankstream.offline.sagemaker.job`, on SageMaker's folder layout."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rankstream.features.errors import RankstreamError
+from rankstream.offline.backtest.running import Backtest, backtest
+from rankstream.offline.code import Code
+from rankstream.offline.runners import open_runner
+from rankstream.offline.training import train
+
+ORDER, RESULT = "order.json", "result"
+
+
+class Training(msgspec.Struct, frozen=True):
+    code: Code
+    hyperparameters: dict[str, Any]
+    since: int | None
+    until: int | None
+    label: str | None
+
+
+class Order(msgspec.Struct, frozen=True):
+    """One of the two."""
+
+    training: Training | None = None
+    backtest: Backtest | None = None
+
+
+def main(root: Path = Path("/opt/ml")) -> None:
+    """The channel `job` holds the order, and `data` the data directory. The result is a package, or a report."""
+    data, result = root / "input/data/data", root / "model" / RESULT
+    try:
+        order = msgspec.json.decode((root / "input/data/job" / ORDER).read_bytes(), type=Order)
+        if asked := order.training:
+            settings = {name: value for name, value in msgspec.structs.asdict(asked).items() if name != "code"}
+            train(asked.code.reference, data, result, **settings)
+        elif order.backtest:
+            with open_runner() as runner:
+                result.write_bytes(msgspec.json.encode(backtest(order.backtest, data, runner)))
+    except Exception as error:
+        (root / "output/failure").write_text(str(error))  # SageMaker reports it as the FailureReason.
+        if not isinstance(error, RankstreamError):
+            raise
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Writes a first algorithm from what a data directory holds."""

@@ -1,0 +1,157 @@
+"""What a log's fields and a data directory's tables hold."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from rankstream.models.codec import Decoder
+from rankstream.models.errors import InvalidMessage
+from rankstream.offline.files import DataError
+from rankstream.offline.importers.typed_rows import table_rows
+from rankstream.offline.log import ExampleReader, Log
+from rankstream.offline.progress import Progress
+from rankstream.offline.tables import SUFFIXES
+
+Shape = Literal["number", "boolean", "label", "labels", "numbers", "vector", "struct", "unusable"]
+
+_SAMPLE = 50_000
+_MOST_FIELDS, _DEEPEST = 5_000, 8
+_SHORTEST_VECTOR = 8
+
+
+@dataclass
+class Field:
+    """Types are taken from every value, and counts from the first ones."""
+
+    types: set[type] = field(default_factory=set)
+    item_types: set[type] = field(default_factory=set)
+    lengths: set[int] = field(default_factory=set)
+    """At most two of them."""
+    values: Counter[str] = field(default_factory=Counter)
+    """Of a list, its items."""
+    counted: int = 0
+    present: int = 0
+    first: Any = None
+    varies: bool = False
+    children: dict[str, "Field"] = field(default_factory=dict)
+
+    def see(self, value: Any, depth: int = 0) -> None:
+        if value is None:
+            return
+        kind = type(value)
+        self.types.add(kind)
+        self.present += 1
+        if kind is dict:
+            for name, inner in value.items() if depth < _DEEPEST else ():
+                if name in self.children or len(self.children) < _MOST_FIELDS:
+                    (self.children.get(name) or self.children.setdefault(name, Field())).see(inner, depth + 1)
+            return
+        if self.first is None:
+            self.first = value
+        self.varies = self.varies or value != self.first
+        if kind is list:
+            self.item_types.update(map(type, value))
+            if len(self.lengths) < 2:
+                self.lengths.add(len(value))
+        if self.counted < _SAMPLE and kind is not float:
+            labels = [str(item) for item in (value if kind is list else [value]) if type(item) in (str, int)]
+            self.values.update(labels)
+            self.counted += len(labels)
+
+    @property
+    def shape(self) -> Shape:
+        types, items = self.types, self.item_types - {type(None)}
+        if not types or types == {dict}:
+            return "struct" if self.children else "unusable"
+        if types == {list} and items and items <= {int, float} and float in items:
+            fixed = len(self.lengths) == 1 and min(self.lengths) >= _SHORTEST_VECTOR and items == self.item_types
+            return "vector" if fixed else "numbers"
+        if types == {list}:
+            return "labels" if items and items <= {str, int} else "unusable"
+        if types == {bool}:
+            return "boolean"
+        if all(issubclass(kind, int | float | Decimal | date) for kind in types):
+            return "number"
+        return "label" if types <= {str, int} else "unusable"
+
+    @property
+    def words(self) -> float:
+        """The mean number in a value."""
+        return sum(len(value.split()) * count for value, count in self.values.items()) / max(1, self.counted)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether a value comes up often enough to learn from."""
+        return 2 * len(self.values) <= self.counted
+
+
+@dataclass
+class TableSurvey:
+    name: str
+    key: str
+    keys: set[str]
+    columns: dict[str, Field]
+
+
+@dataclass
+class Survey:
+    shared: Field
+    action: Field
+    tables: list[TableSurvey]
+    events: Counter[str]
+    graded: set[str]
+    """The events whose value is not always 1."""
+    examples: int
+    rows: int
+    """Actions that were shown."""
+    notes: list[str]
+
+
+class _Parts(msgspec.Struct):
+    actions: list[dict[str, Any]]
+
+
+def survey(folder: Path, progress: Progress) -> Survey:
+    found = Survey(Field(), Field(), [], Counter(), set(), 0, 0, [])
+    read, parts = ExampleReader(None), Decoder(_Parts)
+    for entry in Log(folder).entries():
+        logged, record = read(entry), entry.record
+        try:
+            actions = (parts.decode(record) if isinstance(record, bytes) else parts.convert(record)).actions
+        except InvalidMessage as error:
+            raise DataError(f"{entry.place}: {error}") from None
+        found.shared.see(logged.example.shared)
+        for action in actions:
+            found.action.see(action)
+        for outcome in (outcome for own in logged.outcomes.values() for outcome in own):
+            found.events[outcome.event] += 1
+            if outcome.value != 1:
+                found.graded.add(outcome.event)
+        found.examples += 1
+        found.rows += len(logged.outcomes)
+        progress("reading examples", found.examples, None)
+    if not found.rows:
+        raise DataError(f"{folder} has no example with actions")
+    for path in sorted((folder / "tables").glob("*")):
+        suffix = next((suffix for suffix in SUFFIXES if path.name.lower().endswith(suffix)), None)
+        if suffix and re.fullmatch(r"\w[\w.-]*", name := path.name[: -len(suffix)]):
+            found.tables.append(survey_table(name, path))
+        elif not path.name.startswith("."):
+            found.notes.append(f"tables/{path.name} is left out: a table is NAME.parquet or NAME.csv, with no spaces")
+    return found
+
+
+def survey_table(name: str, path: Path) -> TableSurvey:
+    key, rows = table_rows(path)
+    table = TableSurvey(name, key, set(), {})
+    for row in rows:
+        table.keys.add(row.pop(key))
+        for column, value in row.items():
+            (table.columns.get(column) or table.columns.setdefault(column, Field())).see(value)
+    return table
