@@ -1,7 +1,7 @@
 """Where an evaluation's time goes, by named node, and what would save some."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -50,11 +50,12 @@ def profile(graph: FeatureGraph, plan: Plan, constants: Constants, batches: Batc
             seconds[owners[at]] += own / max(1, len(picks))
     seconds[LOOKUPS] += timed.other_s
     total, requests_seen = sum(seconds.values()), sum(len(requests) for requests, _ in batches)
-    costs = []
+    actions = sum(len(request.actions) for requests, _ in batches for request in requests)
+    sizes, costs = (1, requests_seen, actions, actions), []
     for name in {*seconds, *plan.outputs} - (set() if plan.tables else {LOOKUPS}):
         own_spies = {slot: spy for slot, spy in spies.items() if owners[slot] == name}
         plain = {slot: spy for slot, spy in own_spies.items() if isinstance(spy.step.op, PlainCall)}
-        rows = sum(counted.rows[slot] for slot in plain)
+        rows = sum(sizes[spy.step.scope] for spy in plain.values())
         advice = (
             spy.advice(timed.seconds[slot]) for slot, spy in plain.items() if timed.seconds[slot] > _WORTH_SHARE * total
         )
@@ -88,7 +89,6 @@ class _Watched(Evaluator):
 
     def __init__(self, plan: Plan, constants: Constants) -> None:
         self.seconds: dict[int, float] = defaultdict(float)
-        self.rows: Counter[int] = Counter()
         self.other_s = self._inner_s = 0.0
         super().__init__(plan, constants)
         self.steps = self._fused.steps
@@ -105,7 +105,6 @@ class _Watched(Evaluator):
         column = super()._compute(frame, slot)
         elapsed = time.perf_counter() - start
         self.seconds[slot] += elapsed - self._inner_s
-        self.rows[slot] += frame.sizes[self.steps[slot].scope]
         self._inner_s = outer + elapsed
         return column
 

@@ -4,8 +4,11 @@ import hashlib
 import os
 import sys
 import tempfile
+import threading
 from functools import cache
 from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,8 +17,21 @@ from rankstream.models.algorithm import Algorithm
 from rankstream.models.loading import load_algorithm, split_reference
 
 
+class _Loaded(NamedTuple):
+    root: Path
+    algorithm: Algorithm
+    modules: dict[str, ModuleType]
+
+
+_loaded: dict[str, _Loaded] = {}
+_loading = threading.Lock()
+
+
 class Code(msgspec.Struct, frozen=True):
-    """The algorithm's file, and the modules in its folder that were imported. Installed libraries stay behind."""
+    """The algorithm's file, and the modules in its folder that were imported. Installed libraries stay behind.
+
+    Two versions may both have a `helpers.py`, and a Dask worker outlives an edit. Each gets its own modules.
+    """
 
     root: str
     place: str
@@ -25,41 +41,68 @@ class Code(msgspec.Struct, frozen=True):
 
     @staticmethod
     def of(reference: str | os.PathLike[str]) -> "Code":
-        load_algorithm(reference)
         place, name, is_file = split_reference(os.fspath(reference))
         root = Path(place).absolute().parent if is_file else Path.cwd()
-        modules = (module for key, module in list(sys.modules.items()) if _is_imported(key, module, root))
-        files = {Path(path): content for path, content in frozen_code.capture(modules).items()}
-        if is_file:
-            place = Path(place).name
-            files[root / place] = (root / place).read_bytes()
-        return Code(str(root), place, name, tuple(sorted((str(p.relative_to(root)), c) for p, c in files.items())))
+        with _loading:
+            _make_room(root, [other for other in _loaded.values() if other.root != root])
+            loaded = _load(root, os.fspath(reference))
+            helpers = (module for key, module in loaded.modules.items() if _is_imported(key, module, root))
+            files = {str(Path(path).relative_to(root)): text for path, text in frozen_code.capture(helpers).items()}
+            if is_file:
+                place = Path(place).name
+                files[place] = (root / place).read_bytes()
+            code = Code(str(root), place, name, tuple(sorted(files.items())))
+            _loaded[code.digest] = loaded
+        return code
 
     @property
     def digest(self) -> str:
         return hashlib.sha256(msgspec.msgpack.encode((self.place, self.name, self.files))).hexdigest()
 
-    @property
-    def reference(self) -> str:
-        """For `load_algorithm`: the original files if they are here and unchanged, and otherwise a copy."""
-        root = Path(self.root)
-        if not all((root / path).is_file() and (root / path).read_bytes() == content for path, content in self.files):
-            root = Path(_unpacked(self).name)
-        if self.place in dict(self.files):
-            return f"{root / self.place}:{self.name}".removesuffix(":")
-        if str(root) not in sys.path:
-            sys.path.append(str(root))
-        return f"{self.place}:{self.name}".removesuffix(":")
-
     def load(self) -> Algorithm:
-        return load_algorithm(self.reference)
+        """From the original files if they are here and unchanged, and otherwise from a copy."""
+        with _loading:
+            known = _loaded.get(self.digest)
+            root = known.root if known else Path(self.root if self._is_here() else _unpacked(self).name)
+            _make_room(root, [other for other in _loaded.values() if other is not known])
+            if known is None:
+                place = root / self.place if self.place in dict(self.files) else self.place
+                known = _loaded[self.digest] = _load(root, f"{place}:{self.name}".removesuffix(":"))
+            sys.modules.update(known.modules)
+        return known.algorithm
+
+    def _is_here(self) -> bool:
+        paths = ((Path(self.root, name), content) for name, content in self.files)
+        return all(path.is_file() and path.read_bytes() == content for path, content in paths)
+
+
+def _make_room(root: Path, others: list[_Loaded]) -> None:
+    for other in others:
+        for name, module in other.modules.items():
+            if sys.modules.get(name) is module and (root / Path(str(module.__file__)).relative_to(other.root)).exists():
+                del sys.modules[name]
+
+
+def _load(root: Path, reference: str) -> _Loaded:
+    before = set(sys.modules)
+    sys.path[:] = [str(root), *(entry for entry in sys.path if entry != str(root))]
+    algorithm = load_algorithm(reference)
+    modules = {
+        name: module
+        for name, module in list(sys.modules.items())
+        if _is_imported(name, module, root) or (name not in before and Path(_file(module)).parent == root)
+    }
+    return _Loaded(root, algorithm, modules)
+
+
+def _file(module: object) -> str:
+    return str(getattr(module, "__dict__", {}).get("__file__"))
 
 
 def _is_imported(name: str, module: object, root: Path) -> bool:
     """Whether `import name` finds this module from `root`."""
-    file = getattr(module, "__dict__", {}).get("__file__")
-    place = root.joinpath(*name.split("."))
-    return file in (f"{place}.py", str(place / "__init__.py"))
+    place = os.path.join(root, *name.split("."))
+    return _file(module) in (f"{place}.py", os.path.join(place, "__init__.py"))
 
 
 @cache

@@ -12,7 +12,6 @@ import numpy as np
 from rankstream.features.datatypes import Array
 from rankstream.features.encoder import Encoder
 from rankstream.models import catboost, goldens
-from rankstream.models.algorithm import Algorithm
 from rankstream.models.catboost import CatBoostScorer, Labelled
 from rankstream.models.manifest import TrainingInfo
 from rankstream.models.package import Package
@@ -21,7 +20,7 @@ from rankstream.offline.diagnosis import diagnose, missing_shares
 from rankstream.offline.files import DataError
 from rankstream.offline.log import Log, Span
 from rankstream.offline.metrics import ndcg
-from rankstream.offline.passes import Passes
+from rankstream.offline.passes import Passes, Source
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.remote import Location, local_copy
 from rankstream.offline.runners import open_runner
@@ -35,7 +34,7 @@ def log_warning(text: str) -> None:
 
 
 def train(
-    algorithm: Algorithm | str | os.PathLike[str],
+    algorithm: Source,
     data: Location,
     output: str | os.PathLike[str],
     *,

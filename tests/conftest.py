@@ -6,6 +6,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
+from playwright.sync_api import sync_playwright
 
 from rankstream import train
 from rankstream.stream.kafka import EmbeddedBroker
@@ -20,7 +21,7 @@ settings.load_profile("seeded")
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 DATA = os.environ.get("RANKSTREAM_DATA")
-for name in [name for name in os.environ if name.startswith("RANKSTREAM_")]:
+for name in [name for name in os.environ if name.startswith("RANKSTREAM_") and name != "RANKSTREAM_DATA"]:
     del os.environ[name]
 
 
@@ -112,3 +113,28 @@ def s3(tmp_path, monkeypatch):
 @pytest.fixture
 def promtool():
     return shutil.which("promtool") or pytest.skip("needs promtool")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    os.environ["RANKSTREAM_CACHE"] = str(tmp_path_factory.mktemp("backtests"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or pytest.skip("needs chromium")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=quiet) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """Any script error fails the test."""
+    errors = []
+    with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: "Content Security" in message.text and errors.append(message.text))
+        yield page
+    assert not errors

@@ -56,9 +56,10 @@ def train(
     }
     with progress() as report:
         if sagemaker:
+            from rankstream.offline.code import Code
             from rankstream.offline.sagemaker.submitting import Account, train_remotely
 
-            package = train_remotely(algo, data, output, settings, Account.from_environment(), report)
+            package = train_remotely(Code.of(algo), data, output, settings, Account.from_environment(), report)
         else:
             package = training.train(
                 algo, data, output, **settings, processes=processes, cluster=cluster, progress=report

@@ -37,7 +37,7 @@ def main(root: Path = Path("/opt/ml")) -> None:
         order = msgspec.json.decode((root / "input/data/job" / ORDER).read_bytes(), type=Order)
         if asked := order.training:
             settings = {name: value for name, value in msgspec.structs.asdict(asked).items() if name != "code"}
-            train(asked.code.reference, data, result, **settings)
+            train(asked.code, data, result, **settings)
         elif order.backtest:
             with open_runner() as runner:
                 result.write_bytes(msgspec.json.encode(backtest(order.backtest, data, runner)))

@@ -56,9 +56,8 @@ class Account:
 
 
 def train_remotely(
-    reference: str, data: Location, output: Path, settings: dict[str, Any], account: Account, progress: Progress
+    code: Code, data: Location, output: Path, settings: dict[str, Any], account: Account, progress: Progress
 ) -> Package:
-    code = Code.of(reference)
     code.load().hyperparameters(settings["hyperparameters"])
     with tempfile.NamedTemporaryFile() as file:
         _run_job(Order(training=Training(code, **settings)), data, account, Path(file.name), progress)

@@ -1,5 +1,6 @@
 """The shared and action types of a generated algorithm."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,11 @@ class Structs:
         for key, child in found.children.items():
             if base == "Action" and key == "id":
                 continue
+            if not _is_readable(key):
+                self._notes.append(
+                    f"{literal(key)} is left out: a name cannot hold a quote, a backslash or a line break"
+                )
+                continue
             if child.shape == "unusable":
                 self._notes.append(f"{literal(key)} is left out: it is empty, has mixed types, or lists objects")
                 continue
@@ -49,6 +55,11 @@ class Structs:
             renamed = default if attribute == key else f"field(default={default}, name={literal(key)})"
             lines.append(f"    {attribute}: {annotation} = {renamed}")
         self.classes.append("\n".join([f"class {name}({base}, frozen=True):", *(lines or ["    pass"])]))
+
+
+def _is_readable(name: str) -> bool:
+    """As msgspec has it, for a field's name in a message."""
+    return not re.search(r'["\\\x00-\x1f]', name)
 
 
 def _annotation(name: str, found: Field) -> str:

@@ -48,6 +48,16 @@ def test_the_readme_s_algorithm_loads(tmp_path):
     assert load_algorithm(tmp_path / "algorithm.py").feature_names
 
 
+def test_the_unit_tests_of_the_debugging_page_pass_on_the_readme_s_algorithm(tmp_path):
+    (tmp_path / "algorithm.py").write_text(blocks("README.md", "python")[0])
+    (tmp_path / "test_it.py").write_text(blocks("docs/debugging.md", "python")[0])
+    for update in "10":
+        environment = os.environ | {"RANKSTREAM_UPDATE_SNAPSHOTS": update}
+        assert "3 passed" in subprocess.check_output(
+            [sys.executable, "-m", "pytest"], cwd=tmp_path, env=environment, text=True
+        )
+
+
 def test_the_feature_page_s_snippets_make_one_valid_graph(tmp_path):
     (tmp_path / "algorithm.py").write_text("\n".join(blocks("docs/features.md", "python")))
     assert len(load_algorithm(tmp_path / "algorithm.py").feature_names) > 10

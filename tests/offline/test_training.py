@@ -192,6 +192,7 @@ def test_likely_mistakes_in_the_data_are_named(toy_package, tmp_path, caplog):
         "table 'items' has none",
         "every example: price, brand,",
         "10 of the examples",
+        "the same in every example: fragile",
         "golden request: brand,",
     ]
     assert all(part in message for part, message in zip(expected, caplog.messages, strict=True))

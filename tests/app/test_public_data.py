@@ -1,0 +1,37 @@
+"""From public files to a report, with no code written."""
+
+import json
+
+from tests.app.test_ranklens import EXAMPLE, SPLIT_MS
+from tests.support.cluster import run
+
+
+def verdicts(report):
+    main = (one for one in report["differences"] if one["metric"] == report["metric"])
+    return {(one["candidate"], one["against"]): one["verdict"] for one in main}
+
+
+def test_ranklens(public_data, tmp_path):
+    run("import", "metarank", public_data / "ranklens/events.jsonl.gz", "-o", "data", cwd=tmp_path)
+    run("init", "generated", "--from", "data", cwd=tmp_path)
+    command = [
+        "backtest",
+        "generated/algorithm.py",
+        EXAMPLE / "algorithm.py",
+        "--data",
+        "data",
+        "--test-from",
+        SPLIT_MS,
+    ]
+    report = json.loads(run(*command, "--json", "--html", "report.html", cwd=tmp_path).stdout)
+    shown, popularity, generated, _ = (one["metrics"]["ndcg@10"] for one in report["results"])
+    assert (report["requests"], report["unit"], round(shown, 3), round(popularity, 2)) == (1799, "user", 0.378, 0.59)
+    assert generated >= 0.60
+    assert verdicts(report)["ranklens", "popularity"] == "better"
+
+
+def test_movielens(public_data, tmp_path):
+    run("import", "movielens", public_data / "ml-latest-small", "-o", "data", cwd=tmp_path)
+    run("init", "films", "--from", "data", cwd=tmp_path)
+    command = ["backtest", "films/algorithm.py", "--data", "data", "--windows", 1, "--set", "model.iterations=100"]
+    assert verdicts(json.loads(run(*command, "--json", cwd=tmp_path).stdout))["films", "popularity"] == "better"
