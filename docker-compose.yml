@@ -13,8 +13,10 @@ x-rankstream: &rankstream
     RANKSTREAM_BROKERS: kafka:19092
     RANKSTREAM_REDIS: redis://redis:6379
     RANKSTREAM_PACKAGES: /var/lib/rankstream
+    DATA: /var/lib/rankstream-data
   volumes:
     - packages:/var/lib/rankstream
+    - data:/var/lib/rankstream-data
 
 services:
   kafka:
@@ -62,9 +64,11 @@ services:
       - sh
       - -ec
       - |
+        rankstream status --json | grep -q '"published":\[{' && exit  # A restart keeps what was learnt.
         work=$$(mktemp -d)
         rankstream simulate "$$work"
         rankstream train examples/shop/algorithm.py --data "$$work" -o "$$work/shop.zip"
+        mkdir -p "$$DATA" && cp -R "$$work/tables" "$$DATA"
         rankstream publish "$$work/shop.zip"
     depends_on:
       kafka: { condition: service_healthy }
@@ -83,6 +87,24 @@ services:
       interval: 5s
       start_period: 60s
 
+  collect:
+    <<: *rankstream
+    restart: unless-stopped
+    command: [sh, -c, 'exec rankstream collect --data "$$DATA" --window 10m --every 1m']
+    depends_on:
+      worker: { condition: service_healthy }
+
+  retrain:
+    <<: *rankstream
+    restart: unless-stopped
+    # A run that has too little data, or fails the gate, changes nothing.
+    command:
+      - sh
+      - -c
+      - while :; do rankstream retrain examples/shop/algorithm.py --data "$$DATA" --train 30d; sleep 3600; done
+    depends_on:
+      collect: { condition: service_started }
+
   prometheus:
     image: prom/prometheus:v3.5.0
     profiles: [monitoring]
@@ -98,3 +120,4 @@ volumes:
   kafka:
   redis:
   packages:
+  data:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from rankstream.features.errors import FeatureError, GraphError, RankstreamError
     from rankstream.models.algorithm import Algorithm, CatBoost
     from rankstream.models.errors import InvalidMessage, PackageError, Unavailable
-    from rankstream.models.messages import Action, Audit, Outcome, Response
+    from rankstream.models.messages import Action, Audit, Outcome, Response, Slot
     from rankstream.models.ranker import Ranker
     from rankstream.offline.training import train
     from rankstream.stream.client import AsyncClient, Client
@@ -22,7 +22,7 @@ _HOMES = {
     "rankstream.features.errors": ("FeatureError", "GraphError", "RankstreamError"),
     "rankstream.models.algorithm": ("Algorithm", "CatBoost"),
     "rankstream.models.errors": ("InvalidMessage", "PackageError", "Unavailable"),
-    "rankstream.models.messages": ("Action", "Audit", "Outcome", "Response"),
+    "rankstream.models.messages": ("Action", "Audit", "Outcome", "Response", "Slot"),
     "rankstream.models.ranker": ("Ranker",),
     "rankstream.offline.training": ("train",),
     "rankstream.stream.client": ("AsyncClient", "Client"),
@@ -48,6 +48,7 @@ __all__ = [
     "Ranker",
     "RankstreamError",
     "Response",
+    "Slot",
     "Struct",
     "Sum",
     "Unavailable",

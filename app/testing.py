@@ -93,8 +93,8 @@ def check_algorithm(
         compare("depends on earlier requests", what, values, computed(what, [request]))
     literals.restart()
     together, start = computed("all the requests as one batch", decoded), 0
-    for (what, _), request, values in zip(cases, decoded, alone, strict=True):
-        rows = slice(start, start := start + len(request.actions))
+    for (what, _), values in zip(cases, alone, strict=True):
+        rows = slice(start, start := start + max(map(len, values.values()), default=0))
         compare("depends on its batch mates", what, values, {name: own[rows] for name, own in together.items()})
     computed("requests whose keys are in no table", decoded, Literals(loaded, None, None, blobs))
 
@@ -113,9 +113,15 @@ def assert_snapshot(
     """
     literals, file = Literals(_algorithm(algorithm), None, tables, blobs), Path(path)
     decoded = list(map(literals.decode, requests))
-    values = AuditValues(literals.evaluate(decoded), packed=False)
+    batch = literals.evaluate(decoded)
+    values = AuditValues(batch, packed=False)
     audits = [
-        Features(request.id, [action.id for action in request.actions], values.shared(i), values.features(i))
+        Features(
+            request.id,
+            [action.id for action in request.actions],
+            values.shared(i),
+            values.features(batch.frame.action_rows(i, {})),
+        )
         for i, request in enumerate(decoded)
     ]
     if os.environ.get(UPDATE_VARIABLE, "0") not in ("", "0"):

@@ -10,9 +10,10 @@ import numpy as np
 from rankstream.features.columns import Buffer, Column, Numbers, Rows, RowStore, Vectors, floats_or_none
 from rankstream.features.datatypes import Scope
 from rankstream.features.errors import BadValue, FeatureError, RankstreamError
-from rankstream.features.frame import Arguments, Constants, Frame, Request
+from rankstream.features.frame import Arguments, Constants, Frame, Layers, Request
 from rankstream.features.functions import CallFailed
 from rankstream.features.fusion import Pick, fuse
+from rankstream.features.live import Counters, LiveLookups, Reading
 from rankstream.features.plan import Plan, Step
 from rankstream.features.sources import Blob
 from rankstream.features.storage import Storage, storage_like
@@ -28,7 +29,8 @@ class Layout:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        steps = {name: plan.steps[slot] for name, slot in plan.outputs.items()}
+        self.names = plan.names
+        steps = {name: plan.steps[plan.outputs[name]] for name in self.names}
         self.shared = [name for name, step in steps.items() if not step.scope.per_action]
         self.per_action = [name for name, step in steps.items() if step.scope.per_action]
         self.blocks: dict[int, dict[str, int]] = {}
@@ -36,17 +38,18 @@ class Layout:
         picks = [(step.inputs[0], step.op.row, name) for name, step in steps.items() if isinstance(step.op, Pick)]
         for slot, row, name in sorted(picks):
             self.blocks.setdefault(slot, {})[name] = row
-        self.single = {name: slot for name, slot in plan.outputs.items() if not isinstance(steps[name].op, Pick)}
+        self.single = {name: plan.outputs[name] for name, step in steps.items() if not isinstance(step.op, Pick)}
 
 
 class Batch:
     """The outputs of one evaluation."""
 
-    def __init__(self, layout: Layout, frame: Frame) -> None:
+    def __init__(self, layout: Layout, frame: Frame, live: LiveLookups | None) -> None:
+        self._live, self.is_live = live, live is not None
         self.layout = layout
         self.plan = layout.plan
         self.frame = frame
-        self.names = self.plan.outputs.keys()
+        self.names = layout.names
 
     def column(self, name: str) -> Column:
         return self.frame.column(self.plan.outputs[name])
@@ -56,22 +59,34 @@ class Batch:
 
     def values(self, name: str, scope: Scope = Scope.ACTION) -> Sequence[Any]:
         """Plain Python values, one for each row of `scope`. As for a model, infinity is missing."""
-        column = self.column(name)
-        index = self.frame.spread(self.scope(name), scope)
-        if index is not None:
-            column = column.take(index)
+        column = self._spread(name, scope)
         if isinstance(column, Numbers):
             return floats_or_none(column.values, ~np.isfinite(column.values))
         if isinstance(column, Vectors):
             return [None if vector is None else vector.tolist() for vector in column.objects()]
         return column.objects()
 
+    def readings(self, request: int) -> dict[str, Reading] | None:
+        """The counter values that it read, if the plan reads any."""
+        return self._live.readings(request) if self._live else None
+
+    def objects(self, name: str) -> Sequence[Any]:
+        """One for each action, as a plain function would get them."""
+        return self._spread(name, Scope.ACTION).objects()
+
+    def _spread(self, name: str, scope: Scope) -> Column:
+        index = self.frame.spread(self.scope(name), scope)
+        return self.column(name) if index is None else self.column(name).take(index)
+
 
 class Evaluator:
     """Holds what is memoized across requests, so it lives as long as one package. Not thread-safe."""
 
-    def __init__(self, plan: Plan, constants: Constants | None = None) -> None:
+    def __init__(self, plan: Plan, constants: Constants | None = None, counters: Counters | None = None) -> None:
         self.plan = plan
+        self._counters, self._is_live = counters, bool(plan.live_tables)
+        self._slot_fields = [path[1:] for path in plan.reads if path[0] == "slot"]
+        self.reads_slots = bool(self._slot_fields)
         self._fused = plan = fuse(plan)
         self._layout = Layout(plan)
         outputs = ((slot, plan.steps[slot]) for slot in plan.outputs.values())
@@ -85,9 +100,14 @@ class Evaluator:
             for level in sorted({step.level for _, step, _ in lookups})
         ]
 
-    def evaluate(self, requests: Sequence[Request], lookups: Lookups) -> Batch:
-        """Raises FeatureError if any request fails. `isolating` finds out which."""
-        frame = Frame(requests, self._constants, list(self._kept), self._compute)
+    def evaluate(
+        self, requests: Sequence[Request], lookups: Lookups, positions: Sequence[Sequence[int]] | None = None
+    ) -> Batch:
+        """Raises FeatureError if any request fails; `isolating` finds out which. Only training gives `positions`."""
+        layers = list(map(self._layers, requests)) if self.reads_slots else None
+        frame = Frame(requests, self._constants, list(self._kept), self._compute, layers, positions)
+        live = LiveLookups(lookups, self._counters, requests) if self._is_live else None
+        lookups = live or lookups
         with np.errstate(all="ignore"):
             for level in self._levels:
                 queries = [_query(op, step, frame) for _, step, op in level]
@@ -95,7 +115,16 @@ class Evaluator:
                     frame.columns[slot] = op.result(Arguments(frame, step), rows)
             for slot in self._roots:
                 frame.column(slot)
-        return Batch(self._layout, frame)
+        return Batch(self._layout, frame, live)
+
+    def _layers(self, request: Request) -> Layers:
+        """Slots are of one kind if they agree in every field that is read."""
+        kinds: dict[Any, tuple[int, Any]] = {}
+        of_slots = []
+        for slot in request.slots or ():
+            read = tuple(repr(_field(slot, path)) for path in self._slot_fields)
+            of_slots.append(kinds.setdefault(read, (len(kinds), slot))[0])
+        return Layers([slot for _, slot in kinds.values()] or [None], of_slots)
 
     def compute_constants(self) -> None:
         """Those that need no table. Otherwise the first batch computes them."""
@@ -120,6 +149,16 @@ class Evaluator:
         if not step.scope:
             self._kept[slot] = column
         return column
+
+
+def _field(value: Any, path: Sequence[str]) -> Any:
+    if value is None or not path:
+        return value
+    return (
+        [_field(item, path) for item in value]
+        if isinstance(value, tuple | frozenset)
+        else _field(getattr(value, path[0]), path[1:])
+    )
 
 
 def _runner(step: Step) -> Run:

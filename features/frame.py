@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,6 +27,16 @@ class Request(Protocol):
     def actions(self) -> Sequence[Any]: ...
     @property
     def timestamp(self) -> int | None: ...
+    @property
+    def slots(self) -> Sequence[Any] | None: ...
+
+
+class Layers(NamedTuple):
+    """Where features read slots, a request's actions are computed once for each kind of slot that it has."""
+
+    kinds: Sequence[Any]
+    """One slot of each kind. For a request without slots, `None`."""
+    of_slots: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,8 @@ class Constants:
 
     hyperparameters: Mapping[str, Any] = field(default_factory=dict)
     read_blob: Callable[[str], bytes] = dict[str, bytes]().__getitem__
+    parsed: dict[Any, Any] = field(default_factory=dict)
+    """The blobs, which all the evaluators of a package share."""
 
 
 class Frame:
@@ -46,12 +58,17 @@ class Frame:
         constants: Constants,
         columns: list[Column | None],
         compute: Callable[[Frame, int], Column],
+        layers: Sequence[Layers] | None = None,
+        positions: Sequence[Sequence[int]] | None = None,
     ) -> None:
+        self.layers, self.positions = layers, positions
         self.requests = requests
         self.constants = constants
         self.columns = columns
         self._compute = compute
         counts = [len(request.actions) for request in requests]
+        if layers:
+            counts = [count * len(own.kinds) for count, own in zip(counts, layers, strict=True)]
         self.counts: Index = np.array(counts, np.intp)
         self.bounds = [0, *accumulate(counts)]
         """Request `i` has the action rows from `bounds[i]` up to `bounds[i + 1]`."""
@@ -65,6 +82,23 @@ class Frame:
         if column is None:
             column = self.columns[slot] = self._compute(self, slot)
         return column
+
+    def layers_of_slots(self, request: int) -> Sequence[int]:
+        return self.layers[request].of_slots if self.layers else ()
+
+    def action_rows(self, request: int, layers: Mapping[int, int]) -> Index:
+        """A row for each of the request's actions: in the layer that is given for it, or else in the first."""
+        size = len(self.requests[request].actions)
+        rows = self.bounds[request] + np.arange(size)
+        for action, layer in layers.items():
+            rows[action] += layer * size
+        return rows
+
+    def by_row(self, values: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
+        """Each request's values for its actions, repeated for each of its layers."""
+        return (
+            [[*own] * len(one.kinds) for own, one in zip(values, self.layers, strict=True)] if self.layers else values
+        )
 
     def requests_of(self, scope: Scope) -> Index:
         """The request of each row of a scope."""

@@ -137,8 +137,10 @@ class PerRequestCall(VectorizedCall):
             for i, scope in enumerate(scopes)
         ]
         results = []
-        for request, (start, end) in enumerate(pairwise(arguments.frame.bounds)):
-            if end > start:
+        for request, (first, last) in enumerate(pairwise(arguments.frame.bounds)):
+            size = len(arguments.frame.requests[request].actions)
+            for start in range(first, last, size or 1):  # Once for each layer.
+                end = start + size
                 values = [
                     given[start:end] if scope.per_action else given[request] if scope else given
                     for given, scope in zip(inputs, scopes, strict=True)

@@ -6,17 +6,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, overload
 
-from rankstream.features.datatypes import FLOAT, DataType, data_type
+from rankstream.features.datatypes import FLOAT, LABEL, DataType, data_type, field_types, list_of
 from rankstream.features.errors import GraphError, brief
 from rankstream.features.functions import PerRequestCall, PlainCall, VectorizedCall
 from rankstream.features.kinds import AsCategorical, AsEmbedding, AsFeature, AsNumerical, AsText
+from rankstream.features.live import ACTION_KEY, IMPRESSION, LiveTable
 from rankstream.features.nodes import Expression, Function, Input, Node, P, R, apply, caller, expression_of
-from rankstream.features.sources import ActionSource, Blob, Hyperparameter, SharedSource
+from rankstream.features.sources import ActionSource, Blob, Hyperparameter, Position, SharedSource, SlotSource
 from rankstream.features.tables import Count, LogTable, Sum, Table
+from rankstream.features.times import parse_duration
 
 Name = str | tuple["Name | int | enum.Enum", ...]
 """A string, or parts that are joined with underscores: `("clicked", "brand", "count")`."""
 
+FeedbackKey = str | tuple[str, ...] | Mapping[str, Node]
+
+MAX_RECENT = 1_000
 _MEMBER_NAME = re.compile(r"\w[\w.-]*")
 
 
@@ -122,15 +127,17 @@ def _join(name: Name | int | enum.Enum) -> str:
 class FeatureGraph:
     """The values and features of one algorithm, over its `shared` and `action` types.
 
-    `graph.shared`, `graph.action` and `graph.timestamp` are the request. `graph["name"]` refers to a
-    value or a feature, also one that is declared later.
+    `graph.shared`, `graph.action` and `graph.timestamp` are the request, and `graph.slot` is the place
+    that an action is scored for. `graph.position` is where it was shown in training, and 1 anywhere else.
+    `graph["name"]` refers to a value or a feature, also one that is declared later.
     """
 
     __iter__ = None
 
-    def __init__(self, *, action: type, shared: type | None = None) -> None:
+    def __init__(self, *, action: type, shared: type | None = None, slot: type | None = None) -> None:
         self.action_type = action
         self.shared_type = shared
+        self.slot_type = slot
         self.definitions: list[Definition] = []
         self.tables: dict[str, Table] = {}
         self.blobs: list[str] = []
@@ -139,6 +146,8 @@ class FeatureGraph:
         self.action = apply(ActionSource("action", action))
         self.shared = apply(SharedSource("shared", shared or type(None)))
         self.timestamp = apply(SharedSource("timestamp", int))
+        self.slot = apply(SlotSource("slot", slot or type(None)))
+        self.position = apply(Position())
 
         self.value = Declare(self.definitions, None)
         self.numerical = Declare(self.definitions, AsNumerical)
@@ -177,7 +186,52 @@ class FeatureGraph:
                 raise GraphError(f"{caller()}: column {column!r} must be a Count or a Sum")
         nodes = tuple(map(expression_of, key if isinstance(key, tuple) else (key,)))
         names = tuple(f"key {part + 1}" for part in range(len(nodes)))
-        table = LogTable(name, dict.fromkeys(columns, FLOAT), names, caller(), nodes, columns)
+        table = LogTable(
+            name, dict.fromkeys(columns, FLOAT), names, caller(), dict(zip(names, nodes, strict=True)), columns
+        )
+        self._add_table(table)
+        return table
+
+    def counter(self, name: str, /, *, window: str, key: FeedbackKey = ACTION_KEY, **columns: Count) -> Table:
+        """A table that feedback keeps current: how often each event happened in the `window` before the request.
+
+        `key` names one or more of the feedback's `keys`, or `"action"`. To rebuild the counter from a log that
+        has no such keys, a field of the same name is used, or the node that a mapping gives for it.
+        """
+        if not columns or not all(isinstance(column, Count) for column in columns.values()):
+            raise GraphError(f"{caller()}: a counter's columns are Counts, such as clicks=Count('click')")
+        events = [column.event or IMPRESSION for column in columns.values()]
+        return self._live_table(name, dict.fromkeys(columns, FLOAT), key, events, window, None)
+
+    def recent(self, name: str, /, *, key: FeedbackKey, event: str, size: int = 20, window: str = "7d") -> Table:
+        """Like a counter, with one column, `actions`: the latest that had this event, oldest first."""
+        if not 1 <= size <= MAX_RECENT:
+            raise GraphError(f"{caller()}: size must be from 1 to {MAX_RECENT}")
+        return self._live_table(name, {"actions": list_of(LABEL)}, key, [event], window, size)
+
+    def _live_table(
+        self,
+        name: str,
+        types: Mapping[str, DataType],
+        key: FeedbackKey,
+        events: list[str],
+        window: str,
+        size: int | None,
+    ) -> Table:
+        try:
+            window_ms = parse_duration(window)
+        except (ValueError, TypeError) as error:
+            raise GraphError(f"{caller()}: window: {error}") from None
+        parts = (key,) if isinstance(key, str) else key
+        if not (isinstance(parts, tuple | Mapping) and parts and all(isinstance(part, str) for part in parts)):
+            raise GraphError(f'{caller()}: key takes the names of feedback keys, as in key="user" or {{"brand": node}}')
+        nodes = {ACTION_KEY: self.action.id}
+        for root, kind in ((self.action, self.action_type), (self.shared, self.shared_type)):
+            nodes = {field: root[field] for field in (field_types(kind) if kind else ())} | nodes
+        nodes |= parts if isinstance(parts, Mapping) else {}
+        found = {part: expression_of(nodes[part]) for part in parts if part in nodes}
+        lowered = tuple(event.strip().casefold() for event in events)
+        table = LiveTable(name, types, tuple(parts), caller(), found, lowered, window_ms, size)
         self._add_table(table)
         return table
 

@@ -12,8 +12,9 @@ from rankstream.features.errors import GraphError, suggest
 from rankstream.features.functions import Call, PerRequestCall, PlainCall
 from rankstream.features.graph import Definition, FeatureGraph
 from rankstream.features.kinds import AsFeature, AsNumerical, AsText, FeatureSpec
+from rankstream.features.live import LiveTable
 from rankstream.features.nodes import Expression, Field, Op
-from rankstream.features.sources import Blob, Source
+from rankstream.features.sources import Blob, Position, Source
 from rankstream.features.tables import LogTable, Lookup, Table
 
 Path = tuple[str, ...]
@@ -64,7 +65,23 @@ class Plan:
 
     @property
     def tables(self) -> dict[str, Table]:
-        return {step.op.table.name: step.op.table for step in self.steps if isinstance(step.op, Lookup)}
+        """Those that a package holds."""
+        tables = (step.op.table for step in self.steps if isinstance(step.op, Lookup))
+        return {table.name: table for table in tables if not isinstance(table, LiveTable)}
+
+    @property
+    def live_tables(self) -> list[LiveTable]:
+        tables = (step.op.table for step in self.steps if isinstance(step.op, Lookup))
+        return list(dict.fromkeys(table for table in tables if isinstance(table, LiveTable)))
+
+    @property
+    def reads_position(self) -> bool:
+        return any(isinstance(step.op, Position) for step in self.steps)
+
+    @property
+    def names(self) -> list[str]:
+        """The outputs that were asked for by name."""
+        return [name for name in self.outputs if not name.startswith("<")]
 
     @property
     def columns(self) -> dict[str, dict[str, DataType]]:
@@ -72,7 +89,7 @@ class Plan:
         read: dict[str, set[str]] = {name: set() for name in self.tables}
         for step in self.steps:
             for given in step.input_types:
-                if given.leaf.kind == "row":
+                if given.leaf.kind == "row" and given.leaf.owner.name in read:
                     table = given.leaf.owner
                     read[table.name] |= {step.op.name} if isinstance(step.op, Field) else set(table.columns)
         return {
@@ -84,6 +101,9 @@ class Plan:
     def reads(self) -> dict[Path, str]:
         """The parts of the request that are read, each with an output that needs it."""
         reads: dict[Path, str] = {}
+        for name, slot in self.outputs.items():
+            if path := self.steps[slot].path:
+                reads.setdefault(path, name)
         for step in self.steps:
             if step.path is None:
                 for slot in step.inputs:
@@ -107,17 +127,18 @@ def compile_plan(
     *,
     memoize: Mapping[str, bool] | None = None,
     volatile: Collection[str] = (),
+    extra: Mapping[str, Expression] | None = None,
 ) -> Plan:
-    """The plan for these features or values.
+    """The plan for these features or values, and for the `extra` outputs, whose names start with `<`.
 
     `memoize` overrides the functions' own settings. The rows of `volatile` tables differ from one
     request to the next, so nothing that depends on them is kept.
     """
     outputs = {name: Expression(name, where="the model") for name in names}
-    return _Compiler(graph, memoize or {}, volatile).plan(outputs)
+    return _Compiler(graph, memoize or {}, volatile).plan({**outputs, **(extra or {})})
 
 
-def compile_keys(graph: FeatureGraph, tables: Iterable[LogTable]) -> Plan:
+def compile_keys(graph: FeatureGraph, tables: Iterable[LogTable | LiveTable]) -> Plan:
     """The plan for these tables' keys, under the names that `key_outputs` gives them."""
     outputs = {name: node for table in tables for name, node in key_outputs(table).items()}
     return _Compiler(graph, {}, ()).plan(outputs)
@@ -125,24 +146,26 @@ def compile_keys(graph: FeatureGraph, tables: Iterable[LogTable]) -> Plan:
 
 def check_graph(graph: FeatureGraph) -> Plan:
     """Compile everything, used or not, so that a mistake shows before it is switched on."""
-    for root in filter(None, (graph.action_type, graph.shared_type)):
+    for root in filter(None, (graph.action_type, graph.shared_type, graph.slot_type)):
         check_frozen(root)
     if "id" not in field_types(graph.action_type):
         raise GraphError(f"{graph.action_type.__name__} needs an id: derive it from rankstream.Action")
+    if graph.slot_type and not {"id", "allowed"} <= field_types(graph.slot_type).keys():
+        raise GraphError(f"derive {graph.slot_type.__name__} from rankstream.Slot")
     for table in graph.tables.values():
-        if isinstance(table, LogTable):
+        if isinstance(table, LogTable | LiveTable):
             _check_log_key(graph, table)
     return compile_plan(graph, definitions_by_name(graph))
 
 
-def key_outputs(table: LogTable) -> dict[str, Expression]:
-    return {f"{table.name} key {i + 1}": node for i, node in enumerate(table.key_nodes)}
+def key_outputs(table: LogTable | LiveTable) -> dict[str, Expression]:
+    return {f"{table.name} {part}": node for part, node in table.key_nodes.items()}
 
 
-def _check_log_key(graph: FeatureGraph, table: LogTable) -> None:
+def _check_log_key(graph: FeatureGraph, table: LogTable | LiveTable) -> None:
     plan = compile_keys(graph, [table])
-    if any(isinstance(used, LogTable) for used in plan.tables.values()):
-        raise GraphError(f"{table.where}: the key of {table.name!r} cannot depend on a log table")
+    if plan.live_tables or any(isinstance(used, LogTable) for used in plan.tables.values()):
+        raise GraphError(f"{table.where}: the key of {table.name!r} cannot depend on a log table or a counter")
     if any(plan.steps[slot].type.item for slot in plan.outputs.values()):
         raise GraphError(f"{table.where}: the key of {table.name!r} must be one value an action, not a list")
 
@@ -202,7 +225,7 @@ class _Compiler:
         path: Path | None = None
         if isinstance(op, Lookup):
             level += 1
-            if op.table.name in self._volatile:
+            if op.table.name in self._volatile or isinstance(op.table, LiveTable):
                 anchors, scope = frozenset(), scope or Scope.SHARED
             elif scope and not result.item:
                 anchors |= {len(self.steps)}

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rankstream.features.columns import Column, Objects, concatenated
-from rankstream.features.datatypes import ANY, DataType, Scope, data_type
+import numpy as np
+
+from rankstream.features.columns import Column, Numbers, Objects, concatenated
+from rankstream.features.datatypes import ANY, FLOAT, DataType, Scope, data_type
 from rankstream.features.frame import Arguments
 from rankstream.features.nodes import Op
 from rankstream.features.values import freeze
@@ -33,7 +35,32 @@ class ActionSource(Source):
     scope = Scope.ACTION
 
     def run(self, arguments: Arguments) -> Column:
-        return Objects(concatenated([request.actions for request in arguments.frame.requests]))
+        frame = arguments.frame
+        return Objects(concatenated(frame.by_row([request.actions for request in frame.requests])))
+
+
+class SlotSource(Source):
+    scope = Scope.ACTION
+
+    def run(self, arguments: Arguments) -> Column:
+        pairs = zip(arguments.frame.requests, arguments.frame.layers or (), strict=True)
+        return Objects(concatenated([slot] * len(request.actions) for request, own in pairs for slot in own.kinds))
+
+
+@dataclass(frozen=True)
+class Position(Op):
+    """Where an action was shown, in training. Anywhere else, every action is scored as if it were first."""
+
+    scope = Scope.ACTION
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        return FLOAT
+
+    def run(self, arguments: Arguments) -> Column:
+        frame = arguments.frame
+        return Numbers(
+            np.array(concatenated(frame.by_row(frame.positions)), float) if frame.positions else np.ones(arguments.size)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,4 +84,7 @@ class Blob(Op):
         return ANY
 
     def run(self, arguments: Arguments) -> Column:
-        return Objects([freeze(self.parse(arguments.frame.constants.read_blob(self.name)))])
+        constants = arguments.frame.constants
+        if self not in constants.parsed:
+            constants.parsed[self] = freeze(self.parse(constants.read_blob(self.name)))
+        return Objects([constants.parsed[self]])

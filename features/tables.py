@@ -23,7 +23,7 @@ Key = str | tuple[str, ...]
 
 @dataclass(frozen=True)
 class Count:
-    """A column of a log table: how many outcomes had this event. With no event: how often shown."""
+    """A column of a log table or a counter: how often this event happened. With no event: how often shown."""
 
     event: str | None = None
 
@@ -59,7 +59,7 @@ class Table:
 class LogTable(Table):
     """A table that training computes from the log."""
 
-    key_nodes: tuple[Expression, ...]
+    key_nodes: Mapping[str, Expression]
     aggregates: Mapping[str, Count | Sum]
 
 

@@ -10,8 +10,9 @@ import msgspec
 import numpy as np
 
 from rankstream.features.columns import Block, Numbers, Vectors, floats_or_none
-from rankstream.features.datatypes import Array, Scope
+from rankstream.features.datatypes import Array, Index, Scope
 from rankstream.features.evaluator import Batch
+from rankstream.features.live import Reading
 from rankstream.models.codec import encode
 from rankstream.models.messages import Audit
 
@@ -41,7 +42,7 @@ class AuditValues:
 
     def __init__(self, batch: Batch, packed: bool) -> None:
         layout, frame = batch.layout, batch.frame
-        self._bounds, self._names = frame.bounds, layout.per_action
+        self._names = layout.per_action
         self._shared = {name: batch.values(name, Scope.SHARED) for name in layout.shared}
         self._plain: dict[str, Sequence[Any]] = {}
         self._vectors: dict[str, Vectors] = {}
@@ -68,19 +69,20 @@ class AuditValues:
     def shared(self, request: int) -> dict[str, Any]:
         return {name: values[request] for name, values in self._shared.items()}
 
-    def features(self, request: int) -> dict[str, Any]:
-        start, end = self._bounds[request : request + 2]
+    def features(self, rows: slice | Index) -> dict[str, Any]:
+        """For one request's actions."""
         features: dict[str, Any] = dict.fromkeys(self._names)
         for name, values in self._plain.items():
-            features[name] = values[start:end]
-        numbers, finite = self._numbers[:, start:end], self._finite[:, start:end]
+            features[name] = values[rows] if isinstance(rows, slice) else [values[row] for row in rows.tolist()]
+        numbers, finite = self._numbers[:, rows], self._finite[:, rows]
+        size = numbers.shape[1]
         features.update(zip(self._number_names, _packed_rows(numbers, _DOUBLE), strict=True))
         for row, count in enumerate(np.add.reduce(finite.view(np.uint8), 1, np.uint32).tolist()):
-            if count < end - start:
-                own = floats_or_none(numbers[row], ~finite[row]) if count else [None] * (end - start)
+            if count < size:
+                own = floats_or_none(numbers[row], ~finite[row]) if count else [None] * size
                 features[self._number_names[row]] = own
         for name, column in self._vectors.items():
-            vectors = Vectors(column.matrix[start:end])
+            vectors = Vectors(column.matrix[rows])
             pairs = zip(_packed_rows(vectors.matrix, _SINGLE), vectors.missing().tolist(), strict=True)
             features[name] = [None if missing else row for row, missing in pairs]
         return features
@@ -103,6 +105,8 @@ def encode_audit(audit: Audit, as_json: bool, max_bytes: int) -> list[bytes]:
                     shared={} if part else audit.shared,
                     features={name: values[start:end] for name, values in audit.features.items()},
                     scores=audit.scores[start:end],
+                    counters=audit.counters
+                    and {name: _share(own, part, parts) for name, own in audit.counters.items()},
                     part=part,
                     parts=parts,
                 ),
@@ -113,11 +117,22 @@ def encode_audit(audit: Audit, as_json: bool, max_bytes: int) -> list[bytes]:
     return encoded
 
 
+def _share(reading: Reading, part: int, parts: int) -> Reading:
+    rows = slice(len(reading.keys) * part // parts, len(reading.keys) * (part + 1) // parts)
+    return Reading(reading.keys[rows], reading.rows[rows])
+
+
+def _whole(readings: Sequence[Reading]) -> Reading:
+    return Reading([key for one in readings for key in one.keys], [row for one in readings for row in one.rows])
+
+
 def join_audit(parts: Sequence[Audit]) -> Audit:
     """The inverse of `encode_audit`'s split, from all the parts in any order."""
     parts = sorted(parts, key=lambda audit: audit.part or 0)
+    counters = [part.counters for part in parts if part.counters]
     return msgspec.structs.replace(
         parts[0],
+        counters={name: _whole([own[name] for own in counters]) for name in counters[0]} if counters else None,
         actions=[action for part in parts for action in part.actions],
         features={name: [value for part in parts for value in part.features[name]] for name in parts[0].features},
         scores=[score for part in parts for score in part.scores],

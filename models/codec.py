@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -16,8 +16,16 @@ from rankstream.features.datatypes import nested_types
 from rankstream.features.errors import brief
 from rankstream.features.graph import FeatureGraph
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.limits import MAX_ACTIONS, MAX_ID_LENGTH, MAX_LENGTH, MAX_MESSAGE_BYTES, check_lengths
-from rankstream.models.messages import Action, Example, Id, NoShared, Request
+from rankstream.models.limits import (
+    MAX_ACTIONS,
+    MAX_ID_LENGTH,
+    MAX_LENGTH,
+    MAX_MESSAGE_BYTES,
+    MAX_PAIRS,
+    MAX_SLOTS,
+    check_lengths,
+)
+from rankstream.models.messages import Action, Example, Id, NoShared, Request, Slot
 
 T = TypeVar("T")
 
@@ -174,23 +182,25 @@ def is_id(value: Any) -> bool:
     return type(value) is str and len(value) <= MAX_ID_LENGTH
 
 
-R = TypeVar("R", bound=Request[Any, Any])
+R = TypeVar("R", bound=Request[Any, Any, Any])
 
 
 class RequestDecoder(Generic[R]):
     """Reads and checks requests, or examples, with one algorithm's types."""
 
-    def __init__(self, record: type[R], shared: type | None = None, action: type = Action) -> None:
+    def __init__(
+        self, record: type[R], shared: type | None = None, action: type = Action, slot: type | None = None
+    ) -> None:
         self._shared = shared or NoShared
-        self._decoder: Decoder[R] = Decoder(record[self._shared, action])  # type: ignore[index]
+        self._decoder: Decoder[R] = Decoder(record[self._shared, action, slot or Slot])  # type: ignore[index]
 
     @staticmethod
-    def for_requests(graph: FeatureGraph) -> "RequestDecoder[Request[Any, Any]]":
-        return RequestDecoder(Request, graph.shared_type, graph.action_type)
+    def for_requests(graph: FeatureGraph) -> "RequestDecoder[Request[Any, Any, Any]]":
+        return RequestDecoder(Request, graph.shared_type, graph.action_type, graph.slot_type)
 
     @staticmethod
-    def for_examples(graph: FeatureGraph) -> "RequestDecoder[Example[Any, Any]]":
-        return RequestDecoder(Example, graph.shared_type, graph.action_type)
+    def for_examples(graph: FeatureGraph) -> "RequestDecoder[Example[Any, Any, Any]]":
+        return RequestDecoder(Example, graph.shared_type, graph.action_type, graph.slot_type)
 
     def decode(self, value: bytes | None) -> R:
         request = self._checked(self._decoder.decode(value))
@@ -212,6 +222,8 @@ class RequestDecoder(Generic[R]):
                 if action.id in seen:
                     raise InvalidMessage(f"id {brief(action.id)} is used twice - at `$.actions[{position}]`")
                 seen.add(action.id)
+        if request.slots:
+            _check_slots(request.slots, len(request.actions))
         if request.shared is None:
             try:
                 request.shared = msgspec.convert({}, self._shared)
@@ -219,6 +231,15 @@ class RequestDecoder(Generic[R]):
                 raise InvalidMessage(f"{error} - at `$.shared`") from None
         request.timestamp = to_milliseconds(request.timestamp)
         return request
+
+
+def _check_slots(slots: Sequence[Slot], actions: int) -> None:
+    if len(slots) > MAX_SLOTS or len(slots) * actions > MAX_PAIRS:
+        raise InvalidMessage(
+            f"{len(slots)} `slots` for {actions} actions; the limits are {MAX_SLOTS} slots, and {MAX_PAIRS} pairs"
+        )
+    if len({str(position if slot.id is None else slot.id) for position, slot in enumerate(slots)}) < len(slots):
+        raise InvalidMessage("two `slots` have the same id")
 
 
 class Envelope(NamedTuple):

@@ -37,8 +37,10 @@ class Fallback:
         own = (self._field, float | None, msgspec.field(default=default, name=declared.encode_name))
         self.action_type = msgspec.defstruct("Action", [own], bases=(Action,))
 
-    def order(self, actions: Sequence[Any]) -> Sequence[Any]:
-        return sorted(actions, key=self._rank) if self._field else actions
+    def order(self, actions: Sequence[Any]) -> list[int]:
+        """The actions' positions."""
+        positions = range(len(actions))
+        return sorted(positions, key=lambda at: self._rank(actions[at])) if self._field else list(positions)
 
     def _rank(self, action: Any) -> float:
         value = getattr(action, self._field or "")

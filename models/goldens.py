@@ -16,8 +16,10 @@ from rankstream.features.datatypes import DataType, data_type, field_types
 from rankstream.features.errors import FeatureError, brief
 from rankstream.features.evaluator import isolating
 from rankstream.features.frame import Request
+from rankstream.features.live import Reading
 from rankstream.models.errors import PackageError
 from rankstream.models.manifest import GOLDENS
+from rankstream.models.messages import Slot
 from rankstream.models.parameters import Parameters
 from rankstream.models.scoring import Scoring
 
@@ -30,7 +32,7 @@ _REQUESTS_A_TURN = 4
 Turn = Callable[[], AbstractContextManager[object]]
 """Held while feature code runs, which need not be thread-safe."""
 Inputs = dict[str, Any]
-"""The parts of a request that features read: `shared`, `action` (a list of them) and `timestamp`."""
+"""The parts of a request that features read: `shared`, `action` and `slot` (lists), `timestamp`, `counters`."""
 _Reads = dict[str, "_Reads | str"]
 """A tree of field names. A leaf names a feature that reads all of that field."""
 
@@ -86,8 +88,13 @@ def close(left: Any, right: Any) -> bool:
 
 def inputs_of(scoring: Scoring, request: Request) -> Inputs:
     """The request without any field that no feature reads."""
-    whole = SimpleNamespace(shared=request.shared, action=tuple(request.actions), timestamp=request.timestamp)
+    whole = SimpleNamespace(
+        shared=request.shared, action=tuple(request.actions), slot=request.slots, timestamp=request.timestamp
+    )
     inputs: Inputs = _prune(whole, _reads(scoring))
+    if logged := getattr(request, "counters", None):
+        read = (table.id for table in scoring.plan.live_tables)
+        inputs["counters"] = msgspec.to_builtins({name: logged[name] for name in read if name in logged})
     return inputs
 
 
@@ -101,7 +108,7 @@ def choose(scoring: Scoring, candidates: Sequence[Inputs]) -> bytes:
     candidates = [inputs for inputs in candidates if inputs["action"]]
     types = _types(scoring)
     blanks = [
-        {name: blank(value, types[name]) for name, value in inputs.items()}
+        {name: blank(value, types[name]) for name, value in inputs.items() if name != "counters"}
         for inputs in candidates[:1]
         for blank in (_unknown_keys, _empty_fields)
     ]
@@ -118,7 +125,7 @@ def choose(scoring: Scoring, candidates: Sequence[Inputs]) -> bytes:
         for case, row in _cases(golden):
             if case not in covered:
                 covered.add(case)
-                rows.add(row)
+                rows.add(row % len(golden.inputs["action"]))
         if rows or position % stride == 0:
             actions = golden.inputs["action"]
             rows.update(range(min(_ACTIONS, len(actions))))
@@ -135,7 +142,7 @@ def _cases(golden: Golden) -> Iterator[tuple[tuple[str, int], int]]:
 
 def _compute(scoring: Scoring, requests: Sequence[Inputs]) -> list[Golden]:
     reads, types = _reads(scoring), _types(scoring)
-    batch, scores = scoring.score([_request(*numbered, reads, types) for numbered in enumerate(requests)])
+    batch, scores = scoring.score([_request(*numbered, reads, types) for numbered in enumerate(requests)], plain=True)
     values = {name: list(batch.values(name)) for name in batch.names}
     return [
         Golden(inputs, {name: column[start:end] for name, column in values.items()}, scores[start:end].tolist())
@@ -145,8 +152,12 @@ def _compute(scoring: Scoring, requests: Sequence[Inputs]) -> list[Golden]:
 
 def _request(number: int, inputs: Inputs, reads: _Reads, types: Mapping[str, DataType]) -> Any:
     parts = _restore_fields(inputs, reads, types)
-    shared, timestamp = parts.get("shared"), parts.get("timestamp")
-    return SimpleNamespace(id=number, shared=shared, actions=parts["action"], timestamp=timestamp)
+    try:
+        counters = msgspec.convert(inputs.get("counters"), dict[str, Reading] | None)
+    except msgspec.ValidationError as error:
+        raise PackageError(f"its golden requests cannot be read: {error}") from None
+    rest = {"shared": parts.get("shared"), "timestamp": parts.get("timestamp"), "slots": parts.get("slot")}
+    return SimpleNamespace(id=number, actions=parts["action"], counters=counters, **rest)
 
 
 def _types(scoring: Scoring) -> dict[str, DataType]:
@@ -154,6 +165,7 @@ def _types(scoring: Scoring) -> dict[str, DataType]:
     return {
         "shared": data_type(graph.shared_type),
         "action": data_type(tuple[graph.action_type, ...]),  # type: ignore[name-defined]
+        "slot": data_type(tuple[graph.slot_type or Slot, ...]),  # type: ignore[misc]
         "timestamp": data_type(int),
     }
 

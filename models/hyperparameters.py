@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError, suggest
+from rankstream.models.policies.exploration import Exploration
+from rankstream.models.policies.rules import DeclaredRule
 
 
 class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -21,6 +23,9 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Off: one process and one thread, for a debugger or a profiler."""
     validation: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.15
     """The latest share of the examples, held out for early stopping."""
+    policies: tuple[DeclaredRule, ...] = ()
+    """Rules, which follow those in the algorithm's code."""
+    exploration: Exploration = Exploration()
     values: dict[str, Any] = {}
     """Those that the feature graph declares."""
 
@@ -32,19 +37,36 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             if key in self.values:
                 _check_like_default(key, value, self.values[key])
                 merged["values"][key] = value
-            elif section in ("model", "features", "memoize") and (name or isinstance(value, Mapping)):
+            elif section in ("model", "features", "memoize", "exploration") and (name or isinstance(value, Mapping)):
                 for entry, setting in ({name: value} if name else value).items():
                     merged[section].pop(entry, None)  # So that it counts as the last pattern.
                     merged[section][entry] = setting
-            elif key in ("parallel", "validation"):
+            elif key in ("parallel", "validation", "policies"):
                 merged[key] = value
             else:
                 known = ["model.NAME", "features.PATTERN", "memoize.PATTERN", "parallel", "validation"]
+                known += ["policies", "exploration.policy", "exploration.epsilon", "exploration.temperature"]
                 raise RankstreamError(f"unknown hyperparameter {key!r}; {suggest(key, [*known, *self.values])}")
         try:
-            return msgspec.json.decode(json.dumps(merged, allow_nan=False), type=Hyperparameters)
+            return msgspec.json.decode(
+                json.dumps(merged, allow_nan=False, default=msgspec.to_builtins), type=Hyperparameters
+            )
         except (TypeError, ValueError, msgspec.ValidationError) as error:
             raise RankstreamError(f"invalid hyperparameters: {error}") from None
+
+    def adjusted(self, changes: Mapping[str, Any]) -> "Hyperparameters":
+        """`override`, for a model that is trained already."""
+        for key in changes:
+            if key.partition(".")[0] not in ("policies", "exploration", "memoize"):
+                raise RankstreamError(
+                    f"{key} takes training; only policies, exploration and memoize can change without"
+                )
+        return self.override(changes)
+
+    def as_changes(self) -> dict[str, Any]:
+        """What `override` needs to arrive at these."""
+        changes: dict[str, Any] = msgspec.to_builtins(self)
+        return changes.pop("values") | changes  # type: ignore[no-any-return]
 
 
 def _check_like_default(name: str, value: Any, default: Any) -> None:

@@ -6,6 +6,8 @@ from rankstream.models.errors import InvalidMessage
 
 MAX_MESSAGE_BYTES = 8 * 2**20
 MAX_ACTIONS = 10_000
+MAX_SLOTS, MAX_PAIRS = 1_000, 200_000
+"""The second is of slots times actions."""
 MAX_ID_LENGTH = 1_000
 MAX_LENGTH = 100_000
 """Of a string or a list. A message of no more bytes than this need not be checked for it."""

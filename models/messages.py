@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, 
 
 from msgspec import Meta, Struct
 
+from rankstream.features.live import Reading
+
 Id = str | int
 
 # A time may be sent in any of these forms. The decoder leaves only Unix milliseconds.
@@ -18,6 +20,11 @@ PackageId = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
 
 S = TypeVar("S")
 A = TypeVar("A")
+L = TypeVar("L")
+
+BUCKETS, CONTROL = 10_000, "control"
+LOAD_TEST_PREFIX = "load-test-"
+"""Starts the ids of a load test's requests, which are not collected."""
 
 
 class Action(Struct, frozen=True, gc=False):
@@ -26,18 +33,31 @@ class Action(Struct, frozen=True, gc=False):
     id: Id
 
 
+class Slot(Struct, frozen=True):
+    """One place where an action can be shown. Derive from it to add the fields that your features and rules read."""
+
+    id: Id | None = None
+    """By default its place in the list, from 0."""
+    allowed: tuple[Id, ...] | None = None
+    """The only actions that may fill it."""
+
+
 class NoShared(Struct, frozen=True):
     """The shared context of an algorithm that has none."""
 
 
-class Request(Struct, Generic[S, A], kw_only=True):
+class Request(Struct, Generic[S, A, L], kw_only=True):
     id: Id
     actions: tuple[A, ...]
     shared: S | None = None
     algorithm: str | None = None
     timestamp: Timestamp = None
     top_k: Annotated[int, Meta(ge=0)] | None = None
+    slots: tuple[L, ...] | None = None
     timeout_ms: Annotated[float, Meta(gt=0)] | None = None
+
+
+AnyRequest = Request[Any, Any, Any]
 
 
 class Outcome(Struct, frozen=True):
@@ -47,6 +67,16 @@ class Outcome(Struct, frozen=True):
     event: str
     value: float = 1.0
     timestamp: Timestamp = None
+    keys: dict[str, str | int | bool | None] | None = None
+    """Of the feedback that it was collected from."""
+
+
+class Split(Struct, frozen=True):
+    """How an experiment divided its units when a request was answered."""
+
+    name: str
+    by: str
+    percents: dict[str, float]
 
 
 class Shown(Struct, frozen=True, gc=False):
@@ -57,18 +87,31 @@ class Shown(Struct, frozen=True, gc=False):
     """By default, its place in the ranking."""
     propensity: Annotated[float, Meta(gt=0, le=1)] | None = None
     """The chance of this action at this position, whatever was above it."""
+    probability: Annotated[float, Meta(gt=0, le=1)] | None = None
+    slot: Id | None = None
+    seen: bool = True
+    """False where the request had impressions, and this entry had none."""
 
 
-class Example(Request[S, A], kw_only=True):
+class Example(Request[S, A, L], kw_only=True):
     """A logged request. Where it has the `ranking` that was shown, only those actions are labelled."""
 
     outcomes: tuple[Outcome, ...] = ()
     ranking: tuple[Shown, ...] | None = None
+    counters: dict[str, Reading] | None = None
+    attempt: str | None = None
+    """This and what follows are the response's, in a collected log."""
+    status: str | None = None
+    parameters: str | None = None
+    variant: str | None = None
+    experiment: Split | None = None
 
 
-class Ranked(Struct, frozen=True, gc=False):
+class Ranked(Struct, frozen=True, gc=False, omit_defaults=True):
     id: Id
     score: float | None
+    probability: float | None = None
+    slot: Id | None = None
 
 
 class Problem(Struct, frozen=True):
@@ -85,6 +128,8 @@ class Response(Struct, frozen=True, omit_defaults=True):
     parameters: str | None
     ranking: list[Ranked]
     error: Problem | None = None
+    variant: str | None = None
+    experiment: Split | None = None
 
 
 class Audit(Struct, frozen=True, omit_defaults=True):
@@ -98,8 +143,35 @@ class Audit(Struct, frozen=True, omit_defaults=True):
     shared: dict[str, Any]
     features: dict[str, Any]
     scores: list[float | None]
+    counters: dict[str, Reading] | None = None
+    variant: str | None = None
+    shadow: bool = False
     part: int | None = None
     parts: int | None = None
+
+
+class Variant(Struct, frozen=True):
+    name: str
+    algorithm: str
+    version: str
+    parameters: PackageId
+    buckets: tuple[tuple[int, int], ...] = ()
+    """Ranges of the `BUCKETS` that units are hashed into, in the order in which it got them."""
+    shadow: bool = False
+
+    @property
+    def percent(self) -> float:
+        return sum(high - low for low, high in self.buckets) * 100 / BUCKETS
+
+
+class Experiment(Struct, frozen=True):
+    name: str
+    by: str
+    """The shared field that names the unit of assignment."""
+    variants: tuple[Variant, ...]
+
+
+FieldPath = Annotated[str, Meta(pattern=r'^[^."\\\x00-\x1f]{1,100}(\.[^."\\\x00-\x1f]{1,100}){0,3}\Z')]
 
 
 class DesiredState(Struct, frozen=True):
@@ -109,6 +181,13 @@ class DesiredState(Struct, frozen=True):
     version: str
     parameters: PackageId | None
     previous: tuple[PackageId, ...] = ()
+    variants: Annotated[tuple[Variant, ...], Meta(max_length=20)] = ()
+    experiment: str = ""
+    by: FieldPath = "user"
+
+    @property
+    def running(self) -> Experiment | None:
+        return Experiment(self.experiment, self.by, self.variants) if self.variants and self.parameters else None
 
     @property
     def packages(self) -> tuple[str, ...]:
@@ -129,3 +208,15 @@ class Answer(NamedTuple):
     audits: Sequence[bytes]
     problem: Problem | None
     algorithm: str | None = None
+
+
+class Arrival(NamedTuple):
+    """A message of the learning loop, as it was read."""
+
+    kind: str
+    """`requests`, `responses`, `audits` or `feedback`."""
+    topic: str
+    partition: int
+    offset: int
+    time_ms: int | None
+    value: bytes | None

@@ -14,13 +14,15 @@ from rankstream.models import goldens, responses
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.codec import RequestDecoder
 from rankstream.models.errors import Late, Unavailable
+from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.models.loading import load_algorithm
-from rankstream.models.messages import Audit, Problem, Response
+from rankstream.models.messages import AnyRequest, Audit, Problem, Response
 from rankstream.models.package import Package
 from rankstream.models.parameters import Parameters
-from rankstream.models.responses import AnyRequest, AuditForm, Result
-from rankstream.models.scoring import Patience, Scoring
+from rankstream.models.responses import AuditForm, Result
+from rankstream.models.scoring import Patience, ReadCounters, Scoring
 from rankstream.models.tally import Tally
+from rankstream.models.unscored import Unscored
 
 RawRequest = Mapping[str, Any] | bytes
 
@@ -31,7 +33,7 @@ class Ranker:
         ranker = Ranker("algorithm.py", "shop.zip")
         ranker.rank({"id": 1, "shared": {"region": "north"}, "actions": [{"id": "a"}, {"id": "b"}]})
 
-    Raises PackageError if the code does not compute what the package was trained on.
+    Raises PackageError if the code does not compute what the package was trained on. Live counters are empty here.
     """
 
     def __init__(
@@ -41,13 +43,23 @@ class Ranker:
         *,
         cache: RowCache | None = None,
         turn: goldens.Turn = nullcontext,
+        verify: bool = True,
+        counters: ReadCounters | None = None,
+        hyperparameters: Hyperparameters | None = None,
     ) -> None:
         self.algorithm = algorithm if isinstance(algorithm, Algorithm) else load_algorithm(algorithm)
         self.parameters = parameters if isinstance(parameters, Parameters) else Package(parameters)
-        self.scoring = Scoring(self.algorithm, self.parameters)
-        # On a cache of its own, so that the rows come from the store, and serving can go on beside it.
-        goldens.verify(self.scoring, turn)
-        self.scoring.use_cache(cache or RowCache())
+        self.scoring = scoring = Scoring(
+            self.algorithm, self.parameters, counters=counters, hyperparameters=hyperparameters
+        )
+        if verify:
+            # On a cache of its own, so that the rows come from the store, and serving can go on beside it.
+            goldens.verify(scoring, turn)
+        scoring.use_cache(cache or RowCache())
+        settings = hyperparameters or self.parameters.manifest.hyperparameters
+        self._unscored = Unscored(
+            self.algorithm, settings, scoring.constants, lambda: scoring.lookups, scoring.counters
+        )
         self._decoder = RequestDecoder.for_requests(self.algorithm.graph)
 
     def rank(self, request: RawRequest) -> Response:
@@ -74,14 +86,17 @@ class Ranker:
     ) -> list[Result]:
         """Never raises: a request that fails is degraded, and the others are ranked as if alone."""
         items = list(zip(requests, audited, strict=True))
+        results = isolating(partial(self._rank, tally=tally, patience=Patience(deadline)), items)
         return [
-            responses.degraded(self.algorithm, self.parameters.id, *item, _problem(result))
-            if isinstance(result, Exception)
-            else result
-            for item, result in zip(
-                items, isolating(partial(self._rank, tally=tally, patience=Patience(deadline)), items), strict=True
-            )
+            self.degraded(*item, _problem(result)) if isinstance(result, Exception) else result
+            for item, result in zip(items, results, strict=True)
         ]
+
+    def degraded(self, request: AnyRequest, audited: AuditForm, cause: Problem) -> Result:
+        """It waits for nothing: a rule applies if the rows that it reads are at hand."""
+        self.scoring.patience = Patience(time.time())
+        placing = self._unscored.place(request)
+        return responses.degraded(self.algorithm, self.parameters.id, request, audited, cause, placing)
 
     def _rank(
         self,
@@ -91,7 +106,9 @@ class Ranker:
     ) -> list[Result]:
         requests, audited = zip(*items, strict=True)
         batch, scores = self.scoring.score(requests, tally, patience)
-        return responses.ranked(self.algorithm, self.parameters.id, requests, audited, batch, scores)
+        return responses.ranked(
+            self.algorithm, self.parameters.id, requests, audited, batch, scores, self.scoring.policy
+        )
 
     def _decode(self, raw: RawRequest) -> AnyRequest:
         request = self._decoder.decode(raw) if isinstance(raw, bytes) else self._decoder.convert(dict(raw))

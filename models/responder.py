@@ -1,9 +1,14 @@
-"""Bytes in, bytes out: routes each message of a batch to its algorithm, and encodes the answers."""
+"""Bytes in, bytes out: routes each message of a batch to its algorithm and variant, and encodes the answers."""
 
 import hashlib
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError, brief
 from rankstream.models import responses
@@ -11,10 +16,16 @@ from rankstream.models.algorithm import Algorithm
 from rankstream.models.audits import encode_audit
 from rankstream.models.codec import RequestDecoder, encode, is_json, read_envelope
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.messages import Answer, Id, Problem, Record, Request
+from rankstream.models.experiments import Assigner
+from rankstream.models.messages import CONTROL, Answer, AnyRequest, Id, Problem, Record, Request, Split
+from rankstream.models.policies.exploration import Exploration
+from rankstream.models.policies.policy import place
 from rankstream.models.ranker import Ranker
-from rankstream.models.responses import AnyRequest, AuditForm, Result
+from rankstream.models.responses import AuditForm, Result
 from rankstream.models.tally import Tally
+from rankstream.models.unscored import Unscored, fallback_board
+
+K = TypeVar("K")
 
 MAX_AUDIT_BYTES = 900_000
 """Under Kafka's default limit of 1 MB a message."""
@@ -24,6 +35,13 @@ _ACTIONS_AT_ONCE = 10_000
 
 class _UnknownAlgorithm(InvalidMessage):
     pass
+
+
+class Trial(NamedTuple):
+    """An algorithm's experiment, with each variant's ranker by its name."""
+
+    assigner: Assigner
+    rankers: Mapping[str, Ranker]
 
 
 class Responder:
@@ -41,43 +59,83 @@ class Responder:
         self._decoders = {a.name: RequestDecoder.for_requests(a.graph) for a in algorithms}
         self._plain_decoder: RequestDecoder[AnyRequest] = RequestDecoder(Request)
         self._fallback_decoders = {a.name: RequestDecoder(Request, action=a.fallback.action_type) for a in algorithms}
+        self._unscored = {a.name: Unscored(a, a.hyperparameters()) for a in algorithms}
         self._timeout_ms = timeout_ms or math.inf
         self._audit_rate = audit_rate
         self._max_audit_bytes = max_audit_bytes
 
     def answer(
-        self, records: Sequence[Record], rankers: Mapping[str, Ranker], tally: Tally | None = None
+        self,
+        records: Sequence[Record],
+        rankers: Mapping[str, Ranker],
+        tally: Tally | None = None,
+        trials: Mapping[str, Trial] | None = None,
     ) -> list[Answer]:
         """One answer a record, in order. An algorithm that has no ranker answers `degraded`."""
         tally = tally or Tally()
         answers: dict[int, Answer] = {}
-        groups: dict[str, dict[int, AnyRequest]] = {}
+        groups: dict[Ranker, dict[int, AnyRequest]] = defaultdict(dict)
         deadlines: dict[int, float] = {}
-        for position, (value, arrival_ms) in enumerate(records):
+        marks: dict[int, tuple[str, Split]] = {}
+        for position, record in enumerate(records):
+            value, arrival_ms = record
             try:
-                algorithm, request = self._decode(value, arrival_ms)
+                algorithm, request = self._decode(record)
+                ranker = rankers.get(algorithm.name)
             except InvalidMessage as error:
                 answers[position] = self._invalid(value, error)
                 continue
-            ranker = rankers.get(algorithm.name)
             timeout_ms = min(request.timeout_ms or math.inf, self._timeout_ms)
             deadlines[position] = (arrival_ms + timeout_ms) / 1000 if arrival_ms else math.inf
-            if cause := _reason_not_to_score(algorithm, ranker, timeout_ms, deadlines[position]):
-                parameters = ranker.parameters.id if ranker else None
-                result = responses.degraded(algorithm, parameters, request, self._audit_form(request.id, value), cause)
-                answers[position] = self._encoded(result, value)
+            cause = _lateness(timeout_ms, deadlines[position])
+            if (
+                trials
+                and (trial := trials.get(algorithm.name))
+                and (own := trial.assigner.variants_of(value)) is not None
+            ):
+                variant = next((one.name for one in own if not one.shadow), CONTROL)
+                marks[position], chosen = (variant, trial.assigner.split), trial.rankers.get(variant, ranker)
+                try:
+                    if chosen and chosen.algorithm is not algorithm:
+                        request = self._decode_as(chosen.algorithm, record)
+                    ranker = chosen
+                except InvalidMessage as error:
+                    cause = responses.problem("variant_failed", error)
+            if ranker and not cause:
+                groups[ranker][position] = request
             else:
-                groups.setdefault(algorithm.name, {})[position] = request
+                result = self._not_scored(algorithm, ranker, request, self._audit_form(request.id, value), cause)
+                answers[position] = self._encoded(result, value, marks.get(position))
         tally.lap("decode")
-        for name, group in _parts(groups):
+        for ranker, group in _parts(groups):
             forms = [self._audit_form(request.id, records[position][0]) for position, request in group.items()]
             # The latest, so that one request's hurry never degrades another.
             deadline = max(map(deadlines.__getitem__, group))
-            results = rankers[name].rank_decoded(list(group.values()), forms, tally, deadline)
+            results = ranker.rank_decoded(list(group.values()), forms, tally, deadline)
             for position, result in zip(group, results, strict=True):
-                answers[position] = self._encoded(result, records[position][0])
+                answers[position] = self._encoded(result, records[position][0], marks.get(position))
             tally.lap("encode")
         return [answers[position] for position in range(len(records))]
+
+    def shadow(self, records: Sequence[Record], trials: Mapping[str, Trial]) -> list[Answer]:
+        """Only audits, from each shadow variant that a request is in. The audit rate does not apply."""
+        groups: dict[tuple[str, Ranker], dict[int, AnyRequest]] = defaultdict(dict)
+        for position, record in enumerate(records):
+            with suppress(InvalidMessage):
+                if trial := trials.get(self._algorithm(read_envelope(record[0]).algorithm).name):
+                    for name in (one.name for one in trial.assigner.variants_of(record[0]) or () if one.shadow):
+                        ranker = trial.rankers[name]
+                        groups[name, ranker][position] = self._decode_as(ranker.algorithm, record)
+        audits: list[list[bytes]] = [[] for _ in records]
+        for (name, ranker), group in _parts(groups):
+            forms: list[AuditForm] = ["plain" if is_json(records[position][0]) else "packed" for position in group]
+            for position, form, (_, audit) in zip(
+                group, forms, ranker.rank_decoded(list(group.values()), forms), strict=True
+            ):
+                assert audit
+                marked = replace(audit, variant=name, shadow=True)
+                audits[position] += encode_audit(marked, form == "plain", self._max_audit_bytes)
+        return [Answer("shadow", None, own, None) for own in audits]
 
     def give_up(self, record: Record, cause: Problem, parameters: Mapping[str, str]) -> Answer:
         """A degraded answer that runs none of the user's code, for a request that crashes it."""
@@ -89,22 +147,37 @@ class Responder:
             return self._invalid(value, error)
         if request.timestamp is None:
             request.timestamp = arrival_ms
+        placing = place(fallback_board(algorithm, request), Exploration(), request.id)
         audited = self._audit_form(request.id, value)
         return self._encoded(
-            responses.degraded(algorithm, parameters.get(algorithm.name), request, audited, cause), value
+            responses.degraded(algorithm, parameters.get(algorithm.name), request, audited, cause, placing), value
         )
 
-    def _decode(self, value: bytes | None, arrival_ms: int | None) -> tuple[Algorithm, AnyRequest]:
-        algorithm = self._only or self._algorithm(self._named_algorithm(value))
+    def _not_scored(
+        self, algorithm: Algorithm, ranker: Ranker | None, request: AnyRequest, form: AuditForm, cause: Problem | None
+    ) -> Result:
+        if ranker and cause:
+            return ranker.degraded(request, form, cause)
+        # It explores, so that the log can train a first model.
+        placing = self._unscored[algorithm.name].place(request, explore=True)
+        cause = Problem("no_parameters", f"no package is published for {algorithm}")
+        return responses.degraded(algorithm, None, request, form, cause, placing)
+
+    def _decode(self, record: Record) -> tuple[Algorithm, AnyRequest]:
+        algorithm = self._only or self._algorithm(self._named_algorithm(record[0]))
         try:
-            request = self._decoders[algorithm.name].decode(value)
+            request = self._decode_as(algorithm, record)
         except InvalidMessage:
             # A request that is meant for another algorithm has other fields: say that instead.
-            self._algorithm(read_envelope(value).algorithm)
+            self._algorithm(read_envelope(record[0]).algorithm)
             raise
-        if request.timestamp is None:
-            request.timestamp = arrival_ms
         return self._algorithm(request.algorithm), request
+
+    def _decode_as(self, algorithm: Algorithm, record: Record) -> AnyRequest:
+        request = self._decoders[algorithm.name].decode(record[0])
+        if request.timestamp is None:
+            request.timestamp = record[1]
+        return request
 
     def _named_algorithm(self, value: bytes | None) -> object:
         """A message that names none may be broken in a way that is more useful to hear of."""
@@ -125,8 +198,11 @@ class Responder:
             return Answer("error", None, (), cause)
         return self._encoded((responses.invalid(request_id, None if unknown else self._only, cause), None), value)
 
-    def _encoded(self, result: Result, request: bytes | None) -> Answer:
+    def _encoded(self, result: Result, request: bytes | None, mark: tuple[str, Split] | None = None) -> Answer:
         (response, audit), as_json = result, is_json(request)
+        if mark:
+            response = replace(response, variant=mark[0], experiment=mark[1])
+            audit = audit and replace(audit, variant=mark[0])
         audits = encode_audit(audit, as_json, self._max_audit_bytes) if audit else ()
         return Answer(response.status, encode(response, as_json), audits, response.error, response.algorithm)
 
@@ -142,11 +218,7 @@ class Responder:
         return int.from_bytes(digest) < self._audit_rate * 2**64
 
 
-def _reason_not_to_score(
-    algorithm: Algorithm, ranker: Ranker | None, timeout_ms: float, deadline: float
-) -> Problem | None:
-    if ranker is None:
-        return Problem("no_parameters", f"no package is published for {algorithm}")
+def _lateness(timeout_ms: float, deadline: float) -> Problem | None:
     if (late_s := time.time() - deadline) > 0:
         return Problem(
             "timeout", f"the request waited {timeout_ms + late_s * 1000:.0f} ms; its timeout is {timeout_ms:g}"
@@ -154,7 +226,7 @@ def _reason_not_to_score(
     return None
 
 
-def _parts(groups: Mapping[str, Mapping[int, AnyRequest]]) -> Iterator[tuple[str, dict[int, AnyRequest]]]:
+def _parts(groups: Mapping[K, Mapping[int, AnyRequest]]) -> Iterator[tuple[K, dict[int, AnyRequest]]]:
     for name, group in groups.items():
         part: dict[int, AnyRequest] = {}
         actions = 0

@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, Literal
 
 from rankstream.features.datatypes import Floats
 from rankstream.features.evaluator import Batch
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.audits import AuditValues
-from rankstream.models.messages import Audit, Id, Problem, Ranked, Request, Response
+from rankstream.models.messages import AnyRequest, Audit, Id, Problem, Ranked, Response
+from rankstream.models.policies.policy import Placing, Policy, place
 
-AnyRequest = Request[Any, Any]
 AuditForm = Literal["plain", "packed"] | None
-"""`packed` is only for encoding as MessagePack. `None` is no audit."""
+"""`packed` is only for encoding as MessagePack. `None` is no audit, unless counters were read."""
 Result = tuple[Response, Audit | None]
 
 _MESSAGE_LENGTH = 1000
@@ -35,18 +35,29 @@ def ranked(
     audited: Sequence[AuditForm],
     batch: Batch,
     scores: Floats,
+    policy: Policy,
 ) -> list[Result]:
     name, version = algorithm.name, algorithm.version
     values = {form: AuditValues(batch, form == "packed") for form in set(audited) if form}
+    simple = policy.is_plain and all(request.slots is None for request in requests)
+    boards, negated = None if simple else policy.boards(batch, scores), -scores
     results: list[Result] = []
-    negated = -scores
     for position, (start, end) in enumerate(pairwise(batch.frame.bounds)):
         request, attempt = requests[position], new_attempt()
-        ids, own = [action.id for action in request.actions], scores[start:end]
-        order = negated[start:end].argsort(kind="stable")[: request.top_k]
-        ranking = list(map(Ranked, [ids[row] for row in order.tolist()], own[order].tolist()))
-        audit = None
-        if form := audited[position]:
+        ids = [action.id for action in request.actions]
+        rows: Any = slice(start, end)
+        if boards is None:
+            own = scores[rows]
+            order = negated[rows].argsort(kind="stable")[: request.top_k]
+            ranking = list(map(Ranked, [ids[row] for row in order.tolist()], own[order].tolist()))
+        else:
+            placing = place(next(boards), policy.exploration, request.id)
+            if end - start > len(ids):
+                rows = batch.frame.action_rows(position, dict(zip(placing.actions, placing.layers, strict=True)))
+            own = scores[rows]
+            ranking = _entries(ids, placing, own[placing.actions].tolist())
+        audit, form = None, audited[position]
+        if form or batch.is_live:
             audit = Audit(
                 request.id,
                 attempt,
@@ -55,24 +66,35 @@ def ranked(
                 version,
                 parameters,
                 ids,
-                values[form].shared(position),
-                values[form].features(position),
+                values[form].shared(position) if form else {},
+                values[form].features(rows) if form else {},
                 own.tolist(),
+                batch.readings(position),
             )
         results.append((Response(request.id, attempt, "ok", name, version, parameters, ranking), audit))
     return results
 
 
+def _entries(ids: Sequence[Id], placing: Placing, scores: Any) -> list[Ranked]:
+    return list(map(Ranked, map(ids.__getitem__, placing.actions), scores, placing.probabilities, placing.slots))
+
+
 def degraded(
-    algorithm: Algorithm, parameters: str | None, request: AnyRequest, audited: AuditForm, cause: Problem
+    algorithm: Algorithm,
+    parameters: str | None,
+    request: AnyRequest,
+    audited: AuditForm,
+    cause: Problem,
+    placing: Placing,
 ) -> Result:
-    """For a valid request that could not be scored: the fallback order, with no scores."""
+    """For a valid request that could not be scored."""
     name, version, attempt = algorithm.name, algorithm.version, new_attempt()
     ids = [action.id for action in request.actions]
-    ranking = [Ranked(action.id, None) for action in algorithm.fallback.order(request.actions)[: request.top_k]]
     scores: list[float | None] = [None] * len(ids)
     audit = Audit(request.id, attempt, request.timestamp, name, version, parameters, ids, {}, {}, scores)
-    response = Response(request.id, attempt, "degraded", name, version, parameters, ranking, cause)
+    response = Response(
+        request.id, attempt, "degraded", name, version, parameters, _entries(ids, placing, repeat(None)), cause
+    )
     return response, audit if audited else None
 
 

@@ -9,6 +9,7 @@ from typing import Any, cast
 import msgspec
 
 from rankstream.features.errors import RankstreamError, brief, suggest
+from rankstream.features.live import Reading
 from rankstream.models.audits import join_audit
 from rankstream.models.codec import Decoder
 from rankstream.models.errors import InvalidMessage
@@ -28,6 +29,7 @@ class Features(msgspec.Struct, omit_defaults=True):
     shared: dict[str, Any]
     features: dict[str, list[Any]]
     scores: list[float | None] = []
+    counters: dict[str, Reading] | None = None
     attempt: str | None = None
     part: int | None = None
     parts: int | None = None

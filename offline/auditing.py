@@ -15,9 +15,11 @@ from rankstream.models.package import Package
 from rankstream.models.ranker import Ranker
 from rankstream.offline.code import Code
 from rankstream.offline.computing import Computer, located
-from rankstream.offline.log import Entry, ExampleReader, Log, Logged, Span
+from rankstream.offline.log import Entry, ExampleReader, Log, Logged, Span, action_rows
+from rankstream.offline.log_tables import RebuiltCounters
 from rankstream.offline.passes import Passes
 from rankstream.offline.progress import Progress
+from rankstream.offline.rebuilding import rebuild_counters
 from rankstream.offline.runners import Runner
 
 _ATTEMPT = "offline"
@@ -33,10 +35,11 @@ def audits_as_served(
     code: Code, package: Path, log: Log, span: Span, folder: Path, runner: Runner, progress: Progress
 ) -> Iterator[bytes]:
     """JSON Lines, as a worker with this package would write them. `folder` is empty, for scratch files."""
-    Ranker(code.load(), Package(package))
+    Ranker(code.load(), opened := Package(package))
+    rebuilt = rebuild_counters(code.load(), opened, log, folder) is not None
     (folder / _PACKAGE).symlink_to(package.absolute())
     done = 0
-    for lines in runner.map(partial(_serving, code), log.chunks(span), folder, light=True):
+    for lines in runner.map(partial(_serving, code, rebuilt), log.chunks(span), folder, light=True):
         progress("computing features", done := done + lines.count(b"\n"), None)
         yield lines
 
@@ -46,8 +49,8 @@ def _as_trained(computer: Computer, chunk: Sequence[Entry]) -> bytes:
     return _lines(computer.algorithm, None, batch, computer.evaluate(batch), None)
 
 
-def _serving(code: Code, folder: Path) -> Callable[[Sequence[Entry]], bytes]:
-    ranker = Ranker(code.load(), Package(folder / _PACKAGE))
+def _serving(code: Code, rebuilt: bool, folder: Path) -> Callable[[Sequence[Entry]], bytes]:
+    ranker = Ranker(code.load(), Package(folder / _PACKAGE), counters=RebuiltCounters(folder).read if rebuilt else None)
     read = ExampleReader(ranker.algorithm.graph)
 
     def work(chunk: Sequence[Entry]) -> bytes:
@@ -61,8 +64,8 @@ def _serving(code: Code, folder: Path) -> Callable[[Sequence[Entry]], bytes]:
 def _lines(
     algorithm: Algorithm, parameters: str | None, batch: Sequence[Logged], evaluated: Batch, scores: Floats | None
 ) -> bytes:
-    values, bounds = AuditValues(evaluated, packed=False), evaluated.frame.bounds
-    listed = [None] * bounds[-1] if scores is None else scores.tolist()
+    values = AuditValues(evaluated, packed=False)
+    rows = [action_rows(logged, number, evaluated.frame) for number, logged in enumerate(batch)]
     audits = (
         Audit(
             request.id,
@@ -73,8 +76,9 @@ def _lines(
             parameters,
             [action.id for action in request.actions],
             values.shared(row),
-            values.features(row),
-            listed[bounds[row] : bounds[row + 1]],
+            values.features(rows[row]),
+            [None] * len(rows[row]) if scores is None else scores[rows[row]].tolist(),
+            evaluated.readings(row),
         )
         for row, request in enumerate(logged.example for logged in batch)
     )

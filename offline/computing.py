@@ -10,6 +10,7 @@ from rankstream.features.cache import CachedLookups, Row, RowCache
 from rankstream.features.errors import FeatureError
 from rankstream.features.evaluator import Batch, Evaluator
 from rankstream.features.frame import Constants
+from rankstream.features.nodes import Expression
 from rankstream.features.plan import Plan
 from rankstream.features.tables import Key, LogTable
 from rankstream.models.algorithm import Algorithm
@@ -17,8 +18,8 @@ from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.models.manifest import TableInfo, blob_member, table_member
 from rankstream.models.table_file import LoadedTable
 from rankstream.offline.code import Code
-from rankstream.offline.log import Entry, ExampleReader, Logged
-from rankstream.offline.log_tables import History, LookupsAsOf
+from rankstream.offline.log import Entry, ExampleReader, Logged, shown_positions
+from rankstream.offline.log_tables import History, LookupsAsOf, RebuiltCounters
 
 R = TypeVar("R")
 
@@ -40,9 +41,11 @@ class Setup:
         return lambda folder: partial(work, Computer(self, plan, folder))
 
 
-def feature_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
+def feature_plan(
+    algorithm: Algorithm, hyperparameters: Hyperparameters, extra: Mapping[str, Expression] | None = None
+) -> Plan:
     volatile = [name for name, table in algorithm.graph.tables.items() if isinstance(table, LogTable)]
-    return algorithm.plan(algorithm.features_on(hyperparameters), hyperparameters, volatile)
+    return algorithm.plan(algorithm.features_on(hyperparameters), hyperparameters, volatile, extra)
 
 
 class Computer:
@@ -55,7 +58,7 @@ class Computer:
         """For each table that was asked: `None` once it has had a key, and until then one that it lacked."""
         self._setup, self._folder = setup, folder
         self.constants = Constants(setup.hyperparameters.values, lambda name: self._member(blob_member(name)))
-        self.evaluator = Evaluator(self.plan, self.constants)
+        self.evaluator = Evaluator(self.plan, self.constants, RebuiltCounters(folder))
         self._histories = {n: History(t, folder) for n, t in self.plan.tables.items() if isinstance(t, LogTable)}
         columns = {name: read for name, read in self.plan.columns.items() if name not in self._histories}
         self._fixed = CachedLookups(self, columns, {name: name for name in columns}, RowCache())
@@ -65,7 +68,11 @@ class Computer:
         return LookupsAsOf(self._fixed, self._histories, batch)
 
     def evaluate(self, batch: Sequence[Logged]) -> Batch:
-        return located(lambda some: self.evaluator.evaluate([one.example for one in some], self.lookups(some)), batch)
+        def work(some: Sequence[Logged]) -> Batch:
+            positions = list(map(shown_positions, some)) if self.plan.reads_position else None
+            return self.evaluator.evaluate([one.example for one in some], self.lookups(some), positions)
+
+        return located(work, batch)
 
     def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
         for name in wanted.keys() - self._loaded.keys():

@@ -77,6 +77,9 @@ def build_dataset(passes: Passes, warn: Callable[[str], None]) -> Dataset:
     if repeats := sum(map(len, identities)) - len(np.unique(np.concatenate(identities))):
         warn(f"{repeats} of the examples repeat another's id and time, and count again")
     sample += map(computer.read, {entry.place: entry for entry in sampler.telling.values()}.values())
+    evaluated = computer.evaluate(sample)
+    for number, logged in enumerate(sample):
+        logged.example.counters = evaluated.readings(number)  # For the golden requests.
     groups = np.arange(sum(map(len, sizes)), dtype=np.int32).repeat(np.concatenate(sizes))
     return Dataset(ModelInput.join(inputs), np.concatenate(labels), groups, np.concatenate(clocks), sample)
 
@@ -86,7 +89,7 @@ def _compute(computer: Computer, chunk: Sequence[Entry]) -> _Part:
     evaluated = computer.evaluate(batch)
     encoder = Encoder(list(map(computer.plan.spec, computer.plan.outputs)))
     return _Part(
-        encoder.encode(evaluated).take(shown_rows(batch)),
+        encoder.encode(evaluated).take(shown_rows(batch, evaluated.frame)),
         np.array([reward for logged in batch for reward in rewards(computer.algorithm.reward, logged)]),
         np.array([len(logged.outcomes) for logged in batch]),
         _firsts(evaluated),

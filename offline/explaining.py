@@ -1,25 +1,41 @@
 """Why a request was ranked as it was: each feature's value, and its SHAP contribution to each score."""
 
 import time
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct
 
+from rankstream.features.datatypes import Floats
 from rankstream.features.errors import RankstreamError, brief, suggest
+from rankstream.features.evaluator import Batch
 from rankstream.models.messages import Id
+from rankstream.models.policies.exploration import Exploration
+from rankstream.models.policies.policy import Placing, Policy, place
 from rankstream.models.ranker import Ranker
+from rankstream.models.responses import ranked
 from rankstream.offline.files import DataError
+from rankstream.offline.learning.replaying import Replay, compare, logged_audit
 from rankstream.offline.log import Entry, ExampleReader, Log
+
+
+class Move(Struct):
+    """A rank is `None` outside the ranking."""
+
+    by: str
+    before: int | None
+    after: int | None
 
 
 class Explained(Struct):
     id: Id
-    rank: int
+    rank: int | None
     input_rank: int
     score: float
     features: dict[str, Any]
     contributions: dict[str, float]
     """With `baseline`, they add up to the raw score. For a probability, that is its log-odds."""
+    moves: list[Move]
 
 
 class Reason(Struct):
@@ -44,7 +60,8 @@ class Explanation(Struct):
     parameters: str
     baseline: float
     actions: list[Explained]
-    """Best first."""
+    """In the order of the ranking, and then those that are not in it."""
+    replay: Replay | None
 
     def action(self, action_id: Id) -> Explained:
         name, by_id = str(action_id), {str(action.id): action for action in self.actions}
@@ -53,7 +70,7 @@ class Explanation(Struct):
         return by_id[name]
 
     def contrast(self, first: Id, second: Id) -> Contrast:
-        higher, lower = sorted(map(self.action, (first, second)), key=lambda action: action.rank)
+        higher, lower = sorted(map(self.action, (first, second)), key=self.actions.index)
         reasons = [
             Reason(name, higher.features.get(name), lower.features.get(name), own - lower.contributions[name])
             for name, own in higher.contributions.items()
@@ -70,24 +87,55 @@ def find_entry(log: Log, request_id: str | None) -> Entry:
     raise DataError(f"{log.path} has no request" + ("" if request_id is None else f" with the id {request_id!r}"))
 
 
-def explain(ranker: Ranker, entry: Entry) -> Explanation:
-    request = ExampleReader(ranker.algorithm.graph)(entry).example
-    if request.timestamp is None:
-        request.timestamp = time.time_ns() // 1_000_000
-    if not request.actions:
+def explain(ranker: Ranker, log: Log, entry: Entry) -> Explanation:
+    """A collected example that this package answered is compared with what was logged."""
+    example, scoring = ExampleReader(ranker.algorithm.graph)(entry).example, ranker.scoring
+    if example.timestamp is None:
+        example.timestamp = time.time_ns() // 1_000_000
+    if not example.actions:
         raise DataError(f"{entry.place}: the request has no actions")
-    batch, scores = ranker.scoring.score([request])
-    baseline, contributions = ranker.scoring.contributions(batch)
+    batch, scores = scoring.score([example])
+    baseline, contributions = scoring.contributions(batch)
+    placing, moves = _placings(scoring.policy, batch, scores)
+    rows = batch.frame.action_rows(0, dict(zip(placing.actions, placing.layers, strict=True))).tolist()
     values = {name: batch.values(name) for name in batch.names}
+    ranks = {action: rank for rank, action in enumerate(placing.actions, 1)}
+    order = sorted(range(len(rows)), key=lambda action: (ranks.get(action, len(rows) + 1), -scores[rows[action]]))
     actions = [
         Explained(
-            request.actions[row].id,
-            rank,
-            row + 1,
-            float(scores[row]),
-            {name: own[row] for name, own in values.items()},
-            {name: float(own[row]) for name, own in contributions.items()},
+            example.actions[action].id,
+            ranks.get(action),
+            action + 1,
+            float(scores[rows[action]]),
+            {name: own[rows[action]] for name, own in values.items()},
+            {name: float(own[rows[action]]) for name, own in contributions.items()},
+            moves[action],
         )
-        for rank, row in enumerate((-scores).argsort(kind="stable").tolist(), 1)
+        for action in order
     ]
-    return Explanation(request.id, ranker.parameters.id, baseline, actions)
+    replay = None
+    if (example.parameters, example.status) == (ranker.parameters.id, "ok"):
+        ((response, audit),) = ranked(
+            ranker.algorithm, ranker.parameters.id, [example], ["plain"], batch, scores, scoring.policy
+        )
+        assert audit
+        replay = compare(example, logged_audit(log, entry), response, audit)
+    return Explanation(example.id, ranker.parameters.id, baseline, actions, replay)
+
+
+def _placings(policy: Policy, batch: Batch, scores: Floats) -> tuple[Placing, list[list[Move]]]:
+    """The ranking, and for each action what every rule in turn, and then exploration, did to its rank."""
+    request, none = batch.frame.requests[0], Exploration()
+    steps = [("", 0, none), *((rule.title, count, none) for count, rule in enumerate(policy.rules, 1))]
+    steps += [("exploration", len(policy.rules), policy.exploration)] * policy.exploration.is_on
+    placings = [place(next(policy.boards(batch, scores, count)), own, request.id) for _, count, own in steps]
+    ranks = [{action: rank for rank, action in enumerate(placing.actions, 1)} for placing in placings]
+    changes = [(title, *pair) for (title, _, _), pair in zip(steps[1:], pairwise(ranks), strict=True)]
+    return placings[-1], [
+        [
+            Move(title, old.get(action), new.get(action))
+            for title, old, new in changes
+            if old.get(action) != new.get(action)
+        ]
+        for action in range(len(request.actions))
+    ]

@@ -1,19 +1,25 @@
 """Bootstrap intervals that resample whole units, such as users, since one user's requests are alike."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal
 
+import msgspec
 import numpy as np
 
 from rankstream.features.datatypes import Array, Floats
 
 LEVEL = 0.95
+LEAST_UNITS = 30
+"""With fewer, an interval is too narrow."""
 _RESAMPLES = 2_000
 _MOST_UNITS = 2_000
 """More units are pooled into this many, which keeps them independent and bounds the work."""
 
 
-class Estimate(NamedTuple):
+Verdict = Literal["better", "worse", "no clear difference", "too little data"]
+
+
+class Estimate(msgspec.Struct, frozen=True):
     value: float
     low: float
     high: float
@@ -21,6 +27,14 @@ class Estimate(NamedTuple):
 
     def __format__(self, form: str) -> str:
         return f"{self.value:{form}} [{self.low:{form}}, {self.high:{form}}]"
+
+
+def verdict_of(difference: Estimate, sign: int = 1) -> Verdict:
+    """`sign` is -1 where less is better."""
+    worst, best = sorted((sign * difference.low, sign * difference.high))
+    if difference.units < LEAST_UNITS:
+        return "too little data"
+    return "better" if worst > 0 else "worse" if best < 0 else "no clear difference"
 
 
 def bootstrap(units: Array, columns: Floats, statistic: Callable[..., Floats]) -> Estimate:

@@ -7,11 +7,12 @@ from rankstream.features.cache import CachedLookups, Row, RowCache
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.features.evaluator import Batch, Evaluator
 from rankstream.features.frame import Constants
+from rankstream.features.live import LiveRow, LiveTable, Wanted
 from rankstream.features.tables import Key
 from rankstream.features.values import label
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.codec import RequestDecoder
-from rankstream.models.responses import AnyRequest
+from rankstream.models.messages import AnyRequest
 
 Tables = Mapping[str, Mapping[Any, Mapping[str, Any]]]
 """By table, then by key: a row. What is left out is missing."""
@@ -47,7 +48,7 @@ class Literals:
 
     def restart(self) -> None:
         """With nothing memoized."""
-        self._evaluator = Evaluator(self.plan, self._constants)
+        self._evaluator = Evaluator(self.plan, self._constants, self)
         columns = self.plan.columns
         self._lookups = CachedLookups(self, columns, {name: name for name in columns}, RowCache())
 
@@ -59,6 +60,13 @@ class Literals:
 
     def values(self, name: str, request: Mapping[str, Any]) -> list[Any]:
         return list(self.evaluate([self.decode(request)]).values(name))
+
+    def read(self, wanted: Wanted) -> Sequence[Sequence[LiveRow]]:
+        def live_row(table: LiveTable, key: Key) -> LiveRow:
+            row = self._tables.get(table.name, {}).get(key, {})
+            return row.get("actions") or () if table.size else [row.get(name) or 0 for name in table.columns]
+
+        return [[live_row(table, key) for key, _ in keys] for table, keys in wanted.items()]
 
     def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
         return {name: list(map(self._tables.get(name, {}).get, keys)) for name, keys in wanted.items()}

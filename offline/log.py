@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +16,12 @@ import pyarrow.parquet
 
 from rankstream.features.datatypes import Index
 from rankstream.features.errors import brief
+from rankstream.features.frame import Frame
 from rankstream.features.graph import FeatureGraph
 from rankstream.models.algorithm import Reward
 from rankstream.models.codec import Decoder, RequestDecoder, to_milliseconds
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.messages import Example, Id, Outcome, Timestamp
+from rankstream.models.messages import Example, Id, Outcome, Shown, Timestamp
 from rankstream.offline.files import DataError, read_lines
 
 _ROWS_PER_CHUNK = 8_000
@@ -53,7 +54,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Logged:
-    example: Example[Any, Any]
+    example: Example[Any, Any, Any]
     place: str
     clock: int
     outcomes: dict[int, list[Outcome]]
@@ -77,7 +78,9 @@ class Log:
         """`path` is a data directory, or one file of examples or requests. Tables are beside it, or in `folder`."""
         self.path = path
         self.folder = folder or (path if path.is_dir() else path.parent)
-        self.files = _example_files(path) if path.is_dir() else [path]
+        self.files = example_files(path) if path.is_dir() else [path]
+        if not self.files:
+            raise DataError(f"{path} has no examples* file; `rankstream import` and `rankstream collect` write them")
         if not path.exists():
             raise DataError(f"{path} is not a folder or a file; a data directory holds examples* files and tables/")
         first = next(self._stamped(), None)
@@ -131,12 +134,10 @@ class Log:
             yield place, stamp, record
 
 
-def _example_files(folder: Path) -> list[Path]:
+def example_files(folder: Path) -> list[Path]:
     entries = sorted(folder.glob("examples*"))
     nested = [file for entry in entries for file in ([entry] if entry.is_file() else sorted(entry.rglob("*")))]
     files = [file for file in nested if file.is_file() and not file.name.startswith((".", "_"))]
-    if not files:
-        raise DataError(f"{folder} has no examples* file; `rankstream import` writes one")
     for file, other in pairwise(files):
         if other.parent == file.parent and re.fullmatch(re.escape(file.name) + r"(~|\.[a-z]+\d?)", other.name):
             raise DataError(f"{other} looks like a copy of {file.name}, and both would be read; move one away")
@@ -187,7 +188,7 @@ class ExampleReader:
         except InvalidMessage as error:
             raise DataError(f"{entry.place}: {error}") from None
 
-    def _outcomes(self, example: Example[Any, Any], place: str) -> dict[int, list[Outcome]]:
+    def _outcomes(self, example: Example[Any, Any, Any], place: str) -> dict[int, list[Outcome]]:
         positions = {str(action.id): position for position, action in enumerate(example.actions)}
         if len(positions) < len(example.actions):
             raise InvalidMessage("an action's id is there both as a number and as text")
@@ -199,7 +200,7 @@ class ExampleReader:
 
         shown: Any = range(len(example.actions))
         if example.ranking is not None:
-            shown = [position_of(entry.id, "ranking") for entry in example.ranking]
+            shown = [at for entry in example.ranking for at in [position_of(entry.id, "ranking")] if entry.seen]
         outcomes: dict[int, list[Outcome]] = {position: [] for position in shown}
         for outcome in example.outcomes:
             position = position_of(outcome.action, "outcomes")
@@ -225,7 +226,42 @@ def rewards(reward: Reward, logged: Logged) -> list[float]:
     return earned
 
 
-def shown_rows(batch: Sequence[Logged]) -> Index:
-    """Among the actions of all the examples, those that were shown."""
-    starts = accumulate((len(logged.example.actions) for logged in batch), initial=0)
-    return np.array([start + row for logged, start in zip(batch, starts, strict=False) for row in logged.outcomes], int)
+def _entries(logged: Logged) -> Iterator[tuple[int, int, Shown]]:
+    """Each entry of its ranking, after its action's position in the request and its own number, from 1."""
+    positions = {str(action.id): position for position, action in enumerate(logged.example.actions)}
+    return ((positions[str(one.id)], number, one) for number, one in enumerate(logged.example.ranking or (), 1))
+
+
+def shown_positions(logged: Logged) -> list[int]:
+    """Where each action was shown, from 1."""
+    positions = list(range(1, len(logged.example.actions) + 1))
+    for action, number, entry in _entries(logged):
+        positions[action] = entry.position or number
+    return positions
+
+
+def action_rows(logged: Logged, number: int, frame: Frame) -> Index:
+    """Each action's row in a batch, of which this is example `number`: the row for the slot that it was shown in."""
+    layers, slots = frame.layers_of_slots(number), logged.example.slots or ()
+    by_id = {
+        str(at if slot.id is None else slot.id): layer
+        for at, (slot, layer) in enumerate(zip(slots, layers, strict=False))
+    }
+    if not by_id:
+        return frame.action_rows(number, {})
+    if logged.example.ranking is None:
+        return frame.action_rows(number, dict(zip(range(len(logged.example.actions)), layers, strict=False)))
+    wanted = {
+        action: list(by_id)[at - 1 : at] if one.slot is None else [str(one.slot)]
+        for action, at, one in _entries(logged)
+    }
+    if not all(own and own[0] in by_id for own in wanted.values()):
+        raise DataError(f"{logged.place}: an entry of the `ranking` is in none of the `slots`")
+    return frame.action_rows(number, {action: by_id[own[0]] for action, own in wanted.items()})
+
+
+def shown_rows(batch: Sequence[Logged], frame: Frame) -> Index:
+    """The rows of the actions that were shown."""
+    if frame.layers:
+        return np.concatenate([action_rows(one, at, frame)[list(one.outcomes)] for at, one in enumerate(batch)])
+    return np.array([start + row for one, start in zip(batch, frame.bounds, strict=False) for row in one.outcomes], int)

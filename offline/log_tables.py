@@ -1,110 +1,82 @@
 """Tables computed from the log, as they stood at any moment of it. The events stay on disk."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 import numpy as np
 
-from rankstream.features.columns import Column, Numbers, Rows, Vocabulary
+from rankstream.features.columns import Numbers, Rows, Vocabulary
 from rankstream.features.datatypes import Array, Floats, Index
-from rankstream.features.tables import Key, LogTable, Lookups, Query, Sum
+from rankstream.features.live import LiveRow, LiveTable, Snapshot, Wanted
+from rankstream.features.tables import Key, Lookups, Query
 from rankstream.offline.log import Logged
+from rankstream.offline.log_events import Counted, Events, lists_actions, record_type
 
 _STEP = 2**18
-
-
-def visible_from(logged: Logged, outcome_time: int | None = None) -> int:
-    """When an event enters the tables: at its own time, but always after its own request."""
-    timed = logged.example.timestamp is not None
-    return max(logged.clock + 1, (outcome_time or 0) if timed else 0)
-
-
-def _record(table: LogTable) -> np.dtype[Any]:
-    """Big-endian, so that records sort as plain bytes, in place."""
-    return np.dtype([("code", ">u4"), ("time", ">u8"), ("amounts", "<f8", (len(table.aggregates),))])
-
-
-class Events(NamedTuple):
-    """What some examples add to one table. A record's code counts `keys` from 1."""
-
-    keys: Sequence[Key]
-    records: Array
-
-
-def events_of(table: LogTable, batch: Sequence[Logged], keys: Sequence[Key | None]) -> Events:
-    """`keys` has one entry for each action of each example."""
-    aggregates = list(table.aggregates.values())
-    shown = [float(aggregate.event is None) for aggregate in aggregates]
-    events = [aggregate.event and aggregate.event.casefold() for aggregate in aggregates]
-    known, rows, first = Vocabulary(), [], 0
-    for logged in batch:
-        shown_at = visible_from(logged)
-        for position, outcomes in logged.outcomes.items():
-            if not (code := known[keys[first + position]]):
-                continue
-            if None in events:
-                rows.append((code, shown_at, shown))
-            for outcome in outcomes:
-                if (event := outcome.event.casefold()) in events:
-                    amounts = [
-                        (own == event) * (outcome.value if isinstance(a, Sum) else 1.0)
-                        for a, own in zip(aggregates, events, strict=True)
-                    ]
-                    rows.append((code, visible_from(logged, outcome.timestamp), amounts))
-        first += len(logged.example.actions)
-    return Events(known.words[1:], np.array(rows, _record(table)))
 
 
 class HistoryWriter:
     """Takes a table's events in any order, and leaves the files that `History` reads."""
 
-    def __init__(self, table: LogTable, folder: Path) -> None:
-        self._table, self._keys = table, Vocabulary()
+    def __init__(self, table: Counted, folder: Path) -> None:
+        self._table, self._keys, self._actions = table, Vocabulary(), Vocabulary()
         self._events, self._key_file = _files(table, folder)
         # Code 0 is no key's, so every search has a record before it.
-        self._events.write_bytes(np.zeros(1, _record(table)).tobytes())
+        self._events.write_bytes(np.zeros(1, record_type(table)).tobytes())
 
     def add(self, events: Events) -> None:
         records = events.records.copy()
         records["code"] = self._keys.encode([None, *events.keys]).codes[records["code"]]
+        if lists_actions(self._table):
+            records["amounts"] = self._actions.encode([None, *events.actions]).codes[records["amounts"].astype(int)]
         with self._events.open("ab") as file:
             file.write(records.tobytes())
 
     def finish(self) -> None:
-        """Sorts by key and time, and turns the amounts into running totals."""
-        records = np.memmap(self._events, _record(self._table), "r+")
+        """Sorts by key, time and action, and turns amounts into running totals."""
+        records, actions = np.memmap(self._events, record_type(self._table), "r+"), sorted(self._actions.words[1:])
+        amounts, starts = records["amounts"], range(0, len(records), _STEP)
+        ranks = self._actions.encode([None, *actions]).codes.argsort()
+        for start in starts if lists_actions(self._table) else ():
+            amounts[start : start + _STEP] = ranks[amounts[start : start + _STEP].astype(int)]
         records.view(f"S{records.itemsize}").sort()
-        amounts = records["amounts"]
-        for start in range(0, len(amounts), _STEP):
+        for start in () if lists_actions(self._table) else starts:
             step = slice(start, start + _STEP + 1)  # One more, which carries the total into the next step.
             amounts[step] = amounts[step].cumsum(axis=0)
-        self._key_file.write_bytes(msgpack.packb(self._keys.words[1:]))
+        self._key_file.write_bytes(msgpack.packb((self._keys.words[1:], actions)))
 
 
-def _files(table: LogTable, folder: Path) -> tuple[Path, Path]:
+def _files(table: Counted, folder: Path) -> tuple[Path, Path]:
     return folder / f"{table.name}.events", folder / f"{table.name}.keys"
 
 
 class History:
     """Running totals in the order of key, then time. A row at any moment is one subtraction."""
 
-    def __init__(self, table: LogTable, folder: Path) -> None:
-        self.table = table
+    def __init__(self, table: Counted, folder: Path) -> None:
+        self._table = table
         events, key_file = _files(table, folder)
-        self._records = np.asarray(np.memmap(events, _record(table), "r"))
-        self._words = msgpack.unpackb(key_file.read_bytes(), use_list=False)
+        self._records = np.asarray(np.memmap(events, record_type(table), "r"))
+        self._words, self._actions = msgpack.unpackb(key_file.read_bytes(), use_list=False)
         self._codes = {key: code for code, key in enumerate(self._words, 1)}
         codes = np.arange(len(self._words) + 1)
         self._starts = self._before(codes, np.zeros_like(codes))
 
     def rows(self, keys: Sequence[Key | None], clocks: Array) -> Rows:
-        codes = np.fromiter((self._codes.get(key, 0) for key in keys), np.intp, len(keys))
-        known, totals = self._totals_at(codes, clocks)
+        known, totals = self._totals_at(self._encode(keys), clocks)
         totals = np.vstack([np.full((1, totals.shape[1]), np.nan), totals])
-        columns = dict(zip(self.table.aggregates, totals.T, strict=True))
-        return Rows(np.arange(1, len(keys) + 1) * known, _Snapshot(columns))
+        columns = dict(zip(self._table.columns, map(Numbers, totals.T), strict=True))
+        return Rows(np.arange(1, len(keys) + 1) * known, Snapshot(columns))
+
+    def in_window(self, keys: Sequence[Key], times: Array, window_ms: int, size: int | None) -> Sequence[LiveRow]:
+        codes, amounts = self._encode(keys), self._records["amounts"]
+        starts, ends = (self._before(codes, np.maximum(times + 1 - back, 0)) * (codes > 0) for back in (window_ms, 0))
+        if not size:
+            return (amounts[ends - 1] - amounts[starts - 1]).astype(int).tolist()  # type: ignore[no-any-return]
+        spans = zip(np.maximum(starts, ends - size).tolist(), ends.tolist(), strict=True)
+        return [[self._actions[int(code) - 1] for code in amounts[start:end, 0].tolist()] for start, end in spans]
 
     def latest(self, until: int | None) -> Iterator[list[Any]]:
         """The table as it stood at `until`, or at the end of the log, in chunks for `write_table`."""
@@ -112,8 +84,11 @@ class History:
             codes = np.arange(start, min(start + _STEP, len(self._words) + 1))
             known, totals = self._totals_at(codes, np.full(len(codes), 2**62 if until is None else until))
             if keys := [self._words[code - 1] for code in codes[known].tolist()]:
-                parts = [keys] if self.table.key_size == 1 else list(map(list, zip(*keys, strict=True)))
+                parts = [keys] if self._table.key_size == 1 else list(map(list, zip(*keys, strict=True)))
                 yield [*parts, *totals[known].T.tolist()]
+
+    def _encode(self, keys: Sequence[Key | None]) -> Index:
+        return np.fromiter((self._codes.get(key, 0) for key in keys), np.intp, len(keys))
 
     def _totals_at(self, codes: Index, clocks: Array) -> tuple[Array, Floats]:
         start, end = self._starts[codes], self._before(codes, clocks + 1)
@@ -128,24 +103,20 @@ class History:
         return self._records.view(as_bytes).searchsorted(probes.view(as_bytes))
 
 
-class _Snapshot:
-    memo_bytes = 0
+class RebuiltCounters:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._histories: dict[LiveTable, History] = {}
 
-    def __init__(self, columns: Mapping[str, Floats]) -> None:
-        self._columns = columns
-
-    @property
-    def names(self) -> Iterable[str]:
-        return self._columns
-
-    def take(self, name: str, slots: Index) -> Column:
-        return Numbers(self._columns[name][slots])
-
-    def numbers(self, names: Sequence[str], slots: Index) -> Floats:
-        return np.array([self._columns[name][slots] for name in names])
-
-    def codes(self, names: Sequence[str], slots: Index) -> tuple[Index, list[int]]:
-        raise AssertionError("a log table has only floats")
+    def read(self, wanted: Wanted, deadline: float | None = None) -> Sequence[Sequence[LiveRow]]:
+        for table in wanted.keys() - self._histories.keys():
+            self._histories[table] = History(table, self._folder)
+        return [
+            self._histories[table].in_window(
+                [k for k, _ in own], np.array([t for _, t in own]), table.window_ms, table.size
+            )
+            for table, own in wanted.items()
+        ]
 
 
 class LookupsAsOf:

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.features.kinds import FeatureSpec
@@ -31,6 +32,7 @@ def pack(
     tables: Mapping[str, Path],
     blobs: Mapping[str, Path],
     models: Mapping[str, Path],
+    changes: Mapping[str, Any] | None = None,
     data: Path | None = None,
     label: str | None = None,
 ) -> Package:
@@ -45,7 +47,7 @@ def pack(
             raise RankstreamError(f"{algorithm} has no {kind} {name!r}; {suggest(name, known)}")
     source.check_members()
     # New goldens would vouch for any code, so the old ones must vouch for this code first.
-    goldens.verify(Scoring(algorithm, source))
+    goldens.verify(Scoring(algorithm, source, rules=False))
     recorded = goldens.read_goldens(source)
     requests = [golden.inputs for golden in recorded]
 
@@ -77,7 +79,7 @@ def pack(
             output,
             algorithm,
             candidates,
-            hyperparameters=manifest.hyperparameters,
+            hyperparameters=manifest.hyperparameters.adjusted(changes or {}),
             label=label,
             training=None if models else manifest.training,
             metrics={} if models else manifest.metrics,

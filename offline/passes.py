@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rankstream.features.errors import RankstreamError
-from rankstream.features.plan import Plan, compile_keys, key_outputs
-from rankstream.features.tables import LogTable, join_key
-from rankstream.features.values import to_labels
+from rankstream.features.plan import Plan, compile_keys
+from rankstream.features.tables import LogTable
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.offline.code import Code
 from rankstream.offline.computing import Computer, Setup, feature_plan
+from rankstream.offline.files import DataError
 from rankstream.offline.log import WHOLE, Entry, Log, Span
-from rankstream.offline.log_tables import Events, History, HistoryWriter, events_of
+from rankstream.offline.log_events import Counted, Events, events_of
+from rankstream.offline.log_tables import History, HistoryWriter
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.runners import Runner
 from rankstream.offline.staging import Staging
@@ -67,8 +68,11 @@ class Passes:
         if self._prepared:
             return
         self._prepared = True
-        self._stage(self.plan)
-        if tables := _log_tables(self.algorithm, self.hyperparameters):
+        whole = _whole_plan(self.algorithm, self.hyperparameters)
+        if whole.live_tables and not self.log.timed:
+            raise DataError(f"the counter {whole.live_tables[0].name!r} needs examples with a timestamp")
+        self._stage(whole)
+        if tables := _counted_tables(self.algorithm, self.hyperparameters):
             self._stage(_key_plan(self.algorithm, self.hyperparameters))
             writers = [HistoryWriter(table, self._folder) for table in tables]
             # From the log's start, so that the first examples of a window do not find the tables empty.
@@ -79,7 +83,8 @@ class Passes:
                     writer.add(own)
             for writer, table in zip(writers, tables, strict=True):
                 writer.finish()
-                self.staging.add_table(table, History(table, self._folder).latest(self.span.until))
+                if isinstance(table, LogTable):
+                    self.staging.add_table(table, History(table, self._folder).latest(self.span.until))
 
     def _stage(self, plan: Plan) -> None:
         data = self.log.folder
@@ -114,18 +119,23 @@ class Passes:
             yield sent.popleft(), result
 
 
-def _log_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[LogTable]:
-    return [one for one in feature_plan(algorithm, hyperparameters).tables.values() if isinstance(one, LogTable)]
+def _whole_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
+    """With the rules' values, since the package must hold their tables too."""
+    return feature_plan(algorithm, hyperparameters, algorithm.policy(hyperparameters).inputs)
+
+
+def _counted_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[Counted]:
+    plan = _whole_plan(algorithm, hyperparameters)
+    return [*(table for table in plan.tables.values() if isinstance(table, LogTable)), *plan.live_tables]
 
 
 def _key_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
-    return compile_keys(algorithm.graph, _log_tables(algorithm, hyperparameters))
+    return compile_keys(algorithm.graph, _counted_tables(algorithm, hyperparameters))
 
 
 def _events(computer: Computer, chunk: Sequence[Entry]) -> list[Events]:
     batch = list(map(computer.read, chunk))
     evaluated = computer.evaluate(batch)
     return [
-        events_of(table, batch, join_key([to_labels(evaluated.values(name)) for name in key_outputs(table)]))
-        for table in _log_tables(computer.algorithm, computer.hyperparameters)
+        events_of(table, batch, evaluated) for table in _counted_tables(computer.algorithm, computer.hyperparameters)
     ]

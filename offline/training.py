@@ -91,7 +91,7 @@ def fit_package(
         progress=lambda done, total: passes.progress("fitting trees", done, total),
     )
     passes.staging.add_model(model, passes.features)
-    if validation:
+    if validation and not passes.plan.reads_position:  # Knowing the positions would flatter it.
         _, score = CatBoostScorer(model).scoring(passes.features)
         scores = score(validation.inputs)
         quality = ndcg(validation.labels, scores, validation.groups)

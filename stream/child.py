@@ -13,7 +13,7 @@ import msgspec
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models import frozen_code
-from rankstream.models.messages import Record
+from rankstream.models.messages import Experiment, Record
 from rankstream.stream import logs
 from rankstream.stream.handler import Handler, Job
 
@@ -33,6 +33,8 @@ class Retain(msgspec.Struct, tag=True):
 class Work(msgspec.Struct, array_like=True):
     records: list[Record]
     active: dict[str, str]
+    experiments: dict[str, Experiment]
+    shadow: bool
 
 
 _encoder = msgspec.msgpack.Encoder()
@@ -105,7 +107,7 @@ def main() -> None:
     threading.Thread(target=_follow_orders, args=(orders, handler), daemon=True).start()
     while True:
         work = batches.receive(Work)
-        batches.send(handler.answer(work.records, work.active))
+        batches.send(handler.answer(work.records, work.active, work.experiments, work.shadow))
 
 
 if __name__ == "__main__":

@@ -8,13 +8,14 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 from rankstream.models import codec
 from rankstream.models.errors import InvalidMessage, Unavailable
+from rankstream.models.feedback import read_feedback
 from rankstream.models.messages import Response
-from rankstream.stream.kafka import Kafka, KafkaException, TopicPartition, headers_of
+from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, TopicPartition, headers_of
 from rankstream.stream.outputs import CORRELATION, REPLY_PARTITION
 from rankstream.stream.settings import Settings
 
@@ -40,7 +41,7 @@ class Client:
         self, brokers: str | None = None, *, prefix: str | None = None, kafka: Mapping[str, str] | None = None
     ) -> None:
         settings = Settings.resolve(brokers, prefix=prefix, kafka=kafka)
-        cluster = Kafka(settings)
+        self._cluster = cluster = Kafka(settings)
         self._requests, responses = settings.topic("requests"), settings.topic("responses")
         cluster.ensure_topics([self._requests, responses])
         partition = random.SystemRandom().choice(cluster.partitions(responses))
@@ -48,7 +49,7 @@ class Client:
         self._producer = cluster.producer()
         self._consumer = cluster.consumer()
         # A fixed offset: "latest" is looked up later, and a quick response would be missed.
-        end = cluster.end_offset(self._consumer, responses, partition)
+        end = cluster.offsets(self._consumer, responses, partition)[1]
         self._consumer.assign([TopicPartition(responses, partition, end)])
         self._name = os.urandom(8).hex()
         self._numbers = itertools.count()
@@ -83,6 +84,30 @@ class Client:
         except (BufferError, KafkaException) as error:
             self._delivered(future, error.args[0], None)
         return future
+
+    def feedback(self, *events: RawRequest) -> None:
+        """Returns once the broker has them all. Raises InvalidMessage before it sends any."""
+        values = [event if isinstance(event, bytes) else codec.encode(event) for event in events]
+        keys = [str(read_feedback(value, None).request) for value in values]
+        topic, receipts = self._feedback_topic, [Future[None]() for _ in values]
+        for key, value, receipt in zip(keys, values, receipts, strict=True):
+            try:
+                self._producer.produce(topic, value, key, on_delivery=partial(_receipt, receipt))
+            except (BufferError, KafkaException) as error:
+                raise Unavailable(f"cannot write to {topic}: {error}") from None
+        self._producer.flush(TIMEOUT_S)
+        for receipt in receipts:
+            try:
+                receipt.result(1)
+            except (TimeoutError, KafkaException) as error:
+                raise Unavailable(
+                    f"cannot write to {topic}: {str(error) or 'the broker does not confirm it'}"
+                ) from None
+
+    @cached_property
+    def _feedback_topic(self) -> str:
+        self._cluster.ensure_topics([topic := self._cluster.settings.topic("feedback")])
+        return topic
 
     def result(self, future: Future[Response], timeout_s: float) -> Response:
         try:
@@ -132,6 +157,13 @@ def _settle(future: Future[Response], outcome: Response | Exception) -> None:
             future.set_result(outcome)
 
 
+def _receipt(future: Future[None], error: Any, message: object) -> None:
+    if error is None:
+        future.set_result(None)
+    else:
+        future.set_exception(KafkaException(error))
+
+
 def no_response(timeout_s: float) -> NoResponse:
     return NoResponse(f"no response in {timeout_s:g} s; `rankstream status` shows whether a worker is ready")
 
@@ -158,9 +190,15 @@ class AsyncClient:
             await asyncio.to_thread(self._client.close)
 
     async def rank(self, request: RawRequest, *, timeout_s: float = 10.0, key: str | None = None) -> Response:
-        if self._client is None:
-            raise Unavailable("the client is not connected: use `async with AsyncClient(...) as client`")
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self._client.submit(request, key=key)), timeout_s)
+            return await asyncio.wait_for(asyncio.wrap_future(self._connected().submit(request, key=key)), timeout_s)
         except TimeoutError:
             raise no_response(timeout_s) from None
+
+    async def feedback(self, *events: RawRequest) -> None:
+        await asyncio.to_thread(self._connected().feedback, *events)
+
+    def _connected(self) -> Client:
+        if self._client is None:
+            raise Unavailable("the client is not connected: use `async with AsyncClient(...) as client`")
+        return self._client

@@ -11,12 +11,12 @@ import msgspec
 from rankstream.features.cache import RowCache
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Unavailable
+from rankstream.models.experiments import assigner_of
 from rankstream.models.loading import load_algorithm
-from rankstream.models.messages import Answer, Record
+from rankstream.models.messages import Answer, Experiment, Record
 from rankstream.models.ranker import Ranker
-from rankstream.models.responder import MAX_AUDIT_BYTES, Responder
+from rankstream.models.responder import MAX_AUDIT_BYTES, Responder, Trial
 from rankstream.models.responses import problem
-from rankstream.models.stores.base import Store
 from rankstream.models.tally import Tally
 from rankstream.stream.logs import LogFormat
 from rankstream.stream.settings import Settings
@@ -66,18 +66,29 @@ class Handler:
 
     def __init__(self, job: Job) -> None:
         self._responder = job.responder()
-        self._store: Store = Stores(job.settings).serving
+        stores = Stores(job.settings)
+        self._store, self._counters = stores.serving, stores.counters.read if stores.counters else None
         self._cache = RowCache(job.cache_mb)
         self._rankers: dict[tuple[str, str], Ranker] = {}
-        self._cached_for: Mapping[str, str] = {}
+        self._cached_for: tuple[Mapping[str, str], Mapping[str, Experiment]] = ({}, {})
         self._answering = threading.Lock()
 
     def prepare(self, algorithm: str, package_id: str) -> Refusal | None:
         """Load a package beside those that are serving, replay its goldens, and warm its cache."""
+        if (algorithm, package_id) in self._rankers:
+            return None
         try:
+            if algorithm not in self._responder.algorithms:
+                raise RankstreamError(f"it is for {algorithm}, which this worker does not serve")
             parameters = self._store.open(package_id)
-            ranker = Ranker(self._responder.algorithms[algorithm], parameters, cache=self._cache, turn=self._turn)
-            if serving := self._rankers.get((algorithm, self._cached_for.get(algorithm, ""))):
+            ranker = Ranker(
+                self._responder.algorithms[algorithm],
+                parameters,
+                cache=self._cache,
+                turn=self._turn,
+                counters=self._counters,
+            )
+            if serving := self._rankers.get((algorithm, self._cached_for[0].get(algorithm, ""))):
                 for _ in ranker.scoring.lookups.warm_from(serving.scoring.lookups):
                     with self._turn():
                         pass
@@ -99,12 +110,27 @@ class Handler:
     def retain(self, packages: Collection[str]) -> None:
         self._rankers = {key: ranker for key, ranker in self._rankers.items() if key[1] in packages}
 
-    def answer(self, records: Sequence[Record], active: Mapping[str, str]) -> Reply:
+    def answer(
+        self,
+        records: Sequence[Record],
+        active: Mapping[str, str],
+        experiments: Mapping[str, Experiment] | None = None,
+        shadow: bool = False,
+    ) -> Reply:
         """`active` names each algorithm's package. It comes with the batch, so no batch mixes two."""
         rankers = {algorithm: self._rankers[algorithm, package] for algorithm, package in active.items()}
-        if active != self._cached_for:
-            self._cache.retain(key for r in rankers.values() for key in r.scoring.lookups.cache_keys.values())
-            self._cached_for = dict(active)
+        trials = {
+            name: Trial(
+                assigner_of(own), {one.name: self._rankers[one.algorithm, one.parameters] for one in own.variants}
+            )
+            for name, own in (experiments or {}).items()
+        }
+        if (active, experiments or {}) != self._cached_for:
+            used = [*rankers.values(), *(ranker for trial in trials.values() for ranker in trial.rankers.values())]
+            self._cache.retain(key for ranker in used for key in ranker.scoring.lookups.cache_keys.values())
+            self._cached_for = (dict(active), dict(experiments or {}))
         with self._answering:
             tally = Tally()
-            return Reply(self._responder.answer(records, rankers, tally), tally)
+            if shadow:
+                return Reply(self._responder.shadow(records, trials), tally)
+            return Reply(self._responder.answer(records, rankers, tally, trials), tally)

@@ -6,6 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from rankstream.features.errors import RankstreamError
+from rankstream.models.messages import DesiredState, Experiment, Variant
 from rankstream.models.stores.base import Store
 from rankstream.stream.handler import Refusal
 from rankstream.stream.states import Event
@@ -22,6 +23,10 @@ class Serving(msgspec.Struct, frozen=True):
     """Of the last event that the worker has acted on, by swapping or by refusing."""
     refusal: Refusal | None = None
     """The last one."""
+    experiment: Experiment | None = None
+
+    def follows(self, state: DesiredState) -> bool:
+        return (self.parameters, self.experiment) == (state.parameters, state.running)
 
 
 class Heartbeat(msgspec.Struct, frozen=True):
@@ -56,5 +61,13 @@ def check_group(store: Store, group: str, algorithms: Set[str]) -> None:
 
 def needed_packages(events: Iterable[Event], store: Store) -> set[str]:
     """Whatever a state or a heartbeat names."""
-    served = {entry.parameters for heartbeat in read_heartbeats(store) for entry in heartbeat.serving}
-    return {package for event in events for package in event.state.packages} | set(filter(None, served))
+    states = [event.state for event in events]
+    served = [entry for heartbeat in read_heartbeats(store) for entry in heartbeat.serving]
+    experiments = filter(None, [*(state.running for state in states), *(entry.experiment for entry in served)])
+    named: list[Serving | Variant] = [
+        *served,
+        *(variant for experiment in experiments for variant in experiment.variants),
+    ]
+    return {package for state in states for package in state.packages} | {
+        one.parameters for one in named if one.parameters
+    }

@@ -52,6 +52,11 @@ def headers_of(message: Message) -> Headers:
         return []
 
 
+def arrival_ms(message: Message) -> int | None:
+    """A record has no time if its producer gave it none."""
+    return max(message.timestamp()[1], 0) or None
+
+
 class _LibraryLog:
     """librdkafka repeats an error at each reconnection. It shows only where logging is set up."""
 
@@ -103,11 +108,16 @@ class Kafka:
         found = self._metadata().topics.get(topic)
         return sorted(found.partitions) if found and not found.error else []
 
-    def end_offset(self, consumer: Any, topic: str, partition: int) -> int:
+    def topics(self) -> list[str]:
+        return sorted(self._metadata().topics)
+
+    def offsets(self, consumer: Any, topic: str, partition: int) -> tuple[int, int]:
+        """The first that is kept, and the end."""
         deadline = time.monotonic() + TIMEOUT_S
         while True:
             try:
-                return int(consumer.get_watermark_offsets(TopicPartition(topic, partition), TIMEOUT_S)[1])
+                first, end = consumer.get_watermark_offsets(TopicPartition(topic, partition), TIMEOUT_S)
+                return first, end
             except KafkaException as error:
                 # A new topic's leader takes a moment to start.
                 if time.monotonic() > deadline:

@@ -16,6 +16,7 @@ import numpy as np
 from rankstream.features.datatypes import Floats
 from rankstream.models import codec
 from rankstream.models.errors import InvalidMessage
+from rankstream.models.messages import LOAD_TEST_PREFIX
 from rankstream.stream.kafka import Kafka, TopicPartition
 from rankstream.stream.settings import Settings
 
@@ -79,7 +80,7 @@ class LoadTest:
         self._consumer = kafka.consumer()
         self._consumer.assign(
             [
-                TopicPartition(responses, p, kafka.end_offset(self._consumer, responses, p))
+                TopicPartition(responses, p, kafka.offsets(self._consumer, responses, p)[1])
                 for p in kafka.partitions(responses)
             ]
         )
@@ -99,7 +100,7 @@ class LoadTest:
         timeout_s: float = 30,
         progress: Callable[[int], None] = lambda sent: None,
     ) -> Result:
-        prefix = f"load-{os.urandom(4).hex()}-"
+        prefix = f"{LOAD_TEST_PREFIX}{os.urandom(4).hex()}-"
         answered, statuses = np.full(count, np.nan), [_UNANSWERED] * count
         deadline = math.inf
 

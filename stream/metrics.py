@@ -53,6 +53,7 @@ class Metrics:
             buckets=_SECONDS,
         )
         self._requests = Counter({(algorithm, "ok", ""): 0 for algorithm in algorithms})
+        self.shadows = Counter[str]()
         self._keys_asked = self._keys_missed = 0
         self._actions = Counter[str]()
         self._missing = defaultdict[str, Counter[str]](Counter)
@@ -90,6 +91,12 @@ class Metrics:
         yield _counter("cache_misses", "Table keys that had to be fetched.", "", {(): self._keys_missed})
         yield _counter("actions", "Actions scored.", "algorithm", {(name,): n for name, n in self._actions.items()})
         yield _counter("missing_values", "Actions scored with this feature missing.", "algorithm feature", missing)
+        yield _counter(
+            "shadow_requests",
+            "Requests that came while shadows ran.",
+            "fate",
+            {(k,): n for k, n in self.shadows.items()},
+        )
         yield _counter("refusals", "Packages refused.", "algorithm", {(name,): n for name, n in now.refusals.items()})
         yield _counter("process_restarts", "Pool processes replaced.", "", {(): now.restarts})
         yield _gauge("ready", "Whether /readyz says so.", "", {(): now.ready})

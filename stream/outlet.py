@@ -74,9 +74,9 @@ class Outlet:
         for output in outputs:
             self._produce(output, pending)
 
-    def reject(self, message: Message, cause: Problem) -> None:
-        """A dead letter for a message that has no offset to hold back."""
-        self._produce(self._outputs.dead_letter(message, cause), _Pending(message, 1, lambda: None))
+    def reject(self, message: Message, cause: Problem, done: Callable[[], None] = lambda: None) -> None:
+        """A dead letter for a message that is no request."""
+        self._produce(self._outputs.dead_letter(message, cause), _Pending(message, 1, done))
 
     def run(self) -> None:
         while not self._stopping.is_set():

@@ -4,12 +4,14 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import starmap
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.messages import Problem, Record
+from rankstream.models.messages import Experiment, Problem, Record
 from rankstream.models.responder import Responder
 from rankstream.models.tally import Tally
 from rankstream.stream.handler import Handler, Job, Refusal, Reply
+from rankstream.stream.lineup import Lineup
 from rankstream.stream.logs import Throttle
 from rankstream.stream.process import Process, ProcessDied
 
@@ -29,8 +31,7 @@ class ProcessPool:
     def __init__(self, job: Job, responder: Responder, size: int, stall_timeout_s: float) -> None:
         self.size = size
         self.restarts = 0
-        self.active: dict[str, str] = {}
-        """Each algorithm's package."""
+        self.lineup = Lineup({}, {})
         self._job, self._responder, self._stall_timeout_s = job, responder, stall_timeout_s
         self._ready: set[Process] = set()
         self._idle: list[Process] = []
@@ -62,33 +63,40 @@ class ProcessPool:
         for position, record in enumerate(records):
             result = await self._attempt([record])
             if isinstance(result, Problem):
-                result = Reply([self._responder.give_up(record, result, self.active)], Tally())
+                result = Reply([self._responder.give_up(record, result, self.lineup.active)], Tally())
             deliver(position, result)
 
-    async def swap(self, algorithm: str, package_id: str | None) -> Refusal | None:
-        """Serve this package from the next batch on, if every process can verify it."""
+    async def shadow(self, records: Sequence[Record]) -> Reply | None:
+        """One attempt, after the batch has been answered: a shadow that crashes harms no request."""
+        result = await self._attempt(records, shadow=True)
+        return result if isinstance(result, Reply) else None
+
+    async def swap(
+        self, algorithm: str, package_id: str | None, experiment: Experiment | None = None
+    ) -> Refusal | None:
+        """Serve this from the next batch on, if every process can verify its packages."""
         while True:
             async with self._loading:
                 if self._ready or package_id is None:
-                    return await self._swap(algorithm, package_id)
+                    return await self._swap(self.lineup.changed(algorithm, package_id, experiment))
                 if self._outage:
                     # Nothing can load the old package, so the next process may as well start without it.
-                    self.active = {name: package for name, package in self.active.items() if name != algorithm}
+                    self.lineup = self.lineup.changed(algorithm, None)
             await asyncio.sleep(0.05)
 
-    async def _swap(self, algorithm: str, package_id: str | None) -> Refusal | None:
+    async def _swap(self, wanted: Lineup) -> Refusal | None:
         processes, refusal = list(self._ready), None
-        others = {name: package for name, package in self.active.items() if name != algorithm}
-        if package_id is not None:
-            refusal = await self._verdict(processes, algorithm, package_id)
+        for entry in wanted.packages:
+            if entry not in self.lineup.packages:
+                refusal = refusal or await self._verdict(processes, *entry)
         if refusal is None:
-            self.active = others | ({algorithm: package_id} if package_id else {})
+            self.lineup = wanted
         for process in processes:
             with suppress(ProcessDied):
-                await process.retain(list(self.active.values()))
+                await process.retain(self.lineup.ids)
         return refusal
 
-    async def _attempt(self, records: Sequence[Record]) -> Reply | Problem:
+    async def _attempt(self, records: Sequence[Record], shadow: bool = False) -> Reply | Problem:
         while not self._idle:
             if self._outage and not self._ready:
                 return Problem("lookup_failed", self._outage)
@@ -97,7 +105,7 @@ class ProcessPool:
         process = self._idle.pop()
         try:
             async with asyncio.timeout(self._stall_timeout_s):
-                reply = await process.answer(records, self.active)
+                reply = await process.answer(self.lineup.work(records, shadow))
         except (ProcessDied, TimeoutError) as error:
             self._ready.discard(process)
             if isinstance(error, TimeoutError):
@@ -133,7 +141,7 @@ class ProcessPool:
     async def _enlist(self, process: Process) -> None:
         while True:
             async with self._loading:
-                verdicts = [await _prepare(process, *entry) for entry in self.active.items()]
+                verdicts = [await _prepare(process, *entry) for entry in self.lineup.packages]
                 refusal = next(filter(None, verdicts), None)
                 if isinstance(refusal, ProcessDied):
                     raise refusal
@@ -192,7 +200,7 @@ class InlinePool:
     restarts = 0
 
     def __init__(self, job: Job) -> None:
-        self.active: dict[str, str] = {}
+        self.lineup = Lineup({}, {})
         self._handler = Handler(job)
 
     async def run(self) -> None:
@@ -202,17 +210,19 @@ class InlinePool:
         pass
 
     async def answer(self, records: Sequence[Record], deliver: Deliver) -> None:
-        deliver(0, self._handler.answer(records, self.active))
+        deliver(0, self._handler.answer(records, *self.lineup))
 
-    async def swap(self, algorithm: str, package_id: str | None) -> Refusal | None:
-        if package_id is None:
-            self.active.pop(algorithm, None)
-        elif refusal := self._handler.prepare(algorithm, package_id):
-            return refusal
-        else:
-            self.active[algorithm] = package_id
-        self._handler.retain(self.active.values())
-        return None
+    async def shadow(self, records: Sequence[Record]) -> Reply | None:
+        return self._handler.answer(records, *self.lineup, shadow=True)
+
+    async def swap(
+        self, algorithm: str, package_id: str | None, experiment: Experiment | None = None
+    ) -> Refusal | None:
+        wanted = self.lineup.changed(algorithm, package_id, experiment)
+        if not (refusal := next(filter(None, starmap(self._handler.prepare, wanted.packages)), None)):
+            self.lineup = wanted
+        self._handler.retain(self.lineup.ids)
+        return refusal
 
 
 Pool = ProcessPool | InlinePool

@@ -5,14 +5,13 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.messages import Record
 from rankstream.stream.child import LENGTH_BYTES, Prepare, Retain, Work, frame
 from rankstream.stream.handler import Job, Refusal, Reply
 
@@ -100,8 +99,8 @@ class Process:
         if failure := await self._orders.ask(job, _FAILURE):
             raise RankstreamError(failure)
 
-    async def answer(self, records: Sequence[Record], active: Mapping[str, str]) -> Reply:
-        reply: Reply = await self._batches.ask(Work(list(records), dict(active)), _REPLY)
+    async def answer(self, work: Work) -> Reply:
+        reply: Reply = await self._batches.ask(work, _REPLY)
         return reply
 
     async def prepare(self, algorithm: str, package_id: str) -> Refusal | None:

@@ -4,10 +4,13 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.messages import DesiredState
 from rankstream.models.package import Package
+from rankstream.stream.handler import Refusal
 from rankstream.stream.heartbeats import INTERVAL_S, Serving, needed_packages, read_heartbeats
 from rankstream.stream.kafka import Kafka
 from rankstream.stream.settings import Settings
@@ -30,30 +33,43 @@ class Publisher:
 
     def __init__(self, settings: Settings, timeout_s: float = 300.0) -> None:
         self._timeout_s = timeout_s
-        self._stores = Stores(settings)
+        self.stores = Stores(settings)
         self._kafka = Kafka(settings)
         self._kafka.ensure_topics([settings.topic("parameters")])
 
-    def publish(self, package: Package) -> Change:
-        """The package is complete in both stores before any worker hears of it."""
+    def serving(self, name: str, version: str) -> Package | None:
+        """From the package store."""
+        with StateLog(self._kafka) as states:
+            package_id = _state(states, (name, version)).parameters
+        return self.stores.source.open(package_id) if package_id else None
+
+    def publish(self, package: Package, replacing: str | None = None) -> Change:
+        """The package is complete in both stores before any worker hears of it.
+
+        `replacing` is the id of the package that must still be the published one, or empty for none.
+        """
 
         def decide(states: StateLog) -> DesiredState:
-            self._stores.put(package)
-            version = (package.manifest.algorithm, package.manifest.version)
-            previous = [earlier for earlier in _state(states, version).packages if earlier != package.id]
-            return DesiredState(*version, package.id, tuple(previous[:KEPT_FOR_ROLLBACK]))
+            state = _state(states, (package.manifest.algorithm, package.manifest.version))
+            if replacing not in (None, state.parameters or ""):
+                raise RankstreamError(f"package {state.parameters} was published meanwhile, so this one is not")
+            self.stores.put(package)
+            return succeeded_by(state, package.id)
 
         return self._change(decide)
 
     def rollback(self, name: str, version: str | None = None) -> Change:
-        def decide(states: StateLog) -> DesiredState:
-            state = _state(states, self._find(states, name, version))
+        def decide(state: DesiredState) -> DesiredState:
             if not state.previous:
                 raise RankstreamError(f"{name} version {state.version} has no earlier package to go back to")
-            self._stores.refill(state.previous[0])
-            return DesiredState(state.algorithm, state.version, state.previous[0], state.previous[1:])
+            self.stores.refill(state.previous[0])
+            return replace(state, parameters=state.previous[0], previous=state.previous[1:])
 
-        return self._change(decide)
+        return self.amend(name, version, decide)
+
+    def amend(self, name: str, version: str | None, decide: Callable[[DesiredState], DesiredState]) -> Change:
+        """Change the state of an algorithm that has a package."""
+        return self._change(lambda states: decide(_state(states, self._find(states, name, version))))
 
     def retire(self, name: str, version: str) -> Change:
         """Let the packages of a version that no worker runs leave Redis."""
@@ -66,29 +82,30 @@ class Publisher:
         return self._change(decide)
 
     def _change(self, decide: Callable[[StateLog], DesiredState]) -> Change:
-        with self._stores.serving.lock(self._timeout_s), StateLog(self._kafka) as states:
+        with self.stores.serving.lock(self._timeout_s), StateLog(self._kafka) as states:
             published = filter(None, (event.state.parameters for event in states.latest.values()))
-            if not all(map(self._stores.serving.has, published)):
+            if not all(map(self.stores.serving.has, published)):
                 time.sleep(2 * INTERVAL_S)  # What lost a package lost the heartbeats too, and they must be back.
             self._check_heard()
             state = decide(states)
             before = _state(states, (state.algorithm, state.version))
             verdicts = self._verdicts(states.emit(state))
-            refusals = {worker: entry for worker, entry in verdicts.items() if entry.parameters != state.parameters}
+            refusals = {worker: entry for worker, entry in verdicts.items() if not entry.follows(state)}
             if refusals:
                 self._verdicts(states.emit(before))
-            self._stores.retain(needed_packages(states.latest.values(), self._stores.serving))
+            self.stores.retain(needed_packages(states.latest.values(), self.stores.serving))
         for worker, entry in refusals.items():
+            refusal = entry.refusal or Refusal(state.parameters or "", "it gave no reason")
             kept = f"package {before.parameters}" if before.parameters else "no package"
             raise PackageError(
-                f"worker {worker} refuses package {state.parameters}: {entry.refusal and entry.refusal.reason}. "
+                f"worker {worker} refuses package {refusal.parameters}: {refusal.reason}. "
                 f"The state is restored to {kept}"
             )
         return Change(state, list(verdicts))
 
     def _check_heard(self) -> None:
         """Workers on another Redis would follow the event, and their refusal would go unheard."""
-        group, store = self._kafka.settings.default_group, self._stores.serving
+        group, store = self._kafka.settings.default_group, self.stores.serving
         deadline = time.monotonic() + _OUTAGE_S  # Longer than a killed worker stays in its group.
         while not store.heartbeats() and self._kafka.has_members(group):
             if time.monotonic() > deadline:
@@ -97,11 +114,12 @@ class Publisher:
 
     def _verdicts(self, event: Event) -> dict[str, Serving]:
         deadline, grace = (time.monotonic() + limit for limit in (self._timeout_s, min(self._timeout_s, _OUTAGE_S)))
+        wanted = {event.state.parameters, *(variant.parameters for variant in event.state.variants)}
         while True:
             workers = self._workers((event.state.algorithm, event.state.version))
             silent = [worker for worker, entry in workers.items() if entry.offset < event.offset]
-            refusals = (entry.refusal for entry in workers.values() if entry.parameters != event.state.parameters)
-            retrying = any(one and one.passing and one.parameters == event.state.parameters for one in refusals)
+            refusals = (entry.refusal for entry in workers.values() if not entry.follows(event.state))
+            retrying = any(one and one.passing and one.parameters in wanted for one in refusals)
             if not silent and not (retrying and time.monotonic() < grace):
                 return workers
             if silent and time.monotonic() > deadline:
@@ -114,7 +132,7 @@ class Publisher:
     def _workers(self, version: Version) -> dict[str, Serving]:
         return {
             heartbeat.worker: entry
-            for heartbeat in read_heartbeats(self._stores.serving)
+            for heartbeat in read_heartbeats(self.stores.serving)
             for entry in heartbeat.serving
             if (entry.algorithm, entry.version) == version
         }
@@ -136,3 +154,8 @@ class Publisher:
 def _state(states: StateLog, version: Version) -> DesiredState:
     event = states.latest.get(version)
     return event.state if event else DesiredState(*version, None)
+
+
+def succeeded_by(state: DesiredState, package_id: str) -> DesiredState:
+    previous = [earlier for earlier in state.packages if earlier != package_id]
+    return replace(state, parameters=package_id, previous=tuple(previous[:KEPT_FOR_ROLLBACK]))

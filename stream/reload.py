@@ -10,8 +10,10 @@ from rankstream.features.errors import RankstreamError
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.errors import Unavailable
 from rankstream.models.manifest import Manifest
+from rankstream.models.messages import Experiment
 from rankstream.stream.handler import Refusal
 from rankstream.stream.heartbeats import Serving
+from rankstream.stream.lineup import Lineup
 from rankstream.stream.logs import facts
 from rankstream.stream.pool import Pool
 from rankstream.stream.states import Event, StateLog
@@ -39,7 +41,7 @@ class Reloader:
     @property
     def packages(self) -> dict[str, Manifest]:
         """Those that serve, by id."""
-        return {package: self._manifests[package] for package in self._pool.active.values()}
+        return {package: self._manifests[package] for package in self._pool.lineup.active.values()}
 
     async def reconcile(self) -> None:
         """Act on the latest events, and try again what an outage held up."""
@@ -62,11 +64,14 @@ class Reloader:
 
     async def _apply(self, name: str, event: Event) -> None:
         self._retry.discard(name)
-        current = self._pool.active.get(name)
+        current, running = self._pool.lineup.active.get(name), self._pool.lineup.experiments.get(name)
         # A worker that serves keeps its package after a refusal. One that does not tries the earlier ones.
-        candidates: tuple[str | None, ...] = event.state.packages[: 1 if current else None] or (None,)
-        for package_id in candidates:
-            refusal = None if package_id == current else await self._swap(name, package_id)
+        candidates: list[tuple[str | None, Experiment | None]] = [(event.state.parameters, event.state.running)]
+        if not current:
+            candidates = list(dict.fromkeys([*candidates, *((one, None) for one in event.state.packages)]))
+        for package_id, experiment in candidates:
+            is_served = (package_id, experiment) == (current, running)
+            refusal = None if is_served else await self._swap(name, package_id, experiment)
             if refusal is None:
                 if package_id != current:
                     log.info(
@@ -84,24 +89,25 @@ class Reloader:
                 log.error(
                     "%s refuses package %s: %s",
                     name,
-                    package_id,
+                    refusal.parameters,
                     refusal.reason,
-                    extra=facts("refused", algorithm=name, parameters=package_id),
+                    extra=facts("refused", algorithm=name, parameters=refusal.parameters),
                 )
             if refusal.passing:
                 self._retry.add(name)
             if package_id == event.state.parameters:
                 self.serving[name] = replace(self.serving[name], refusal=refusal)
-        self.serving[name] = replace(self.serving[name], parameters=self._pool.active.get(name), offset=event.offset)
+        current, running = self._pool.lineup.active.get(name), self._pool.lineup.experiments.get(name)
+        self.serving[name] = replace(self.serving[name], parameters=current, experiment=running, offset=event.offset)
 
-    async def _swap(self, name: str, package_id: str | None) -> Refusal | None:
-        if package_id is not None:
+    async def _swap(self, name: str, package_id: str | None, experiment: Experiment | None) -> Refusal | None:
+        for own in Lineup({}, {}).changed(name, package_id, experiment).ids:
             try:
-                await asyncio.to_thread(self.refill, package_id, _LOCK_WAIT_S)
-                self._manifests[package_id] = (await asyncio.to_thread(self._stores.serving.open, package_id)).manifest
+                await asyncio.to_thread(self.refill, own, _LOCK_WAIT_S)
+                self._manifests[own] = (await asyncio.to_thread(self._stores.serving.open, own)).manifest
             except (RankstreamError, OSError) as error:
-                return Refusal.because(package_id, error, isinstance(error, Unavailable | OSError))
-        return await self._pool.swap(name, package_id)
+                return Refusal.because(own, error, isinstance(error, Unavailable | OSError))
+        return await self._pool.swap(name, package_id, experiment)
 
     def refill(self, package_id: str, wait_s: float) -> None:
         """The lock lets one worker refill Redis while the others go on."""

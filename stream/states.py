@@ -30,7 +30,7 @@ class StateLog:
         self._next_offset = 0
         self._consumer = kafka.consumer(**{"enable.partition.eof": True, "auto.offset.reset": "earliest"})
         if kafka.partitions(self._topic):
-            end = kafka.end_offset(self._consumer, self._topic, 0)
+            end = kafka.offsets(self._consumer, self._topic, 0)[1]
             self._consumer.assign([TopicPartition(self._topic, 0, OFFSET_BEGINNING)])
             deadline = time.monotonic() + 6 * TIMEOUT_S
             while self._next_offset < end:

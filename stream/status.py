@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Unavailable
+from rankstream.models.messages import Experiment
 from rankstream.stream.backlog import Backlog
 from rankstream.stream.heartbeats import Heartbeat, read_heartbeats
 from rankstream.stream.kafka import TIMEOUT_S, Kafka
@@ -22,6 +23,7 @@ class Published(msgspec.Struct, frozen=True):
     label: str | None
     previous: tuple[str, ...]
     trouble: str | None
+    experiment: Experiment | None
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -48,7 +50,7 @@ def read_status(settings: Settings) -> Status:
     published = []
     for (name, version), (_, state) in events:
         if state.parameters and outage:
-            published.append(Published(name, version, state.parameters, None, state.previous, None))
+            published.append(Published(name, version, state.parameters, None, state.previous, None, state.running))
         elif state.parameters:
             label = trouble = None
             with suppress(RankstreamError):
@@ -58,7 +60,7 @@ def read_status(settings: Settings) -> Status:
                     f"not in {stores.serving}; a worker that can read the package store refills it, "
                     "or run `rankstream publish` on the package's file"
                 )
-            published.append(Published(name, version, state.parameters, label, state.previous, trouble))
+            published.append(Published(name, version, state.parameters, label, state.previous, trouble, state.running))
     lags = {}
     for group in sorted({worker.group for worker in workers}) or [settings.default_group]:
         with closing(Backlog(kafka, group, TIMEOUT_S)) as backlog:

@@ -7,10 +7,15 @@ from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Unavailable
 from rankstream.models.package import Package
 from rankstream.models.stores.base import Store
+from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.folder import FolderStore
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.stores.url import UrlStore
 from rankstream.stream.settings import Settings
+
+
+def open_counters(settings: Settings) -> RedisCounters | None:
+    return RedisCounters(RedisStore(settings.redis, settings.prefix)) if settings.redis else None
 
 
 class Stores:
@@ -18,6 +23,7 @@ class Stores:
         place = settings.packages
         self.source = UrlStore(place) if "://" in place else FolderStore(Path(place), settings.prefix)
         self.cache = RedisStore(settings.redis, settings.prefix) if settings.redis else None
+        self.counters = RedisCounters(self.cache) if self.cache else None
         serving = self.cache or self.source
         if not isinstance(serving, Store):
             raise RankstreamError("with --redis none, --packages must be a folder")

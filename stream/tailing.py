@@ -25,7 +25,7 @@ def tail(settings: Settings, name: str, *, from_beginning: bool, follow: bool) -
     topic = settings.topic(name) if name in TOPICS else name
     partitions = kafka.partitions(topic)
     if not partitions:
-        raise RankstreamError(f"there is no topic {topic}; a worker creates {', '.join(TOPICS[:4])} and dead-letters")
+        raise RankstreamError(f"there is no topic {topic}; a worker creates {', '.join(TOPICS)}")
     messages = read_topic(kafka, topic, partitions, from_beginning, follow)
     if topic == settings.topic("dead-letters"):
         return map(_dead_letter, messages)
@@ -37,7 +37,7 @@ def read_topic(
 ) -> Iterator[Message]:
     consumer = kafka.consumer(**{"enable.partition.eof": True})
     try:
-        ends = {partition: kafka.end_offset(consumer, topic, partition) for partition in partitions}
+        ends = {partition: kafka.offsets(consumer, topic, partition)[1] for partition in partitions}
         consumer.assign([TopicPartition(topic, p, OFFSET_BEGINNING if from_beginning else ends[p]) for p in ends])
         unread = {partition for partition, end in ends.items() if end and from_beginning}
         while follow or unread:

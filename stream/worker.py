@@ -7,6 +7,7 @@ state thread  -> channel -> reload agent -> pool
 import asyncio
 import gc
 import logging
+import math
 import os
 import signal
 import socket
@@ -28,10 +29,11 @@ from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.stream import heartbeats
 from rankstream.stream.agents import Agents
 from rankstream.stream.backlog import Backlog
+from rankstream.stream.counting import Counting
 from rankstream.stream.handler import Job, Reply
 from rankstream.stream.health import serve_health
-from rankstream.stream.intake import Delivery, Intake
-from rankstream.stream.kafka import DEFAULT_PARTITIONS, Kafka, Message
+from rankstream.stream.intake import BATCH_SIZE, Delivery, Intake
+from rankstream.stream.kafka import DEFAULT_PARTITIONS, Kafka, Message, arrival_ms
 from rankstream.stream.lifecycle import Lifecycle
 from rankstream.stream.logs import Throttle, facts
 from rankstream.stream.metrics import Condition, Metrics
@@ -39,6 +41,7 @@ from rankstream.stream.offsets import OffsetLedger, Ticket
 from rankstream.stream.outlet import Outlet
 from rankstream.stream.pool import InlinePool, Pool, ProcessPool
 from rankstream.stream.reload import Reloader
+from rankstream.stream.settings import TOPICS
 from rankstream.stream.states import StateLog
 from rankstream.stream.stores import Stores
 
@@ -47,6 +50,7 @@ log = logging.getLogger(__name__)
 DRAIN_TIMEOUT_S = 20.0
 _UPKEEP_INTERVAL_S = 2.0
 _LAG_TIMEOUT_S = 1.0
+_SHADOW_WAIT_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -87,8 +91,10 @@ class Worker:
         self._stores = Stores(settings)
         heartbeats.check_group(self._stores.serving, self._group, responder.algorithms.keys())
         self._kafka = Kafka(settings)
-        topics = ("requests", "responses", "audits", "parameters", "dead-letters")
-        self._kafka.ensure_topics(map(settings.topic, topics), options.partitions)
+        live_tables = [table for algorithm in algorithms for table in algorithm.live_tables]
+        if live_tables and not self._stores.counters:
+            raise RankstreamError(f"the counter {live_tables[0].name!r} is kept in Redis, so --redis cannot be none")
+        self._kafka.ensure_topics(map(settings.topic, TOPICS), options.partitions)
 
         # The rest is for the key, the headers and the batch's own fields.
         max_bytes = (
@@ -113,6 +119,12 @@ class Worker:
         self._agents.timer(_UPKEEP_INTERVAL_S, self._upkeep)
         self._agents.timer(_UPKEEP_INTERVAL_S, self._check_progress)
         self._intake = Intake(self._kafka, self._group, self._ledger, self._pool.size, put_batch)
+        self._counting = None
+        if live_tables and self._stores.counters:
+            timed = partial(self._metrics.time, "feedback")
+            self._counting = Counting(
+                self._kafka, live_tables, self._stores.counters, self._agents, self._outlet.reject, timed
+            )
 
     async def run(self) -> None:
         life = self._life
@@ -130,6 +142,8 @@ class Worker:
             if await life.unless_stopped(self._pool.started()):
                 await stack.enter_async_context(self._agents)
                 stack.push_async_callback(life.thread(self._follow_states, self._leave_states))
+                if self._counting:
+                    stack.push_async_callback(life.thread(self._counting.run, self._counting.stop))
                 self._wake_reload("start")
             if await life.unless_stopped(self._reloader.ready.wait()):
                 log.info("worker %s is starting to serve", self.name, extra=facts("started", worker=self.name))
@@ -143,12 +157,12 @@ class Worker:
             raise life.failure
 
     async def _rank(self, batch: list[Delivery]) -> None:
-        # A record has no time if its producer gave it none: -1.
-        started, records = time.time(), [(m.value(), max(m.timestamp()[1], 0) or None) for m, _ in batch]
+        started, records = time.time(), [(message.value(), arrival_ms(message)) for message, _ in batch]
+        shadowed = self._pool.lineup.has_shadows
 
         def deliver(start: int, reply: Reply) -> None:
             end = start + len(reply.answers)
-            if end == len(batch):
+            if end == len(batch) and not shadowed:
                 self._intake.batch_done()
             for (message, ticket), answer in zip(batch[start:end], reply.answers, strict=True):
                 size = len(message.value() or b"") + len(answer.response or b"") + sum(map(len, answer.audits))
@@ -160,6 +174,15 @@ class Worker:
             self._metrics.count([arrival for _, arrival in records[start:end]], started, reply.answers, reply.tally)
 
         await self._pool.answer(records, deliver)
+        if shadowed:
+            # A batch that is full, or that had to wait, means that the worker is behind.
+            waited_s = started - min(arrival or math.inf for _, arrival in records) / 1000
+            spare = len(batch) < BATCH_SIZE and waited_s < _SHADOW_WAIT_S and not self._outlet.trouble
+            reply = await self._pool.shadow(records) if spare else None
+            self._intake.batch_done()
+            self._metrics.shadows["scored" if reply else "shed"] += len(batch)
+            for (message, _), answer in zip(batch, reply.answers if reply else (), strict=False):
+                self._outlet.send(message, answer, lambda: None, False)
 
     async def _check_progress(self) -> None:
         now, limit_s = time.monotonic(), self._options.progress_timeout_s
@@ -216,7 +239,7 @@ class Worker:
 
     async def _upkeep(self) -> None:
         self._wake_reload("upkeep")
-        for package_id in list(self._pool.active.values()):
+        for package_id in self._pool.lineup.ids:
             await self._tolerating(self._reloader.refill, package_id, 0)
         await self._tolerating(self._clean_up)
 

@@ -10,10 +10,12 @@ import typer
 from rankstream.cli import (
     auditing,
     building,
+    experiments,
     explaining,
     importing,
     inspecting,
     judging,
+    learning,
     letters,
     publishing,
     serving,
@@ -53,9 +55,14 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "tail": serving.tail,
     "dead-letters": letters.dead_letters,
     "load": serving.load,
+    "collect": learning.collect,
+    "retrain": learning.retrain,
+    "evaluate": learning.evaluate,
+    "forget": learning.forget,
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)
+app.add_typer(experiments.app, name="experiment")
 
 
 def _print_version(asked: bool) -> None:

@@ -97,7 +97,11 @@ def compare_audit(
     else:
         counts = diff.requests
         print("\n".join(map(printable, diff.lines())) or "No feature differs.")
-        apart = {f"only in {before}": "only_before", f"only in {after}": "only_after", "degraded": "degraded"}
+        apart = {
+            f"only in {before}": "only_before",
+            f"only in {after}": "only_after",
+            "without features (degraded, or not sampled)": "degraded",
+        }
         others = "".join(f"; {counts[key]:,} are {text}" for text, key in apart.items() if counts[key])
         print(printable(f"{counts['compared']:,} requests were compared{others}"))
     raise Exit(diff.differs)

@@ -79,13 +79,15 @@ def pack(
     data: Annotated[
         Path | None, Option(metavar="DIR", help="Examples for new golden requests, if a new model reads more.")
     ] = None,
+    set_: Set = None,
     label: Label = None,
     json: Json = False,
 ) -> None:
-    """Replace a package's tables, blobs or model, without training.
+    """Replace a package's tables, blobs, model, rules or exploration, without training.
 
     Example: rankstream pack algorithm.py shop.zip --table catalogue=today.parquet -o today.zip
     """
+    from rankstream.models.hyperparameters import parse_assignments
     from rankstream.models.loading import load_algorithm
     from rankstream.models.package import Package
     from rankstream.offline import packing
@@ -99,6 +101,7 @@ def pack(
         tables=tables,
         blobs=blobs,
         models=models,
+        changes=parse_assignments(set_ or ()),
         data=data,
         label=label,
     )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
-from rankstream.cli.options import Algo, Json, LogFile, MaybeData, MaybePackage, Parameters, Set, one_log
+from rankstream.cli.options import Algo, Json, LogFile, MaybeData, MaybePackage, Packages, Set, one_log
 from rankstream.cli.output import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
@@ -17,28 +17,49 @@ _WEIGHTIEST = 8
 
 def explain(
     algo: Algo,
-    parameters: Parameters,
     file: LogFile = None,
     data: MaybeData = None,
+    parameters: MaybePackage = None,
     id_: Annotated[str | None, Option("--id", metavar="ID", help="Of the request. By default, the first.")] = None,
     why: Annotated[
         tuple[str, str] | None, Option(metavar="X Y", help="Why one ranks above the other. By default, the top two.")
     ] = None,
     action: Annotated[list[str] | None, Option(metavar="ID", help="Show all of this action's features.")] = None,
+    packages: Packages = None,
     json: Json = False,
 ) -> None:
     """Show one request's feature values, their SHAP contributions, and why one action ranks above another.
+
+    A collected request is replayed with the package and the counter values of its time, unless --parameters is given.
 
     Example: rankstream explain algorithm.py --parameters shop.zip --data data/shop --id visit-7
     """
     import msgspec
 
+    from rankstream.models.loading import load_algorithm
+    from rankstream.models.package import Package
     from rankstream.models.ranker import Ranker
     from rankstream.offline import explaining
+    from rankstream.offline.log import ExampleReader
+    from rankstream.offline.rebuilding import rebuild_counters
+    from rankstream.stream.settings import Settings
+    from rankstream.stream.stores import Stores
 
-    ranker = Ranker(algo, parameters)
-    with one_log(file, data) as log:
-        found = explaining.explain(ranker, explaining.find_entry(log, id_))
+    algorithm = load_algorithm(algo)
+    with one_log(file, data) as log, tempfile.TemporaryDirectory() as folder:
+        entry = explaining.find_entry(log, id_)
+        logged = ExampleReader(None)(entry).example
+        if not (parameters or logged.parameters):
+            raise BadParameter(f"no package answered request {entry.id!r}, so name one", param_hint="--parameters")
+        package = (
+            Package(parameters)
+            if parameters
+            else Stores(Settings.resolve(packages=packages)).source.open(logged.parameters or "")
+        )
+        is_replay = (package.id, logged.status) == (logged.parameters, "ok")
+        counters = None if is_replay else rebuild_counters(algorithm, package, log, Path(folder))
+        # A replay is there to find what changed, so it runs code that a worker would refuse.
+        found = explaining.explain(Ranker(algorithm, package, verify=not is_replay, counters=counters), log, entry)
     pair = why or [one.id for one in found.actions[:2]]
     contrast = found.contrast(*pair) if len(pair) == 2 else None
     if json:
@@ -49,13 +70,18 @@ def explain(
 
 def _print_explanation(found: "Explanation", contrast: "Contrast | None", detailed: list[str]) -> None:
     print(printable(f"request {found.id}, package {found.parameters}; contributions start from {found.baseline:.4f}"))
+    if found.replay:
+        print(printable(str(found.replay)))
     rows = []
     for one in found.actions:
         top = sorted(one.contributions.items(), key=lambda item: -abs(item[1]))[:3]
         reasons = ", ".join(f"{name}={_short(one.features.get(name))} ({share:+.3f})" for name, share in top)
-        rows.append((one.rank, one.input_rank, one.id, f"{one.score:.4f}", reasons))
+        moves = "; ".join(f"{move.by}: {move.before or 'out'} to {move.after or 'out'}" for move in one.moves)
+        rows.append((one.rank, one.input_rank, one.id, f"{one.score:.4f}", reasons, moves))
     print()
-    print_table(("rank", "was", "action", "score", "largest contributions"), rows)
+    print_table(
+        ("rank", "was", "action", "score", "largest contributions", "moved by" * any(row[-1] for row in rows)), rows
+    )
     for one in map(found.action, detailed):
         print()
         shares = sorted(one.contributions.items(), key=lambda item: -abs(item[1]))
@@ -63,7 +89,12 @@ def _print_explanation(found: "Explanation", contrast: "Contrast | None", detail
             (str(one.id), "value", "contribution"), ((n, _short(one.features.get(n)), f"{s:+.4f}") for n, s in shares)
         )
     if contrast:
-        print("\n" + printable(f"Why {contrast.higher} ranks above {contrast.lower}, by {contrast.gap:.4f}:"))
+        print(
+            "\n"
+            + printable(
+                f"Why {contrast.higher} ranks above {contrast.lower}; their scores differ by {contrast.gap:+.4f}:"
+            )
+        )
         lines = [(r.feature, _short(r.higher), _short(r.lower), r.contribution) for r in contrast.reasons[:_WEIGHTIEST]]
         if rest := contrast.reasons[_WEIGHTIEST:]:
             lines.append((f"({len(rest)} others)", "", "", sum(reason.contribution for reason in rest)))

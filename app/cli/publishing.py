@@ -8,10 +8,12 @@ from rankstream.cli.options import Brokers, Json, KafkaProperties, PackageFile, 
 from rankstream.cli.output import print_json, print_table, printable
 
 if TYPE_CHECKING:
+    from rankstream.models.messages import Experiment
     from rankstream.stream.publishing import Change
     from rankstream.stream.status import Status
 
 Name = Annotated[str, Argument(metavar="NAME", help="The algorithm's name.")]
+Version = Annotated[str | None, Option(help="Needed only where several versions are in use.")]
 
 
 def publish(
@@ -34,12 +36,12 @@ def publish(
 
     opened = Package(package)
     settings = Settings.resolve(brokers, redis, packages, prefix, kafka)
-    _print_change(Publisher(settings, timeout).publish(opened), json)
+    print_change(Publisher(settings, timeout).publish(opened), json)
 
 
 def rollback(
     name: Name,
-    version: Annotated[str | None, Option(help="Needed only where several versions are in use.")] = None,
+    version: Version = None,
     timeout: Wait = 300,
     brokers: Brokers = None,
     redis: Redis = None,
@@ -56,7 +58,7 @@ def rollback(
     from rankstream.stream.settings import Settings
 
     settings = Settings.resolve(brokers, redis, packages, prefix, kafka)
-    _print_change(Publisher(settings, timeout).rollback(name, version), json)
+    print_change(Publisher(settings, timeout).rollback(name, version), json)
 
 
 def retire(
@@ -76,7 +78,7 @@ def retire(
     from rankstream.stream.publishing import Publisher
     from rankstream.stream.settings import Settings
 
-    _print_change(Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka)).retire(name, version), json)
+    print_change(Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka)).retire(name, version), json)
 
 
 def status(
@@ -125,6 +127,8 @@ def _print_status(found: "Status") -> None:
     for group, lag in found.lag.items():
         print(f"Requests waiting for {printable(group)}: {lag:,}")
     for published in found.published:
+        if published.experiment:
+            print(f"\n{printable(published.algorithm)} runs {_described(published.experiment)}")
         if published.trouble:
             print(f"\nPackage {published.parameters} is {published.trouble}.")
     for worker, entry in serving:
@@ -132,7 +136,7 @@ def _print_status(found: "Status") -> None:
             print(f"\n{printable(f'{worker.worker} last refused {entry.refusal.parameters}: {entry.refusal.reason}')}")
 
 
-def _print_change(change: "Change", json: bool) -> None:
+def print_change(change: "Change", json: bool) -> None:
     import msgspec
 
     state, count = change.state, len(change.workers)
@@ -145,3 +149,13 @@ def _print_change(change: "Change", json: bool) -> None:
         print(f"{name} now serves package {state.parameters}, on {count} worker{'s' * (count > 1)}")
     else:
         print(f"package {state.parameters} is published; no worker runs {name} yet")
+    if state.running and not json:
+        print(_described(state.running))
+
+
+def _described(experiment: "Experiment") -> str:
+    parts = (
+        f"{one.name} ({one.parameters}) {'shadows' if one.shadow else 'has'} {one.percent:g}%"
+        for one in experiment.variants
+    )
+    return printable(f"experiment {experiment.name}, by {experiment.by}: {', '.join(parts)}")

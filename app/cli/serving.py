@@ -178,7 +178,7 @@ def load(
 ) -> None:
     """Send requests at a fixed rate, and report latency, counted from when each was due to be sent.
 
-    Each request gets a new id that starts with load-. Exits with 1 unless every response is ok.
+    Each request gets a new id that starts with load-test-. Exits with 1 unless every response is ok.
 
     Example: rankstream load requests.jsonl --rate 500 --duration 30
     """

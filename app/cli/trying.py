@@ -11,14 +11,18 @@ from rankstream.cli.output import print_json, print_table
 
 def demo(
     keep: Annotated[bool, Option("--keep", help="Leave it running for your own client, until Ctrl-C.")] = False,
+    learn: Annotated[bool, Option("--learn", help="Start with no model, and learn from simulated clicks.")] = False,
 ) -> None:
     """Train, serve, send and reload on a simulated shop, with nothing else installed.
 
     Example: rankstream demo --keep
     """
-    from rankstream.demo.tour import run_tour
+    from rankstream.demo.tour import run_learning, run_tour
 
-    run_tour(keep, print_table)
+    if learn:
+        run_learning(keep)
+    else:
+        run_tour(keep, print_table)
 
 
 def simulate(

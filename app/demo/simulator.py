@@ -82,12 +82,18 @@ class Shop:
 
     def write(self, folder: Path, examples: int, actions: int = 20) -> None:
         """A data directory, and some later visits as `requests.jsonl`."""
-        (folder / "tables").mkdir(parents=True, exist_ok=True)
-        pyarrow.parquet.write_table(self.catalogue(), folder / "tables" / "catalogue.parquet")
+        self.write_catalogue(folder)
         with gzip.open(folder / "examples.jsonl.gz", "wb", compresslevel=1) as file:
             file.writelines(msgspec.json.encode(self.example(actions)) + b"\n" for _ in range(examples))
+        self.write_requests(folder, actions)
+
+    def write_requests(self, folder: Path, actions: int = 20) -> None:
         requests = [self.request(actions) for _ in range(10)]
         (folder / "requests.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(requests))
+
+    def write_catalogue(self, folder: Path) -> None:
+        (folder / "tables").mkdir(parents=True, exist_ok=True)
+        pyarrow.parquet.write_table(self.catalogue(), folder / "tables" / "catalogue.parquet")
 
     def _draw(self, count: int | np.integer[Any]) -> Index:
         return self._popularity.searchsorted(self._random.random(count))

@@ -4,15 +4,15 @@ import os
 import shlex
 import signal
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet
 
-from rankstream.demo import services
+from rankstream.demo import learning, services
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
 from rankstream.features.errors import RankstreamError
@@ -28,17 +28,12 @@ from rankstream.stream.tailing import tail
 PrintTable = Callable[[Sequence[str], Iterable[Sequence[object]]], None]
 
 _SHOWN = ("candidate_brand", "clicked_brand_match_count", "price", "price_ratio")
+_ROUNDS, _VISITS = 5, 600
 say = partial(print, flush=True)
 
 
 def run_tour(keep: bool, print_table: PrintTable) -> None:
-    # The demo is a world of its own: the user's settings are for their real cluster.
-    for name in [name for name in os.environ if name.startswith("RANKSTREAM_")]:
-        del os.environ[name]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rankstream-")))
-
+    with _own_world() as (stack, folder):
         say("1. Training on 2,000 simulated visits to a shop")
         simulator = Shop(items=5_000)
         simulator.write(folder, examples=2_000)
@@ -47,17 +42,11 @@ def run_tour(keep: bool, print_table: PrintTable) -> None:
         say(f"   NDCG@10 on held-out visits: {quality['ndcg@10']:.3f} (as shown: {quality['ndcg@10_input_order']:.3f})")
 
         say("\n2. Starting an embedded Kafka broker and a worker")
-        broker = EmbeddedBroker()
-        redis = stack.enter_context(services.redis_server(folder))
-        if redis:
-            say("   The worker reads its parameters from redis-server.")
-        else:
-            say("   redis-server is not on PATH, so the worker reads its parameters from the package file.")
-        settings = Settings.resolve(broker.address, redis or "none", str(folder / "packages"))
+        settings = _start_servers(stack, folder)
         publisher = Publisher(settings)
         publisher.publish(first)
         stack.enter_context(services.worker(shop.__name__, settings, folder))
-        client = stack.enter_context(Client(broker.address))
+        client = stack.enter_context(Client(settings.brokers))
 
         say("\n3. Sending 100 requests of 100 candidates each")
         requests = [simulator.request() for _ in range(100)]
@@ -75,17 +64,57 @@ def run_tour(keep: bool, print_table: PrintTable) -> None:
         say(f"   The same request is now answered by package {again.parameters}:\n")
         print_table(*_top_five(again, settings))
 
-        if keep:
-            say("\nThe demo is running, until Ctrl-C. In another terminal:\n")
-            for name, value in services.variables(settings).items():
-                say(f"  export {name}={shlex.quote(value)}")
-            say(f"  rankstream send {shlex.quote(str(folder / 'requests.jsonl'))}")
-            say("  rankstream tail audits -n 1\n  rankstream status")
-            with suppress(KeyboardInterrupt):
-                while True:
-                    signal.pause()
-        else:
-            say("\nDone. `rankstream demo --keep` leaves it running for your own requests.")
+        _finish(keep, settings, folder)
+
+
+def run_learning(keep: bool) -> None:
+    with _own_world() as (stack, folder):
+        say("1. Starting an embedded Kafka broker, and a worker that has no model")
+        settings, simulator = _start_servers(stack, folder), Shop(items=1_000)
+        stack.enter_context(services.worker(learning.ALGORITHM, settings, folder))
+        say(f"\n2. Each round, {_VISITS} simulated shoppers see {learning.SHOWN} of {learning.CANDIDATES} candidates.")
+        say("   Then their clicks are collected, a model is trained, and it is published if the backtest allows.\n")
+        say(f"   round  {'package':16}  click rate")
+        for number, done in enumerate(learning.learn(simulator, settings, folder, _ROUNDS, _VISITS), 1):
+            bar = "#" * round(300 * done.click_rate)
+            say(f"   {number:<5}  {done.parameters or 'none':16}  {done.click_rate:5.1%} {bar}")
+        simulator.write_requests(folder)
+        _finish(keep, settings, folder)
+
+
+@contextmanager
+def _own_world() -> Iterator[tuple[ExitStack, Path]]:
+    # The user's settings are for their real cluster.
+    for name in [name for name in os.environ if name.startswith("RANKSTREAM_")]:
+        del os.environ[name]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ExitStack() as stack:
+        yield stack, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rankstream-")))
+
+
+def _start_servers(stack: ExitStack, folder: Path) -> Settings:
+    broker = EmbeddedBroker()
+    stack.callback(lambda: broker)  # It lives for as long as something refers to it.
+    redis = stack.enter_context(services.redis_server(folder))
+    if redis:
+        say("   The worker reads its parameters from redis-server.")
+    else:
+        say("   redis-server is not on PATH, so the worker reads its parameters from the package file.")
+    return Settings.resolve(broker.address, redis or "none", str(folder / "packages"))
+
+
+def _finish(keep: bool, settings: Settings, folder: Path) -> None:
+    if keep:
+        say("\nThe demo is running, until Ctrl-C. In another terminal:\n")
+        for name, value in services.variables(settings).items():
+            say(f"  export {name}={shlex.quote(value)}")
+        say(f"  rankstream send {shlex.quote(str(folder / 'requests.jsonl'))}")
+        say("  rankstream tail audits -n 1\n  rankstream status")
+        with suppress(KeyboardInterrupt):
+            while True:
+                signal.pause()
+    else:
+        say("\nDone. `rankstream demo --keep` leaves it running for your own requests.")
 
 
 def _ok(response: Response) -> Response:

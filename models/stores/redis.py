@@ -47,6 +47,9 @@ _SEAL = b""
 """No key is encoded as this."""
 
 
+Command = tuple[Any, ...]
+
+
 def _connect(url: str, timeout_s: float) -> Any:
     # One retry replaces a connection that the server closed while it was idle. A timeout is not retried.
     retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
@@ -83,51 +86,51 @@ class RedisStore(Store):
         manifest = package.manifest
         with self._reaching():
             # Listed before they are written, so that clean-up finds what a killed publish left.
-            self._client.sadd(self._key("packages"), package.id)
+            self._client.sadd(self.key("packages"), package.id)
             for name in manifest.tables:
-                self._client.sadd(self._key("tables"), manifest.digest(name))
+                self._client.sadd(self.key("tables"), manifest.digest(name))
                 if not self._has_table(manifest, name):
                     self._fill(package, name)
             members = manifest.members.keys() - map(table_member, manifest.tables)
-            with self._staged(self._key("package", package.id), len(members) + 1) as write:
+            with self._staged(self.key("package", package.id), len(members) + 1) as write:
                 write({MANIFEST: package.manifest_bytes})
                 for member in members:
                     write({member: package.read(member)})
 
     def has(self, package_id: str) -> bool:
         with self._reaching():
-            if not self._client.exists(self._key("package", package_id)):
+            if not self._client.exists(self.key("package", package_id)):
                 return False
             manifest = self.open(package_id).manifest
             return all(self._has_table(manifest, name) for name in manifest.tables)
 
     def _has_table(self, manifest: Manifest, name: str) -> bool:
-        return bool(self._client.hlen(self._key("table", manifest.digest(name))) == manifest.tables[name].rows + 1)
+        return bool(self._client.hlen(self.key("table", manifest.digest(name))) == manifest.tables[name].rows + 1)
 
     def open(self, package_id: str) -> Parameters:
         return self._checked(_RedisParameters(self, self.read_member(package_id, MANIFEST)), package_id)
 
     def ids(self) -> set[str]:
         with self._reaching():
-            return {member.decode() for member in self._client.smembers(self._key("packages"))}
+            return {member.decode() for member in self._client.smembers(self.key("packages"))}
 
     def retain(self, package_ids: Collection[str]) -> None:
         """Delete all other packages, and the tables that only they use. Hold the lock."""
         digests = set()
         with self._reaching():
             for package_id in package_ids:
-                if self._client.exists(self._key("package", package_id)):
+                if self._client.exists(self.key("package", package_id)):
                     manifest = self.open(package_id).manifest
                     digests |= set(map(manifest.digest, manifest.tables))
             for kind, kept in (("table", digests), ("package", package_ids)):
-                for member in self._client.smembers(self._key(f"{kind}s")):
+                for member in self._client.smembers(self.key(f"{kind}s")):
                     if member.decode() not in kept:
-                        self._client.unlink(self._key(kind, member.decode()))
-                        self._client.srem(self._key(f"{kind}s"), member)
+                        self._client.unlink(self.key(kind, member.decode()))
+                        self._client.srem(self.key(f"{kind}s"), member)
 
     @contextmanager
     def lock(self, wait_s: float) -> Iterator[None]:
-        lock = self._client.lock(self._key("lock"), _LOCK_TTL_S, thread_local=False)
+        lock = self._client.lock(self.key("lock"), _LOCK_TTL_S, thread_local=False)
         with self._reaching():
             if not lock.acquire(blocking=wait_s > 0, blocking_timeout=wait_s):
                 raise Unavailable(f"another publish holds the lock in {self}")
@@ -149,23 +152,23 @@ class RedisStore(Store):
     def announce(self, worker: str, heartbeat: bytes, ttl_s: float) -> None:
         with self._reaching(), self._client.pipeline(transaction=False) as pipeline:
             if ttl_s:
-                pipeline.set(self._key("worker", worker), heartbeat, px=round(ttl_s * 1000))
-                pipeline.sadd(self._key("workers"), worker)
+                pipeline.set(self.key("worker", worker), heartbeat, px=round(ttl_s * 1000))
+                pipeline.sadd(self.key("workers"), worker)
             else:
-                pipeline.unlink(self._key("worker", worker))
+                pipeline.unlink(self.key("worker", worker))
             pipeline.execute()
 
     def heartbeats(self) -> list[bytes]:
         with self._reaching():
-            workers = [member.decode() for member in self._client.smembers(self._key("workers"))]
-            found = self._client.mget([self._key("worker", worker) for worker in workers]) if workers else []
+            workers = [member.decode() for member in self._client.smembers(self.key("workers"))]
+            found = self._client.mget([self.key("worker", worker) for worker in workers]) if workers else []
             if gone := [worker for worker, beat in zip(workers, found, strict=True) if beat is None]:
-                self._client.srem(self._key("workers"), *gone)
+                self._client.srem(self.key("workers"), *gone)
         return [beat for beat in found if beat is not None]
 
     def read_member(self, package_id: str, member: str) -> bytes:
         with self._reaching():
-            content: bytes | None = self._client.hget(self._key("package", package_id), member)
+            content: bytes | None = self._client.hget(self.key("package", package_id), member)
         if content is None:
             raise Unavailable(f"package {package_id} is not in {self}")
         return content
@@ -174,31 +177,44 @@ class RedisStore(Store):
         self, manifest: Manifest, wanted: Mapping[str, Sequence[Key]], deadline: float | None
     ) -> list[list[bytes | None] | None]:
         """For each table: its rows, or `None` if Redis has lost it. One round trip."""
+        pack, commands = msgpack.Packer().pack, list[Command]()
+        for name, keys in wanted.items():
+            key = self.key("table", manifest.digest(name))
+            commands += [("HMGET", key, _SEAL, *map(pack, keys)), ("HLEN", key)]
+        replies = self.ask(commands, deadline)
+        return [
+            rows if seal and size == manifest.tables[name].rows + 1 else None
+            for name, (seal, *rows), size in zip(wanted, replies[::2], replies[1::2], strict=True)
+        ]
+
+    def run(self, commands: Sequence[Command]) -> list[Any]:
+        """In one round trip, for work that no request waits for."""
+        with self._reaching(), self._client.pipeline(transaction=False) as pipeline:
+            for command in commands:
+                pipeline.execute_command(*command)
+            return list(pipeline.execute())
+
+    def ask(self, commands: Sequence[Command], deadline: float | None) -> list[Any]:
+        """In one round trip, for a batch that waits."""
         timeout_s = min(ROW_TIMEOUT_S, (deadline or math.inf) - time.time())
-        late = Late(f"the request's time ran out while it waited for {self}")
         if outage := self._outage:
             raise Unavailable(outage)
         if timeout_s <= 0 or not self._answering.wait(timeout_s):
-            raise late if timeout_s < ROW_TIMEOUT_S else Unavailable(f"cannot use {self}: no answer")
-        pack, commands = msgpack.Packer().pack, list[tuple[Any, ...]]()
-        for name, keys in wanted.items():
-            key = self._key("table", manifest.digest(name))
-            commands += [("HMGET", key, _SEAL, *map(pack, keys)), ("HLEN", key)]
+            raise self._late() if timeout_s < ROW_TIMEOUT_S else Unavailable(f"cannot use {self}: no answer")
         try:
-            replies = self._exchange(commands, timeout_s)
+            return self._exchange(commands, timeout_s)
         except redis.RedisError as error:
             # One request's short deadline does not show an outage, so the probe has to decide that.
             hurried = isinstance(error, redis.TimeoutError) and timeout_s < ROW_TIMEOUT_S
             self._outage = None if hurried else self._cause(error)
             self._answering.clear()
             threading.Thread(target=self._probe, daemon=True).start()
-            raise (late if hurried else Unavailable(self._cause(error))) from None
-        return [
-            rows if seal and size == manifest.tables[name].rows + 1 else None
-            for name, (seal, *rows), size in zip(wanted, replies[::2], replies[1::2], strict=True)
-        ]
+            raise (self._late() if hurried else Unavailable(self._cause(error))) from None
 
-    def _exchange(self, commands: Sequence[tuple[Any, ...]], timeout_s: float) -> list[Any]:
+    def _late(self) -> Late:
+        return Late(f"the request's time ran out while it waited for {self}")
+
+    def _exchange(self, commands: Sequence[Command], timeout_s: float) -> list[Any]:
         pool = self._row_client.connection_pool
         connection = pool.get_connection()
 
@@ -221,17 +237,16 @@ class RedisStore(Store):
     def _probe(self) -> None:
         while not self._answering.is_set():
             try:
-                self._row_client.exists(self._key("packages"))
+                self._row_client.exists(self.key("packages"))
                 self._outage = None
                 self._answering.set()
             except redis.RedisError as error:
                 self._outage = self._cause(error)
                 time.sleep(0.2)
-        self._outage = None
 
     def _fill(self, package: Package, name: str) -> None:
         info, pack = package.manifest.tables[name], msgpack.Packer().pack
-        key = self._key("table", package.manifest.digest(name))
+        key = self.key("table", package.manifest.digest(name))
         member = table_member(name)
         with self._staged(key, info.rows + 1) as write, package.reading(member), package.open(member) as file:
             write({_SEAL: b"1"})
@@ -243,7 +258,7 @@ class RedisStore(Store):
     @contextmanager
     def _staged(self, key: str, fields: int) -> Iterator[Any]:
         """Write a hash under another name, which expires if this is killed, and rename it when whole."""
-        staging = self._key("staging", uuid.uuid4().hex)
+        staging = self.key("staging", uuid.uuid4().hex)
 
         def write(mapping: Mapping[Any, bytes]) -> None:
             with self._client.pipeline(transaction=False) as pipeline:
@@ -258,7 +273,7 @@ class RedisStore(Store):
             with suppress(redis.RedisError):
                 self._client.unlink(staging)
 
-    def _key(self, *parts: str) -> str:
+    def key(self, *parts: str) -> str:
         return ":".join((self._namespace, *parts))
 
     @contextmanager

@@ -1,7 +1,6 @@
 """From measurements to means, paired differences and a verdict."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 from msgspec import Struct
@@ -10,14 +9,10 @@ from rankstream.features.columns import Vocabulary
 from rankstream.features.datatypes import Array, Floats
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.offline.backtest.measuring import Measured
-from rankstream.offline.intervals import mean_interval
+from rankstream.offline.intervals import LEAST_UNITS, Verdict, mean_interval, verdict_of
 from rankstream.offline.metrics import mean_of
 
-LEAST_UNITS = 30
-"""With fewer, a bootstrap interval is too narrow."""
 _SEGMENTS = 12
-
-Verdict = Literal["better", "worse", "no clear difference", "too little data"]
 
 
 class Difference(Struct):
@@ -87,11 +82,8 @@ class Comparison:
             return None
         if (estimate := mean_interval(own[rows].astype(float) - other[rows], self._units[rows])) is None:
             return None
-        worst, best = sorted(sign_of(metric) * end for end in (estimate.low, estimate.high))
-        verdict: Verdict = "better" if worst > 0 else "worse" if best < 0 else "no clear difference"
-        return Difference(
-            candidate, against, metric, *estimate, verdict if estimate.units >= LEAST_UNITS else "too little data"
-        )
+        numbers = estimate.value, estimate.low, estimate.high, estimate.units
+        return Difference(candidate, against, metric, *numbers, verdict_of(estimate, sign_of(metric)))
 
     def segments(self, field: str, pairs: Sequence[tuple[str, str]]) -> list[Segment]:
         """The commonest values, and then all the others together."""

@@ -17,6 +17,7 @@ from rankstream.offline.code import Code
 from rankstream.offline.computing import located
 from rankstream.offline.log import ExampleReader, Log, Logged, Span, rewards, shown_rows
 from rankstream.offline.passes import Passes
+from rankstream.offline.rebuilding import rebuild_counters
 from rankstream.offline.training import fit_package
 
 _PRIOR_WEIGHT = 10
@@ -54,11 +55,13 @@ def fit(
     else:
         passes = Passes(contender.code, log, package.parent, span=span, overrides=contender.overrides)
         fit_package(passes, package, threads=threads, warn=warn)
-    ranker = Ranker(contender.code.load(), Package(package))
+    algorithm, trained, own = contender.code.load(), Package(package), package.with_name("counters")
+    own.mkdir()
+    ranker = Ranker(algorithm, trained, counters=rebuild_counters(algorithm, trained, log, own))
 
     def score(batch: Sequence[Logged]) -> Floats:
-        _, scores = located(lambda some: ranker.scoring.score([one.example for one in some]), batch)
-        return scores[shown_rows(batch)]
+        evaluated, scores = located(lambda some: ranker.scoring.score([one.example for one in some]), batch)
+        return scores[shown_rows(batch, evaluated.frame)]
 
     return Scorer(score, ranker.algorithm.graph, ranker.parameters.manifest.models[MAIN_MODEL].score == "probability")
 

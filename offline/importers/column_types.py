@@ -21,6 +21,7 @@ Kind = Literal["text", "number", "boolean", "time", "nested"]
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|sku|key|code|zip|uid|uuid)$|[a-z0-9](Id|ID)$|(?i:(user|item|movie)id)$")
 _CODE = re.compile(r"0\d+|\d{16,}")
 """Digits that a number would not give back."""
+_UNITS = "$€£¥% \u00a0"
 _WHOLE = re.compile(r"-?\d{1,18}", re.ASCII)
 
 
@@ -69,8 +70,16 @@ class ColumnType:
         if self._fixed or not counts or "code" in counts or (is_id_name(self.name) and "nested" not in counts):
             return self._fixed or "text"
         usual: Any = max(counts, key=lambda form: (counts[form], form == "text"))
-        if self._lenient and (len(counts) > 1 or (usual == "time" and isinstance(self._firsts[usual][1], str))):
+        if self._lenient and (
+            len(counts) > 1 or (usual in ("time", "amount") and isinstance(self._firsts[usual][1], str))
+        ):
             return "text"
+        if usual == "amount":
+            place, cell = self._firsts[usual]
+            raise DataError(
+                f"{place}: {brief(cell)} in column {self.name!r} has a unit; "
+                f"save plain numbers, or add --text {self.name!r}"
+            )
         if usual != "text" and len(counts) > 1:
             place, cell = next(first for form, first in self._firsts.items() if form != usual)
             raise DataError(
@@ -117,6 +126,8 @@ def _form_of_text(cell: str) -> str | None:
         return None
     if cells.is_number(cell):
         return "code" if _CODE.fullmatch(cell) else "number"
+    if cells.is_number(cell.strip(_UNITS)) and cell.strip(_UNITS):
+        return "amount"
     if lower in cells.BOOLEANS:
         return "boolean"
     if cell[0] + cell[-1] in ("[]", "{}"):

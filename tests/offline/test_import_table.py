@@ -107,6 +107,7 @@ def test_the_other_formats_give_the_same(tmp_path, name):
         (dated("2026-01-13", ""), {}, r"log.csv:4: column 'timestamp' is empty"),
         (CLEAN.replace("1234.5", '"1,234"').replace("0.25", "3"), {}, r"log.csv:2: '1,234' could have decimals or"),
         (CLEAN.replace("0.25", "free"), {}, r"log.csv:5: 'free' in column 'price' is not a number.*--text"),
+        (CLEAN.replace("1234.5", "$5").replace("0.25", "$1"), {}, r"log.csv:2: '.5' in column 'price' has a unit"),
         (CLEAN + "r3,9\n", {}, r"log.csv:6: 2 cells, but the header has 7"),
         (CLEAN + ROWS[0].replace("1234.5", "1"), {}, r"log.csv:6: column 'price' .* 1 here and 1234.5 at .*log.csv:2"),
         (CLEAN, {"shared": ["code"]}, r"log.csv:3: column 'code' is shared in request 'r1'"),

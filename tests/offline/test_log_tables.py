@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from rankstream import Algorithm, CatBoost, Count, Ranker, Sum, train
 from rankstream.features import smoothed_rate
-from rankstream.offline import log_tables
+from rankstream.offline import log_events
 from rankstream.offline.dataset import build_dataset
 from rankstream.offline.log import Log
 from rankstream.offline.passes import Passes
@@ -59,7 +59,7 @@ def test_the_click_rate_cannot_predict_random_outcomes(timed):
 
 @pytest.mark.parametrize("leak", [lambda logged, time=None: logged.clock, lambda logged, time=None: 0])
 def test_a_leaky_variant_fails_that_test(monkeypatch, leak):
-    monkeypatch.setattr(log_tables, "visible_from", leak)
+    monkeypatch.setattr(log_events, "visible_from", leak)
     with pytest.raises(AssertionError, match="leak"):
         assert_no_leak(timed=True)
 

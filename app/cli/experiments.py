@@ -1,0 +1,194 @@
+"""The `experiment` commands."""
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Exit, Option, Typer
+
+from rankstream.cli.options import (
+    Brokers,
+    Data,
+    Json,
+    KafkaProperties,
+    Packages,
+    Prefix,
+    Redis,
+    Since,
+    Until,
+    Wait,
+    milliseconds,
+    one_log,
+)
+from rankstream.cli.output import print_json, print_table, printable
+from rankstream.cli.publishing import Name, Version, print_change
+
+if TYPE_CHECKING:
+    from rankstream.stream.experimenting import Entrant
+
+app = Typer(
+    help="Start, ramp, stop and judge A/B tests, with no restart.\n\n"
+    "Example: rankstream experiment start shop --variant b=new.zip:10 --by user",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def start(
+    algorithm: Name,
+    variant: Annotated[
+        list[str] | None, Option(metavar="NAME=PKG[:PERCENT]", help="Answers this share of the units: by default 10.")
+    ] = None,
+    shadow: Annotated[
+        list[str] | None, Option(metavar="NAME=PKG[:PERCENT]", help="Is scored and audited, and never answers.")
+    ] = None,
+    by: Annotated[str, Option(metavar="FIELD", help="The shared field that names the unit of assignment.")] = "user",
+    name: Annotated[str | None, Option(help="Of the experiment. By default, the time.")] = None,
+    version: Version = None,
+    timeout: Wait = 300,
+    brokers: Brokers = None,
+    redis: Redis = None,
+    packages: Packages = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+    json: Json = False,
+) -> None:
+    """Give some users other packages. The published one is the control.
+
+    Example: rankstream experiment start shop --variant b=new.zip:10 --shadow c=newer.zip
+    """
+    from rankstream.stream import experimenting
+    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.settings import Settings
+
+    entrants = [
+        _entrant(entry, is_shadow) for own, is_shadow in ((variant, False), (shadow, True)) for entry in own or ()
+    ]
+    if not entrants:
+        raise BadParameter("an experiment needs at least one", param_hint="--variant or --shadow")
+    publisher = Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka), timeout)
+    name = name or time.strftime("%Y-%m-%d-%H%M%S", time.gmtime())
+    print_change(experimenting.start(publisher, algorithm, version, name, by, entrants), json)
+
+
+@app.command()
+def ramp(
+    algorithm: Name,
+    shares: Annotated[list[str], Argument(metavar="VARIANT=PERCENT...", help="The control gets the rest.")],
+    version: Version = None,
+    timeout: Wait = 300,
+    brokers: Brokers = None,
+    redis: Redis = None,
+    packages: Packages = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+    json: Json = False,
+) -> None:
+    """Change variants' shares. Users move only between the control and a variant that changes.
+
+    Example: rankstream experiment ramp shop b=50
+    """
+    from rankstream.stream import experimenting
+    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.settings import Settings
+
+    percents = {name: _percent(text) for name, _, text in (entry.partition("=") for entry in shares)}
+    publisher = Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka), timeout)
+    print_change(experimenting.ramp(publisher, algorithm, version, percents), json)
+
+
+@app.command()
+def stop(
+    algorithm: Name,
+    keep: Annotated[str, Option(metavar="VARIANT", help="The one whose package everyone gets.")] = "control",
+    version: Version = None,
+    timeout: Wait = 300,
+    brokers: Brokers = None,
+    redis: Redis = None,
+    packages: Packages = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+    json: Json = False,
+) -> None:
+    """End the experiment.
+
+    Example: rankstream experiment stop shop --keep b
+    """
+    from rankstream.stream import experimenting
+    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.settings import Settings
+
+    publisher = Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka), timeout)
+    print_change(experimenting.stop(publisher, algorithm, version, keep), json)
+
+
+@app.command()
+def report(
+    data: Data,
+    algo: Annotated[
+        str | None, Argument(metavar="[ALGO]", help="Gives the reward. By default, the sum of the outcomes' values.")
+    ] = None,
+    name: Annotated[str | None, Option(help="Of the experiment. By default, the latest.")] = None,
+    since: Since = None,
+    until: Until = None,
+    json: Json = False,
+) -> None:
+    """Compare the variants' rewards in the collected log, and check the split. Exits with 1 if that is unsound.
+
+    Example: rankstream experiment report algorithm.py --data data/shop
+    """
+    from rankstream.models.algorithm import total_value
+    from rankstream.models.loading import load_algorithm
+    from rankstream.offline.learning.experiment_report import report_experiment
+    from rankstream.offline.log import Span
+
+    span = Span(milliseconds(since, "--since"), milliseconds(until, "--until"))
+    with one_log(None, data) as log:
+        found = report_experiment(log, span, load_algorithm(algo).reward if algo else total_value, name)
+    if json:
+        print_json(found)
+    for phase in () if json else found.phases:
+        print(printable(f"experiment {found.name}, by {found.by}, from {phase.first} to {phase.last}") + "\n")
+        print_table(
+            ("variant", "share", "units", "requests", "degraded", "reward a request [95%]", "less the control's", ""),
+            (
+                (
+                    *(arm.variant, f"{arm.percent:g}%", arm.units, arm.requests, arm.degraded),
+                    *(
+                        arm.reward and f"{arm.reward:.4f}",
+                        arm.difference and f"{arm.difference:+.4f}",
+                        arm.verdict or "",
+                    ),
+                )
+                for arm in phase.arms
+            ),
+        )
+        facts = f"p = {phase.split_p_value:.2g}; {phase.units_in_two_variants} units are in two variants"
+        verdict = "sound" if phase.split_is_sound else "UNSOUND, so do not trust these figures"
+        print(f"\nThe split is {verdict} ({facts}).\n")
+    raise Exit(not all(phase.split_is_sound for phase in found.phases))
+
+
+def _entrant(entry: str, shadow: bool) -> "Entrant":
+    from rankstream.models.package import Package
+    from rankstream.stream.experimenting import Entrant
+
+    name, _, file = entry.partition("=")
+    if not file:
+        raise BadParameter(f"{entry!r} should be NAME=PKG or NAME=PKG:PERCENT")
+    file, share = (
+        file.rsplit(":", 1) if ":" in file and not file.endswith(".zip") else (file, "100" if shadow else "10")
+    )
+    return Entrant(name, Package(file), _percent(share), shadow)
+
+
+def _percent(text: str) -> float:
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = -1
+    if not 0 <= percent <= 100:
+        raise BadParameter(f"{text!r} is not a percentage from 0 to 100")
+    if 0 < percent < 1 and not text.endswith("%"):
+        raise BadParameter(f"write {percent * 100:g} or {text}%: shares are percentages")
+    return percent

@@ -1,0 +1,212 @@
+"""Commands of the learning loop: collect, forget, evaluate and retrain."""
+
+import signal
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Exit, Option
+
+from rankstream.cli.judging import AllowDrop, AllowSlowdown, Train, User, print_report
+from rankstream.cli.options import (
+    Algo,
+    Brokers,
+    Data,
+    Json,
+    KafkaProperties,
+    MaybePackage,
+    Packages,
+    Prefix,
+    Processes,
+    Redis,
+    Set,
+    Since,
+    Until,
+    Wait,
+    duration_ms,
+    milliseconds,
+    one_log,
+)
+from rankstream.cli.output import print_json, print_table, printable, progress
+from rankstream.cli.publishing import print_change
+
+
+def collect(
+    data: Annotated[Path, Option("--data", "--output", "-o", metavar="DIR", help="The data directory to add to.")],
+    window: Annotated[str, Option(metavar="DURATION", help="How long after a response its feedback counts.")] = "1h",
+    flush: Annotated[bool, Option("--flush", help="Also write the examples whose window is still open.")] = False,
+    every: Annotated[str | None, Option(metavar="DURATION", help="Go on collecting, at this interval.")] = None,
+    algorithm: Annotated[str | None, Option(metavar="NAME", help="Needed where the topics carry several.")] = None,
+    brokers: Brokers = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+    json: Json = False,
+) -> None:
+    """Join requests, responses, audits and feedback into examples, going on from where it last stopped.
+
+    Example: rankstream collect --data data/shop --window 30m --every 5m
+    """
+    from functools import partial
+
+    from rankstream.models.errors import Unavailable
+    from rankstream.offline.learning import collecting
+    from rankstream.stream.catching_up import read_new
+    from rankstream.stream.kafka import Kafka
+    from rankstream.stream.settings import Settings
+
+    window_ms, every_ms = duration_ms(window, "--window") or 0, duration_ms(every, "--every")
+    if flush and every:
+        raise BadParameter("it would lose the feedback that comes after each round", param_hint="--flush with --every")
+    read, stopping = partial(read_new, Kafka(Settings.resolve(brokers, prefix=prefix, kafka=kafka))), threading.Event()
+    if every:
+        signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+    while True:
+        try:
+            counts = collecting.collect(data, read, window_ms, algorithm=algorithm, flush=flush)
+            if json:
+                print_json(counts)
+            else:
+                print_table((f"collected into {data}", "count"), ((name, f"{n:,}") for name, n in counts.items()))
+        except Unavailable as error:
+            if not every:
+                raise
+            print(f"warning: {printable(str(error))}", file=sys.stderr)
+        if every_ms is None or stopping.wait(every_ms / 1000):
+            return
+
+
+def forget(
+    who: Annotated[str, Argument(metavar="FIELD=VALUE", help="A shared field or a feedback key, such as user=u-17.")],
+    data: Annotated[list[Path] | None, Option(metavar="DIR", help="A data directory to delete them from.")] = None,
+    redis: Redis = None,
+    prefix: Prefix = None,
+    json: Json = False,
+) -> None:
+    """Delete one user's live counters, and their examples and audits.
+
+    Example: rankstream forget user=u-17 --data data/shop
+    """
+    from collections import Counter
+
+    from rankstream.offline.learning import forgetting
+    from rankstream.stream.settings import Settings
+    from rankstream.stream.stores import open_counters
+
+    field, _, value = who.partition("=")
+    if not (field and value):
+        raise BadParameter("use FIELD=VALUE, such as user=u-17", param_hint="FIELD=VALUE")
+    counters, counts = open_counters(Settings.resolve(redis=redis, prefix=prefix)), Counter[str]()
+    counts["counters"] = counters.forget(field, value) if counters else 0
+    for folder in data or ():
+        counts.update(forgetting.forget(folder, field, value))
+    if json:
+        print_json(counts)
+    else:
+        print_table(("deleted", "count"), counts.items())
+
+
+def evaluate(
+    algo: Algo,
+    data: Data,
+    parameters: MaybePackage = None,
+    top: Annotated[
+        int | None, Option(min=1, max=100, help="How many positions. By default 1, or up to 10 with propensities.")
+    ] = None,
+    set_: Set = None,
+    since: Since = None,
+    until: Until = None,
+    user: User = None,
+    force: Annotated[bool, Option("--force", help="Print estimates even where the overlap is too thin.")] = False,
+    json: Json = False,
+) -> None:
+    """Estimate what a package, with its rules and exploration, would have earned on a log that explored.
+
+    Exits with 1 if the log cannot tell.
+
+    Example: rankstream evaluate algorithm.py --parameters new.zip --data data/shop --set exploration.policy=none
+    """
+    from rankstream.features.errors import RankstreamError
+    from rankstream.models.hyperparameters import parse_assignments
+    from rankstream.models.loading import load_algorithm
+    from rankstream.models.package import Package
+    from rankstream.offline.learning.candidates import evaluate_candidate
+    from rankstream.offline.log import Span
+
+    algorithm, package = load_algorithm(algo), Package(parameters) if parameters else None
+    span, changes = Span(milliseconds(since, "--since"), milliseconds(until, "--until")), parse_assignments(set_ or ())
+    with one_log(None, data) as log, progress() as tell:
+        log.require_times(since=since, until=until)
+        found = evaluate_candidate(algorithm, package, log, span, changes=changes, top=top, user=user, progress=tell)
+    if found.refusal and not force:
+        raise RankstreamError(found.refusal)
+    if json:
+        print_json(found)
+        return
+    left_out = "".join(f"; {count:,} {reason} are left out" for reason, count in found.skipped.items())
+    print(f"Reward for a request in the top {found.top}, from {found.examples:,} examples{left_out}\n")
+    rows = {"logged": found.logged, "candidate, IPS": found.ips, "candidate, SNIPS": found.snips}
+    lines = [(name, f"{one:.5f}") for name, one in rows.items()] + [("SNIPS less logged", f"{found.difference:+.5f}")]
+    print_table(("", "estimate [95% interval]"), lines)
+    print(f"\nEffective sample size {found.effective_sample_size:,.0f}; mean weight {found.mean_weight:.2f}")
+    if found.refusal:
+        print(f"warning: {found.refusal}")
+
+
+def retrain(
+    algo: Algo,
+    data: Data,
+    train: Train = None,
+    set_: Set = None,
+    allow_drop: AllowDrop = 0.0,
+    allow_slowdown: AllowSlowdown = 2.0,
+    user: User = None,
+    processes: Processes = None,
+    timeout: Wait = 300,
+    brokers: Brokers = None,
+    redis: Redis = None,
+    packages: Packages = None,
+    prefix: Prefix = None,
+    kafka: KafkaProperties = None,
+    json: Json = False,
+) -> None:
+    """Train on the latest data, and publish if a backtest against the serving package passes the gate. For cron.
+
+    Exits with 1 if the gate fails, and with 0 if it published or nothing was new.
+
+    Example: rankstream retrain algorithm.py --data data/shop --train 30d
+    """
+    from rankstream.models.hyperparameters import parse_assignments
+    from rankstream.offline.backtest.comparing import Gate
+    from rankstream.offline.code import Code
+    from rankstream.offline.learning import retraining
+    from rankstream.offline.remote import local_copy
+    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.settings import Settings
+
+    code, publisher = Code.of(algo), Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka), timeout)
+    serving = publisher.serving(code.load().name, code.load().version)
+    with local_copy(data) as path, tempfile.TemporaryDirectory() as folder, progress() as tell:
+        report, package = retraining.retrain(
+            code,
+            path,
+            serving,
+            Path(folder, "package.zip"),
+            changes=parse_assignments(set_ or ()),
+            train_ms=duration_ms(train, "--train"),
+            gate=Gate(allow_drop, allow_slowdown),
+            user=user,
+            processes=processes,
+            progress=tell,
+        )
+        change = package and publisher.publish(package, replacing=serving.id if serving else "")
+    if json:
+        print_json({"published": package and package.id, "report": report})
+    elif report:
+        print_report(report, gate=True)
+        if change:
+            print_change(change, json=False)
+    else:
+        print("Nothing is new since the serving package was trained.")
+    raise Exit(bool(report and not package))

@@ -1,0 +1,70 @@
+"""Who gets which variant. A unit's bucket follows from its value and the experiment's name, and never changes."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, reduce
+from itertools import groupby
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.codec import Decoder
+from rankstream.models.errors import InvalidMessage
+from rankstream.models.messages import BUCKETS, CONTROL, Experiment, Split, Variant
+
+
+def bucket_of(experiment: str, unit: str) -> int:
+    digest = hashlib.blake2b(f"{experiment}\0{unit}".encode(errors="surrogatepass"), digest_size=8, salt=b"experiment")
+    return int.from_bytes(digest.digest()) % BUCKETS
+
+
+def with_shares(variants: Sequence[Variant], percents: Mapping[str, float]) -> tuple[Variant, ...]:
+    """A variant that grows keeps its units, and takes more from the control. One that shrinks returns its newest."""
+    held = {one.name: [bucket for low, high in one.buckets for bucket in range(low, high)] for one in variants}
+    sizes = {name: round(percent * BUCKETS / 100) for name, percent in percents.items()}
+    for name, size in sizes.items():
+        del held[name][size:]
+    shadows = {one.name for one in variants if one.shadow}
+    for name, size in sizes.items():
+        # A shadow answers nobody, so it may share anyone's units.
+        taken = {
+            bucket for other, own in held.items() if other == name or not {name, other} & shadows for bucket in own
+        }
+        held[name] += [bucket for bucket in range(BUCKETS) if bucket not in taken][: size - len(held[name])]
+        if len(held[name]) < size:
+            raise RankstreamError("the variants' shares add up to more than 100%")
+    return tuple(replace(one, buckets=_ranges(held[one.name])) for one in variants)
+
+
+def _ranges(buckets: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    runs = ([bucket for _, bucket in run] for _, run in groupby(enumerate(buckets), lambda pair: pair[1] - pair[0]))
+    return tuple((run[0], run[-1] + 1) for run in runs)
+
+
+class Assigner:
+    """It reads the unit from the message itself, so the algorithm need not declare that field."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, self._path = experiment, ["shared", *experiment.by.split(".")]
+        leaf: Any = str | int
+        for name in reversed(self._path):
+            leaf = msgspec.defstruct("Part", [("inner", leaf | None, msgspec.field(default=None, name=name))])
+        self._decoder: Decoder[Any] = Decoder(leaf)
+        shares = {one.name: one.percent for one in experiment.variants if not one.shadow}
+        self.split = Split(experiment.name, experiment.by, {CONTROL: round(100 - sum(shares.values()), 2), **shares})
+
+    def variants_of(self, value: bytes | None) -> list[Variant] | None:
+        """Those that the request's unit is in, shadows too. `None` if it names no unit."""
+        try:
+            unit = reduce(lambda part, _: part and part.inner, self._path, self._decoder.decode(value))
+        except InvalidMessage:
+            return None
+        if unit in (None, ""):
+            return None
+        bucket = bucket_of(self._experiment.name, str(unit))
+        return [one for one in self._experiment.variants if any(low <= bucket < high for low, high in one.buckets)]
+
+
+assigner_of = lru_cache(16)(Assigner)

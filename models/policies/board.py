@@ -1,0 +1,160 @@
+"""One request while its ranking is built: what the rules have said, and which actions may come next."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy, deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankstream.features.columns import Objects, Vocabulary
+from rankstream.features.datatypes import Array, Floats, Index
+from rankstream.features.values import to_labels
+from rankstream.models.messages import AnyRequest, Id
+
+
+class Cap:
+    def __init__(self, values: Sequence[Any], count: int, window: int | None, relax: bool) -> None:
+        self.relax, self._count = relax, count
+        self._codes = Vocabulary().encode(to_labels(values)).codes
+        self._tally = np.zeros(len(values) + 1, int)
+        self._latest: deque[int] = deque()
+        self._looks_back = window - 1 if window else len(values)
+
+    def allows(self) -> Array:
+        return self._tally[self._codes] < self._count
+
+    def note(self, action: int) -> None:
+        self._latest.append(code := self._codes[action])
+        self._tally[code] += 1
+        if len(self._latest) > self._looks_back:
+            self._tally[self._latest.popleft()] -= 1
+        self._tally[0] = 0  # A missing value is like no other.
+
+
+class Spread:
+    """`likeness` is each action's, to the most alike of those placed."""
+
+    def __init__(self, values: Sequence[Any], weight: float) -> None:
+        self.odds, self.likeness = weight / (1 - weight), np.zeros(len(values))
+        self._vectors = None
+        if any(isinstance(v, np.ndarray) or (isinstance(v, tuple) and v and type(v[0]) is float) for v in values):
+            vectors = np.nan_to_num(Objects(values).vectors()).astype(float)
+            self._vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+            return
+        words = Vocabulary()
+        sets = [{*to_labels(list(v) if isinstance(v, tuple | frozenset) else [v])} - {None} for v in values]
+        self._sizes = np.array(list(map(len, sets)))
+        self._owner = np.arange(len(sets)).repeat(self._sizes)
+        self._codes, self._width = words.encode([word for own in sets for word in own]).codes, len(words)
+
+    def note(self, action: int) -> None:
+        if self._vectors is not None:
+            alike = self._vectors @ self._vectors[action]
+        else:
+            has = np.zeros(self._width)
+            has[self._codes[self._owner == action]] = 1
+            common = np.bincount(self._owner, has[self._codes], len(self._sizes))
+            alike = common / np.maximum(self._sizes + self._sizes[action] - common, 1)
+        np.maximum(self.likeness, alike, out=self.likeness)
+
+
+class Turn(NamedTuple):
+    """One place to fill."""
+
+    slot: Id | None
+    layer: int
+    candidates: Index
+    utilities: Floats
+
+
+class Board:
+    """`utility` starts as the scores, and is NaN for an action that may not be shown.
+
+    It has a layer for each kind of slot that features tell apart. `layers` gives each slot's.
+    """
+
+    def __init__(self, request: AnyRequest, scores: Floats, layers: Sequence[int]) -> None:
+        self.request, self.size = request, len(request.actions)
+        self.utility = scores.reshape(max(layers, default=0) + 1, self.size).astype(float)
+        self.claims: list[tuple[int, Array]] = []
+        """Of pins: a position, and the actions that may have it."""
+        self.caps: list[Cap] = []
+        self.spreads: list[Spread] = []
+        self._layers = layers
+        self._left = np.ones(self.size, bool)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether a choice changes nothing for the later ones but that its action is gone."""
+        return not (self.claims or self.caps or self.spreads or self.request.slots is not None)
+
+    def copy(self) -> "Board":
+        """For another draw."""
+        twin = copy(self)
+        twin._left, twin.caps, twin.spreads = deepcopy((self._left, self.caps, self.spreads))
+        return twin
+
+    def among(self, ids: Iterable[Id | None]) -> Array:
+        wanted = set(map(str, ids))
+        return np.array([str(action.id) in wanted for action in self.request.actions], bool)
+
+    def turns(self) -> Iterator[Turn]:
+        """`take` one of each turn's candidates before asking for the next. A slot that nothing fits gets no turn."""
+        slots, taken, limit = self.request.slots, 0, self.request.top_k
+        present, pins = ~np.isnan(self.utility), self._pins()
+        scale = np.ptp(self.utility[present]) or 1 if self.spreads and present.any() else 0
+        for position in range(self.size if slots is None else len(slots)):
+            if taken == limit:
+                return
+            layer, slot = self._layer(position), slots[position] if slots else None
+            candidates = self._candidates(position, self._left & present[layer] & self._allowed(position), pins)
+            if len(candidates):
+                utilities = self.utility[layer, candidates]
+                for spread in self.spreads:
+                    utilities -= spread.odds * scale * spread.likeness[candidates]
+                yield Turn(slot and (position if slot.id is None else slot.id), layer, candidates, utilities)
+                taken += 1
+            elif slots is None:
+                return
+
+    def take(self, action: int) -> None:
+        self._left[action] = False
+        for cap in self.caps:
+            cap.note(action)
+        for spread in self.spreads:
+            spread.note(action)
+
+    def _layer(self, position: int) -> int:
+        return self._layers[position] if position < len(self._layers) else 0
+
+    def _allowed(self, position: int) -> Array | bool:
+        slots = self.request.slots
+        return self.among(slots[position].allowed) if slots and slots[position].allowed is not None else True
+
+    def _pins(self) -> dict[int, int]:
+        """By position. The first claim on a position or an action wins."""
+        pins: dict[int, int] = {}
+        for position, matches in self.claims:
+            if self.request.slots is not None and position >= len(self.request.slots):
+                continue
+            layer = self._layer(position)
+            fits = matches[layer] & ~np.isnan(self.utility[layer]) & self._allowed(position)
+            fits[list(pins.values())] = False
+            if fits.any() and position not in pins:
+                pins[position] = int(np.where(fits, self.utility[layer], -np.inf).argmax())
+        return dict(sorted(pins.items()))
+
+    def _candidates(self, position: int, possible: Array, pins: dict[int, int]) -> Index:
+        if position in pins:
+            return np.array([pins.pop(position)])
+        if pins:
+            possible[list(pins.values())] = False
+        for relaxed in (False, True):
+            free = possible
+            for cap in self.caps:
+                free = free if relaxed and cap.relax else free & cap.allows()
+            if len(candidates := free.nonzero()[0]):
+                return candidates
+        # A ranking that is too short to reach a pin's position ends with it.
+        return np.array([pins.pop(next(iter(pins)))]) if pins and self.request.slots is None else candidates

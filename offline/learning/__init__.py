@@ -1,0 +1,1 @@
+"""The learning loop: the collected log, and what is learnt from it."""

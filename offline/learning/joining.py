@@ -1,0 +1,133 @@
+"""Joins one request's messages into an example."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rankstream.features.live import IMPRESSION
+from rankstream.models.audits import join_audit
+from rankstream.models.codec import Decoder, to_milliseconds
+from rankstream.models.errors import InvalidMessage
+from rankstream.models.feedback import Feedback, read_feedback
+from rankstream.models.messages import Audit, Id, Response, Timestamp
+
+
+class Held(NamedTuple):
+    """A message that waits for the others of its request."""
+
+    kind: str
+    time_ms: int
+    value: bytes
+
+
+class _Request(msgspec.Struct, omit_defaults=True):
+    """What an example keeps of it."""
+
+    id: Id
+    actions: list[dict[str, Any]]
+    shared: dict[str, Any] | None = None
+    timestamp: Timestamp = None
+    algorithm: str | None = None
+    top_k: int | None = None
+    slots: list[dict[str, Any]] | None = None
+
+
+class Joined(NamedTuple):
+    example: dict[str, Any]
+    audit: Audit | None
+    addressed_to: str | None
+    """The algorithm, if that is known."""
+
+
+responses, audits, _requests = Decoder(Response), Decoder(Audit), Decoder(_Request)
+
+
+def join(messages: Sequence[Held], window_ms: int, spelt: Callable[[str], str], counts: Counter[str]) -> Joined | None:
+    """`messages` are in the order of their times. Whatever is left out is counted, by reason."""
+    by_kind = {
+        kind: [one for one in messages if one.kind == kind] for kind in ("requests", "responses", "audits", "feedback")
+    }
+    events = [(one.time_ms, read_feedback(one.value, one.time_ms)) for one in by_kind["feedback"]]
+    answers = [(one.time_ms, responses.decode(one.value)) for one in by_kind["responses"]]
+    # The first response counts, unless the client says that it showed another.
+    named = {event.attempt for _, event in events}
+    answers.sort(key=lambda answer: answer[1].attempt not in named)
+    found = _request_of(answers[0][1], by_kind["requests"]) if answers else None
+    if not found or answers[0][1].status == "error":
+        counts["feedback for an unknown request"] += len(events)
+        if answers or by_kind["requests"]:
+            reason = (
+                "with no response" if not answers else "that were invalid" if answers[0][1].error else "that are gone"
+            )
+            counts[f"requests {reason}"] += 1
+        return None
+    (answered_ms, response), (asked_ms, request) = answers[0], found
+    counts["repeated responses"] += len(answers) - 1
+    outcomes = _outcomes(events, response, asked_ms - window_ms, answered_ms + window_ms, counts)
+    kept = {id(one) for one in outcomes}
+    counts["outcomes that came before their request"] += sum(at < asked_ms and id(one) in kept for at, one in events)
+    impressions = any(one.event.casefold() == IMPRESSION for one in outcomes)
+    touched, audit = {str(one.action) for one in outcomes}, _audit_of(response, by_kind["audits"])
+    optional = {"variant": response.variant, "experiment": response.experiment, "counters": audit and audit.counters}
+    example = msgspec.to_builtins(request) | {
+        "timestamp": request.timestamp or asked_ms,
+        **{name: getattr(response, name) for name in ("attempt", "status", "algorithm", "version", "parameters")},
+        **{name: value for name, value in optional.items() if value},
+        "ranking": [
+            msgspec.to_builtins(entry) | ({"seen": False} if impressions and str(entry.id) not in touched else {})
+            for entry in response.ranking
+        ],
+        "outcomes": [
+            {
+                "action": one.action,
+                "event": spelt(one.event),
+                "value": one.value,
+                "timestamp": one.timestamp,
+                "keys": one.keys,
+            }
+            for one in outcomes
+        ],
+    }
+    counts["degraded examples"] += response.status == "degraded"
+    return Joined(example, audit, request.algorithm or (None if response.variant else response.algorithm))
+
+
+def _request_of(response: Response, candidates: Sequence[Held]) -> tuple[int, _Request] | None:
+    """The first of this id that the response can be an answer to."""
+    for held in candidates:
+        try:
+            request = _requests.decode(held.value)
+            request.timestamp = to_milliseconds(request.timestamp)
+            msgspec.json.encode(request)
+        except (InvalidMessage, TypeError, ValueError, RecursionError):
+            continue
+        ids = {str(action.get("id")) for action in request.actions}
+        if len(ids) == len(request.actions) and all(str(entry.id) in ids for entry in response.ranking):
+            return held.time_ms, request
+    return None
+
+
+def _outcomes(
+    events: Sequence[tuple[int, Feedback]], response: Response, first_ms: int, last_ms: int, counts: Counter[str]
+) -> list[Feedback]:
+    shown, kept = {str(entry.id) for entry in response.ranking}, dict[bytes, Feedback]()
+    # Of an event's deliveries, the one with the earliest time counts, as in the live counters.
+    for arrival_ms, event in sorted(events, key=lambda pair: pair[1].timestamp or 0):
+        if not first_ms <= arrival_ms <= last_ms:
+            counts["feedback after the window" if arrival_ms > last_ms else "feedback for an unknown request"] += 1
+        elif str(event.action) not in shown:
+            counts["feedback for an unknown action"] += 1
+        elif kept.setdefault(event.identity, event) is not event:
+            counts["repeated feedback"] += 1
+        else:
+            counts["outcomes"] += 1
+    return list(kept.values())
+
+
+def _audit_of(response: Response, held: Sequence[Held]) -> Audit | None:
+    parts = {one.part: one for one in (audits.decode(own.value) for own in held) if one.attempt == response.attempt}
+    if not parts or len(parts) != (next(iter(parts.values())).parts or 1):
+        return None
+    return join_audit(list(parts.values()))

@@ -1,0 +1,59 @@
+"""Checks that a collected request, ranked again with its package and counter values, comes out as it did."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rankstream.features.errors import brief
+from rankstream.models.codec import read_envelope
+from rankstream.models.goldens import close
+from rankstream.models.messages import Audit, Example, Response
+from rankstream.offline.files import read_lines
+from rankstream.offline.log import Entry, Log
+
+
+class Changed(msgspec.Struct):
+    feature: str
+    action: Any
+    logged: Any
+    now: Any
+
+
+class Replay(msgspec.Struct):
+    same_ranking: bool
+    first_difference: Changed | None
+    audited: bool
+    """Whether the log has the request's feature values."""
+
+    def __str__(self) -> str:
+        text = "The logged ranking is reproduced" if self.same_ranking else "The ranking differs from the logged one"
+        if one := self.first_difference:
+            action = "" if one.action is None else f", for action {brief(one.action)}"
+            values = f"{brief(one.logged)} then, {brief(one.now)} now{action}"
+            return f"{text}. The first feature that differs is {one.feature}: {values}."
+        return f"{text}, and every feature is as it was." if self.audited else f"{text}. Its features were not audited."
+
+
+def logged_audit(log: Log, entry: Entry) -> Audit | None:
+    parts = Path(entry.place.rpartition(":")[0]).parts
+    file = log.folder.joinpath("audits", *parts[-2:])
+    lines = (line for _, line in read_lines(file)) if file.is_file() else ()
+    found = next((line for line in lines if read_envelope(line).id == entry.id), None)
+    return None if found is None else msgspec.json.decode(found, type=Audit)
+
+
+def compare(example: Example[Any, Any, Any], then: Audit | None, response: Response, now: Audit) -> Replay:
+    logged = [[str(entry.id), entry.slot, entry.probability] for entry in example.ranking or ()]
+    same = close(logged, [[str(entry.id), entry.slot, entry.probability] for entry in response.ranking])
+    if not (then and (then.shared or then.features)):
+        return Replay(same, None, False)
+    pairs = [
+        *((name, None, then.shared.get(name), value) for name, value in now.shared.items()),
+        *(
+            (name, *triple)
+            for name, values in now.features.items()
+            for triple in zip(now.actions, then.features.get(name, [None] * len(values)), values, strict=True)
+        ),
+    ]
+    return Replay(same, next((Changed(*pair) for pair in pairs if not close(*pair[2:])), None), True)

@@ -1,0 +1,76 @@
+"""Decides whether the latest data gives a package that may replace the one that serves."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankstream.models.package import Package
+from rankstream.offline.backtest.comparing import Gate
+from rankstream.offline.backtest.contenders import Contender
+from rankstream.offline.backtest.measuring import Yardstick
+from rankstream.offline.backtest.running import Backtest, Report, backtest
+from rankstream.offline.backtest.windows import Schedule
+from rankstream.offline.code import Code
+from rankstream.offline.files import DataError
+from rankstream.offline.log import Log
+from rankstream.offline.progress import Progress, no_progress
+from rankstream.offline.runners import Runner
+from rankstream.offline.training import train
+
+_MOST_TESTED = 0.2
+
+
+class Retraining(NamedTuple):
+    """With no report, nothing was new. With no package, the gate failed."""
+
+    report: Report | None
+    package: Package | None
+
+
+def retrain(
+    code: Code,
+    data: Path,
+    serving: Package | None,
+    output: Path,
+    *,
+    changes: Mapping[str, Any] | None = None,
+    train_ms: int | None = None,
+    gate: Gate = Gate(),  # noqa: B008
+    user: str | None = None,
+    processes: int | None = None,
+    progress: Progress = no_progress,
+) -> Retraining:
+    """The test is the later half of what `serving` has not seen, and at most a fifth of the log.
+
+    The candidate trains on all before it. If it passes, the package is trained on everything.
+    """
+    log = Log(data)
+    if not log.timed:
+        raise DataError(f"retraining needs examples with a timestamp, and {data} has none")
+    clocks = np.sort(np.fromiter((entry.clock for entry in log.entries()), np.int64))
+    training = serving and serving.manifest.training
+    unseen = int((clocks > ((training and training.last_timestamp) or -1)).sum())
+    if not (tested := min(unseen // 2, int(len(clocks) * _MOST_TESTED))):
+        return Retraining(None, None)
+    # Hyperparameters belong to the version, so rules and exploration that were set on the package stay.
+    overrides = (serving.manifest.hyperparameters.as_changes() if serving else {}) | dict(changes or {})
+    contenders = [Contender("retrained", code, overrides)]
+    if serving:
+        with tempfile.TemporaryDirectory() as folder:
+            serving.save(copy := Path(folder, "serving.zip"))
+            contenders.insert(0, Contender("serving", code, package=copy.read_bytes()))
+    until = int(clocks[-1]) + 1
+    schedule = Schedule(train_ms=train_ms, test_from=int(clocks[-tested]), until=until)
+    report = backtest(
+        Backtest(contenders, Yardstick(code, user=user), schedule, None, gate), data, Runner(), None, progress
+    )
+    if not report.passed:
+        return Retraining(report, None)
+    since = until - train_ms if train_ms else None
+    package = train(
+        code, data, output, since=since, until=until, hyperparameters=overrides, processes=processes, progress=progress
+    )
+    return Retraining(report, package)

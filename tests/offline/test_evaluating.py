@@ -1,0 +1,143 @@
+"""Estimates against a simulator whose truth is known."""
+
+import json
+
+import numpy as np
+import pytest
+
+from rankstream import Action, Algorithm, FeatureGraph, RankstreamError
+from rankstream.models.algorithm import total_value
+from rankstream.models.messages import Example, Outcome, Shown
+from rankstream.models.policies.board import Board
+from rankstream.models.policies.exploration import Exploration
+from rankstream.models.policies.policy import place
+from rankstream.offline.importers.column_types import Conventions
+from rankstream.offline.importers.open_bandit import import_open_bandit
+from rankstream.offline.learning.candidates import evaluate_candidate
+from rankstream.offline.learning.evaluating import evaluate
+from rankstream.offline.learning.experiment_report import report_experiment
+from rankstream.offline.log import WHOLE, Log, Logged
+from tests.support import toy
+
+APPEAL, ATTENTION = np.array([0.2, 0.3, 0.5, 0.7]), (1, 0.6)
+ACTIONS = tuple(map(Action, range(4)))
+OLD, NEW = -APPEAL, APPEAL
+LOGGING = Exploration("epsilon-greedy", 0.8)
+
+
+def simulated(seed, count, logging=LOGGING):
+    generator, log = np.random.default_rng(seed), []
+    for number in range(count):
+        example = Example(id=f"{seed}-{number}", actions=ACTIONS, top_k=2, shared={})
+        placing = place(Board(example, OLD, ()), logging, example.id)
+        example.ranking = tuple(Shown(*entry[:1], probability=entry[1]) for entry in zip(*placing[:2], strict=True))
+        clicks = generator.random(2) < APPEAL[placing.actions] * ATTENTION
+        outcomes = {
+            action: [Outcome(action, "click")] * int(hit) for action, hit in zip(placing.actions, clicks, strict=True)
+        }
+        log.append(Logged(example, "", number, outcomes))
+    return log
+
+
+def estimated(log, exploration, top, scores=NEW):
+    return evaluate(
+        [(log, log)], lambda batch: [Board(one.example, scores, ()) for one in batch], exploration, total_value, top
+    )
+
+
+def test_the_intervals_cover_the_true_value_about_95_times_in_100():
+    exploration, covered = Exploration("epsilon-greedy", 0.4), []
+    first = np.array([0.1, 0.1, 0.1, 0.7])
+    rests = [np.delete(APPEAL, action) for action in range(4)]
+    truth = first @ APPEAL + 0.6 * first @ [0.4 * rest.mean() + 0.6 * rest.max() for rest in rests]
+    for seed in range(100):
+        found = estimated(simulated(seed, 500), exploration, 2)
+        covered.append([one.low <= truth <= one.high for one in (found.ips, found.snips, found.logged)])
+    assert np.mean(covered, axis=0).tolist() == pytest.approx([0.95, 0.95, 0], abs=0.045)
+
+
+def test_the_logging_policy_itself_has_weights_of_one():
+    found = estimated(simulated(0, 300), LOGGING, 2, OLD)
+    assert (found.ips.value, found.snips.value) == pytest.approx((found.logged.value,) * 2)
+    assert (found.effective_sample_size, found.refusal) == (pytest.approx(300), None)
+
+
+def test_thin_overlap_is_refused():
+    assert (
+        "overlaps the candidate too little"
+        in estimated(simulated(0, 500, Exploration("epsilon-greedy", 0.05)), Exploration(), 1).refusal
+    )
+    never_explored = simulated(0, 500, Exploration("epsilon-greedy", 0))
+    assert "shows what the log never could" in estimated(never_explored, Exploration("epsilon-greedy", 1), 1).refusal
+    with pytest.raises(RankstreamError, match="none of the 9 examples has a ranking with `probability`"):
+        estimated(simulated(0, 9, Exploration()), Exploration(), 1)
+
+
+# From obp 0.5.7, by scripts/check-obp: InverseProbabilityWeighting, then its self-normalised form.
+OBP = {
+    ("bts", "uniform"): (0.0023596395168460067, 0.0023337138931617337),
+    ("bts", "pinned"): (0.0046831858057444576, 0.004864213812926591),
+    ("random", "uniform"): (0.0038, 0.0038),
+    ("random", "pinned"): (0.008, 0.008695652173913044),
+}
+
+
+@pytest.mark.parametrize("campaign", ["bts", "random"])
+def test_open_bandit_estimates_equal_obp_s(public_data, tmp_path, campaign):
+    import_open_bandit([public_data / "open-bandit" / campaign], tmp_path, Conventions())
+    algorithm = Algorithm("bandit", version="1", features=FeatureGraph(action=Action))
+    candidates = {
+        "uniform": {"exploration": {"policy": "epsilon-greedy", "epsilon": 1}},
+        "pinned": {
+            "policies": [{"rule": "pin", "action": item, "position": at} for at, item in enumerate((61, 49, 7), 1)]
+        },
+    }
+    for (own, name), expected in OBP.items():
+        if own == campaign:
+            found = evaluate_candidate(algorithm, None, Log(tmp_path), WHOLE, changes=candidates[name])
+            assert (found.ips.value, found.snips.value) == pytest.approx(expected, rel=1e-9)
+
+
+def experiment_log(folder, rows):
+    examples = (
+        {
+            "id": number,
+            "timestamp": toy.START_MS + number,
+            "shared": {"who": user},
+            "actions": [{"id": "a"}],
+            "status": "ok",
+        }
+        | {
+            "variant": variant,
+            "experiment": {"name": "e", "by": "who", "percents": {"control": 100 - percent, "b": percent}},
+        }
+        | {"outcomes": [{"action": "a", "event": "order", "value": value}]}
+        for number, (user, variant, percent, value) in enumerate(rows)
+    )
+    (folder / "examples.jsonl").write_text("\n".join(map(json.dumps, examples)))
+    return report_experiment(Log(folder), WHOLE, total_value, None).phases
+
+
+def test_an_experiment_s_report_is_by_unit_and_by_phase_and_checks_the_split(tmp_path):
+    spending = np.random.default_rng(0).normal(0, 1, 400)
+    rows = [
+        (
+            user,
+            "b" if user % 100 < percent else "control",
+            percent,
+            base + spending[user] + 0.5 * (user % 100 < percent),
+        )
+        for percent, base in ((20, 0), (50, 10))
+        for user in range(400)
+        for _ in range(5)
+    ]
+    phases = experiment_log(tmp_path, rows)
+    assert [(phase.arms[1].units, phase.arms[1].verdict, phase.split_is_sound) for phase in phases] == [
+        (80, "better", True),
+        (200, "better", True),
+    ]
+    difference = phases[1].arms[1].difference
+    assert difference.low < 0.5 < difference.high
+    assert difference.high - difference.low == pytest.approx(2 * 1.96 * (2 / 200) ** 0.5, rel=0.15)
+    (lossy,) = experiment_log(tmp_path, [row for row in rows[2000:] if row[1] == "b" or row[0] % 2])
+    assert (lossy.split_p_value < 0.001, lossy.split_is_sound) == (True, False)
