@@ -11,11 +11,11 @@ from pathlib import Path
 
 import rich.pretty
 
-from benchmarks import combinations, content, engine, large_table, plot, streaming, workload
+from benchmarks import combinations, content, engine, large_table, loop, plot, streaming, workload
 from rankstream.demo.services import redis_server
 from tests.support.servers import KafkaServer
 
-PARTS = ("engine", "stages", "scaling", "content", "combinations", "service", "large_table")
+PARTS = ("engine", "stages", "scaling", "content", "combinations", "loop", "service", "large_table")
 
 
 def main() -> None:
@@ -44,6 +44,7 @@ def main() -> None:
             "scaling": lambda: {"scaling_cpu_us": engine.scaling(built, rounds)},
             "content": lambda: {"content_cpu_us": content.measure(built, rounds)},
             "combinations": lambda: {"max_ctr_complexity": combinations.measure(built, rounds)},
+            "loop": lambda: {"loop_cpu_us": loop.measure(built, rounds)},
             "service": lambda: {"service": streaming.measure(built, brokers())},
             "large_table": lambda: {"table_rows": large_table.measure(built, brokers())},
         }

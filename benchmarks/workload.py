@@ -40,11 +40,11 @@ class Workload:
         chunks = (ids[start : start + 1000] for start in range(0, len(ids), 1000))
         return [msgpack.packb({"id": 0, "actions": [{"id": item} for item in chunk]}) for chunk in chunks]
 
-    def ranker(self, algorithm: Algorithm, package: Package | None = None) -> Ranker:
+    def ranker(self, algorithm: Algorithm, package: Package | None = None, **options: Any) -> Ranker:
         """As a pool process has it: on Redis, with a warm cache."""
         store, package = RedisStore(self.redis_url, "rank"), package or self.package
         store.put(package)
-        ranker = Ranker(algorithm, store.open(package.id))
+        ranker = Ranker(algorithm, store.open(package.id), **options)
         for request in self.every_item():
             ranker.rank(request)
         return ranker

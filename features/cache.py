@@ -21,6 +21,7 @@ Row = Mapping[str, Any]
 _ROWS_PER_WARMING = 100
 _GENERATION = 0.35
 """Its share of the limit. Beside the two, arrays need room while they grow, and so do a new package's rows."""
+_BOTH_AT_MOST = 0.85
 _BYTES_PER_KEY = 100
 """What the index spends on a key beside the key itself."""
 
@@ -156,7 +157,10 @@ class RowCache:
 
     def trim(self) -> None:
         """Rows that a batch already holds stay valid."""
-        if (size := sum(rows.nbytes for rows in self.young.values())) > _GENERATION * self._limit:
+        size, old = (sum(rows.nbytes for rows in own.values()) for own in (self.young, self.old))
+        # Until there is an old generation, the young one has the room of both.
+        room = np.clip(_BOTH_AT_MOST - old / self._limit, 0.1, _GENERATION) if old else 2 * _GENERATION
+        if size > room * self._limit:
             self.young, self.old = {}, self.young if size <= self._limit else {}
 
     def retain(self, keys: Iterable[CacheKey]) -> None:

@@ -69,6 +69,7 @@ def collect(
                 print_json(counts)
             else:
                 print_table((f"collected into {data}", "count"), ((name, f"{n:,}") for name, n in counts.items()))
+                sys.stdout.flush()
         except Unavailable as error:
             if not every:
                 raise

@@ -90,3 +90,9 @@ def test_the_demo(request, with_redis, tmp_path):
     first, second = (text[:16] for text in output.split("by package ")[1:])
     assert first != second
     assert output.count("sku-") == 10
+
+
+def test_the_learning_demo_plots_a_rising_click_rate(tmp_path):
+    rounds = [line.split() for line in run("demo", "--learn", cwd=tmp_path).stdout.splitlines() if line.endswith("#")]
+    assert (len(rounds), rounds[0][1]) == (5, "none")
+    assert len(rounds[-1][-1]) > 1.4 * len(rounds[0][-1])

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -62,6 +63,14 @@ def test_the_services_commands_and_variables_make_a_working_stack(services, tmp_
         health = list(map(local, services[name]["healthcheck"]["test"][1:]))
         return stack.enter_context(Native(tmp_path / name, arguments, environment, health))
 
+    def first_line(name):
+        options = {"env": variables(name) | {"PYTHONUNBUFFERED": "1"}, "text": True, "start_new_session": True}
+        with subprocess.Popen(command(name), stdout=subprocess.PIPE, **options) as process:
+            line = process.stdout.readline()
+            os.killpg(process.pid, signal.SIGKILL)
+        return line
+
+    shop = Shop(5_000)
     monkeypatch.chdir(ROOT)
     (tmp_path / "volumes/data").mkdir(parents=True)
     with ExitStack() as stack:
@@ -73,5 +82,9 @@ def test_the_services_commands_and_variables_make_a_working_stack(services, tmp_
         subprocess.run(command("train"), env=os.environ | variables("train"), check=True)
         start("worker", command("worker"), variables("worker"))
         with Client(f"127.0.0.1:{ports[services['kafka']['ports'][0]['published']]}") as client:
-            assert client.rank(Shop(5_000).request(), timeout_s=60).status == "ok"
+            assert {client.rank(shop.request(), timeout_s=60).status for _ in range(2)} == {"ok"}
+        assert "wrote" not in subprocess.check_output(command("train"), env=os.environ | variables("train"), text=True)
+        assert first_line("collect").startswith("collected into")
+        subprocess.run(["sh", "-c", 'rankstream collect --data "$DATA" --flush'], env=variables("collect"), check=True)
+        assert first_line("retrain").startswith("Nothing is new")
     assert list((tmp_path / "volumes/data").glob("append*"))

@@ -58,9 +58,10 @@ def test_the_unit_tests_of_the_debugging_page_pass_on_the_readme_s_algorithm(tmp
         )
 
 
-def test_the_feature_page_s_snippets_make_one_valid_graph(tmp_path):
-    (tmp_path / "algorithm.py").write_text("\n".join(blocks("docs/features.md", "python")))
-    assert len(load_algorithm(tmp_path / "algorithm.py").feature_names) > 10
+@pytest.mark.parametrize("name", ["features", "policies", "learning"])
+def test_a_page_s_snippets_make_one_valid_graph(tmp_path, name):
+    (tmp_path / "algorithm.py").write_text("\n".join(blocks(f"docs/{name}.md", "python")))
+    assert len(load_algorithm(tmp_path / "algorithm.py").feature_names) > 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -69,4 +70,4 @@ def test_links_and_commands_exist(page):
     links = [link.partition("#")[0] for link in re.findall(r"\]\((?!http)([^)]+)\)", text)]
     assert [link for link in links if not (page.parent / link).exists()] == []
     commands = set(re.findall(r"(?:^|`|\| )rankstream ([a-z]+)(?= [-a-zA-Z]|`|$)", "".join(blocks(page, "sh")), re.M))
-    assert commands <= {command.name for command in app.registered_commands}
+    assert commands <= {one.name for one in (*app.registered_commands, *app.registered_groups)}

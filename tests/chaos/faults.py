@@ -1,5 +1,6 @@
 """What the soak does to two workers, Kafka and Redis. Each fault leaves all of them started again."""
 
+import subprocess
 import time
 from contextlib import suppress
 
@@ -7,6 +8,7 @@ from rankstream import RankstreamError, train
 from rankstream.models.package import Package
 from rankstream.stream.publishing import Publisher
 from tests.support import toy
+from tests.support.cluster import COMMAND
 from tests.support.servers import wait_until
 
 NAMES = (
@@ -21,7 +23,9 @@ NAMES = (
     "publish_bad",
     "announce_damaged",
     "roll_back",
+    "kill_collect",
 )
+COUNTER = 'from rankstream import Count\ngraph.counter("clicks", window="1d", n=Count("click"))\nalgorithm = '
 
 
 class Faults:
@@ -33,10 +37,12 @@ class Faults:
         train(toy.SOURCE, data, self.good[0])
         train(toy.variant(folder, ("price / 2", "price / 3")), data, self._bad)
         cluster.publish(self.good[0])
+        self.source = toy.variant(folder, ("algorithm = ", COUNTER), name="counting")
+        self.collect = ["collect", "--data", folder / "collected", "--window", "1h"]
         self.workers = [self._worker(), self._worker()]
 
     def _worker(self):
-        return self._cluster.worker(toy.SOURCE, "--processes", 2)
+        return self._cluster.worker(self.source, "--processes", 2)
 
     def kill_worker(self):
         self.workers.pop(self._generator.randrange(2)).kill()
@@ -91,3 +97,8 @@ class Faults:
     def roll_back(self):
         with suppress(RankstreamError):
             Publisher(self._cluster.settings, 60).rollback("toy")
+
+    def kill_collect(self):
+        with subprocess.Popen([*COMMAND, *self.collect], env=self._cluster.env, stdout=subprocess.DEVNULL) as process:
+            time.sleep(self._generator.uniform(1, 3))
+            process.kill()

@@ -1,4 +1,4 @@
-"""Sends steady traffic through seeded faults, then checks every response against offline ranking."""
+"""Sends steady traffic through seeded faults, then checks each response, the counters and the collected log."""
 
 import argparse
 import json
@@ -8,8 +8,11 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from pathlib import Path
 
+from rankstream.models.loading import load_algorithm
+from rankstream.offline.log import ExampleReader, Log
 from tests.chaos.faults import NAMES, Faults
 from tests.support import toy
 from tests.support.cluster import Cluster
@@ -23,6 +26,12 @@ def request(number):
     """Every tenth names an item that no cache has seen, so it needs Redis."""
     plain = toy.request(number)
     return plain | {"actions": [*plain["actions"], {"id": f"new {number}"}]} if number % 10 == 0 else plain
+
+
+def feedback(number):
+    """Every third request gets a click, and every other one of those is delivered twice."""
+    click = {"request": number, "action": request(number)["actions"][0]["id"], "event": "click"}
+    return [click] * (number % 3 == 0) * (1 + number % 2)
 
 
 def soak(folder, seed, requests, count, rate=300):
@@ -39,7 +48,7 @@ def soak(folder, seed, requests, count, rate=300):
         faults = Faults(cluster, kafka, redis, generator)
         for worker in faults.workers:
             worker.ready()
-        with Traffic(cluster, rate, request) as traffic:
+        with Traffic(cluster, rate, request, feedback) as traffic:
             alone = True
             for name, overlap in zip(names, overlaps, strict=True):
                 print(f"{traffic.sent:,} sent: {name}", file=sys.stderr)
@@ -54,6 +63,7 @@ def soak(folder, seed, requests, count, rate=300):
         return (
             {"seed": seed, "faults": count}
             | _outcome(cluster, traffic, faults.good)
+            | _learnt(cluster, faults, traffic.sent)
             | {
                 "recovery_s": {
                     name: {"median": round(statistics.median(times), 1), "max": round(max(times), 1)}
@@ -88,6 +98,24 @@ def _outcome(cluster, traffic, packages):
     }
 
 
+def _learnt(cluster, faults, sent):
+    """How far the counters and the collected log are from each click and each request, once."""
+    clicks = Counter(event["action"] for number in range(sent) for event in feedback(number)[:1])
+    (table,) = load_algorithm(faults.source).live_tables
+
+    def miscounted():
+        (rows,) = cluster.stores.counters.read({table: [(action, int(time.time() * 1000)) for action in clicks]})
+        return sum(abs(count - clicks[action]) for action, (count,) in zip(clicks, rows, strict=True))
+
+    with suppress(AssertionError, TimeoutError):
+        wait_until(lambda: not miscounted(), _RECOVERY_LIMIT_S)
+    cluster.run(*faults.collect, "--flush")
+    examples = map(ExampleReader(None), Log(faults.collect[2]).entries())
+    collected = Counter((one.example.id, len(one.example.outcomes)) for one in examples)
+    collected.subtract((number, len(feedback(number)[:1])) for number in range(sent))
+    return {"clicks": clicks.total(), "miscounted": miscounted(), "miscollected": sum(map(abs, collected.values()))}
+
+
 def main():
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
@@ -100,7 +128,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         report = soak(arguments.keep or Path(scratch), arguments.seed, arguments.requests, arguments.faults)
     print(json.dumps(report, indent=2))
-    sys.exit(any(report[name] for name in ("unanswered", "wrong", "unaudited")))
+    sys.exit(any(report[name] for name in ("unanswered", "wrong", "unaudited", "miscounted", "miscollected")))
 
 
 if __name__ == "__main__":

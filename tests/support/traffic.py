@@ -9,7 +9,8 @@ from tests.support.cluster import decoded
 
 
 class Traffic:
-    def __init__(self, cluster, per_second=300, request=toy.request):
+    def __init__(self, cluster, per_second=300, request=toy.request, feedback=lambda number: ()):
+        self._feedback = feedback
         self.sent = 0
         self._cluster, self._per_second, self._request = cluster, per_second, request
         self._stopping = threading.Event()
@@ -20,6 +21,7 @@ class Traffic:
         while not self._stopping.wait(0.01):
             while self.sent < (time.monotonic() - start) * self._per_second:
                 self._cluster.send(self._request(self.sent), flush=False)
+                self._cluster.send(*self._feedback(self.sent), topic="feedback", flush=False)
                 self.sent += 1
             self._cluster.producer.poll(0)
 

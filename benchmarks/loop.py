@@ -1,0 +1,90 @@
+"""What each part of the learning loop adds to a request's CPU time, in batches of 32. Redis's own is counted too."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+import msgpack
+import redis
+
+from benchmarks.measuring import Side, cpu_us, in_batches
+from benchmarks.workload import ALL_TREES, Workload
+from rankstream import Ranker, train
+from rankstream.demo.shop import algorithm as shop
+from rankstream.models.experiments import assigner_of, with_shares
+from rankstream.models.feedback import read_feedback
+from rankstream.models.loading import load_algorithm
+from rankstream.models.messages import Experiment, Variant
+from rankstream.models.responder import Responder, Trial
+from rankstream.models.stores.counters import RedisCounters
+from rankstream.models.stores.redis import RedisStore
+
+_GREEDY = {"exploration.policy": "epsilon-greedy"}
+_AT_MOST = {"policies": [{"rule": "at-most", "count": 2, "of": "candidate_brand", "window": 5}]}
+_SETTINGS = {
+    "filter_and_boost": {"policies": [{"rule": "filter", "keep": "price"}, {"rule": "boost", "value": "relevance"}]},
+    "epsilon_greedy": _GREEDY,
+    "softmax": {"exploration.policy": "softmax", "exploration.temperature": 0.02},
+    "at_most": _AT_MOST,
+    "at_most_exploring": _AT_MOST | _GREEDY,
+    "mmr": {"policies": [{"rule": "diversify", "by": "candidate_category"}]},
+}
+_COUNTERS = """
+from rankstream import Count
+activity = graph.counter("activity", window="1h", shown=Count(), clicks=Count("click"))[graph.action.id]
+graph.numerical("recent_clicks", activity["clicks"])
+graph.numerical("recent_showings", activity["shown"])
+algorithm = """
+
+
+def measure(workload: Workload, rounds: int) -> dict[str, float]:
+    """Each request asks for the top 10 of its 100 actions."""
+
+    def requests() -> list[bytes]:
+        return [msgpack.packb(workload.shop.request() | {"top_k": 10}) for _ in range(160)]
+
+    plain = workload.ranker(shop.algorithm)
+    rankers = {"none": plain} | {
+        name: workload.ranker(shop.algorithm, hyperparameters=workload.package.manifest.hyperparameters.adjusted(own))
+        for name, own in _SETTINGS.items()
+    }
+    store = RedisCounters(RedisStore(workload.redis_url, "rank"))
+    rankers["counters"] = counting = _with_counters(workload, store)
+    sides = {name: Side(in_batches(ranker, 32), requests) for name, ranker in rankers.items()}
+    variants = with_shares([Variant("b", "shop", "1", plain.parameters.id)], {"b": 50})
+    trials = {"shop": Trial(assigner_of(Experiment("e", "user", variants)), {"b": workload.ranker(shop.algorithm)})}
+    answer = partial(Responder([shop.algorithm], 0).answer, rankers={"shop": plain}, trials=trials)
+    sides["experiment"] = Side(
+        lambda values: [answer([(one, None) for one in values[at : at + 32]]) for at in range(0, len(values), 32)],
+        requests,
+    )
+
+    events = [
+        read_feedback(
+            msgpack.packb({"request": one["id"], "action": action["id"], "event": "impression"}), one["timestamp"]
+        )
+        for one in map(msgpack.unpackb, requests())
+        for action in one["actions"]
+    ]
+    with redis.Redis.from_url(workload.redis_url) as client:
+
+        def redis_us() -> float:
+            return sum(client.info("cpu")[name] for name in ("used_cpu_sys", "used_cpu_user")) * 1e6
+
+        start, ours = redis_us(), time.process_time()
+        for first in range(0, len(events), 200):
+            store.add(counting.algorithm.live_tables, events[first : first + 200])
+        written, ours = redis_us(), (time.process_time() - ours) * 1e6
+        costs = cpu_us(sides, rounds)
+        return costs | {
+            "counters_in_redis": round((redis_us() - written) / (160 * rounds), 1),
+            "an_event": round(ours / len(events), 1),
+            "an_event_in_redis": round((written - start) / len(events), 1),
+        }
+
+
+def _with_counters(workload: Workload, store: RedisCounters) -> Ranker:
+    source = workload.folder / "counting.py"
+    source.write_text(Path(shop.__file__).read_text().replace("\nalgorithm = ", _COUNTERS))
+    package = train(source, workload.folder, workload.folder / "counting.zip", hyperparameters=ALL_TREES)
+    return workload.ranker(load_algorithm(source), package, counters=store.read)
