@@ -8,10 +8,12 @@ if TYPE_CHECKING:
 
     from rankstream.features import Count, Embedding, FeatureGraph, Floats, Node, Sum
     from rankstream.features.errors import FeatureError, GraphError, RankstreamError
-    from rankstream.models.algorithm import Algorithm, CatBoost
+    from rankstream.models.algorithm import Algorithm
     from rankstream.models.errors import InvalidMessage, PackageError, Unavailable
     from rankstream.models.messages import Action, Audit, Outcome, Response, Slot
+    from rankstream.models.model import CatBoost, Model
     from rankstream.models.ranker import Ranker
+    from rankstream.offline.exporting import dataset
     from rankstream.offline.training import train
     from rankstream.stream.client import AsyncClient, Client
 
@@ -20,7 +22,9 @@ _HOMES = {
     "msgspec": ("Struct",),
     "rankstream.features": ("Count", "Embedding", "FeatureGraph", "Floats", "Node", "Sum"),
     "rankstream.features.errors": ("FeatureError", "GraphError", "RankstreamError"),
-    "rankstream.models.algorithm": ("Algorithm", "CatBoost"),
+    "rankstream.models.algorithm": ("Algorithm",),
+    "rankstream.models.model": ("CatBoost", "Model"),
+    "rankstream.offline.exporting": ("dataset",),
     "rankstream.models.errors": ("InvalidMessage", "PackageError", "Unavailable"),
     "rankstream.models.messages": ("Action", "Audit", "Outcome", "Response", "Slot"),
     "rankstream.models.ranker": ("Ranker",),
@@ -42,6 +46,7 @@ __all__ = [
     "Floats",
     "GraphError",
     "InvalidMessage",
+    "Model",
     "Node",
     "Outcome",
     "PackageError",
@@ -52,6 +57,7 @@ __all__ = [
     "Struct",
     "Sum",
     "Unavailable",
+    "dataset",
     "train",
 ]
 

@@ -10,7 +10,8 @@ import redis
 from rankstream import Algorithm, Ranker
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
-from rankstream.models.manifest import MAIN_MODEL, model_member
+from rankstream.models.hyperparameters import MAIN_MODEL
+from rankstream.models.manifest import model_member
 from rankstream.models.package import Package
 from rankstream.models.stores.redis import RedisStore
 from rankstream.offline.training import train

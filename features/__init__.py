@@ -5,7 +5,6 @@ from rankstream.features.graph import FeatureGraph
 from rankstream.features.matching import match_count, match_share
 from rankstream.features.nodes import Node
 from rankstream.features.numeric import (
-    cosine_similarity,
     length,
     maximum,
     mean,
@@ -19,6 +18,7 @@ from rankstream.features.numeric import (
 from rankstream.features.tables import Count, Sum
 from rankstream.features.text import tokens
 from rankstream.features.times import age_days, day_of_week, time_of_day
+from rankstream.features.vectors import concatenate, cosine_similarity, l2_normalised, similarity_to_history
 
 __all__ = [
     "Count",
@@ -28,8 +28,10 @@ __all__ = [
     "Node",
     "Sum",
     "age_days",
+    "concatenate",
     "cosine_similarity",
     "day_of_week",
+    "l2_normalised",
     "length",
     "match_count",
     "match_share",
@@ -39,6 +41,7 @@ __all__ = [
     "normalised_in_request",
     "rank_in_request",
     "ratio",
+    "similarity_to_history",
     "smoothed_rate",
     "time_of_day",
     "tokens",

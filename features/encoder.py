@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rankstream.features.batch import Batch, Layout
 from rankstream.features.columns import Block, Codes, object_array
 from rankstream.features.datatypes import Array, Index, Scope
-from rankstream.features.evaluator import Batch, Layout
 from rankstream.features.kinds import FeatureSpec
 from rankstream.features.plan import Plan
 

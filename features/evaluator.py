@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any, TypeVar
 
 import numpy as np
 
-from rankstream.features.columns import Buffer, Column, Numbers, Rows, RowStore, Vectors, floats_or_none
-from rankstream.features.datatypes import Scope
+from rankstream.features.batch import Batch, Layout
+from rankstream.features.columns import Buffer, Column, Numbers, Rows, RowStore
+from rankstream.features.datatypes import Index
 from rankstream.features.errors import BadValue, FeatureError, RankstreamError
 from rankstream.features.frame import Arguments, Constants, Frame, Layers, Request
 from rankstream.features.functions import CallFailed
 from rankstream.features.fusion import Pick, fuse
-from rankstream.features.live import Counters, LiveLookups, Reading
-from rankstream.features.plan import Plan, Step
+from rankstream.features.live import Counters, LiveLookups
+from rankstream.features.plan import FIRST_STAGE, Plan, Step
+from rankstream.features.scores import ModelScore
 from rankstream.features.sources import Blob
 from rankstream.features.storage import Storage, storage_like
 from rankstream.features.tables import Lookup, Lookups, Query
@@ -22,61 +25,6 @@ from rankstream.features.tables import Lookup, Lookups, Query
 Run = Callable[[Arguments], Column]
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-class Layout:
-    """Where a fused plan leaves its outputs."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.names = plan.names
-        steps = {name: plan.steps[plan.outputs[name]] for name in self.names}
-        self.shared = [name for name, step in steps.items() if not step.scope.per_action]
-        self.per_action = [name for name, step in steps.items() if step.scope.per_action]
-        self.blocks: dict[int, dict[str, int]] = {}
-        """By slot: the outputs that are rows of a block, with their rows, in order."""
-        picks = [(step.inputs[0], step.op.row, name) for name, step in steps.items() if isinstance(step.op, Pick)]
-        for slot, row, name in sorted(picks):
-            self.blocks.setdefault(slot, {})[name] = row
-        self.single = {name: plan.outputs[name] for name, step in steps.items() if not isinstance(step.op, Pick)}
-
-
-class Batch:
-    """The outputs of one evaluation."""
-
-    def __init__(self, layout: Layout, frame: Frame, live: LiveLookups | None) -> None:
-        self._live, self.is_live = live, live is not None
-        self.layout = layout
-        self.plan = layout.plan
-        self.frame = frame
-        self.names = layout.names
-
-    def column(self, name: str) -> Column:
-        return self.frame.column(self.plan.outputs[name])
-
-    def scope(self, name: str) -> Scope:
-        return self.plan.steps[self.plan.outputs[name]].scope
-
-    def values(self, name: str, scope: Scope = Scope.ACTION) -> Sequence[Any]:
-        """Plain Python values, one for each row of `scope`. As for a model, infinity is missing."""
-        column = self._spread(name, scope)
-        if isinstance(column, Numbers):
-            return floats_or_none(column.values, ~np.isfinite(column.values))
-        if isinstance(column, Vectors):
-            return [None if vector is None else vector.tolist() for vector in column.objects()]
-        return column.objects()
-
-    def readings(self, request: int) -> dict[str, Reading] | None:
-        """The counter values that it read, if the plan reads any."""
-        return self._live.readings(request) if self._live else None
-
-    def objects(self, name: str) -> Sequence[Any]:
-        """One for each action, as a plain function would get them."""
-        return self._spread(name, Scope.ACTION).objects()
-
-    def _spread(self, name: str, scope: Scope) -> Column:
-        index = self.frame.spread(self.scope(name), scope)
-        return self.column(name) if index is None else self.column(name).take(index)
 
 
 class Evaluator:
@@ -93,7 +41,8 @@ class Evaluator:
         self._roots = list(dict.fromkeys(s.inputs[0] if isinstance(s.op, Pick) else slot for slot, s in outputs))
         self._constants = constants or Constants()
         self._kept: list[Column | None] = [None] * len(plan.steps)
-        self._runs = list(map(_runner, plan.steps))
+        self._first = self.plan.first and Evaluator(self.plan.first, self._constants)
+        self.forget_rows()
         lookups = [(slot, s, s.op) for slot, s in enumerate(plan.steps) if isinstance(s.op, Lookup)]
         self._levels = [
             [lookup for lookup in lookups if lookup[1].level == level]
@@ -104,10 +53,19 @@ class Evaluator:
         self, requests: Sequence[Request], lookups: Lookups, positions: Sequence[Sequence[int]] | None = None
     ) -> Batch:
         """Raises FeatureError if any request fails; `isolating` finds out which. Only training gives `positions`."""
+        live = LiveLookups(lookups, self._counters, requests) if self._is_live else None
+        lookups, kept = live or lookups, None
+        if self._first:
+            kept = _shortlists(
+                Batch(self._first._layout, self._first._frame(requests, lookups, None)), self.plan.shortlist
+            )
+            requests = list(map(_narrowed, requests, kept))
+            positions = positions and [[own[row] for row in rows] for own, rows in zip(positions, kept, strict=True)]
+        return Batch(self._layout, self._frame(requests, lookups, positions), live, kept)
+
+    def _frame(self, requests: Sequence[Request], lookups: Lookups, positions: Sequence[Sequence[int]] | None) -> Frame:
         layers = list(map(self._layers, requests)) if self.reads_slots else None
         frame = Frame(requests, self._constants, list(self._kept), self._compute, layers, positions)
-        live = LiveLookups(lookups, self._counters, requests) if self._is_live else None
-        lookups = live or lookups
         with np.errstate(all="ignore"):
             for level in self._levels:
                 queries = [_query(op, step, frame) for _, step, op in level]
@@ -115,7 +73,7 @@ class Evaluator:
                     frame.columns[slot] = op.result(Arguments(frame, step), rows)
             for slot in self._roots:
                 frame.column(slot)
-        return Batch(self._layout, frame, live)
+        return frame
 
     def _layers(self, request: Request) -> Layers:
         """Slots are of one kind if they agree in every field that is read."""
@@ -136,7 +94,14 @@ class Evaluator:
 
     def forget_rows(self) -> None:
         """Drop what was memoized on table rows, and keep the constants, which may be slow to parse."""
-        self._runs = list(map(_runner, self._fused.steps))
+        self._runs = [self._score if isinstance(s.op, ModelScore) else _runner(s) for s in self._fused.steps]
+        if self._first:
+            self._first.forget_rows()
+
+    def _score(self, arguments: Arguments) -> Column:
+        op = arguments.step.op
+        assert isinstance(op, ModelScore)
+        return Numbers(self._constants.score(op, Batch(self._layout, arguments.frame)))
 
     def _compute(self, frame: Frame, slot: int) -> Column:
         step = self._fused.steps[slot]
@@ -149,6 +114,22 @@ class Evaluator:
         if not step.scope:
             self._kept[slot] = column
         return column
+
+
+def _shortlists(batch: Batch, size: int) -> list[Index]:
+    """In input order. Where no action has a score, as early in a training log, all pass."""
+    scores = batch.by_action(FIRST_STAGE).floats()
+    each = (
+        scores[start : start + len(own.actions)]
+        for own, start in zip(batch.frame.requests, batch.frame.bounds, strict=False)
+    )
+    return [np.sort((-own).argsort(kind="stable")[: None if np.isnan(own).all() else size]) for own in each]
+
+
+def _narrowed(request: Request, rows: Index) -> Request:
+    narrowed: Any = copy(request)
+    narrowed.actions = tuple(map(request.actions.__getitem__, rows.tolist()))
+    return narrowed  # type: ignore[no-any-return]
 
 
 def _field(value: Any, path: Sequence[str]) -> Any:

@@ -13,7 +13,9 @@ from rankstream.features.columns import Column, Lists
 from rankstream.features.datatypes import Array, Floats, Index, Scope
 
 if TYPE_CHECKING:
+    from rankstream.features.batch import Batch
     from rankstream.features.plan import Step
+    from rankstream.features.scores import ModelScore
 
 
 class Request(Protocol):
@@ -45,6 +47,8 @@ class Constants:
 
     hyperparameters: Mapping[str, Any] = field(default_factory=dict)
     read_blob: Callable[[str], bytes] = dict[str, bytes]().__getitem__
+    score: Callable[[ModelScore, Batch], Floats] = lambda op, batch: np.full(len(batch.frame.owner), np.nan)
+    """With no package, a model's score is missing."""
     parsed: dict[Any, Any] = field(default_factory=dict)
     """The blobs, which all the evaluators of a package share."""
 

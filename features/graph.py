@@ -12,6 +12,7 @@ from rankstream.features.functions import PerRequestCall, PlainCall, VectorizedC
 from rankstream.features.kinds import AsCategorical, AsEmbedding, AsFeature, AsNumerical, AsText
 from rankstream.features.live import ACTION_KEY, IMPRESSION, LiveTable
 from rankstream.features.nodes import Expression, Function, Input, Node, P, R, apply, caller, expression_of
+from rankstream.features.scores import ModelScore
 from rankstream.features.sources import ActionSource, Blob, Hyperparameter, Position, SharedSource, SlotSource
 from rankstream.features.tables import Count, LogTable, Sum, Table
 from rankstream.features.times import parse_duration
@@ -142,6 +143,9 @@ class FeatureGraph:
         self.tables: dict[str, Table] = {}
         self.blobs: list[str] = []
         self.hyperparameters: dict[str, Any] = {}
+        self.scored: set[str] = set()
+        self.aliases: dict[str, Expression] = {}
+        """The scores of the algorithms that it includes."""
 
         self.action = apply(ActionSource("action", action))
         self.shared = apply(SharedSource("shared", shared or type(None)))
@@ -234,6 +238,14 @@ class FeatureGraph:
         table = LiveTable(name, types, tuple(parts), caller(), found, lowered, window_ms, size)
         self._add_table(table)
         return table
+
+    def score(self, model: str, label: str | None = None) -> Node:
+        """The score of one of the algorithm's models, or of an algorithm that it `uses`; or one class's probability.
+
+        In training, each example gets it from a model that has seen only earlier examples.
+        """
+        self.scored.add(model)
+        return apply(ModelScore(model, label))
 
     def blob(self, name: str, parse: Callable[[bytes], Any] = bytes) -> Node:
         """Any other parameter: a file in the package, parsed once by `parse`."""

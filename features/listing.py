@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rankstream.features.graph import FeatureGraph
 from rankstream.features.nodes import Field
 from rankstream.features.plan import check_graph, compile_keys, compile_plan
+from rankstream.features.scores import ModelScore
 from rankstream.features.sources import Blob, Hyperparameter
 from rankstream.features.tables import LogTable, Lookup
 
@@ -36,6 +37,8 @@ def list_definitions(graph: FeatureGraph, switched_on: Sequence[str]) -> list[En
             return [names[slot]]
         if isinstance(step.op, Blob | Hyperparameter):
             return [f"{type(step.op).__name__.lower()} {step.op.name}"]
+        if isinstance(step.op, ModelScore):
+            return [f"model {step.op.model}"]
         inputs = [text for given in step.inputs for text in describe(given, own, apart)]
         if apart:
             if isinstance(step.op, Field) and (source := step.input_types[0].leaf).kind == "row":

@@ -8,7 +8,6 @@ import numpy as np
 
 from rankstream.features.columns import Column, Lists, Numbers, Vectors
 from rankstream.features.datatypes import FLOAT, Array, DataType, Floats
-from rankstream.features.errors import BadValue
 from rankstream.features.frame import Arguments
 from rankstream.features.functions import PerRequestCall
 from rankstream.features.nodes import Input, Node, Op, apply, require
@@ -41,17 +40,12 @@ def maximum(values: Node) -> Node:
 
 def ratio(numerator: Input, denominator: Input) -> Node:
     """Missing when either is missing, or the denominator is 0."""
-    return apply(Elementwise("ratio", _ratio), numerator, denominator)
+    return apply(Elementwise("ratio", divided), numerator, denominator)
 
 
 def smoothed_rate(successes: Input, trials: Input, *, prior: Input, weight: Input) -> Node:
     """`(successes + prior * weight) / (trials + weight)`. With no counts, that is the prior."""
     return apply(Elementwise("smoothed_rate", _smoothed_rate), successes, trials, prior, weight)
-
-
-def cosine_similarity(left: Node, right: Node) -> Node:
-    """Missing when either vector is missing or all zeros."""
-    return apply(_Cosine(), left, right)
 
 
 def rank_in_request(values: Node, *, descending: bool = True) -> Node:
@@ -78,7 +72,7 @@ class Elementwise(Op):
         return Numbers(self.function(*map(arguments.floats, range(len(arguments.types)))))
 
 
-def _ratio(numerator: Floats, denominator: Floats) -> Floats:
+def divided(numerator: Floats, denominator: Floats) -> Floats:
     result = numerator / denominator
     result[denominator == 0] = np.nan
     return result
@@ -86,7 +80,7 @@ def _ratio(numerator: Floats, denominator: Floats) -> Floats:
 
 def _smoothed_rate(successes: Floats, trials: Floats, prior: Floats, weight: Floats) -> Floats:
     successes, trials = (np.where(np.isnan(count), 0, count) for count in (successes, trials))
-    return _ratio(successes + prior * weight, trials + weight)
+    return divided(successes + prior * weight, trials + weight)
 
 
 @dataclass(frozen=True)
@@ -132,29 +126,6 @@ def _reduce(function: np.ufunc, lists: Lists, items: Array) -> Floats:
         starts = lists.lengths.cumsum() - lists.lengths
         result[filled] = function.reduceat(items, starts[filled], dtype=np.float64)
     return result
-
-
-@dataclass(frozen=True)
-class _Cosine(Op):
-    def result_type(self, *inputs: DataType) -> DataType:
-        for given in inputs:
-            require("cosine_similarity", given, ("embedding", "list"), "two vectors")
-        return FLOAT
-
-    def run(self, arguments: Arguments) -> Column:
-        left, right = (arguments.column(i).vectors() for i in (0, 1))
-        if not (left.size and right.size):
-            return Numbers(np.full(arguments.size, np.nan))
-        if left.shape[1] != right.shape[1]:
-            raise BadValue((left.shape[1], right.shape[1]), "two vectors of one size")
-        norms = [arguments.aligned(i, np.sqrt(_dot(side, side))) for i, side in enumerate((left, right))]
-        dots = _dot(arguments.aligned(0, left), arguments.aligned(1, right))
-        return Numbers(_ratio(dots, norms[0] * norms[1]))
-
-
-def _dot(left: Array, right: Array) -> Floats:
-    # In double precision, so that the result is the same on every processor within the goldens' tolerance.
-    return np.einsum("ij,ij->i", left, right, dtype=np.float64)  # type: ignore[no-any-return]
 
 
 def _rank(values: Floats, descending: bool) -> Floats:

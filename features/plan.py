@@ -13,9 +13,12 @@ from rankstream.features.functions import Call, PerRequestCall, PlainCall
 from rankstream.features.graph import Definition, FeatureGraph
 from rankstream.features.kinds import AsFeature, AsNumerical, AsText, FeatureSpec
 from rankstream.features.live import LiveTable
-from rankstream.features.nodes import Expression, Field, Op
+from rankstream.features.nodes import Expression, Field, Op, expression_of
+from rankstream.features.scores import ModelScore
 from rankstream.features.sources import Blob, Position, Source
 from rankstream.features.tables import LogTable, Lookup, Table
+
+FIRST_STAGE = "<first stage>"
 
 Path = tuple[str, ...]
 """A part of the request, such as `("shared", "user", "age")`."""
@@ -53,6 +56,22 @@ class Plan:
     outputs: Mapping[str, int]
     slots: Mapping[Expression, int]
     """The declarations that the steps came from."""
+    first: Plan | None = None
+    shortlist: int = 0
+    """The steps get only this many of a request's actions: the best by the one output of `first`."""
+
+    @property
+    def _all_steps(self) -> list[Step]:
+        return [*(self.first.steps if self.first else ()), *self.steps]
+
+    @property
+    def scores(self) -> list[ModelScore]:
+        return [step.op for step in self._all_steps if isinstance(step.op, ModelScore)]
+
+    @property
+    def models(self) -> dict[str, None]:
+        """Whose scores it reads, each after those that it needs."""
+        return dict.fromkeys(op.model for op in self.scores)
 
     def spec(self, name: str) -> FeatureSpec:
         step = self.steps[self.outputs[name]]
@@ -61,22 +80,22 @@ class Plan:
 
     @property
     def blobs(self) -> list[str]:
-        return [step.op.name for step in self.steps if isinstance(step.op, Blob)]
+        return [step.op.name for step in self._all_steps if isinstance(step.op, Blob)]
 
     @property
     def tables(self) -> dict[str, Table]:
         """Those that a package holds."""
-        tables = (step.op.table for step in self.steps if isinstance(step.op, Lookup))
+        tables = (step.op.table for step in self._all_steps if isinstance(step.op, Lookup))
         return {table.name: table for table in tables if not isinstance(table, LiveTable)}
 
     @property
     def live_tables(self) -> list[LiveTable]:
-        tables = (step.op.table for step in self.steps if isinstance(step.op, Lookup))
+        tables = (step.op.table for step in self._all_steps if isinstance(step.op, Lookup))
         return list(dict.fromkeys(table for table in tables if isinstance(table, LiveTable)))
 
     @property
     def reads_position(self) -> bool:
-        return any(isinstance(step.op, Position) for step in self.steps)
+        return any(isinstance(step.op, Position) for step in self._all_steps)
 
     @property
     def names(self) -> list[str]:
@@ -87,7 +106,7 @@ class Plan:
     def columns(self) -> dict[str, dict[str, DataType]]:
         """The columns that are read, by table."""
         read: dict[str, set[str]] = {name: set() for name in self.tables}
-        for step in self.steps:
+        for step in self._all_steps:
             for given in step.input_types:
                 if given.leaf.kind == "row" and given.leaf.owner.name in read:
                     table = given.leaf.owner
@@ -128,14 +147,16 @@ def compile_plan(
     memoize: Mapping[str, bool] | None = None,
     volatile: Collection[str] = (),
     extra: Mapping[str, Expression] | None = None,
+    models: Mapping[str, Sequence[str]] | None = None,
 ) -> Plan:
     """The plan for these features or values, and for the `extra` outputs, whose names start with `<`.
 
     `memoize` overrides the functions' own settings. The rows of `volatile` tables differ from one
-    request to the next, so nothing that depends on them is kept.
+    request to the next, so nothing that depends on them is kept. `models` gives the features of those whose scores
+    are read, which become outputs too.
     """
     outputs = {name: Expression(name, where="the model") for name in names}
-    return _Compiler(graph, memoize or {}, volatile).plan({**outputs, **(extra or {})})
+    return _Compiler(graph, memoize or {}, volatile, models).plan({**outputs, **(extra or {})})
 
 
 def compile_keys(graph: FeatureGraph, tables: Iterable[LogTable | LiveTable]) -> Plan:
@@ -164,15 +185,28 @@ def key_outputs(table: LogTable | LiveTable) -> dict[str, Expression]:
 
 def _check_log_key(graph: FeatureGraph, table: LogTable | LiveTable) -> None:
     plan = compile_keys(graph, [table])
-    if plan.live_tables or any(isinstance(used, LogTable) for used in plan.tables.values()):
-        raise GraphError(f"{table.where}: the key of {table.name!r} cannot depend on a log table or a counter")
+    if plan.models or plan.live_tables or any(isinstance(used, LogTable) for used in plan.tables.values()):
+        raise GraphError(f"{table.where}: the key of {table.name!r} cannot depend on a log table, a counter or a score")
     if any(plan.steps[slot].type.item for slot in plan.outputs.values()):
         raise GraphError(f"{table.where}: the key of {table.name!r} must be one value an action, not a list")
 
 
 class _Compiler:
-    def __init__(self, graph: FeatureGraph, memoize: Mapping[str, bool], volatile: Collection[str]) -> None:
+    def __init__(
+        self,
+        graph: FeatureGraph,
+        memoize: Mapping[str, bool],
+        volatile: Collection[str],
+        models: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         self.steps: list[Step] = []
+        self._graph, self._models = graph, models
+        self._model_inputs: dict[str, int] = {}
+        self._roots = {
+            op.name: op
+            for node in (graph.action, graph.shared, graph.slot)
+            if isinstance(op := expression_of(node).op, Source)
+        }
         self._named = definitions_by_name(graph)
         self._memoize = memoize
         self._volatile = volatile
@@ -182,7 +216,7 @@ class _Compiler:
 
     def plan(self, outputs: Mapping[str, Expression]) -> Plan:
         slots = {name: self._add(expression, name) for name, expression in outputs.items()}
-        return Plan(self.steps, slots, self._visited)
+        return Plan(self.steps, slots | self._model_inputs, self._visited)
 
     def _add(self, expression: Expression, needed_by: str) -> int:
         if expression in self._visited:
@@ -190,7 +224,16 @@ class _Compiler:
         op = expression.op
         if isinstance(op, str):
             return self._follow(op, expression.where, needed_by)
+        if isinstance(op, ModelScore) and op.model in self._graph.aliases:
+            return self._add(self._graph.aliases[op.model], needed_by)
         inputs = tuple(self._add(given, needed_by) for given in expression.inputs)
+        # An included graph reads this one's request and tables, so that equal steps are one.
+        if isinstance(op, Source):
+            op = self._roots.get(op.name, op)
+        elif isinstance(op, Lookup):
+            op = Lookup(self._graph.tables.get(op.table.name, op.table))
+        elif isinstance(op, ModelScore):
+            inputs = self._features_of(op.model, expression.where)
         if isinstance(op, PlainCall) and op.name in self._memoize:
             op = replace(op, memoize=self._memoize[op.name])
         if (op, inputs) not in self._slots:
@@ -201,6 +244,17 @@ class _Compiler:
             self._slots[op, inputs] = len(self.steps) - 1
         slot = self._visited[expression] = self._slots[op, inputs]
         return slot
+
+    def _features_of(self, model: str, where: str) -> tuple[int, ...]:
+        if self._models is None:
+            return ()
+        if model not in self._models:
+            raise GraphError(
+                f"{where}: there is no model {model!r}; {suggest(model, [*self._models, *self._graph.aliases])}"
+            )
+        slots = {name: self._follow(name, where, name) for name in self._models[model]}
+        self._model_inputs |= slots
+        return tuple(slots.values())
 
     def _follow(self, name: str, where: str, needed_by: str) -> int:
         if name not in self._named:
@@ -229,7 +283,7 @@ class _Compiler:
                 anchors, scope = frozenset(), scope or Scope.SHARED
             elif scope and not result.item:
                 anchors |= {len(self.steps)}
-        elif isinstance(op, PerRequestCall):
+        elif isinstance(op, PerRequestCall | ModelScore):
             anchors = frozenset()
         elif isinstance(op, Source):
             path = (op.name,)

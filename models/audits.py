@@ -9,9 +9,9 @@ import msgpack
 import msgspec
 import numpy as np
 
+from rankstream.features.batch import Batch
 from rankstream.features.columns import Block, Numbers, Vectors, floats_or_none
 from rankstream.features.datatypes import Array, Index, Scope
-from rankstream.features.evaluator import Batch
 from rankstream.features.live import Reading
 from rankstream.models.codec import encode
 from rankstream.models.messages import Audit

@@ -14,8 +14,10 @@ from rankstream.features.datatypes import Array, Floats
 from rankstream.features.encoder import Encoder, ModelInput, flag_name
 from rankstream.features.errors import RankstreamError
 from rankstream.features.kinds import FeatureSpec, FeatureType
+from rankstream.features.values import label
 from rankstream.models.errors import PackageError
 from rankstream.models.flat_model import CategoryColumns, FlatColumn, flatten
+from rankstream.models.manifest import Meaning
 
 _DEFAULTS: dict[str, Any] = {
     "random_seed": 0,
@@ -38,6 +40,8 @@ _FLAT_LIMIT_BYTES = 8 * 2**20
 _LIST_ROWS = 400
 """Up to here, lists cost less than making and reading a DataFrame."""
 _PROBABILITY_LOSSES = ("Logloss", "CrossEntropy")
+_CLASS_LOSSES = ("MultiClass", "MultiClassOneVsAll")
+_REGRESSION_LOSSES = ("RMSE", "MAE", "MAPE", "Quantile", "Expectile", "Huber", "Lq", "LogCosh")
 
 
 class Labelled(NamedTuple):
@@ -100,8 +104,8 @@ def _pool_from_lists(encoder: Encoder, inputs: ModelInput, **options: Any) -> An
 
 def check_parameters(parameters: Mapping[str, Any]) -> None:
     """Find a misspelt setting now, not after the features of a long log are computed."""
-    if _loss(parameters).startswith("Multi"):
-        raise RankstreamError(f"the loss {_loss(parameters)} gives several scores an action; a ranking needs one")
+    if _loss(parameters).startswith("Multi") and _loss(parameters) not in _CLASS_LOSSES:
+        raise RankstreamError(f"the loss {_loss(parameters)} needs several labels an action; a reward gives one")
     trial = {key: value for key, value in parameters.items() if key not in _ITERATIONS}
     try:
         model = catboost.CatBoost(trial | {"iterations": 1, "allow_writing_files": False})
@@ -167,6 +171,10 @@ def _saved(model: Any, file_format: str) -> bytes:
         return Path(file.name).read_bytes()
 
 
+def is_catboost(content: bytes) -> bool:
+    return content.startswith(b"CBM1")
+
+
 def _loaded(content: bytes) -> Any:
     try:
         return catboost.CatBoost().load_model(blob=content)
@@ -203,7 +211,16 @@ class CatBoostScorer:
     def __init__(self, content: bytes) -> None:
         self._model, self._size = _loaded(content), len(content)
         has_settings = "params" in self._model.get_metadata()
-        self.gives_probabilities = has_settings and _loss(self._model.get_all_params()) in _PROBABILITY_LOSSES
+        loss = _loss(self._model.get_all_params()) if has_settings else ""
+        meanings: dict[Meaning, Sequence[str]] = {
+            "probability": _PROBABILITY_LOSSES,
+            "classes": _CLASS_LOSSES,
+            "regression": _REGRESSION_LOSSES,
+        }
+        self.meaning: Meaning = next((name for name, losses in meanings.items() if loss in losses), "raw")
+        self.classes = (
+            [label(one) or "" for one in self._model.classes_.tolist()] if self.meaning == "classes" else None
+        )
         self._names: list[str] = self._model.feature_names_
         self.trees: int = self._model.tree_count_
 
@@ -219,6 +236,14 @@ class CatBoostScorer:
         special = {position: kind for kind, positions in kinds.items() for position in positions}
         return {name: special.get(i, "numerical") for i, name in enumerate(self._names) if name not in flags}
 
+    @property
+    def importance(self) -> dict[str, float]:
+        """Each feature's share, in percent, of how much the predictions move."""
+        shares = dict(
+            zip(self._names, self._model.get_feature_importance(type="PredictionValuesChange").tolist(), strict=True)
+        )
+        return {name: shares[name] + shares.get(flag_name(name), 0) for name in self.columns}
+
     def contributions(self, encoder: Encoder, inputs: ModelInput) -> tuple[float, dict[str, Floats]]:
         """SHAP values. An embedding's includes that of its missing flag."""
         pool = _pool_from_frame(encoder, inputs, self._names, thread_count=1)
@@ -229,7 +254,7 @@ class CatBoostScorer:
     def flattened(self) -> tuple[bytes, tuple[FlatColumn, ...]] | None:
         """The model's file as `flat_model` rewrites it, if it can."""
         # A large model has many categories, and most of those in a batch would be new to the process.
-        if self._size > _FLAT_LIMIT_BYTES or {"text", "embedding"} & set(self.columns.values()):
+        if self.classes or self._size > _FLAT_LIMIT_BYTES or {"text", "embedding"} & set(self.columns.values()):
             return None
         flat = flatten(_saved(self._model, "json"))
         if flat is None or not (flat[1] or "numerical" in self.columns.values()):
@@ -273,8 +298,11 @@ class CatBoostScorer:
         def score(inputs: ModelInput) -> Floats:
             pool = pools.holding(inputs.numbers) if pools else _pool(layout, inputs, named, thread_count=1)
             raw: Floats = model.predict(pool, "RawFormulaVal", thread_count=1)[: len(inputs.numbers)]
+            if self.classes:
+                weights = np.exp(raw - raw.max(axis=1, keepdims=True))
+                return weights / weights.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
             if raw.ndim != 1:
-                raise PackageError("the model gives several scores an action; a ranking needs one")
-            return 1 / (1 + np.exp(np.minimum(-raw, 700))) if self.gives_probabilities else raw
+                raise PackageError("the model gives several numbers an action, and they are not classes")
+            return 1 / (1 + np.exp(np.minimum(-raw, 700))) if self.meaning == "probability" else raw
 
         return encoder, score

@@ -15,7 +15,7 @@ from msgspec import inspect
 from rankstream.features.datatypes import nested_types
 from rankstream.features.errors import brief
 from rankstream.features.graph import FeatureGraph
-from rankstream.models.errors import InvalidMessage
+from rankstream.models.errors import Contradiction, InvalidMessage
 from rankstream.models.limits import (
     MAX_ACTIONS,
     MAX_ID_LENGTH,
@@ -168,6 +168,8 @@ def to_milliseconds(time: float | datetime | None, field: str = "timestamp") -> 
     if time is None:
         return None
     if isinstance(time, datetime):
+        if not 1974 <= time.year < 5000:
+            raise Contradiction(f"`{field}` is {time.isoformat()}, which is out of range")
         return round(time.timestamp() * 1000)
     if 1e8 <= time < 1e11:
         raise InvalidMessage(f"`{field}` is {time}, which looks like seconds; send Unix milliseconds")
@@ -220,7 +222,7 @@ class RequestDecoder(Generic[R]):
             seen = set()
             for position, action in enumerate(request.actions):
                 if action.id in seen:
-                    raise InvalidMessage(f"id {brief(action.id)} is used twice - at `$.actions[{position}]`")
+                    raise Contradiction(f"id {brief(action.id)} is used twice - at `$.actions[{position}]`")
                 seen.add(action.id)
         if request.slots:
             _check_slots(request.slots, len(request.actions))
@@ -239,7 +241,7 @@ def _check_slots(slots: Sequence[Slot], actions: int) -> None:
             f"{len(slots)} `slots` for {actions} actions; the limits are {MAX_SLOTS} slots, and {MAX_PAIRS} pairs"
         )
     if len({str(position if slot.id is None else slot.id) for position, slot in enumerate(slots)}) < len(slots):
-        raise InvalidMessage("two `slots` have the same id")
+        raise Contradiction("two `slots` have the same id")
 
 
 class Envelope(NamedTuple):

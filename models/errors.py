@@ -5,6 +5,10 @@ class InvalidMessage(RankstreamError):
     """A message breaks the wire format. The text names the field."""
 
 
+class Contradiction(InvalidMessage):
+    """A message has the right form, but its parts disagree with each other or with the clock."""
+
+
 class PackageError(RankstreamError):
     """A package is damaged, or does not fit the code. Trying again will not help."""
 

@@ -55,6 +55,11 @@ class Assigner:
         shares = {one.name: one.percent for one in experiment.variants if not one.shadow}
         self.split = Split(experiment.name, experiment.by, {CONTROL: round(100 - sum(shares.values()), 2), **shares})
 
+    def mark(self, value: bytes | None) -> tuple[str, Split] | None:
+        """The variant that answers the request, with the split."""
+        own = self.variants_of(value)
+        return None if own is None else (next((one.name for one in own if not one.shadow), CONTROL), self.split)
+
     def variants_of(self, value: bytes | None) -> list[Variant] | None:
         """Those that the request's unit is in, shadows too. `None` if it names no unit."""
         try:

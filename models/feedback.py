@@ -1,7 +1,6 @@
 """What users did with a ranking. Counters and the collected log both read it through here, so they agree."""
 
 import hashlib
-import math
 import time
 from typing import Annotated
 
@@ -9,13 +8,13 @@ import msgspec
 
 from rankstream.features.values import label
 from rankstream.models.codec import Decoder, is_id, to_milliseconds
-from rankstream.models.errors import InvalidMessage
+from rankstream.models.errors import Contradiction, InvalidMessage
 from rankstream.models.limits import MAX_ID_LENGTH
 from rankstream.models.messages import Id, Timestamp
 
 IDENTITY_BYTES = 12
-_MOST_KEYS = 32
-_CLOCK_SKEW_MS = 3_600_000
+_MOST_KEYS, _LARGEST_VALUE = 32, 1e12
+CLOCK_SKEW_MS = 3_600_000
 
 Text = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
 
@@ -23,11 +22,11 @@ Text = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
 class Feedback(msgspec.Struct, frozen=True, omit_defaults=True):
     request: Id
     action: Id
-    event: Text
+    event: Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH, pattern=r"[^\s\x1c-\x1f\x85]")]
     id: Id | None = None
     """Without one, an event happens at most once to an action of a request."""
     attempt: Text | None = None
-    value: float = 1.0
+    value: Annotated[float, msgspec.Meta(ge=-_LARGEST_VALUE, le=_LARGEST_VALUE)] = 1.0
     keys: Annotated[dict[Text, Text | int | bool | None], msgspec.Meta(max_length=_MOST_KEYS)] = {}
     timestamp: Timestamp = None
 
@@ -47,11 +46,7 @@ def read_feedback(value: bytes | None, arrival_ms: int | None) -> Feedback:
     for name in ("request", "action", "id"):
         if (given := getattr(feedback, name)) is not None and not is_id(given):
             raise InvalidMessage(f"`{name}` must fit 64 bits, or {MAX_ID_LENGTH} characters")
-    if not feedback.event.strip():
-        raise InvalidMessage("`event` is empty")
-    if not math.isfinite(feedback.value):
-        raise InvalidMessage(f"`value` is {feedback.value}")
     timestamp = to_milliseconds(feedback.timestamp) or arrival_ms or now_ms
-    if timestamp > now_ms + _CLOCK_SKEW_MS:
-        raise InvalidMessage(f"its time, {timestamp}, is more than an hour in the future")
+    if timestamp > now_ms + CLOCK_SKEW_MS:
+        raise Contradiction(f"its time, {timestamp}, is more than an hour in the future")
     return msgspec.structs.replace(feedback, event=feedback.event.strip(), timestamp=timestamp)

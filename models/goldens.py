@@ -6,14 +6,14 @@ A worker replays them before it serves. They are a sample, not a proof.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import pairwise
+from itertools import pairwise, repeat
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
 from rankstream.features.datatypes import DataType, data_type, field_types
-from rankstream.features.errors import FeatureError, brief
+from rankstream.features.errors import BadValue, FeatureError, brief
 from rankstream.features.evaluator import isolating
 from rankstream.features.frame import Request
 from rankstream.features.live import Reading
@@ -25,6 +25,7 @@ from rankstream.models.scoring import Scoring
 
 RELATIVE_TOLERANCE = 1e-6
 ABSOLUTE_TOLERANCE = 1e-9
+_ONNX_TOLERANCE = 1e-4
 _ORDINARY_REQUESTS = 16
 _ACTIONS = 16
 _REQUESTS_A_TURN = 4
@@ -41,6 +42,7 @@ class Golden(msgspec.Struct, frozen=True):
     inputs: Inputs
     features: dict[str, list[Any]]
     scores: list[float]
+    predictions: dict[str, list[Any]] = {}
 
 
 def read_goldens(parameters: Parameters) -> list[Golden]:
@@ -63,26 +65,32 @@ def verify(scoring: Scoring, turn: Turn = nullcontext) -> None:
         for start in range(0, len(goldens), _REQUESTS_A_TURN):
             with turn():
                 replayed += _compute(scoring, [golden.inputs for golden in goldens[start : start + _REQUESTS_A_TURN]])
-    except FeatureError as error:
+    except (FeatureError, BadValue) as error:
         raise PackageError(f"on the package's golden requests, {error}; {advice}") from error
+    # ONNX Runtime computes in single precision, and in another order on another processor.
+    slack = _ONNX_TOLERANCE * any(model.info.kind == "onnx" for model in scoring.models.values())
     changed: dict[str, str] = {}
     for then, now in zip(goldens, replayed, strict=True):
         for name, values in now.features.items():
             for recorded, value in zip(then.features.get(name, ()), values, strict=False):
-                if not close(recorded, value):
+                if not close(recorded, value, slack if scoring.plan.scores else 0):
                     changed.setdefault(name, f"{name!r} (was {brief(recorded)}, is {brief(value)})")
     if changed:
         listed = ", ".join([*list(changed.values())[:5], *map(repr, list(changed)[5:])])
         raise PackageError(f"the code computes other values than the package's did for {listed}; {advice}")
-    if not close([golden.scores for golden in goldens], [golden.scores for golden in replayed]):
-        raise PackageError("the features match the golden requests, but the model's scores do not")
+    for then, now in zip(goldens, replayed, strict=True):
+        for name, values in then.predictions.items():
+            if not close(values, now.predictions.get(name), slack):
+                raise PackageError(f"the features match the golden requests, but the scores of model {name!r} do not")
+        if not close(then.scores, now.scores, slack):
+            raise PackageError("the features match the golden requests, but the model's scores do not")
 
 
-def close(left: Any, right: Any) -> bool:
+def close(left: Any, right: Any, slack: float = 0) -> bool:
     if isinstance(left, float) and isinstance(right, float):
-        return math.isclose(left, right, rel_tol=RELATIVE_TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE)
+        return math.isclose(left, right, rel_tol=RELATIVE_TOLERANCE + slack, abs_tol=ABSOLUTE_TOLERANCE + slack)
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):
-        return len(left) == len(right) and all(map(close, left, right))
+        return len(left) == len(right) and all(map(close, left, right, repeat(slack)))
     return bool(left == right)
 
 
@@ -119,7 +127,7 @@ def choose(scoring: Scoring, candidates: Sequence[Inputs]) -> bytes:
     for position, golden in enumerate(results):
         if isinstance(golden, Exception):
             if position < len(candidates):
-                raise golden
+                raise PackageError(str(golden)) if isinstance(golden, BadValue) else golden
             continue  # The code need not accept a request that never occurred.
         rows = set()
         for case, row in _cases(golden):
@@ -142,10 +150,15 @@ def _cases(golden: Golden) -> Iterator[tuple[tuple[str, int], int]]:
 
 def _compute(scoring: Scoring, requests: Sequence[Inputs]) -> list[Golden]:
     reads, types = _reads(scoring), _types(scoring)
-    batch, scores = scoring.score([_request(*numbered, reads, types) for numbered in enumerate(requests)], plain=True)
+    batch, scores, predictions = scoring.replay([_request(*numbered, reads, types) for numbered in enumerate(requests)])
     values = {name: list(batch.values(name)) for name in batch.names}
     return [
-        Golden(inputs, {name: column[start:end] for name, column in values.items()}, scores[start:end].tolist())
+        Golden(
+            inputs,
+            {name: column[start:end] for name, column in values.items()},
+            scores[start:end].tolist(),
+            {name: own[start:end].tolist() for name, own in predictions.items()},
+        )
         for inputs, (start, end) in zip(requests, pairwise(batch.frame.bounds), strict=True)
     ]
 

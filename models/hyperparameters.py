@@ -11,10 +11,22 @@ from rankstream.features.errors import RankstreamError, suggest
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.rules import DeclaredRule
 
+MAIN_MODEL = "main"
+
+
+class FirstStage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    score: str | None = None
+    """A cheap model or value, which chooses the actions that the others score."""
+    top: Annotated[int, msgspec.Meta(ge=1)] = 100
+
 
 class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     model: dict[str, Any] = {}
     """CatBoost's own parameters."""
+    models: dict[str, Any] = {}
+    """The same for one of several models, each as `MODEL.PARAMETER`."""
+    score: str | dict[str, float] | None = None
+    first_stage: FirstStage = FirstStage()
     features: dict[str, bool] = {}
     """Patterns that switch features on and off. The last one that matches wins."""
     memoize: dict[str, bool] = {}
@@ -37,14 +49,17 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             if key in self.values:
                 _check_like_default(key, value, self.values[key])
                 merged["values"][key] = value
-            elif section in ("model", "features", "memoize", "exploration") and (name or isinstance(value, Mapping)):
+            elif section in ("model", "models", "first_stage", "features", "memoize", "exploration") and (
+                name or isinstance(value, Mapping)
+            ):
                 for entry, setting in ({name: value} if name else value).items():
                     merged[section].pop(entry, None)  # So that it counts as the last pattern.
                     merged[section][entry] = setting
-            elif key in ("parallel", "validation", "policies"):
+            elif key in ("parallel", "validation", "policies", "score"):
                 merged[key] = value
             else:
                 known = ["model.NAME", "features.PATTERN", "memoize.PATTERN", "parallel", "validation"]
+                known += ["models.MODEL.NAME", "score", "first_stage.score", "first_stage.top"]
                 known += ["policies", "exploration.policy", "exploration.epsilon", "exploration.temperature"]
                 raise RankstreamError(f"unknown hyperparameter {key!r}; {suggest(key, [*known, *self.values])}")
         try:
@@ -57,9 +72,9 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def adjusted(self, changes: Mapping[str, Any]) -> "Hyperparameters":
         """`override`, for a model that is trained already."""
         for key in changes:
-            if key.partition(".")[0] not in ("policies", "exploration", "memoize"):
+            if key.partition(".")[0] not in ("policies", "exploration", "score", "first_stage", "memoize"):
                 raise RankstreamError(
-                    f"{key} takes training; only policies, exploration and memoize can change without"
+                    f"{key} takes training; policies, exploration, score, first_stage and memoize do not"
                 )
         return self.override(changes)
 

@@ -35,6 +35,8 @@ def load_algorithm(reference: str | os.PathLike[str]) -> Algorithm:
         raise RankstreamError(f"{place} has no Algorithm named {name!r}; {suggest(name, found)}")
     if not found:
         raise RankstreamError(f"{place} defines no Algorithm")
+    used = {other for algorithm in found.values() for other in algorithm.uses}
+    found = {key: algorithm for key, algorithm in found.items() if name or algorithm not in used}
     if not name and len(set(found.values())) > 1:
         raise RankstreamError(f"{place} defines several algorithms; add :NAME, one of {', '.join(found)}")
     algorithm = found[name] if name else next(iter(found.values()))

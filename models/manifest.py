@@ -14,11 +14,10 @@ from rankstream.models.hyperparameters import Hyperparameters
 FORMAT = 1
 MANIFEST = "manifest.json"
 GOLDENS = "goldens.msgpack"
-MAIN_MODEL = "main"
 
 
-def model_member(name: str) -> str:
-    return f"models/{name}.cbm"
+def model_member(name: str, suffix: str = "cbm") -> str:
+    return f"models/{name}.{suffix}"
 
 
 def flat_model_member(name: str) -> str:
@@ -38,12 +37,26 @@ class Member(Struct, frozen=True):
     size: int
 
 
+Meaning = Literal["probability", "regression", "classes", "raw"]
+"""Of a prediction: a chance, the label's expected value, a chance for each class, or only an order."""
+
+
 class ModelInfo(Struct, frozen=True):
     features: tuple[FeatureSpec, ...]
-    score: Literal["probability", "raw"]
+    score: Meaning
     trees: int
     flat_columns: tuple[FlatColumn, ...] | None = None
     """Set if the package also holds the model as `flat_model` rewrites it."""
+    kind: Literal["catboost", "onnx", "function"] = "catboost"
+    classes: tuple[str, ...] | None = None
+    owner: str | None = None
+    """The algorithm and version that it is from, where that is another."""
+
+    def members(self, name: str) -> list[str]:
+        if self.kind == "function":
+            return []
+        own = model_member(name, "onnx" if self.kind == "onnx" else "cbm")
+        return [own] if self.flat_columns is None else [own, flat_model_member(name)]
 
 
 class TableInfo(Struct, frozen=True):
@@ -99,7 +112,8 @@ def decode_manifest(content: bytes) -> Manifest:
         manifest = msgspec.json.decode(content, type=Manifest)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise PackageError(f"its manifest is invalid: {error}") from None
-    for member in (model_member(MAIN_MODEL), *map(table_member, manifest.tables)):
-        if member not in manifest.members or MAIN_MODEL not in manifest.models:
+    models = (member for name, info in manifest.models.items() for member in info.members(name))
+    for member in (*models, *map(table_member, manifest.tables)):
+        if member not in manifest.members:
             raise PackageError(f"its manifest does not list {member}")
     return manifest

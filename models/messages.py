@@ -208,6 +208,8 @@ class Answer(NamedTuple):
     audits: Sequence[bytes]
     problem: Problem | None
     algorithm: str | None = None
+    contradicts: bool = False
+    """Of an invalid request: its form was right."""
 
 
 class Arrival(NamedTuple):

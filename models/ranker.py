@@ -8,12 +8,10 @@ from functools import partial
 from typing import Any
 
 from rankstream.features.cache import RowCache
-from rankstream.features.errors import FeatureError
 from rankstream.features.evaluator import isolating
 from rankstream.models import goldens, responses
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.codec import RequestDecoder
-from rankstream.models.errors import Late, Unavailable
 from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.models.loading import load_algorithm
 from rankstream.models.messages import AnyRequest, Audit, Problem, Response
@@ -68,12 +66,12 @@ class Ranker:
 
     def rank_many(self, requests: Sequence[RawRequest]) -> list[Response]:
         """The same results as `rank` on each, for much less CPU."""
-        decoded = list(map(self._decode, requests))
+        decoded = list(map(self.decode, requests))
         return [response for response, _ in self.rank_decoded(decoded, [None] * len(decoded))]
 
     def audit(self, request: RawRequest) -> Audit:
         """The request's feature values and scores. Raises FeatureError, with the code's traceback."""
-        ((_, audit),) = self._rank([(self._decode(request), "plain")])
+        ((_, audit),) = self._rank([(self.decode(request), "plain")])
         assert audit is not None
         return audit
 
@@ -88,7 +86,7 @@ class Ranker:
         items = list(zip(requests, audited, strict=True))
         results = isolating(partial(self._rank, tally=tally, patience=Patience(deadline)), items)
         return [
-            self.degraded(*item, _problem(result)) if isinstance(result, Exception) else result
+            self.degraded(*item, responses.cause_of(result)) if isinstance(result, Exception) else result
             for item, result in zip(items, results, strict=True)
         ]
 
@@ -106,20 +104,10 @@ class Ranker:
     ) -> list[Result]:
         requests, audited = zip(*items, strict=True)
         batch, scores = self.scoring.score(requests, tally, patience)
-        return responses.ranked(
-            self.algorithm, self.parameters.id, requests, audited, batch, scores, self.scoring.policy
-        )
+        return responses.ranked(self.algorithm, self.parameters.id, audited, batch, scores, self.scoring.policy)
 
-    def _decode(self, raw: RawRequest) -> AnyRequest:
+    def decode(self, raw: RawRequest) -> AnyRequest:
         request = self._decoder.decode(raw) if isinstance(raw, bytes) else self._decoder.convert(dict(raw))
         if request.timestamp is None:
             request.timestamp = time.time_ns() // 1_000_000
         return request
-
-
-def _problem(error: Exception) -> Problem:
-    if isinstance(error, FeatureError):
-        return responses.problem("feature_failed", error)
-    if isinstance(error, Unavailable):
-        return responses.problem("timeout" if isinstance(error, Late) else "lookup_failed", error)
-    return responses.problem("scoring_failed", f"{type(error).__name__}: {error}")

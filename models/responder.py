@@ -15,9 +15,9 @@ from rankstream.models import responses
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.audits import encode_audit
 from rankstream.models.codec import RequestDecoder, encode, is_json, read_envelope
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.experiments import Assigner
-from rankstream.models.messages import CONTROL, Answer, AnyRequest, Id, Problem, Record, Request, Split
+from rankstream.models.errors import Contradiction, InvalidMessage
+from rankstream.models.experiments import Assigner, assigner_of
+from rankstream.models.messages import Answer, AnyRequest, Experiment, Id, Problem, Record, Request, Split
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import place
 from rankstream.models.ranker import Ranker
@@ -88,13 +88,8 @@ class Responder:
             timeout_ms = min(request.timeout_ms or math.inf, self._timeout_ms)
             deadlines[position] = (arrival_ms + timeout_ms) / 1000 if arrival_ms else math.inf
             cause = _lateness(timeout_ms, deadlines[position])
-            if (
-                trials
-                and (trial := trials.get(algorithm.name))
-                and (own := trial.assigner.variants_of(value)) is not None
-            ):
-                variant = next((one.name for one in own if not one.shadow), CONTROL)
-                marks[position], chosen = (variant, trial.assigner.split), trial.rankers.get(variant, ranker)
+            if trials and (trial := trials.get(algorithm.name)) and (mark := trial.assigner.mark(value)):
+                marks[position], chosen = mark, trial.rankers.get(mark[0], ranker)
                 try:
                     if chosen and chosen.algorithm is not algorithm:
                         request = self._decode_as(chosen.algorithm, record)
@@ -137,7 +132,13 @@ class Responder:
                 audits[position] += encode_audit(marked, form == "plain", self._max_audit_bytes)
         return [Answer("shadow", None, own, None) for own in audits]
 
-    def give_up(self, record: Record, cause: Problem, parameters: Mapping[str, str]) -> Answer:
+    def give_up(
+        self,
+        record: Record,
+        cause: Problem,
+        parameters: Mapping[str, str],
+        experiments: Mapping[str, Experiment] | None = None,
+    ) -> Answer:
         """A degraded answer that runs none of the user's code, for a request that crashes it."""
         value, arrival_ms = record
         try:
@@ -149,9 +150,13 @@ class Responder:
             request.timestamp = arrival_ms
         placing = place(fallback_board(algorithm, request), Exploration(), request.id)
         audited = self._audit_form(request.id, value)
-        return self._encoded(
-            responses.degraded(algorithm, parameters.get(algorithm.name), request, audited, cause, placing), value
+        result, mark = (
+            responses.degraded(algorithm, parameters.get(algorithm.name), request, audited, cause, placing),
+            None,
         )
+        if experiment := (experiments or {}).get(algorithm.name):
+            mark = assigner_of(experiment).mark(value)
+        return self._encoded(result, value, mark)
 
     def _not_scored(
         self, algorithm: Algorithm, ranker: Ranker | None, request: AnyRequest, form: AuditForm, cause: Problem | None
@@ -196,7 +201,8 @@ class Responder:
         request_id = read_envelope(value).id
         if request_id is None:
             return Answer("error", None, (), cause)
-        return self._encoded((responses.invalid(request_id, None if unknown else self._only, cause), None), value)
+        answer = self._encoded((responses.invalid(request_id, None if unknown else self._only, cause), None), value)
+        return answer._replace(contradicts=isinstance(error, Contradiction))
 
     def _encoded(self, result: Result, request: bytes | None, mark: tuple[str, Split] | None = None) -> Answer:
         (response, audit), as_json = result, is_json(request)
@@ -231,9 +237,9 @@ def _parts(groups: Mapping[K, Mapping[int, AnyRequest]]) -> Iterator[tuple[K, di
         part: dict[int, AnyRequest] = {}
         actions = 0
         for position, request in group.items():
-            actions += len(request.actions)
+            actions += (own := len(request.actions) * (len(request.slots or ()) or 1))
             if part and actions > _ACTIONS_AT_ONCE:
                 yield name, part
-                part, actions = {}, len(request.actions)
+                part, actions = {}, own
             part[position] = request
         yield name, part

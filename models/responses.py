@@ -3,12 +3,14 @@
 import os
 from collections.abc import Sequence
 from itertools import pairwise, repeat
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+from rankstream.features.batch import Batch
 from rankstream.features.datatypes import Floats
-from rankstream.features.evaluator import Batch
+from rankstream.features.errors import FeatureError
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.audits import AuditValues
+from rankstream.models.errors import Late, Unavailable
 from rankstream.models.messages import AnyRequest, Audit, Id, Problem, Ranked, Response
 from rankstream.models.policies.policy import Placing, Policy, place
 
@@ -28,16 +30,24 @@ def problem(code: str, cause: object) -> Problem:
     return Problem(code, str(cause)[:_MESSAGE_LENGTH].encode(errors="backslashreplace").decode())
 
 
+def cause_of(error: Exception) -> Problem:
+    if isinstance(error, FeatureError):
+        return problem("feature_failed", error)
+    if isinstance(error, Unavailable):
+        return problem("timeout" if isinstance(error, Late) else "lookup_failed", error)
+    return problem("scoring_failed", f"{type(error).__name__}: {error}")
+
+
 def ranked(
     algorithm: Algorithm,
     parameters: str,
-    requests: Sequence[AnyRequest],
     audited: Sequence[AuditForm],
     batch: Batch,
     scores: Floats,
     policy: Policy,
 ) -> list[Result]:
     name, version = algorithm.name, algorithm.version
+    requests = cast(Sequence[AnyRequest], batch.frame.requests)
     values = {form: AuditValues(batch, form == "packed") for form in set(audited) if form}
     simple = policy.is_plain and all(request.slots is None for request in requests)
     boards, negated = None if simple else policy.boards(batch, scores), -scores

@@ -1,26 +1,29 @@
 """One algorithm's code bound to one package: requests in, features and scores out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
+from rankstream.features.batch import Batch
 from rankstream.features.cache import CachedLookups, Row, RowCache
-from rankstream.features.datatypes import Floats
-from rankstream.features.encoder import Encoder
-from rankstream.features.evaluator import Batch, Evaluator
+from rankstream.features.datatypes import Array, Floats
+from rankstream.features.errors import FeatureError
+from rankstream.features.evaluator import Evaluator
 from rankstream.features.frame import Constants, Request
 from rankstream.features.live import LiveRow, Wanted
+from rankstream.features.nodes import Expression
 from rankstream.features.plan import Plan
 from rankstream.features.tables import Key
 from rankstream.models.algorithm import Algorithm
-from rankstream.models.catboost import CatBoostScorer
+from rankstream.models.blend import blend_of, model_term, term
+from rankstream.models.compatibility import check_package, lacking
 from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.hyperparameters import Hyperparameters
-from rankstream.models.manifest import MAIN_MODEL, blob_member, flat_model_member, model_member
+from rankstream.models.manifest import blob_member
 from rankstream.models.parameters import Parameters
-from rankstream.models.table_file import type_name
+from rankstream.models.scorers import Scorer
 from rankstream.models.tally import Tally
 
 T = TypeVar("T")
@@ -47,7 +50,10 @@ class Patience:
 
 
 class Scoring:
-    """Raises PackageError where the package's features, tables or blobs do not fit the code."""
+    """Raises PackageError where the package's models, features, tables or blobs do not fit the code.
+
+    `hyperparameters` replace the package's rules and exploration. Without `rules`, their tables may be lacking.
+    """
 
     def __init__(
         self,
@@ -59,37 +65,63 @@ class Scoring:
         counters: ReadCounters | None = None,
         hyperparameters: Hyperparameters | None = None,
     ) -> None:
-        """`hyperparameters` replace the package's rules and exploration."""
-        self.algorithm = algorithm
-        self.parameters = parameters
-        manifest = parameters.manifest
-        self.features = manifest.models[MAIN_MODEL].features
-        self.plan = _matching_plan(algorithm, parameters)
-        self.constants = Constants(manifest.hyperparameters.values, lambda name: parameters.read(blob_member(name)))
-        self.policy = algorithm.policy(hyperparameters or manifest.hyperparameters)
-        self._counters = counters
-        self.counters = self if counters else None
-        self._plain = Evaluator(self.plan, self.constants)
-        whole = algorithm.plan(self.plan.outputs, manifest.hyperparameters, extra=self.policy.inputs if rules else None)
-        if lacking := _lacking(whole, parameters):
-            raise PackageError(f"a rule reads {lacking}, which the package lacks; `rankstream pack` can add it")
-        self._evaluator = (
-            Evaluator(whole, self.constants, self.counters) if self.policy.inputs or whole.live_tables else self._plain
+        self.algorithm, self.parameters = algorithm, parameters
+        manifest, self.patience = parameters.manifest, Patience()
+        self._settings = settings = hyperparameters or manifest.hyperparameters
+        self._counters, self.counters = counters, self if counters else None
+        self._features = check_package(algorithm, manifest)
+        declared = {name: own.model.scorer for name, own in algorithm.models(settings).items()}
+        self.models = {
+            name: Scorer(name, info, parameters.read, declared.get(name), flat)
+            for name, info in manifest.models.items()
+        }
+        self.constants = Constants(
+            settings.values,
+            lambda name: parameters.read(blob_member(name)),
+            lambda op, batch: self.models[op.model].score(batch, op.label),
         )
-        columns = manifest.models[MAIN_MODEL].flat_columns if flat else None
-        rewritten = None if columns is None else (parameters.read(flat_model_member(MAIN_MODEL)), columns)
-        self._scorer = scorer = CatBoostScorer(parameters.read(model_member(MAIN_MODEL)))
-        self._encoder, self._score = scorer.scoring(self.features, rewritten)
-        self.patience = Patience()
+        self.policy = algorithm.policy(settings)
+        self._blend = blend_of(settings, self.models)
+        self._terms = {name: model_term(name, self.models) for name in self._blend}
+        if not settings.score and any(len(self.models[name].info.classes or ()) > 2 for name in self._blend):
+            self._blend = self._terms = {}  # type: ignore[assignment]
+        values = {f"<{name}>": term(algorithm.graph, name, self.models) for name, op in self._terms.items() if not op}
+
+        self.plan = self._plan(self.models, values)
+        """Of all the models."""
+        ranked_by = [op.model for op in self._terms.values() if op]
+        ranking = self._plan(ranked_by, values | (self.policy.inputs if rules else {}), staged=True)
+        if lack := lacking(ranking, manifest):
+            raise PackageError(
+                f"a rule or the score reads {lack}, which the package lacks; `rankstream pack` can add it"
+            )
+        for op in filter(None, (*self._terms.values(), *self.plan.scores, *ranking.scores)):
+            self.models[op.model].column(op.label)
+        self._replaying = self._ranking = Evaluator(self.plan, self.constants)
+        if ranking.outputs.keys() != self.plan.outputs.keys() or ranking.live_tables or ranking.first:
+            self._ranking = Evaluator(ranking, self.constants, self.counters)
         self.use_cache(RowCache())
+
+    @property
+    def gives_probabilities(self) -> bool:
+        """Whether an action's score is its chance of a reward."""
+        ops = [op for name, op in self._terms.items() if op and self._blend[name] == 1]
+        is_one = len(ops) == len(self._terms) == 1 and not self._ranking.plan.first
+        return is_one and self.models[ops[0].model].info.score in ("probability", "classes")
+
+    @property
+    def ranking_plan(self) -> Plan:
+        return self._ranking.plan
 
     def use_cache(self, cache: RowCache) -> None:
         """Start again with these cached rows, and nothing memoized but the constants."""
-        plan = self._evaluator.plan
-        digests = {name: self.parameters.manifest.digest(name) for name in plan.tables}
-        self.lookups = CachedLookups(self, plan.columns, digests, cache)
-        self._evaluator.forget_rows()
-        self._plain.forget_rows()
+        plans = (self.plan.columns, self._ranking.plan.columns)
+        columns = {name: {**plans[0].get(name, {}), **plans[1].get(name, {})} for name in {*plans[0], *plans[1]}}
+        digests = {name: self.parameters.manifest.digest(name) for name in columns}
+        self.lookups = CachedLookups(self, columns, digests, cache)
+        self._predicting: dict[str, Evaluator] = {}
+        self._ranking.forget_rows()
+        self._replaying.forget_rows()
 
     def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
         return self.patience.wait_for(self.parameters.fetch, wanted)
@@ -100,20 +132,18 @@ class Scoring:
 
     def compute_constants(self) -> None:
         """Parse the blobs now. Raises FeatureError."""
-        self._evaluator.compute_constants()
+        self._replaying.compute_constants()
+        self._ranking.compute_constants()
 
     def score(
-        self,
-        requests: Sequence[Request],
-        tally: Tally | None = None,
-        patience: Patience | None = None,
-        *,
-        plain: bool = False,
+        self, requests: Sequence[Request], tally: Tally | None = None, patience: Patience | None = None
     ) -> tuple[Batch, Floats]:
-        """A score for each row of the batch. With `plain`, rules and live counters are left out."""
+        """A score for each row of the batch, whose requests have only the actions that passed the first stage."""
+        if not self._blend:
+            raise PackageError(f"package {self.parameters.id} has nothing to rank by: set the hyperparameter `score`")
         tally, self.patience = tally or Tally(), patience or Patience()
         try:
-            batch = (self._plain if plain else self._evaluator).evaluate(requests, self.lookups)
+            batch = self._ranking.evaluate(requests, self.lookups)
         finally:
             asked, missed, fetch_s = self.lookups.take_counts()
             tally.keys_asked += asked
@@ -121,54 +151,50 @@ class Scoring:
             tally.add("fetch", fetch_s)
             tally.add("features", -fetch_s)
             tally.lap("features")
-        if not len(batch.frame.owner):
-            return batch, np.empty(0)
-        inputs = self._encoder.encode(batch)
-        missing = self._encoder.count_missing(batch, inputs)
-        tally.lap("features")
-        scores = self._score(inputs)
-        tally.values.append((self.algorithm.name, len(scores), missing))
-        tally.lap("score")
-        return batch, scores
+        return batch, self._total(self._weighted(batch, tally)) if len(batch.frame.owner) else np.empty(0)
 
-    def contributions(self, batch: Batch) -> tuple[float, dict[str, Floats]]:
-        """What every raw score starts from, and what each feature adds for each action."""
-        encoder = Encoder(self.features)
-        return self._scorer.contributions(encoder, encoder.encode(batch))
+    def predict(self, model: str, requests: Sequence[Request]) -> Array:
+        """One model's predictions, from its own features alone."""
+        if model not in self._predicting:
+            self._predicting[model] = Evaluator(self._plan([model], {}), self.constants, self.counters)
+        self.patience = Patience()
+        return self.models[model].predict(self._predicting[model].evaluate(requests, self.lookups))
 
+    def replay(self, requests: Sequence[Request]) -> tuple[Batch, Floats, dict[str, Array]]:
+        """Every model's features and predictions, and the scores, with no stage, rule or live counter."""
+        self.patience = Patience()
+        batch = self._replaying.evaluate(requests, self.lookups)
+        self.lookups.take_counts()
+        scores = self._total(self._weighted(batch, Tally())) if self._blend and len(batch.frame.owner) else np.empty(0)
+        return batch, scores, {name: model.predict(batch) for name, model in self.models.items()}
 
-def _matching_plan(algorithm: Algorithm, parameters: Parameters) -> Plan:
-    manifest = parameters.manifest
-    if (manifest.algorithm, manifest.version) != (algorithm.name, algorithm.version):
-        raise PackageError(
-            f"the package is for {manifest.algorithm} version {manifest.version}, but the code is {algorithm}"
-        )
-    features = manifest.models[MAIN_MODEL].features
-    if gone := [feature.name for feature in features if feature.name not in algorithm.feature_names]:
-        raise PackageError(f"the model needs features that the code does not define: {', '.join(gone)}")
-    plan = algorithm.plan([feature.name for feature in features], manifest.hyperparameters)
-    for feature in features:
-        if (now := plan.spec(feature.name)) != feature:
-            raise PackageError(
-                f"feature {feature.name!r} is {feature.type_name} in the package, but {now.type_name} in the code"
-            )
-    if lacking := _lacking(plan, parameters):
-        needs = (
-            f.name
-            for f in features
-            if _lacking(algorithm.plan([f.name], manifest.hyperparameters), parameters) == lacking
-        )
-        raise PackageError(f"feature {next(needs, features[0].name)!r} reads {lacking}, which the package lacks")
-    return plan
+    def contributions(self, batch: Batch) -> tuple[float, Mapping[str, Floats]]:
+        """What every raw score starts from, and what each feature adds for each action; or else each term."""
+        (name, op), *others = self._terms.items()
+        found = self.models[op.model].contributions(batch) if op and not others and self._blend[name] == 1 else None
+        return found or (0.0, self._weighted(batch, Tally()))
 
+    def _plan(self, models: Iterable[str], extra: Mapping[str, Expression], staged: bool = False) -> Plan:
+        names = dict.fromkeys(name for model in models for name in self._features[model])
+        return self.algorithm.plan(names, self._settings, extra=extra, models=self._features, staged=staged)
 
-def _lacking(plan: Plan, parameters: Parameters) -> str | None:
-    manifest = parameters.manifest
-    for name, columns in plan.columns.items():
-        stored = manifest.tables.get(name)
-        if stored is None or stored.key_size != plan.tables[name].key_size:
-            return f"a table {name!r} with a key of {plan.tables[name].key_size} parts"
-        for column, kind in columns.items():
-            if stored.columns.get(column) != type_name(kind):
-                return f"a column {name}.{column} of {type_name(kind)}"
-    return next((f"a blob {name!r}" for name in plan.blobs if blob_member(name) not in manifest.members), None)
+    def _weighted(self, batch: Batch, tally: Tally) -> dict[str, Floats]:
+        terms, missing = {}, dict[str, int]()
+        for name, op in self._terms.items():
+            if op:
+                model = self.models[op.model]
+                inputs = model.encoder.encode(batch)
+                missing |= model.encoder.count_missing(batch, inputs)
+                tally.lap("features")
+                values = model.score(batch, op.label, inputs)
+            elif not np.isfinite(values := batch.by_action(f"<{name}>").floats()).all():
+                raise FeatureError(f"{name!r} is part of the score, and is missing for an action")
+            terms[name] = values if self._blend[name] == 1 else values * self._blend[name]
+            tally.lap("score")
+        tally.values.append((self.algorithm.name, len(batch.frame.owner), missing))
+        return terms
+
+    @staticmethod
+    def _total(terms: Mapping[str, Floats]) -> Floats:
+        first, *others = terms.values()
+        return sum(others, first)

@@ -46,6 +46,7 @@ class Unscored:
             (rule, Evaluator(algorithm.plan((), hyperparameters, extra=rule.inputs), constants, counters))
             for rule in policy.rules
         ]
+        self._rules = [(rule, evaluator) for rule, evaluator in self._rules if not evaluator.plan.scores]
 
     def place(self, request: AnyRequest, *, explore: bool = False) -> Placing:
         return place(self.board(request), self.exploration if explore else Exploration(), request.id)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
+from rankstream.features.batch import Batch
 from rankstream.features.datatypes import Floats
-from rankstream.features.evaluator import Batch
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.audits import AuditValues
 from rankstream.models.messages import Audit
@@ -15,12 +15,13 @@ from rankstream.models.package import Package
 from rankstream.models.ranker import Ranker
 from rankstream.offline.code import Code
 from rankstream.offline.computing import Computer, located
-from rankstream.offline.log import Entry, ExampleReader, Log, Logged, Span, action_rows
+from rankstream.offline.log import Entry, ExampleReader, Log, Logged, Span
 from rankstream.offline.log_tables import RebuiltCounters
 from rankstream.offline.passes import Passes
 from rankstream.offline.progress import Progress
 from rankstream.offline.rebuilding import rebuild_counters
 from rankstream.offline.runners import Runner
+from rankstream.offline.shown import action_rows, narrowed
 
 _ATTEMPT = "offline"
 _PACKAGE = "package.zip"
@@ -64,6 +65,7 @@ def _serving(code: Code, rebuilt: bool, folder: Path) -> Callable[[Sequence[Entr
 def _lines(
     algorithm: Algorithm, parameters: str | None, batch: Sequence[Logged], evaluated: Batch, scores: Floats | None
 ) -> bytes:
+    batch = narrowed(batch, evaluated)
     values = AuditValues(evaluated, packed=False)
     rows = [action_rows(logged, number, evaluated.frame) for number, logged in enumerate(batch)]
     audits = (

@@ -3,22 +3,27 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from rankstream.features.batch import Batch
 from rankstream.features.columns import Numbers
 from rankstream.features.datatypes import Array, Floats
 from rankstream.features.encoder import Encoder, ModelInput
 from rankstream.features.errors import FeatureError, brief
-from rankstream.features.evaluator import Batch
+from rankstream.features.kinds import FeatureSpec
 from rankstream.features.tables import Key
 from rankstream.models.goldens import close
+from rankstream.models.hyperparameters import MAIN_MODEL
+from rankstream.models.model import Reward
 from rankstream.offline.computing import Computer
 from rankstream.offline.files import DataError
-from rankstream.offline.log import Entry, Logged, Spellings, rewards, shown_rows
+from rankstream.offline.log import Entry, Logged, Spellings
 from rankstream.offline.passes import Passes
+from rankstream.offline.shown import kept_rows, narrowed, rewards, shown_rows
 
 _SAMPLE_SIZE = 64
 
@@ -30,6 +35,7 @@ Case = tuple[str, str]
 class Dataset:
     """A row for each action that was shown, in the order of the log."""
 
+    features: list[FeatureSpec]
     inputs: ModelInput
     labels: Floats
     groups: Array
@@ -38,6 +44,8 @@ class Dataset:
     """Each example's place in time."""
     sample: list[Logged]
     """Some examples at random, and those that first showed a feature present or missing."""
+    ids: list[tuple[str, str]]
+    """Each row's request and action, if they were asked for."""
 
 
 class _Part(NamedTuple):
@@ -48,13 +56,18 @@ class _Part(NamedTuple):
     """The first example of the chunk to show each case."""
     spellings: Spellings
     unmatched: dict[str, Key | None]
+    ids: list[tuple[str, str]]
 
 
-def build_dataset(passes: Passes, warn: Callable[[str], None]) -> Dataset:
-    inputs, labels, sizes, clocks, identities = [], [], [], [], []
+def build_dataset(
+    passes: Passes, warn: Callable[[str], None], model: str | None = None, with_ids: bool = False
+) -> Dataset:
+    """With a model's features, label and rows, or else with all features and the algorithm's reward."""
+    inputs, labels, sizes, clocks, identities, ids = [], [], [], [], [], []
     sampler, spellings = _Sampler(), Spellings()
     unmatched: dict[str, Key | None] = {}
-    for chunk, part in passes.run("computing features", _compute):
+    for chunk, part in passes.run("computing features", partial(_compute, model, with_ids), model):
+        ids += part.ids
         inputs.append(part.inputs)
         labels.append(part.labels)
         sizes.append(part.sizes)
@@ -65,14 +78,18 @@ def build_dataset(passes: Passes, warn: Callable[[str], None]) -> Dataset:
         unmatched |= {table: key for table, key in part.unmatched.items() if key is None or table not in unmatched}
     if not sampler.random:
         before = "" if passes.span.until is None else f" before {passes.log.moment(passes.span.until)}"
-        raise DataError(f"{passes.log.path} has no example with actions{before}")
-    computer = passes.computer()
+        raise DataError(
+            f"{passes.log.path} has no example with actions{before}"
+            + f" for model {model!r}" * (model not in (None, MAIN_MODEL))
+        )
+    computer = passes.computer(model)
+    features = _labelling(computer, model)[0]
     sample = list(map(computer.read, sampler.random))
     check_independence(computer, sample)
     for table, key in unmatched.items():
         if key is not None:
             warn(f"table {table!r} has none of the examples' keys, such as {brief(key)}")
-    if blank := [name for name in passes.plan.outputs if (name, "present") not in sampler.telling]:
+    if blank := [one.name for one in features if (one.name, "present") not in sampler.telling]:
         warn(f"missing or 0 in every example: {', '.join(blank)}; check the names of their fields, columns and events")
     if repeats := sum(map(len, identities)) - len(np.unique(np.concatenate(identities))):
         warn(f"{repeats} of the examples repeat another's id and time, and count again")
@@ -81,20 +98,34 @@ def build_dataset(passes: Passes, warn: Callable[[str], None]) -> Dataset:
     for number, logged in enumerate(sample):
         logged.example.counters = evaluated.readings(number)  # For the golden requests.
     groups = np.arange(sum(map(len, sizes)), dtype=np.int32).repeat(np.concatenate(sizes))
-    return Dataset(ModelInput.join(inputs), np.concatenate(labels), groups, np.concatenate(clocks), sample)
+    return Dataset(
+        features, ModelInput.join(inputs), np.concatenate(labels), groups, np.concatenate(clocks), sample, ids
+    )
 
 
-def _compute(computer: Computer, chunk: Sequence[Entry]) -> _Part:
-    batch = list(map(computer.read, chunk))
+def _labelling(computer: Computer, model: str | None) -> tuple[list[FeatureSpec], Reward, Reward | None]:
+    if model is None:
+        return (
+            list(map(computer.plan.spec, computer.algorithm.features_on(computer.hyperparameters))),
+            computer.algorithm.reward,
+            None,
+        )
+    own = computer.models[model]
+    return list(map(computer.plan.spec, own.features)), own.reward, own.model.rows
+
+
+def _compute(model: str | None, with_ids: bool, computer: Computer, chunk: Sequence[Entry]) -> _Part:
+    (features, reward, keeps), batch = _labelling(computer, model), list(map(computer.read, chunk))
     evaluated = computer.evaluate(batch)
-    encoder = Encoder(list(map(computer.plan.spec, computer.plan.outputs)))
+    shown = [kept_rows(keeps, logged) if keeps else logged for logged in narrowed(batch, evaluated)]
     return _Part(
-        encoder.encode(evaluated).take(shown_rows(batch, evaluated.frame)),
-        np.array([reward for logged in batch for reward in rewards(computer.algorithm.reward, logged)]),
-        np.array([len(logged.outcomes) for logged in batch]),
+        Encoder(features).encode(evaluated).take(shown_rows(shown, evaluated.frame)),
+        np.array([earned for logged in shown for earned in rewards(reward, logged)]),
+        np.array([len(logged.outcomes) for logged in shown]),
         _firsts(evaluated),
         computer.read.spellings,
         computer.unmatched,
+        [(str(one.example.id), str(one.example.actions[at].id)) for one in shown if with_ids for at in one.outcomes],
     )
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from rankstream.features.batch import Batch
 from rankstream.features.datatypes import Floats
 from rankstream.features.errors import RankstreamError, brief, suggest
-from rankstream.features.evaluator import Batch
 from rankstream.models.messages import Id
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import Placing, Policy, place
@@ -81,7 +81,7 @@ class Explanation(Struct):
 
 def find_entry(log: Log, request_id: str | None) -> Entry:
     """With no id, the first."""
-    for entry in log.entries():
+    for entry in log.entries(failures=True):
         if request_id in (None, str(entry.id)):
             return entry
     raise DataError(f"{log.path} has no request" + ("" if request_id is None else f" with the id {request_id!r}"))
@@ -95,6 +95,8 @@ def explain(ranker: Ranker, log: Log, entry: Entry) -> Explanation:
     if not example.actions:
         raise DataError(f"{entry.place}: the request has no actions")
     batch, scores = scoring.score([example])
+    was = {action.id: rank for rank, action in enumerate(example.actions, 1)}
+    passed = batch.frame.requests[0].actions
     baseline, contributions = scoring.contributions(batch)
     placing, moves = _placings(scoring.policy, batch, scores)
     rows = batch.frame.action_rows(0, dict(zip(placing.actions, placing.layers, strict=True))).tolist()
@@ -103,9 +105,9 @@ def explain(ranker: Ranker, log: Log, entry: Entry) -> Explanation:
     order = sorted(range(len(rows)), key=lambda action: (ranks.get(action, len(rows) + 1), -scores[rows[action]]))
     actions = [
         Explained(
-            example.actions[action].id,
+            passed[action].id,
             ranks.get(action),
-            action + 1,
+            was[passed[action].id],
             float(scores[rows[action]]),
             {name: own[rows[action]] for name, own in values.items()},
             {name: float(own[rows[action]]) for name, own in contributions.items()},
@@ -115,9 +117,7 @@ def explain(ranker: Ranker, log: Log, entry: Entry) -> Explanation:
     ]
     replay = None
     if (example.parameters, example.status) == (ranker.parameters.id, "ok"):
-        ((response, audit),) = ranked(
-            ranker.algorithm, ranker.parameters.id, [example], ["plain"], batch, scores, scoring.policy
-        )
+        ((response, audit),) = ranked(ranker.algorithm, ranker.parameters.id, ["plain"], batch, scores, scoring.policy)
         assert audit
         replay = compare(example, logged_audit(log, entry), response, audit)
     return Explanation(example.id, ranker.parameters.id, baseline, actions, replay)

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from rankstream.features.batch import Batch
 from rankstream.features.cache import CachedLookups, Row, RowCache
 from rankstream.features.errors import RankstreamError, suggest
-from rankstream.features.evaluator import Batch, Evaluator
+from rankstream.features.evaluator import Evaluator
 from rankstream.features.frame import Constants
 from rankstream.features.live import LiveRow, LiveTable, Wanted
 from rankstream.features.tables import Key

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -10,18 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from rankstream.features.datatypes import Index
 from rankstream.features.errors import brief
-from rankstream.features.frame import Frame
 from rankstream.features.graph import FeatureGraph
-from rankstream.models.algorithm import Reward
 from rankstream.models.codec import Decoder, RequestDecoder, to_milliseconds
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.messages import Example, Id, Outcome, Shown, Timestamp
+from rankstream.models.messages import Example, Id, Outcome, Timestamp
 from rankstream.offline.files import DataError, read_lines
 
 _ROWS_PER_CHUNK = 8_000
@@ -48,7 +44,7 @@ class Entry(NamedTuple):
     """What orders the log: the timestamp, or the position in a log that has none."""
     id: Id
     size: int
-    """How many actions it has."""
+    """Its actions times its slots."""
     record: bytes | dict[str, Any]
 
 
@@ -68,6 +64,8 @@ class _Skipped(msgspec.Struct, gc=False):
 class _Stamp(msgspec.Struct):
     id: Id
     actions: tuple[_Skipped, ...]
+    slots: tuple[_Skipped, ...] | None = None
+    degraded: str | None = None
     timestamp: Timestamp = None
 
 
@@ -92,13 +90,16 @@ class Log:
         others = (file for name in ("tables", "blobs") for file in sorted((self.folder / name).glob("*")))
         return [*self.files, *filter(Path.is_file, others)]
 
-    def entries(self, span: Span = WHOLE) -> Iterator[Entry]:
+    def entries(self, span: Span = WHOLE, *, failures: bool = False) -> Iterator[Entry]:
+        """A collected request that could not be scored might fail again, so it comes only with `failures`."""
         for position, (place, stamp, record) in enumerate(self._stamped()):
             if self.timed != (stamp.timestamp is not None):
                 raise DataError(f"{place}: some examples have a timestamp and some have none")
             clock = position if stamp.timestamp is None else stamp.timestamp
+            if not failures and stamp.degraded not in (None, "no_parameters"):
+                continue
             if (span.since is None or clock >= span.since) and (span.until is None or clock < span.until):
-                yield Entry(place, clock, stamp.id, len(stamp.actions), record)
+                yield Entry(place, clock, stamp.id, len(stamp.actions) * (len(stamp.slots or ()) or 1), record)
 
     def chunks(self, span: Span = WHOLE) -> Iterator[list[Entry]]:
         chunk: list[Entry] = []
@@ -213,55 +214,3 @@ class ExampleReader:
             if position in outcomes and (example.timestamp is None or (time or 0) < self._known_by):
                 outcomes[position].append(msgspec.structs.replace(outcome, event=event, timestamp=time))
         return outcomes
-
-
-def rewards(reward: Reward, logged: Logged) -> list[float]:
-    """Of the actions that were shown, in that order."""
-    try:
-        earned = [float(reward(tuple(own))) if own else 0.0 for own in logged.outcomes.values()]
-    except Exception as error:
-        raise DataError(f"{logged.place}: the reward raised {type(error).__name__}: {error}") from error
-    if not math.isfinite(sum(earned)):
-        raise DataError(f"{logged.place}: a reward is not a finite number")
-    return earned
-
-
-def _entries(logged: Logged) -> Iterator[tuple[int, int, Shown]]:
-    """Each entry of its ranking, after its action's position in the request and its own number, from 1."""
-    positions = {str(action.id): position for position, action in enumerate(logged.example.actions)}
-    return ((positions[str(one.id)], number, one) for number, one in enumerate(logged.example.ranking or (), 1))
-
-
-def shown_positions(logged: Logged) -> list[int]:
-    """Where each action was shown, from 1."""
-    positions = list(range(1, len(logged.example.actions) + 1))
-    for action, number, entry in _entries(logged):
-        positions[action] = entry.position or number
-    return positions
-
-
-def action_rows(logged: Logged, number: int, frame: Frame) -> Index:
-    """Each action's row in a batch, of which this is example `number`: the row for the slot that it was shown in."""
-    layers, slots = frame.layers_of_slots(number), logged.example.slots or ()
-    by_id = {
-        str(at if slot.id is None else slot.id): layer
-        for at, (slot, layer) in enumerate(zip(slots, layers, strict=False))
-    }
-    if not by_id:
-        return frame.action_rows(number, {})
-    if logged.example.ranking is None:
-        return frame.action_rows(number, dict(zip(range(len(logged.example.actions)), layers, strict=False)))
-    wanted = {
-        action: list(by_id)[at - 1 : at] if one.slot is None else [str(one.slot)]
-        for action, at, one in _entries(logged)
-    }
-    if not all(own and own[0] in by_id for own in wanted.values()):
-        raise DataError(f"{logged.place}: an entry of the `ranking` is in none of the `slots`")
-    return frame.action_rows(number, {action: by_id[own[0]] for action, own in wanted.items()})
-
-
-def shown_rows(batch: Sequence[Logged], frame: Frame) -> Index:
-    """The rows of the actions that were shown."""
-    if frame.layers:
-        return np.concatenate([action_rows(one, at, frame)[list(one.outcomes)] for at, one in enumerate(batch)])
-    return np.array([start + row for one, start in zip(batch, frame.bounds, strict=False) for row in one.outcomes], int)

@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankstream.features.batch import Batch
 from rankstream.features.columns import Vocabulary
 from rankstream.features.datatypes import Array
-from rankstream.features.evaluator import Batch
 from rankstream.features.live import ACTION_KEY, IMPRESSION, LiveTable
 from rankstream.features.plan import key_outputs
 from rankstream.features.tables import Key, LogTable, Sum, join_key
 from rankstream.features.values import label, to_labels
 from rankstream.models.messages import Outcome
-from rankstream.offline.log import Logged, shown_rows
+from rankstream.offline.log import Logged
+from rankstream.offline.shown import shown_rows
 
 Counted = LogTable | LiveTable
 _Event = tuple[Key | None, int, Sequence[float]]

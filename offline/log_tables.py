@@ -6,6 +6,7 @@ from typing import Any
 
 import msgpack
 import numpy as np
+import pandas
 
 from rankstream.features.columns import Numbers, Rows, Vocabulary
 from rankstream.features.datatypes import Array, Floats, Index
@@ -35,7 +36,7 @@ class HistoryWriter:
             file.write(records.tobytes())
 
     def finish(self) -> None:
-        """Sorts by key, time and action, and turns amounts into running totals."""
+        """Sorts by key, time and action, and turns amounts into each key's running totals."""
         records, actions = np.memmap(self._events, record_type(self._table), "r+"), sorted(self._actions.words[1:])
         amounts, starts = records["amounts"], range(0, len(records), _STEP)
         ranks = self._actions.encode([None, *actions]).codes.argsort()
@@ -44,7 +45,9 @@ class HistoryWriter:
         records.view(f"S{records.itemsize}").sort()
         for start in () if lists_actions(self._table) else starts:
             step = slice(start, start + _STEP + 1)  # One more, which carries the total into the next step.
-            amounts[step] = amounts[step].cumsum(axis=0)
+            amounts[step] = (
+                pandas.DataFrame(amounts[step].astype(float)).groupby(records["code"][step].astype(int)).cumsum()
+            )
         self._key_file.write_bytes(msgpack.packb((self._keys.words[1:], actions)))
 
 
@@ -53,7 +56,7 @@ def _files(table: Counted, folder: Path) -> tuple[Path, Path]:
 
 
 class History:
-    """Running totals in the order of key, then time. A row at any moment is one subtraction."""
+    """Running totals in the order of key, then time. A row at any moment is one search."""
 
     def __init__(self, table: Counted, folder: Path) -> None:
         self._table = table
@@ -61,8 +64,6 @@ class History:
         self._records = np.asarray(np.memmap(events, record_type(table), "r"))
         self._words, self._actions = msgpack.unpackb(key_file.read_bytes(), use_list=False)
         self._codes = {key: code for code, key in enumerate(self._words, 1)}
-        codes = np.arange(len(self._words) + 1)
-        self._starts = self._before(codes, np.zeros_like(codes))
 
     def rows(self, keys: Sequence[Key | None], clocks: Array) -> Rows:
         known, totals = self._totals_at(self._encode(keys), clocks)
@@ -74,7 +75,7 @@ class History:
         codes, amounts = self._encode(keys), self._records["amounts"]
         starts, ends = (self._before(codes, np.maximum(times + 1 - back, 0)) * (codes > 0) for back in (window_ms, 0))
         if not size:
-            return (amounts[ends - 1] - amounts[starts - 1]).astype(int).tolist()  # type: ignore[no-any-return]
+            return (self._so_far(codes, ends) - self._so_far(codes, starts)).astype(int).tolist()  # type: ignore[no-any-return]
         spans = zip(np.maximum(starts, ends - size).tolist(), ends.tolist(), strict=True)
         return [[self._actions[int(code) - 1] for code in amounts[start:end, 0].tolist()] for start, end in spans]
 
@@ -91,16 +92,22 @@ class History:
         return np.fromiter((self._codes.get(key, 0) for key in keys), np.intp, len(keys))
 
     def _totals_at(self, codes: Index, clocks: Array) -> tuple[Array, Floats]:
-        start, end = self._starts[codes], self._before(codes, clocks + 1)
-        totals = self._records["amounts"]
-        return (end > start) & (codes > 0), totals[end - 1] - totals[start - 1]
+        ends = self._before(codes, clocks + 1)
+        return (self._records["code"][ends - 1] == codes) & (codes > 0), self._so_far(codes, ends)
+
+    def _so_far(self, codes: Index, ends: Index) -> Floats:
+        """Each key's totals over its records before that one."""
+        last = self._records[ends - 1]
+        return np.where((last["code"] == codes)[:, None], last["amounts"], 0)
 
     def _before(self, codes: Index, times: Array) -> Index:
         """How many records have a lower code, or this one and an earlier time."""
         probes = np.zeros(len(codes), self._records.dtype)
         probes["code"], probes["time"] = codes, times
         as_bytes = f"S{probes.itemsize}"
-        return self._records.view(as_bytes).searchsorted(probes.view(as_bytes))
+        order, found = np.lexsort((times, codes)), np.empty(len(codes), np.intp)  # Neighbours are quick to find.
+        found[order] = self._records.view(as_bytes).searchsorted(probes.view(as_bytes)[order])
+        return found
 
 
 class RebuiltCounters:

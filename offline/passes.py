@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,9 +11,10 @@ from rankstream.features.errors import RankstreamError
 from rankstream.features.plan import Plan, compile_keys
 from rankstream.features.tables import LogTable
 from rankstream.models.algorithm import Algorithm
+from rankstream.models.blend import blend_of, term
 from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.offline.code import Code
-from rankstream.offline.computing import Computer, Setup, feature_plan
+from rankstream.offline.computing import Computer, Fold, Setup, model_plan
 from rankstream.offline.files import DataError
 from rankstream.offline.log import WHOLE, Entry, Log, Span
 from rankstream.offline.log_events import Counted, Events, events_of
@@ -43,10 +45,10 @@ class Passes:
         self._source = source if isinstance(source, Algorithm | Code) else Code.of(source)
         self.algorithm = self._source.load() if isinstance(self._source, Code) else self._source
         self.hyperparameters = self.algorithm.hyperparameters(overrides)
-        self.plan = feature_plan(self.algorithm, self.hyperparameters)
-        if not self.plan.outputs:
+        if not self.algorithm.features_on(self.hyperparameters):
             raise RankstreamError(f"{self.algorithm} has no feature that is switched on")
-        self.features = list(map(self.plan.spec, self.plan.outputs))
+        self.folds: dict[str, list[Fold]] = {}
+        """Of the models whose scores features read. Any other's score is missing."""
         self.log, self.span, self.staging = log, span, Staging(folder)
         self._runner = (
             runner if runner and isinstance(self._source, Code) and self.hyperparameters.parallel else Runner()
@@ -54,17 +56,20 @@ class Passes:
         self._folder, self.progress = folder, progress
         self._prepared = False
 
-    def run(self, stage: str, work: Callable[[Computer, Sequence[Entry]], R]) -> Iterator[tuple[list[Entry], R]]:
-        """Each chunk of the span, with what `work` made of it."""
-        self._prepare()
-        return self._pass(stage, feature_plan, work, self.span)
+    def run(
+        self, stage: str, work: Callable[[Computer, Sequence[Entry]], R], model: str | None = None
+    ) -> Iterator[tuple[list[Entry], R]]:
+        """Each chunk of the span, with what `work` made of it, from a model's features or from all."""
+        self.prepare()
+        return self._pass(stage, partial(model_plan, model), work, self.span)
 
-    def computer(self) -> Computer:
+    def computer(self, model: str | None = None) -> Computer:
         """One in this process."""
-        self._prepare()
-        return Computer(self._setup(), feature_plan, self._folder)
+        self.prepare()
+        return Computer(self._setup(), partial(model_plan, model), self._folder)
 
-    def _prepare(self) -> None:
+    def prepare(self) -> None:
+        """Stages the tables and blobs."""
         if self._prepared:
             return
         self._prepared = True
@@ -96,7 +101,14 @@ class Passes:
 
     def _setup(self) -> Setup:
         staging = self.staging
-        return Setup(self._source, self.hyperparameters, dict(staging.tables), staging.file_names, self.span.known_by)
+        return Setup(
+            self._source,
+            self.hyperparameters,
+            dict(staging.tables),
+            staging.file_names,
+            self.span.known_by,
+            dict(self.folds),
+        )
 
     def _pass(
         self,
@@ -120,8 +132,10 @@ class Passes:
 
 
 def _whole_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
-    """With the rules' values, since the package must hold their tables too."""
-    return feature_plan(algorithm, hyperparameters, algorithm.policy(hyperparameters).inputs)
+    """All that the package must hold tables for: every feature that is on, the models, the score and the rules."""
+    models = algorithm.models(hyperparameters)
+    terms = {f"<{name}>": term(algorithm.graph, name, models) for name in (*models, *blend_of(hyperparameters, models))}
+    return model_plan(None, algorithm, hyperparameters, terms | algorithm.policy(hyperparameters).inputs)
 
 
 def _counted_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[Counted]:
@@ -133,9 +147,12 @@ def _key_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
     return compile_keys(algorithm.graph, _counted_tables(algorithm, hyperparameters))
 
 
+@lru_cache(1)
+def _counted_by(computer: Computer) -> list[Counted]:
+    return _counted_tables(computer.algorithm, computer.hyperparameters)
+
+
 def _events(computer: Computer, chunk: Sequence[Entry]) -> list[Events]:
     batch = list(map(computer.read, chunk))
     evaluated = computer.evaluate(batch)
-    return [
-        events_of(table, batch, evaluated) for table in _counted_tables(computer.algorithm, computer.hyperparameters)
-    ]
+    return [events_of(table, batch, evaluated) for table in _counted_by(computer)]

@@ -24,7 +24,7 @@ def profile_as_served(ranker: Ranker, log: Log, count: int) -> list[NodeCost]:
     """With the package's tables."""
     graph, scoring = ranker.algorithm.graph, ranker.scoring
     batches = [(_requests(batch), scoring.lookups) for batch in _batches(log, ExampleReader(graph), count)]
-    return profile(graph, scoring.plan, scoring.constants, batches)
+    return profile(graph, scoring.ranking_plan, scoring.constants, batches)
 
 
 def _batches(log: Log, read: ExampleReader, count: int) -> list[list[Logged]]:

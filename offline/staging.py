@@ -1,29 +1,25 @@
 """A package's members, gathered in a scratch folder until it can be written."""
 
+import hashlib
 import shutil
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
-from rankstream.features.kinds import FeatureSpec
 from rankstream.features.tables import Table
 from rankstream.models import goldens
 from rankstream.models.algorithm import Algorithm
-from rankstream.models.catboost import CatBoostScorer
 from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.models.manifest import (
     GOLDENS,
-    MAIN_MODEL,
     Manifest,
     ModelInfo,
     TableInfo,
     TrainingInfo,
     blob_member,
-    flat_model_member,
-    model_member,
     table_member,
 )
 from rankstream.models.package import Draft, Package, describe
@@ -50,14 +46,16 @@ class Staging:
             raise DataError(f"blob {name!r} needs the file {source}")
         shutil.copyfile(source, self._path(blob_member(name)))
 
-    def add_model(self, content: bytes, features: Sequence[FeatureSpec]) -> None:
-        scorer = CatBoostScorer(content)
-        meaning: Any = "probability" if scorer.gives_probabilities else "raw"
-        flat = scorer.flattened()
-        self.models[MAIN_MODEL] = ModelInfo(tuple(features), meaning, scorer.trees, flat[1] if flat else None)
-        if flat:
-            self._path(flat_model_member(MAIN_MODEL)).write_bytes(flat[0])
-        self._path(model_member(MAIN_MODEL)).write_bytes(content)
+    def add_model(self, name: str, info: ModelInfo, members: Mapping[str, bytes]) -> None:
+        self.models[name] = info
+        for member, content in members.items():
+            self._path(member).write_bytes(content)
+
+    def add_scratch(self, content: bytes) -> str:
+        """A file for other processes, which is no member. Returns its name in the folder."""
+        path = self._folder / hashlib.sha256(content).hexdigest()
+        path.write_bytes(content)
+        return path.name
 
     def add_member(self, member: str, source: IO[bytes]) -> None:
         with self._path(member).open("wb") as target:

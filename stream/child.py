@@ -15,7 +15,7 @@ from rankstream.features.errors import RankstreamError
 from rankstream.models import frozen_code
 from rankstream.models.messages import Experiment, Record
 from rankstream.stream import logs
-from rankstream.stream.handler import Handler, Job
+from rankstream.stream.handler import Handler, Job, Task
 
 LENGTH_BYTES = 8
 _PR_SET_PDEATHSIG = 1
@@ -34,7 +34,7 @@ class Work(msgspec.Struct, array_like=True):
     records: list[Record]
     active: dict[str, str]
     experiments: dict[str, Experiment]
-    shadow: bool
+    task: Task
 
 
 _encoder = msgspec.msgpack.Encoder()
@@ -107,7 +107,7 @@ def main() -> None:
     threading.Thread(target=_follow_orders, args=(orders, handler), daemon=True).start()
     while True:
         work = batches.receive(Work)
-        batches.send(handler.answer(work.records, work.active, work.experiments, work.shadow))
+        batches.send(handler.answer(work.records, work.active, work.experiments, work.task))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,23 @@
 """What a pool process does: holds verified packages, and answers batches with them."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Literal
 
 import msgspec
 
 from rankstream.features.cache import RowCache
 from rankstream.features.errors import RankstreamError
+from rankstream.models import frozen_code
 from rankstream.models.errors import Unavailable
 from rankstream.models.experiments import assigner_of
 from rankstream.models.loading import load_algorithm
 from rankstream.models.messages import Answer, Experiment, Record
+from rankstream.models.predicting import predict
 from rankstream.models.ranker import Ranker
 from rankstream.models.responder import MAX_AUDIT_BYTES, Responder, Trial
 from rankstream.models.responses import problem
@@ -38,6 +42,14 @@ class Job(msgspec.Struct, frozen=True):
     log_format: LogFormat = "text"
     max_audit_bytes: int = MAX_AUDIT_BYTES
     sources: dict[str, bytes] = {}
+    from_redis: bool = True
+    """Whether packages are read from Redis, where there is one."""
+
+    def frozen(self) -> tuple["Job", Responder]:
+        """With the user's source files as they are now, for the processes that start later."""
+        loaded, responder = set(sys.modules), self.responder()
+        sources = frozen_code.capture(sys.modules[name] for name in sys.modules.keys() - loaded)
+        return msgspec.structs.replace(self, sources=sources), responder
 
     def responder(self) -> Responder:
         return Responder(
@@ -56,6 +68,17 @@ class Refusal(msgspec.Struct, frozen=True):
         return Refusal(parameters, problem("refused", cause).message, passing)
 
 
+class Task(msgspec.Struct, frozen=True, array_like=True):
+    """What to do with a batch."""
+
+    kind: Literal["rank", "shadow", "predict"] = "rank"
+    algorithm: str = ""
+    model: str = ""
+
+
+RANK = Task()
+
+
 class Reply(msgspec.Struct, array_like=True):
     answers: list[Answer]
     tally: Tally
@@ -67,7 +90,8 @@ class Handler:
     def __init__(self, job: Job) -> None:
         self._responder = job.responder()
         stores = Stores(job.settings)
-        self._store, self._counters = stores.serving, stores.counters.read if stores.counters else None
+        self._store = stores.serving if job.from_redis else stores.source
+        self._counters = stores.counters.read if stores.counters else None
         self._cache = RowCache(job.cache_mb)
         self._rankers: dict[tuple[str, str], Ranker] = {}
         self._cached_for: tuple[Mapping[str, str], Mapping[str, Experiment]] = ({}, {})
@@ -115,7 +139,7 @@ class Handler:
         records: Sequence[Record],
         active: Mapping[str, str],
         experiments: Mapping[str, Experiment] | None = None,
-        shadow: bool = False,
+        task: Task = RANK,
     ) -> Reply:
         """`active` names each algorithm's package. It comes with the batch, so no batch mixes two."""
         rankers = {algorithm: self._rankers[algorithm, package] for algorithm, package in active.items()}
@@ -131,6 +155,8 @@ class Handler:
             self._cached_for = (dict(active), dict(experiments or {}))
         with self._answering:
             tally = Tally()
-            if shadow:
+            if task.kind == "predict":
+                return Reply([predict(rankers[task.algorithm], task.model, record) for record in records], tally)
+            if task.kind == "shadow":
                 return Reply(self._responder.shadow(records, trials), tally)
             return Reply(self._responder.answer(records, rankers, tally, trials), tally)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import signal
 import threading
 from collections.abc import Awaitable, Callable
 
@@ -18,6 +19,10 @@ class Lifecycle:
         self.failure: BaseException | None = None
         self.owes_answers = False
         self._loop = asyncio.get_running_loop()
+
+    def stop_on_signals(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._loop.add_signal_handler(number, self.stop)
 
     def stop(self) -> None:
         if not self.stopping.is_set():

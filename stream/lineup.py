@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rankstream.models.messages import Experiment, Record
 from rankstream.stream.child import Work
+from rankstream.stream.handler import Task
 
 
 class Lineup(NamedTuple):
@@ -29,5 +30,5 @@ class Lineup(NamedTuple):
         active = {name: own for name, own in (self.active | {algorithm: package_id}).items() if own}
         return Lineup(active, {name: own for name, own in (self.experiments | {algorithm: experiment}).items() if own})
 
-    def work(self, records: Sequence[Record], shadow: bool = False) -> Work:
-        return Work(list(records), self.active, self.experiments, shadow)
+    def work(self, records: Sequence[Record], task: Task) -> Work:
+        return Work(list(records), self.active, self.experiments, task)

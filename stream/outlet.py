@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ class _Pending:
 
     __slots__ = ("audit_lost", "count", "done", "request", "timed")
 
-    def __init__(self, request: Message, count: int, done: Callable[[], None], timed: bool = False) -> None:
+    def __init__(self, request: Message | None, count: int, done: Callable[[], None], timed: bool = False) -> None:
         self.timed = timed
         self.request = request
         self.count = count
@@ -41,7 +41,7 @@ class Outlet:
     """`run` serves the broker's confirmations on a thread of its own, and all retries happen there."""
 
     def __init__(self, kafka: Kafka, max_bytes: int, on_latency: Callable[[float], None]) -> None:
-        self._on_latency = on_latency
+        self._on_latency, self._feedback = on_latency, kafka.settings.topic("feedback")
         self._outputs = Outputs(kafka.settings, max_bytes)
         common = {
             "error_cb": self._note_error,
@@ -78,6 +78,12 @@ class Outlet:
         """A dead letter for a message that is no request."""
         self._produce(self._outputs.dead_letter(message, cause), _Pending(message, 1, done))
 
+    def record(self, outputs: Sequence[Output], done: Callable[[], None]) -> None:
+        """Outputs that no message from Kafka led to."""
+        pending = _Pending(None, len(outputs), done)
+        for output in outputs:
+            self._produce(output, pending)
+
     def run(self) -> None:
         while not self._stopping.is_set():
             self._producer.poll(0.1)
@@ -95,7 +101,11 @@ class Outlet:
         self._stopping.set()
 
     def _produce(self, output: Output, pending: _Pending) -> None:
-        usual = self._audit_producer if output.kind == "audit" else self._producer
+        usual = (
+            self._audit_producer
+            if output.kind in ("audit", "record") and output.topic != self._feedback
+            else self._producer
+        )
         try:
             (self._solo_producer if output.alone else usual).produce(
                 output.topic,
@@ -103,6 +113,7 @@ class Outlet:
                 output.key,
                 output.partition,
                 partial(self._delivered, output, pending),
+                timestamp=output.time_ms,
                 headers=output.headers,
             )
         except BufferError:
@@ -145,7 +156,10 @@ class Outlet:
             self._produce(moved if passing else self._outputs.short(output, Problem("undeliverable", cause)), pending)
         elif output.kind == "dead letter" and code in _TOO_LARGE and len(output.value or b"") > _SMALLEST_CUT:
             self._produce(replace(output, value=output.value and output.value[: len(output.value) // 2]), pending)
-        elif output.kind == "audit" and code in _TOO_LARGE:
+        elif output.kind == "record" and code in _TOO_LARGE:
+            self._warnings.warning("record_too_large", f"{cause}; an HTTP request goes unrecorded")
+            self._settle(pending)
+        elif output.kind == "audit" and code in _TOO_LARGE and pending.request:
             self._warnings.warning("audit_too_large", f"{cause}; its request becomes a dead letter")
             if pending.audit_lost:
                 self._settle(pending)

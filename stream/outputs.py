@@ -23,12 +23,14 @@ _MAX_NAME_BYTES = 4096
 
 @dataclass(slots=True, eq=False)
 class Output:
-    kind: Literal["response", "short response", "audit", "dead letter"]
+    kind: Literal["response", "short response", "audit", "dead letter", "record"]
     topic: str
     key: bytes | None
     value: bytes | None
     headers: Headers
     partition: int = ANY_PARTITION
+    time_ms: int = 0
+    """0 is now."""
     alone: bool = False
     """To be sent in a batch of its own."""
 

@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import starmap
 
+import loky
+
 from rankstream.features.errors import RankstreamError
 from rankstream.models.messages import Experiment, Problem, Record
 from rankstream.models.responder import Responder
 from rankstream.models.tally import Tally
-from rankstream.stream.handler import Handler, Job, Refusal, Reply
+from rankstream.stream.handler import RANK, Handler, Job, Refusal, Reply, Task
 from rankstream.stream.lineup import Lineup
 from rankstream.stream.logs import Throttle
+from rankstream.stream.options import Options
 from rankstream.stream.process import Process, ProcessDied
 
 log = logging.getLogger(__name__)
@@ -56,20 +59,15 @@ class ProcessPool:
             await self._changed.wait_for(lambda: len(self._ready) == self.size)
 
     async def answer(self, records: Sequence[Record], deliver: Deliver) -> None:
-        result = await self._attempt(records)
+        result = await self.attempt(records)
         if isinstance(result, Reply):
             deliver(0, result)
             return
         for position, record in enumerate(records):
-            result = await self._attempt([record])
+            result = await self.attempt([record])
             if isinstance(result, Problem):
-                result = Reply([self._responder.give_up(record, result, self.lineup.active)], Tally())
+                result = Reply([self._responder.give_up(record, result, *self.lineup)], Tally())
             deliver(position, result)
-
-    async def shadow(self, records: Sequence[Record]) -> Reply | None:
-        """One attempt, after the batch has been answered: a shadow that crashes harms no request."""
-        result = await self._attempt(records, shadow=True)
-        return result if isinstance(result, Reply) else None
 
     async def swap(
         self, algorithm: str, package_id: str | None, experiment: Experiment | None = None
@@ -96,7 +94,8 @@ class ProcessPool:
                 await process.retain(self.lineup.ids)
         return refusal
 
-    async def _attempt(self, records: Sequence[Record], shadow: bool = False) -> Reply | Problem:
+    async def attempt(self, records: Sequence[Record], task: Task = RANK) -> Reply | Problem:
+        """Once. A shadow that crashes its process so harms no request."""
         while not self._idle:
             if self._outage and not self._ready:
                 return Problem("lookup_failed", self._outage)
@@ -105,7 +104,7 @@ class ProcessPool:
         process = self._idle.pop()
         try:
             async with asyncio.timeout(self._stall_timeout_s):
-                reply = await process.answer(self.lineup.work(records, shadow))
+                reply = await process.answer(self.lineup.work(records, task))
         except (ProcessDied, TimeoutError) as error:
             self._ready.discard(process)
             if isinstance(error, TimeoutError):
@@ -212,8 +211,8 @@ class InlinePool:
     async def answer(self, records: Sequence[Record], deliver: Deliver) -> None:
         deliver(0, self._handler.answer(records, *self.lineup))
 
-    async def shadow(self, records: Sequence[Record]) -> Reply | None:
-        return self._handler.answer(records, *self.lineup, shadow=True)
+    async def attempt(self, records: Sequence[Record], task: Task) -> Reply | Problem:
+        return self._handler.answer(records, *self.lineup, task)
 
     async def swap(
         self, algorithm: str, package_id: str | None, experiment: Experiment | None = None
@@ -226,3 +225,10 @@ class InlinePool:
 
 
 Pool = ProcessPool | InlinePool
+
+
+def new_pool(job: Job, responder: Responder, options: Options) -> Pool:
+    size = options.processes
+    if size is None:
+        size = loky.cpu_count() if all(one.hyperparameters().parallel for one in responder.algorithms.values()) else 0
+    return ProcessPool(job, responder, size, options.stall_timeout_s) if size else InlinePool(job)

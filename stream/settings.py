@@ -12,6 +12,8 @@ import platformdirs
 from rankstream.features.errors import RankstreamError
 
 TOPICS = ("requests", "responses", "audits", "parameters", "feedback", "dead-letters")
+HTTP_REQUESTS, HTTP_RESPONSES = "requests.http", "responses.http"
+"""Copies of what was answered over HTTP, for `collect`."""
 _KAFKA_VARIABLES = "RANKSTREAM_KAFKA_"
 
 

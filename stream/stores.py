@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rankstream.features.errors import RankstreamError
+from rankstream.features.live import LiveTable
+from rankstream.models.algorithm import Algorithm
 from rankstream.models.errors import Unavailable
 from rankstream.models.package import Package
 from rankstream.models.stores.base import Store
@@ -29,6 +31,13 @@ class Stores:
             raise RankstreamError("with --redis none, --packages must be a folder")
         self.serving = serving
         """What workers read, and where the lock and the heartbeats are."""
+
+    def check_counters(self, algorithms: Iterable[Algorithm]) -> list[LiveTable]:
+        """Returns theirs."""
+        tables = [table for algorithm in algorithms for table in algorithm.live_tables]
+        if tables and not self.counters:
+            raise RankstreamError(f"the counter {tables[0].name!r} is kept in Redis, so --redis cannot be none")
+        return tables
 
     def put(self, package: Package) -> None:
         package.check_members()

@@ -13,7 +13,7 @@ from rankstream.models.errors import InvalidMessage
 from rankstream.models.messages import Audit
 from rankstream.stream.kafka import OFFSET_BEGINNING, Kafka, Message, TopicPartition, headers_of
 from rankstream.stream.outputs import FACT
-from rankstream.stream.settings import TOPICS, Settings
+from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS, Settings
 
 _OPEN_AUDITS = 100
 _records: codec.Decoder[dict[str, Any]] = codec.Decoder(dict[str, Any])
@@ -22,7 +22,7 @@ _records: codec.Decoder[dict[str, Any]] = codec.Decoder(dict[str, Any])
 def tail(settings: Settings, name: str, *, from_beginning: bool, follow: bool) -> Iterator[Any]:
     """`name` may leave out the prefix. Without `follow`, it stops at what was the end when it started."""
     kafka = Kafka(settings)
-    topic = settings.topic(name) if name in TOPICS else name
+    topic = settings.topic(name) if name in (*TOPICS, HTTP_REQUESTS, HTTP_RESPONSES) else name
     partitions = kafka.partitions(topic)
     if not partitions:
         raise RankstreamError(f"there is no topic {topic}; a worker creates {', '.join(TOPICS)}")

@@ -7,61 +7,49 @@ state thread  -> channel -> reload agent -> pool
 import asyncio
 import gc
 import logging
-import math
 import os
-import signal
 import socket
-import sys
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing, suppress
-from dataclasses import dataclass
 from functools import partial
 
-import loky
 import uvloop
 from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models import codec, frozen_code, responses
+from rankstream.models import codec, responses
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.stream import heartbeats
 from rankstream.stream.agents import Agents
+from rankstream.stream.api import Api
 from rankstream.stream.backlog import Backlog
 from rankstream.stream.counting import Counting
+from rankstream.stream.door import Door
 from rankstream.stream.handler import Job, Reply
-from rankstream.stream.health import serve_health
-from rankstream.stream.intake import BATCH_SIZE, Delivery, Intake
-from rankstream.stream.kafka import DEFAULT_PARTITIONS, Kafka, Message, arrival_ms
+from rankstream.stream.intake import Delivery, Intake
+from rankstream.stream.journals import KafkaJournal
+from rankstream.stream.kafka import Kafka, Message, arrival_ms
 from rankstream.stream.lifecycle import Lifecycle
 from rankstream.stream.logs import Throttle, facts
 from rankstream.stream.metrics import Condition, Metrics
 from rankstream.stream.offsets import OffsetLedger, Ticket
+from rankstream.stream.options import Options
 from rankstream.stream.outlet import Outlet
-from rankstream.stream.pool import InlinePool, Pool, ProcessPool
+from rankstream.stream.pool import new_pool
 from rankstream.stream.reload import Reloader
-from rankstream.stream.settings import TOPICS
+from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS
+from rankstream.stream.shadowing import shadow_audits
 from rankstream.stream.states import StateLog
 from rankstream.stream.stores import Stores
+from rankstream.stream.web import Guard, health_routes, listening
 
 log = logging.getLogger(__name__)
 
 DRAIN_TIMEOUT_S = 20.0
 _UPKEEP_INTERVAL_S = 2.0
 _LAG_TIMEOUT_S = 1.0
-_SHADOW_WAIT_S = 0.1
-
-
-@dataclass(frozen=True)
-class Options:
-    processes: int | None = None
-    """By default one for each CPU of the quota. 0 ranks in the worker's own process."""
-    group: str | None = None
-    partitions: int = DEFAULT_PARTITIONS
-    stall_timeout_s: float = 10.0
-    progress_timeout_s: float = 300.0
-    http: tuple[str, int] | None = None
 
 
 def serve(job: Job, options: Options) -> None:
@@ -83,18 +71,17 @@ class Worker:
         self._announcing = asyncio.Lock()
         self._reading_states = True
 
-        loaded = set(sys.modules)
-        responder, settings = job.responder(), job.settings
-        job = replace(job, sources=frozen_code.capture(sys.modules[name] for name in sys.modules.keys() - loaded))
+        (job, responder), settings = job.frozen(), job.settings
         self._group = options.group or settings.default_group
         algorithms = responder.algorithms.values()
         self._stores = Stores(settings)
         heartbeats.check_group(self._stores.serving, self._group, responder.algorithms.keys())
         self._kafka = Kafka(settings)
-        live_tables = [table for algorithm in algorithms for table in algorithm.live_tables]
-        if live_tables and not self._stores.counters:
-            raise RankstreamError(f"the counter {live_tables[0].name!r} is kept in Redis, so --redis cannot be none")
-        self._kafka.ensure_topics(map(settings.topic, TOPICS), options.partitions)
+        live_tables = self._stores.check_counters(algorithms)
+        guard = options.http and Guard(options.http[0], options.token)
+        is_open = guard and (options.token or not guard.needs_token)
+        topics = (*TOPICS, HTTP_REQUESTS, HTTP_RESPONSES) if is_open else TOPICS
+        self._kafka.ensure_topics(map(settings.topic, topics), options.partitions)
 
         # The rest is for the key, the headers and the batch's own fields.
         max_bytes = (
@@ -102,15 +89,18 @@ class Worker:
         )
         job = replace(job, max_audit_bytes=max_bytes)
 
-        size = options.processes
-        if size is None:
-            size = loky.cpu_count() if all(a.hyperparameters().parallel for a in algorithms) else 0
-        self._pool: Pool = ProcessPool(job, responder, size, options.stall_timeout_s) if size else InlinePool(job)
+        self._pool = new_pool(job, responder, options)
         self._metrics = Metrics(list(responder.algorithms))
         self._outlet = Outlet(self._kafka, max_bytes, partial(self._metrics.time, "deliver"))
         self._ledger = OffsetLedger()
         self._states = StateLog(self._kafka, self._reject_event)
         self._reloader = Reloader(algorithms, self._states, self._stores, self._pool)
+
+        self._journal = KafkaJournal(settings, self._outlet, max_bytes)
+        self._door = Door(self._pool, self._metrics, self._journal, self._why_not_serving)
+        self._routes = (
+            Api(self._door, list(algorithms), lambda: self._reloader.packages, guard).routes() if guard else []
+        )
 
         self._agents = Agents(self._life.fail)
         put_batch = self._agents.agent("rank", self._rank, self._pool.size)
@@ -128,14 +118,14 @@ class Worker:
 
     async def run(self) -> None:
         life = self._life
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, life.stop)
+        life.stop_on_signals()
         # What starts last stops first: no new requests, then the drain, then what the drain needs.
         async with AsyncExitStack() as stack:
             if self._options.http:
                 backlog = stack.enter_context(closing(Backlog(self._kafka, self._group, _LAG_TIMEOUT_S)))
                 scrape = partial(self._scrape, backlog, asyncio.Lock())
-                await stack.enter_async_context(serve_health(*self._options.http, self._why_not_ready, scrape))
+                routes = [*health_routes(self._why_not_ready, scrape), *self._routes]
+                await stack.enter_async_context(listening(*self._options.http, routes))
             stack.push_async_callback(self._announce, 0)
             stack.push_async_callback(life.task(self._pool.run))
             stack.push_async_callback(life.thread(self._outlet.run, self._outlet.stop))
@@ -175,13 +165,9 @@ class Worker:
 
         await self._pool.answer(records, deliver)
         if shadowed:
-            # A batch that is full, or that had to wait, means that the worker is behind.
-            waited_s = started - min(arrival or math.inf for _, arrival in records) / 1000
-            spare = len(batch) < BATCH_SIZE and waited_s < _SHADOW_WAIT_S and not self._outlet.trouble
-            reply = await self._pool.shadow(records) if spare else None
+            answers = await shadow_audits(self._pool, self._metrics, records, started)
             self._intake.batch_done()
-            self._metrics.shadows["scored" if reply else "shed"] += len(batch)
-            for (message, _), answer in zip(batch, reply.answers if reply else (), strict=False):
+            for (message, _), answer in zip(batch, () if self._outlet.trouble else answers, strict=False):
                 self._outlet.send(message, answer, lambda: None, False)
 
     async def _check_progress(self) -> None:
@@ -219,11 +205,14 @@ class Worker:
         self._warnings.warning("invalid_event", f"{message.topic()} offset {message.offset()}: {error}")
         self._outlet.reject(message, responses.problem("invalid_event", error))
 
-    def _why_not_ready(self) -> str | None:
+    def _why_not_serving(self) -> str | None:
         if self._life.stopping.is_set():
             return "stopping"
-        if not self._reloader.ready.is_set():
-            return "no verified package yet"
+        return None if self._reloader.ready.is_set() else "no verified package yet"
+
+    def _why_not_ready(self) -> str | None:
+        if reason := self._why_not_serving():
+            return reason
         if not self._intake.joined:
             return f"not in the consumer group: still joining, or Kafka at {self._kafka.settings.brokers} is away"
         return self._outlet.trouble
@@ -257,7 +246,11 @@ class Worker:
             self._warnings.warning("upkeep", str(error))
 
     async def _drain(self) -> None:
-        if not await asyncio.to_thread(self._ledger.wait, None, 0 if self._life.failure else DRAIN_TIMEOUT_S):
+        deadline = time.monotonic() + (0 if self._life.failure else DRAIN_TIMEOUT_S)
+        await self._door.finish()
+        if not await asyncio.to_thread(self._journal.wait, deadline - time.monotonic()):
+            self._life.fail(Unavailable("stopped before Kafka confirmed the audits of some HTTP requests"))
+        if not await asyncio.to_thread(self._ledger.wait, None, deadline - time.monotonic()):
             self._life.fail(
                 Unavailable(f"stopped with {self._ledger.unconfirmed} requests unanswered; they stay queued")
             )

@@ -1,9 +1,9 @@
 """Commands that make packages."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
 from rankstream.cli.options import (
     Algo,
@@ -12,7 +12,6 @@ from rankstream.cli.options import (
     Json,
     Label,
     Output,
-    PackageFile,
     Processes,
     SageMaker,
     Set,
@@ -69,13 +68,24 @@ def train(
 
 def pack(
     algo: Algo,
-    package: PackageFile,
     output: Output,
+    package: Annotated[
+        Path | None, Argument(metavar="[PKG]", help="The package to start from. With none, --data gives the tables.")
+    ] = None,
     table: Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new table: Parquet or CSV.")] = None,
     blob: Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new blob.")] = None,
     model: Annotated[
-        list[str] | None, Option(metavar="main=FILE", help="A CatBoost model whose columns are named as the features.")
+        list[str] | None, Option(metavar="NAME=FILE", help="A CatBoost or ONNX model to add or replace.")
     ] = None,
+    features: Annotated[
+        str | None, Option(metavar="A,B,...", help="An ONNX model's, in the order of its columns.")
+    ] = None,
+    classes: Annotated[str | None, Option(metavar="A,B,...", help="Names for its classes 0, 1, ...")] = None,
+    meaning: Annotated[
+        Literal["probability", "regression", "raw"] | None,
+        Option(help="Of an ONNX model's one number. By default raw."),
+    ] = None,
+    remove: Annotated[list[str] | None, Option(metavar="NAME", help="A model to take out.")] = None,
     data: Annotated[
         Path | None, Option(metavar="DIR", help="Examples for new golden requests, if a new model reads more.")
     ] = None,
@@ -83,7 +93,7 @@ def pack(
     label: Label = None,
     json: Json = False,
 ) -> None:
-    """Replace a package's tables, blobs, model, rules or exploration, without training.
+    """Add or replace a package's models, tables, blobs, rules or exploration, without training.
 
     Example: rankstream pack algorithm.py shop.zip --table catalogue=today.parquet -o today.zip
     """
@@ -91,20 +101,36 @@ def pack(
     from rankstream.models.loading import load_algorithm
     from rankstream.models.package import Package
     from rankstream.offline import packing
+    from rankstream.offline.model_files import ModelFile
 
     check_output(output)
-    tables, blobs, models = _files(table), _files(blob), _files(model)
-    packed = packing.pack(
-        load_algorithm(algo),
-        Package(package),
-        output,
-        tables=tables,
-        blobs=blobs,
-        models=models,
-        changes=parse_assignments(set_ or ()),
-        data=data,
-        label=label,
-    )
+    if (features, classes) != (None, None) and len(model or ()) != 1:
+        raise BadParameter(
+            "they describe one --model; pack the others one at a time", param_hint="--features, --classes"
+        )
+    described = [
+        None if text is None else [name.strip() for name in text.split(",") if name.strip()]
+        for text in (features, classes)
+    ]
+    models = {name: ModelFile(path, described[0], described[1], meaning) for name, path in _files(model).items()}
+    algorithm, changes = load_algorithm(algo), parse_assignments(set_ or ())
+    if package:
+        packed = packing.pack(
+            algorithm,
+            Package(package),
+            output,
+            tables=_files(table),
+            blobs=_files(blob),
+            models=models,
+            without=remove or (),
+            changes=changes,
+            data=data,
+            label=label,
+        )
+    elif data and models and not (table or blob or remove):
+        packed = packing.first_package(algorithm, data, output, models, changes, label)
+    else:
+        raise BadParameter("give a package, or else only --model and --data", param_hint="PKG")
     _print_package(packed, output, json, trained=False)
 
 
@@ -123,9 +149,10 @@ def _print_package(package: "Package", path: Path, json: bool, trained: bool = T
         return
     label = printable(manifest.label)
     print(f"wrote {path}: package {package.id} ({label}) of {manifest.algorithm} version {manifest.version}")
-    for model in manifest.models.values():
-        examples = f", from {manifest.training.examples:,} examples" if manifest.training else ""
-        print(f"  model: {model.trees} trees on {len(model.features)} features{examples}")
+    for name, model in manifest.models.items():
+        examples = f", from {manifest.training.examples:,} examples" if manifest.training and trained else ""
+        kind = f"{model.trees} trees" if model.kind == "catboost" else model.kind
+        print(f"  model {name}: {kind} on {len(model.features)} features{examples}")
     for name, table in manifest.tables.items():
         print(f"  table {name}: {table.rows:,} rows")
     held_out = manifest.metrics.get("validation")

@@ -137,8 +137,8 @@ def report(
 
     Example: rankstream experiment report algorithm.py --data data/shop
     """
-    from rankstream.models.algorithm import total_value
     from rankstream.models.loading import load_algorithm
+    from rankstream.models.model import total_value
     from rankstream.offline.learning.experiment_report import report_experiment
     from rankstream.offline.log import Span
 

@@ -31,7 +31,9 @@ def features(
     from rankstream.models.loading import load_algorithm
 
     algorithm = load_algorithm(algo)
-    switched_on = algorithm.features_on(algorithm.hyperparameters(parse_assignments(set_ or ())))
+    settings = algorithm.hyperparameters(parse_assignments(set_ or ()))
+    used = (name for model in algorithm.models(settings).values() for name in model.features)
+    switched_on = list(dict.fromkeys([*algorithm.features_on(settings), *used]))
     entries = list_definitions(algorithm.graph, switched_on)
     if output:
         from rankstream.features.drawing import draw

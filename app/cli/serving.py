@@ -1,5 +1,6 @@
 """Commands that run a worker and talk to one."""
 
+import os
 import sys
 import threading
 from itertools import islice
@@ -7,7 +8,7 @@ from pathlib import Path
 from queue import Queue
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Argument, Exit, Option
+from typer import Argument, BadParameter, Exit, Option
 
 from rankstream.cli.options import Brokers, Json, KafkaProperties, Packages, Prefix, Redis, Requests
 from rankstream.cli.output import print_json, print_table, printable, progress
@@ -30,9 +31,14 @@ def serve(
         Option(
             metavar="[HOST:]PORT",
             envvar="RANKSTREAM_HTTP",
-            help="/healthz, /readyz and /metrics. On loopback, unless a host is given.",
+            help="For /rank and the other routes. A host other than loopback needs RANKSTREAM_HTTP_TOKEN.",
         ),
     ] = None,
+    no_kafka: Annotated[bool, Option("--no-kafka", help="Only HTTP, on the packages of --parameters.")] = False,
+    parameters: Annotated[
+        list[Path] | None, Option(metavar="PKG", help="With --no-kafka. It is loaded again when the file is replaced.")
+    ] = None,
+    audit_file: Annotated[Path | None, Option(metavar="FILE", help="With --no-kafka: gets the audits.")] = None,
     timeout_ms: Annotated[
         float | None,
         Option(min=1, envvar="RANKSTREAM_TIMEOUT_MS", help="A request that has waited longer is degraded."),
@@ -72,20 +78,39 @@ def serve(
     prefix: Prefix = None,
     kafka: KafkaProperties = None,
 ) -> None:
-    """Run a worker: answer requests from Kafka with each algorithm's published package.
+    """Run a worker: answer requests from Kafka and HTTP with each algorithm's published package.
 
     Example: rankstream serve algorithm.py --processes 4
     """
-    from rankstream.stream import logs, worker
+    from rankstream.stream import logs
     from rankstream.stream.handler import Job
-    from rankstream.stream.health import parse_address
+    from rankstream.stream.options import Options
     from rankstream.stream.settings import Settings
+    from rankstream.stream.web import TOKEN_VARIABLE, parse_address
 
+    if no_kafka and not (http and parameters):
+        raise BadParameter("it needs --http and --parameters", param_hint="--no-kafka")
+    if (parameters or audit_file) and not no_kafka:
+        raise BadParameter(
+            "they go with --no-kafka; with Kafka, `publish` the package", param_hint="--parameters, --audit-file"
+        )
     log_format = log_format or ("text" if sys.stderr.isatty() else "json")
     logs.configure(log_format)
     settings, address = Settings.resolve(brokers, redis, packages, prefix, kafka), parse_address(http) if http else None
-    job = Job(tuple(algos), settings, audit_rate, cache_mb, timeout_ms, log_format)
-    worker.serve(job, worker.Options(processes, group, partitions, stall_timeout, progress_timeout, address))
+    job = Job(
+        tuple(algos), settings, 0 if no_kafka and not audit_file else audit_rate, cache_mb, timeout_ms, log_format
+    )
+    options = Options(
+        processes, group, partitions, stall_timeout, progress_timeout, address, os.environ.get(TOKEN_VARIABLE)
+    )
+    if no_kafka:
+        from rankstream.stream import standalone
+
+        standalone.serve(job, options, parameters or (), audit_file)
+    else:
+        from rankstream.stream import worker
+
+        worker.serve(job, options)
 
 
 def send(

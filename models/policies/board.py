@@ -12,6 +12,9 @@ from rankstream.features.datatypes import Array, Floats, Index
 from rankstream.features.values import to_labels
 from rankstream.models.messages import AnyRequest, Id
 
+DIVERSIFIED = 200
+"""Only so many entries at the top count for likeness, which bounds its cost."""
+
 
 class Cap:
     def __init__(self, values: Sequence[Any], count: int, window: int | None, relax: bool) -> None:
@@ -37,7 +40,7 @@ class Spread:
 
     def __init__(self, values: Sequence[Any], weight: float) -> None:
         self.odds, self.likeness = weight / (1 - weight), np.zeros(len(values))
-        self._vectors = None
+        self._vectors, self._noted = None, 0
         if any(isinstance(v, np.ndarray) or (isinstance(v, tuple) and v and type(v[0]) is float) for v in values):
             vectors = np.nan_to_num(Objects(values).vectors()).astype(float)
             self._vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
@@ -45,16 +48,20 @@ class Spread:
         words = Vocabulary()
         sets = [{*to_labels(list(v) if isinstance(v, tuple | frozenset) else [v])} - {None} for v in values]
         self._sizes = np.array(list(map(len, sets)))
-        self._owner = np.arange(len(sets)).repeat(self._sizes)
-        self._codes, self._width = words.encode([word for own in sets for word in own]).codes, len(words)
+        owner = np.arange(len(sets)).repeat(self._sizes)
+        codes = words.encode([word for own in sets for word in own]).codes
+        self._codes = np.split(codes, self._sizes.cumsum())
+        self._holders = np.split(owner[codes.argsort()], np.bincount(codes, minlength=len(words)).cumsum())
 
     def note(self, action: int) -> None:
+        self._noted += 1
+        if self._noted > DIVERSIFIED:
+            return
         if self._vectors is not None:
             alike = self._vectors @ self._vectors[action]
         else:
-            has = np.zeros(self._width)
-            has[self._codes[self._owner == action]] = 1
-            common = np.bincount(self._owner, has[self._codes], len(self._sizes))
+            sharing = np.concatenate([self._holders[code] for code in (0, *self._codes[action].tolist())])
+            common = np.bincount(sharing, minlength=len(self._sizes))
             alike = common / np.maximum(self._sizes + self._sizes[action] - common, 1)
         np.maximum(self.likeness, alike, out=self.likeness)
 
@@ -136,7 +143,8 @@ class Board:
         """By position. The first claim on a position or an action wins."""
         pins: dict[int, int] = {}
         for position, matches in self.claims:
-            if self.request.slots is not None and position >= len(self.request.slots):
+            places = self.request.top_k if self.request.slots is None else len(self.request.slots)
+            if places is not None and position >= places:
                 continue
             layer = self._layer(position)
             fits = matches[layer] & ~np.isnan(self.utility[layer]) & self._allowed(position)

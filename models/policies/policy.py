@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from rankstream.features.batch import Batch
 from rankstream.features.datatypes import Floats
 from rankstream.features.errors import BadValue, FeatureError, GraphError
-from rankstream.features.evaluator import Batch
 from rankstream.features.graph import FeatureGraph
 from rankstream.features.nodes import Expression, Node, expression_of
 from rankstream.models.messages import Id, Shown
@@ -84,7 +84,7 @@ def chances_of(board: Board, exploration: Exploration, shown: Sequence[Shown]) -
     positions = {str(action.id): position for position, action in enumerate(board.request.actions)}
     chances = [0.0] * len(shown)
     for number, (entry, turn) in enumerate(zip(shown, board.turns(), strict=False)):
-        chosen = turn.candidates == positions[str(entry.id)]
+        chosen = turn.candidates == positions.get(str(entry.id), -1)
         if str(entry.slot) != str(turn.slot) or not chosen.any():
             break
         chances[number] = float(exploration.chances(turn.utilities)[chosen][0])

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 else:
     Value = str
 
+_LARGEST = 1e100
+
 Positive = Annotated[int, Meta(ge=1)]
 Values = Sequence[Any]
 """One for each row of a board."""
@@ -72,7 +74,10 @@ class Boost(Rule, frozen=True, tag="boost"):
         return [self.value]
 
     def apply(self, board: Board, *values: Values) -> None:
-        board.utility += self.by * np.nan_to_num(to_floats(values[0]), posinf=0, neginf=0).reshape(board.utility.shape)
+        given = np.nan_to_num(to_floats(values[0]), posinf=0, neginf=0)
+        if (largest := float(np.abs(given).max(initial=0))) * abs(self.by) > _LARGEST:
+            raise BadValue(largest, f"a boost of at most {_LARGEST:g}")
+        board.utility += self.by * given.reshape(board.utility.shape)
 
 
 class Pin(Rule, frozen=True, tag="pin"):
@@ -147,7 +152,7 @@ class Adjust(Rule, frozen=True):
         arrays = [_array(own).reshape(board.utility.shape) for own in values]
         for layer, scores in enumerate(board.utility):
             result = self.function(scores.copy(), *(array[layer] for array in arrays))
-            if np.shape(result) != scores.shape or np.isinf(adjusted := np.asarray(result, float)).any():
+            if np.shape(result) != scores.shape or (np.abs(adjusted := np.asarray(result, float)) > _LARGEST).any():
                 raise BadValue(result, f"a finite score or NaN for each of {board.size} actions")
             scores[:] = np.where(np.isnan(scores), np.nan, adjusted)
 

@@ -9,15 +9,15 @@ import numpy as np
 
 from rankstream.features.datatypes import Floats
 from rankstream.features.graph import FeatureGraph
-from rankstream.models.algorithm import Reward
-from rankstream.models.manifest import MAIN_MODEL
+from rankstream.models.model import Reward
 from rankstream.models.package import Package
 from rankstream.models.ranker import Ranker
 from rankstream.offline.code import Code
 from rankstream.offline.computing import located
-from rankstream.offline.log import ExampleReader, Log, Logged, Span, rewards, shown_rows
+from rankstream.offline.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.passes import Passes
 from rankstream.offline.rebuilding import rebuild_counters
+from rankstream.offline.shown import narrowed, rewards, shown_rows
 from rankstream.offline.training import fit_package
 
 _PRIOR_WEIGHT = 10
@@ -61,9 +61,18 @@ def fit(
 
     def score(batch: Sequence[Logged]) -> Floats:
         evaluated, scores = located(lambda some: ranker.scoring.score([one.example for one in some]), batch)
-        return scores[shown_rows(batch, evaluated.frame)]
+        scores = scores[shown_rows(narrowed(batch, evaluated), evaluated.frame)]
+        if evaluated.kept is None:
+            return scores
+        # What the first stage drops comes last.
+        passed = np.concatenate(
+            [np.isin(list(one.outcomes), own) for one, own in zip(batch, evaluated.kept, strict=True)]
+        )
+        whole = np.full(len(passed), -np.inf)
+        whole[passed] = scores
+        return whole
 
-    return Scorer(score, ranker.algorithm.graph, ranker.parameters.manifest.models[MAIN_MODEL].score == "probability")
+    return Scorer(score, ranker.algorithm.graph, ranker.scoring.gives_probabilities)
 
 
 def shown_ids(logged: Logged) -> list[str]:

@@ -19,9 +19,10 @@ from rankstream.offline.backtest.windows import Window
 from rankstream.offline.code import Code
 from rankstream.offline.files import DataError
 from rankstream.offline.importers.typed_rows import table_rows
-from rankstream.offline.log import ExampleReader, Log, Logged, rewards
+from rankstream.offline.log import ExampleReader, Log, Logged
 from rankstream.offline.metrics import Rankings, evenness
 from rankstream.offline.remote import local_copy
+from rankstream.offline.shown import rewards
 from rankstream.offline.tables import find_table
 from rankstream.offline.visitors import shared_text, unit_of
 

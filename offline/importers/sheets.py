@@ -30,7 +30,8 @@ class Sheet:
             raise DataError(f"{path} is not a file")
         if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
             raise DataError(f"{path} is a workbook; save the sheet as CSV")
-        if path.suffix.lower() in (".parquet", ".pq"):
+        self.is_parquet = path.suffix.lower() in (".parquet", ".pq")
+        if self.is_parquet:
             self._read = self._parquet
             self.header: list[str] = next(self._parquet_batches())
         elif next(read_lines(path), ("", b""))[1].startswith((b"{", b"[")):

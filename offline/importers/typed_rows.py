@@ -71,14 +71,14 @@ class TypedRows:
             yield place, row
 
 
-def table_rows(path: Path) -> tuple[str, Iterator[dict[str, Any]]]:
+def table_rows(path: Path, texts: Collection[str] = ()) -> tuple[str, Iterator[dict[str, Any]]]:
     """The name of the key, and each row with the types that a declared table could give it."""
-    sheet = Sheet(path)
+    sheet = Sheet(path, texts)
     key = sheet.header[0]
-    typed = TypedRows([sheet], {key: "text"}, lenient=True)
+    typed = TypedRows([sheet], dict.fromkeys((key, *texts), "text"), lenient=True)
     listed = set()
     if sheet.separator:
-        texts = [name for name, kind in typed.kinds.items() if kind == "text" and name != key]
+        texts = [name for name, kind in typed.kinds.items() if kind == "text" and name not in (key, *texts)]
         bars = Counter(name for _, row in typed for name in texts if "|" in (row[name] or ""))
         listed = {name for name, count in bars.items() if 10 * count >= typed.count}
     rows = (row | {name: row[name] and cells.list_items(row[name]) for name in listed} for _, row in typed)

@@ -178,9 +178,9 @@ class _Collector:
             if self._is_wanted(joined, messages[0].time_ms):
                 self.counts["examples"] += 1
                 day = datetime.fromtimestamp(joined.example["timestamp"] / 1000, UTC).strftime("day=%Y-%m-%d")
-                for name, record in (("examples", joined.example), ("audits", joined.audit)):
-                    if record:
-                        files[f"{name}/{day}"].append(line := msgspec.json.encode(record) + b"\n")
+                for name, line in (("examples", joined.line), ("audits", msgspec.json.encode(joined.audit))):
+                    if line != b"null":
+                        files[f"{name}/{day}"].append(line + b"\n")
                         size += len(line)
             if size > _BYTES_A_PART:
                 break

@@ -10,14 +10,15 @@ import numpy as np
 from msgspec import Struct
 
 from rankstream.features.datatypes import Array, Floats
-from rankstream.models.algorithm import Reward
 from rankstream.models.messages import Shown
+from rankstream.models.model import Reward
 from rankstream.models.policies.board import Board
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import chances_of, place
 from rankstream.offline.files import DataError
 from rankstream.offline.intervals import Estimate, bootstrap
-from rankstream.offline.log import Logged, rewards
+from rankstream.offline.log import Logged
+from rankstream.offline.shown import rewards
 from rankstream.offline.visitors import unit_of
 
 LEAST_SAMPLE, LEAST_REWARDED = 100, 10

@@ -9,11 +9,12 @@ from msgspec import Struct
 from scipy.stats import chisquare
 
 from rankstream.features.errors import suggest
-from rankstream.models.algorithm import Reward
 from rankstream.models.messages import CONTROL, Split
+from rankstream.models.model import Reward
 from rankstream.offline.files import DataError
 from rankstream.offline.intervals import LEAST_UNITS, Estimate, Verdict, bootstrap, verdict_of
-from rankstream.offline.log import ExampleReader, Log, Span, rewards
+from rankstream.offline.log import ExampleReader, Log, Span
+from rankstream.offline.shown import rewards
 from rankstream.offline.visitors import unit_of
 
 SPLIT_ALARM = 0.001
@@ -54,7 +55,7 @@ def report_experiment(log: Log, span: Span, reward: Reward, name: str | None) ->
     """By default, of the latest one."""
     read, splits = ExampleReader(None), dict[str, Split]()
     rows: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
-    for logged in map(read, log.entries(span)):
+    for logged in map(read, log.entries(span, failures=True)):
         if (split := logged.example.experiment) and logged.example.variant in split.percents:
             splits[key := repr(split)] = split
             variant = list(split.percents).index(logged.example.variant or "")

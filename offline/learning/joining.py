@@ -1,5 +1,6 @@
 """Joins one request's messages into an example."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +9,10 @@ import msgspec
 
 from rankstream.features.live import IMPRESSION
 from rankstream.models.audits import join_audit
-from rankstream.models.codec import Decoder, to_milliseconds
+from rankstream.models.codec import Decoder, RequestDecoder, to_milliseconds
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.feedback import Feedback, read_feedback
-from rankstream.models.messages import Audit, Id, Response, Timestamp
+from rankstream.models.feedback import CLOCK_SKEW_MS, Feedback, read_feedback
+from rankstream.models.messages import Audit, Example, Id, Response, Timestamp
 
 
 class Held(NamedTuple):
@@ -36,12 +37,14 @@ class _Request(msgspec.Struct, omit_defaults=True):
 
 class Joined(NamedTuple):
     example: dict[str, Any]
+    line: bytes
     audit: Audit | None
     addressed_to: str | None
     """The algorithm, if that is known."""
 
 
 responses, audits, _requests = Decoder(Response), Decoder(Audit), Decoder(_Request)
+_examples: RequestDecoder[Example[Any, Any, Any]] = RequestDecoder(Example, dict[str, Any])
 
 
 def join(messages: Sequence[Held], window_ms: int, spelt: Callable[[str], str], counts: Counter[str]) -> Joined | None:
@@ -53,8 +56,8 @@ def join(messages: Sequence[Held], window_ms: int, spelt: Callable[[str], str], 
     answers = [(one.time_ms, responses.decode(one.value)) for one in by_kind["responses"]]
     # The first response counts, unless the client says that it showed another.
     named = {event.attempt for _, event in events}
-    answers.sort(key=lambda answer: answer[1].attempt not in named)
-    found = _request_of(answers[0][1], by_kind["requests"]) if answers else None
+    answers.sort(key=lambda answer: (answer[1].status == "error", answer[1].attempt not in named))
+    found = _request_of(answers, by_kind["requests"]) if answers else None
     if not found or answers[0][1].status == "error":
         counts["feedback for an unknown request"] += len(events)
         if answers or by_kind["requests"]:
@@ -64,13 +67,21 @@ def join(messages: Sequence[Held], window_ms: int, spelt: Callable[[str], str], 
             counts[f"requests {reason}"] += 1
         return None
     (answered_ms, response), (asked_ms, request) = answers[0], found
+    if (request.timestamp or 0) > asked_ms + CLOCK_SKEW_MS:
+        counts["requests dated over an hour after their arrival"] += 1
+        return None
     counts["repeated responses"] += len(answers) - 1
     outcomes = _outcomes(events, response, asked_ms - window_ms, answered_ms + window_ms, counts)
     kept = {id(one) for one in outcomes}
     counts["outcomes that came before their request"] += sum(at < asked_ms and id(one) in kept for at, one in events)
     impressions = any(one.event.casefold() == IMPRESSION for one in outcomes)
     touched, audit = {str(one.action) for one in outcomes}, _audit_of(response, by_kind["audits"])
-    optional = {"variant": response.variant, "experiment": response.experiment, "counters": audit and audit.counters}
+    optional = {
+        "degraded": response.error and response.error.code,
+        "variant": response.variant,
+        "experiment": response.experiment,
+        "counters": audit and audit.counters,
+    }
     example = msgspec.to_builtins(request) | {
         "timestamp": request.timestamp or asked_ms,
         **{name: getattr(response, name) for name in ("attempt", "status", "algorithm", "version", "parameters")},
@@ -90,13 +101,27 @@ def join(messages: Sequence[Held], window_ms: int, spelt: Callable[[str], str], 
             for one in outcomes
         ],
     }
+    try:
+        line = _line(example)
+        _examples.decode(line)
+    except InvalidMessage:
+        counts["requests past a limit of the log"] += 1
+        return None
     counts["degraded examples"] += response.status == "degraded"
-    return Joined(example, audit, request.algorithm or (None if response.variant else response.algorithm))
+    return Joined(example, line, audit, request.algorithm or (None if response.variant else response.algorithm))
 
 
-def _request_of(response: Response, candidates: Sequence[Held]) -> tuple[int, _Request] | None:
-    """The first of this id that the response can be an answer to."""
-    for held in candidates:
+def _line(example: dict[str, Any]) -> bytes:
+    """NaN stays NaN. As null it would become a field's default, or make the example unreadable."""
+    line = msgspec.json.encode(example)
+    return json.dumps(msgspec.to_builtins(example), separators=(",", ":")).encode() if b"null" in line else line
+
+
+def _request_of(answers: Sequence[tuple[int, Response]], candidates: Sequence[Held]) -> tuple[int, _Request] | None:
+    """The first of this id that the first answer can be to. A refused one may have been mended since."""
+    answered_ms, response = answers[0]
+    refused = sum(one.status == "error" and at <= answered_ms for at, one in answers[1:])
+    for held in candidates[min(refused, max(0, len(candidates) - 1)) :]:
         try:
             request = _requests.decode(held.value)
             request.timestamp = to_milliseconds(request.timestamp)

@@ -1,6 +1,7 @@
 """Decides whether the latest data gives a package that may replace the one that serves."""
 
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from rankstream.offline.backtest.running import Backtest, Report, backtest
 from rankstream.offline.backtest.windows import Schedule
 from rankstream.offline.code import Code
 from rankstream.offline.files import DataError
-from rankstream.offline.log import Log
+from rankstream.offline.log import Log, Span
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.runners import Runner
 from rankstream.offline.training import train
@@ -50,7 +51,9 @@ def retrain(
     log = Log(data)
     if not log.timed:
         raise DataError(f"retraining needs examples with a timestamp, and {data} has none")
-    clocks = np.sort(np.fromiter((entry.clock for entry in log.entries()), np.int64))
+    clocks = np.sort(
+        np.fromiter((entry.clock for entry in log.entries(Span(None, time.time_ns() // 1_000_000))), np.int64)
+    )
     training = serving and serving.manifest.training
     unseen = int((clocks > ((training and training.last_timestamp) or -1)).sum())
     if not (tested := min(unseen // 2, int(len(clocks) * _MOST_TESTED))):

@@ -110,7 +110,7 @@ def _learnt(cluster, faults, sent):
     with suppress(AssertionError, TimeoutError):
         wait_until(lambda: not miscounted(), _RECOVERY_LIMIT_S)
     cluster.run(*faults.collect, "--flush")
-    examples = map(ExampleReader(None), Log(faults.collect[2]).entries())
+    examples = map(ExampleReader(None), Log(faults.collect[2]).entries(failures=True))
     collected = Counter((one.example.id, len(one.example.outcomes)) for one in examples)
     collected.subtract((number, len(feedback(number)[:1])) for number in range(sent))
     return {"clicks": clicks.total(), "miscounted": miscounted(), "miscollected": sum(map(abs, collected.values()))}

@@ -101,7 +101,9 @@ def test_state_expires_events_with_ids_repeat_and_one_user_can_be_deleted(redis_
     [
         ({"timestamp": 1_700_000_000}, "looks like seconds"),
         ({"timestamp": "2099-01-01T00:00:00Z"}, "in the future"),
-        ({"event": " "}, "`event` is empty"),
+        ({"event": " "}, r"at `\$.event"),
+        ({"value": 1e308}, r"at `\$.value"),
+        ({"timestamp": "0001-01-01T00:00:00Z"}, "out of range"),
         ({"keys": {"user": [1]}}, r"at `\$.keys"),
     ],
 )

@@ -73,6 +73,7 @@ def ids(placing, actions=SKUS):
         ([Boost("action.flag", by=2.5)], {}, "badce"),
         ([Pin(action="e", position=2), Pin("action.flag", 4)], {}, "aecbd"),
         ([Pin(action="a", position=9)], {}, "bcdea"),
+        ([Pin(action="a", position=3)], {"top_k": 2}, "ab"),
         ([Pin(action="b"), Filter(drop="action.flag")], {}, "ace"),
         ([AtMost(1, of="action.brand", window=2)], {}, "adbec"),
         ([AtMost(2, of="action.brand")], {}, "abde"),

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from rankstream import Action, Algorithm, FeatureGraph, RankstreamError
-from rankstream.models.algorithm import total_value
 from rankstream.models.messages import Example, Outcome, Shown
+from rankstream.models.model import total_value
 from rankstream.models.policies.board import Board
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import place

@@ -5,6 +5,7 @@ import pytest
 from rankstream import PackageError, Ranker, RankstreamError
 from rankstream.models.loading import load_algorithm
 from rankstream.models.package import Package
+from rankstream.offline.model_files import ModelFile
 from rankstream.offline.packing import pack
 from tests.support import toy
 
@@ -19,7 +20,7 @@ def foreign_model(folder, rows):
     texts = [name for name in frame if isinstance(rows[0][name], str)]
     model = catboost.CatBoostRegressor(20, verbose=0, allow_writing_files=False)
     model.fit(frame, [0, 1] * 20, cat_features=texts).save_model(folder / "model.cbm")
-    return model, {"main": folder / "model.cbm"}
+    return model, {"main": ModelFile(folder / "model.cbm")}
 
 
 def test_a_refreshed_table_changes_the_features_and_keeps_the_model(toy_package, tmp_path):
@@ -57,7 +58,7 @@ def test_a_model_that_reads_a_new_field_needs_examples(toy_package, toy_data, tm
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"prize": 1}, {"prize": 2}], "no feature of toy version 1; did you mean 'price'"),
+        ([{"prize": 1}, {"prize": 2}], "which is no feature; did you mean 'price'"),
         ([{"brand": 1}, {"brand": 2}], "'brand' is numerical in the model, but categorical"),
     ],
 )

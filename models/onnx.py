@@ -1,0 +1,104 @@
+"""Everything that touches ONNX Runtime. An ONNX file holds no code, so scikit-learn and PyTorch need no pickle."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rankstream.features.batch import Batch
+from rankstream.features.columns import object_array
+from rankstream.features.datatypes import Array
+from rankstream.features.encoder import ModelInput
+from rankstream.features.kinds import FeatureSpec
+from rankstream.models.errors import PackageError
+from rankstream.models.extras import require
+
+_TYPES: dict[str, Any] = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(string)": object}
+
+
+def open_session(model: bytes | str, threads: int = 1) -> Any:
+    """From bytes, a model cannot name other files for its weights."""
+    runtime = require("onnxruntime", "onnx")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 4
+    if isinstance(model, bytes):
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
+    try:
+        return runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    except Exception as error:  # Its errors have no common base.
+        raise PackageError(f"not an ONNX model in one file: {str(error).rpartition(' : ')[2].strip()}") from None
+
+
+class OnnxScorer:
+    """The model takes one matrix of all its features side by side, or else one input for each, by its name."""
+
+    def __init__(self, content: bytes) -> None:
+        self._session = open_session(content)
+        self._inputs = {one.name: one for one in self._session.get_inputs()}
+        self._output = self._session.get_outputs()[-1]
+        """A classifier's labels come first, and then its probabilities."""
+
+    @property
+    def input_names(self) -> list[str]:
+        return list(self._inputs)
+
+    def check(self, features: Sequence[FeatureSpec]) -> None:
+        if self._inputs.keys() == {one.name for one in features}:
+            groups = {one.name: [one] for one in features}
+        elif len(self._inputs) == 1:
+            groups = {next(iter(self._inputs)): list(features)}
+        else:
+            raise PackageError(f"the model's inputs are {', '.join(self._inputs)}, and not one matrix or its features")
+        for name, own in groups.items():
+            given, width = self._inputs[name], sum(one.size or 1 for one in own)
+            rows, columns = (*given.shape, 1, 1)[:2]
+            for one in own:
+                if given.type not in _TYPES or (one.type in ("categorical", "text")) != (
+                    given.type == "tensor(string)"
+                ):
+                    raise PackageError(
+                        f"feature {one.name!r} is {one.type}, but the model's input {name!r} is a {given.type}"
+                    )
+            if isinstance(rows, int) or len(given.shape) > 2:
+                raise PackageError(
+                    f"the model's input {name!r} has the shape {given.shape}; export it for any number of rows"
+                )
+            if isinstance(columns, int) and columns != width:
+                raise PackageError(f"the model's input {name!r} takes {columns} numbers, but its features have {width}")
+
+    def classes(self, features: Sequence[FeatureSpec]) -> tuple[str, ...] | None:
+        """From a trial run: the names that it has for them, or else their numbers."""
+        result = self._run(
+            [
+                np.zeros((1, one.size or 1)) if one.type in ("numerical", "embedding") else np.array([[""]], object)
+                for one in features
+            ],
+            features,
+        )
+        if isinstance(result, list):
+            return tuple(map(str, result[0]))
+        return tuple(map(str, range(result.size))) if result.size > 1 else None
+
+    def predict(self, features: Sequence[FeatureSpec], batch: Batch, inputs: ModelInput) -> Array:
+        """A missing number is NaN, a missing embedding zeros, and a missing category empty."""
+        numbers, vectors, texts = iter(inputs.numbers.T), iter(inputs.embeddings), iter(inputs.texts.T)
+        columns = []
+        for one in features:
+            if one.type == "categorical":
+                columns.append(object_array([word or "" for word in batch.objects(one.name)])[:, None])
+            else:
+                columns.append(next(vectors) if one.size else next(texts if one.type == "text" else numbers)[:, None])
+        result = self._run(columns, features)
+        result = np.array([list(row.values()) for row in result]) if isinstance(result, list) else result
+        return result.reshape(-1) if result.size == len(result) else result
+
+    def _run(self, columns: Sequence[Array], features: Sequence[FeatureSpec]) -> Any:
+        named = dict(zip((one.name for one in features), columns, strict=True))
+        if named.keys() != self._inputs.keys():
+            named = {next(iter(self._inputs)): np.hstack(columns)}
+        feed = {}
+        for name, values in named.items():
+            given = self._inputs[name]
+            feed[name] = np.ascontiguousarray(values if len(given.shape) == 2 else values[:, 0], _TYPES[given.type])
+        return self._session.run([self._output.name], feed)[0]
