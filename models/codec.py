@@ -32,6 +32,7 @@ T = TypeVar("T")
 _JSON_STARTS = (b"{", b" ", b"\t", b"\r", b"\n")
 _NOT_STRICT = re.compile(rb"NaN|Infinity|\\u[dD]")
 _LEADING_ID = re.compile(rb'\s*\{\s*"id"\s*:\s*("(?:[^"\\]|\\.){0,6000}"|-?\d{1,20})\s*[,}]')
+_MENDABLE = re.compile(r"got `null`|`int[^`]*`, got `float`")
 _NEARLY_JSON = (b"[", b"\xef\xbb\xbf")
 
 
@@ -55,7 +56,7 @@ def encode(record: Any, as_json: bool = False) -> bytes:
 
 
 class Decoder(Generic[T]):
-    """Reads either format into one type. `null` for a field with a default means that default."""
+    """Reads either format into one type. `null` for a field with a default means that default, and 3.0 is 3."""
 
     def __init__(self, record_type: type[T]) -> None:
         self._type = record_type
@@ -99,7 +100,7 @@ class Decoder(Generic[T]):
             try:
                 return self._json(value) if as_json else self._msgpack(value)
             except msgspec.ValidationError as error:
-                if "got `null`" not in str(error):
+                if not _MENDABLE.search(str(error)):
                     raise
         declared = (msgspec.json if as_json else msgspec.msgpack).decode(value, type=self._loose)
         return self.convert(msgspec.to_builtins(declared, builtin_types=[bytes, datetime]))
@@ -107,7 +108,7 @@ class Decoder(Generic[T]):
     def convert(self, record: Any) -> T:
         """From dicts and lists."""
         try:
-            return msgspec.convert(_without_nulls(record, self._info), self._type)
+            return msgspec.convert(_mended(record, self._info), self._type)
         except msgspec.ValidationError as error:
             if "got `numpy." in str(error):
                 return self.decode(encode(record))
@@ -145,20 +146,24 @@ def _hides_default(field: inspect.Field) -> bool:
     return nullable and not field.required and field.default is not None
 
 
-def _without_nulls(value: Any, info: inspect.Type) -> Any:
+def _mended(value: Any, info: inspect.Type) -> Any:
     if isinstance(info, inspect.Metadata):
-        return _without_nulls(value, info.type)
+        return _mended(value, info.type)
     if isinstance(info, inspect.UnionType):
-        for option in info.types:
-            value = _without_nulls(value, option)
+        takes_floats = any(isinstance(option, inspect.FloatType) for option in info.types)
+        for option in () if takes_floats and type(value) is float else info.types:
+            value = _mended(value, option)
+    elif type(value) is float and isinstance(info, inspect.IntType):
+        # Beyond this size, the float may not be the number that was meant.
+        return int(value) if value.is_integer() and abs(value) <= 2**53 else value
     elif isinstance(value, list | tuple) and isinstance(info, inspect.CollectionType):
-        if value and isinstance(value[0], dict | list | tuple | None):
-            return [_without_nulls(item, info.item_type) for item in value]
+        if not isinstance(info.item_type, inspect.StrType | inspect.FloatType | inspect.AnyType):
+            return [_mended(item, info.item_type) for item in value]
     elif isinstance(value, dict) and isinstance(info, inspect.StructType | inspect.DataclassType):
         value = dict(value)
         for field in info.fields:
             if value.get(field.encode_name) is not None:
-                value[field.encode_name] = _without_nulls(value[field.encode_name], field.type)
+                value[field.encode_name] = _mended(value[field.encode_name], field.type)
             elif not field.required:
                 value.pop(field.encode_name, None)
     return value

@@ -42,17 +42,19 @@ class SentenceModel:
             for k, v in json.loads((folder / name).read_bytes()).items()
         }
         self._first_token = bool(settings.get("pooling_mode_cls_token"))
-        self._tokenizer = require("tokenizers", "embed").Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(
-            settings.get("max_seq_length") or min(_MOST_TOKENS, settings.get("model_max_length", _MOST_TOKENS))
-        )
+        tokenizers = require("tokenizers", "embed")
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(folder / "tokenizer.json").compile()
+        except ValueError as error:
+            raise RankstreamError(f"{source}: tokenizer.json cannot be used: {error}") from None
+        longest = settings.get("max_seq_length") or min(_MOST_TOKENS, settings.get("model_max_length", _MOST_TOKENS))
+        self._truncation = tokenizers.Truncation(longest)
         self._session = open_session(str(file), threads=0)
         self.size = len(self.embed(["size"])[0])
 
     def embed(self, texts: Sequence[str]) -> list[Array]:
         """Texts of a similar length run together, so that little goes to padding."""
-        encoded = self._tokenizer.encode_batch(list(texts))
+        encoded = self._tokenizer.encode_batch(list(texts), padding=None, truncation=self._truncation)
         order = sorted(range(len(texts)), key=lambda row: -len(encoded[row]))
         vectors: dict[int, Array] = {}
         while len(vectors) < len(order):
@@ -73,6 +75,7 @@ class SentenceModel:
 
 def _downloaded(name: str) -> Path:
     hub = require("huggingface_hub", "embed")
+    require("huggingface_hub.utils", "embed").disable_progress_bars()
     try:
         return Path(hub.snapshot_download(name, allow_patterns=[*_MODELS, *_SETTINGS, "tokenizer.json"]))
     except Exception as error:  # Its errors have no common base.

@@ -65,7 +65,7 @@ class Door:
                     size += len(batch[-1].record[0] or b"")
                 await self._answer(batch)
         finally:
-            self._runners.discard(asyncio.current_task())  # type: ignore[arg-type]
+            self._runners.discard(asyncio.current_task())
 
     async def _answer(self, batch: Sequence[_Call]) -> None:
         started, records, loop = time.time(), [call.record for call in batch], asyncio.get_running_loop()

@@ -1,6 +1,5 @@
 """The OpenAPI description of the HTTP routes, from the algorithms' own types."""
 
-import time
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import msgspec
 
 from rankstream.models.algorithm import Algorithm
-from rankstream.models.feedback import CLOCK_SKEW_MS, Feedback
+from rankstream.models.feedback import Feedback
 from rankstream.models.limits import MAX_ACTIONS, MAX_ID_LENGTH, MAX_SLOTS
 from rankstream.models.messages import NoShared, Problem, Request, Response, Slot
 from rankstream.models.predicting import Prediction
@@ -23,6 +22,9 @@ _ID = {
         {"type": "integer", "minimum": -(2**63), "maximum": 2**64 - 1},
     ]
 }
+_MILLISECONDS = {"type": "number", "minimum": 0, "exclusiveMaximum": 10**14}
+_SECONDS = {"minimum": 10**8, "exclusiveMaximum": 10**11}
+_TIME = {"anyOf": [_MILLISECONDS | {"not": _SECONDS}, {"type": "string", "format": "date-time"}, _NULL]}
 _FAILURES = {
     400: "The body does not fit the schema. The message names the field.",
     401: "The bearer token is missing or wrong.",
@@ -60,7 +62,7 @@ def describe(algorithms: Sequence[Algorithm], models: Sequence[str], needs_token
         "request": _ID,
         "action": _ID,
         "id": {"anyOf": [_ID, _NULL]},
-        "timestamp": _time(time.time_ns() // 1_000_000 + CLOCK_SKEW_MS),
+        "timestamp": _TIME,
     }
     components |= own
     requests, records = [], []
@@ -117,16 +119,6 @@ def _any_of(schemas: list[Schema]) -> Schema:
     return schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
 
 
-def _time(latest_ms: int) -> Schema:
-    milliseconds = {
-        "type": "number",
-        "minimum": 0,
-        "maximum": latest_ms,
-        "not": {"minimum": 10**8, "exclusiveMaximum": 10**11},
-    }
-    return {"anyOf": [milliseconds, {"type": "string", "format": "date-time"}, _NULL]}
-
-
 def _schemas(types: Sequence[Any], prefix: str, inputs: bool = False) -> tuple[Sequence[Schema], dict[str, Schema]]:
     schemas, components = msgspec.json.schema_components(types, ref_template=f"#/components/schemas/{prefix}{{name}}")
     for own in components.values() if inputs else ():
@@ -140,7 +132,7 @@ def _inputs(algorithm: Algorithm, alone: bool) -> tuple[Schema, Schema, dict[str
     """Its request, its record for a prediction, and the schemas that they refer to."""
     graph, prefix = algorithm.graph, f"{algorithm.name.encode('punycode').decode().rstrip('-').replace('+', '_')}."
     parts = (graph.shared_type or NoShared, graph.action_type, graph.slot_type or Slot)
-    references, components = _schemas([Request[parts], *parts], prefix, inputs=True)  # type: ignore[valid-type]
+    references, components = _schemas([Request[parts], *parts], prefix, inputs=True)  # type: ignore[misc, valid-type]
     names = [reference["$ref"].rpartition("/")[2] for reference in references]
     request, shared, action = components.pop(names[0]), components[names[1]], components[names[2]]
     needs_shared = ["shared"] if shared.get("required") else []
@@ -149,7 +141,7 @@ def _inputs(algorithm: Algorithm, alone: bool) -> tuple[Schema, Schema, dict[str
         "id": _ID,
         "actions": request["properties"]["actions"] | {"maxItems": MAX_ACTIONS},
         "slots": {"anyOf": [{"type": "array", "items": references[3], "maxItems": MAX_SLOTS}, _NULL]},
-        "timestamp": _time(10**14 - 1),
+        "timestamp": _TIME,
         "algorithm": {"enum": [algorithm.name, None] if alone else [algorithm.name]},
     }
     request |= {

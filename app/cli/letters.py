@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 from rankstream.cli.options import Brokers, Json, KafkaProperties, Prefix, milliseconds
 from rankstream.cli.output import print_json, print_table
 
-_CODES = ("invalid_request", "unknown_algorithm", "invalid_event", "audit_too_large")
+_CODES = ("invalid_request", "unknown_algorithm", "invalid_event", "invalid_feedback", "audit_too_large")
 
 
 def dead_letters(

@@ -12,7 +12,7 @@ from sklearn.ensemble import RandomForestClassifier
 import rankstream
 
 FOREST = ["petal_length", "petal_width", "sepal_width"]
-BOOSTED = ["length_sum", "petal_width"]
+BOOSTED = ["length_sum", "petal_length", "petal_width"]
 
 folder, iris = Path(sys.argv[1]), load_iris()
 folder.mkdir(parents=True, exist_ok=True)

@@ -61,7 +61,10 @@ def test_only_the_features_of_the_models_in_use_are_computed_and_scores_blend(to
     ranker.scoring.predict("large", [request])
     assert (calls, ranker.parameters.manifest.models["large"].trees) == ({"costly": 8}, 7)
     changed = Algorithm(
-        "many", version="1", features=algorithm.graph, models=models | {"formula": Model(lambda p, c: c)}
+        "many",
+        version="1",
+        features=algorithm.graph,
+        models=models | {"formula": Model(lambda price, cheap: np.nan_to_num(cheap))},
     )
     with pytest.raises(RankstreamError, match="scores of model 'formula'"):
         Ranker(changed, ranker.parameters)
