@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from rankstream.features.errors import FeatureError, GraphError, RankstreamError
     from rankstream.models.algorithm import Algorithm
     from rankstream.models.errors import InvalidMessage, PackageError, Unavailable
-    from rankstream.models.messages import Action, Audit, Outcome, Response, Slot
     from rankstream.models.model import CatBoost, Model
     from rankstream.models.ranker import Ranker
-    from rankstream.offline.exporting import dataset
-    from rankstream.offline.training import train
+    from rankstream.models.wire.messages import Action, Audit, Outcome, Response, Slot
+    from rankstream.offline.building.exporting import dataset
+    from rankstream.offline.building.training import train
     from rankstream.stream.client import AsyncClient, Client
 
 # Each name is imported when it is first used, so that a client never loads CatBoost or Faust.
@@ -24,11 +24,11 @@ _HOMES = {
     "rankstream.features.errors": ("FeatureError", "GraphError", "RankstreamError"),
     "rankstream.models.algorithm": ("Algorithm",),
     "rankstream.models.model": ("CatBoost", "Model"),
-    "rankstream.offline.exporting": ("dataset",),
+    "rankstream.offline.building.exporting": ("dataset",),
     "rankstream.models.errors": ("InvalidMessage", "PackageError", "Unavailable"),
-    "rankstream.models.messages": ("Action", "Audit", "Outcome", "Response", "Slot"),
+    "rankstream.models.wire.messages": ("Action", "Audit", "Outcome", "Response", "Slot"),
     "rankstream.models.ranker": ("Ranker",),
-    "rankstream.offline.training": ("train",),
+    "rankstream.offline.building.training": ("train",),
     "rankstream.stream.client": ("AsyncClient", "Client"),
 }
 

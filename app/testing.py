@@ -16,12 +16,12 @@ import msgspec
 from rankstream.features.errors import FeatureError, brief
 from rankstream.features.graph import FeatureGraph
 from rankstream.models.algorithm import Algorithm
-from rankstream.models.audits import AuditValues
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.goldens import close
 from rankstream.models.loading import load_algorithm
-from rankstream.offline.audit_diff import AuditDiff, Features
-from rankstream.offline.literals import Literals, Tables
+from rankstream.models.packages.goldens import close
+from rankstream.models.wire.audits import AuditValues
+from rankstream.offline.debugging.audit_diff import AuditDiff, Features
+from rankstream.offline.debugging.literals import Literals, Tables
 
 __all__ = ["assert_snapshot", "check_algorithm", "feature_values"]
 

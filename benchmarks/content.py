@@ -13,7 +13,7 @@ from benchmarks.measuring import Side, check_equal, cpu_us, in_batches, one_by_o
 from benchmarks.workload import ALL_TREES, Workload
 from rankstream import train
 from rankstream.models.hyperparameters import MAIN_MODEL
-from rankstream.models.manifest import model_member
+from rankstream.models.packages.manifest import model_member
 
 
 def measure(workload: Workload, rounds: int) -> dict[str, float]:

@@ -12,12 +12,12 @@ from benchmarks.workload import ALL_TREES, Workload
 from rankstream import Ranker, train
 from rankstream.demo.shop import algorithm as shop
 from rankstream.models.experiments import assigner_of, with_shares
-from rankstream.models.feedback import read_feedback
 from rankstream.models.loading import load_algorithm
-from rankstream.models.messages import Experiment, Variant
 from rankstream.models.responder import Responder, Trial
 from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.redis import RedisStore
+from rankstream.models.wire.feedback import read_feedback
+from rankstream.models.wire.messages import Experiment, Variant
 
 _GREEDY = {"exploration.policy": "epsilon-greedy"}
 _AT_MOST = {"policies": [{"rule": "at-most", "count": 2, "of": "candidate_brand", "window": 5}]}

@@ -17,9 +17,9 @@ from benchmarks.workload import Workload
 from rankstream.demo.services import variables
 from rankstream.demo.shop import algorithm as shop
 from rankstream.stream.kafka import Kafka
-from rankstream.stream.load import LoadTest, Result, template
-from rankstream.stream.publishing import Publisher
+from rankstream.stream.parameters.publishing import Publisher
 from rankstream.stream.settings import Settings
+from rankstream.stream.tools.load import LoadTest, Result, template
 from tests.support.cluster import Reader
 
 RANKSTREAM = [sys.executable, "-m", "rankstream"]

@@ -18,7 +18,7 @@ from benchmarks.measuring import Side, check_equal
 from benchmarks.services import Service
 from benchmarks.workload import Workload
 from rankstream.demo.shop import algorithm as shop
-from rankstream.offline.packing import pack
+from rankstream.offline.building.packing import pack
 from tests.support.cluster import Reader
 
 

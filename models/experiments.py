@@ -10,9 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.codec import Decoder
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.messages import BUCKETS, CONTROL, Experiment, Split, Variant
+from rankstream.models.wire.codec import Decoder
+from rankstream.models.wire.messages import BUCKETS, CONTROL, Experiment, Split, Variant
 
 
 def bucket_of(experiment: str, unit: str) -> int:

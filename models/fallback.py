@@ -9,7 +9,7 @@ from msgspec import inspect
 
 from rankstream.features.datatypes import field_types
 from rankstream.features.errors import RankstreamError, suggest
-from rankstream.models.messages import Action
+from rankstream.models.wire.messages import Action
 
 
 class Fallback:

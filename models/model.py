@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from rankstream.features.live import IMPRESSION
-from rankstream.models.messages import Outcome
+from rankstream.models.wire.messages import Outcome
 
 Reward = Callable[[Sequence[Outcome]], float]
 

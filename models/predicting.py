@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from rankstream.models import responses
-from rankstream.models.codec import Decoder, encode, is_json
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.messages import Answer, Record
 from rankstream.models.ranker import Ranker
+from rankstream.models.wire import responses
+from rankstream.models.wire.codec import Decoder, encode, is_json
+from rankstream.models.wire.messages import Answer, Record
 
 _records: Decoder[dict[str, Any]] = Decoder(dict[str, Any])
 

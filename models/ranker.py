@@ -9,18 +9,19 @@ from typing import Any
 
 from rankstream.features.cache import RowCache
 from rankstream.features.evaluator import isolating
-from rankstream.models import goldens, responses
 from rankstream.models.algorithm import Algorithm
-from rankstream.models.codec import RequestDecoder
 from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.models.loading import load_algorithm
-from rankstream.models.messages import AnyRequest, Audit, Problem, Response
-from rankstream.models.package import Package
-from rankstream.models.parameters import Parameters
-from rankstream.models.responses import AuditForm, Result
+from rankstream.models.packages import goldens
+from rankstream.models.packages.package import Package
+from rankstream.models.packages.parameters import Parameters
 from rankstream.models.scoring import Patience, ReadCounters, Scoring
 from rankstream.models.tally import Tally
 from rankstream.models.unscored import Unscored
+from rankstream.models.wire import responses
+from rankstream.models.wire.codec import RequestDecoder
+from rankstream.models.wire.messages import AnyRequest, Audit, Problem, Response
+from rankstream.models.wire.responses import AuditForm, Result
 
 RawRequest = Mapping[str, Any] | bytes
 

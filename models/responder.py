@@ -11,19 +11,19 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError, brief
-from rankstream.models import responses
 from rankstream.models.algorithm import Algorithm
-from rankstream.models.audits import encode_audit
-from rankstream.models.codec import RequestDecoder, encode, is_json, read_envelope
 from rankstream.models.errors import Contradiction, InvalidMessage
 from rankstream.models.experiments import Assigner, assigner_of
-from rankstream.models.messages import Answer, AnyRequest, Experiment, Id, Problem, Record, Request, Split
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import place
 from rankstream.models.ranker import Ranker
-from rankstream.models.responses import AuditForm, Result
 from rankstream.models.tally import Tally
 from rankstream.models.unscored import Unscored, fallback_board
+from rankstream.models.wire import responses
+from rankstream.models.wire.audits import encode_audit
+from rankstream.models.wire.codec import RequestDecoder, encode, is_json, read_envelope
+from rankstream.models.wire.messages import Answer, AnyRequest, Experiment, Id, Problem, Record, Request, Split
+from rankstream.models.wire.responses import AuditForm, Result
 
 K = TypeVar("K")
 

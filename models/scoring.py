@@ -18,12 +18,12 @@ from rankstream.features.plan import Plan
 from rankstream.features.tables import Key
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.blend import blend_of, model_term, term
-from rankstream.models.compatibility import check_package, lacking
 from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.hyperparameters import Hyperparameters
-from rankstream.models.manifest import blob_member
-from rankstream.models.parameters import Parameters
-from rankstream.models.scorers import Scorer
+from rankstream.models.packages.compatibility import check_package, lacking
+from rankstream.models.packages.manifest import blob_member
+from rankstream.models.packages.parameters import Parameters
+from rankstream.models.scorers.scorer import Scorer
 from rankstream.models.tally import Tally
 
 T = TypeVar("T")

@@ -14,10 +14,10 @@ from rankstream.features.tables import Lookups, Query
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.errors import Unavailable
 from rankstream.models.hyperparameters import Hyperparameters
-from rankstream.models.messages import AnyRequest
 from rankstream.models.policies.board import Board
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import Placing, place
+from rankstream.models.wire.messages import AnyRequest
 
 _STEP = 1e-9
 """Between neighbours in the fallback order: any boost outweighs it, and to a softmax they are equals."""

@@ -13,7 +13,7 @@ import msgspec
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models import frozen_code
-from rankstream.models.messages import Experiment, Record
+from rankstream.models.wire.messages import Experiment, Record
 from rankstream.stream import logs
 from rankstream.stream.handler import Handler, Job, Task
 

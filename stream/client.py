@@ -11,10 +11,10 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
-from rankstream.models import codec
 from rankstream.models.errors import InvalidMessage, Unavailable
-from rankstream.models.feedback import read_feedback
-from rankstream.models.messages import Response
+from rankstream.models.wire import codec
+from rankstream.models.wire.feedback import read_feedback
+from rankstream.models.wire.messages import Response
 from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, TopicPartition, headers_of
 from rankstream.stream.outputs import CORRELATION, REPLY_PARTITION
 from rankstream.stream.settings import Settings

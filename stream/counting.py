@@ -12,10 +12,10 @@ from functools import partial
 
 from rankstream.features.live import LiveTable
 from rankstream.models.errors import InvalidMessage, Unavailable
-from rankstream.models.feedback import read_feedback
-from rankstream.models.messages import Problem
-from rankstream.models.responses import problem
 from rankstream.models.stores.counters import GRACE_MS, RedisCounters
+from rankstream.models.wire.feedback import read_feedback
+from rankstream.models.wire.messages import Problem
+from rankstream.models.wire.responses import problem
 from rankstream.stream.agents import Agents
 from rankstream.stream.kafka import Kafka, KafkaException, Message, TopicPartition, arrival_ms
 from rankstream.stream.logs import Throttle

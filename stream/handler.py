@@ -16,15 +16,15 @@ from rankstream.models import frozen_code
 from rankstream.models.errors import Unavailable
 from rankstream.models.experiments import assigner_of
 from rankstream.models.loading import load_algorithm
-from rankstream.models.messages import Answer, Experiment, Record
 from rankstream.models.predicting import predict
 from rankstream.models.ranker import Ranker
 from rankstream.models.responder import MAX_AUDIT_BYTES, Responder, Trial
-from rankstream.models.responses import problem
 from rankstream.models.tally import Tally
+from rankstream.models.wire.messages import Answer, Experiment, Record
+from rankstream.models.wire.responses import problem
 from rankstream.stream.logs import LogFormat
+from rankstream.stream.parameters.stores import Stores
 from rankstream.stream.settings import Settings
-from rankstream.stream.stores import Stores
 
 log = logging.getLogger(__name__)
 

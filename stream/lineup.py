@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rankstream.models.messages import Experiment, Record
+from rankstream.models.wire.messages import Experiment, Record
 from rankstream.stream.child import Work
 from rankstream.stream.handler import Task
 

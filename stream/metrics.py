@@ -10,9 +10,9 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from rankstream.models.manifest import Manifest
-from rankstream.models.messages import Answer
+from rankstream.models.packages.manifest import Manifest
 from rankstream.models.tally import Tally
+from rankstream.models.wire.messages import Answer
 
 CONTENT_TYPE = prometheus_client.CONTENT_TYPE_LATEST
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)

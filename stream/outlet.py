@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from rankstream.models.errors import Unavailable
-from rankstream.models.messages import Answer, Problem
+from rankstream.models.wire.messages import Answer, Problem
 from rankstream.stream.kafka import Kafka, KafkaError, KafkaException, Message
 from rankstream.stream.logs import Throttle, facts
 from rankstream.stream.outputs import ANY_PARTITION, Output, Outputs

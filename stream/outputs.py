@@ -6,8 +6,8 @@ from typing import Literal
 
 import msgspec
 
-from rankstream.models import codec
-from rankstream.models.messages import Answer, Problem, Response
+from rankstream.models.wire import codec
+from rankstream.models.wire.messages import Answer, Problem, Response
 from rankstream.stream.kafka import Headers, Message, headers_of
 from rankstream.stream.settings import Settings
 

@@ -9,9 +9,9 @@ from itertools import starmap
 import loky
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.messages import Experiment, Problem, Record
 from rankstream.models.responder import Responder
 from rankstream.models.tally import Tally
+from rankstream.models.wire.messages import Experiment, Problem, Record
 from rankstream.stream.handler import RANK, Handler, Job, Refusal, Reply, Task
 from rankstream.stream.lineup import Lineup
 from rankstream.stream.logs import Throttle

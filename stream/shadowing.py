@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from rankstream.models.messages import Answer, Record
+from rankstream.models.wire.messages import Answer, Record
 from rankstream.stream.handler import Reply, Task
 from rankstream.stream.intake import BATCH_SIZE
 from rankstream.stream.metrics import Metrics

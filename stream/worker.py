@@ -19,17 +19,16 @@ import uvloop
 from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models import codec, responses
 from rankstream.models.errors import InvalidMessage, Unavailable
-from rankstream.stream import heartbeats
+from rankstream.models.wire import codec, responses
 from rankstream.stream.agents import Agents
-from rankstream.stream.api import Api
-from rankstream.stream.backlog import Backlog
 from rankstream.stream.counting import Counting
-from rankstream.stream.door import Door
 from rankstream.stream.handler import Job, Reply
+from rankstream.stream.http.api import Api
+from rankstream.stream.http.door import Door
+from rankstream.stream.http.journals import KafkaJournal
+from rankstream.stream.http.web import Guard, health_routes, listening
 from rankstream.stream.intake import Delivery, Intake
-from rankstream.stream.journals import KafkaJournal
 from rankstream.stream.kafka import Kafka, Message, arrival_ms
 from rankstream.stream.lifecycle import Lifecycle
 from rankstream.stream.logs import Throttle, facts
@@ -37,13 +36,14 @@ from rankstream.stream.metrics import Condition, Metrics
 from rankstream.stream.offsets import OffsetLedger, Ticket
 from rankstream.stream.options import Options
 from rankstream.stream.outlet import Outlet
+from rankstream.stream.parameters import heartbeats
+from rankstream.stream.parameters.reload import Reloader
+from rankstream.stream.parameters.states import StateLog
+from rankstream.stream.parameters.stores import Stores
 from rankstream.stream.pool import new_pool
-from rankstream.stream.reload import Reloader
 from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS
 from rankstream.stream.shadowing import shadow_audits
-from rankstream.stream.states import StateLog
-from rankstream.stream.stores import Stores
-from rankstream.stream.web import Guard, health_routes, listening
+from rankstream.stream.tools.backlog import Backlog
 
 log = logging.getLogger(__name__)
 

@@ -47,12 +47,12 @@ def audit(
     Example: rankstream audit algorithm.py --data data/shop -o before.jsonl.gz
     """
     from rankstream.models.hyperparameters import parse_assignments
-    from rankstream.offline import auditing
-    from rankstream.offline.code import Code
-    from rankstream.offline.files import replacing
-    from rankstream.offline.log import Span
-    from rankstream.offline.passes import Passes
-    from rankstream.offline.runners import open_runner
+    from rankstream.offline.compute.code import Code
+    from rankstream.offline.compute.passes import Passes
+    from rankstream.offline.compute.runners import open_runner
+    from rankstream.offline.data.files import replacing
+    from rankstream.offline.data.log import Span
+    from rankstream.offline.debugging import auditing
 
     if parameters and set_:
         raise BadParameter("a package has its own hyperparameters", param_hint="--set")
@@ -86,7 +86,7 @@ def compare_audit(
 
     Example: rankstream compare-audit before.jsonl.gz after.jsonl.gz --rename cost=price
     """
-    from rankstream.offline.audit_diff import AuditDiff, compare_files
+    from rankstream.offline.debugging.audit_diff import AuditDiff, compare_files
 
     if any("=" not in entry for entry in rename or ()):
         raise BadParameter("use OLD=NEW", param_hint="--rename")

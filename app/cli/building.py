@@ -23,7 +23,7 @@ from rankstream.cli.options import (
 from rankstream.cli.output import print_json, printable, progress
 
 if TYPE_CHECKING:
-    from rankstream.models.package import Package
+    from rankstream.models.packages.package import Package
 
 
 def train(
@@ -44,7 +44,7 @@ def train(
     Example: rankstream train algorithm.py --data data/shop -o shop.zip --set model.depth=4
     """
     from rankstream.models.hyperparameters import parse_assignments
-    from rankstream.offline import training
+    from rankstream.offline.building import training
 
     check_output(output)
     settings: dict[str, Any] = {
@@ -55,7 +55,7 @@ def train(
     }
     with progress() as report:
         if sagemaker:
-            from rankstream.offline.code import Code
+            from rankstream.offline.compute.code import Code
             from rankstream.offline.sagemaker.submitting import Account, train_remotely
 
             package = train_remotely(Code.of(algo), data, output, settings, Account.from_environment(), report)
@@ -99,9 +99,9 @@ def pack(
     """
     from rankstream.models.hyperparameters import parse_assignments
     from rankstream.models.loading import load_algorithm
-    from rankstream.models.package import Package
-    from rankstream.offline import packing
-    from rankstream.offline.model_files import ModelFile
+    from rankstream.models.packages.package import Package
+    from rankstream.offline.building import packing
+    from rankstream.offline.building.model_files import ModelFile
 
     check_output(output)
     if (features, classes) != (None, None) and len(model or ()) != 1:

@@ -23,7 +23,7 @@ from rankstream.cli.output import print_json, print_table, printable
 from rankstream.cli.publishing import Name, Version, print_change
 
 if TYPE_CHECKING:
-    from rankstream.stream.experimenting import Entrant
+    from rankstream.stream.parameters.experimenting import Entrant
 
 app = Typer(
     help="Start, ramp, stop and judge A/B tests, with no restart.\n\n"
@@ -57,8 +57,8 @@ def start(
 
     Example: rankstream experiment start shop --variant b=new.zip:10 --shadow c=newer.zip
     """
-    from rankstream.stream import experimenting
-    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.parameters import experimenting
+    from rankstream.stream.parameters.publishing import Publisher
     from rankstream.stream.settings import Settings
 
     entrants = [
@@ -88,8 +88,8 @@ def ramp(
 
     Example: rankstream experiment ramp shop b=50
     """
-    from rankstream.stream import experimenting
-    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.parameters import experimenting
+    from rankstream.stream.parameters.publishing import Publisher
     from rankstream.stream.settings import Settings
 
     percents = {name: _percent(text) for name, _, text in (entry.partition("=") for entry in shares)}
@@ -114,8 +114,8 @@ def stop(
 
     Example: rankstream experiment stop shop --keep b
     """
-    from rankstream.stream import experimenting
-    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.parameters import experimenting
+    from rankstream.stream.parameters.publishing import Publisher
     from rankstream.stream.settings import Settings
 
     publisher = Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka), timeout)
@@ -139,8 +139,8 @@ def report(
     """
     from rankstream.models.loading import load_algorithm
     from rankstream.models.model import total_value
+    from rankstream.offline.data.log import Span
     from rankstream.offline.learning.experiment_report import report_experiment
-    from rankstream.offline.log import Span
 
     span = Span(milliseconds(since, "--since"), milliseconds(until, "--until"))
     with one_log(None, data) as log:
@@ -170,8 +170,8 @@ def report(
 
 
 def _entrant(entry: str, shadow: bool) -> "Entrant":
-    from rankstream.models.package import Package
-    from rankstream.stream.experimenting import Entrant
+    from rankstream.models.packages.package import Package
+    from rankstream.stream.parameters.experimenting import Entrant
 
     name, _, file = entry.partition("=")
     if not file:

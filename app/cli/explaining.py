@@ -10,7 +10,7 @@ from rankstream.cli.options import Algo, Json, LogFile, MaybeData, MaybePackage,
 from rankstream.cli.output import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
-    from rankstream.offline.explaining import Contrast, Explanation
+    from rankstream.offline.debugging.explaining import Contrast, Explanation
 
 _WEIGHTIEST = 8
 
@@ -37,13 +37,13 @@ def explain(
     import msgspec
 
     from rankstream.models.loading import load_algorithm
-    from rankstream.models.package import Package
+    from rankstream.models.packages.package import Package
     from rankstream.models.ranker import Ranker
-    from rankstream.offline import explaining
-    from rankstream.offline.log import ExampleReader
-    from rankstream.offline.rebuilding import rebuild_counters
+    from rankstream.offline.compute.rebuilding import rebuild_counters
+    from rankstream.offline.data.log import ExampleReader
+    from rankstream.offline.debugging import explaining
+    from rankstream.stream.parameters.stores import Stores
     from rankstream.stream.settings import Settings
-    from rankstream.stream.stores import Stores
 
     algorithm = load_algorithm(algo)
     with one_log(file, data) as log, tempfile.TemporaryDirectory() as folder:
@@ -123,8 +123,8 @@ def profile(
     """
     from rankstream.models.hyperparameters import parse_assignments
     from rankstream.models.ranker import Ranker
-    from rankstream.offline import profiling
-    from rankstream.offline.passes import Passes
+    from rankstream.offline.compute.passes import Passes
+    from rankstream.offline.debugging import profiling
 
     if parameters and set_:
         raise BadParameter("a package has its own hyperparameters", param_hint="--set")

@@ -22,7 +22,7 @@ def embed(
 
     Example: rankstream embed items.csv --column title -o data/tables/items.parquet
     """
-    from rankstream.offline.embedding import SentenceModel, embed_table
+    from rankstream.offline.building.embedding import SentenceModel, embed_table
 
     if check_output(output).suffix.lower() != ".parquet":
         raise BadParameter("its name must end in .parquet", param_hint="-o")
@@ -65,8 +65,8 @@ def dataset(
     import pyarrow.parquet
 
     from rankstream.models.hyperparameters import parse_assignments
-    from rankstream.offline import exporting
-    from rankstream.offline.files import replacing
+    from rankstream.offline.building import exporting
+    from rankstream.offline.data.files import replacing
 
     span: dict[str, Any] = {"since": milliseconds(since, "--since"), "until": milliseconds(until, "--until")}
     with progress() as tell:

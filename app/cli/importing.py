@@ -55,9 +55,9 @@ def import_(
     """
     from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+    from rankstream.offline.data.remote import local_copy
     from rankstream.offline.importers import metarank, movielens, open_bandit, svmlight, table
     from rankstream.offline.importers.column_types import Conventions
-    from rankstream.offline.remote import local_copy
 
     for option in context.command.params:
         foreign = option.name not in _OWN_OPTIONS[format] and any(option.name in own for own in _OWN_OPTIONS.values())

@@ -77,10 +77,10 @@ def rank(
 
     Example: rankstream rank algorithm.py --parameters shop.zip requests.jsonl
     """
-    from rankstream.models.codec import is_json
     from rankstream.models.ranker import Ranker
     from rankstream.models.responder import Responder
-    from rankstream.offline.files import read_lines
+    from rankstream.models.wire.codec import is_json
+    from rankstream.offline.data.files import read_lines
 
     ranker = Ranker(algo, parameters)
     responder = Responder([ranker.algorithm], audit_rate=audit, max_audit_bytes=sys.maxsize)

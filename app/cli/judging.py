@@ -94,7 +94,7 @@ def backtest(
     from rankstream.offline.backtest import running
     from rankstream.offline.backtest.comparing import Gate
     from rankstream.offline.backtest.measuring import Yardstick
-    from rankstream.offline.runners import open_runner
+    from rankstream.offline.compute.runners import open_runner
 
     if html:
         options.check_output(html)
@@ -202,7 +202,7 @@ def tune(
     from rankstream.offline.backtest.measuring import Yardstick
     from rankstream.offline.backtest.running import contenders_of, open_bench
     from rankstream.offline.backtest.tuning import Tuner
-    from rankstream.offline.runners import open_runner
+    from rankstream.offline.compute.runners import open_runner
 
     if space and (ablate or without):
         raise BadParameter("search a space or take features away, not both at once", param_hint="--space")

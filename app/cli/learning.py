@@ -52,9 +52,9 @@ def collect(
 
     from rankstream.models.errors import Unavailable
     from rankstream.offline.learning import collecting
-    from rankstream.stream.catching_up import read_new
     from rankstream.stream.kafka import Kafka
     from rankstream.stream.settings import Settings
+    from rankstream.stream.tools.catching_up import read_new
 
     window_ms, every_ms = duration_ms(window, "--window") or 0, duration_ms(every, "--every")
     if flush and every:
@@ -92,8 +92,8 @@ def forget(
     from collections import Counter
 
     from rankstream.offline.learning import forgetting
+    from rankstream.stream.parameters.stores import open_counters
     from rankstream.stream.settings import Settings
-    from rankstream.stream.stores import open_counters
 
     field, _, value = who.partition("=")
     if not (field and value):
@@ -131,9 +131,9 @@ def evaluate(
     from rankstream.features.errors import RankstreamError
     from rankstream.models.hyperparameters import parse_assignments
     from rankstream.models.loading import load_algorithm
-    from rankstream.models.package import Package
+    from rankstream.models.packages.package import Package
+    from rankstream.offline.data.log import Span
     from rankstream.offline.learning.candidates import evaluate_candidate
-    from rankstream.offline.log import Span
 
     algorithm, package = load_algorithm(algo), Package(parameters) if parameters else None
     span, changes = Span(milliseconds(since, "--since"), milliseconds(until, "--until")), parse_assignments(set_ or ())
@@ -180,10 +180,10 @@ def retrain(
     """
     from rankstream.models.hyperparameters import parse_assignments
     from rankstream.offline.backtest.comparing import Gate
-    from rankstream.offline.code import Code
+    from rankstream.offline.compute.code import Code
+    from rankstream.offline.data.remote import local_copy
     from rankstream.offline.learning import retraining
-    from rankstream.offline.remote import local_copy
-    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.parameters.publishing import Publisher
     from rankstream.stream.settings import Settings
 
     code, publisher = Code.of(algo), Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka), timeout)

@@ -29,9 +29,9 @@ def dead_letters(
     Example: rankstream dead-letters --code unknown_algorithm --since 2026-12-30T08:00Z --resend
     """
     from rankstream.features.errors import RankstreamError, suggest
-    from rankstream.stream import dead_letters as topic
     from rankstream.stream.kafka import Kafka
     from rankstream.stream.settings import Settings
+    from rankstream.stream.tools import dead_letters as topic
 
     since_ms = milliseconds(since, "--since") or 0
     cluster = Kafka(Settings.resolve(brokers, prefix=prefix, kafka=kafka))

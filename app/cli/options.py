@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, BadParameter, Option
 
 if TYPE_CHECKING:
-    from rankstream.offline.log import Log
+    from rankstream.offline.data.log import Log
 
 Algo = Annotated[str, Argument(metavar="ALGO", help="file.py, file.py:name or module:name")]
 PackageFile = Annotated[Path, Argument(metavar="PKG", help="A package, from `train` or `pack`.")]
@@ -61,7 +61,7 @@ Wait = Annotated[float, Option("--timeout", metavar="SECONDS", min=0, help="How 
 
 
 def milliseconds(time: str | None, option: str) -> int | None:
-    from rankstream.models.codec import to_milliseconds
+    from rankstream.models.wire.codec import to_milliseconds
 
     if time is None:
         return None
@@ -94,8 +94,8 @@ def check_output(path: Path) -> Path:
 @contextmanager
 def one_log(file: str | None, data: str | None) -> Iterator["Log"]:
     """The requests of FILE, if there is one, and the tables of `data`."""
-    from rankstream.offline.log import Log
-    from rankstream.offline.remote import local_copy
+    from rankstream.offline.data.log import Log
+    from rankstream.offline.data.remote import local_copy
 
     if not (file or data):
         raise BadParameter("give a file of requests, or a data directory", param_hint="FILE or --data")

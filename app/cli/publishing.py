@@ -8,9 +8,9 @@ from rankstream.cli.options import Brokers, Json, KafkaProperties, PackageFile, 
 from rankstream.cli.output import print_json, print_table, printable
 
 if TYPE_CHECKING:
-    from rankstream.models.messages import Experiment
-    from rankstream.stream.publishing import Change
-    from rankstream.stream.status import Status
+    from rankstream.models.wire.messages import Experiment
+    from rankstream.stream.parameters.publishing import Change
+    from rankstream.stream.tools.status import Status
 
 Name = Annotated[str, Argument(metavar="NAME", help="The algorithm's name.")]
 Version = Annotated[str | None, Option(help="Needed only where several versions are in use.")]
@@ -30,8 +30,8 @@ def publish(
 
     Example: rankstream publish shop.zip
     """
-    from rankstream.models.package import Package
-    from rankstream.stream.publishing import Publisher
+    from rankstream.models.packages.package import Package
+    from rankstream.stream.parameters.publishing import Publisher
     from rankstream.stream.settings import Settings
 
     opened = Package(package)
@@ -54,7 +54,7 @@ def rollback(
 
     Example: rankstream rollback shop
     """
-    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.parameters.publishing import Publisher
     from rankstream.stream.settings import Settings
 
     settings = Settings.resolve(brokers, redis, packages, prefix, kafka)
@@ -75,7 +75,7 @@ def retire(
 
     Example: rankstream retire shop --version 1
     """
-    from rankstream.stream.publishing import Publisher
+    from rankstream.stream.parameters.publishing import Publisher
     from rankstream.stream.settings import Settings
 
     print_change(Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka)).retire(name, version), json)
@@ -95,7 +95,7 @@ def status(
     """
     from rankstream.models.errors import Unavailable
     from rankstream.stream.settings import Settings
-    from rankstream.stream.status import read_status
+    from rankstream.stream.tools.status import read_status
 
     found = read_status(Settings.resolve(brokers, redis, packages, prefix, kafka))
     if json:

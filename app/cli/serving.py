@@ -16,7 +16,7 @@ from rankstream.cli.output import print_json, print_table, printable, progress
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from rankstream.models.messages import Response
+    from rankstream.models.wire.messages import Response
 
 _REQUESTS_IN_FLIGHT = 256
 
@@ -84,9 +84,9 @@ def serve(
     """
     from rankstream.stream import logs
     from rankstream.stream.handler import Job
+    from rankstream.stream.http.web import TOKEN_VARIABLE, parse_address
     from rankstream.stream.options import Options
     from rankstream.stream.settings import Settings
-    from rankstream.stream.web import TOKEN_VARIABLE, parse_address
 
     if no_kafka and not (http and parameters):
         raise BadParameter("it needs --http and --parameters", param_hint="--no-kafka")
@@ -104,7 +104,7 @@ def serve(
         processes, group, partitions, stall_timeout, progress_timeout, address, os.environ.get(TOKEN_VARIABLE)
     )
     if no_kafka:
-        from rankstream.stream import standalone
+        from rankstream.stream.http import standalone
 
         standalone.serve(job, options, parameters or (), audit_file)
     else:
@@ -128,7 +128,7 @@ def send(
     """
     from rankstream.features.errors import RankstreamError
     from rankstream.models.errors import InvalidMessage
-    from rankstream.offline.files import read_lines
+    from rankstream.offline.data.files import read_lines
     from rankstream.stream.client import Client, NoResponse
     from rankstream.stream.settings import Settings
 
@@ -181,8 +181,8 @@ def tail(
 
     Example: rankstream tail audits --new -n 1
     """
-    from rankstream.stream import tailing
     from rankstream.stream.settings import Settings
+    from rankstream.stream.tools import tailing
 
     settings = Settings.resolve(brokers, prefix=prefix, kafka=kafka)
     for record in islice(tailing.tail(settings, topic, from_beginning=not new, follow=follow or new), limit):
@@ -207,9 +207,9 @@ def load(
 
     Example: rankstream load requests.jsonl --rate 500 --duration 30
     """
-    from rankstream.offline.files import read_lines
-    from rankstream.stream.load import LoadTest, read_requests
+    from rankstream.offline.data.files import read_lines
     from rankstream.stream.settings import Settings
+    from rankstream.stream.tools.load import LoadTest, read_requests
 
     requests = read_requests(read_lines(file))
     count = len(requests) if duration is None else max(1, round(duration * rate))

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rankstream.demo.simulator import Shop
-from rankstream.offline.code import Code
+from rankstream.offline.compute.code import Code
 from rankstream.offline.learning.collecting import collect
 from rankstream.offline.learning.retraining import retrain
-from rankstream.stream.catching_up import read_new
 from rankstream.stream.client import Client
 from rankstream.stream.kafka import Kafka
-from rankstream.stream.publishing import Publisher
+from rankstream.stream.parameters.publishing import Publisher
 from rankstream.stream.settings import Settings
+from rankstream.stream.tools.catching_up import read_new
 
 ALGORITHM = "rankstream.demo.shop.learning"
 CANDIDATES, SHOWN = 20, 5

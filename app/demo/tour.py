@@ -16,14 +16,14 @@ from rankstream.demo import learning, services
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
 from rankstream.features.errors import RankstreamError
-from rankstream.models.messages import Response
-from rankstream.offline.packing import pack
-from rankstream.offline.training import train
+from rankstream.models.wire.messages import Response
+from rankstream.offline.building.packing import pack
+from rankstream.offline.building.training import train
 from rankstream.stream.client import Client
 from rankstream.stream.kafka import EmbeddedBroker
-from rankstream.stream.publishing import Publisher
+from rankstream.stream.parameters.publishing import Publisher
 from rankstream.stream.settings import Settings
-from rankstream.stream.tailing import tail
+from rankstream.stream.tools.tailing import tail
 
 PrintTable = Callable[[Sequence[str], Iterable[Sequence[object]]], None]
 

@@ -10,7 +10,7 @@ import numpy as np
 from rankstream.features.columns import Objects, Vocabulary
 from rankstream.features.datatypes import Array, Floats, Index
 from rankstream.features.values import to_labels
-from rankstream.models.messages import AnyRequest, Id
+from rankstream.models.wire.messages import AnyRequest, Id
 
 DIVERSIFIED = 200
 """Only so many entries at the top count for likeness, which bounds its cost."""

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from rankstream.features.datatypes import Floats, Index
-from rankstream.models.messages import Id
+from rankstream.models.wire.messages import Id
 
 _EPSILON = 0.05
 

@@ -13,10 +13,10 @@ from rankstream.features.datatypes import Floats
 from rankstream.features.errors import BadValue, FeatureError, GraphError
 from rankstream.features.graph import FeatureGraph
 from rankstream.features.nodes import Expression, Node, expression_of
-from rankstream.models.messages import Id, Shown
 from rankstream.models.policies.board import Board
 from rankstream.models.policies.exploration import Exploration, uniforms
 from rankstream.models.policies.rules import Adjust, Rule, Value
+from rankstream.models.wire.messages import Id, Shown
 
 
 class Placing(NamedTuple):

@@ -11,8 +11,8 @@ from rankstream.features.datatypes import Array
 from rankstream.features.errors import BadValue
 from rankstream.features.nodes import Node
 from rankstream.features.values import to_floats
-from rankstream.models.messages import Id
 from rankstream.models.policies.board import Board, Cap, Spread
+from rankstream.models.wire.messages import Id
 
 # A node in code. In code or hyperparameters: the name of a value or a feature, or a path such as "action.brand".
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from rankstream.models.errors import PackageError
-from rankstream.models.package import Package
-from rankstream.models.parameters import Parameters
+from rankstream.models.packages.package import Package
+from rankstream.models.packages.parameters import Parameters
 
 P = TypeVar("P", bound=Parameters)
 

@@ -18,8 +18,8 @@ import msgpack
 
 from rankstream.features.live import ACTION_KEY, LiveRow, LiveTable, Wanted
 from rankstream.features.values import label
-from rankstream.models.feedback import IDENTITY_BYTES, Feedback
 from rankstream.models.stores.redis import RedisStore
+from rankstream.models.wire.feedback import IDENTITY_BYTES, Feedback
 
 GRACE_MS = 3_600_000
 """An event is kept for this long after its window, for requests that are answered late."""

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import filelock
 
 from rankstream.models.errors import PackageError, Unavailable
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from rankstream.models.stores.base import Store
 
 

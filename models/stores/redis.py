@@ -29,11 +29,11 @@ from rankstream.features.cache import Row
 from rankstream.features.errors import RankstreamError
 from rankstream.features.tables import Key
 from rankstream.models.errors import Late, Unavailable
-from rankstream.models.manifest import MANIFEST, Manifest, TableInfo, table_member
-from rankstream.models.package import Package
-from rankstream.models.parameters import Parameters
+from rankstream.models.packages.manifest import MANIFEST, Manifest, TableInfo, table_member
+from rankstream.models.packages.package import Package
+from rankstream.models.packages.parameters import Parameters
+from rankstream.models.packages.table_file import keys_of, row_groups
 from rankstream.models.stores.base import Store
-from rankstream.models.table_file import keys_of, row_groups
 
 ROW_TIMEOUT_S = 1.0
 """How long a batch waits for rows. Later batches then fail at once, until Redis answers again."""

@@ -15,7 +15,7 @@ import fsspec
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import PackageError, Unavailable
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from rankstream.models.stores.base import Shelf
 
 _SECRETS = re.compile(r"(?<=://).*@|\?.*")

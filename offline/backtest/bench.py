@@ -14,14 +14,14 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from rankstream.models.ranker import Ranker
 from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.backtest.measuring import Measured, Task, Yardstick, measuring_job
 from rankstream.offline.backtest.windows import Window
-from rankstream.offline.log import Log
+from rankstream.offline.compute.runners import Runner
+from rankstream.offline.data.log import Log
 from rankstream.offline.progress import Progress
-from rankstream.offline.runners import Runner
 
 _KEPT_DAYS = 14
 _TIMED_REQUESTS, _BATCH, _ROUNDS = 256, 32, 5

@@ -10,15 +10,15 @@ import numpy as np
 from rankstream.features.datatypes import Floats
 from rankstream.features.graph import FeatureGraph
 from rankstream.models.model import Reward
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from rankstream.models.ranker import Ranker
-from rankstream.offline.code import Code
-from rankstream.offline.computing import located
-from rankstream.offline.log import ExampleReader, Log, Logged, Span
-from rankstream.offline.passes import Passes
-from rankstream.offline.rebuilding import rebuild_counters
-from rankstream.offline.shown import narrowed, rewards, shown_rows
-from rankstream.offline.training import fit_package
+from rankstream.offline.building.training import fit_package
+from rankstream.offline.compute.code import Code
+from rankstream.offline.compute.computing import located
+from rankstream.offline.compute.passes import Passes
+from rankstream.offline.compute.rebuilding import rebuild_counters
+from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
+from rankstream.offline.data.shown import narrowed, rewards, shown_rows
 
 _PRIOR_WEIGHT = 10
 

@@ -16,15 +16,15 @@ from rankstream.features.datatypes import Array
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.offline.backtest.contenders import SHOWN, Contender, fit, shown_ids
 from rankstream.offline.backtest.windows import Window
-from rankstream.offline.code import Code
-from rankstream.offline.files import DataError
+from rankstream.offline.compute.code import Code
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import ExampleReader, Log, Logged
+from rankstream.offline.data.remote import local_copy
+from rankstream.offline.data.shown import rewards
+from rankstream.offline.data.tables import find_table
+from rankstream.offline.data.visitors import shared_text, unit_of
 from rankstream.offline.importers.typed_rows import table_rows
-from rankstream.offline.log import ExampleReader, Log, Logged
 from rankstream.offline.metrics import Rankings, evenness
-from rankstream.offline.remote import local_copy
-from rankstream.offline.shown import rewards
-from rankstream.offline.tables import find_table
-from rankstream.offline.visitors import shared_text, unit_of
 
 
 class Yardstick(msgspec.Struct, frozen=True):

@@ -15,12 +15,12 @@ from rankstream.offline.backtest.comparing import Comparison, Difference, Gate, 
 from rankstream.offline.backtest.contenders import POPULARITY, SHOWN, Contender
 from rankstream.offline.backtest.measuring import Measured, Yardstick
 from rankstream.offline.backtest.windows import Schedule, Window, plan_windows
-from rankstream.offline.code import Code
-from rankstream.offline.log import Log
+from rankstream.offline.compute.code import Code
+from rankstream.offline.compute.runners import Runner
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.remote import Location, is_url, local_copy
 from rankstream.offline.metrics import calibration_error, mean_of
 from rankstream.offline.progress import Progress, no_progress
-from rankstream.offline.remote import Location, is_url, local_copy
-from rankstream.offline.runners import Runner
 
 
 class Backtest(Struct, frozen=True):

@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 
 from rankstream.features.datatypes import Array
-from rankstream.offline.files import DataError
-from rankstream.offline.log import Log, Span
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import Log, Span
 
 _WINDOWS, _SHARE_EACH, _MOST_TESTED = 3, 0.1, 0.5
 _MOST_WINDOWS = 1_000

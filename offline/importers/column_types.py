@@ -12,8 +12,8 @@ from typing import Any, Literal
 from rankstream.features.datatypes import FLOAT, data_type
 from rankstream.features.errors import BadValue, brief
 from rankstream.features.values import label
-from rankstream.offline import cells
-from rankstream.offline.files import DataError
+from rankstream.offline.data import cells
+from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.dates import DayOrder, looks_like_date, time_parser
 
 Kind = Literal["text", "number", "boolean", "time", "nested"]

@@ -13,10 +13,10 @@ import pyarrow
 from msgspec import Struct
 
 from rankstream.features.errors import brief
-from rankstream.models.codec import to_milliseconds
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.messages import Id
-from rankstream.offline.files import DataError, read_lines
+from rankstream.models.wire.codec import to_milliseconds
+from rankstream.models.wire.messages import Id
+from rankstream.offline.data.files import DataError, read_lines
 from rankstream.offline.importers.writing import write_data
 from rankstream.offline.progress import Progress, no_progress
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow
 
 from rankstream.features.columns import Vocabulary
-from rankstream.offline.files import DataError
+from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.column_types import Conventions, Kind
 from rankstream.offline.importers.named_files import beside, files_in, is_named, read_named
 from rankstream.offline.importers.writing import write_data

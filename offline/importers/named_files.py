@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rankstream.offline.files import DataError
+from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.column_types import Conventions, Kind
 from rankstream.offline.importers.sheets import Sheet
 from rankstream.offline.importers.table import field_name

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow
 
-from rankstream.offline.files import DataError
+from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.column_types import Conventions, Kind
 from rankstream.offline.importers.named_files import beside, files_in, is_named, read_named
 from rankstream.offline.importers.writing import write_data

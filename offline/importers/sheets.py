@@ -7,11 +7,11 @@ from typing import Any
 import pyarrow
 
 from rankstream.features.errors import suggest
-from rankstream.models.codec import Decoder
 from rankstream.models.errors import InvalidMessage
-from rankstream.offline.delimited import Delimited, plain_name
-from rankstream.offline.files import DataError, read_lines
-from rankstream.offline.tables import ParquetColumns
+from rankstream.models.wire.codec import Decoder
+from rankstream.offline.data.delimited import Delimited, plain_name
+from rankstream.offline.data.files import DataError, read_lines
+from rankstream.offline.data.tables import ParquetColumns
 
 Rows = Iterator[tuple[str, Sequence[Any]]]
 """Each row's place, and its cells."""

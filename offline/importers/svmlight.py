@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from rankstream.features.errors import brief
-from rankstream.offline.files import DataError, read_lines
+from rankstream.offline.data.files import DataError, read_lines
+from rankstream.offline.data.scratch import Groups, scratch_database
 from rankstream.offline.importers.writing import write_data
 from rankstream.offline.progress import Progress, no_progress
-from rankstream.offline.scratch import Groups, scratch_database
 
 MAX_FEATURES = 5_000
 

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from rankstream.features.errors import brief
-from rankstream.offline import cells
-from rankstream.offline.delimited import plain_name
-from rankstream.offline.files import DataError
+from rankstream.offline.data import cells
+from rankstream.offline.data.delimited import plain_name
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.scratch import Groups, scratch_database
 from rankstream.offline.importers.column_types import Conventions, Kind
 from rankstream.offline.importers.sheets import Sheet
 from rankstream.offline.importers.typed_rows import TypedRows
 from rankstream.offline.importers.writing import write_data
 from rankstream.offline.progress import Progress, no_progress
-from rankstream.offline.scratch import Groups, scratch_database
 
 _USUAL_NAMES = {
     "request": "request_id request search_id query_id qid ranking_id",

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rankstream.offline import cells
-from rankstream.offline.files import DataError
+from rankstream.offline.data import cells
+from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.column_types import ColumnType, Conventions, Kind
 from rankstream.offline.importers.sheets import Sheet
 from rankstream.offline.progress import Progress, no_progress

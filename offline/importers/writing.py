@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 import pyarrow.parquet
 
-from rankstream.models.limits import MAX_ACTIONS
-from rankstream.offline.files import DataError, replacing
+from rankstream.models.wire.limits import MAX_ACTIONS
+from rankstream.offline.data.files import DataError, replacing
 from rankstream.offline.progress import Progress
 
 EXAMPLES = "examples.jsonl.gz"

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from rankstream.models.algorithm import Algorithm
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from rankstream.models.policies.board import Board
 from rankstream.models.ranker import Ranker
 from rankstream.models.unscored import Unscored
-from rankstream.offline.computing import located
-from rankstream.offline.files import DataError
+from rankstream.offline.compute.computing import located
+from rankstream.offline.compute.rebuilding import rebuild_counters
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.learning.evaluating import Evaluation, evaluate
-from rankstream.offline.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.progress import Progress, no_progress
-from rankstream.offline.rebuilding import rebuild_counters
 
 
 def evaluate_candidate(

@@ -23,14 +23,14 @@ from typing import Any
 import filelock
 import msgspec
 
-from rankstream.models.codec import read_envelope
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.feedback import read_feedback
-from rankstream.models.messages import LOAD_TEST_PREFIX, Arrival
-from rankstream.offline.files import DataError, replacing
+from rankstream.models.wire.codec import read_envelope
+from rankstream.models.wire.feedback import read_feedback
+from rankstream.models.wire.messages import LOAD_TEST_PREFIX, Arrival
+from rankstream.offline.data.files import DataError, replacing
+from rankstream.offline.data.visitors import shared_text
 from rankstream.offline.learning import joining
 from rankstream.offline.learning.joining import Held, Joined
-from rankstream.offline.visitors import shared_text
 
 log = logging.getLogger(__name__)
 

@@ -10,16 +10,16 @@ import numpy as np
 from msgspec import Struct
 
 from rankstream.features.datatypes import Array, Floats
-from rankstream.models.messages import Shown
 from rankstream.models.model import Reward
 from rankstream.models.policies.board import Board
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import chances_of, place
-from rankstream.offline.files import DataError
+from rankstream.models.wire.messages import Shown
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import Logged
+from rankstream.offline.data.shown import rewards
+from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.intervals import Estimate, bootstrap
-from rankstream.offline.log import Logged
-from rankstream.offline.shown import rewards
-from rankstream.offline.visitors import unit_of
 
 LEAST_SAMPLE, LEAST_REWARDED = 100, 10
 _LEAST_MEAN_WEIGHT = 0.7

@@ -9,13 +9,13 @@ from msgspec import Struct
 from scipy.stats import chisquare
 
 from rankstream.features.errors import suggest
-from rankstream.models.messages import CONTROL, Split
 from rankstream.models.model import Reward
-from rankstream.offline.files import DataError
+from rankstream.models.wire.messages import CONTROL, Split
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import ExampleReader, Log, Span
+from rankstream.offline.data.shown import rewards
+from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.intervals import LEAST_UNITS, Estimate, Verdict, bootstrap, verdict_of
-from rankstream.offline.log import ExampleReader, Log, Span
-from rankstream.offline.shown import rewards
-from rankstream.offline.visitors import unit_of
 
 SPLIT_ALARM = 0.001
 

@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from rankstream.models.codec import Decoder
 from rankstream.models.errors import InvalidMessage
-from rankstream.offline.files import DataError, read_lines, replacing
+from rankstream.models.wire.codec import Decoder
+from rankstream.offline.data.files import DataError, read_lines, replacing
+from rankstream.offline.data.log import example_files
 from rankstream.offline.learning.collecting import digest, open_state, values_of
-from rankstream.offline.log import example_files
 
 _records: Decoder[dict[str, Any]] = Decoder(dict[str, Any])
 

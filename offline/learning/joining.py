@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rankstream.features.live import IMPRESSION
-from rankstream.models.audits import join_audit
-from rankstream.models.codec import Decoder, RequestDecoder, to_milliseconds
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.feedback import CLOCK_SKEW_MS, Feedback, read_feedback
-from rankstream.models.messages import Audit, Example, Id, Response, Timestamp
+from rankstream.models.wire.audits import join_audit
+from rankstream.models.wire.codec import Decoder, RequestDecoder, to_milliseconds
+from rankstream.models.wire.feedback import CLOCK_SKEW_MS, Feedback, read_feedback
+from rankstream.models.wire.messages import Audit, Example, Id, Response, Timestamp
 
 
 class Held(NamedTuple):

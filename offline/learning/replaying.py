@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import brief
-from rankstream.models.codec import read_envelope
-from rankstream.models.goldens import close
-from rankstream.models.messages import Audit, Example, Response
-from rankstream.offline.files import read_lines
-from rankstream.offline.log import Entry, Log
+from rankstream.models.packages.goldens import close
+from rankstream.models.wire.codec import read_envelope
+from rankstream.models.wire.messages import Audit, Example, Response
+from rankstream.offline.data.files import read_lines
+from rankstream.offline.data.log import Entry, Log
 
 
 class Changed(msgspec.Struct):

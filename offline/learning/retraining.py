@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.comparing import Gate
 from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.backtest.measuring import Yardstick
 from rankstream.offline.backtest.running import Backtest, Report, backtest
 from rankstream.offline.backtest.windows import Schedule
-from rankstream.offline.code import Code
-from rankstream.offline.files import DataError
-from rankstream.offline.log import Log, Span
+from rankstream.offline.building.training import train
+from rankstream.offline.compute.code import Code
+from rankstream.offline.compute.runners import Runner
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import Log, Span
 from rankstream.offline.progress import Progress, no_progress
-from rankstream.offline.runners import Runner
-from rankstream.offline.training import train
 
 _MOST_TESTED = 0.2
 

@@ -8,9 +8,9 @@ import msgspec
 
 from rankstream.features.errors import RankstreamError
 from rankstream.offline.backtest.running import Backtest, backtest
-from rankstream.offline.code import Code
-from rankstream.offline.runners import open_runner
-from rankstream.offline.training import train
+from rankstream.offline.building.training import train
+from rankstream.offline.compute.code import Code
+from rankstream.offline.compute.runners import open_runner
 
 ORDER, RESULT = "order.json", "result"
 

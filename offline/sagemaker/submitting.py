@@ -14,12 +14,12 @@ import msgspec
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.extras import require
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.running import Backtest, Report
-from rankstream.offline.code import Code
-from rankstream.offline.log import Log
+from rankstream.offline.compute.code import Code
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.remote import Location, local_copy
 from rankstream.offline.progress import Progress
-from rankstream.offline.remote import Location, local_copy
 from rankstream.offline.sagemaker.job import ORDER, RESULT, Order, Training
 
 ENTRY_POINT = ["python", "-m", "rankstream.offline.sagemaker.job"]

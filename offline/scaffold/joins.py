@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rankstream.offline.delimited import plain_name
+from rankstream.offline.data.delimited import plain_name
 from rankstream.offline.scaffold.structs import Input
 from rankstream.offline.scaffold.survey import TableSurvey
 

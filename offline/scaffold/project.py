@@ -9,10 +9,10 @@ import msgspec
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.loading import load_algorithm
-from rankstream.offline.files import DataError
-from rankstream.offline.literals import Literals
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.remote import Location, local_copy
+from rankstream.offline.debugging.literals import Literals
 from rankstream.offline.progress import Progress, no_progress
-from rankstream.offline.remote import Location, local_copy
 from rankstream.offline.scaffold.names import literal
 from rankstream.offline.scaffold.proposal import Proposal
 from rankstream.offline.scaffold.structs import made_up

@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from rankstream.models.codec import Decoder
 from rankstream.models.errors import InvalidMessage
-from rankstream.offline.files import DataError
+from rankstream.models.wire.codec import Decoder
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.data.tables import SUFFIXES
 from rankstream.offline.importers.typed_rows import table_rows
-from rankstream.offline.log import ExampleReader, Log
 from rankstream.offline.progress import Progress
-from rankstream.offline.tables import SUFFIXES
 
 Shape = Literal["number", "boolean", "label", "labels", "numbers", "vector", "struct", "unusable"]
 

@@ -50,7 +50,11 @@ def test_iris(tmp_path):
         wait_until(lambda: len(server.get("/models").json()) == 2)
         assert min(accuracy("boosted"), accuracy("forest")) >= 0.9
         assert '"class":"setosa"' in shell(asking.replace("8080", str(server.port)), tmp_path)
-        assert [one["features"] for one in server.get("/models").json()][1] == ["length_sum", "petal_length", "petal_width"]
+        assert [one["features"] for one in server.get("/models").json()][1] == [
+            "length_sum",
+            "petal_length",
+            "petal_width",
+        ]
     wrong = ["--model", "x=data/iris/forest.onnx", "--features", "petal_colour,petal_width,sepal_width"]
     refusal = run("pack", algorithm, "iris.zip", "-o", "x.zip", *wrong, cwd=tmp_path, ok=False).stderr
     assert "'petal_colour', which is no feature; did you mean 'petal_" in refusal

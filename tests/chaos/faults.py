@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 
 from rankstream import RankstreamError, train
-from rankstream.models.package import Package
-from rankstream.stream.publishing import Publisher
+from rankstream.models.packages.package import Package
+from rankstream.stream.parameters.publishing import Publisher
 from tests.support import toy
 from tests.support.cluster import COMMAND
 from tests.support.servers import wait_until

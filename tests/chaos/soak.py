@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rankstream.models.loading import load_algorithm
-from rankstream.offline.log import ExampleReader, Log
+from rankstream.offline.data.log import ExampleReader, Log
 from tests.chaos.faults import NAMES, Faults
 from tests.support import toy
 from tests.support.cluster import Cluster

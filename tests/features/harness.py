@@ -5,7 +5,7 @@ from rankstream.features.cache import CachedLookups, RowCache
 from rankstream.features.evaluator import Evaluator
 from rankstream.features.frame import Constants
 from rankstream.features.plan import check_graph, compile_plan
-from rankstream.models.codec import RequestDecoder
+from rankstream.models.wire.codec import RequestDecoder
 
 
 class Visit(Struct, frozen=True):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rankstream import Action, Embedding, FeatureGraph, Struct
 from rankstream.features import concatenate, l2_normalised, similarity_to_history
-from rankstream.offline.literals import Literals
+from rankstream.offline.debugging.literals import Literals
 from rankstream.testing import _algorithm, feature_values
 
 

@@ -8,12 +8,12 @@ import zipfile
 import msgpack
 
 from rankstream import InvalidMessage, Ranker, RankstreamError
-from rankstream.models import codec
-from rankstream.models.manifest import MANIFEST
-from rankstream.models.messages import DesiredState
-from rankstream.models.package import Package, describe
+from rankstream.models.packages.manifest import MANIFEST
+from rankstream.models.packages.package import Package, describe
 from rankstream.models.responder import Responder
-from rankstream.models.responses import problem
+from rankstream.models.wire import codec
+from rankstream.models.wire.messages import DesiredState
+from rankstream.models.wire.responses import problem
 from tests.support import toy
 
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankstream import PackageError, Ranker
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from tests.fuzz.targets import Targets
 from tests.support import toy
 

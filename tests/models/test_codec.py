@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankstream import Action, FeatureGraph, InvalidMessage, Struct
-from rankstream.models import codec
-from rankstream.models.audits import encode_audit, join_audit
-from rankstream.models.messages import Audit
+from rankstream.models.wire import codec
+from rankstream.models.wire.audits import encode_audit, join_audit
+from rankstream.models.wire.messages import Audit
 from tests.features.harness import new_graph
 
 FORMATS = pytest.mark.parametrize("dump", [msgpack.packb, lambda value: json.dumps(value).encode()])

@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankstream import InvalidMessage, PackageError, Ranker, train
-from rankstream.models.feedback import read_feedback
 from rankstream.models.loading import load_algorithm
 from rankstream.models.responder import Responder
 from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.redis import RedisStore
-from rankstream.offline.auditing import audits_as_trained
-from rankstream.offline.log import Log
-from rankstream.offline.passes import Passes
+from rankstream.models.wire.feedback import read_feedback
+from rankstream.offline.compute.passes import Passes
+from rankstream.offline.data.log import Log
+from rankstream.offline.debugging.auditing import audits_as_trained
 from tests.support import live, toy
 
 ALGORITHM = load_algorithm(live.SOURCE)

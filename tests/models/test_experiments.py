@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rankstream import RankstreamError
 from rankstream.models.experiments import Assigner, with_shares
-from rankstream.models.messages import Experiment, Variant
+from rankstream.models.wire.messages import Experiment, Variant
 
 VARIANTS = [Variant(name, "toy", "1", "0" * 16, shadow=name == "s") for name in "abs"]
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 
-from rankstream.models import limits
+from rankstream.models.wire import limits
 from tests.fuzz.targets import Targets
 from tests.support import toy
 

@@ -5,7 +5,7 @@ import msgpack
 import pytest
 
 from rankstream import PackageError, Ranker
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from tests.support import toy
 
 PRICE = 'graph.numerical("price", item["price"])\n'

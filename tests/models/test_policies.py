@@ -10,14 +10,14 @@ from scipy.stats import chisquare
 
 from rankstream import Action, Algorithm, CatBoost, FeatureGraph, Ranker, RankstreamError, Slot, train
 from rankstream.features import rank_in_request
-from rankstream.models.codec import RequestDecoder
 from rankstream.models.loading import load_algorithm
-from rankstream.models.messages import Shown
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from rankstream.models.policies.policy import chances_of, place
 from rankstream.models.responder import Responder
-from rankstream.offline.literals import Literals
-from rankstream.offline.packing import pack
+from rankstream.models.wire.codec import RequestDecoder
+from rankstream.models.wire.messages import Shown
+from rankstream.offline.building.packing import pack
+from rankstream.offline.debugging.literals import Literals
 from rankstream.policies import Adjust, AtMost, Boost, Diversify, Filter, Pin
 from tests.support import toy
 

@@ -8,8 +8,8 @@ import pytest
 
 from rankstream import FeatureError, InvalidMessage, Ranker, RankstreamError, train
 from rankstream.models.loading import load_algorithm
-from rankstream.models.messages import Problem
 from rankstream.models.responder import Responder
+from rankstream.models.wire.messages import Problem
 from tests.support import toy
 
 

@@ -4,7 +4,7 @@ import pyarrow.parquet
 import pytest
 
 from rankstream import Algorithm, CatBoost, GraphError, Ranker, Unavailable, train
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from rankstream.models.stores import redis as redis_module
 from rankstream.models.stores.folder import FolderStore
 from rankstream.models.stores.redis import RedisStore

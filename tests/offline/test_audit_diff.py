@@ -2,9 +2,9 @@ import msgspec
 import pytest
 
 from rankstream import RankstreamError
-from rankstream.models.audits import encode_audit
-from rankstream.models.messages import Audit
-from rankstream.offline.audit_diff import AuditDiff, compare_files
+from rankstream.models.wire.audits import encode_audit
+from rankstream.models.wire.messages import Audit
+from rankstream.offline.debugging.audit_diff import AuditDiff, compare_files
 
 
 def audit(id=1, attempt="x", actions=("a", "b"), shared=None, scores=(None, None), **features):

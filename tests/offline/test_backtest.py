@@ -12,9 +12,9 @@ from rankstream.offline.backtest.measuring import Measured, Yardstick
 from rankstream.offline.backtest.running import Backtest, backtest, contenders_of, open_bench
 from rankstream.offline.backtest.tuning import Tuner
 from rankstream.offline.backtest.windows import Schedule, plan_windows
-from rankstream.offline.log import Log
+from rankstream.offline.compute.runners import Runner
+from rankstream.offline.data.log import Log
 from rankstream.offline.progress import no_progress
-from rankstream.offline.runners import Runner
 from tests.support import toy
 
 DAMAGED = {"damaged": {"features.relevance": False}}

@@ -6,10 +6,10 @@ import pandas
 import pytest
 
 from rankstream import RankstreamError
-from rankstream.models.messages import Arrival
+from rankstream.models.wire.messages import Arrival
+from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.learning import collecting
 from rankstream.offline.learning.forgetting import forget
-from rankstream.offline.log import ExampleReader, Log
 
 MINUTE = 60_000
 NOW = int(time.time() * 1000)

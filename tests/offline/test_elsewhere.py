@@ -15,15 +15,16 @@ import pytest
 from moto import mock_aws
 
 from rankstream import Ranker, RankstreamError, train
-from rankstream.offline import log, runners
-from rankstream.offline.auditing import audits_as_trained
 from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.backtest.measuring import Yardstick
 from rankstream.offline.backtest.running import Backtest, backtest, open_bench
 from rankstream.offline.backtest.tuning import Tuner
 from rankstream.offline.backtest.windows import Schedule
-from rankstream.offline.code import Code
-from rankstream.offline.passes import Passes
+from rankstream.offline.compute import runners
+from rankstream.offline.compute.code import Code
+from rankstream.offline.compute.passes import Passes
+from rankstream.offline.data import log
+from rankstream.offline.debugging.auditing import audits_as_trained
 from rankstream.offline.progress import no_progress
 from rankstream.offline.sagemaker import submitting
 from tests.offline.test_backtest import asking, timeless

@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 
 from rankstream import Action, Algorithm, FeatureGraph, RankstreamError
-from rankstream.models.messages import Example, Outcome, Shown
 from rankstream.models.model import total_value
 from rankstream.models.policies.board import Board
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import place
+from rankstream.models.wire.messages import Example, Outcome, Shown
+from rankstream.offline.data.log import WHOLE, Log, Logged
 from rankstream.offline.importers.column_types import Conventions
 from rankstream.offline.importers.open_bandit import import_open_bandit
 from rankstream.offline.learning.candidates import evaluate_candidate
 from rankstream.offline.learning.evaluating import evaluate
 from rankstream.offline.learning.experiment_report import report_experiment
-from rankstream.offline.log import WHOLE, Log, Logged
 from tests.support import toy
 
 APPEAL, ATTENTION = np.array([0.2, 0.3, 0.5, 0.7]), (1, 0.6)

@@ -12,10 +12,10 @@ from sklearn.metrics import roc_auc_score
 
 from rankstream import Algorithm, CatBoost, Count, Ranker, Sum, train
 from rankstream.features import smoothed_rate
-from rankstream.offline import log_events
-from rankstream.offline.dataset import build_dataset
-from rankstream.offline.log import Log
-from rankstream.offline.passes import Passes
+from rankstream.offline.compute import log_events
+from rankstream.offline.compute.dataset import build_dataset
+from rankstream.offline.compute.passes import Passes
+from rankstream.offline.data.log import Log
 from tests.features.harness import new_graph, request
 from tests.support import toy
 

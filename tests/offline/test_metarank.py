@@ -4,7 +4,7 @@ import json
 import pyarrow.parquet
 import pytest
 
-from rankstream.offline.files import DataError
+from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.metarank import import_metarank
 from tests.support.toy import START_MS, write_lines
 

@@ -4,9 +4,9 @@ import pytest
 
 from rankstream import PackageError, Ranker, RankstreamError
 from rankstream.models.loading import load_algorithm
-from rankstream.models.package import Package
-from rankstream.offline.model_files import ModelFile
-from rankstream.offline.packing import pack
+from rankstream.models.packages.package import Package
+from rankstream.offline.building.model_files import ModelFile
+from rankstream.offline.building.packing import pack
 from tests.support import toy
 
 

@@ -4,8 +4,8 @@ import pyarrow.parquet
 import pytest
 
 from rankstream import Embedding
-from rankstream.offline.files import DataError
-from rankstream.offline.tables import convert_table
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.tables import convert_table
 from tests.features.harness import new_graph
 
 CLEAN = [("007", "Acme, Inc", 1234.5, 3), ("7", None, 0.25, None)]

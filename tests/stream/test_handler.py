@@ -10,10 +10,10 @@ import msgpack
 import pytest
 
 from rankstream import Ranker
-from rankstream.models.package import Package
+from rankstream.models.packages.package import Package
 from rankstream.stream.handler import Handler, Job
+from rankstream.stream.parameters.stores import Stores
 from rankstream.stream.settings import Settings
-from rankstream.stream.stores import Stores
 from tests.support import toy
 
 

@@ -10,9 +10,9 @@ import pytest
 import requests
 
 from rankstream import Ranker
-from rankstream.offline.log import Log
-from rankstream.stream.api import WAITING_A_PROCESS
-from rankstream.stream.web import Guard
+from rankstream.offline.data.log import Log
+from rankstream.stream.http.api import WAITING_A_PROCESS
+from rankstream.stream.http.web import Guard
 from tests.support import toy
 from tests.support.cluster import json_lines, run
 from tests.support.http import HttpClient, HttpServer

@@ -11,7 +11,7 @@ from rankstream import Client, train
 from rankstream.demo import learning
 from rankstream.demo.simulator import Shop
 from rankstream.models.loading import load_algorithm
-from rankstream.offline.log import Log
+from rankstream.offline.data.log import Log
 from tests.support import live, toy
 from tests.support.cluster import COMMAND, Cluster
 from tests.support.servers import wait_until

@@ -10,9 +10,9 @@ import time
 import pytest
 
 from rankstream import PackageError, train
-from rankstream.models.package import Package
-from rankstream.stream.publishing import Publisher
-from rankstream.stream.status import read_status
+from rankstream.models.packages.package import Package
+from rankstream.stream.parameters.publishing import Publisher
+from rankstream.stream.tools.status import read_status
 from tests.support import toy
 from tests.support.cluster import Cluster
 from tests.support.servers import RedisServer, wait_until

@@ -7,8 +7,8 @@ import msgpack
 import pytest
 
 from rankstream import PackageError, train
-from rankstream.models.package import Package
-from rankstream.stream.status import read_status
+from rankstream.models.packages.package import Package
+from rankstream.stream.tools.status import read_status
 from tests.support import toy
 from tests.support.servers import wait_until
 from tests.support.traffic import Traffic

@@ -5,8 +5,8 @@ import random
 from pathlib import Path
 
 from rankstream.models.loading import load_algorithm
-from rankstream.models.package import Package
-from rankstream.offline.packing import pack
+from rankstream.models.packages.package import Package
+from rankstream.offline.building.packing import pack
 from tests.support.servers import wait_until
 
 SOURCE = Path(__file__).with_name("toy_algorithm.py")

@@ -1,0 +1,1 @@
+"""A package's format, and the checks that it fits the code."""

@@ -1,0 +1,119 @@
+"""What a package says about itself."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rankstream.features.kinds import FeatureSpec
+from rankstream.models.errors import PackageError
+from rankstream.models.hyperparameters import Hyperparameters
+from rankstream.models.scorers.flat_model import FlatColumn
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+GOLDENS = "goldens.msgpack"
+
+
+def model_member(name: str, suffix: str = "cbm") -> str:
+    return f"models/{name}.{suffix}"
+
+
+def flat_model_member(name: str) -> str:
+    return f"models/{name}.flat.cbm"
+
+
+def table_member(name: str) -> str:
+    return f"tables/{name}.parquet"
+
+
+def blob_member(name: str) -> str:
+    return f"blobs/{name}"
+
+
+class Member(Struct, frozen=True):
+    sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    size: int
+
+
+Meaning = Literal["probability", "regression", "classes", "raw"]
+"""Of a prediction: a chance, the label's expected value, a chance for each class, or only an order."""
+
+
+class ModelInfo(Struct, frozen=True):
+    features: tuple[FeatureSpec, ...]
+    score: Meaning
+    trees: int
+    flat_columns: tuple[FlatColumn, ...] | None = None
+    """Set if the package also holds the model as `flat_model` rewrites it."""
+    kind: Literal["catboost", "onnx", "function"] = "catboost"
+    classes: tuple[str, ...] | None = None
+    owner: str | None = None
+    """The algorithm and version that it is from, where that is another."""
+
+    def members(self, name: str) -> list[str]:
+        if self.kind == "function":
+            return []
+        own = model_member(name, "onnx" if self.kind == "onnx" else "cbm")
+        return [own] if self.flat_columns is None else [own, flat_model_member(name)]
+
+
+class TableInfo(Struct, frozen=True):
+    """The file has `key_size` columns of text, then `columns`."""
+
+    key_size: Annotated[int, Meta(ge=1)]
+    columns: dict[str, str]
+    rows: int
+
+
+class TrainingInfo(Struct, frozen=True):
+    examples: int
+    rows: int
+    first_timestamp: int | None
+    last_timestamp: int | None
+    until: int | None
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    algorithm: str
+    version: str
+    label: str
+    created: int
+    hyperparameters: Hyperparameters
+    models: dict[str, ModelInfo]
+    tables: dict[str, TableInfo]
+    members: dict[str, Member]
+    training: TrainingInfo | None = None
+    metrics: dict[str, Any] = {}
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self))
+
+    def digest(self, table: str) -> str:
+        return self.members[table_member(table)].sha256
+
+
+def package_id(manifest: bytes) -> str:
+    """The manifest holds every member's hash, so its own hash covers the whole package."""
+    return hashlib.sha256(manifest).hexdigest()[:16]
+
+
+class _Format(Struct):
+    format: int
+
+
+def decode_manifest(content: bytes) -> Manifest:
+    try:
+        version = msgspec.json.decode(content, type=_Format).format
+        if version != FORMAT:
+            raise PackageError(f"it has format {version}, and this release reads {FORMAT}: upgrade rankstream")
+        manifest = msgspec.json.decode(content, type=Manifest)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise PackageError(f"its manifest is invalid: {error}") from None
+    models = (member for name, info in manifest.models.items() for member in info.members(name))
+    for member in (*models, *map(table_member, manifest.tables)):
+        if member not in manifest.members:
+            raise PackageError(f"its manifest does not list {member}")
+    return manifest

@@ -1,0 +1,1 @@
+"""CatBoost, ONNX Runtime and plain functions, behind one interface."""

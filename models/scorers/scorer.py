@@ -1,0 +1,90 @@
+"""One interface over CatBoost, ONNX Runtime and plain functions: a batch in, a prediction for each row out."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rankstream.features.batch import Batch
+from rankstream.features.columns import object_array
+from rankstream.features.datatypes import Array, Floats
+from rankstream.features.encoder import Encoder, ModelInput
+from rankstream.features.errors import BadValue, suggest
+from rankstream.models.errors import PackageError
+from rankstream.models.packages.manifest import ModelInfo, flat_model_member, model_member
+from rankstream.models.scorers.catboost import CatBoostScorer
+from rankstream.models.scorers.onnx import OnnxScorer
+
+
+class Scorer:
+    """A prediction is one number, or for a model with `classes` a probability for each.
+
+    `read` gives a member of the package, and `function` is what the code declares under the model's name.
+    """
+
+    def __init__(
+        self, name: str, info: ModelInfo, read: Callable[[str], bytes], function: Any, flat: bool = True
+    ) -> None:
+        self.name, self.info = name, info
+        self._catboost: CatBoostScorer | None = None
+        self.encoder = Encoder(info.features)
+        self._predict: Callable[[Batch, ModelInput], Any]
+        if info.kind == "catboost":
+            self._catboost = CatBoostScorer(read(model_member(name)))
+            columns = info.flat_columns if flat else None
+            rewritten = None if columns is None else (read(flat_model_member(name)), columns)
+            self.encoder, score = self._catboost.scoring(info.features, rewritten)
+            self._predict = lambda _, inputs: score(inputs)
+        elif info.kind == "onnx":
+            session = OnnxScorer(read(model_member(name, "onnx")))
+            session.check(info.features)
+            self._predict = lambda batch, inputs: session.predict(info.features, batch, inputs)
+        elif callable(function):
+            self._predict = lambda batch, _: function(*(_array(batch, one.name, one.type) for one in info.features))
+        else:
+            raise PackageError(f"model {name!r} is a function in the package, but not in the code")
+
+    def predict(self, batch: Batch, inputs: ModelInput | None = None) -> Array:
+        """`inputs` are the encoder's, if the caller has them already."""
+        rows, classes = len(batch.frame.owner), self.info.classes
+        shape = (rows, len(classes)) if classes else (rows,)
+        if not rows:
+            return np.empty(shape)
+        result = np.asarray(self._predict(batch, inputs or self.encoder.encode(batch)), np.float64)
+        if result.shape != shape or (self.info.kind != "catboost" and not np.isfinite(result).all()):
+            raise BadValue(result, f"finite numbers of the shape {shape} from model {self.name!r}")
+        return result
+
+    def column(self, label: str | None) -> int | None:
+        """Where a class is in a prediction. Of two classes, the second is the score."""
+        classes = self.info.classes or ()
+        if label in classes:
+            return classes.index(label)
+        if label is None and len(classes) in (0, 2):
+            return 1 if classes else None
+        raise PackageError(
+            f"a score from model {self.name!r} must name one of its classes; {suggest(label or '', classes)}"
+        )
+
+    def score(self, batch: Batch, label: str | None = None, inputs: ModelInput | None = None) -> Floats:
+        predictions, column = self.predict(batch, inputs), self.column(label)
+        return predictions if column is None else predictions[:, column]
+
+    def contributions(self, batch: Batch) -> tuple[float, Mapping[str, Floats]] | None:
+        """SHAP values, where the model has them."""
+        if self._catboost is None or self.info.classes:
+            return None
+        encoder = Encoder(self.info.features)
+        return self._catboost.contributions(encoder, encoder.encode(batch))
+
+
+def _array(batch: Batch, name: str, kind: str) -> Array:
+    """As a vectorized function would get it."""
+    column = batch.by_action(name)
+    return (
+        column.floats().copy()
+        if kind == "numerical"
+        else column.vectors()
+        if kind == "embedding"
+        else object_array(column.objects())
+    )

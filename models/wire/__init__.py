@@ -1,0 +1,1 @@
+"""The messages, their limits, and their encoding."""

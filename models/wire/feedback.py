@@ -1,0 +1,52 @@
+"""What users did with a ranking. Counters and the collected log both read it through here, so they agree."""
+
+import hashlib
+import time
+from typing import Annotated
+
+import msgspec
+
+from rankstream.features.values import label
+from rankstream.models.errors import Contradiction, InvalidMessage
+from rankstream.models.wire.codec import Decoder, is_id, to_milliseconds
+from rankstream.models.wire.limits import MAX_ID_LENGTH
+from rankstream.models.wire.messages import Id, Timestamp
+
+IDENTITY_BYTES = 12
+_MOST_KEYS, _LARGEST_VALUE = 32, 1e12
+CLOCK_SKEW_MS = 3_600_000
+
+Text = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
+
+
+class Feedback(msgspec.Struct, frozen=True, omit_defaults=True):
+    request: Id
+    action: Id
+    event: Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH, pattern=r"[^\s\x1c-\x1f\x85]")]
+    id: Id | None = None
+    """Without one, an event happens at most once to an action of a request."""
+    attempt: Text | None = None
+    value: Annotated[float, msgspec.Meta(ge=-_LARGEST_VALUE, le=_LARGEST_VALUE)] = 1.0
+    keys: Annotated[dict[Text, Text | int | bool | None], msgspec.Meta(max_length=_MOST_KEYS)] = {}
+    timestamp: Timestamp = None
+
+    @property
+    def identity(self) -> bytes:
+        """The same for each delivery of one event."""
+        parts = (self.request, self.action, self.event.casefold(), self.id)
+        return hashlib.blake2b(msgspec.msgpack.encode(list(map(label, parts))), digest_size=IDENTITY_BYTES).digest()
+
+
+_decoder = Decoder(Feedback)
+
+
+def read_feedback(value: bytes | None, arrival_ms: int | None) -> Feedback:
+    """Raises InvalidMessage. The result has a timestamp."""
+    feedback, now_ms = _decoder.decode(value), time.time_ns() // 1_000_000
+    for name in ("request", "action", "id"):
+        if (given := getattr(feedback, name)) is not None and not is_id(given):
+            raise InvalidMessage(f"`{name}` must fit 64 bits, or {MAX_ID_LENGTH} characters")
+    timestamp = to_milliseconds(feedback.timestamp) or arrival_ms or now_ms
+    if timestamp > now_ms + CLOCK_SKEW_MS:
+        raise Contradiction(f"its time, {timestamp}, is more than an hour in the future")
+    return msgspec.structs.replace(feedback, event=feedback.event.strip(), timestamp=timestamp)

@@ -1,0 +1,1 @@
+"""Makes packages, and the data for models that are trained elsewhere."""

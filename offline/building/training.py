@@ -1,0 +1,97 @@
+"""Examples in, package out."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.blend import blend_of
+from rankstream.models.packages import goldens
+from rankstream.models.packages.manifest import TrainingInfo
+from rankstream.models.packages.package import Package
+from rankstream.offline.building.fitting import Fitter
+from rankstream.offline.compute.passes import Passes, Source
+from rankstream.offline.compute.runners import open_runner
+from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
+from rankstream.offline.data.remote import Location, local_copy
+from rankstream.offline.progress import Progress, no_progress
+
+GOLDEN_CANDIDATES = 200
+
+
+def log_warning(text: str) -> None:
+    logging.getLogger(__name__).warning("warning: %s", text)
+
+
+def train(
+    algorithm: Source,
+    data: Location,
+    output: str | os.PathLike[str],
+    *,
+    since: int | None = None,
+    until: int | None = None,
+    hyperparameters: Mapping[str, Any] | None = None,
+    label: str | None = None,
+    processes: int | None = None,
+    cluster: str | None = None,
+    progress: Progress = no_progress,
+) -> Package:
+    """Train on the data directory's examples from `since` and before `until`, and write a package."""
+    with local_copy(data) as path, tempfile.TemporaryDirectory() as folder, open_runner(processes, cluster) as runner:
+        log = Log(path)
+        log.require_times(since=since, until=until)
+        passes = Passes(
+            algorithm,
+            log,
+            Path(folder),
+            span=Span(since, until),
+            overrides=hyperparameters,
+            runner=runner,
+            progress=progress,
+        )
+        return fit_package(passes, Path(output), label=label, threads=processes or -1)
+
+
+def fit_package(
+    passes: Passes,
+    output: Path,
+    *,
+    label: str | None = None,
+    threads: int = -1,
+    warn: Callable[[str], None] = log_warning,
+) -> Package:
+    models = passes.algorithm.models(passes.hyperparameters)
+    if len(models) > 1 and not any(own.model.classes for own in models.values()):
+        blend_of(passes.hyperparameters, models, passes.algorithm)
+    fitter = Fitter(passes, threads, warn)
+    fitter.fit_all()
+    if not passes.staging.models:
+        raise RankstreamError(f"{passes.algorithm} has no model to train; `pack --model` adds a trained one")
+    return write_package(passes, output, fitter.sample, label, fitter.training, fitter.metrics)
+
+
+def write_package(
+    passes: Passes,
+    output: Path,
+    sample: Sequence[Logged],
+    label: str | None,
+    training: TrainingInfo | None,
+    metrics: dict[str, Any],
+) -> Package:
+    """With no `sample` for the golden requests, the log's first examples are taken."""
+    passes.prepare()
+    read = ExampleReader(passes.algorithm.graph)
+    sample = sample or list(map(read, islice(passes.log.entries(passes.span), GOLDEN_CANDIDATES)))
+    return passes.staging.write(
+        output,
+        passes.algorithm,
+        lambda scoring: [goldens.inputs_of(scoring, logged.example) for logged in sample],
+        hyperparameters=passes.hyperparameters,
+        label=label,
+        training=training,
+        metrics=metrics,
+    )

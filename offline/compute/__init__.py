@@ -1,0 +1,1 @@
+"""Computes features over a log, each example seeing only its past, here or on other processes."""

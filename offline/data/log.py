@@ -1,0 +1,216 @@
+"""Streams the examples of a data directory."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow
+import pyarrow.parquet
+
+from rankstream.features.errors import brief
+from rankstream.features.graph import FeatureGraph
+from rankstream.models.errors import InvalidMessage
+from rankstream.models.wire.codec import Decoder, RequestDecoder, to_milliseconds
+from rankstream.models.wire.messages import Example, Id, Outcome, Timestamp
+from rankstream.offline.data.files import DataError, read_lines
+
+_ROWS_PER_CHUNK = 8_000
+
+
+class Span(NamedTuple):
+    """A part of a log, by its clocks. `None` is no limit."""
+
+    since: int | None = None
+    until: int | None = None
+    """The first moment that is left out."""
+    known_by: int | None = None
+    """Outcomes from this time on have not happened yet."""
+
+
+WHOLE = Span()
+
+
+class Entry(NamedTuple):
+    """An example that has not been decoded yet."""
+
+    place: str
+    clock: int
+    """What orders the log: the timestamp, or the position in a log that has none."""
+    id: Id
+    size: int
+    """Its actions times its slots."""
+    record: bytes | dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Logged:
+    example: Example[Any, Any, Any]
+    place: str
+    clock: int
+    outcomes: dict[int, list[Outcome]]
+    """The outcomes of each action that was shown, by its position in the request, in the order shown."""
+
+
+class _Skipped(msgspec.Struct, gc=False):
+    pass
+
+
+class _Stamp(msgspec.Struct):
+    id: Id
+    actions: tuple[_Skipped, ...]
+    slots: tuple[_Skipped, ...] | None = None
+    degraded: str | None = None
+    timestamp: Timestamp = None
+
+
+class Log:
+    """Can be read many times, and never holds more than a chunk. It need not be sorted."""
+
+    def __init__(self, path: Path, folder: Path | None = None) -> None:
+        """`path` is a data directory, or one file of examples or requests. Tables are beside it, or in `folder`."""
+        self.path = path
+        self.folder = folder or (path if path.is_dir() else path.parent)
+        self.files = example_files(path) if path.is_dir() else [path]
+        if not self.files:
+            raise DataError(f"{path} has no examples* file; `rankstream import` and `rankstream collect` write them")
+        if not path.exists():
+            raise DataError(f"{path} is not a folder or a file; a data directory holds examples* files and tables/")
+        first = next(self._stamped(), None)
+        self.timed = first is not None and first[1].timestamp is not None
+
+    @property
+    def all_files(self) -> list[Path]:
+        """With the tables and blobs."""
+        others = (file for name in ("tables", "blobs") for file in sorted((self.folder / name).glob("*")))
+        return [*self.files, *filter(Path.is_file, others)]
+
+    def entries(self, span: Span = WHOLE, *, failures: bool = False) -> Iterator[Entry]:
+        """A collected request that could not be scored might fail again, so it comes only with `failures`."""
+        for position, (place, stamp, record) in enumerate(self._stamped()):
+            if self.timed != (stamp.timestamp is not None):
+                raise DataError(f"{place}: some examples have a timestamp and some have none")
+            clock = position if stamp.timestamp is None else stamp.timestamp
+            if not failures and stamp.degraded not in (None, "no_parameters"):
+                continue
+            if (span.since is None or clock >= span.since) and (span.until is None or clock < span.until):
+                yield Entry(place, clock, stamp.id, len(stamp.actions) * (len(stamp.slots or ()) or 1), record)
+
+    def chunks(self, span: Span = WHOLE) -> Iterator[list[Entry]]:
+        chunk: list[Entry] = []
+        size = 0
+        for entry in self.entries(span):
+            chunk.append(entry)
+            size += 1 + entry.size
+            if size >= _ROWS_PER_CHUNK:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
+
+    def require_times(self, **options: object) -> None:
+        for name, value in options.items():
+            if value is not None and not self.timed:
+                raise DataError(f"{self.path}: --{name} needs examples with a timestamp")
+
+    def moment(self, clock: int) -> str:
+        """For people."""
+        if not self.timed:
+            return f"example {clock + 1}"
+        return datetime.fromtimestamp(clock / 1000, UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+    def _stamped(self) -> Iterator[tuple[str, _Stamp, Any]]:
+        stamps = Decoder(_Stamp)
+        for place, record in (item for file in self.files for item in _records(file)):
+            try:
+                stamp = stamps.decode(record) if type(record) is bytes else stamps.convert(record)
+                stamp.timestamp = to_milliseconds(stamp.timestamp)
+            except InvalidMessage as error:
+                raise DataError(f"{place}: {error}") from None
+            yield place, stamp, record
+
+
+def example_files(folder: Path) -> list[Path]:
+    entries = sorted(folder.glob("examples*"))
+    nested = [file for entry in entries for file in ([entry] if entry.is_file() else sorted(entry.rglob("*")))]
+    files = [file for file in nested if file.is_file() and not file.name.startswith((".", "_"))]
+    for file, other in pairwise(files):
+        if other.parent == file.parent and re.fullmatch(re.escape(file.name) + r"(~|\.[a-z]+\d?)", other.name):
+            raise DataError(f"{other} looks like a copy of {file.name}, and both would be read; move one away")
+    return files
+
+
+def _records(file: Path) -> Iterator[tuple[str, Any]]:
+    if file.suffix.lower() != ".parquet":
+        for place, line in read_lines(file):
+            if not line.startswith(b"{"):
+                raise DataError(f"{place}: expected one JSON object a line, not {brief(line.decode())}")
+            yield place, line
+        return
+    try:
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(256)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield f"{file}, row {number}", row
+    except (pyarrow.ArrowException, OSError) as error:
+        raise DataError(f"cannot read {file}: {error}") from None
+
+
+class Spellings(dict[str, tuple[str, str]]):
+    """How each event is spelt, and where it was first, by its name in lower case."""
+
+    def note(self, event: str, place: str) -> None:
+        first, _ = self.setdefault(event.casefold(), (event, place))
+        if first != event:
+            raise DataError(f"{place}: the event {brief(event)} is {brief(first)} earlier in the log; spell it one way")
+
+    def merge(self, other: "Spellings") -> None:
+        for event, place in other.values():
+            self.note(event, place)
+
+
+class ExampleReader:
+    """Decodes entries into an algorithm's types. With no graph, `shared` is a dict and an action has only its id."""
+
+    def __init__(self, graph: FeatureGraph | None, known_by: int | None = None) -> None:
+        self.spellings = Spellings()
+        self._decoder = RequestDecoder.for_examples(graph) if graph else RequestDecoder(Example, dict[str, Any])
+        self._known_by = math.inf if known_by is None else known_by
+
+    def __call__(self, entry: Entry) -> Logged:
+        record = entry.record
+        try:
+            example = self._decoder.decode(record) if isinstance(record, bytes) else self._decoder.convert(record)
+            return Logged(example, entry.place, entry.clock, self._outcomes(example, entry.place))
+        except InvalidMessage as error:
+            raise DataError(f"{entry.place}: {error}") from None
+
+    def _outcomes(self, example: Example[Any, Any, Any], place: str) -> dict[int, list[Outcome]]:
+        positions = {str(action.id): position for position, action in enumerate(example.actions)}
+        if len(positions) < len(example.actions):
+            raise InvalidMessage("an action's id is there both as a number and as text")
+
+        def position_of(action: str | int, field: str) -> int:
+            if str(action) not in positions:
+                raise InvalidMessage(f"`{field}` names {brief(action)}, which is not among the `actions`")
+            return positions[str(action)]
+
+        shown: Any = range(len(example.actions))
+        if example.ranking is not None:
+            shown = [at for entry in example.ranking for at in [position_of(entry.id, "ranking")] if entry.seen]
+        outcomes: dict[int, list[Outcome]] = {position: [] for position in shown}
+        for outcome in example.outcomes:
+            position = position_of(outcome.action, "outcomes")
+            if not math.isfinite(outcome.value):
+                raise InvalidMessage(f"an outcome's `value` is {outcome.value}")
+            if not (event := outcome.event.strip()):
+                raise InvalidMessage("an outcome's `event` is empty")
+            self.spellings.note(event, place)
+            time = to_milliseconds(outcome.timestamp, "outcomes.timestamp")
+            if position in outcomes and (example.timestamp is None or (time or 0) < self._known_by):
+                outcomes[position].append(msgspec.structs.replace(outcome, event=event, timestamp=time))
+        return outcomes

@@ -1,0 +1,90 @@
+"""The actions that examples showed: their rewards, their positions, and their rows in a batch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from rankstream.features.batch import Batch
+from rankstream.features.datatypes import Index
+from rankstream.features.frame import Frame
+from rankstream.models.model import Reward
+from rankstream.models.wire.messages import Shown
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import Logged
+
+
+def rewards(reward: Reward, logged: Logged) -> list[float]:
+    """Of the actions that were shown, in that order."""
+    try:
+        earned = [float(reward(tuple(own))) if own else 0.0 for own in logged.outcomes.values()]
+    except Exception as error:
+        raise DataError(f"{logged.place}: the reward raised {type(error).__name__}: {error}") from error
+    if not math.isfinite(sum(earned)):
+        raise DataError(f"{logged.place}: a reward is not a finite number")
+    return earned
+
+
+def kept_rows(keeps: Reward, logged: Logged) -> Logged:
+    """Without the actions whose outcomes a model's `rows` refuses."""
+    try:
+        return replace(logged, outcomes={at: own for at, own in logged.outcomes.items() if keeps(tuple(own))})
+    except Exception as error:
+        raise DataError(f"{logged.place}: a model's `rows` raised {type(error).__name__}: {error}") from error
+
+
+def narrowed(batch: Sequence[Logged], evaluated: Batch) -> Sequence[Logged]:
+    """With only the actions that passed the first stage, as the batch has them."""
+    if evaluated.kept is None:
+        return batch
+    results = []
+    for logged, request, rows in zip(batch, evaluated.frame.requests, evaluated.kept, strict=True):
+        places, ids = {old: new for new, old in enumerate(rows.tolist())}, {str(one.id) for one in request.actions}
+        ranking = logged.example.ranking and tuple(one for one in logged.example.ranking if str(one.id) in ids)
+        example = msgspec.structs.replace(logged.example, actions=request.actions, ranking=ranking)
+        outcomes = {places[old]: own for old, own in logged.outcomes.items() if old in places}
+        results.append(Logged(example, logged.place, logged.clock, outcomes))
+    return results
+
+
+def _entries(logged: Logged) -> Iterator[tuple[int, int, Shown]]:
+    """Each entry of its ranking, after its action's position in the request and its own number, from 1."""
+    positions = {str(action.id): position for position, action in enumerate(logged.example.actions)}
+    return ((positions[str(one.id)], number, one) for number, one in enumerate(logged.example.ranking or (), 1))
+
+
+def shown_positions(logged: Logged) -> list[int]:
+    """Where each action was shown, from 1."""
+    positions = list(range(1, len(logged.example.actions) + 1))
+    for action, number, entry in _entries(logged):
+        positions[action] = entry.position or number
+    return positions
+
+
+def action_rows(logged: Logged, number: int, frame: Frame) -> Index:
+    """Each action's row in a batch, of which this is example `number`: the row for the slot that it was shown in."""
+    layers, slots = frame.layers_of_slots(number), logged.example.slots or ()
+    by_id = {
+        str(at if slot.id is None else slot.id): layer
+        for at, (slot, layer) in enumerate(zip(slots, layers, strict=False))
+    }
+    if not by_id:
+        return frame.action_rows(number, {})
+    if logged.example.ranking is None:
+        return frame.action_rows(number, dict(zip(range(len(logged.example.actions)), layers, strict=False)))
+    wanted = {
+        action: list(by_id)[at - 1 : at] if one.slot is None else [str(one.slot)]
+        for action, at, one in _entries(logged)
+    }
+    if not all(own and own[0] in by_id for own in wanted.values()):
+        raise DataError(f"{logged.place}: an entry of the `ranking` is in none of the `slots`")
+    return frame.action_rows(number, {action: by_id[own[0]] for action, own in wanted.items()})
+
+
+def shown_rows(batch: Sequence[Logged], frame: Frame) -> Index:
+    """The rows of the actions that were shown."""
+    if frame.layers:
+        return np.concatenate([action_rows(one, at, frame)[list(one.outcomes)] for at, one in enumerate(batch)])
+    return np.array([start + row for one, start in zip(batch, frame.bounds, strict=False) for row in one.outcomes], int)

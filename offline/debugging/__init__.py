@@ -1,0 +1,1 @@
+"""Looks into features and rankings: audits, explanations, profiles and literal inputs."""

@@ -1,0 +1,201 @@
+"""What differs between two sets of audits, feature by feature."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import msgspec
+
+from rankstream.features.errors import RankstreamError, brief, suggest
+from rankstream.features.live import Reading
+from rankstream.models.errors import InvalidMessage
+from rankstream.models.packages.goldens import ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE
+from rankstream.models.wire.audits import join_audit
+from rankstream.models.wire.codec import Decoder
+from rankstream.models.wire.messages import Id
+from rankstream.offline.data.files import DataError, read_lines
+from rankstream.offline.data.scratch import Groups, scratch_database
+
+_EXAMPLES = 3
+
+
+class Features(msgspec.Struct, omit_defaults=True):
+    """What is compared of an audit."""
+
+    id: Id
+    actions: list[Id]
+    shared: dict[str, Any]
+    features: dict[str, list[Any]]
+    scores: list[float | None] = []
+    counters: dict[str, Reading] | None = None
+    attempt: str | None = None
+    part: int | None = None
+    parts: int | None = None
+    shadow: bool = False
+
+
+class Example(msgspec.Struct):
+    request: Id
+    action: Id | None
+    before: Any
+    after: Any
+
+
+class Change(msgspec.Struct):
+    values: int = 0
+    compared: int = 0
+    requests: int = 0
+    largest: float | None = None
+    """Of the differences between two numbers."""
+    examples: list[Example] = []
+
+
+class AuditDiff:
+    """Numbers are equal within `tolerance`, as a share of their size or absolutely. `renames` maps old names to new."""
+
+    def __init__(self, tolerance: float | None = None, renames: Mapping[str, str] | None = None) -> None:
+        self._tolerances = (RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE) if tolerance is None else (tolerance, tolerance)
+        self._renames = renames or {}
+        self._changes: dict[str, Change] = defaultdict(Change)
+        self._names: tuple[set[str], set[str]] = (set(), set())
+        self.scores = Change()
+        self.requests = dict.fromkeys(("compared", "only_before", "only_after", "degraded", "other_actions"), 0)
+
+    @property
+    def changed(self) -> dict[str, Change]:
+        return {name: change for name, change in self._changes.items() if change.values}
+
+    @property
+    def removed(self) -> list[str]:
+        return sorted(self._renamed - self._names[1])
+
+    @property
+    def added(self) -> list[str]:
+        return sorted(self._names[1] - self._renamed)
+
+    @property
+    def _renamed(self) -> set[str]:
+        return {self._renames.get(name, name) for name in self._names[0]}
+
+    @property
+    def differs(self) -> bool:
+        return bool(self.changed or self.added or self.removed or self.scores.values or self.requests["other_actions"])
+
+    def compare(self, before: Features, after: Features) -> None:
+        if not before.actions and not after.actions:
+            return
+        if not all(one.shared or one.features for one in (before, after)):
+            self.requests["degraded"] += 1
+            return
+        rows = {str(action): row for row, action in enumerate(after.actions)}
+        if sorted(map(str, before.actions)) != sorted(map(str, after.actions)):
+            self.requests["other_actions"] += 1
+            return
+        self.requests["compared"] += 1
+        order = [rows[str(action)] for action in before.actions]
+        for names, audit in zip(self._names, (before, after), strict=True):
+            names.update(audit.shared, audit.features)
+        for old in (*before.shared, *before.features):
+            new = self._renames.get(old, old)
+            if old in before.shared and new in after.shared:
+                self._note(self._changes[new], before.id, [None], [before.shared[old]], [after.shared[new]])
+            elif new in after.shared or new in after.features:
+                values = _by_action(after, new)
+                self._note(
+                    self._changes[new], before.id, before.actions, _by_action(before, old), [values[i] for i in order]
+                )
+        if all(one.scores and None not in one.scores for one in (before, after)):
+            self._note(self.scores, before.id, before.actions, before.scores, [after.scores[row] for row in order])
+
+    def _note(
+        self, change: Change, request: Id, actions: Sequence[Any], old: Sequence[Any], new: Sequence[Any]
+    ) -> None:
+        change.compared += len(old)
+        if old == new:
+            return
+        differing = [one for one in zip(actions, old, new, strict=True) if not self._close(*one[1:])]
+        change.values += len(differing)
+        change.requests += bool(differing)
+        for _, before, after in differing:
+            if isinstance(before, int | float) and isinstance(after, int | float):
+                change.largest = max(change.largest or 0, abs(after - before))
+        if differing and len(change.examples) < _EXAMPLES:
+            change.examples.append(Example(request, *differing[0]))
+
+    def _close(self, left: Any, right: Any) -> bool:
+        if isinstance(left, int | float) and isinstance(right, int | float):
+            return math.isclose(left, right, rel_tol=self._tolerances[0], abs_tol=self._tolerances[1])
+        if isinstance(left, list | tuple) and isinstance(right, list | tuple):
+            return len(left) == len(right) and all(map(self._close, left, right))
+        return bool(left == right)
+
+    def check_renames(self) -> None:
+        for pair in self._renames.items():
+            for name, known, side in zip(pair, self._names, ("first", "second"), strict=True):
+                if name not in known:
+                    raise RankstreamError(f"--rename: the {side} file has no feature {name!r}; {suggest(name, known)}")
+
+    def lines(self) -> Iterator[str]:
+        """For people."""
+        for name, change in self.changed.items():
+            yield from _described(name, change)
+        for heading, names in (("only before", self.removed), ("only after", self.added)):
+            if names:
+                yield f"{heading}: {', '.join(names)}"
+        if self.scores.values:
+            yield next(_described("(scores)", self.scores))
+        if count := self.requests["other_actions"]:
+            yield f"{count:,} requests have other actions"
+
+    def summary(self) -> dict[str, Any]:
+        parts = {"changed": self.changed, "added": self.added, "removed": self.removed, "scores": self.scores}
+        return {"differs": self.differs, "requests": self.requests, **parts}
+
+
+def _by_action(audit: Features, name: str) -> list[Any]:
+    return [audit.shared[name]] * len(audit.actions) if name in audit.shared else audit.features[name]
+
+
+def _described(name: str, change: Change) -> Iterator[str]:
+    by = "" if change.largest is None else f", by up to {change.largest:.4g}"
+    yield f"{name}: {change.values:,} of {change.compared:,} values differ, in {change.requests:,} requests{by}"
+    for one in change.examples:
+        action = "" if one.action is None else f", action {brief(one.action)}"
+        yield f"    request {brief(one.request)}{action}: {brief(one.before)} -> {brief(one.after)}"
+
+
+def compare_files(before: Path, after: Path, diff: AuditDiff) -> None:
+    """Requests are matched by id, in any order. Of several attempts, the first counts."""
+    decoder = Decoder(Features)
+
+    def rows() -> Iterator[tuple[str, None, tuple[int, bytes]]]:
+        for side, path in enumerate((before, after)):
+            for place, line in read_lines(path):
+                try:
+                    audit = decoder.decode(b" " + line)
+                    if {len(audit.actions)} != {len(audit.scores or audit.actions), *map(len, audit.features.values())}:
+                        raise InvalidMessage("each feature needs one value for each action")
+                except InvalidMessage as error:
+                    raise DataError(f"{place}: not an audit: {error}") from None
+                if not audit.shadow:
+                    yield str(audit.id), None, (side, b" " + line)
+
+    with scratch_database() as database:
+        for _, lines in Groups(database, rows()):
+            old, new = (_first([decoder.decode(line) for own, line in lines if own == side]) for side in (0, 1))
+            if old and new:
+                diff.compare(old, new)
+            else:
+                diff.requests["only_before" if old else "only_after"] += 1
+    if not (diff.requests["compared"] or diff.requests["other_actions"]):
+        raise DataError(f"{before} and {after} have no scored request in common")
+    diff.check_renames()
+
+
+def _first(audits: Sequence[Features]) -> Features | None:
+    if not audits or audits[0].part is None:
+        return next(iter(audits), None)
+    parts: dict[int | None, Any] = {one.part: one for one in audits if one.attempt == audits[0].attempt}
+    return cast(Features, join_audit(list(parts.values())))

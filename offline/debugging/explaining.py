@@ -1,0 +1,141 @@
+"""Why a request was ranked as it was: each feature's value, and its SHAP contribution to each score."""
+
+import time
+from itertools import pairwise
+from typing import Any
+
+from msgspec import Struct
+
+from rankstream.features.batch import Batch
+from rankstream.features.datatypes import Floats
+from rankstream.features.errors import RankstreamError, brief, suggest
+from rankstream.models.policies.exploration import Exploration
+from rankstream.models.policies.policy import Placing, Policy, place
+from rankstream.models.ranker import Ranker
+from rankstream.models.wire.messages import Id
+from rankstream.models.wire.responses import ranked
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import Entry, ExampleReader, Log
+from rankstream.offline.learning.replaying import Replay, compare, logged_audit
+
+
+class Move(Struct):
+    """A rank is `None` outside the ranking."""
+
+    by: str
+    before: int | None
+    after: int | None
+
+
+class Explained(Struct):
+    id: Id
+    rank: int | None
+    input_rank: int
+    score: float
+    features: dict[str, Any]
+    contributions: dict[str, float]
+    """With `baseline`, they add up to the raw score. For a probability, that is its log-odds."""
+    moves: list[Move]
+
+
+class Reason(Struct):
+    feature: str
+    higher: Any
+    lower: Any
+    """The two actions' values."""
+    contribution: float
+    """To the gap between their scores."""
+
+
+class Contrast(Struct):
+    higher: Id
+    lower: Id
+    gap: float
+    reasons: list[Reason]
+    """The weightiest first."""
+
+
+class Explanation(Struct):
+    id: Id
+    parameters: str
+    baseline: float
+    actions: list[Explained]
+    """In the order of the ranking, and then those that are not in it."""
+    replay: Replay | None
+
+    def action(self, action_id: Id) -> Explained:
+        name, by_id = str(action_id), {str(action.id): action for action in self.actions}
+        if name not in by_id:
+            raise RankstreamError(f"request {brief(self.id)} has no action {name!r}; {suggest(name, by_id)}")
+        return by_id[name]
+
+    def contrast(self, first: Id, second: Id) -> Contrast:
+        higher, lower = sorted(map(self.action, (first, second)), key=self.actions.index)
+        reasons = [
+            Reason(name, higher.features.get(name), lower.features.get(name), own - lower.contributions[name])
+            for name, own in higher.contributions.items()
+        ]
+        reasons.sort(key=lambda reason: -abs(reason.contribution))
+        return Contrast(higher.id, lower.id, sum(reason.contribution for reason in reasons), reasons)
+
+
+def find_entry(log: Log, request_id: str | None) -> Entry:
+    """With no id, the first."""
+    for entry in log.entries(failures=True):
+        if request_id in (None, str(entry.id)):
+            return entry
+    raise DataError(f"{log.path} has no request" + ("" if request_id is None else f" with the id {request_id!r}"))
+
+
+def explain(ranker: Ranker, log: Log, entry: Entry) -> Explanation:
+    """A collected example that this package answered is compared with what was logged."""
+    example, scoring = ExampleReader(ranker.algorithm.graph)(entry).example, ranker.scoring
+    if example.timestamp is None:
+        example.timestamp = time.time_ns() // 1_000_000
+    if not example.actions:
+        raise DataError(f"{entry.place}: the request has no actions")
+    batch, scores = scoring.score([example])
+    was = {action.id: rank for rank, action in enumerate(example.actions, 1)}
+    passed = batch.frame.requests[0].actions
+    baseline, contributions = scoring.contributions(batch)
+    placing, moves = _placings(scoring.policy, batch, scores)
+    rows = batch.frame.action_rows(0, dict(zip(placing.actions, placing.layers, strict=True))).tolist()
+    values = {name: batch.values(name) for name in batch.names}
+    ranks = {action: rank for rank, action in enumerate(placing.actions, 1)}
+    order = sorted(range(len(rows)), key=lambda action: (ranks.get(action, len(rows) + 1), -scores[rows[action]]))
+    actions = [
+        Explained(
+            passed[action].id,
+            ranks.get(action),
+            was[passed[action].id],
+            float(scores[rows[action]]),
+            {name: own[rows[action]] for name, own in values.items()},
+            {name: float(own[rows[action]]) for name, own in contributions.items()},
+            moves[action],
+        )
+        for action in order
+    ]
+    replay = None
+    if (example.parameters, example.status) == (ranker.parameters.id, "ok"):
+        ((response, audit),) = ranked(ranker.algorithm, ranker.parameters.id, ["plain"], batch, scores, scoring.policy)
+        assert audit
+        replay = compare(example, logged_audit(log, entry), response, audit)
+    return Explanation(example.id, ranker.parameters.id, baseline, actions, replay)
+
+
+def _placings(policy: Policy, batch: Batch, scores: Floats) -> tuple[Placing, list[list[Move]]]:
+    """The ranking, and for each action what every rule in turn, and then exploration, did to its rank."""
+    request, none = batch.frame.requests[0], Exploration()
+    steps = [("", 0, none), *((rule.title, count, none) for count, rule in enumerate(policy.rules, 1))]
+    steps += [("exploration", len(policy.rules), policy.exploration)] * policy.exploration.is_on
+    placings = [place(next(policy.boards(batch, scores, count)), own, request.id) for _, count, own in steps]
+    ranks = [{action: rank for rank, action in enumerate(placing.actions, 1)} for placing in placings]
+    changes = [(title, *pair) for (title, _, _), pair in zip(steps[1:], pairwise(ranks), strict=True)]
+    return placings[-1], [
+        [
+            Move(title, old.get(action), new.get(action))
+            for title, old, new in changes
+            if old.get(action) != new.get(action)
+        ]
+        for action in range(len(request.actions))
+    ]

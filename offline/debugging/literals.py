@@ -1,0 +1,77 @@
+"""Computes features from requests and tables that are written out in Python, for tests."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rankstream.features.batch import Batch
+from rankstream.features.cache import CachedLookups, Row, RowCache
+from rankstream.features.errors import RankstreamError, suggest
+from rankstream.features.evaluator import Evaluator
+from rankstream.features.frame import Constants
+from rankstream.features.live import LiveRow, LiveTable, Wanted
+from rankstream.features.tables import Key
+from rankstream.features.values import label
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.wire.codec import RequestDecoder
+from rankstream.models.wire.messages import AnyRequest
+
+Tables = Mapping[str, Mapping[Any, Mapping[str, Any]]]
+"""By table, then by key: a row. What is left out is missing."""
+
+TIMESTAMP = 1_767_225_600_000
+"""Of a request that gives none: 2026-01-01 UTC."""
+
+
+class Literals:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        names: Iterable[str] | None = None,
+        tables: Tables | None = None,
+        blobs: Mapping[str, bytes] | None = None,
+        hyperparameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        settings, declared = algorithm.hyperparameters(hyperparameters), algorithm.graph.tables
+        self._tables: dict[str, dict[Any, Row]] = {}
+        for name, rows in (tables or {}).items():
+            if name not in declared:
+                raise RankstreamError(f"there is no table {name!r}; {suggest(name, declared)}")
+            blank = dict.fromkeys(declared[name].columns)
+            for column in {column for row in rows.values() for column in row} - blank.keys():
+                raise RankstreamError(f"table {name!r} has no column {column!r}; {suggest(column, blank)}")
+            self._tables[name] = {_key(key): {**blank, **row} for key, row in rows.items()}
+        self.plan = algorithm.plan(algorithm.features_on(settings) if names is None else names, settings)
+        if lacking := set(self.plan.blobs) - set(blobs or ()):
+            raise RankstreamError(f"give the blob {lacking.pop()!r}, as blobs={{NAME: bytes}}")
+        self._constants = Constants(settings.values, dict(blobs or {}).__getitem__)
+        self._decoder = RequestDecoder.for_requests(algorithm.graph)
+        self.restart()
+
+    def restart(self) -> None:
+        """With nothing memoized."""
+        self._evaluator = Evaluator(self.plan, self._constants, self)
+        columns = self.plan.columns
+        self._lookups = CachedLookups(self, columns, {name: name for name in columns}, RowCache())
+
+    def decode(self, request: Mapping[str, Any]) -> AnyRequest:
+        return self._decoder.convert({"id": 1, "timestamp": TIMESTAMP, "actions": [{"id": "a"}], **request})
+
+    def evaluate(self, requests: Sequence[AnyRequest]) -> Batch:
+        return self._evaluator.evaluate(requests, self._lookups)
+
+    def values(self, name: str, request: Mapping[str, Any]) -> list[Any]:
+        return list(self.evaluate([self.decode(request)]).values(name))
+
+    def read(self, wanted: Wanted) -> Sequence[Sequence[LiveRow]]:
+        def live_row(table: LiveTable, key: Key) -> LiveRow:
+            row = self._tables.get(table.name, {}).get(key, {})
+            return row.get("actions") or () if table.size else [row.get(name) or 0 for name in table.columns]
+
+        return [[live_row(table, key) for key, _ in keys] for table, keys in wanted.items()]
+
+    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
+        return {name: list(map(self._tables.get(name, {}).get, keys)) for name, keys in wanted.items()}
+
+
+def _key(key: Any) -> Any:
+    return tuple(map(label, key)) if isinstance(key, tuple) else label(key)

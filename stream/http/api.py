@@ -1,0 +1,124 @@
+"""The HTTP routes that rank, predict and take feedback. None of them changes parameters."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+import msgspec
+from aiohttp import web
+
+from rankstream.features.errors import brief, suggest
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.errors import Contradiction, InvalidMessage, Unavailable
+from rankstream.models.packages.manifest import Manifest
+from rankstream.models.wire.codec import encode, is_json
+from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
+from rankstream.models.wire.messages import Answer, Problem
+from rankstream.stream.handler import Reply, Task
+from rankstream.stream.http.door import Door
+from rankstream.stream.http.openapi import JSON, MSGPACK, ServedModel, describe
+from rankstream.stream.http.web import Guard, failure
+
+WAITING_A_PROCESS, _WAITING_BYTES = 256, 256 * 2**20
+_BODY_TIMEOUT_S = 10
+
+Route = Callable[[web.Request, bytes], Awaitable[web.Response]]
+
+
+class Api:
+    def __init__(
+        self, door: Door, algorithms: Sequence[Algorithm], packages: Callable[[], Mapping[str, Manifest]], guard: Guard
+    ) -> None:
+        self._door, self._algorithms, self._packages, self._guard = door, algorithms, packages, guard
+        self._count = self._bytes = 0
+
+    def routes(self) -> list[web.RouteDef]:
+        posts = {"/rank": self._rank, "/feedback": self._feedback, "/predict/{model}": self._predict}
+        return [
+            *(web.post(path, self._guard(self._admitting(route))) for path, route in posts.items()),
+            web.get("/models", self._guard(self._models)),
+            web.get("/openapi.json", self._guard(self._schema)),
+        ]
+
+    def _admitting(self, route: Route) -> Callable[[web.Request], Awaitable[web.Response]]:
+        async def admit(request: web.Request) -> web.Response:
+            is_sized = request.content_length is not None and "Content-Encoding" not in request.headers
+            size = (request.content_length or 0) if is_sized else MAX_MESSAGE_BYTES
+            if size > MAX_MESSAGE_BYTES:
+                return failure(413, "too_large", f"the body has {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
+            if self._count >= WAITING_A_PROCESS * self._door.pool.size or self._bytes + size > _WAITING_BYTES:
+                return failure(503, "overloaded", "too many requests are waiting")
+            self._count, self._bytes = self._count + 1, self._bytes + size
+            try:
+                async with asyncio.timeout(_BODY_TIMEOUT_S):
+                    body = await request.read()
+                self._door.check_open()
+                return await route(request, body)
+            except TimeoutError:
+                return failure(408, "timeout", f"the body did not arrive in {_BODY_TIMEOUT_S} s")
+            except Unavailable as error:
+                return failure(503, "unavailable", str(error))
+            finally:
+                self._count, self._bytes = self._count - 1, self._bytes - size
+
+        return admit
+
+    async def _rank(self, request: web.Request, body: bytes) -> web.Response:
+        return _sent(await self._door.rank(body))
+
+    async def _feedback(self, request: web.Request, body: bytes) -> web.Response:
+        try:
+            await self._door.journal.feedback(body)
+        except InvalidMessage as error:
+            return failure(409 if isinstance(error, Contradiction) else 400, "invalid_feedback", str(error))
+        return web.Response(status=202)
+
+    async def _predict(self, request: web.Request, body: bytes) -> web.Response:
+        model, named = request.match_info["model"], request.query.get("algorithm")
+        served = [one for one in self._packages().values() if named in (None, one.algorithm)]
+        owners = [one.algorithm for one in served if model in one.models]
+        if len(owners) > 1:
+            return failure(409, "ambiguous_model", f"add ?algorithm= one of {', '.join(owners)}")
+        if not owners:
+            known = [name for one in served for name in one.models]
+            return failure(404, "unknown_model", f"there is no model {brief(model)}; {suggest(model[:100], known)}")
+        reply = await self._door.pool.attempt([(body, time.time_ns() // 1_000_000)], Task("predict", owners[0], model))
+        return _sent(reply.answers[0] if isinstance(reply, Reply) else Answer("degraded", None, (), reply))
+
+    async def _models(self, request: web.Request) -> web.Response:
+        models = [
+            ServedModel(
+                name,
+                one.algorithm,
+                one.version,
+                package,
+                one.label,
+                info.kind,
+                info.score,
+                info.classes,
+                [feature.name for feature in info.features],
+            )
+            for package, one in self._packages().items()
+            for name, info in one.models.items()
+        ]
+        return web.Response(body=encode(models, as_json=True), content_type=JSON)
+
+    async def _schema(self, request: web.Request) -> web.Response:
+        models = sorted({name for one in self._packages().values() for name in one.models})
+        schema = describe(self._algorithms, models, self._guard.needs_token)
+        return web.Response(body=msgspec.json.encode(schema), content_type=JSON)
+
+
+_STATUSES: dict[str, int] = {"unknown_algorithm": 404, "unknown_model": 404, "lookup_failed": 503, "timeout": 503}
+
+
+def _sent(answer: Answer) -> web.Response:
+    """A degraded ranking can be used, so it is a 200. A prediction that failed is not."""
+    cause = answer.problem or Problem("", "")
+    if answer.status == "error":
+        status = _STATUSES.get(cause.code, 409 if answer.contradicts else 400)
+    else:
+        status = 200 if answer.response else _STATUSES.get(cause.code, 409 if cause.code == "feature_failed" else 500)
+    if answer.response is None:
+        return failure(status, cause.code, cause.message)
+    return web.Response(status=status, body=answer.response, content_type=JSON if is_json(answer.response) else MSGPACK)

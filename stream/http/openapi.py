@@ -1,0 +1,155 @@
+"""The OpenAPI description of the HTTP routes, from the algorithms' own types."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.predicting import Prediction
+from rankstream.models.wire.feedback import Feedback
+from rankstream.models.wire.limits import MAX_ACTIONS, MAX_ID_LENGTH, MAX_SLOTS
+from rankstream.models.wire.messages import NoShared, Problem, Request, Response, Slot
+
+JSON, MSGPACK = "application/json", "application/msgpack"
+
+Schema = dict[str, Any]
+_NULL = {"type": "null"}
+_ID = {
+    "anyOf": [
+        {"type": "string", "maxLength": MAX_ID_LENGTH},
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**64 - 1},
+    ]
+}
+_MILLISECONDS = {"type": "number", "minimum": 0, "exclusiveMaximum": 10**14}
+_SECONDS = {"minimum": 10**8, "exclusiveMaximum": 10**11}
+_TIME = {"anyOf": [_MILLISECONDS | {"not": _SECONDS}, {"type": "string", "format": "date-time"}, _NULL]}
+_FAILURES = {
+    400: "The body does not fit the schema. The message names the field.",
+    401: "The bearer token is missing or wrong.",
+    403: "The request comes from another site's page.",
+    404: "There is no such algorithm or model.",
+    408: "The body was too slow.",
+    409: "The body fits the schema, but cannot be used: two actions have one id, say.",
+    413: "The body is over 8 MiB.",
+    500: "The model failed.",
+    503: "The server is overloaded, starting or stopping.",
+}
+
+
+class Failure(msgspec.Struct):
+    error: Problem
+
+
+class ServedModel(msgspec.Struct):
+    model: str
+    algorithm: str
+    version: str
+    parameters: str
+    label: str
+    kind: str
+    meaning: str
+    classes: tuple[str, ...] | None
+    features: list[str]
+
+
+def describe(algorithms: Sequence[Algorithm], models: Sequence[str], needs_token: bool) -> Schema:
+    outputs = (Response, Prediction, list[ServedModel], Failure)
+    (response, prediction, served, failure), components = _schemas(outputs, "")
+    (feedback,), own = _schemas([Feedback], "", inputs=True)
+    own["Feedback"]["properties"] |= {
+        "request": _ID,
+        "action": _ID,
+        "id": {"anyOf": [_ID, _NULL]},
+        "timestamp": _TIME,
+    }
+    components |= own
+    requests, records = [], []
+    for algorithm in algorithms:
+        request, record, own = _inputs(algorithm, alone=len(algorithms) == 1)
+        requests.append(request)
+        records.append(record)
+        components |= own
+
+    def operation(summary: str, body: Schema | None, status: int, result: Schema | None) -> Schema:
+        responses = {
+            str(code): {"description": text, "content": {JSON: {"schema": failure}}} for code, text in _FAILURES.items()
+        }
+        responses[str(status)] = {"description": summary} | ({"content": {JSON: {"schema": result}}} if result else {})
+        note = f"A body may also be MessagePack, and is then answered as {MSGPACK}."
+        given = (
+            {"requestBody": {"description": note, "required": True, "content": {JSON: {"schema": body}}}}
+            if body
+            else {}
+        )
+        return {"summary": summary, "responses": responses, **given}
+
+    names = {"type": "string", "enum": [algorithm.name for algorithm in algorithms]}
+    parameters = [
+        {
+            "name": "model",
+            "in": "path",
+            "required": True,
+            "schema": {"type": "string"} | ({"enum": models} if models else {}),
+        },
+        {
+            "name": "algorithm",
+            "in": "query",
+            "description": "Needed where two have a model of that name.",
+            "schema": names,
+        },
+    ]
+    predict = operation("One model's prediction for one record.", _any_of(records), 200, prediction)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": f"rankstream: {', '.join(map(str, algorithms))}", "version": version("rankstream")},
+        "paths": {
+            "/rank": {"post": operation("A ranking, which may be degraded.", _any_of(requests), 200, response)},
+            "/feedback": {"post": operation("The event is stored.", feedback, 202, None)},
+            "/predict/{model}": {"post": predict | {"parameters": parameters}},
+            "/models": {"get": operation("The models that serve.", None, 200, served)},
+        },
+        "components": {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "security": [{"token": []}] if needs_token else [],
+    }
+
+
+def _any_of(schemas: list[Schema]) -> Schema:
+    return schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+
+
+def _schemas(types: Sequence[Any], prefix: str, inputs: bool = False) -> tuple[Sequence[Schema], dict[str, Schema]]:
+    schemas, components = msgspec.json.schema_components(types, ref_template=f"#/components/schemas/{prefix}{{name}}")
+    for own in components.values() if inputs else ():
+        # Null for a field that has a default means that default.
+        for name in own.get("properties", {}).keys() - set(own.get("required", ())):
+            own["properties"][name] = {"anyOf": [own["properties"][name], _NULL]}
+    return schemas, {prefix + name: own for name, own in components.items()}
+
+
+def _inputs(algorithm: Algorithm, alone: bool) -> tuple[Schema, Schema, dict[str, Schema]]:
+    """Its request, its record for a prediction, and the schemas that they refer to."""
+    graph, prefix = algorithm.graph, f"{algorithm.name.encode('punycode').decode().rstrip('-').replace('+', '_')}."
+    parts = (graph.shared_type or NoShared, graph.action_type, graph.slot_type or Slot)
+    references, components = _schemas([Request[parts], *parts], prefix, inputs=True)  # type: ignore[misc, valid-type]
+    names = [reference["$ref"].rpartition("/")[2] for reference in references]
+    request, shared, action = components.pop(names[0]), components[names[1]], components[names[2]]
+    needs_shared = ["shared"] if shared.get("required") else []
+    context = {"shared": references[1] if needs_shared else {"anyOf": [references[1], _NULL]}}
+    request["properties"] |= context | {
+        "id": _ID,
+        "actions": request["properties"]["actions"] | {"maxItems": MAX_ACTIONS},
+        "slots": {"anyOf": [{"type": "array", "items": references[3], "maxItems": MAX_SLOTS}, _NULL]},
+        "timestamp": _TIME,
+        "algorithm": {"enum": [algorithm.name, None] if alone else [algorithm.name]},
+    }
+    request |= {
+        "title": f"Request for {algorithm.name}",
+        "required": ["id", "actions", *needs_shared, *["algorithm"] * (not alone)],
+    }
+    record = action | {
+        "properties": action["properties"] | context | {"id": {"anyOf": [action["properties"]["id"], _NULL]}},
+        "required": [*(name for name in action["required"] if name != "id"), *needs_shared],
+    }
+    return request, record, components

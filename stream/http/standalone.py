@@ -1,0 +1,139 @@
+"""A server with no broker: HTTP in front of the pool, on package files, which are loaded again when they change."""
+
+import asyncio
+import gc
+import logging
+import tempfile
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.errors import PackageError
+from rankstream.models.packages.manifest import Manifest
+from rankstream.models.packages.package import Package
+from rankstream.stream.handler import Job
+from rankstream.stream.http.api import Api
+from rankstream.stream.http.door import Door
+from rankstream.stream.http.journals import FileJournal
+from rankstream.stream.http.web import TOKEN_VARIABLE, Guard, health_routes, listening
+from rankstream.stream.lifecycle import Lifecycle
+from rankstream.stream.logs import facts
+from rankstream.stream.metrics import Condition, Metrics
+from rankstream.stream.options import Options
+from rankstream.stream.parameters.stores import Stores
+from rankstream.stream.pool import new_pool
+
+log = logging.getLogger(__name__)
+
+_WATCH_S = 0.5
+
+
+def serve(job: Job, options: Options, files: Sequence[Path], audit_file: Path | None) -> None:
+    """Until SIGTERM or SIGINT. Raises if a package is refused at the start."""
+
+    async def run(folder: str) -> None:
+        # Processes read copies, so that a file can be replaced under them.
+        own = msgspec.structs.replace(job, settings=replace(job.settings, packages=folder), from_redis=False)
+        await _Server(own, options, files).run(audit_file)
+
+    with tempfile.TemporaryDirectory(prefix="rankstream-") as folder:
+        uvloop.run(run(folder))
+
+
+class _Server:
+    def __init__(self, job: Job, options: Options, files: Sequence[Path]) -> None:
+        assert options.http
+        self._address, self._guard = options.http, Guard(options.http[0], options.token)
+        if self._guard.needs_token and not options.token:
+            raise RankstreamError(f"--http beyond loopback needs a bearer token in {TOKEN_VARIABLE}")
+        job, responder = job.frozen()
+        self._algorithms, self._stores, self._folder = (
+            responder.algorithms,
+            Stores(job.settings),
+            Path(job.settings.packages),
+        )
+        self._stores.check_counters(self._algorithms.values())
+        self._life, self._metrics = Lifecycle(), Metrics(list(self._algorithms))
+        self._pool = new_pool(job, responder, options)
+        self._stamps: dict[Path, object] = dict.fromkeys(files)
+        self._manifests: dict[str, Manifest] = {}
+        self._refusals = dict.fromkeys(self._algorithms, 0)
+        self._loaded = False
+
+    async def run(self, audit_file: Path | None) -> None:
+        life, algorithms = self._life, list(self._algorithms.values())
+        life.stop_on_signals()
+        async with AsyncExitStack() as stack:
+            file = stack.enter_context(audit_file.open("ab", buffering=0)) if audit_file else None
+            journal = FileJournal(
+                file, [table for one in algorithms for table in one.live_tables], self._stores.counters
+            )
+            stack.push_async_callback(life.task(self._pool.run))
+            api = Api(
+                Door(self._pool, self._metrics, journal, self._why_not_ready), algorithms, self._packages, self._guard
+            )
+            routes = [*health_routes(lambda: self._why_not_ready() or journal.trouble, self._scrape), *api.routes()]
+            await stack.enter_async_context(listening(*self._address, routes))
+            if await life.unless_stopped(self._pool.started()):
+                for path in self._stamps:
+                    await self._load(path)
+                if idle := self._algorithms.keys() - self._pool.lineup.active.keys():
+                    raise RankstreamError(f"no --parameters file is a package of {', '.join(sorted(idle))}")
+                self._loaded = True
+                gc.freeze()
+                log.info("serving on http://%s:%d", *self._address, extra=facts("started"))
+                stack.push_async_callback(life.task(self._watch))
+                await life.stopping.wait()
+        if life.failure:
+            raise life.failure
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            for path in (path for path, stamp in self._stamps.items() if _stamp(path) != stamp):
+                try:
+                    await self._load(path)
+                except (RankstreamError, OSError) as error:
+                    log.error("%s is refused: %s", path, error, extra=facts("refused"))
+
+    async def _load(self, path: Path) -> None:
+        self._stamps[path] = _stamp(path)
+        package = Package(path)
+        await asyncio.to_thread(package.check_members)
+        await asyncio.to_thread(self._stores.source.put, package)
+        name = package.manifest.algorithm
+        self._manifests[package.id] = package.manifest
+        refusal = await self._pool.swap(name, package.id)
+        self._manifests = self._packages()
+        for copy in (copy for copy in self._folder.glob("*.zip") if copy.stem not in self._manifests):
+            copy.unlink()
+        if refusal:
+            self._refusals[name] = self._refusals.get(name, 0) + 1
+            raise PackageError(refusal.reason)
+        log.info(
+            "%s now serves package %s", name, package.id, extra=facts("swapped", algorithm=name, parameters=package.id)
+        )
+
+    def _packages(self) -> dict[str, Manifest]:
+        return {package: self._manifests[package] for package in self._pool.lineup.active.values()}
+
+    def _why_not_ready(self) -> str | None:
+        return "stopping" if self._life.stopping.is_set() else None if self._loaded else "no verified package yet"
+
+    async def _scrape(self) -> bytes:
+        return self._metrics.render(
+            Condition(not self._why_not_ready(), {}, self._packages(), self._refusals, self._pool.restarts)
+        )
+
+
+def _stamp(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size

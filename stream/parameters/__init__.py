@@ -1,0 +1,1 @@
+"""What should be served, and how a change reaches the workers."""

@@ -1,0 +1,73 @@
+"""What each worker tells publishers and `status`. A heartbeat also carries the worker's verdicts."""
+
+from collections.abc import Iterable, Set
+from contextlib import suppress
+
+import msgspec
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.stores.base import Store
+from rankstream.models.wire.messages import DesiredState, Experiment, Variant
+from rankstream.stream.handler import Refusal
+from rankstream.stream.parameters.states import Event
+
+INTERVAL_S = 1.0
+TTL_S = 10.0
+
+
+class Serving(msgspec.Struct, frozen=True):
+    algorithm: str
+    version: str
+    parameters: str | None = None
+    offset: int = -1
+    """Of the last event that the worker has acted on, by swapping or by refusing."""
+    refusal: Refusal | None = None
+    """The last one."""
+    experiment: Experiment | None = None
+
+    def follows(self, state: DesiredState) -> bool:
+        return (self.parameters, self.experiment) == (state.parameters, state.running)
+
+
+class Heartbeat(msgspec.Struct, frozen=True):
+    worker: str
+    group: str
+    ready: bool
+    partitions: list[int]
+    serving: list[Serving]
+    trouble: str | None = None
+    lag: int | None = None
+    """Of its partitions. `status` asks the brokers for it."""
+
+
+def read_heartbeats(store: Store) -> list[Heartbeat]:
+    heartbeats = []
+    for content in store.heartbeats():
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            heartbeats.append(msgspec.msgpack.decode(content, type=Heartbeat))
+    return sorted(heartbeats, key=lambda heartbeat: heartbeat.worker)
+
+
+def check_group(store: Store, group: str, algorithms: Set[str]) -> None:
+    """Workers of a group share its requests. Some difference is allowed, so that a rollout can add an algorithm."""
+    for other in read_heartbeats(store):
+        names = [entry.algorithm for entry in other.serving]
+        if other.group == group and other.partitions and algorithms.isdisjoint(names):
+            raise RankstreamError(
+                f"worker {other.worker} serves {', '.join(names)} in the group {group}, and would share its requests "
+                "with this one; stop it, serve both algorithms from each worker, or use another --prefix"
+            )
+
+
+def needed_packages(events: Iterable[Event], store: Store) -> set[str]:
+    """Whatever a state or a heartbeat names."""
+    states = [event.state for event in events]
+    served = [entry for heartbeat in read_heartbeats(store) for entry in heartbeat.serving]
+    experiments = filter(None, [*(state.running for state in states), *(entry.experiment for entry in served)])
+    named: list[Serving | Variant] = [
+        *served,
+        *(variant for experiment in experiments for variant in experiment.variants),
+    ]
+    return {package for state in states for package in state.packages} | {
+        one.parameters for one in named if one.parameters
+    }

@@ -1,0 +1,122 @@
+"""Brings a worker to the desired state of each algorithm that it serves."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.errors import Unavailable
+from rankstream.models.packages.manifest import Manifest
+from rankstream.models.wire.messages import Experiment
+from rankstream.stream.handler import Refusal
+from rankstream.stream.lineup import Lineup
+from rankstream.stream.logs import facts
+from rankstream.stream.parameters.heartbeats import Serving
+from rankstream.stream.parameters.states import Event, StateLog
+from rankstream.stream.parameters.stores import Stores
+from rankstream.stream.pool import Pool
+
+log = logging.getLogger(__name__)
+
+_LOCK_WAIT_S = 3.0
+
+
+class Reloader:
+    def __init__(self, algorithms: Iterable[Algorithm], states: StateLog, stores: Stores, pool: Pool) -> None:
+        self.serving = {algorithm.name: Serving(algorithm.name, algorithm.version) for algorithm in algorithms}
+        self.ready = asyncio.Event()
+        """Set once each algorithm has a verified package, or none that it should have."""
+        self.refusals = dict.fromkeys(self.serving, 0)
+        self._manifests: dict[str, Manifest] = {}
+        self._states, self._stores, self._pool = states, stores, pool
+        self._waiting = set(self.serving)
+        self._retry: set[str] = set()
+        self._reported: set[tuple[str, int, str | None]] = set()
+        """A refusal counts once for each event, however often it is tried again."""
+        self._lock = asyncio.Lock()
+
+    @property
+    def packages(self) -> dict[str, Manifest]:
+        """Those that serve, by id."""
+        return {package: self._manifests[package] for package in self._pool.lineup.active.values()}
+
+    async def reconcile(self) -> None:
+        """Act on the latest events, and try again what an outage held up."""
+        async with self._lock:
+            for name, serving in self.serving.items():
+                event = self._states.latest.get((name, serving.version))
+                if event is None and name in self._waiting:
+                    log.warning(
+                        "no package is published for %s version %s: answering degraded",
+                        name,
+                        serving.version,
+                        extra=facts("no_parameters", algorithm=name),
+                    )
+                    self._waiting.discard(name)
+                elif event and (event.offset != serving.offset or name in self._retry):
+                    await self._apply(name, event)
+            self._manifests = self.packages
+            if not self._waiting:
+                self.ready.set()
+
+    async def _apply(self, name: str, event: Event) -> None:
+        self._retry.discard(name)
+        current, running = self._pool.lineup.active.get(name), self._pool.lineup.experiments.get(name)
+        # A worker that serves keeps its package after a refusal. One that does not tries the earlier ones.
+        candidates: list[tuple[str | None, Experiment | None]] = [(event.state.parameters, event.state.running)]
+        if not current:
+            candidates = list(dict.fromkeys([*candidates, *((one, None) for one in event.state.packages)]))
+        for package_id, experiment in candidates:
+            is_served = (package_id, experiment) == (current, running)
+            refusal = None if is_served else await self._swap(name, package_id, experiment)
+            if refusal is None:
+                if package_id != current:
+                    log.info(
+                        "%s now serves %s",
+                        name,
+                        f"package {package_id}" if package_id else "no package",
+                        extra=facts("swapped", algorithm=name, parameters=package_id),
+                    )
+                self._waiting.discard(name)
+                break
+            if (name, event.offset, package_id) not in self._reported:
+                self._reported = {entry for entry in self._reported if entry[0] != name or entry[1] == event.offset}
+                self._reported.add((name, event.offset, package_id))
+                self.refusals[name] += 1
+                log.error(
+                    "%s refuses package %s: %s",
+                    name,
+                    refusal.parameters,
+                    refusal.reason,
+                    extra=facts("refused", algorithm=name, parameters=refusal.parameters),
+                )
+            if refusal.passing:
+                self._retry.add(name)
+            if package_id == event.state.parameters:
+                self.serving[name] = replace(self.serving[name], refusal=refusal)
+        current, running = self._pool.lineup.active.get(name), self._pool.lineup.experiments.get(name)
+        self.serving[name] = replace(self.serving[name], parameters=current, experiment=running, offset=event.offset)
+
+    async def _swap(self, name: str, package_id: str | None, experiment: Experiment | None) -> Refusal | None:
+        for own in Lineup({}, {}).changed(name, package_id, experiment).ids:
+            try:
+                await asyncio.to_thread(self.refill, own, _LOCK_WAIT_S)
+                self._manifests[own] = (await asyncio.to_thread(self._stores.serving.open, own)).manifest
+            except (RankstreamError, OSError) as error:
+                return Refusal.because(own, error, isinstance(error, Unavailable | OSError))
+        return await self._pool.swap(name, package_id, experiment)
+
+    def refill(self, package_id: str, wait_s: float) -> None:
+        """The lock lets one worker refill Redis while the others go on."""
+        if not self._stores.serving.has(package_id):
+            with self._stores.serving.lock(wait_s):
+                if self._stores.refill(package_id):
+                    log.info(
+                        "refilled %s with package %s",
+                        self._stores.serving,
+                        package_id,
+                        extra=facts("refilled", parameters=package_id),
+                    )

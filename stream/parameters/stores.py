@@ -1,0 +1,68 @@
+"""The package store and Redis, used together."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from rankstream.features.errors import RankstreamError
+from rankstream.features.live import LiveTable
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.errors import Unavailable
+from rankstream.models.packages.package import Package
+from rankstream.models.stores.base import Store
+from rankstream.models.stores.counters import RedisCounters
+from rankstream.models.stores.folder import FolderStore
+from rankstream.models.stores.redis import RedisStore
+from rankstream.models.stores.url import UrlStore
+from rankstream.stream.settings import Settings
+
+
+def open_counters(settings: Settings) -> RedisCounters | None:
+    return RedisCounters(RedisStore(settings.redis, settings.prefix)) if settings.redis else None
+
+
+class Stores:
+    def __init__(self, settings: Settings) -> None:
+        place = settings.packages
+        self.source = UrlStore(place) if "://" in place else FolderStore(Path(place), settings.prefix)
+        self.cache = RedisStore(settings.redis, settings.prefix) if settings.redis else None
+        self.counters = RedisCounters(self.cache) if self.cache else None
+        serving = self.cache or self.source
+        if not isinstance(serving, Store):
+            raise RankstreamError("with --redis none, --packages must be a folder")
+        self.serving = serving
+        """What workers read, and where the lock and the heartbeats are."""
+
+    def check_counters(self, algorithms: Iterable[Algorithm]) -> list[LiveTable]:
+        """Returns theirs."""
+        tables = [table for algorithm in algorithms for table in algorithm.live_tables]
+        if tables and not self.counters:
+            raise RankstreamError(f"the counter {tables[0].name!r} is kept in Redis, so --redis cannot be none")
+        return tables
+
+    def put(self, package: Package) -> None:
+        package.check_members()
+        self.source.put(package)
+        if self.cache:
+            self.cache.put(package)
+
+    def refill(self, package_id: str) -> bool:
+        """Put back what Redis has lost of a package, and say whether there was any. Hold the lock."""
+        if self.serving.has(package_id):
+            return False
+        if not self.source.has(package_id):
+            places = f"{self.cache} or " if self.cache else ""
+            raise Unavailable(
+                f"package {package_id} is not in {places}{self.source}; run `rankstream publish` on its file"
+            )
+        package = self.source.open(package_id)
+        package.check_members()
+        self.serving.put(package)
+        return True
+
+    def holds_more_than(self, needed: Iterable[str]) -> bool:
+        return bool(self.cache and self.cache.ids() - set(needed))
+
+    def retain(self, needed: Iterable[str]) -> None:
+        """Let all other packages leave Redis. The package store keeps them. Hold the lock."""
+        if self.cache:
+            self.cache.retain(set(needed))

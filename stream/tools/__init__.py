@@ -1,0 +1,1 @@
+"""Reads and tests a running system from outside."""

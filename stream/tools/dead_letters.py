@@ -1,0 +1,69 @@
+"""Lists dead letters, and sends their requests again."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from rankstream.models.errors import Unavailable
+from rankstream.models.wire import codec
+from rankstream.models.wire.messages import Id
+from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, Message, headers_of
+from rankstream.stream.outputs import FACT
+from rankstream.stream.tools.tailing import dead_letter_facts, read_topic
+
+
+class Letter(msgspec.Struct, frozen=True):
+    letter: str
+    """Its own place, as PARTITION:OFFSET."""
+    timestamp: int
+    code: str | None
+    message: str | None
+    id: Id | None
+    unsendable: str | None
+    """Why it cannot be sent again."""
+
+
+def read_letters(kafka: Kafka) -> Iterator[tuple[Letter, Message]]:
+    requests, topic = kafka.settings.topic("requests"), kafka.settings.topic("dead-letters")
+    for message in read_topic(kafka, topic, kafka.partitions(topic), from_beginning=True, follow=False):
+        facts, value = dead_letter_facts(message), message.value()
+        unsendable = None
+        if facts.get("topic") != requests:
+            unsendable = "it is not a request"
+        elif facts.get("size") != len(value or b""):
+            unsendable = "it was cut to fit"
+        place = f"{message.partition()}:{message.offset()}"
+        request_id = codec.read_envelope(value).id
+        yield (
+            Letter(place, message.timestamp()[1], facts.get("code"), facts.get("message"), request_id, unsendable),
+            message,
+        )
+
+
+def resend(kafka: Kafka, letters: Iterable[Message]) -> int:
+    """Each distinct request once, with its key and reply headers, as a new record. Returns how many."""
+    topic, errors = kafka.settings.topic("requests"), list[Any]()
+    producer = kafka.producer(**{"message.timeout.ms": 3 * TIMEOUT_S * 1000})
+    seen = set()
+
+    def delivered(error: Any, message: Message) -> None:
+        if error:
+            errors.append(error)
+
+    for letter in letters:
+        headers = [(name, value) for name, value in headers_of(letter) if not name.startswith(FACT)]
+        identity = hashlib.sha256(codec.encode([letter.key(), letter.value(), headers])).digest()
+        if identity not in seen and not errors:
+            seen.add(identity)
+            try:
+                producer.produce(topic, letter.value(), letter.key(), on_delivery=delivered, headers=headers)
+            except KafkaException as error:
+                errors.append(error.args[0])
+            if len(producer) >= 500:
+                producer.flush()
+    producer.flush()
+    if errors:
+        raise Unavailable(f"cannot write to {topic}: {errors[0].str()}; some letters may have been sent")
+    return len(seen)
