@@ -26,7 +26,7 @@ from rankstream.offline.debugging.literals import Literals, Tables
 __all__ = ["assert_snapshot", "check_algorithm", "feature_values"]
 
 Subject = Algorithm | FeatureGraph | str | os.PathLike[str]
-RawRequest = Mapping[str, Any]
+LiteralRequest = Mapping[str, Any]
 
 UPDATE_VARIABLE = "RANKSTREAM_UPDATE_SNAPSHOTS"
 
@@ -34,7 +34,7 @@ UPDATE_VARIABLE = "RANKSTREAM_UPDATE_SNAPSHOTS"
 def feature_values(
     algorithm: Subject,
     name: str,
-    request: RawRequest,
+    request: LiteralRequest,
     *,
     tables: Tables | None = None,
     blobs: Mapping[str, bytes] | None = None,
@@ -46,7 +46,7 @@ def feature_values(
 
 def check_algorithm(
     algorithm: Subject,
-    requests: Sequence[RawRequest],
+    requests: Sequence[LiteralRequest],
     *,
     tables: Tables | None = None,
     blobs: Mapping[str, bytes] | None = None,
@@ -102,7 +102,7 @@ def check_algorithm(
 def assert_snapshot(
     path: str | os.PathLike[str],
     algorithm: Subject,
-    requests: Sequence[RawRequest],
+    requests: Sequence[LiteralRequest],
     *,
     tables: Tables | None = None,
     blobs: Mapping[str, bytes] | None = None,
@@ -146,7 +146,7 @@ def _algorithm(subject: Subject) -> Algorithm:
     return subject if isinstance(subject, Algorithm) else load_algorithm(subject)
 
 
-def _lacking(request: RawRequest, literals: Literals) -> Iterator[tuple[str, RawRequest]]:
+def _lacking(request: LiteralRequest, literals: Literals) -> Iterator[tuple[str, LiteralRequest]]:
     """The request with one thing less, for each that a valid message can lack."""
     actions = request.get("actions", ())
     shorter: dict[str, Any] = {"with no actions": {"actions": []}}

@@ -109,6 +109,16 @@ class Encoder:
             embeddings.append(by_action(name, np.where(missing[:, None], 0, vectors) if missing.any() else vectors))
         return ModelInput(numbers.T, categories, texts, tuple(embeddings))
 
+    def columns(self, inputs: ModelInput) -> dict[str, tuple[Array, Array]]:
+        """Each feature's values, and where it is missing."""
+        numbers, flags = inputs.numbers.T[: len(self.numerical)], inputs.numbers.T[len(self.numerical) :] > 0
+        return {
+            **{name: (own, np.isnan(own)) for name, own in zip(self.numerical, numbers, strict=True)},
+            **{n: (own, own == MISSING_CATEGORY) for n, own in zip(self.categorical, inputs.categories.T, strict=True)},
+            **{name: (own, own == "") for name, own in zip(self.text, inputs.texts.T, strict=True)},
+            **dict(zip(self.embedding, zip(inputs.embeddings, flags, strict=True), strict=True)),
+        }
+
     def count_missing(self, batch: Batch, inputs: ModelInput) -> dict[str, int]:
         """For how many of the batch's actions each feature is missing."""
         absent = np.isnan(inputs.numbers.T[: len(self.numerical)]).view(np.uint8)

@@ -1,16 +1,12 @@
 """One model's prediction for one record, which is an action's fields with an optional `shared` beside them."""
 
-from typing import Any
-
 import msgspec
 
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.ranker import Ranker
 from rankstream.models.wire import responses
-from rankstream.models.wire.codec import Decoder, encode, is_json
+from rankstream.models.wire.codec import decode_map, encode, is_json
 from rankstream.models.wire.messages import Answer, Record
-
-_records: Decoder[dict[str, Any]] = Decoder(dict[str, Any])
 
 
 class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -27,7 +23,7 @@ def predict(ranker: Ranker, model: str, record: Record) -> Answer:
     if model not in ranker.scoring.models:  # A swap came between.
         return Answer("error", None, (), responses.problem("unknown_model", f"there is no model {model!r} now"))
     try:
-        action = _records.decode(value)
+        action = decode_map(value)
         request = {"id": 0, "shared": action.pop("shared", None), "timestamp": arrival_ms}
         decoded = ranker.decode(
             request | {"actions": [action | {"id": "record" if action.get("id") is None else action["id"]}]}

@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 from rankstream.features.cache import RowCache
 from rankstream.features.evaluator import isolating
 from rankstream.models.algorithm import Algorithm
+from rankstream.models.clock import unix_ms
 from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.models.loading import load_algorithm
 from rankstream.models.packages import goldens
@@ -20,10 +20,8 @@ from rankstream.models.tally import Tally
 from rankstream.models.unscored import Unscored
 from rankstream.models.wire import responses
 from rankstream.models.wire.codec import RequestDecoder
-from rankstream.models.wire.messages import AnyRequest, Audit, Problem, Response
+from rankstream.models.wire.messages import AnyRequest, Audit, Problem, RawRequest, Response
 from rankstream.models.wire.responses import AuditForm, Result
-
-RawRequest = Mapping[str, Any] | bytes
 
 
 class Ranker:
@@ -110,5 +108,5 @@ class Ranker:
     def decode(self, raw: RawRequest) -> AnyRequest:
         request = self._decoder.decode(raw) if isinstance(raw, bytes) else self._decoder.convert(dict(raw))
         if request.timestamp is None:
-            request.timestamp = time.time_ns() // 1_000_000
+            request.timestamp = unix_ms()
         return request

@@ -14,12 +14,10 @@ from typing import Any, Self
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.wire import codec
 from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.messages import Response
+from rankstream.models.wire.messages import RawRequest, Response
 from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, TopicPartition, headers_of
 from rankstream.stream.outputs import CORRELATION, REPLY_PARTITION
 from rankstream.stream.settings import Settings
-
-RawRequest = Mapping[str, Any] | bytes
 
 _responses = codec.Decoder(Response)
 

@@ -6,24 +6,21 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, BadParameter, Exit, Option, Typer
 
 from rankstream.cli.options import (
-    Brokers,
     Data,
     Json,
-    KafkaProperties,
-    Packages,
-    Prefix,
-    Redis,
     Since,
     Until,
     Wait,
     milliseconds,
     one_log,
+    with_settings,
 )
 from rankstream.cli.output import print_json, print_table, printable
 from rankstream.cli.publishing import Name, Version, print_change
 
 if TYPE_CHECKING:
     from rankstream.stream.parameters.experimenting import Entrant
+    from rankstream.stream.settings import Settings
 
 app = Typer(
     help="Start, ramp, stop and judge A/B tests, with no restart.\n\n"
@@ -34,7 +31,9 @@ app = Typer(
 
 
 @app.command()
+@with_settings()
 def start(
+    settings: "Settings",
     algorithm: Name,
     variant: Annotated[
         list[str] | None, Option(metavar="NAME=PKG[:PERCENT]", help="Answers this share of the units: by default 10.")
@@ -46,11 +45,6 @@ def start(
     name: Annotated[str | None, Option(help="Of the experiment. By default, the time.")] = None,
     version: Version = None,
     timeout: Wait = 300,
-    brokers: Brokers = None,
-    redis: Redis = None,
-    packages: Packages = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
     json: Json = False,
 ) -> None:
     """Give some users other packages. The published one is the control.
@@ -59,29 +53,25 @@ def start(
     """
     from rankstream.stream.parameters import experimenting
     from rankstream.stream.parameters.publishing import Publisher
-    from rankstream.stream.settings import Settings
 
     entrants = [
         _entrant(entry, is_shadow) for own, is_shadow in ((variant, False), (shadow, True)) for entry in own or ()
     ]
     if not entrants:
         raise BadParameter("an experiment needs at least one", param_hint="--variant or --shadow")
-    publisher = Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka), timeout)
+    publisher = Publisher(settings, timeout)
     name = name or time.strftime("%Y-%m-%d-%H%M%S", time.gmtime())
     print_change(experimenting.start(publisher, algorithm, version, name, by, entrants), json)
 
 
 @app.command()
+@with_settings()
 def ramp(
+    settings: "Settings",
     algorithm: Name,
     shares: Annotated[list[str], Argument(metavar="VARIANT=PERCENT...", help="The control gets the rest.")],
     version: Version = None,
     timeout: Wait = 300,
-    brokers: Brokers = None,
-    redis: Redis = None,
-    packages: Packages = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
     json: Json = False,
 ) -> None:
     """Change variants' shares. Users move only between the control and a variant that changes.
@@ -90,24 +80,20 @@ def ramp(
     """
     from rankstream.stream.parameters import experimenting
     from rankstream.stream.parameters.publishing import Publisher
-    from rankstream.stream.settings import Settings
 
     percents = {name: _percent(text) for name, _, text in (entry.partition("=") for entry in shares)}
-    publisher = Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka), timeout)
+    publisher = Publisher(settings, timeout)
     print_change(experimenting.ramp(publisher, algorithm, version, percents), json)
 
 
 @app.command()
+@with_settings()
 def stop(
+    settings: "Settings",
     algorithm: Name,
     keep: Annotated[str, Option(metavar="VARIANT", help="The one whose package everyone gets.")] = "control",
     version: Version = None,
     timeout: Wait = 300,
-    brokers: Brokers = None,
-    redis: Redis = None,
-    packages: Packages = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
     json: Json = False,
 ) -> None:
     """End the experiment.
@@ -116,9 +102,8 @@ def stop(
     """
     from rankstream.stream.parameters import experimenting
     from rankstream.stream.parameters.publishing import Publisher
-    from rankstream.stream.settings import Settings
 
-    publisher = Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka), timeout)
+    publisher = Publisher(settings, timeout)
     print_change(experimenting.stop(publisher, algorithm, version, keep), json)
 
 

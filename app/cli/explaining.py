@@ -6,16 +6,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
-from rankstream.cli.options import Algo, Json, LogFile, MaybeData, MaybePackage, Packages, Set, one_log
+from rankstream.cli.options import Algo, Json, LogFile, MaybeData, MaybePackage, Set, one_log, with_settings
 from rankstream.cli.output import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
     from rankstream.offline.debugging.explaining import Contrast, Explanation
+    from rankstream.stream.settings import Settings
 
 _WEIGHTIEST = 8
 
 
+@with_settings("packages")
 def explain(
+    settings: "Settings",
     algo: Algo,
     file: LogFile = None,
     data: MaybeData = None,
@@ -25,7 +28,6 @@ def explain(
         tuple[str, str] | None, Option(metavar="X Y", help="Why one ranks above the other. By default, the top two.")
     ] = None,
     action: Annotated[list[str] | None, Option(metavar="ID", help="Show all of this action's features.")] = None,
-    packages: Packages = None,
     json: Json = False,
 ) -> None:
     """Show one request's feature values, their SHAP contributions, and why one action ranks above another.
@@ -43,7 +45,6 @@ def explain(
     from rankstream.offline.data.log import ExampleReader
     from rankstream.offline.debugging import explaining
     from rankstream.stream.parameters.stores import Stores
-    from rankstream.stream.settings import Settings
 
     algorithm = load_algorithm(algo)
     with one_log(file, data) as log, tempfile.TemporaryDirectory() as folder:
@@ -51,11 +52,7 @@ def explain(
         logged = ExampleReader(None)(entry).example
         if not (parameters or logged.parameters):
             raise BadParameter(f"no package answered request {entry.id!r}, so name one", param_hint="--parameters")
-        package = (
-            Package(parameters)
-            if parameters
-            else Stores(Settings.resolve(packages=packages)).source.open(logged.parameters or "")
-        )
+        package = Package(parameters) if parameters else Stores(settings).source.open(logged.parameters or "")
         is_replay = (package.id, logged.status) == (logged.parameters, "ok")
         counters = None if is_replay else rebuild_counters(algorithm, package, log, Path(folder))
         # A replay is there to find what changed, so it runs code that a worker would refuse.

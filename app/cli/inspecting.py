@@ -1,7 +1,6 @@
 """Commands that run an algorithm's code here, with no Kafka or Redis."""
 
 import sys
-import time
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -77,6 +76,7 @@ def rank(
 
     Example: rankstream rank algorithm.py --parameters shop.zip requests.jsonl
     """
+    from rankstream.models.clock import unix_ms
     from rankstream.models.ranker import Ranker
     from rankstream.models.responder import Responder
     from rankstream.models.wire.codec import is_json
@@ -87,7 +87,7 @@ def rank(
     lines, failed = read_lines(file), False
     # Someone who types or pipes a request at a time expects its answer at once.
     while batch := list(islice(lines, 32 if file.is_file() else 1)):
-        now_ms = time.time_ns() // 1_000_000
+        now_ms = unix_ms()
         records = [(line if is_json(line) else b" " + line, now_ms) for _, line in batch]
         answers = responder.answer(records, {ranker.algorithm.name: ranker})
         for (place, _), answer in zip(batch, answers, strict=True):

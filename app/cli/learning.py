@@ -5,22 +5,17 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
 from rankstream.cli.judging import AllowDrop, AllowSlowdown, Train, User, print_report
 from rankstream.cli.options import (
     Algo,
-    Brokers,
     Data,
     Json,
-    KafkaProperties,
     MaybePackage,
-    Packages,
-    Prefix,
     Processes,
-    Redis,
     Set,
     Since,
     Until,
@@ -28,20 +23,23 @@ from rankstream.cli.options import (
     duration_ms,
     milliseconds,
     one_log,
+    with_settings,
 )
 from rankstream.cli.output import print_json, print_table, printable, progress
+
+if TYPE_CHECKING:
+    from rankstream.stream.settings import Settings
 from rankstream.cli.publishing import print_change
 
 
+@with_settings("brokers", "prefix", "kafka")
 def collect(
+    settings: "Settings",
     data: Annotated[Path, Option("--data", "--output", "-o", metavar="DIR", help="The data directory to add to.")],
     window: Annotated[str, Option(metavar="DURATION", help="How long after a response its feedback counts.")] = "1h",
     flush: Annotated[bool, Option("--flush", help="Also write the examples whose window is still open.")] = False,
     every: Annotated[str | None, Option(metavar="DURATION", help="Go on collecting, at this interval.")] = None,
     algorithm: Annotated[str | None, Option(metavar="NAME", help="Needed where the topics carry several.")] = None,
-    brokers: Brokers = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
     json: Json = False,
 ) -> None:
     """Join requests, responses, audits and feedback into examples, going on from where it last stopped.
@@ -53,13 +51,12 @@ def collect(
     from rankstream.models.errors import Unavailable
     from rankstream.offline.learning import collecting
     from rankstream.stream.kafka import Kafka
-    from rankstream.stream.settings import Settings
     from rankstream.stream.tools.catching_up import read_new
 
     window_ms, every_ms = duration_ms(window, "--window") or 0, duration_ms(every, "--every")
     if flush and every:
         raise BadParameter("it would lose the feedback that comes after each round", param_hint="--flush with --every")
-    read, stopping = partial(read_new, Kafka(Settings.resolve(brokers, prefix=prefix, kafka=kafka))), threading.Event()
+    read, stopping = partial(read_new, Kafka(settings)), threading.Event()
     if every:
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     while True:
@@ -78,11 +75,11 @@ def collect(
             return
 
 
+@with_settings("redis", "prefix")
 def forget(
+    settings: "Settings",
     who: Annotated[str, Argument(metavar="FIELD=VALUE", help="A shared field or a feedback key, such as user=u-17.")],
     data: Annotated[list[Path] | None, Option(metavar="DIR", help="A data directory to delete them from.")] = None,
-    redis: Redis = None,
-    prefix: Prefix = None,
     json: Json = False,
 ) -> None:
     """Delete one user's live counters, and their examples and audits.
@@ -93,12 +90,11 @@ def forget(
 
     from rankstream.offline.learning import forgetting
     from rankstream.stream.parameters.stores import open_counters
-    from rankstream.stream.settings import Settings
 
     field, _, value = who.partition("=")
     if not (field and value):
         raise BadParameter("use FIELD=VALUE, such as user=u-17", param_hint="FIELD=VALUE")
-    counters, counts = open_counters(Settings.resolve(redis=redis, prefix=prefix)), Counter[str]()
+    counters, counts = open_counters(settings), Counter[str]()
     counts["counters"] = counters.forget(field, value) if counters else 0
     for folder in data or ():
         counts.update(forgetting.forget(folder, field, value))
@@ -155,7 +151,9 @@ def evaluate(
         print(f"warning: {found.refusal}")
 
 
+@with_settings()
 def retrain(
+    settings: "Settings",
     algo: Algo,
     data: Data,
     train: Train = None,
@@ -165,11 +163,6 @@ def retrain(
     user: User = None,
     processes: Processes = None,
     timeout: Wait = 300,
-    brokers: Brokers = None,
-    redis: Redis = None,
-    packages: Packages = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
     json: Json = False,
 ) -> None:
     """Train on the latest data, and publish if a backtest against the serving package passes the gate. For cron.
@@ -184,9 +177,8 @@ def retrain(
     from rankstream.offline.data.remote import local_copy
     from rankstream.offline.learning import retraining
     from rankstream.stream.parameters.publishing import Publisher
-    from rankstream.stream.settings import Settings
 
-    code, publisher = Code.of(algo), Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka), timeout)
+    code, publisher = Code.of(algo), Publisher(settings, timeout)
     serving = publisher.serving(code.load().name, code.load().version)
     with local_copy(data) as path, tempfile.TemporaryDirectory() as folder, progress() as tell:
         report, package = retraining.retrain(

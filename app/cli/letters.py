@@ -2,24 +2,26 @@
 
 import sys
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from rankstream.cli.options import Brokers, Json, KafkaProperties, Prefix, milliseconds
+from rankstream.cli.options import Json, milliseconds, with_settings
 from rankstream.cli.output import print_json, print_table
+
+if TYPE_CHECKING:
+    from rankstream.stream.settings import Settings
 
 _CODES = ("invalid_request", "unknown_algorithm", "invalid_event", "invalid_feedback", "audit_too_large")
 
 
+@with_settings("brokers", "prefix", "kafka")
 def dead_letters(
+    settings: "Settings",
     letters: Annotated[list[str] | None, Argument(metavar="[LETTER]...", help="Only these, such as 0:17.")] = None,
     code: Annotated[str | None, Option(help="Only those with this error code.")] = None,
     since: Annotated[str | None, Option(metavar="TIME", help="Only those from this time on.")] = None,
     resend: Annotated[bool, Option("--resend", help="Send the listed requests to the workers again.")] = False,
-    brokers: Brokers = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
     json: Json = False,
 ) -> None:
     """List the messages that workers refused, and why. `tail dead-letters` shows their content.
@@ -30,11 +32,10 @@ def dead_letters(
     """
     from rankstream.features.errors import RankstreamError, suggest
     from rankstream.stream.kafka import Kafka
-    from rankstream.stream.settings import Settings
     from rankstream.stream.tools import dead_letters as topic
 
     since_ms = milliseconds(since, "--since") or 0
-    cluster = Kafka(Settings.resolve(brokers, prefix=prefix, kafka=kafka))
+    cluster = Kafka(settings)
     found = sorted((letter for letter, _ in topic.read_letters(cluster)), key=lambda letter: letter.timestamp)
     if code and code not in _CODES:
         raise RankstreamError(f"no dead letter can have the code {code!r}; {suggest(code, _CODES)}")

@@ -3,11 +3,13 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -58,6 +60,26 @@ KafkaProperties = Annotated[
     Option("--kafka", metavar="NAME=VALUE", help="A librdkafka property. Also as RANKSTREAM_KAFKA_SASL_PASSWORD etc."),
 ]
 Wait = Annotated[float, Option("--timeout", metavar="SECONDS", min=0, help="How long to wait for the workers.")]
+
+
+def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replaces a command's parameter `settings` with these cluster options, or with all of them."""
+    known = {"brokers": Brokers, "redis": Redis, "packages": Packages, "prefix": Prefix, "kafka": KafkaProperties}
+    options = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=known[name]) for name in names or known]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def run(**given: Any) -> None:
+            from rankstream.stream.settings import Settings
+
+            command(settings=Settings.resolve(**{one.name: given.pop(one.name) for one in options}), **given)
+
+        own = [one for one in signature(command).parameters.values() if one.name != "settings"]
+        run.__signature__ = Signature([*own, *options])  # type: ignore[attr-defined]
+        run.__annotations__ = {one.name: one.annotation for one in (*own, *options)}
+        return run
+
+    return decorate
 
 
 def milliseconds(time: str | None, option: str) -> int | None:

@@ -4,26 +4,29 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from rankstream.cli.options import Brokers, Json, KafkaProperties, PackageFile, Packages, Prefix, Redis, Wait
+from rankstream.cli.options import (
+    Json,
+    PackageFile,
+    Wait,
+    with_settings,
+)
 from rankstream.cli.output import print_json, print_table, printable
 
 if TYPE_CHECKING:
     from rankstream.models.wire.messages import Experiment
     from rankstream.stream.parameters.publishing import Change
+    from rankstream.stream.settings import Settings
     from rankstream.stream.tools.status import Status
 
 Name = Annotated[str, Argument(metavar="NAME", help="The algorithm's name.")]
 Version = Annotated[str | None, Option(help="Needed only where several versions are in use.")]
 
 
+@with_settings()
 def publish(
+    settings: "Settings",
     package: PackageFile,
     timeout: Wait = 300,
-    brokers: Brokers = None,
-    redis: Redis = None,
-    packages: Packages = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
     json: Json = False,
 ) -> None:
     """Make the workers serve a package. If one refuses it, they all stay on the old one.
@@ -32,22 +35,17 @@ def publish(
     """
     from rankstream.models.packages.package import Package
     from rankstream.stream.parameters.publishing import Publisher
-    from rankstream.stream.settings import Settings
 
     opened = Package(package)
-    settings = Settings.resolve(brokers, redis, packages, prefix, kafka)
     print_change(Publisher(settings, timeout).publish(opened), json)
 
 
+@with_settings()
 def rollback(
+    settings: "Settings",
     name: Name,
     version: Version = None,
     timeout: Wait = 300,
-    brokers: Brokers = None,
-    redis: Redis = None,
-    packages: Packages = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
     json: Json = False,
 ) -> None:
     """Go back to the package that was published before the current one.
@@ -55,20 +53,15 @@ def rollback(
     Example: rankstream rollback shop
     """
     from rankstream.stream.parameters.publishing import Publisher
-    from rankstream.stream.settings import Settings
 
-    settings = Settings.resolve(brokers, redis, packages, prefix, kafka)
     print_change(Publisher(settings, timeout).rollback(name, version), json)
 
 
+@with_settings()
 def retire(
+    settings: "Settings",
     name: Name,
     version: Annotated[str, Option(help="A version that no worker runs any more.")],
-    brokers: Brokers = None,
-    redis: Redis = None,
-    packages: Packages = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
     json: Json = False,
 ) -> None:
     """Free the Redis memory of an algorithm version. Its packages stay in the package store.
@@ -76,17 +69,13 @@ def retire(
     Example: rankstream retire shop --version 1
     """
     from rankstream.stream.parameters.publishing import Publisher
-    from rankstream.stream.settings import Settings
 
-    print_change(Publisher(Settings.resolve(brokers, redis, packages, prefix, kafka)).retire(name, version), json)
+    print_change(Publisher(settings).retire(name, version), json)
 
 
+@with_settings()
 def status(
-    brokers: Brokers = None,
-    redis: Redis = None,
-    packages: Packages = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
+    settings: "Settings",
     json: Json = False,
 ) -> None:
     """Show what is published, and what each live worker serves.
@@ -94,10 +83,9 @@ def status(
     Example: rankstream status --json
     """
     from rankstream.models.errors import Unavailable
-    from rankstream.stream.settings import Settings
     from rankstream.stream.tools.status import read_status
 
-    found = read_status(Settings.resolve(brokers, redis, packages, prefix, kafka))
+    found = read_status(settings)
     if json:
         print_json(found)
     else:

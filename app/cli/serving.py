@@ -10,18 +10,21 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, BadParameter, Exit, Option
 
-from rankstream.cli.options import Brokers, Json, KafkaProperties, Packages, Prefix, Redis, Requests
+from rankstream.cli.options import Json, Requests, with_settings
 from rankstream.cli.output import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from rankstream.models.wire.messages import Response
+    from rankstream.stream.settings import Settings
 
 _REQUESTS_IN_FLIGHT = 256
 
 
+@with_settings()
 def serve(
+    settings: "Settings",
     algos: Annotated[list[str], Argument(metavar="ALGO...", help="file.py, file.py:name or module:name")],
     processes: Annotated[
         int | None, Option(min=0, envvar="RANKSTREAM_PROCESSES", help="By default one a CPU. 0 ranks in this process.")
@@ -72,11 +75,6 @@ def serve(
     partitions: Annotated[
         int, Option(min=1, envvar="RANKSTREAM_PARTITIONS", help="For topics that have to be created.")
     ] = 8,
-    brokers: Brokers = None,
-    redis: Redis = None,
-    packages: Packages = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
 ) -> None:
     """Run a worker: answer requests from Kafka and HTTP with each algorithm's published package.
 
@@ -86,7 +84,6 @@ def serve(
     from rankstream.stream.handler import Job
     from rankstream.stream.http.web import TOKEN_VARIABLE, parse_address
     from rankstream.stream.options import Options
-    from rankstream.stream.settings import Settings
 
     if no_kafka and not (http and parameters):
         raise BadParameter("it needs --http and --parameters", param_hint="--no-kafka")
@@ -96,7 +93,7 @@ def serve(
         )
     log_format = log_format or ("text" if sys.stderr.isatty() else "json")
     logs.configure(log_format)
-    settings, address = Settings.resolve(brokers, redis, packages, prefix, kafka), parse_address(http) if http else None
+    address = parse_address(http) if http else None
     job = Job(
         tuple(algos), settings, 0 if no_kafka and not audit_file else audit_rate, cache_mb, timeout_ms, log_format
     )
@@ -113,12 +110,11 @@ def serve(
         worker.serve(job, options)
 
 
+@with_settings("brokers", "prefix", "kafka")
 def send(
+    settings: "Settings",
     file: Requests = Path("-"),
     timeout: Annotated[float, Option(metavar="SECONDS", min=0, help="How long to wait for each response.")] = 30,
-    brokers: Brokers = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
 ) -> None:
     """Send requests to the workers, and print their responses in order, as JSON Lines.
 
@@ -130,7 +126,6 @@ def send(
     from rankstream.models.errors import InvalidMessage
     from rankstream.offline.data.files import read_lines
     from rankstream.stream.client import Client, NoResponse
-    from rankstream.stream.settings import Settings
 
     sent: Queue[tuple[str, Future[Response] | Exception] | Exception | None] = Queue(_REQUESTS_IN_FLIGHT)
 
@@ -146,7 +141,7 @@ def send(
             sent.put(error)
 
     failed = False
-    with Client(brokers, prefix=prefix, kafka=Settings.resolve(kafka=kafka).kafka) as client:
+    with Client(settings.brokers, prefix=settings.prefix, kafka=settings.kafka) as client:
         threading.Thread(target=submit_all, args=(client,), daemon=True).start()
         while item := sent.get():
             if isinstance(item, Exception):
@@ -168,37 +163,33 @@ def send(
     raise Exit(failed)
 
 
+@with_settings("brokers", "prefix", "kafka")
 def tail(
+    settings: "Settings",
     topic: Annotated[str, Argument(metavar="TOPIC", help="responses, audits, dead-letters, ... or a full name.")],
     follow: Annotated[bool, Option("--follow", "-f", help="Go on waiting for new messages.")] = False,
     new: Annotated[bool, Option("--new", help="Only messages from now on. Implies --follow.")] = False,
     limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Stop after this many.")] = None,
-    brokers: Brokers = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
 ) -> None:
     """Print a topic as JSON Lines, from its beginning to its end.
 
     Example: rankstream tail audits --new -n 1
     """
-    from rankstream.stream.settings import Settings
     from rankstream.stream.tools import tailing
 
-    settings = Settings.resolve(brokers, prefix=prefix, kafka=kafka)
     for record in islice(tailing.tail(settings, topic, from_beginning=not new, follow=follow or new), limit):
         print_json(record)
 
 
+@with_settings("brokers", "prefix", "kafka")
 def load(
+    settings: "Settings",
     file: Requests,
     rate: Annotated[float, Option(min=0.01, help="Requests a second, whether or not the responses keep up.")],
     duration: Annotated[
         float | None, Option(metavar="SECONDS", min=0, help="Repeat the file for this long. By default, once.")
     ] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", min=0, help="How long to wait for the last responses.")] = 30,
-    brokers: Brokers = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
     json: Json = False,
 ) -> None:
     """Send requests at a fixed rate, and report latency, counted from when each was due to be sent.
@@ -208,12 +199,11 @@ def load(
     Example: rankstream load requests.jsonl --rate 500 --duration 30
     """
     from rankstream.offline.data.files import read_lines
-    from rankstream.stream.settings import Settings
     from rankstream.stream.tools.load import LoadTest, read_requests
 
     requests = read_requests(read_lines(file))
     count = len(requests) if duration is None else max(1, round(duration * rate))
-    with LoadTest(Settings.resolve(brokers, prefix=prefix, kafka=kafka)) as test, progress() as report:
+    with LoadTest(settings) as test, progress() as report:
         result = test.run(requests, count, rate, timeout, lambda sent: report("sending", sent, count)).summary()
     if json:
         print_json(result)

@@ -6,6 +6,7 @@ A worker replays them before it serves. They are a sample, not a proof.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import pairwise, repeat
 from types import SimpleNamespace
 from typing import Any
@@ -69,28 +70,31 @@ def verify(scoring: Scoring, turn: Turn = nullcontext) -> None:
         raise PackageError(f"on the package's golden requests, {error}; {advice}") from error
     # ONNX Runtime computes in single precision, and in another order on another processor.
     slack = _ONNX_TOLERANCE * any(model.info.kind == "onnx" for model in scoring.models.values())
+    close_score = partial(close, relative=RELATIVE_TOLERANCE + slack, absolute=ABSOLUTE_TOLERANCE + slack)
+    close_feature = close_score if scoring.plan.scores else close
     changed: dict[str, str] = {}
     for then, now in zip(goldens, replayed, strict=True):
         for name, values in now.features.items():
             for recorded, value in zip(then.features.get(name, ()), values, strict=False):
-                if not close(recorded, value, slack if scoring.plan.scores else 0):
+                if not close_feature(recorded, value):
                     changed.setdefault(name, f"{name!r} (was {brief(recorded)}, is {brief(value)})")
     if changed:
         listed = ", ".join([*list(changed.values())[:5], *map(repr, list(changed)[5:])])
         raise PackageError(f"the code computes other values than the package's did for {listed}; {advice}")
     for then, now in zip(goldens, replayed, strict=True):
         for name, values in then.predictions.items():
-            if not close(values, now.predictions.get(name), slack):
+            if not close_score(values, now.predictions.get(name)):
                 raise PackageError(f"the features match the golden requests, but the scores of model {name!r} do not")
-        if not close(then.scores, now.scores, slack):
+        if not close_score(then.scores, now.scores):
             raise PackageError("the features match the golden requests, but the model's scores do not")
 
 
-def close(left: Any, right: Any, slack: float = 0) -> bool:
-    if isinstance(left, float) and isinstance(right, float):
-        return math.isclose(left, right, rel_tol=RELATIVE_TOLERANCE + slack, abs_tol=ABSOLUTE_TOLERANCE + slack)
+def close(left: Any, right: Any, relative: float = RELATIVE_TOLERANCE, absolute: float = ABSOLUTE_TOLERANCE) -> bool:
+    """Two integers may be ids, so they must be equal."""
+    if isinstance(left, int | float) and isinstance(right, int | float) and isinstance(left + right, float):
+        return math.isclose(left, right, rel_tol=relative, abs_tol=absolute)
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):
-        return len(left) == len(right) and all(map(close, left, right, repeat(slack)))
+        return len(left) == len(right) and all(map(close, left, right, repeat(relative), repeat(absolute)))
     return bool(left == right)
 
 

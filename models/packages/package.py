@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import uuid
 import zipfile
 import zlib
 from abc import abstractmethod
@@ -14,6 +13,7 @@ from typing import IO
 
 from rankstream.features.cache import Row
 from rankstream.features.tables import Key
+from rankstream.models.atomic import replacement_for
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import MANIFEST, Manifest, Member, table_member
 from rankstream.models.packages.parameters import Parameters
@@ -59,21 +59,11 @@ class LocalParameters(Parameters):
                 open_table(file, info)
 
     def save(self, path: Path) -> None:
-        """Atomically: `path` is its old self or the whole new package, whenever this is killed."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-        try:
-            with partial.open("wb") as file:
-                with zipfile.ZipFile(file, "w") as archive:
-                    archive.writestr(MANIFEST, self.manifest_bytes)
-                    for member in self.manifest.members:
-                        with self.open(member) as source, archive.open(member, "w", force_zip64=True) as target:
-                            shutil.copyfileobj(source, target)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacement_for(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+            archive.writestr(MANIFEST, self.manifest_bytes)
+            for member in self.manifest.members:
+                with self.open(member) as source, archive.open(member, "w", force_zip64=True) as target:
+                    shutil.copyfileobj(source, target)
 
     @contextmanager
     def reading(self, member: str) -> Iterator[None]:

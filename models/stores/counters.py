@@ -8,7 +8,6 @@ An event is a member, so writing it again changes nothing, and a window can end 
 """
 
 import hashlib
-import time
 import uuid
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -18,6 +17,7 @@ import msgpack
 
 from rankstream.features.live import ACTION_KEY, LiveRow, LiveTable, Wanted
 from rankstream.features.values import label
+from rankstream.models.clock import unix_ms
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.wire.feedback import IDENTITY_BYTES, Feedback
 
@@ -99,7 +99,7 @@ class RedisCounters:
                     ]
                     entries.append((key, one.timestamp, member, life_ms, most, indexes))
         if entries:
-            self._store.run([("EVAL", _WRITE, 0, _for_lua(entries), time.time_ns() // 1_000_000)])
+            self._store.run([("EVAL", _WRITE, 0, _for_lua(entries), unix_ms())])
 
     def read(self, wanted: Wanted, deadline: float | None = None) -> Sequence[Sequence[LiveRow]]:
         asked = [

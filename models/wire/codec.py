@@ -169,6 +169,10 @@ def _mended(value: Any, info: inspect.Type) -> Any:
     return value
 
 
+decode_map = Decoder[dict[str, Any]](dict[str, Any]).decode
+"""For a message whose fields are not known."""
+
+
 def to_milliseconds(time: float | datetime | None, field: str = "timestamp") -> int | None:
     if time is None:
         return None

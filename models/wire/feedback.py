@@ -1,12 +1,12 @@
 """What users did with a ranking. Counters and the collected log both read it through here, so they agree."""
 
 import hashlib
-import time
 from typing import Annotated
 
 import msgspec
 
 from rankstream.features.values import label
+from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Contradiction, InvalidMessage
 from rankstream.models.wire.codec import Decoder, is_id, to_milliseconds
 from rankstream.models.wire.limits import MAX_ID_LENGTH
@@ -42,7 +42,7 @@ _decoder = Decoder(Feedback)
 
 def read_feedback(value: bytes | None, arrival_ms: int | None) -> Feedback:
     """Raises InvalidMessage. The result has a timestamp."""
-    feedback, now_ms = _decoder.decode(value), time.time_ns() // 1_000_000
+    feedback, now_ms = _decoder.decode(value), unix_ms()
     for name in ("request", "action", "id"):
         if (given := getattr(feedback, name)) is not None and not is_id(given):
             raise InvalidMessage(f"`{name}` must fit 64 bits, or {MAX_ID_LENGTH} characters")

@@ -1,6 +1,6 @@
 """The records on the wire and in logs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -58,6 +58,7 @@ class Request(Struct, Generic[S, A, L], kw_only=True):
 
 
 AnyRequest = Request[Any, Any, Any]
+RawRequest = Mapping[str, Any] | bytes
 
 
 class Outcome(Struct, frozen=True):

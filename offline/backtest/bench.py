@@ -4,7 +4,6 @@ import hashlib
 import io
 import tempfile
 import time
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -14,6 +13,7 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
+from rankstream.models.atomic import replacement_for
 from rankstream.models.packages.package import Package
 from rankstream.models.ranker import Ranker
 from rankstream.offline.backtest.contenders import Contender
@@ -98,9 +98,8 @@ class Bench:
     def _keep(self, key: str, result: Measured) -> None:
         if self._cache:
             self._cache.mkdir(0o700, parents=True, exist_ok=True)
-            partial = self._cache / f".{uuid.uuid4().hex}.window"
-            partial.write_bytes(msgspec.msgpack.encode(result))
-            partial.replace(self._cache / f"{key}.window")
+            with replacement_for(self._cache / f"{key}.window") as partial:
+                partial.write_bytes(msgspec.msgpack.encode(result))
 
 
 def _fingerprint(log: Log) -> str:

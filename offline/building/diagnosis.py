@@ -15,17 +15,6 @@ _LEAST_REQUESTS = 30
 _SAMPLE_ROWS = 50_000
 
 
-def missing_shares(inputs: ModelInput, encoder: Encoder) -> dict[str, float]:
-    flags = inputs.numbers.T[len(encoder.numerical) :]
-    columns = (
-        *zip(encoder.numerical, map(np.isnan, inputs.numbers.T), strict=False),
-        *((name, inputs.categories[:, i] == MISSING_CATEGORY) for i, name in enumerate(encoder.categorical)),
-        *((name, inputs.texts[:, i] == "") for i, name in enumerate(encoder.text)),
-        *zip(encoder.embedding, flags, strict=True),
-    )
-    return {name: float(missing.mean()) for name, missing in columns}
-
-
 def diagnose(dataset: Dataset, encoder: Encoder) -> Iterator[str]:
     """Warnings. Features that are always missing or 0 were named when the dataset was built."""
     inputs = dataset.inputs

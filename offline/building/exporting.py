@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow
 
 from rankstream.features.datatypes import Array, Floats, Index
-from rankstream.features.encoder import MISSING_CATEGORY, Encoder, ModelInput
+from rankstream.features.encoder import Encoder, ModelInput
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.features.kinds import FeatureSpec
 from rankstream.models.extras import require
@@ -98,16 +98,7 @@ class LabelledFeatures:
         return torch.utils.data.TensorDataset(torch.from_numpy(matrix), torch.from_numpy(labels[:, None]))
 
     def _columns(self) -> dict[str, tuple[Array, Array]]:
-        """Each feature's values, and where it is missing."""
-        encoder, inputs = Encoder(self.features), self.inputs
-        flags = inputs.numbers.T[len(encoder.numerical) :] > 0
-        columns = {name: (own, np.isnan(own)) for name, own in zip(encoder.numerical, inputs.numbers.T, strict=False)}
-        for names, matrix, blank in (
-            (encoder.categorical, inputs.categories, MISSING_CATEGORY),
-            (encoder.text, inputs.texts, ""),
-        ):
-            columns |= {name: (own, own == blank) for name, own in zip(names, matrix.T, strict=True)}
-        columns |= zip(encoder.embedding, zip(inputs.embeddings, flags, strict=True), strict=True)
+        columns = Encoder(self.features).columns(self.inputs)
         return {one.name: columns[one.name] for one in self.features}
 
 

@@ -18,7 +18,7 @@ from rankstream.models.model import CatBoost
 from rankstream.models.packages.manifest import ModelInfo, TrainingInfo
 from rankstream.models.scorers import catboost
 from rankstream.models.scorers.catboost import CatBoostScorer, Labelled
-from rankstream.offline.building.diagnosis import diagnose, missing_shares
+from rankstream.offline.building.diagnosis import diagnose
 from rankstream.offline.building.model_files import describe_catboost
 from rankstream.offline.compute.computing import Fold, model_plan
 from rankstream.offline.compute.dataset import Dataset, build_dataset
@@ -88,7 +88,8 @@ class Fitter:
         for text in diagnose(dataset, encoder):
             self._warn(text)
         self.sample += dataset.sample
-        self.metrics["missing"] = self.metrics.get("missing", {}) | missing_shares(dataset.inputs, encoder)
+        missing = {one: float(absent.mean()) for one, (_, absent) in encoder.columns(dataset.inputs).items()}
+        self.metrics["missing"] = self.metrics.get("missing", {}) | missing
         clocks = dataset.clocks
         window = (int(clocks.min()), int(clocks.max()), passes.span.until) if passes.log.timed else (None, None, None)
         self.training = TrainingInfo(len(clocks), len(dataset.labels), *window)

@@ -11,6 +11,7 @@ import msgspec
 
 from rankstream.features.tables import Table
 from rankstream.models.algorithm import Algorithm
+from rankstream.models.clock import unix_ms
 from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.models.packages import goldens
 from rankstream.models.packages.manifest import (
@@ -85,7 +86,7 @@ class Staging:
             algorithm=algorithm.name,
             version=algorithm.version,
             label=label or time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-            created=time.time_ns() // 1_000_000,
+            created=unix_ms(),
             hyperparameters=hyperparameters,
             models=self.models,
             tables=self.tables,

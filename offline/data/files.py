@@ -2,9 +2,7 @@
 
 import gzip
 import io
-import os
 import sys
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import BinaryIO, TextIO, cast
 import pyarrow
 
 from rankstream.features.errors import RankstreamError
+from rankstream.models.atomic import replacement_for
 
 
 class DataError(RankstreamError):
@@ -48,13 +47,8 @@ def read_lines(path: Path) -> Iterator[tuple[str, bytes]]:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Writes a file, compressed as its name says. It takes the place of the old one only when it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
-    try:
-        with gzip.open(partial, "wb", 3) if path.suffix == ".gz" else pyarrow.output_stream(str(partial)) as file:
-            yield cast(BinaryIO, file)
-        with partial.open("rb") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with (
+        replacement_for(path) as partial,
+        gzip.open(partial, "wb", 3) if path.suffix == ".gz" else pyarrow.output_stream(str(partial)) as file,
+    ):
+        yield cast(BinaryIO, file)

@@ -1,6 +1,5 @@
 """What differs between two sets of audits, feature by feature."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ import msgspec
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.features.live import Reading
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.packages.goldens import ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE
+from rankstream.models.packages.goldens import close
 from rankstream.models.wire.audits import join_audit
 from rankstream.models.wire.codec import Decoder
 from rankstream.models.wire.messages import Id
@@ -56,7 +55,7 @@ class AuditDiff:
     """Numbers are equal within `tolerance`, as a share of their size or absolutely. `renames` maps old names to new."""
 
     def __init__(self, tolerance: float | None = None, renames: Mapping[str, str] | None = None) -> None:
-        self._tolerances = (RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE) if tolerance is None else (tolerance, tolerance)
+        self._tolerances = () if tolerance is None else (tolerance, tolerance)
         self._renames = renames or {}
         self._changes: dict[str, Change] = defaultdict(Change)
         self._names: tuple[set[str], set[str]] = (set(), set())
@@ -115,7 +114,7 @@ class AuditDiff:
         change.compared += len(old)
         if old == new:
             return
-        differing = [one for one in zip(actions, old, new, strict=True) if not self._close(*one[1:])]
+        differing = [one for one in zip(actions, old, new, strict=True) if not close(one[1], one[2], *self._tolerances)]
         change.values += len(differing)
         change.requests += bool(differing)
         for _, before, after in differing:
@@ -123,13 +122,6 @@ class AuditDiff:
                 change.largest = max(change.largest or 0, abs(after - before))
         if differing and len(change.examples) < _EXAMPLES:
             change.examples.append(Example(request, *differing[0]))
-
-    def _close(self, left: Any, right: Any) -> bool:
-        if isinstance(left, int | float) and isinstance(right, int | float):
-            return math.isclose(left, right, rel_tol=self._tolerances[0], abs_tol=self._tolerances[1])
-        if isinstance(left, list | tuple) and isinstance(right, list | tuple):
-            return len(left) == len(right) and all(map(self._close, left, right))
-        return bool(left == right)
 
     def check_renames(self) -> None:
         for pair in self._renames.items():

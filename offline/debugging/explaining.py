@@ -1,6 +1,5 @@
 """Why a request was ranked as it was: each feature's value, and its SHAP contribution to each score."""
 
-import time
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +8,7 @@ from msgspec import Struct
 from rankstream.features.batch import Batch
 from rankstream.features.datatypes import Floats
 from rankstream.features.errors import RankstreamError, brief, suggest
+from rankstream.models.clock import unix_ms
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import Placing, Policy, place
 from rankstream.models.ranker import Ranker
@@ -91,7 +91,7 @@ def explain(ranker: Ranker, log: Log, entry: Entry) -> Explanation:
     """A collected example that this package answered is compared with what was logged."""
     example, scoring = ExampleReader(ranker.algorithm.graph)(entry).example, ranker.scoring
     if example.timestamp is None:
-        example.timestamp = time.time_ns() // 1_000_000
+        example.timestamp = unix_ms()
     if not example.actions:
         raise DataError(f"{entry.place}: the request has no actions")
     batch, scores = scoring.score([example])

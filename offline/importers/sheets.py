@@ -8,16 +8,13 @@ import pyarrow
 
 from rankstream.features.errors import suggest
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.codec import Decoder
+from rankstream.models.wire.codec import decode_map
 from rankstream.offline.data.delimited import Delimited, plain_name
 from rankstream.offline.data.files import DataError, read_lines
 from rankstream.offline.data.tables import ParquetColumns
 
 Rows = Iterator[tuple[str, Sequence[Any]]]
 """Each row's place, and its cells."""
-
-
-_records: Decoder[dict[str, Any]] = Decoder(dict[str, Any])
 
 
 class Sheet:
@@ -71,7 +68,7 @@ class Sheet:
     def _json_records(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for place, line in read_lines(self.path):
             try:
-                yield place, _records.decode(b" " + line)  # The space marks it as JSON.
+                yield place, decode_map(b" " + line)  # The space marks it as JSON.
             except InvalidMessage as error:
                 raise DataError(f"{place}: {error}; expected one JSON object a line") from None
 

@@ -11,7 +11,6 @@ messages and counts its number, so after a kill a part with an uncounted number 
 import hashlib
 import logging
 import sqlite3
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -23,6 +22,7 @@ from typing import Any
 import filelock
 import msgspec
 
+from rankstream.models.clock import unix_ms
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.codec import read_envelope
 from rankstream.models.wire.feedback import read_feedback
@@ -78,7 +78,7 @@ def collect(
     """One round. An example is written once its response is `window_ms` old, or with `flush` at once."""
     with open_state(folder) as state:
         collector = _Collector(folder, state, window_ms, algorithm)
-        now_ms = time.time_ns() // 1_000_000
+        now_ms = unix_ms()
         offsets = {(topic, partition): at for topic, partition, at in state.execute("SELECT * FROM offsets")}
         collector.take(iter(read(offsets)), now_ms)
         collector.close_windows(now_ms, flush)
@@ -111,7 +111,7 @@ class _Collector:
         while batch := list(islice(arrivals, _MESSAGES_A_COMMIT)):
             for one in batch:
                 if (request := self._request_of(one)) is not None:
-                    self._hold(request, one, min(one.time_ms or now_ms, time.time_ns() // 1_000_000))
+                    self._hold(request, one, min(one.time_ms or now_ms, unix_ms()))
             ends = {(one.topic, one.partition): one.offset + 1 for one in batch}
             self._state.executemany("REPLACE INTO offsets VALUES (?, ?, ?)", [(*at, end) for at, end in ends.items()])
             self._commit()

@@ -1,6 +1,5 @@
 """Deletes one user's examples from a data directory."""
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,13 +9,12 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
+from rankstream.models.clock import unix_ms
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.codec import Decoder
+from rankstream.models.wire.codec import decode_map
 from rankstream.offline.data.files import DataError, read_lines, replacing
 from rankstream.offline.data.log import example_files
 from rankstream.offline.learning.collecting import digest, open_state, values_of
-
-_records: Decoder[dict[str, Any]] = Decoder(dict[str, Any])
 
 
 def forget(folder: Path, field: str, value: str) -> Counter[str]:
@@ -29,11 +27,11 @@ def forget(folder: Path, field: str, value: str) -> Counter[str]:
         return value in values_of(record, field)
 
     with open_state(folder) as state:
-        now_ms, requests = time.time_ns() // 1_000_000, set()
+        now_ms, requests = unix_ms(), set()
         state.execute("REPLACE INTO forgotten VALUES (?, ?, ?)", (field, digest(value), now_ms))
         for request, message in state.execute("SELECT request, value FROM held WHERE kind IN ('requests', 'feedback')"):
             with suppress(InvalidMessage):
-                requests |= {request} if is_theirs(_records.decode(message)) else set()
+                requests |= {request} if is_theirs(decode_map(message)) else set()
         state.executemany("DELETE FROM held WHERE request = ?", [(request,) for request in requests])
         state.executemany("REPLACE INTO closed VALUES (?, ?)", [(digest(request), now_ms) for request in requests])
         state.commit()
@@ -54,7 +52,7 @@ def _read(file: Path) -> Any:
         return
     for place, line in read_lines(file):
         try:
-            yield _records.decode(line)
+            yield decode_map(line)
         except InvalidMessage as error:
             raise DataError(f"{place}: {error}") from None
 
@@ -70,7 +68,7 @@ def _rewrite(file: Path, goes: Callable[[dict[str, Any]], bool]) -> int:
                     gone += len(batch) - len(kept)
         else:
             for _, line in read_lines(file):
-                if goes(_records.decode(line)):
+                if goes(decode_map(line)):
                     gone += 1
                 else:
                     target.write(line + b"\n")

@@ -1,13 +1,13 @@
 """Decides whether the latest data gives a package that may replace the one that serves."""
 
 import tempfile
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankstream.models.clock import unix_ms
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.comparing import Gate
 from rankstream.offline.backtest.contenders import Contender
@@ -51,9 +51,7 @@ def retrain(
     log = Log(data)
     if not log.timed:
         raise DataError(f"retraining needs examples with a timestamp, and {data} has none")
-    clocks = np.sort(
-        np.fromiter((entry.clock for entry in log.entries(Span(None, time.time_ns() // 1_000_000))), np.int64)
-    )
+    clocks = np.sort(np.fromiter((entry.clock for entry in log.entries(Span(None, unix_ms()))), np.int64))
     training = serving and serving.manifest.training
     unseen = int((clocks > ((training and training.last_timestamp) or -1)).sum())
     if not (tested := min(unseen // 2, int(len(clocks) * _MOST_TESTED))):

@@ -1,7 +1,6 @@
 """The HTTP routes that rank, predict and take feedback. None of them changes parameters."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import msgspec
@@ -9,6 +8,7 @@ from aiohttp import web
 
 from rankstream.features.errors import brief, suggest
 from rankstream.models.algorithm import Algorithm
+from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Contradiction, InvalidMessage, Unavailable
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.wire.codec import encode, is_json
@@ -82,7 +82,7 @@ class Api:
         if not owners:
             known = [name for one in served for name in one.models]
             return failure(404, "unknown_model", f"there is no model {brief(model)}; {suggest(model[:100], known)}")
-        reply = await self._door.pool.attempt([(body, time.time_ns() // 1_000_000)], Task("predict", owners[0], model))
+        reply = await self._door.pool.attempt([(body, unix_ms())], Task("predict", owners[0], model))
         return _sent(reply.answers[0] if isinstance(reply, Reply) else Answer("degraded", None, (), reply))
 
     async def _models(self, request: web.Request) -> web.Response:

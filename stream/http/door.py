@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire.messages import Answer, Record
 from rankstream.stream.handler import Reply
@@ -45,7 +46,7 @@ class Door:
             raise Unavailable(reason)
 
     async def rank(self, value: bytes) -> Answer:
-        call = _Call((value, time.time_ns() // 1_000_000), asyncio.get_running_loop().create_future())
+        call = _Call((value, unix_ms()), asyncio.get_running_loop().create_future())
         self._waiting.append(call)
         if len(self._runners) < self.pool.size:
             self._runners.add(asyncio.create_task(self._run()))

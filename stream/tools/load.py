@@ -36,11 +36,10 @@ def template(request: dict[str, Any]) -> Template:
 
 
 def read_requests(lines: Iterable[tuple[str, bytes]]) -> list[Template]:
-    decoder: codec.Decoder[dict[str, Any]] = codec.Decoder(dict[str, Any])
     requests = []
     for place, line in lines:
         try:
-            requests.append(template(decoder.decode(line)))
+            requests.append(template(codec.decode_map(line)))
         except (InvalidMessage, OverflowError) as error:
             raise InvalidMessage(f"{place}: {error}") from None
     if not requests:

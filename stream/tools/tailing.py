@@ -16,7 +16,6 @@ from rankstream.stream.outputs import FACT
 from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS, Settings
 
 _OPEN_AUDITS = 100
-_records: codec.Decoder[dict[str, Any]] = codec.Decoder(dict[str, Any])
 
 
 def tail(settings: Settings, name: str, *, from_beginning: bool, follow: bool) -> Iterator[Any]:
@@ -53,7 +52,7 @@ def read_topic(
 
 def _record(message: Message) -> Any:
     try:
-        record = _records.decode(message.value())
+        record = codec.decode_map(message.value())
         codec.encode(record, as_json=True)
     except (InvalidMessage, TypeError, RecursionError) as error:
         place = {"partition": message.partition(), "offset": message.offset()}
