@@ -1,7 +1,7 @@
 """Draws a feature graph as SVG: what is read on the left, and the features on the right."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from html import escape
 
@@ -12,9 +12,9 @@ _FONT = 'font-family="monospace" font-size="12"'
 _FILLS = {"source": "#eaeef2", "value": "#fff1c2", "feature": "#d3e8ff"}
 
 
-def draw(entries: Sequence[Entry]) -> str:
-    """Each node is a group with its name in `data-name`. What is switched off is pale."""
-    named = {entry.name: entry for entry in entries}
+def draw(entries: Sequence[Entry], notes: Mapping[str, str] | None = None) -> str:
+    """Each node is a group with its name in `data-name`, and its note on the right. What is switched off is pale."""
+    named, notes = {entry.name: entry for entry in entries}, notes or {}
 
     @cache
     def depth(name: str) -> int:
@@ -29,7 +29,8 @@ def draw(entries: Sequence[Entry]) -> str:
     boxes: dict[str, tuple[int, int, int]] = {}
     left = _MARGIN
     for _, names in sorted(columns.items()):
-        width, step = round(max(map(len, names)) * _CHARACTER) + 16, tallest * _ROW / len(names)
+        longest = max(len(f"{name}  {notes.get(name, '')}".strip()) for name in names)
+        width, step = round(longest * _CHARACTER) + 16, tallest * _ROW / len(names)
         boxes |= {name: (left, _MARGIN + round((row + 0.5) * step), width) for row, name in enumerate(names)}
         left += width + _GAP
 
@@ -44,12 +45,15 @@ def draw(entries: Sequence[Entry]) -> str:
             )
     for name, (x, y, width) in boxes.items():
         own = named.get(name)
-        about = f"{own.kind}: {own.type}, {own.scope}" if own else "read from the request or the package"
+        about = f"a {own.kind}: {own.type}, {own.scope}" if own else "read from the request or the package"
+        kind, note = own.kind if own else "source", escape(notes.get(name, ""))
         parts.append(
-            f'<g data-name="{escape(name)}" opacity="{0.4 if own and not own.on else 1}"><title>{escape(about)}</title>'
+            f'<g data-name="{escape(name)}" class="{kind}" tabindex="0" opacity="{0.4 if own and not own.on else 1}">'
+            f"<title>{escape(name)} is {escape(about)}</title>"
             f'<rect x="{x}" y="{y - _HEIGHT // 2}" width="{width}" height="{_HEIGHT}" rx="4" '
-            f'fill="{_FILLS[own.kind if own else "source"]}" stroke="#8c959f"/>'
-            f'<text x="{x + 8}" y="{y + 4}" fill="#1f2328">{escape(name)}</text></g>'
+            f'fill="{_FILLS[kind]}" stroke="#8c959f"/>'
+            f'<text x="{x + 8}" y="{y + 4}" fill="#1f2328">{escape(name)}</text>'
+            f'<text x="{x + width - 8}" y="{y + 4}" text-anchor="end" class="note" fill="#57606a">{note}</text></g>'
         )
     size = f'width="{left - _GAP + _MARGIN}" height="{tallest * _ROW + 2 * _MARGIN}"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {_FONT}>{"".join(parts)}</svg>\n'

@@ -114,6 +114,11 @@ class Algorithm:
         settings = switches(hyperparameters.features, own)
         return [name for name in own if settings.get(name, True)]
 
+    def features_used(self, hyperparameters: Hyperparameters) -> list[str]:
+        """Those that are on, and those of the algorithms that it uses."""
+        used = (name for model in self.models(hyperparameters).values() for name in model.features)
+        return list(dict.fromkeys([*self.features_on(hyperparameters), *used]))
+
     def models(self, hyperparameters: Hyperparameters, known: Collection[str] | None = None) -> dict[str, Resolved]:
         """In an order in which they can be trained. Only features that are `known` count."""
         found = {}

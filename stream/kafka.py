@@ -19,7 +19,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Unavailable
 from rankstream.stream.logs import Throttle
-from rankstream.stream.settings import Settings
+from rankstream.stream.settings import HTTP_REQUESTS, Settings
 
 __all__ = ["OFFSET_BEGINNING", "OFFSET_END", "Kafka", "KafkaError", "KafkaException", "Message", "TopicPartition"]
 
@@ -108,8 +108,12 @@ class Kafka:
         found = self._metadata().topics.get(topic)
         return sorted(found.partitions) if found and not found.error else []
 
-    def topics(self) -> list[str]:
-        return sorted(self._metadata().topics)
+    def kinds(self) -> dict[str, str]:
+        """The topics that hold `requests`, `audits`, `feedback` and `responses`, in that order, with HTTP's copies."""
+        topic = self.settings.topic
+        kinds = {topic(HTTP_REQUESTS): "requests"} | {topic(kind): kind for kind in ("requests", "audits", "feedback")}
+        replies = (name for name in sorted(self._metadata().topics) if name.startswith(topic("responses")))
+        return kinds | dict.fromkeys(replies, "responses")
 
     def offsets(self, consumer: Any, topic: str, partition: int) -> tuple[int, int]:
         """The first that is kept, and the end."""

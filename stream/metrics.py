@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import prometheus_client
@@ -13,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.tally import Tally
 from rankstream.models.wire.messages import Answer
+from rankstream.stream.traffic import Traffic, TrafficWindow
 
 CONTENT_TYPE = prometheus_client.CONTENT_TYPE_LATEST
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
@@ -58,6 +60,7 @@ class Metrics:
         self._actions = Counter[str]()
         self._missing = defaultdict[str, Counter[str]](Counter)
         self._condition = Condition(False, {}, {}, {}, 0)
+        self._window = TrafficWindow()
 
     def count(self, arrivals_ms: Sequence[int | None], started: float, answers: Sequence[Answer], tally: Tally) -> None:
         """One batch, which was taken up at `started`, by `time.time`."""
@@ -78,6 +81,15 @@ class Metrics:
     def time(self, stage: str, seconds: float) -> None:
         """This one may be called from any thread."""
         self._stage(stage).observe(seconds)
+
+    def traffic(self) -> Traffic:
+        statuses = Counter[str]()
+        for (_, status, _), count in self._requests.items():
+            statuses[status] += count
+        (family,) = self._latency.collect()
+        within = [0, *(int(one.value) for one in family.samples if "le" in one.labels)]
+        counts = (high - low for low, high in pairwise(within))
+        return self._window.advance(statuses, {limit * 1000: next(counts) for limit in _SECONDS})
 
     def render(self, condition: Condition) -> bytes:
         self._condition = condition

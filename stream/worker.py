@@ -222,7 +222,13 @@ class Worker:
         async with self._announcing:
             reason, serving = self._why_not_ready(), list(self._reloader.serving.values())
             heartbeat = heartbeats.Heartbeat(
-                self.name, self._group, not reason, sorted(self._intake.partitions), serving, reason
+                self.name,
+                self._group,
+                not reason,
+                sorted(self._intake.partitions),
+                serving,
+                reason,
+                self._metrics.traffic(),
             )
             await self._tolerating(self._stores.serving.announce, self.name, codec.encode(heartbeat), ttl_s)
 

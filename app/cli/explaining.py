@@ -44,6 +44,7 @@ def explain(
     from rankstream.offline.compute.rebuilding import rebuild_counters
     from rankstream.offline.data.log import ExampleReader
     from rankstream.offline.debugging import explaining
+    from rankstream.offline.learning.replaying import logged_audit
     from rankstream.stream.parameters.stores import Stores
 
     algorithm = load_algorithm(algo)
@@ -56,7 +57,8 @@ def explain(
         is_replay = (package.id, logged.status) == (logged.parameters, "ok")
         counters = None if is_replay else rebuild_counters(algorithm, package, log, Path(folder))
         # A replay is there to find what changed, so it runs code that a worker would refuse.
-        found = explaining.explain(Ranker(algorithm, package, verify=not is_replay, counters=counters), log, entry)
+        ranker = Ranker(algorithm, package, verify=not is_replay, counters=counters)
+        found = explaining.explain(ranker, entry, logged_audit(log, entry))
     pair = why or [one.id for one in found.actions[:2]]
     contrast = found.contrast(*pair) if len(pair) == 2 else None
     if json:
@@ -127,7 +129,8 @@ def profile(
         raise BadParameter("a package has its own hyperparameters", param_hint="--set")
     with one_log(file, data) as log, tempfile.TemporaryDirectory() as folder, progress() as tell:
         if parameters:
-            costs = profiling.profile_as_served(Ranker(algo, parameters), log, requests)
+            ranker = Ranker(algo, parameters)
+            costs = profiling.profile_as_served(ranker, profiling.first_requests(ranker, log, requests))
         else:
             passes = Passes(algo, log, Path(folder), overrides=parse_assignments(set_ or ()), progress=tell)
             costs = profiling.profile_as_trained(passes, requests)

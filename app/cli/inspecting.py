@@ -31,9 +31,7 @@ def features(
 
     algorithm = load_algorithm(algo)
     settings = algorithm.hyperparameters(parse_assignments(set_ or ()))
-    used = (name for model in algorithm.models(settings).values() for name in model.features)
-    switched_on = list(dict.fromkeys([*algorithm.features_on(settings), *used]))
-    entries = list_definitions(algorithm.graph, switched_on)
+    entries = list_definitions(algorithm.graph, algorithm.features_used(settings))
     if output:
         from rankstream.features.drawing import draw
 

@@ -5,7 +5,7 @@ import shlex
 import signal
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ from rankstream.stream.kafka import EmbeddedBroker
 from rankstream.stream.parameters.publishing import Publisher
 from rankstream.stream.settings import Settings
 from rankstream.stream.tools.tailing import tail
+from rankstream.ui.server import serve
+from rankstream.ui.site import open_site
 
 PrintTable = Callable[[Sequence[str], Iterable[Sequence[object]]], None]
 
@@ -64,7 +66,7 @@ def run_tour(keep: bool, print_table: PrintTable) -> None:
         say(f"   The same request is now answered by package {again.parameters}:\n")
         print_table(*_top_five(again, settings))
 
-        _finish(keep, settings, folder)
+        _finish(keep, shop.__name__, settings, folder)
 
 
 def run_learning(keep: bool) -> None:
@@ -79,7 +81,7 @@ def run_learning(keep: bool) -> None:
             bar = "#" * round(300 * done.click_rate)
             say(f"   {number:<5}  {done.parameters or 'none':16}  {done.click_rate:5.1%} {bar}")
         simulator.write_requests(folder)
-        _finish(keep, settings, folder)
+        _finish(keep, learning.ALGORITHM, settings, folder)
 
 
 @contextmanager
@@ -103,18 +105,17 @@ def _start_servers(stack: ExitStack, folder: Path) -> Settings:
     return Settings.resolve(broker.address, redis or "none", str(folder / "packages"))
 
 
-def _finish(keep: bool, settings: Settings, folder: Path) -> None:
-    if keep:
-        say("\nThe demo is running, until Ctrl-C. In another terminal:\n")
-        for name, value in services.variables(settings).items():
-            say(f"  export {name}={shlex.quote(value)}")
-        say(f"  rankstream send {shlex.quote(str(folder / 'requests.jsonl'))}")
-        say("  rankstream tail audits -n 1\n  rankstream status")
-        with suppress(KeyboardInterrupt):
-            while True:
-                signal.pause()
-    else:
-        say("\nDone. `rankstream demo --keep` leaves it running for your own requests.")
+def _finish(keep: bool, algorithm: str, settings: Settings, folder: Path) -> None:
+    if not keep:
+        say("\nDone. `rankstream demo --keep` leaves it running, with a page that looks into the rankings.")
+        return
+    say("\nThe demo is running, until Ctrl-C. In another terminal:\n")
+    for name, value in services.variables(settings).items():
+        say(f"  export {name}={shlex.quote(value)}")
+    say(f"  rankstream send {shlex.quote(str(folder / 'requests.jsonl'))}")
+    say("  rankstream tail audits -n 1\n  rankstream status")
+    with open_site([algorithm], (), None, ("catalogue.brand", "catalogue.category"), settings, live=True) as site:
+        serve(site, 0, lambda address: say(f"\nLook into the rankings at {address}"))
 
 
 def _ok(response: Response) -> Response:

@@ -115,7 +115,7 @@ class RedisStore(Store):
             return {member.decode() for member in self._client.smembers(self.key("packages"))}
 
     def retain(self, package_ids: Collection[str]) -> None:
-        """Delete all other packages, and the tables that only they use. Hold the lock."""
+        """Delete all other packages, the tables that only they use, and dead workers' names. Hold the lock."""
         digests = set()
         with self._reaching():
             for package_id in package_ids:
@@ -127,6 +127,9 @@ class RedisStore(Store):
                     if member.decode() not in kept:
                         self._client.unlink(self.key(kind, member.decode()))
                         self._client.srem(self.key(f"{kind}s"), member)
+            for worker in self._client.smembers(self.key("workers")):
+                if not self._client.exists(self.key("worker", worker.decode())):
+                    self._client.srem(self.key("workers"), worker)
 
     @contextmanager
     def lock(self, wait_s: float) -> Iterator[None]:
@@ -155,15 +158,13 @@ class RedisStore(Store):
                 pipeline.set(self.key("worker", worker), heartbeat, px=round(ttl_s * 1000))
                 pipeline.sadd(self.key("workers"), worker)
             else:
-                pipeline.unlink(self.key("worker", worker))
+                pipeline.unlink(self.key("worker", worker)).srem(self.key("workers"), worker)
             pipeline.execute()
 
     def heartbeats(self) -> list[bytes]:
         with self._reaching():
             workers = [member.decode() for member in self._client.smembers(self.key("workers"))]
             found = self._client.mget([self.key("worker", worker) for worker in workers]) if workers else []
-            if gone := [worker for worker, beat in zip(workers, found, strict=True) if beat is None]:
-                self._client.srem(self.key("workers"), *gone)
         return [beat for beat in found if beat is not None]
 
     def read_member(self, package_id: str, member: str) -> bytes:

@@ -8,14 +8,14 @@ from rankstream.features.frame import Constants
 from rankstream.features.plan import compile_keys
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.packages.manifest import blob_member
-from rankstream.models.packages.package import Package
+from rankstream.models.packages.parameters import Parameters
 from rankstream.models.scoring import ReadCounters
 from rankstream.offline.compute.log_events import events_of
 from rankstream.offline.compute.log_tables import HistoryWriter, RebuiltCounters
 from rankstream.offline.data.log import ExampleReader, Log
 
 
-def rebuild_counters(algorithm: Algorithm, package: Package | None, log: Log, folder: Path) -> ReadCounters | None:
+def rebuild_counters(algorithm: Algorithm, package: Parameters | None, log: Log, folder: Path) -> ReadCounters | None:
     """For ranking the log's requests with a package. Its files go into `folder`. Training has a pass of its own."""
     if not (package and log.timed and (tables := algorithm.live_tables)):
         return None

@@ -12,11 +12,11 @@ from rankstream.models.clock import unix_ms
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import Placing, Policy, place
 from rankstream.models.ranker import Ranker
-from rankstream.models.wire.messages import Id
+from rankstream.models.wire.messages import Audit, Id
 from rankstream.models.wire.responses import ranked
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Entry, ExampleReader, Log
-from rankstream.offline.learning.replaying import Replay, compare, logged_audit
+from rankstream.offline.learning.replaying import Replay, compare
 
 
 class Move(Struct):
@@ -87,7 +87,7 @@ def find_entry(log: Log, request_id: str | None) -> Entry:
     raise DataError(f"{log.path} has no request" + ("" if request_id is None else f" with the id {request_id!r}"))
 
 
-def explain(ranker: Ranker, log: Log, entry: Entry) -> Explanation:
+def explain(ranker: Ranker, entry: Entry, logged_audit: Audit | None) -> Explanation:
     """A collected example that this package answered is compared with what was logged."""
     example, scoring = ExampleReader(ranker.algorithm.graph)(entry).example, ranker.scoring
     if example.timestamp is None:
@@ -119,7 +119,7 @@ def explain(ranker: Ranker, log: Log, entry: Entry) -> Explanation:
     if (example.parameters, example.status) == (ranker.parameters.id, "ok"):
         ((response, audit),) = ranked(ranker.algorithm, ranker.parameters.id, ["plain"], batch, scores, scoring.policy)
         assert audit
-        replay = compare(example, logged_audit(log, entry), response, audit)
+        replay = compare(example, logged_audit, response, audit)
     return Explanation(example.id, ranker.parameters.id, baseline, actions, replay)
 
 

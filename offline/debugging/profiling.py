@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import TypeVar
 
 from rankstream.features.frame import Request
 from rankstream.features.profiling import NodeCost, profile
@@ -10,29 +11,36 @@ from rankstream.offline.compute.passes import Passes
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged
 
+T = TypeVar("T")
+
 _BATCH = 32
 
 
 def profile_as_trained(passes: Passes, count: int) -> list[NodeCost]:
     """With the data directory's tables."""
     computer = passes.computer()
-    batches = [(_requests(batch), computer.lookups(batch)) for batch in _batches(passes.log, computer.read, count)]
-    return profile(passes.algorithm.graph, computer.plan, computer.constants, batches)
+    batches = _batches(_first(passes.log, computer.read, count))
+    inputs = [([logged.example for logged in batch], computer.lookups(batch)) for batch in batches]
+    return profile(passes.algorithm.graph, computer.plan, computer.constants, inputs)
 
 
-def profile_as_served(ranker: Ranker, log: Log, count: int) -> list[NodeCost]:
+def profile_as_served(ranker: Ranker, requests: Sequence[Request]) -> list[NodeCost]:
     """With the package's tables."""
-    graph, scoring = ranker.algorithm.graph, ranker.scoring
-    batches = [(_requests(batch), scoring.lookups) for batch in _batches(log, ExampleReader(graph), count)]
-    return profile(graph, scoring.ranking_plan, scoring.constants, batches)
+    scoring = ranker.scoring
+    batches = [(batch, scoring.lookups) for batch in _batches(requests)]
+    return profile(ranker.algorithm.graph, scoring.ranking_plan, scoring.constants, batches)
 
 
-def _batches(log: Log, read: ExampleReader, count: int) -> list[list[Logged]]:
+def first_requests(ranker: Ranker, log: Log, count: int) -> list[Request]:
+    return [logged.example for logged in _first(log, ExampleReader(ranker.algorithm.graph), count)]
+
+
+def _first(log: Log, read: ExampleReader, count: int) -> list[Logged]:
     examples = list(map(read, islice(log.entries(), count)))
     if not examples:
         raise DataError(f"{log.path} has no request")
-    return [examples[start : start + _BATCH] for start in range(0, len(examples), _BATCH)]
+    return examples
 
 
-def _requests(batch: Sequence[Logged]) -> list[Request]:
-    return [logged.example for logged in batch]
+def _batches(items: Sequence[T]) -> list[Sequence[T]]:
+    return [items[start : start + _BATCH] for start in range(0, len(items), _BATCH)]

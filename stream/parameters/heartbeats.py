@@ -10,9 +10,11 @@ from rankstream.models.stores.base import Store
 from rankstream.models.wire.messages import DesiredState, Experiment, Variant
 from rankstream.stream.handler import Refusal
 from rankstream.stream.parameters.states import Event
+from rankstream.stream.traffic import Traffic
 
 INTERVAL_S = 1.0
 TTL_S = 10.0
+_EARLIER_REFUSALS = 9
 
 
 class Serving(msgspec.Struct, frozen=True):
@@ -24,6 +26,16 @@ class Serving(msgspec.Struct, frozen=True):
     refusal: Refusal | None = None
     """The last one."""
     experiment: Experiment | None = None
+    earlier_refusals: tuple[Refusal, ...] = ()
+
+    @property
+    def refusals(self) -> tuple[Refusal, ...]:
+        """The latest first."""
+        return (self.refusal, *self.earlier_refusals) if self.refusal else ()
+
+    def refusing(self, refusal: Refusal) -> "Serving":
+        earlier = tuple(one for one in self.refusals if one.parameters != refusal.parameters)
+        return msgspec.structs.replace(self, refusal=refusal, earlier_refusals=earlier[:_EARLIER_REFUSALS])
 
     def follows(self, state: DesiredState) -> bool:
         return (self.parameters, self.experiment) == (state.parameters, state.running)
@@ -36,6 +48,7 @@ class Heartbeat(msgspec.Struct, frozen=True):
     partitions: list[int]
     serving: list[Serving]
     trouble: str | None = None
+    traffic: Traffic = Traffic()
     lag: int | None = None
     """Of its partitions. `status` asks the brokers for it."""
 

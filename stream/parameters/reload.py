@@ -96,7 +96,7 @@ class Reloader:
             if refusal.passing:
                 self._retry.add(name)
             if package_id == event.state.parameters:
-                self.serving[name] = replace(self.serving[name], refusal=refusal)
+                self.serving[name] = self.serving[name].refusing(refusal)
         current, running = self._pool.lineup.active.get(name), self._pool.lineup.experiments.get(name)
         self.serving[name] = replace(self.serving[name], parameters=current, experiment=running, offset=event.offset)
 

@@ -1,17 +1,19 @@
 """The parameters topic: what each algorithm version should serve. Offsets order it, never clocks."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.wire import codec
 from rankstream.models.wire.messages import DesiredState
-from rankstream.stream.kafka import OFFSET_BEGINNING, TIMEOUT_S, Kafka, KafkaError, Message, TopicPartition
+from rankstream.stream.kafka import OFFSET_BEGINNING, TIMEOUT_S, Kafka, KafkaError, Message, TopicPartition, arrival_ms
 
 Version = tuple[str, str]
 """An algorithm's name and version."""
 
+_HISTORY = 100
 _states = codec.Decoder(DesiredState)
 
 
@@ -27,16 +29,23 @@ class StateLog:
         self.latest: dict[Version, Event] = {}
         self._kafka, self._on_invalid = kafka, on_invalid
         self._topic = kafka.settings.topic("parameters")
+        self.history: deque[tuple[int | None, DesiredState]] = deque(maxlen=_HISTORY)
+        """With the times, oldest first. Compaction takes old ones from the topic."""
         self._next_offset = 0
         self._consumer = kafka.consumer(**{"enable.partition.eof": True, "auto.offset.reset": "earliest"})
-        if kafka.partitions(self._topic):
-            end = kafka.offsets(self._consumer, self._topic, 0)[1]
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        if not self._kafka.partitions(self._topic):
+            return
+        end = self._kafka.offsets(self._consumer, self._topic, 0)[1]
+        if not self._consumer.assignment():
             self._consumer.assign([TopicPartition(self._topic, 0, OFFSET_BEGINNING)])
-            deadline = time.monotonic() + 6 * TIMEOUT_S
-            while self._next_offset < end:
-                if time.monotonic() > deadline:
-                    raise Unavailable(f"cannot read {self._topic} to its end")
-                self.poll(0.2)
+        deadline = time.monotonic() + 6 * TIMEOUT_S
+        while self._next_offset < end:
+            if time.monotonic() > deadline:
+                raise Unavailable(f"cannot read {self._topic} to its end")
+            self.poll(0.2)
 
     def __enter__(self) -> "StateLog":
         return self
@@ -59,6 +68,7 @@ class StateLog:
             if self._on_invalid:
                 self._on_invalid(message, error)
             return None
+        self.history.append((arrival_ms(message), state))
         event = Event(message.offset(), state)
         self.latest = self.latest | {(state.algorithm, state.version): event}
         return event

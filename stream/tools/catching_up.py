@@ -8,7 +8,6 @@ from contextlib import closing
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire.messages import Arrival
 from rankstream.stream.kafka import OFFSET_BEGINNING, Kafka, TopicPartition, arrival_ms
-from rankstream.stream.settings import HTTP_REQUESTS
 
 log = logging.getLogger(__name__)
 
@@ -17,10 +16,7 @@ _SILENCE_S = 60
 
 def read_new(kafka: Kafka, offsets: Mapping[tuple[str, int], int]) -> Iterator[Arrival]:
     """Responses come from every reply topic. It needs no consumer group."""
-    settings = kafka.settings
-    kinds = {settings.topic(kind): kind for kind in ("requests", "audits", "feedback")}
-    kinds[settings.topic(HTTP_REQUESTS)] = "requests"
-    kinds |= {topic: "responses" for topic in kafka.topics() if topic.startswith(settings.topic("responses"))}
+    settings, kinds = kafka.settings, kafka.kinds()
     if not kafka.partitions(settings.topic("requests")):
         raise Unavailable(f"there is no topic {settings.topic('requests')}; a worker creates it")
     with closing(kafka.consumer(**{"enable.partition.eof": True, "fetch.wait.max.ms": 20})) as consumer:

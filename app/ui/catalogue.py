@@ -1,0 +1,97 @@
+"""The packages that the page can rank with, each paired with the code that fits it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import NamedTuple
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.algorithm import Algorithm
+from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.packages.package import Package
+from rankstream.models.packages.parameters import Parameters
+from rankstream.models.ranker import Ranker
+from rankstream.models.scoring import ReadCounters
+from rankstream.models.stores.base import Shelf
+from rankstream.offline.compute.rebuilding import rebuild_counters
+from rankstream.ui.cases import log_in
+
+_LOADED = 4
+"""Each may hold its tables whole."""
+
+
+class Loaded(NamedTuple):
+    ranker: Ranker
+    mismatch: str | None
+    """Why a worker with this code would refuse the package."""
+
+
+class Catalogue:
+    """`shelves` are asked in turn for a package that is not among the files. `folder` is for scratch files."""
+
+    def __init__(
+        self,
+        algorithms: Sequence[Algorithm],
+        files: Sequence[Path],
+        shelves: Sequence[Shelf],
+        data: Path | None,
+        folder: Path,
+    ) -> None:
+        self.algorithms = algorithms
+        self.files = {package.id: package for package in map(Package, files)}
+        self._shelves, self._data, self._folder = shelves, data, folder
+        self.load = lru_cache(_LOADED)(self._load)
+        self.manifest = lru_cache(256)(lambda package_id: self._open(package_id).manifest)
+        for package in self.files.values():
+            self._code_for(package)
+
+    def has(self, package_id: str) -> bool:
+        """Whether it is there, and the code of its version too."""
+        with suppress(RankstreamError):
+            manifest = self.manifest(package_id)
+            return any((one.name, one.version) == (manifest.algorithm, manifest.version) for one in self.algorithms)
+        return False
+
+    def _open(self, package_id: str) -> Parameters:
+        if package_id in self.files:
+            return self.files[package_id]
+        causes = []
+        for shelf in self._shelves:
+            try:
+                return shelf.open(package_id)
+            except Unavailable as error:
+                causes.append(str(error))
+        raise Unavailable("; ".join(causes))
+
+    def _code_for(self, package: Parameters) -> list[Algorithm]:
+        name, version = package.manifest.algorithm, package.manifest.version
+        if found := [one for one in self.algorithms if (one.name, one.version) == (name, version)]:
+            return found
+        given = ", ".join(map(str, self.algorithms)) or "none"
+        raise PackageError(f"package {package.id} needs the code of {name} version {version} as ALGO; given: {given}")
+
+    def _load(self, package_id: str) -> Loaded:
+        package, refusals = self._open(package_id), []
+        algorithms = self._code_for(package)
+        for algorithm in algorithms:
+            try:
+                return Loaded(Ranker(algorithm, package, counters=self._counters(algorithm, package)), None)
+            except PackageError as error:
+                refusals.append(str(error))
+        counters = self._counters(algorithms[0], package)
+        return Loaded(Ranker(algorithms[0], package, verify=False, counters=counters), refusals[0])
+
+    def _counters(self, algorithm: Algorithm, package: Parameters) -> ReadCounters | None:
+        """For requests that did not log theirs. Rebuilding reads the whole log, so it waits for the first of those."""
+        if not (algorithm.live_tables and (log := log_in(self._data)) and log.timed):
+            return None
+
+        @cache
+        def rebuilt() -> ReadCounters:
+            read = rebuild_counters(algorithm, package, log, Path(mkdtemp(dir=self._folder)))
+            assert read
+            return read
+
+        return lambda wanted, deadline: rebuilt()(wanted, deadline)

@@ -1,0 +1,61 @@
+"""The page of one request: how one package ranks it, or two side by side."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.packages.manifest import Manifest
+from rankstream.offline.debugging.explaining import Contrast, Explained, Explanation, explain
+from rankstream.ui.cases import Case
+from rankstream.ui.catalogue import Loaded
+from rankstream.ui.titles import Titles
+
+
+class Side(NamedTuple):
+    manifest: Manifest
+    explanation: Explanation
+    titles: dict[str, str]
+    chosen: Explained
+    contrast: Contrast | None
+    warnings: list[str]
+
+    @property
+    def rival(self) -> str | None:
+        """The action that the chosen one is set against."""
+        pair = self.contrast
+        return str(pair.lower if pair.higher == self.chosen.id else pair.higher) if pair else None
+
+    @property
+    def ranks(self) -> dict[str, int | None]:
+        return {str(action.id): action.rank for action in self.explanation.actions}
+
+
+def side_of(case: Case, loaded: Loaded, titles: Titles, x: str | None, y: str | None) -> Side:
+    """`x` is the action to look at, by default the first. It is set against `y`, by default its neighbour."""
+    ranker, warnings = loaded.ranker, []
+    if loaded.mismatch:
+        warnings.append(f"A worker with this code would refuse the package: {loaded.mismatch}.")
+    explanation = explain(ranker, case.entry, case.audit)
+    by_id = {str(action.id): action for action in explanation.actions}
+    if dropped := len(case.record["actions"]) - len(by_id):
+        warnings.append(f"The first stage left out {dropped:,} actions.")
+    warnings += [f"{name} is not among the scored actions." for name in (x, y) if name and name not in by_id]
+    chosen = by_id.get(x or "", explanation.actions[0])
+    place = explanation.actions.index(chosen)
+    neighbours = explanation.actions[max(0, place - 1) : place + 2]
+    other = next((one for one in (by_id.get(y or ""), *neighbours) if one and one is not chosen), None)
+    try:
+        named = titles.of(ranker, case.record["actions"])
+    except RankstreamError as error:
+        named = {}
+        warnings.append(str(error))
+    contrast = explanation.contrast(chosen.id, other.id) if other else None
+    return Side(ranker.parameters.manifest, explanation, named, chosen, contrast, warnings)
+
+
+def outcomes_of(case: Case) -> Mapping[str, list[str]]:
+    events = defaultdict(list)
+    for outcome in case.record.get("outcomes") or ():
+        events[str(outcome["action"])].append(outcome["event"])
+    return dict(events)

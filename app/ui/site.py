@@ -1,0 +1,111 @@
+"""What each address shows. A method takes the query, and returns what its template needs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.loading import load_algorithm
+from rankstream.models.model import total_value
+from rankstream.models.packages.manifest import Manifest
+from rankstream.models.stores.base import Shelf
+from rankstream.offline.data.log import WHOLE, Log
+from rankstream.offline.learning.experiment_report import report_experiment
+from rankstream.stream.kafka import Kafka
+from rankstream.stream.parameters.stores import Stores
+from rankstream.stream.settings import Settings
+from rankstream.stream.tools.status import Watch
+from rankstream.ui import features
+from rankstream.ui.cases import Case, Cases, NotFound
+from rankstream.ui.catalogue import Catalogue
+from rankstream.ui.live import Live
+from rankstream.ui.ranking import outcomes_of, side_of
+from rankstream.ui.titles import Titles
+
+Query = Mapping[str, str]
+Context = dict[str, Any]
+
+
+@contextmanager
+def open_site(
+    algorithms: Sequence[str],
+    files: Sequence[Path],
+    data: Path | None,
+    titles: Sequence[str],
+    settings: Settings,
+    live: bool,
+) -> Iterator["Site"]:
+    """Without `live`, it uses only the package store of `settings`."""
+    with ExitStack() as stack:
+        if data and not data.exists():
+            raise NotFound(f"there is no {data}")
+        stores, kafka = Stores(settings), Kafka(settings) if live else None
+        shelves: list[Shelf] = [stores.source, *([stores.cache] if live and stores.cache else [])]
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="rankstream-")))
+        catalogue = Catalogue(list(map(load_algorithm, algorithms)), files, shelves, data, folder)
+        watched = Live(stack.enter_context(closing(Watch(kafka, stores))), catalogue) if kafka else None
+        yield Site(catalogue, Cases(data, kafka), Titles(titles, data), watched, data)
+
+
+class Site:
+    def __init__(self, catalogue: Catalogue, cases: Cases, titles: Titles, live: Live | None, data: Path | None):
+        self.cases, self.live, self.data = cases, live, data
+        self._catalogue, self._titles = catalogue, titles
+
+    def overview(self, query: Query) -> Context:
+        assert self.live
+        return self.live.read()
+
+    def requests(self, query: Query) -> Context:
+        return {"answered": self.cases.answered(), "logged": self.cases.logged()}
+
+    def request(self, query: Query) -> Context:
+        """Whatever goes wrong with ranking it, the request is there to edit."""
+        draft = self.cases.draft(query["draft"]) if "draft" in query else None
+        case = None if draft is not None else self.cases.find(query.get("id", ""), "log" in query)
+        context: Context = {"text": case.text if case else draft, "record": {}, "sides": [], "choices": {}}
+        try:
+            case = case or Case.edited(draft or "")
+            choices = self._choices(case.record.get("parameters"), case.record.get("algorithm"))
+            context |= {"record": case.record, "choices": choices}
+            x, y = query.get("x"), query.get("y")
+            for package in filter(None, (self._chosen(query, choices), query.get("versus"))):
+                context["sides"].append(side := side_of(case, self._catalogue.load(package), self._titles, x, y))
+                x, y = str(side.chosen.id), side.rival
+            return context | {"outcomes": outcomes_of(case), "trouble": None}
+        except RankstreamError as error:
+            return context | {"outcomes": {}, "trouble": str(error)}
+
+    def features(self, query: Query) -> Context:
+        choices = self._choices()
+        if not choices and self._catalogue.algorithms:
+            return features.of_code(self._catalogue.algorithms[0]) | {"choices": choices, "package": None}
+        ranker = self._catalogue.load(package := self._chosen(query, choices)).ranker
+        return features.of_package(ranker, self.cases.sample(features.SAMPLE)) | {
+            "choices": choices,
+            "package": package,
+        }
+
+    def experiment(self, query: Query) -> Context:
+        if not self.data:
+            raise NotFound("an experiment's report needs the collected log: give --data")
+        named = [one for one in self._catalogue.algorithms if query.get("algorithm") in (None, one.name)]
+        reward = named[0].reward if named else total_value
+        report = report_experiment(Log(self.data), WHOLE, reward, query.get("name"))
+        return {"report": report, "rewarded_by": named[0] if named else None}
+
+    def _choices(self, answered_by: object = None, algorithm: object = None) -> dict[str, Manifest]:
+        """The likeliest first."""
+        ids = [answered_by, *self._catalogue.files, *(self.live.package_ids if self.live else ())]
+        found = {one: self._catalogue.manifest(one) for one in ids if isinstance(one, str) and self._catalogue.has(one)}
+        return dict(sorted(found.items(), key=lambda item: (item[0] != answered_by, item[1].algorithm != algorithm)))
+
+    def _chosen(self, query: Query, choices: Mapping[str, Manifest]) -> str:
+        if package := query.get("package") or next(iter(choices), None):
+            return package
+        raise NotFound(
+            "there is no package to rank with: give the algorithm's file as ALGO, "
+            "and publish a package of its version or give one with --parameters"
+        )

@@ -1,0 +1,71 @@
+"""Readable names for actions, from a column of a table that is keyed by their ids."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from rankstream.features.datatypes import data_type
+from rankstream.features.errors import RankstreamError
+from rankstream.features.plan import check_graph
+from rankstream.features.tables import Lookup, Table
+from rankstream.models.packages.table_file import LoadedTable
+from rankstream.models.ranker import Ranker
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.tables import convert_table, find_table
+
+_USUAL = ("title", "name")
+
+
+class Titles:
+    """`columns` are `TABLE.COLUMN`. By default, a title or name of the action, or of a table that it looks up."""
+
+    def __init__(self, columns: Sequence[str], data: Path | None) -> None:
+        if wrong := [column for column in columns if "." not in column]:
+            raise RankstreamError(f"--titles takes TABLE.COLUMN, not {wrong[0]!r}")
+        self._columns = [column.rpartition(".")[::2] for column in columns]
+        self._folder = data and (data if data.is_dir() else data.parent)
+        self._from_file = cache(self._read)
+
+    def of(self, ranker: Ranker, actions: Sequence[dict[str, Any]]) -> dict[str, str]:
+        """By id, for those that have one."""
+        ids = [str(action["id"]) for action in actions]
+        columns = [self._column(ranker, table, column, ids) for table, column in self._columns]
+        if not self._columns:
+            columns = [[action.get(name) for action in actions] for name in _USUAL]
+            for table, column in ((table, column) for table in _tables_by_id(ranker) for column in _USUAL):
+                with suppress(DataError):
+                    columns.append(self._column(ranker, table, column, ids))
+            columns = [column for column in columns if any(column)][:1]
+        parts = ([str(part) for part in row if part is not None] for row in zip(*columns, strict=True))
+        return {action: " · ".join(own) for action, own in zip(ids, parts, strict=False) if own}
+
+    def _column(self, ranker: Ranker, table: str, column: str, ids: Sequence[str]) -> list[Any]:
+        packed, declared = ranker.parameters.manifest.tables.get(table), ranker.algorithm.graph.tables.get(table)
+        if packed and column in packed.columns:
+            rows = ranker.parameters.fetch({table: ids})[table]
+        elif isinstance(found := self._from_file(table, column, declared and declared.key), LoadedTable):
+            rows = found.rows(ids)
+        else:
+            raise DataError(f"there are no titles in {table}.{column}: {found}")
+        return [row and row[column] for row in rows]
+
+    def _read(self, name: str, column: str, key: tuple[str, ...] | None) -> LoadedTable | str:
+        """Or why it cannot."""
+        if not self._folder:
+            return "the package has no such column, and there is no --data"
+        with tempfile.NamedTemporaryFile() as file:
+            try:
+                table = Table(name, {column: data_type(str)}, key, "--titles")
+                info = convert_table(find_table(self._folder, name), table, Path(file.name))
+            except DataError as error:
+                return str(error)
+            return LoadedTable(Path(file.name).read_bytes(), info)
+
+
+def _tables_by_id(ranker: Ranker) -> list[str]:
+    steps = check_graph(ranker.algorithm.graph).steps
+    lookups = ((step.op, [steps[slot].path for slot in step.inputs]) for step in steps if isinstance(step.op, Lookup))
+    return [op.table.name for op, paths in lookups if paths == [("action", "id")]]

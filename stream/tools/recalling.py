@@ -1,0 +1,92 @@
+"""Finds recent requests on the topics. Kafka has no index by id, so it reads backwards for a limited time."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from rankstream.models.errors import Unavailable
+from rankstream.models.wire.codec import read_envelope
+from rankstream.models.wire.messages import Arrival
+from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, TopicPartition, arrival_ms
+
+SEARCH_S = 5.0
+_FIRST_STEP, _LARGEST_STEP = 64, 8_192
+_AUDIT_WITHIN_MS = 60_000
+
+Place = tuple[str, int]
+
+
+def latest(kafka: Kafka, kind: str, count: int) -> list[Arrival]:
+    """Of `requests` or `responses`, the newest first."""
+    with closing(_Rewinder(kafka, kind)) as topics:
+        return sorted(topics.step(count), key=lambda one: (one.time_ms or 0, one.offset), reverse=True)[:count]
+
+
+def recall(kafka: Kafka, request_id: str) -> list[Arrival]:
+    """The latest response of this id, and then what is found of its request and its audit."""
+    responses = _search(kafka, "responses", request_id)
+    if not responses:
+        return []
+    response = max(responses, key=lambda one: (one.time_ms or 0, one.offset))
+    # An id may have been used before, so its latest request comes first.
+    requests = sorted(_search(kafka, "requests", request_id), key=lambda one: (one.time_ms or 0, one.offset))[::-1]
+    return [response, *requests, *_search(kafka, "audits", request_id, response.time_ms)]
+
+
+def _search(kafka: Kafka, kind: str, request_id: str, near_ms: int | None = None) -> list[Arrival]:
+    """It goes one step past the first match, for the other parts of an audit."""
+    found, size, deadline = list[Arrival](), _FIRST_STEP, time.monotonic() + SEARCH_S
+    with closing(_Rewinder(kafka, kind, near_ms)) as topics:
+        while topics.unread and time.monotonic() < deadline:
+            is_last = bool(found)
+            for one in topics.step(_FIRST_STEP if is_last else size):
+                found += [one] * (str(read_envelope(one.value).id) == request_id)
+                if time.monotonic() > deadline:
+                    break
+            if is_last or (found and kind != "audits"):
+                break
+            size = min(4 * size, _LARGEST_STEP)
+    return found
+
+
+class _Rewinder:
+    """Reads all the topics of one kind from their ends, or only the time around `near_ms`."""
+
+    def __init__(self, kafka: Kafka, kind: str, near_ms: int | None = None) -> None:
+        self._kind = kind
+        self._consumer = kafka.consumer(**{"enable.partition.eof": True, "fetch.wait.max.ms": 5})
+        places = [(topic, p) for topic, own in kafka.kinds().items() if own == kind for p in kafka.partitions(topic)]
+        spans = {place: kafka.offsets(self._consumer, *place) for place in places}
+        if near_ms and places and not kafka.is_embedded:
+            firsts, ends = (self._offsets_at(places, near_ms + sign * _AUDIT_WITHIN_MS) for sign in (-1, 1))
+            spans = {at: (firsts.get(at, end), ends.get(at, end)) for at, (_, end) in spans.items()}
+        self.unread = {place: range(*span) for place, span in spans.items() if range(*span)}
+
+    def step(self, size: int) -> Iterator[Arrival]:
+        """The last `size` unread messages of each partition."""
+        wanted = {place: offsets[-size:] for place, offsets in self.unread.items()}
+        self.unread = {place: offsets[:-size] for place, offsets in self.unread.items() if offsets[:-size]}
+        self._consumer.assign([TopicPartition(*place, offsets.start) for place, offsets in wanted.items()])
+        heard = time.monotonic()
+        while wanted:
+            for message in self._consumer.consume(500, 0.01):
+                heard, place, error = time.monotonic(), (message.topic(), message.partition()), message.error()
+                if not error and message.offset() in wanted.get(place, ()):
+                    yield Arrival(self._kind, *place, message.offset(), arrival_ms(message), message.value())
+                if place in wanted and message.offset() + (not error) >= wanted[place].stop:
+                    del wanted[place]
+                    self._consumer.incremental_unassign([TopicPartition(*place)])
+            if wanted and time.monotonic() - heard > TIMEOUT_S:
+                raise Unavailable(f"cannot read {next(iter(wanted))[0]}")
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _offsets_at(self, places: Sequence[Place], time_ms: int) -> dict[Place, int]:
+        """Without the partitions that have nothing so late."""
+        try:
+            found: Any = self._consumer.offsets_for_times([TopicPartition(*at, time_ms) for at in places], TIMEOUT_S)
+        except KafkaException as error:
+            raise Unavailable(f"cannot read {places[0][0]}: {error.args[0].str()}") from None
+        return {(one.topic, one.partition): one.offset for one in found if one.offset >= 0}
