@@ -61,7 +61,7 @@ def test_a_recent_request_shows_the_order_before_and_after_with_titles(ui, page)
     known = [row["action"].split() for row in rows(page.locator(".ranking")) if row["action"].startswith("Thing")]
     assert known
     assert all(f"i{number}" == action for _, number, action in known)
-    page.get_by_role("link", name="as sent").click()
+    page.get_by_role("link", name="before").click()
     assert ranked_ids(page.locator(".ranking")) == [action["id"] for action in toy.request(199)["actions"]]
 
 
