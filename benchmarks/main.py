@@ -11,11 +11,23 @@ from pathlib import Path
 
 import rich.pretty
 
-from benchmarks import combinations, content, engine, large_table, loop, plot, streaming, workload
+from benchmarks import (
+    click_delay,
+    combinations,
+    content,
+    engine,
+    large_table,
+    loop,
+    plot,
+    streaming,
+    synchronous,
+    workload,
+)
 from rankstream.demo.services import redis_server
 from tests.support.servers import KafkaServer
 
-PARTS = ("engine", "stages", "scaling", "content", "combinations", "loop", "service", "large_table")
+ON_KAFKA = ("service", "http", "click_delay", "large_table")
+PARTS = ("engine", "stages", "scaling", "content", "combinations", "loop", *ON_KAFKA)
 
 
 def main() -> None:
@@ -28,8 +40,8 @@ def main() -> None:
     parts = arguments.parts or (["engine"] if arguments.quick else PARTS)
     if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
-    if not KafkaServer.available and {"service", "large_table"} & set(parts):
-        parser.error("service and large_table need Java and Maven, for Apache Kafka; try --quick")
+    if not KafkaServer.available and set(ON_KAFKA) & set(parts):
+        parser.error(f"{', '.join(ON_KAFKA)} need Java and Maven, for Apache Kafka; try --quick")
 
     results, rounds = {}, 7 if arguments.quick else 25
     with ExitStack() as stack:
@@ -46,12 +58,15 @@ def main() -> None:
             "combinations": lambda: {"max_ctr_complexity": combinations.measure(built, rounds)},
             "loop": lambda: {"loop_cpu_us": loop.measure(built, rounds)},
             "service": lambda: {"service": streaming.measure(built, brokers())},
+            "http": lambda: {"http_ms": synchronous.measure(built, brokers())},
+            "click_delay": lambda: {"click_delay_ms": click_delay.measure(built, brokers())},
             "large_table": lambda: {"table_rows": large_table.measure(built, brokers())},
         }
         for part in parts:
             print(f"measuring {part}", file=sys.stderr)
             gc.freeze()
-            results |= measures[part]()
+            results |= (figures := measures[part]())
+            print(json.dumps(figures), file=sys.stderr)  # So that a later failure loses nothing.
 
     if "engine_cpu_us" in results:
         cpu = results["engine_cpu_us"]

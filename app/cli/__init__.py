@@ -66,7 +66,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "forget": learning.forget,
 }
 for name, command in _COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(command)
 app.add_typer(experiments.app, name="experiment")
 
 
