@@ -13,6 +13,8 @@ from benchmarks import services
 from benchmarks.measuring import Side, check_equal
 from benchmarks.streaming import percentiles
 from benchmarks.workload import Workload
+from rankstream.demo.shop import algorithm as shop
+from tests.support.http import HttpServer
 from tests.support.servers import Server, free_port
 
 _ROUNDS, _REQUESTS = 12, 320
@@ -33,14 +35,16 @@ class PlainHttp(Server):
 
 
 def measure(workload: Workload, brokers: str) -> dict[str, dict[str, dict[str, float]]]:
-    """Our workers are on Kafka, to which they write each request and response, and one of them its audit."""
+    """`no_kafka` records nothing, like `plain`. The others write each request and response to Kafka."""
     audited, unaudited = free_port(), free_port()
     with (
         PlainHttp(workload) as plain,
+        HttpServer(workload.folder, shop.__name__, "--parameters", workload.folder / "shop.zip") as alone,
         services.ours("http-audited", brokers, workload, "--http", str(audited)),
         services.ours("http-unaudited", brokers, workload, "--http", str(unaudited), "--audit-rate", "0"),
     ):
-        ports = {"plain": plain.port, "unaudited": unaudited, "audited": audited}
+        _answers(alone.port, workload.every_item())
+        ports = {"plain": plain.port, "no_kafka": alone.port, "unaudited": unaudited, "audited": audited}
         check_equal({name: Side(partial(_answers, port), list) for name, port in ports.items()}, workload.requests(32))
         _latencies(workload, ports, 8, rounds=3)  # The broker's code is compiled as it runs.
         return {f"{clients}_clients": _latencies(workload, ports, clients, _ROUNDS) for clients in (1, 8)}
