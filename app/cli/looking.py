@@ -39,10 +39,8 @@ def ui(
     from rankstream.ui.server import serve
     from rankstream.ui.site import open_site
 
-    settings, live = (
-        Settings.resolve(brokers, redis, packages, prefix, kafka),
-        bool(live or brokers or not (parameters or data)),
-    )
+    settings = Settings.resolve(brokers, redis, packages, prefix, kafka)
+    live = bool(live or brokers or not (parameters or data))
     with (
         local_copy(data) if data else nullcontext() as path,
         open_site(algos or (), parameters or (), path, titles or (), settings, live) as site,

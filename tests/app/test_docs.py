@@ -1,46 +1,116 @@
 """The docs' code is run as it is printed."""
 
+import gzip
 import json
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
-from pathlib import Path
+from itertools import islice
 
 import pytest
+import typer
 
 from rankstream.cli import app
 from rankstream.models.loading import load_algorithm
+from tests.app import reference
+from tests.support.cluster import json_lines, run
+from tests.support.docs import blocks, shell
+from tests.support.http import HttpServer
 from tests.support.servers import ROOT
+from tests.support.ui import UiServer
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
 
 
-def test_the_tutorial(cluster, tmp_path):
-    algorithm, *programs = blocks("docs/tutorial.md", "python")
-    (tmp_path / "algorithm.py").write_text(algorithm)
-    environment = os.environ | cluster.env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-
-    def shell(*command):
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
+def test_the_tutorial_and_then_each_kind_of_client(live, tmp_path, monkeypatch):
+    if not (shutil.which("kcat") and shutil.which("javac")):
+        pytest.skip("needs kcat and a JDK")
+    (tmp_path / "algorithm.py").write_text(blocks("docs/tutorial.md", "python")[0])
+    monkeypatch.chdir(tmp_path)
     printed = ""
     for block in blocks("docs/tutorial.md", "sh"):
         if block.startswith("rankstream serve"):
-            cluster.worker(tmp_path / block.split()[2]).ready()
+            live.worker(*block.split()[2:]).ready()
+        elif block.startswith("rankstream ui"):
+            with UiServer(tmp_path, *block.split()[2:], environment=live.env):
+                pass
         elif "scripts/kafka" not in block and "activate" not in block:
-            printed += shell("bash", "-ec", block)
+            printed += shell(block, tmp_path, **live.env)
     responses = [json.loads(line) for line in printed.splitlines() if line.startswith("{") and '"status"' in line]
     assert [response["status"] for response in responses] == ["ok"] * 3
     assert responses[0]["ranking"] == responses[1]["ranking"]
     assert responses[1]["parameters"] != responses[2]["parameters"]
-    assert all("sku-" in shell(sys.executable, "-c", program) for program in programs)
+
+    (tmp_path / "client.py").write_text(blocks("docs/clients.md", "python")[0])
+    assert shell("python client.py", tmp_path, **live.env).startswith("ok")
+    kcat, java = (
+        re.sub(r" rank\b", f" {live.settings.prefix}", block).replace("127.0.0.1:9092", live.settings.brokers)
+        for block in blocks("docs/clients.md", "sh")
+    )
+    sending, reading = kcat.splitlines()
+    shell(sending, tmp_path)
+    (expected,) = live.reader("responses").wait_for([1])
+    assert expected["attempt"] in shell(reading + " | grep -a '^{'", tmp_path)
+    assert json.loads(shell(java, tmp_path))["ranking"] == expected["ranking"]
+    many = json_lines(shell(f"cat data/shop/requests.jsonl | {java.partition('|')[2]}", tmp_path))
+    sent = json_lines((tmp_path / "data/shop/requests.jsonl").read_text())
+    assert [(one["id"], one["status"]) for one in many] == [(one["id"], "ok") for one in sent]
+
+    _, asking = blocks("docs/http.md", "sh")
+    with HttpServer(tmp_path, "algorithm.py", "--parameters", "first.zip") as server:
+        ranked, predicted = (
+            json.loads(shell(one, tmp_path)) for one in asking.replace("8080", str(server.port)).splitlines()
+        )
+    assert (ranked["ranking"], predicted["model"]) == (expected["ranking"], "main")
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """The files that the pages speak of, small enough to be quick."""
+    folder = tmp_path_factory.mktemp("reader")
+    run("simulate", folder / "data", "--examples", 400, "--items", 200)
+    for name in ("algorithm", "old", "new"):
+        source = (ROOT / "examples/shop/algorithm.py").read_text()
+        (folder / f"{name}.py").write_text(source.replace("iterations=500", "iterations=3"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "written"), [("training", "shop.zip"), ("backtesting", "report.html"), ("debugging", "after.jsonl.gz")]
+)
+def test_a_page_s_commands_run_on_the_shop(shop, name, written):
+    commands = "".join(blocks(f"docs/{name}.md", "sh")).replace("DIR", "data")
+    quicker = commands.replace("--space", "--trials 2 --space", 1).replace("tune ", "tune --windows 2 ")
+    shell(quicker, shop)
+    assert (shop / written).exists()
+
+
+def test_the_models_page(shop, tmp_path):
+    (tmp_path / "algorithm.py").write_text("\n".join(blocks("docs/models.md", "python")))
+    shutil.copytree(shop / "data", tmp_path / "data/shop")
+    shell(blocks("docs/models.md", "sh")[0] + "rankstream train algorithm.py --data data/shop -o p.zip", tmp_path)
+    assert (tmp_path / "export/test.parquet").exists()
+    stage = re.search(r"`(--set first_stage.*?)`", (ROOT / "docs/models.md").read_text())[1]
+    shell(f"rankstream train algorithm.py:base --data data/shop {stage} -o base.zip", tmp_path)
+    for arguments, count in [("algorithm.py --parameters p.zip", 100), ("algorithm.py:base --parameters base.zip", 50)]:
+        ranked = json_lines(shell(f"rankstream rank {arguments} data/shop/requests.jsonl", tmp_path))
+        assert {(one["status"], len(one["ranking"])) for one in ranked} == {("ok", count)}
+
+
+def test_the_importing_page(tmp_path):
+    rows = (f"s{n // 4},k{n * 7 % 11},{1_700_000_000 + n // 4},{n % 7},{int(n % 7 > 4)}\n" for n in range(1200))
+    (tmp_path / "log.csv").write_text("search,sku,at,stars,click\n" + "".join(rows))
+    assert "better" in shell(blocks("docs/importing.md", "sh")[0], tmp_path)
+
+
+def test_the_page_for_metarank_s_users(public_data, tmp_path):
+    with gzip.open(public_data / "ranklens/events.jsonl.gz") as events:
+        (tmp_path / "events.jsonl.gz").write_bytes(gzip.compress(b"".join(islice(events, 4_500)), 1))
+    commands = blocks("docs/migrating.md", "sh")[0].rstrip() + " --windows 1 --set model.iterations=10"
+    assert "ndcg@10" in shell(commands, tmp_path)
 
 
 def test_the_readme_s_algorithm_loads(tmp_path):
@@ -65,9 +135,21 @@ def test_a_page_s_snippets_make_one_valid_graph(tmp_path, name):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_and_commands_exist(page):
+def test_links_lead_somewhere_and_commands_parse(page):
     text = page.read_text()
-    links = [link.partition("#")[0] for link in re.findall(r"\]\((?!http)([^)]+)\)", text)]
-    assert [link for link in links if not (page.parent / link).exists()] == []
-    commands = set(re.findall(r"(?:^|`|\| )rankstream ([a-z]+)(?= [-a-zA-Z]|`|$)", "".join(blocks(page, "sh")), re.M))
-    assert commands <= {one.name for one in (*app.registered_commands, *app.registered_groups)}
+    for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", text)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines() + re.findall(
+        r"^    (rankstream .*)", text, re.M
+    )
+    commands = dict(reference.commands(typer.main.get_command(app)))
+    for line in (found[1] for line in lines if (found := re.search(r"(?:^|\| )rankstream ([^|>]*)", line))):
+        name = next(name for name in commands if f"{line} ".startswith(f"{name} "))
+        commands[name].make_context(name, shlex.split(line.removeprefix(name), comments=True))
+
+
+def test_the_reference_is_up_to_date():
+    assert reference.PAGE.read_text() == reference.text(), "run scripts/reference"

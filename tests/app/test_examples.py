@@ -1,11 +1,7 @@
 """The Iris and article examples, by the commands of their pages."""
 
 import json
-import os
 import runpy
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pandas
@@ -13,19 +9,10 @@ import pytest
 from sklearn.model_selection import train_test_split
 
 import rankstream
-from tests.app.test_docs import blocks
 from tests.support.cluster import json_lines, run
+from tests.support.docs import blocks, shell
 from tests.support.http import HttpServer
 from tests.support.servers import ROOT, wait_until
-
-
-def shell(block, folder, **variables):
-    if not (folder / "examples").exists():
-        (folder / "examples").symlink_to(ROOT / "examples")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"} | variables
-    done = subprocess.run(["bash", "-ec", block], cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_iris(tmp_path):
