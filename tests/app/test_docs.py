@@ -95,7 +95,7 @@ def test_the_models_page(shop, tmp_path):
     assert (tmp_path / "export/test.parquet").exists()
     stage = re.search(r"`(--set first_stage.*?)`", (ROOT / "docs/models.md").read_text())[1]
     shell(f"rankstream train algorithm.py:base --data data/shop {stage} -o base.zip", tmp_path)
-    for arguments, count in [("algorithm.py --parameters p.zip", 100), ("algorithm.py:base --parameters base.zip", 50)]:
+    for arguments, count in [("algorithm.py --parameters p.zip", 20), ("algorithm.py:base --parameters base.zip", 10)]:
         ranked = json_lines(shell(f"rankstream rank {arguments} data/shop/requests.jsonl", tmp_path))
         assert {(one["status"], len(one["ranking"])) for one in ranked} == {("ok", count)}
 
