@@ -11,7 +11,7 @@ from rankstream.features.live import LiveTable
 from rankstream.features.nodes import Expression, Op
 from rankstream.features.scores import ModelScore
 from rankstream.features.sources import Hyperparameter
-from rankstream.features.tables import LogTable, Table
+from rankstream.features.tables import LogTable, Lookup, Table
 
 
 class Included(NamedTuple):
@@ -29,6 +29,7 @@ def including(graph: FeatureGraph, others: Sequence[Included]) -> FeatureGraph:
     whole.definitions, whole.tables = list(graph.definitions), dict(graph.tables)
     whole.blobs = list(dict.fromkeys([*graph.blobs, *(name for other in others for name in other.graph.blobs)]))
     whole.aliases = dict(graph.aliases)
+    meanings = {name: _meaning(table) for name, table in graph.tables.items()}
     for other in others:
         moved = _Mover(other).moved
         whole.definitions += [
@@ -37,6 +38,8 @@ def including(graph: FeatureGraph, others: Sequence[Included]) -> FeatureGraph:
         whole.aliases |= {f"{other.name}.{name}": moved(own) for name, own in other.graph.aliases.items()}
         whole.aliases[other.name] = moved(other.score)
         for name, table in other.graph.tables.items():
+            if meanings.setdefault(name, _meaning(table)) != _meaning(table):
+                raise _conflict(whole.tables[name], table)
             if name not in whole.tables and isinstance(table, LogTable | LiveTable):
                 whole.tables[name] = replace(table, key_nodes={part: moved(n) for part, n in table.key_nodes.items()})
             else:
@@ -44,13 +47,27 @@ def including(graph: FeatureGraph, others: Sequence[Included]) -> FeatureGraph:
     return whole
 
 
+def _meaning(table: Table) -> object:
+    """What two tables of one name must agree on. One helper can declare different ones on the same line."""
+    if isinstance(table, LogTable | LiveTable):
+        counted = table.id if isinstance(table, LiveTable) else dict(table.aggregates)
+        return counted, list(table.columns), {part: _shape(node) for part, node in table.key_nodes.items()}
+    return table.key
+
+
+def _shape(expression: Expression) -> object:
+    op = expression.op
+    return op.table.name if isinstance(op, Lookup) else op, list(map(_shape, expression.inputs))
+
+
 def _united(own: Table, other: Table) -> Table:
-    if own.where == other.where and own.columns == other.columns and own.key == other.key:
-        return own
-    differing = [name for name, kind in other.columns.items() if own.columns.get(name, kind) != kind]
-    if differing or own.key != other.key or not type(own) is type(other) is Table:
-        raise GraphError(f"table {own.name!r} is declared differently at {own.where} and at {other.where}; rename one")
-    return replace(own, columns={**own.columns, **other.columns})
+    if any(own.columns.get(name, kind) != kind for name, kind in other.columns.items()):
+        raise _conflict(own, other)
+    return own if other.columns.keys() <= own.columns.keys() else replace(own, columns={**own.columns, **other.columns})
+
+
+def _conflict(own: Table, other: Table) -> GraphError:
+    return GraphError(f"table {own.name!r} is declared differently at {own.where} and at {other.where}; rename one")
 
 
 class _Mover:

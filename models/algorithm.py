@@ -170,10 +170,8 @@ class Algorithm:
         if model.features is None:
             is_stacked = self.graph.scored & set(untrained)
             return [one for one in on if not (is_stacked and compile_plan(self.graph, [one]).models.keys() & untrained)]
-        check_features(name, model.features, self.feature_names)
-        chosen = (one for pattern in model.features for one in self.feature_names if fnmatchcase(one, pattern))
         off = {one.name for one in self._own.definitions} - set(on)
-        return [one for one in dict.fromkeys(chosen) if one not in off]
+        return [one for one in matching_features(name, model.features, self.feature_names) if one not in off]
 
     def _as_included(self) -> Included:
         settings = self._settings({})
@@ -192,9 +190,10 @@ def check_name(name: object) -> None:
         raise RankstreamError(f"a name or version is a string of letters, digits and _.+-, not {name!r}")
 
 
-def check_features(model: str, patterns: Sequence[str], known: Sequence[str]) -> None:
+def matching_features(model: str, patterns: Sequence[str], known: Sequence[str]) -> list[str]:
     if isinstance(patterns, str) or not patterns:
         raise GraphError(f"model {model!r} names no list of features; {suggest('', known)}")
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in known):
             raise GraphError(f"model {model!r} names {pattern!r}, which is no feature; {suggest(pattern, known)}")
+    return list(dict.fromkeys(name for pattern in patterns for name in known if fnmatchcase(name, pattern)))

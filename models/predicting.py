@@ -1,7 +1,11 @@
 """One model's prediction for one record, which is an action's fields with an optional `shared` beside them."""
 
+from functools import cache
+from typing import get_type_hints
+
 import msgspec
 
+from rankstream.features.errors import FeatureError
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.ranker import Ranker
 from rankstream.models.wire import responses
@@ -16,6 +20,8 @@ class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
     score: float | None = None
     label: str | None = msgspec.field(default=None, name="class")
     probabilities: dict[str, float] | None = None
+    missing: tuple[str, ...] = ()
+    """The model's features that the record gave no value."""
 
 
 def predict(ranker: Ranker, model: str, record: Record) -> Answer:
@@ -25,20 +31,27 @@ def predict(ranker: Ranker, model: str, record: Record) -> Answer:
     try:
         action = decode_map(value)
         request = {"id": 0, "shared": action.pop("shared", None), "timestamp": arrival_ms}
-        decoded = ranker.decode(
-            request | {"actions": [action | {"id": "record" if action.get("id") is None else action["id"]}]}
-        )
+        if not (is_named := action.get("id") is not None):
+            action["id"] = -1 if _has_numbers_for_ids(ranker.algorithm.graph.action_type) else "record"
+        decoded = ranker.decode(request | {"actions": [action]})
     except InvalidMessage as error:
         return Answer("error", None, (), responses.problem("invalid_request", str(error).replace("$.actions[0]", "$")))
+    scorer = ranker.scoring.models[model]
     try:
-        (result,), info = ranker.scoring.predict(model, [decoded]).tolist(), ranker.scoring.models[model].info
+        batch = ranker.scoring.features_for(model, [decoded])
+        names = [one.name for one in scorer.info.features]
+        missing = tuple(name for name in names if batch.values(name) == [None])
+        if len(missing) == len(names) and not is_named:
+            raise FeatureError(f"the record gives none of the model's features: {', '.join(names)}")
+        (result,) = scorer.predict(batch).tolist()
     except Exception as error:
         return Answer("degraded", None, (), responses.cause_of(error))
-    if info.classes:
-        chances = dict(zip(info.classes, result, strict=True))
-        prediction = Prediction(
-            model, ranker.parameters.id, info.score, None, max(chances, key=chances.__getitem__), chances
-        )
-    else:
-        prediction = Prediction(model, ranker.parameters.id, info.score, result)
+    chances = dict(zip(scorer.info.classes, result, strict=True)) if scorer.info.classes else None
+    score, label = (None, max(chances, key=chances.__getitem__)) if chances else (result, None)
+    prediction = Prediction(model, ranker.parameters.id, scorer.info.score, score, label, chances, missing)
     return Answer("ok", encode(prediction, is_json(value)), (), None)
+
+
+@cache
+def _has_numbers_for_ids(action_type: type) -> bool:
+    return get_type_hints(action_type)["id"] is int

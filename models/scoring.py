@@ -110,8 +110,14 @@ class Scoring:
         return is_one and self.models[ops[0].model].info.score in ("probability", "classes")
 
     @property
+    def ranks(self) -> bool:
+        """Otherwise its models only predict."""
+        return bool(self._blend)
+
+    @property
     def ranking_plan(self) -> Plan:
-        return self._ranking.plan
+        """Of all the models, if it does not rank."""
+        return self._ranking.plan if self.ranks else self.plan
 
     def use_cache(self, cache: RowCache) -> None:
         """Start again with these cached rows, and nothing memoized but the constants."""
@@ -154,11 +160,14 @@ class Scoring:
         return batch, self._total(self._weighted(batch, tally)) if len(batch.frame.owner) else np.empty(0)
 
     def predict(self, model: str, requests: Sequence[Request]) -> Array:
-        """One model's predictions, from its own features alone."""
+        return self.models[model].predict(self.features_for(model, requests))
+
+    def features_for(self, model: str, requests: Sequence[Request]) -> Batch:
+        """One model's alone."""
         if model not in self._predicting:
             self._predicting[model] = Evaluator(self._plan([model], {}), self.constants, self.counters)
         self.patience = Patience()
-        return self.models[model].predict(self._predicting[model].evaluate(requests, self.lookups))
+        return self._predicting[model].evaluate(requests, self.lookups)
 
     def replay(self, requests: Sequence[Request]) -> tuple[Batch, Floats, dict[str, Array]]:
         """Every model's features and predictions, and the scores, with no stage, rule or live counter."""

@@ -1,5 +1,6 @@
 """The `experiment` commands."""
 
+import sys
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -51,8 +52,12 @@ def start(
 
     Example: rankstream experiment start shop --variant b=new.zip:10 --shadow c=newer.zip
     """
+    from rankstream.models.experiments import Assigner
+    from rankstream.models.wire.messages import Experiment
+    from rankstream.stream.kafka import Kafka
     from rankstream.stream.parameters import experimenting
     from rankstream.stream.parameters.publishing import Publisher
+    from rankstream.stream.tools import recalling
 
     entrants = [
         _entrant(entry, is_shadow) for own, is_shadow in ((variant, False), (shadow, True)) for entry in own or ()
@@ -62,6 +67,10 @@ def start(
     publisher = Publisher(settings, timeout)
     name = name or time.strftime("%Y-%m-%d-%H%M%S", time.gmtime())
     print_change(experimenting.start(publisher, algorithm, version, name, by, entrants), json)
+    latest, assigner = recalling.latest(Kafka(settings), "requests", 100), Assigner(Experiment(name, by, ()))
+    if latest and not any(assigner.mark(one.value) for one in latest):
+        warning = f"none of the latest {len(latest)} requests has shared.{by}, without which it takes no part"
+        print(printable(f"warning: {warning}; see --by"), file=sys.stderr)
 
 
 @app.command()
@@ -148,6 +157,8 @@ def report(
                 for arm in phase.arms
             ),
         )
+        for arm in (arm for arm in phase.arms if len(arm.packages) > 1):
+            print(printable(f"{arm.variant} changed meanwhile, and is these together: {', '.join(arm.packages)}"))
         facts = f"p = {phase.split_p_value:.2g}; {phase.units_in_two_variants} units are in two variants"
         verdict = "sound" if phase.split_is_sound else "UNSOUND, so do not trust these figures"
         print(f"\nThe split is {verdict} ({facts}).\n")

@@ -47,6 +47,7 @@ Cache = Annotated[
     ),
 ]
 AllowDrop = Annotated[float, Option(min=0, help="The loss in the metric that the gate allows.")]
+AllowLeaks = Annotated[bool, Option("--allow-leaks", help="Let the gate pass a feature that alone tells the outcome.")]
 AllowSlowdown = Annotated[float, Option(min=0, help="The ratio of cost per request that the gate allows.")]
 
 
@@ -76,6 +77,7 @@ def backtest(
     gate: Annotated[bool, Option("--gate", help="Exit with 1 if a candidate is worse or slower than allowed.")] = False,
     allow_drop: AllowDrop = 0.0,
     allow_slowdown: AllowSlowdown = 2.0,
+    allow_leaks: AllowLeaks = False,
     html: Annotated[
         Path | None, Option("--html", "--report", "-o", metavar="FILE", help="Write the report as a page, with plots.")
     ] = None,
@@ -106,7 +108,7 @@ def backtest(
         Yardstick(contenders[0].code, k, user, tuple(segment or ()), diverse_by),
         _schedule(windows, test, lag, train, test_from, until),
         metric,
-        Gate(allow_drop, allow_slowdown),
+        Gate(allow_drop, allow_slowdown, allow_leaks),
     )
     with progress() as tell:
         if sagemaker:

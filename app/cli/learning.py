@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from rankstream.cli.judging import AllowDrop, AllowSlowdown, Train, User, print_report
+from rankstream.cli.judging import AllowDrop, AllowLeaks, AllowSlowdown, Train, User, print_report
 from rankstream.cli.options import (
     Algo,
     Data,
@@ -102,6 +102,8 @@ def forget(
         print_json(counts)
     else:
         print_table(("deleted", "count"), counts.items())
+    if not counts.total():
+        print(f"warning: nothing has {who!r}; check the field's name, and --data", file=sys.stderr)
 
 
 def evaluate(
@@ -160,6 +162,7 @@ def retrain(
     set_: Set = None,
     allow_drop: AllowDrop = 0.0,
     allow_slowdown: AllowSlowdown = 2.0,
+    allow_leaks: AllowLeaks = False,
     user: User = None,
     processes: Processes = None,
     timeout: Wait = 300,
@@ -188,7 +191,7 @@ def retrain(
             Path(folder, "package.zip"),
             changes=parse_assignments(set_ or ()),
             train_ms=duration_ms(train, "--train"),
-            gate=Gate(allow_drop, allow_slowdown),
+            gate=Gate(allow_drop, allow_slowdown, allow_leaks),
             user=user,
             processes=processes,
             progress=tell,

@@ -169,7 +169,7 @@ def tail(
     topic: Annotated[str, Argument(metavar="TOPIC", help="responses, audits, dead-letters, ... or a full name.")],
     follow: Annotated[bool, Option("--follow", "-f", help="Go on waiting for new messages.")] = False,
     new: Annotated[bool, Option("--new", help="Only messages from now on. Implies --follow.")] = False,
-    limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Stop after this many.")] = None,
+    limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Stop after the first this many.")] = None,
 ) -> None:
     """Print a topic as JSON Lines, from its beginning to its end.
 

@@ -23,7 +23,7 @@ from rankstream.offline.learning.replaying import logged_audit
 from rankstream.stream.kafka import Kafka
 from rankstream.stream.tools import recalling
 
-_LISTED, _DRAFTS, _LOGGED = 50, 20, 32
+_LISTED, _SAMPLED, _DRAFTS, _LOGGED = 50, 200, 20, 32
 _EDITABLE = (*Request.__struct_fields__, "counters")
 
 
@@ -37,6 +37,7 @@ class Case(NamedTuple):
     record: dict[str, Any]
     entry: Entry
     audit: Audit | None = None
+    from_log: bool = False
 
     @staticmethod
     def of(place: str, record: bytes | dict[str, Any], audit: Audit | None = None) -> "Case":
@@ -58,7 +59,10 @@ class Case(NamedTuple):
         """As JSON for editing, with a line for each action and each shared field."""
 
         def dump(value: Any) -> str:
-            return json.dumps(value, ensure_ascii=False, default=msgspec.to_builtins)
+            try:
+                return json.dumps(value, ensure_ascii=False, default=msgspec.to_builtins)
+            except (TypeError, RecursionError):  # MessagePack can hold what JSON cannot.
+                return brief(value)
 
         def spread(value: Any) -> str:
             if not (value and isinstance(value, dict | list)):
@@ -90,7 +94,6 @@ class Cases:
         self._data, self._kafka = data, kafka
         self._drafts: dict[str, str] = {}
         self._find_logged = lru_cache(_LOGGED)(self._search_log)
-        self._latest_in = lru_cache(_LISTED)(self._read_latest)
 
     def answered(self) -> list[Listed]:
         """The latest on the topics."""
@@ -103,19 +106,24 @@ class Cases:
         return listed
 
     def logged(self) -> list[Listed]:
-        """The latest in the log's last files."""
-        files = (example_files(self._data) if self._data.is_dir() else [self._data]) if self._data else []
-        return list(
-            islice((one for file in files[::-1] for one in self._latest_in(file, file.stat().st_mtime)), _LISTED)
-        )
+        return [
+            Listed(
+                one["id"],
+                entry.clock if one.get("timestamp") is not None else None,
+                one.get("status"),
+                one.get("parameters"),
+                one.get("variant"),
+                len(one["actions"]),
+            )
+            for entry in self._latest_logged(_LISTED)
+            for one in [Case.of(entry.place, entry.record).record]
+        ]
 
-    def sample(self, count: int) -> Iterator[bytes | dict[str, Any]]:
-        """The latest requests on the topics, and then the log's first."""
-        yield from (
-            one.value or b"" for one in (recalling.latest(self._kafka, "requests", count) if self._kafka else ())
-        )
-        if log := log_in(self._data):
-            yield from (entry.record for entry in islice(log.entries(), count))
+    def sample(self) -> tuple[list[bytes | dict[str, Any]], bool]:
+        """The latest requests on the topics, or with none in the log; and whether they are the log's."""
+        if latest := recalling.latest(self._kafka, "requests", _SAMPLED) if self._kafka else ():
+            return [one.value or b"" for one in latest], False
+        return [entry.record for entry in self._latest_logged(_SAMPLED)], True
 
     def find(self, request_id: str, in_log: bool = False) -> Case:
         searched = []
@@ -161,20 +169,15 @@ class Cases:
         log = Log(data)
         for entry in log.entries(failures=True):
             if str(entry.id) == request_id:
-                return Case.of(entry.place, entry.record, logged_audit(log, entry))
+                return Case.of(entry.place, entry.record, logged_audit(log, entry))._replace(from_log=True)
         raise NotFound
 
-    def _read_latest(self, file: Path, changed: float) -> list[Listed]:
-        entries = heapq.nlargest(_LISTED, Log(file).entries(failures=True), key=lambda entry: entry.clock)
-        return [
-            Listed(
-                one["id"],
-                entry.clock if one.get("timestamp") is not None else None,
-                one.get("status"),
-                one.get("parameters"),
-                one.get("variant"),
-                len(one["actions"]),
-            )
-            for entry in entries
-            for one in [Case.of(entry.place, entry.record).record]
-        ]
+    def _latest_logged(self, count: int) -> Iterator[Entry]:
+        """Of the log's last files."""
+        files = (example_files(self._data) if self._data.is_dir() else [self._data]) if self._data else []
+        return islice((one for file in files[::-1] for one in _latest_in(file, file.stat().st_mtime)), count)
+
+
+@lru_cache(_LISTED)
+def _latest_in(file: Path, changed: float) -> list[Entry]:
+    return heapq.nlargest(_SAMPLED, Log(file).entries(failures=True), key=lambda entry: entry.clock)

@@ -20,12 +20,12 @@ from rankstream.ui.cases import log_in
 
 _LOADED = 4
 """Each may hold its tables whole."""
+_NO_COUNTERS = "Live counters that a request did not log are empty here. They need --live, or --data with times."
 
 
 class Loaded(NamedTuple):
     ranker: Ranker
-    mismatch: str | None
-    """Why a worker with this code would refuse the package."""
+    warnings: list[str]
 
 
 class Catalogue:
@@ -37,11 +37,13 @@ class Catalogue:
         files: Sequence[Path],
         shelves: Sequence[Shelf],
         data: Path | None,
+        live_counters: ReadCounters | None,
         folder: Path,
     ) -> None:
         self.algorithms = algorithms
         self.files = {package.id: package for package in map(Package, files)}
         self._shelves, self._data, self._folder = shelves, data, folder
+        self._live_counters = live_counters
         self.load = lru_cache(_LOADED)(self._load)
         self.manifest = lru_cache(256)(lambda package_id: self._open(package_id).manifest)
         for package in self.files.values():
@@ -72,19 +74,25 @@ class Catalogue:
         given = ", ".join(map(str, self.algorithms)) or "none"
         raise PackageError(f"package {package.id} needs the code of {name} version {version} as ALGO; given: {given}")
 
-    def _load(self, package_id: str) -> Loaded:
+    def _load(self, package_id: str, for_log: bool) -> Loaded:
+        """Counters that a request did not log are rebuilt `for_log`, and otherwise read from Redis if it is there."""
         package, refusals = self._open(package_id), []
         algorithms = self._code_for(package)
+
+        def loaded(algorithm: Algorithm, *warnings: str) -> Loaded:
+            counters = (None if for_log else self._live_counters) or self._rebuilding(algorithm, package)
+            ranker = Ranker(algorithm, package, verify=not warnings, counters=counters)
+            return Loaded(ranker, [*warnings, *([_NO_COUNTERS] if algorithm.live_tables and not counters else [])])
+
         for algorithm in algorithms:
             try:
-                return Loaded(Ranker(algorithm, package, counters=self._counters(algorithm, package)), None)
+                return loaded(algorithm)
             except PackageError as error:
                 refusals.append(str(error))
-        counters = self._counters(algorithms[0], package)
-        return Loaded(Ranker(algorithms[0], package, verify=False, counters=counters), refusals[0])
+        return loaded(algorithms[0], f"A worker with this code would refuse the package: {refusals[0]}.")
 
-    def _counters(self, algorithm: Algorithm, package: Parameters) -> ReadCounters | None:
-        """For requests that did not log theirs. Rebuilding reads the whole log, so it waits for the first of those."""
+    def _rebuilding(self, algorithm: Algorithm, package: Parameters) -> ReadCounters | None:
+        """It reads the whole log, so it waits for the first request that needs it."""
         if not (algorithm.live_tables and (log := log_in(self._data)) and log.timed):
             return None
 

@@ -1,9 +1,8 @@
 """The page of an algorithm's features: the graph, and each one's cost, importance and missing rate."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import islice
 from typing import Any, NamedTuple
 
 from rankstream.features.drawing import draw
@@ -18,16 +17,18 @@ from rankstream.models.wire.codec import RequestDecoder
 from rankstream.models.wire.messages import AnyRequest
 from rankstream.offline.debugging.profiling import profile_as_served
 
-SAMPLE = 200
-
 
 class Row(NamedTuple):
     entry: Entry
     cost: NodeCost | None = None
-    importance: float | None = None
-    """In percent: the largest over the models."""
+    importances: Mapping[str, float] = {}
+    """In percent, by model."""
     missing_in_training: float | None = None
     missing: float | None = None
+
+    @property
+    def importance(self) -> float | None:
+        return max(self.importances.values(), default=None)
 
     @property
     def note(self) -> str:
@@ -43,23 +44,24 @@ class Row(NamedTuple):
 
 def of_code(algorithm: Algorithm) -> dict[str, Any]:
     entries = list_definitions(algorithm.graph, algorithm.features_used(algorithm.hyperparameters()))
-    return {"algorithm": algorithm, "rows": list(map(Row, entries)), "graph": draw(entries), "others": [], "sampled": 0}
+    unmeasured = {"models": [], "others": [], "sampled": 0}
+    return {"algorithm": algorithm, "rows": list(map(Row, entries)), "graph": draw(entries)} | unmeasured
 
 
 def of_package(ranker: Ranker, records: Iterable[bytes | dict[str, Any]]) -> dict[str, Any]:
-    manifest, requests = ranker.parameters.manifest, list(islice(_readable(ranker, records), SAMPLE))
+    manifest, requests = ranker.parameters.manifest, list(_readable(ranker, records))
     counted = isolating(lambda batch: _count_missing(ranker, batch), requests) if requests else []
     scored = [request for request, own in zip(requests, counted, strict=True) if not isinstance(own, Exception)]
     absent = sum((own for own in counted if not isinstance(own, Exception)), Counter[str | None]())
     costs = {cost.name: cost for cost in profile_as_served(ranker, scored)} if scored else {}
-    importances = manifest.metrics.get("importance", {}).values()
+    importances = manifest.metrics.get("importance", {})
     used = [feature.name for model in manifest.models.values() for feature in model.features]
     entries, computed = list_definitions(ranker.algorithm.graph, used), ranker.scoring.ranking_plan.names
     rows = [
         Row(
             entry,
             costs.pop(entry.name, None),
-            max((own[entry.name] for own in importances if entry.name in own), default=None),
+            {model: own[entry.name] for model, own in importances.items() if entry.name in own},
             manifest.metrics.get("missing", {}).get(entry.name),
             absent[entry.name] / absent[None] if absent[None] and entry.name in computed else None,
         )
@@ -69,6 +71,7 @@ def of_package(ranker: Ranker, records: Iterable[bytes | dict[str, Any]]) -> dic
         "algorithm": ranker.algorithm,
         "rows": sorted(rows, key=lambda row: -(row.importance or 0)),
         "graph": draw(entries, {row.entry.name: row.note for row in rows}),
+        "models": list(importances),
         "others": list(costs.values()),
         "sampled": len(scored),
     }
@@ -86,7 +89,7 @@ def _readable(ranker: Ranker, records: Iterable[bytes | dict[str, Any]]) -> Iter
 
 def _count_missing(ranker: Ranker, requests: Any) -> list[Counter[str | None]]:
     """The batch's counts go with its first request. `None` counts the actions."""
-    batch, _ = ranker.scoring.score(requests)
+    batch = (ranker.scoring.score if ranker.scoring.ranks else ranker.scoring.replay)(requests)[0]
     counts = Counter[str | None]({name: list(batch.values(name)).count(None) for name in batch.names})
     counts[None] = len(batch.frame.owner)
     return [counts, *(Counter() for _ in requests[1:])]

@@ -2,14 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rankstream.features.errors import RankstreamError
+from rankstream.models.clock import unix_ms
 from rankstream.models.packages.manifest import Manifest
+from rankstream.models.ranker import Ranker
+from rankstream.models.wire.messages import Id
+from rankstream.offline.data.log import ExampleReader
 from rankstream.offline.debugging.explaining import Contrast, Explained, Explanation, explain
 from rankstream.ui.cases import Case
 from rankstream.ui.catalogue import Loaded
 from rankstream.ui.titles import Titles
+
+_NAMED = 50
 
 
 class Side(NamedTuple):
@@ -33,13 +39,12 @@ class Side(NamedTuple):
 
 def side_of(case: Case, loaded: Loaded, titles: Titles, x: str | None, y: str | None) -> Side:
     """`x` is the action to look at, by default the first. It is set against `y`, by default its neighbour."""
-    ranker, warnings = loaded.ranker, []
-    if loaded.mismatch:
-        warnings.append(f"A worker with this code would refuse the package: {loaded.mismatch}.")
+    ranker, warnings = loaded.ranker, list(loaded.warnings)
     explanation = explain(ranker, case.entry, case.audit)
     by_id = {str(action.id): action for action in explanation.actions}
-    if dropped := len(case.record["actions"]) - len(by_id):
-        warnings.append(f"The first stage left out {dropped:,} actions.")
+    if dropped := [str(action["id"]) for action in case.record["actions"] if str(action["id"]) not in by_id]:
+        listed = ", ".join(dropped[:_NAMED]) + (", …" if dropped[_NAMED:] else ".")
+        warnings.append(f"The first stage left out {len(dropped):,} actions: {listed}")
     warnings += [f"{name} is not among the scored actions." for name in (x, y) if name and name not in by_id]
     chosen = by_id.get(x or "", explanation.actions[0])
     place = explanation.actions.index(chosen)
@@ -52,6 +57,18 @@ def side_of(case: Case, loaded: Loaded, titles: Titles, x: str | None, y: str | 
         warnings.append(str(error))
     contrast = explanation.contrast(chosen.id, other.id) if other else None
     return Side(ranker.parameters.manifest, explanation, named, chosen, contrast, warnings)
+
+
+def predictions_of(case: Case, ranker: Ranker) -> list[tuple[Id, dict[str, Any]]]:
+    """For a package that does not rank: each action with each model's score, or its classes' probabilities."""
+    request = ExampleReader(ranker.algorithm.graph)(case.entry).example
+    request.timestamp = request.timestamp or unix_ms()
+    rows: list[tuple[Id, dict[str, Any]]] = [(action.id, {}) for action in request.actions]
+    for name, model in ranker.scoring.models.items():
+        for (_, row), own in zip(rows, ranker.scoring.predict(name, [request]).tolist(), strict=False):
+            labels = [f"{name}: {label}" for label in model.info.classes or ()]
+            row |= dict(zip(labels, own, strict=True)) if labels else {name: own}
+    return rows
 
 
 def outcomes_of(case: Case) -> Mapping[str, list[str]]:

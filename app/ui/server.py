@@ -80,7 +80,7 @@ def _routes(site: Site, watching: Executor, ranking: Executor) -> list[web.Route
 
     async def rerun(request: web.Request) -> web.Response:
         draft = site.cases.keep_draft(str((await request.post()).get("request", "")))
-        raise web.HTTPSeeOther("/request" + _link(request.query, draft=draft, id=None, log=None))
+        raise web.HTTPSeeOther("/request" + _link(request.query, draft=draft, id=None))
 
     requests, guard = page("requests", site.requests), Guard(HOST, None)
     pages = {

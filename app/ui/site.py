@@ -21,7 +21,7 @@ from rankstream.ui import features
 from rankstream.ui.cases import Case, Cases, NotFound
 from rankstream.ui.catalogue import Catalogue
 from rankstream.ui.live import Live
-from rankstream.ui.ranking import outcomes_of, side_of
+from rankstream.ui.ranking import outcomes_of, predictions_of, side_of
 from rankstream.ui.titles import Titles
 
 Query = Mapping[str, str]
@@ -44,7 +44,8 @@ def open_site(
         stores, kafka = Stores(settings), Kafka(settings) if live else None
         shelves: list[Shelf] = [stores.source, *([stores.cache] if live and stores.cache else [])]
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="rankstream-")))
-        catalogue = Catalogue(list(map(load_algorithm, algorithms)), files, shelves, data, folder)
+        counters = stores.counters.read if live and stores.counters else None
+        catalogue = Catalogue(list(map(load_algorithm, algorithms)), files, shelves, data, counters, folder)
         watched = Live(stack.enter_context(closing(Watch(kafka, stores))), catalogue) if kafka else None
         yield Site(catalogue, Cases(data, kafka), Titles(titles, data), watched, data)
 
@@ -65,14 +66,19 @@ class Site:
         """Whatever goes wrong with ranking it, the request is there to edit."""
         draft = self.cases.draft(query["draft"]) if "draft" in query else None
         case = None if draft is not None else self.cases.find(query.get("id", ""), "log" in query)
-        context: Context = {"text": case.text if case else draft, "record": {}, "sides": [], "choices": {}}
+        context: Context = {"text": case.text if case else draft, "record": {}, "choices": {}}
+        context |= {"sides": [], "predictions": []}
         try:
             case = case or Case.edited(draft or "")
             choices = self._choices(case.record.get("parameters"), case.record.get("algorithm"))
             context |= {"record": case.record, "choices": choices}
             x, y = query.get("x"), query.get("y")
             for package in filter(None, (self._chosen(query, choices), query.get("versus"))):
-                context["sides"].append(side := side_of(case, self._catalogue.load(package), self._titles, x, y))
+                loaded = self._catalogue.load(package, case.from_log or "log" in query)
+                if not loaded.ranker.scoring.ranks:
+                    context["predictions"] = predictions_of(case, loaded.ranker)
+                    continue
+                context["sides"].append(side := side_of(case, loaded, self._titles, x, y))
                 x, y = str(side.chosen.id), side.rival
             return context | {"outcomes": outcomes_of(case), "trouble": None}
         except RankstreamError as error:
@@ -81,12 +87,14 @@ class Site:
     def features(self, query: Query) -> Context:
         choices = self._choices()
         if not choices and self._catalogue.algorithms:
-            return features.of_code(self._catalogue.algorithms[0]) | {"choices": choices, "package": None}
-        ranker = self._catalogue.load(package := self._chosen(query, choices)).ranker
-        return features.of_package(ranker, self.cases.sample(features.SAMPLE)) | {
-            "choices": choices,
-            "package": package,
-        }
+            return features.of_code(self._catalogue.algorithms[0]) | {
+                "choices": choices,
+                "package": None,
+                "warnings": [],
+            }
+        package, (sample, from_log) = self._chosen(query, choices), self.cases.sample()
+        ranker, warnings = self._catalogue.load(package, from_log)
+        return features.of_package(ranker, sample) | {"choices": choices, "package": package, "warnings": warnings}
 
     def experiment(self, query: Query) -> Context:
         if not self.data:

@@ -92,7 +92,7 @@ public final class RankClient implements AutoCloseable {
         var out = new PrintStream(System.out, true, UTF_8);
         try (var client = new RankClient(arguments[0], arguments[1])) {
             var lines = new BufferedReader(new InputStreamReader(System.in, UTF_8)).lines();
-            var sent = lines.map(line -> client.rank(line, Duration.ofSeconds(30))).toList();
+            var sent = lines.filter(line -> !line.isBlank()).map(line -> client.rank(line, Duration.ofSeconds(30))).toList();
             for (var response : sent) out.println(response.get());
         }
     }

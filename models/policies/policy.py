@@ -1,6 +1,6 @@
 """Rules and exploration together: from a request's scores to its ranking, with each entry's exact probability."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
@@ -51,13 +51,14 @@ class Policy:
         self.is_plain = not (rules or exploration.is_on)
         """Whether a request without slots is simply sorted."""
 
-    def boards(self, batch: Batch, scores: Floats, rules: int | None = None) -> Iterator[Board]:
-        """One a request, with the first `rules` applied, or all of them."""
+    def boards(self, batch: Batch, scores: Floats, only: Collection[str] | None = None) -> Iterator[Board]:
+        """One a request, with all the rules applied, or `only` those of these titles."""
         frame, values = batch.frame, {name: batch.objects(name) for name in self.inputs}
+        rules = self.rules if only is None else [rule for rule in self.rules if rule.title in only]
         for position, request in enumerate(frame.requests):
             rows = slice(frame.bounds[position], frame.bounds[position + 1])
             board = Board(request, scores[rows], frame.layers_of_slots(position))  # type: ignore[arg-type]
-            for rule in self.rules[:rules] if request.actions else ():
+            for rule in rules if request.actions else ():
                 rule.apply(board, (values[name][rows] for name in rule.inputs))
             yield board
 

@@ -207,6 +207,11 @@ class _FloatPools:
         return catboost.Pool(numbers, thread_count=1)
 
 
+def _sigmoid(raw: Floats) -> Floats:
+    chances: Floats = 1 / (1 + np.exp(np.minimum(-raw, 700)))
+    return chances
+
+
 class CatBoostScorer:
     def __init__(self, content: bytes) -> None:
         self._model, self._size = _loaded(content), len(content)
@@ -221,6 +226,7 @@ class CatBoostScorer:
         self.classes = (
             [label(one) or "" for one in self._model.classes_.tolist()] if self.meaning == "classes" else None
         )
+        self._one_against_all = loss == "MultiClassOneVsAll"
         self._names: list[str] = self._model.feature_names_
         self.trees: int = self._model.tree_count_
 
@@ -298,11 +304,13 @@ class CatBoostScorer:
         def score(inputs: ModelInput) -> Floats:
             pool = pools.holding(inputs.numbers) if pools else _pool(layout, inputs, named, thread_count=1)
             raw: Floats = model.predict(pool, "RawFormulaVal", thread_count=1)[: len(inputs.numbers)]
+            if self._one_against_all:
+                return _sigmoid(raw)
             if self.classes:
                 weights = np.exp(raw - raw.max(axis=1, keepdims=True))
                 return weights / weights.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
             if raw.ndim != 1:
                 raise PackageError("the model gives several numbers an action, and they are not classes")
-            return 1 / (1 + np.exp(np.minimum(-raw, 700))) if self.meaning == "probability" else raw
+            return _sigmoid(raw) if self.meaning == "probability" else raw
 
         return encoder, score

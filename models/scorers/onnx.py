@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from rankstream.features.batch import Batch
 from rankstream.features.columns import object_array
 from rankstream.features.datatypes import Array
 from rankstream.features.encoder import ModelInput
@@ -80,13 +79,13 @@ class OnnxScorer:
             return tuple(map(str, result[0]))
         return tuple(map(str, range(result.size))) if result.size > 1 else None
 
-    def predict(self, features: Sequence[FeatureSpec], batch: Batch, inputs: ModelInput) -> Array:
-        """A missing number is NaN, a missing embedding zeros, and a missing category empty."""
+    def predict(self, features: Sequence[FeatureSpec], inputs: ModelInput) -> Array:
+        """A missing number is NaN, and a missing embedding zeros. Categories are spelt as for CatBoost."""
         numbers, vectors, texts = iter(inputs.numbers.T), iter(inputs.embeddings), iter(inputs.texts.T)
-        columns = []
+        categories, columns = iter(inputs.categories.T), []
         for one in features:
             if one.type == "categorical":
-                columns.append(object_array([word or "" for word in batch.objects(one.name)])[:, None])
+                columns.append(object_array([word.decode() for word in next(categories)])[:, None])
             else:
                 columns.append(next(vectors) if one.size else next(texts if one.type == "text" else numbers)[:, None])
         result = self._run(columns, features)

@@ -9,11 +9,14 @@ from rankstream.features.batch import Batch
 from rankstream.features.columns import object_array
 from rankstream.features.datatypes import Array, Floats
 from rankstream.features.encoder import Encoder, ModelInput
-from rankstream.features.errors import BadValue, suggest
+from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import ModelInfo, flat_model_member, model_member
 from rankstream.models.scorers.catboost import CatBoostScorer
 from rankstream.models.scorers.onnx import OnnxScorer
+
+_SLACK = 1e-4
+"""A sum of float32 votes can pass 1."""
 
 
 class Scorer:
@@ -38,7 +41,7 @@ class Scorer:
         elif info.kind == "onnx":
             session = OnnxScorer(read(model_member(name, "onnx")))
             session.check(info.features)
-            self._predict = lambda batch, inputs: session.predict(info.features, batch, inputs)
+            self._predict = lambda _, inputs: session.predict(info.features, inputs)
         elif callable(function):
             self._predict = lambda batch, _: function(*(_array(batch, one.name, one.type) for one in info.features))
         else:
@@ -50,10 +53,23 @@ class Scorer:
         shape = (rows, len(classes)) if classes else (rows,)
         if not rows:
             return np.empty(shape)
-        result = np.asarray(self._predict(batch, inputs or self.encoder.encode(batch)), np.float64)
-        if result.shape != shape or (self.info.kind != "catboost" and not np.isfinite(result).all()):
-            raise BadValue(result, f"finite numbers of the shape {shape} from model {self.name!r}")
+        inputs = inputs or self.encoder.encode(batch)
+        try:
+            result = np.asarray(self._predict(batch, inputs), np.float64)
+        except RankstreamError:
+            raise
+        except Exception as error:
+            names = brief(", ".join(one.name for one in self.info.features))
+            raise RankstreamError(f"model {self.name!r} failed on {names}: {type(error).__name__}: {error}") from error
+        if result.shape != shape or (self._catboost is None and not np.isfinite(result).all()):
+            raise self._refusal(result, f"finite numbers of the shape {shape}")
+        is_chance = self._catboost is None and self.info.score in ("classes", "probability")
+        if is_chance and not -_SLACK <= result.min() <= result.max() <= 1 + _SLACK:
+            raise self._refusal(result, "probabilities, as after a softmax or a sigmoid,")
         return result
+
+    def _refusal(self, result: Array, wanted: str) -> RankstreamError:
+        return RankstreamError(f"expected {wanted} from model {self.name!r}, and got {brief(result.tolist())}")
 
     def column(self, label: str | None) -> int | None:
         """Where a class is in a prediction. Of two classes, the second is the score."""

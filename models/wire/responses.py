@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 
 from rankstream.features.batch import Batch
 from rankstream.features.datatypes import Floats
-from rankstream.features.errors import FeatureError
+from rankstream.features.errors import FeatureError, RankstreamError
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.errors import Late, Unavailable
 from rankstream.models.policies.policy import Placing, Policy, place
@@ -35,7 +35,9 @@ def cause_of(error: Exception) -> Problem:
         return problem("feature_failed", error)
     if isinstance(error, Unavailable):
         return problem("timeout" if isinstance(error, Late) else "lookup_failed", error)
-    return problem("scoring_failed", f"{type(error).__name__}: {error}")
+    return problem(
+        "scoring_failed", error if isinstance(error, RankstreamError) else f"{type(error).__name__}: {error}"
+    )
 
 
 def ranked(

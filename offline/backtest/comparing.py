@@ -43,6 +43,7 @@ class Segment(Struct):
 class Gate(Struct, frozen=True):
     allowed_drop: float = 0.0
     allowed_slowdown: float = 2.0
+    allows_leaks: bool = False
 
 
 def sign_of(metric: str) -> int:

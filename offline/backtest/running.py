@@ -15,6 +15,7 @@ from rankstream.offline.backtest.comparing import Comparison, Difference, Gate, 
 from rankstream.offline.backtest.contenders import POPULARITY, SHOWN, Contender
 from rankstream.offline.backtest.measuring import Measured, Yardstick
 from rankstream.offline.backtest.windows import Schedule, Window, plan_windows
+from rankstream.offline.building.diagnosis import LEAKS
 from rankstream.offline.compute.code import Code
 from rankstream.offline.compute.runners import Runner
 from rankstream.offline.data.log import Log
@@ -137,6 +138,11 @@ def _report(
             comparison.difference(name, other, metric),
             costs[name] / costs[other] if other in costs else None,
         )
+    ]
+    failures += [
+        f"{name} has a feature that seems to leak the outcome; remove it, or add --allow-leaks"
+        for name, _ in judged
+        if not asked.gate.allows_leaks and any(LEAKS in text for one in measured[name] for text in one.warnings)
     ]
     main, moment = mean_of(comparison.values[names[-1]][metric]), bench.log.moment
     return Report(

@@ -10,7 +10,7 @@ from rankstream.features.encoder import MISSING_CATEGORY, Encoder, ModelInput
 from rankstream.offline.compute.dataset import Dataset
 from rankstream.offline.metrics import Rankings
 
-LEAK_AUC = 0.97
+LEAK_AUC, LEAKS = 0.97, "does it leak the outcome?"
 _LEAST_REQUESTS = 30
 _SAMPLE_ROWS = 50_000
 
@@ -35,7 +35,7 @@ def diagnose(dataset: Dataset, encoder: Encoder) -> Iterator[str]:
         aucs = Rankings(labels, scores, groups).auc()
         aucs = aucs[~np.isnan(aucs)]
         if len(aucs) >= _LEAST_REQUESTS and (auc := max(aucs.mean(), 1 - aucs.mean())) >= LEAK_AUC:
-            yield f"{name} alone tells the rewarded actions apart (AUC {auc:.3f}): does it leak the outcome?"
+            yield f"{name} alone tells the rewarded actions apart (AUC {auc:.3f}): {LEAKS}"
 
 
 def _as_scores(inputs: ModelInput, encoder: Encoder, labels: Floats, groups: Array) -> Iterator[tuple[str, Floats]]:

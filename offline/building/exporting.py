@@ -1,9 +1,7 @@
 """Labelled features for training elsewhere: as Arrow, NumPy or a PyTorch dataset."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -16,10 +14,9 @@ from rankstream.features.kinds import FeatureSpec
 from rankstream.models.extras import require
 from rankstream.offline.building.fitting import Fitter
 from rankstream.offline.building.training import log_warning
-from rankstream.offline.compute.passes import Passes, Source
-from rankstream.offline.compute.runners import open_runner
-from rankstream.offline.data.log import Log, Span
-from rankstream.offline.data.remote import Location, local_copy
+from rankstream.offline.compute.passes import Source, open_passes
+from rankstream.offline.data.log import Span
+from rankstream.offline.data.remote import Location
 from rankstream.offline.progress import Progress, no_progress
 
 
@@ -54,6 +51,8 @@ class LabelledFeatures:
             if is_test.all():
                 raise RankstreamError("no example is earlier than the test part; try a stratified split")
             return self.take((~is_test).nonzero()[0]), self.take(is_test.nonzero()[0])
+        if by != "stratified":
+            raise RankstreamError(f"a split is by 'time' or 'stratified', not {by!r}")
         splitter = require("sklearn.model_selection", "dataset").train_test_split
         stratify = self.labels if len(np.unique(self.labels)) > 1 else None
         try:
@@ -70,19 +69,19 @@ class LabelledFeatures:
         return self.take((~np.logical_or.reduce([columns[name][1] for name in names or columns])).nonzero()[0])
 
     def to_arrow(self) -> Any:
-        """`<request>`, `<action>`, `<time>` and `<label>`, then the features. Missing is null.
+        """`<request>`, `<action>`, `<time>` and `<label>`, then the features.
 
-        Categories and text are spelt as the model gets them.
+        A missing number or vector is null. Categories and text are spelt as a model gets them, missing ones too.
         """
         columns = {"<request>": self.requests, "<action>": self.actions, "<time>": self.clocks, "<label>": self.labels}
         for name, (values, missing) in self._columns().items():
             if values.ndim == 2:
                 offsets = pyarrow.array(np.arange(len(values) + 1) * values.shape[1])
                 columns[name] = pyarrow.LargeListArray.from_arrays(offsets, values.ravel(), mask=pyarrow.array(missing))
+            elif values.dtype == object:
+                columns[name] = pyarrow.array(values, pyarrow.string())
             else:
-                columns[name] = pyarrow.array(
-                    values, pyarrow.string() if values.dtype == object else None, mask=missing
-                )
+                columns[name] = pyarrow.array(values, mask=missing)
         return pyarrow.table(columns)
 
     def to_numpy(self) -> tuple[Array, Array]:
@@ -115,18 +114,7 @@ def dataset(
     progress: Progress = no_progress,
 ) -> LabelledFeatures:
     """What training would see: a model's features, label and rows, or with no model all features and the reward."""
-    with local_copy(data) as path, tempfile.TemporaryDirectory() as folder, open_runner(processes, cluster) as runner:
-        log = Log(path)
-        log.require_times(since=since, until=until)
-        passes = Passes(
-            algorithm,
-            log,
-            Path(folder),
-            span=Span(since, until),
-            overrides=hyperparameters,
-            runner=runner,
-            progress=progress,
-        )
+    with open_passes(algorithm, data, Span(since, until), hyperparameters, processes, cluster, progress) as passes:
         if model is not None and model not in (known := passes.algorithm.models(passes.hyperparameters)):
             raise RankstreamError(f"{passes.algorithm} has no model {model!r}; {suggest(model, known)}")
         built = Fitter(passes, processes or -1, log_warning).dataset(model, with_ids=True)

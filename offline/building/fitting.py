@@ -14,6 +14,7 @@ from rankstream.features.datatypes import Array
 from rankstream.features.encoder import Encoder
 from rankstream.features.errors import RankstreamError
 from rankstream.features.kinds import FeatureSpec
+from rankstream.models.blend import blend_of
 from rankstream.models.model import CatBoost
 from rankstream.models.packages.manifest import ModelInfo, TrainingInfo
 from rankstream.models.scorers import catboost
@@ -102,8 +103,11 @@ class Fitter:
         )
         scorer = CatBoostScorer(model)
         self.metrics.setdefault("importance", {})[name] = scorer.importance
-        self.metrics.pop("validation", None)  # It is the last model's.
-        if validation and not (scorer.classes or self._plans[name].reads_position):  # Positions would flatter it.
+        # The held-out figure is for the model that ranks alone. Positions or a first stage would flatter it.
+        ranks_alone = (
+            blend_of(passes.hyperparameters, self._models) == {name: 1} and not passes.hyperparameters.first_stage.score
+        )
+        if validation and ranks_alone and not (scorer.classes or self._plans[name].reads_position):
             scores = scorer.scoring(features)[1](validation.inputs)
             quality = ndcg(validation.labels, scores, validation.groups)
             self.metrics["validation"] = {

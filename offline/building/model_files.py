@@ -1,12 +1,11 @@
 """What a package records of a model's file, whether `train` fitted it or it was trained elsewhere."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rankstream.features.kinds import FeatureSpec
-from rankstream.models.algorithm import Algorithm, check_features, check_name
+from rankstream.models.algorithm import Algorithm, check_name, matching_features
 from rankstream.models.errors import PackageError
 from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.models.packages.manifest import ModelInfo, flat_model_member, model_member
@@ -43,8 +42,7 @@ def describe_file(algorithm: Algorithm, settings: Hyperparameters, name: str, fi
     classes, known = file.classes or (declared and declared.model.classes), algorithm.feature_names
 
     def specs(patterns: Sequence[str]) -> list[FeatureSpec]:
-        check_features(name, patterns, known)
-        names = list(dict.fromkeys(one for pattern in patterns for one in known if fnmatchcase(one, pattern)))
+        names = matching_features(name, patterns, known)
         return list(map(algorithm.plan(names, settings).spec, names))
 
     if is_catboost(content):
@@ -76,6 +74,8 @@ def describe_file(algorithm: Algorithm, settings: Hyperparameters, name: str, fi
 
 def _named(model: str, found: Sequence[str] | None, names: Sequence[str] | None) -> tuple[str, ...] | None:
     """Classes that the model knows by number get their names."""
+    if names and not found:
+        raise PackageError(f"model {model!r} gives one number, and not one for each class; name no classes for it")
     if not (found and names) or set(found) <= set(names):
         return tuple(found) if found else None
     if len(set(names)) < len(names) or not all(one.isdigit() and int(one) < len(names) for one in found):

@@ -8,6 +8,7 @@ from typing import Any
 
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.models.algorithm import Algorithm
+from rankstream.models.blend import blend_of
 from rankstream.models.errors import PackageError
 from rankstream.models.packages import goldens
 from rankstream.models.packages.manifest import GOLDENS
@@ -81,15 +82,24 @@ def pack(
             if member not in staging:
                 with source.open(member) as content:
                     staging.add_member(member, content)
-        replaced = models.keys() & manifest.models.keys()
+        replaced, settings = models.keys() & manifest.models.keys(), manifest.hyperparameters.adjusted(changes or {})
+        for name in manifest.models.keys() - {*models, *without}:
+            read = algorithm.plan([one.name for one in manifest.models[name].features], settings).models
+            for other in sorted(replaced & read.keys()):
+                log_warning(f"model {name!r} has learnt from the scores of the old {other!r}; train it again")
+        metrics = {} if replaced else dict(manifest.metrics)
+        if blend_of(settings, staging.models) != blend_of(manifest.hyperparameters, manifest.models):
+            metrics.pop("validation", None)
+        if "importance" in metrics:
+            metrics["importance"] = {name: own for name, own in metrics["importance"].items() if name not in without}
         packed = staging.write(
             output,
             algorithm,
             candidates,
-            hyperparameters=manifest.hyperparameters.adjusted(changes or {}),
+            hyperparameters=settings,
             label=label,
             training=None if replaced else manifest.training,
-            metrics={} if replaced else manifest.metrics,
+            metrics=metrics,
         )
     if not (models or without) and (lost := _present(recorded) - _present(goldens.read_goldens(packed))):
         log_warning(f"now missing in every golden request: {', '.join(sorted(lost))}; check the new keys")

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -14,10 +13,9 @@ from rankstream.models.packages import goldens
 from rankstream.models.packages.manifest import TrainingInfo
 from rankstream.models.packages.package import Package
 from rankstream.offline.building.fitting import Fitter
-from rankstream.offline.compute.passes import Passes, Source
-from rankstream.offline.compute.runners import open_runner
-from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
-from rankstream.offline.data.remote import Location, local_copy
+from rankstream.offline.compute.passes import Passes, Source, open_passes
+from rankstream.offline.data.log import ExampleReader, Logged, Span
+from rankstream.offline.data.remote import Location
 from rankstream.offline.progress import Progress, no_progress
 
 GOLDEN_CANDIDATES = 200
@@ -41,18 +39,7 @@ def train(
     progress: Progress = no_progress,
 ) -> Package:
     """Train on the data directory's examples from `since` and before `until`, and write a package."""
-    with local_copy(data) as path, tempfile.TemporaryDirectory() as folder, open_runner(processes, cluster) as runner:
-        log = Log(path)
-        log.require_times(since=since, until=until)
-        passes = Passes(
-            algorithm,
-            log,
-            Path(folder),
-            span=Span(since, until),
-            overrides=hyperparameters,
-            runner=runner,
-            progress=progress,
-        )
+    with open_passes(algorithm, data, Span(since, until), hyperparameters, processes, cluster, progress) as passes:
         return fit_package(passes, Path(output), label=label, threads=processes or -1)
 
 

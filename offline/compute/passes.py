@@ -1,8 +1,10 @@
 """Passes over a log with an algorithm's features: stages what they read, and spreads the chunks over a runner."""
 
 import os
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,9 +20,10 @@ from rankstream.offline.compute.code import Code
 from rankstream.offline.compute.computing import Computer, Fold, Setup, model_plan
 from rankstream.offline.compute.log_events import Counted, Events, events_of
 from rankstream.offline.compute.log_tables import History, HistoryWriter
-from rankstream.offline.compute.runners import Runner
+from rankstream.offline.compute.runners import Runner, open_runner
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import WHOLE, Entry, Log, Span
+from rankstream.offline.data.remote import Location, local_copy
 from rankstream.offline.data.tables import find_table
 from rankstream.offline.progress import Progress, no_progress
 
@@ -45,7 +48,7 @@ class Passes:
         self._source = source if isinstance(source, Algorithm | Code) else Code.of(source)
         self.algorithm = self._source.load() if isinstance(self._source, Code) else self._source
         self.hyperparameters = self.algorithm.hyperparameters(overrides)
-        if not self.algorithm.features_on(self.hyperparameters):
+        if not self.algorithm.features_used(self.hyperparameters):
             raise RankstreamError(f"{self.algorithm} has no feature that is switched on")
         self.folds: dict[str, list[Fold]] = {}
         """Of the models whose scores features read. Any other's score is missing."""
@@ -156,3 +159,20 @@ def _events(computer: Computer, chunk: Sequence[Entry]) -> list[Events]:
     batch = list(map(computer.read, chunk))
     evaluated = computer.evaluate(batch)
     return [events_of(table, batch, evaluated) for table in _counted_by(computer)]
+
+
+@contextmanager
+def open_passes(
+    source: Source,
+    data: Location,
+    span: Span,
+    overrides: Mapping[str, Any] | None,
+    processes: int | None,
+    cluster: str | None,
+    progress: Progress,
+) -> Iterator[Passes]:
+    """With a local copy of the data, a scratch folder and processes of their own."""
+    with local_copy(data) as path, tempfile.TemporaryDirectory() as folder, open_runner(processes, cluster) as runner:
+        log = Log(path)
+        log.require_times(since=span.since, until=span.until)
+        yield Passes(source, log, Path(folder), span=span, overrides=overrides, runner=runner, progress=progress)

@@ -11,6 +11,7 @@ from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.models.clock import unix_ms
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import Placing, Policy, place
+from rankstream.models.policies.rules import AtMost, Diversify, Pin
 from rankstream.models.ranker import Ranker
 from rankstream.models.wire.messages import Audit, Id
 from rankstream.models.wire.responses import ranked
@@ -126,9 +127,11 @@ def explain(ranker: Ranker, entry: Entry, logged_audit: Audit | None) -> Explana
 def _placings(policy: Policy, batch: Batch, scores: Floats) -> tuple[Placing, list[list[Move]]]:
     """The ranking, and for each action what every rule in turn, and then exploration, did to its rank."""
     request, none = batch.frame.requests[0], Exploration()
-    steps = [("", 0, none), *((rule.title, count, none) for count, rule in enumerate(policy.rules, 1))]
-    steps += [("exploration", len(policy.rules), policy.exploration)] * policy.exploration.is_on
-    placings = [place(next(policy.boards(batch, scores, count)), own, request.id) for _, count, own in steps]
+    # Wherever they are listed, rules on positions act on the scores that the others have left.
+    titles = [one.title for one in sorted(policy.rules, key=lambda one: isinstance(one.rule, Pin | AtMost | Diversify))]
+    steps = [(title, titles[:count], none) for count, title in enumerate(["", *titles])]
+    steps += [("exploration", titles, policy.exploration)] * policy.exploration.is_on
+    placings = [place(next(policy.boards(batch, scores, only)), own, request.id) for _, only, own in steps]
     ranks = [{action: rank for rank, action in enumerate(placing.actions, 1)} for placing in placings]
     changes = [(title, *pair) for (title, _, _), pair in zip(steps[1:], pairwise(ranks), strict=True)]
     return placings[-1], [

@@ -21,6 +21,7 @@ Kind = Literal["text", "number", "boolean", "time", "nested"]
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|sku|key|code|zip|uid|uuid)$|[a-z0-9](Id|ID)$|(?i:(user|item|movie)id)$")
 _CODE = re.compile(r"0\d+|\d{16,}")
 """Digits that a number would not give back."""
+_FLOATED = re.compile(r"-?\d+\.0")
 _UNITS = "$€£¥% \u00a0"
 _WHOLE = re.compile(r"-?\d{1,18}", re.ASCII)
 
@@ -43,6 +44,9 @@ class ColumnType:
         self.name, self._lenient = name, lenient
         self.marked: dict[str, tuple[str, str]] = {}
         """By shape: a number with a point or a comma in it, after its place."""
+        self.floated: tuple[str, str] | None = None
+        """The first cell after its place, if all are whole numbers with `.0`."""
+        self._has_other_than_floats = False
         self._fixed: Kind | None = kind
         self._counts: dict[str, int] = {}
         self._firsts: dict[str, tuple[str, Any]] = {}
@@ -50,6 +54,11 @@ class ColumnType:
 
     def see(self, place: str, cell: Any, written: bool) -> None:
         """`written` says that the file has only text, so that a cell's looks decide."""
+        if isinstance(cell, str) and cell and not self._has_other_than_floats:
+            if written and _FLOATED.fullmatch(cell):
+                self.floated = self.floated or (place, cell)
+            else:
+                self.floated, self._has_other_than_floats = None, True
         if self._fixed == "text":
             return
         form = _form_of_text(cell) if written else _form_of_value(cell)

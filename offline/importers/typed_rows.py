@@ -7,7 +7,7 @@ from typing import Any
 
 from rankstream.offline.data import cells
 from rankstream.offline.data.files import DataError
-from rankstream.offline.importers.column_types import ColumnType, Conventions, Kind
+from rankstream.offline.importers.column_types import ColumnType, Conventions, Kind, is_id_name
 from rankstream.offline.importers.sheets import Sheet
 from rankstream.offline.progress import Progress, no_progress
 
@@ -46,6 +46,7 @@ class TypedRows:
                 column.marked.clear()
             self._parts.append((sheet, positions))
         self.kinds = {column.name: column.kind for column in columns}
+        self._floated = {one.name: one.floated for one in columns if one.floated and one.kind == "text"}
         self._readers = []
         for sheet, numbers in zip(sheets, marked, strict=True):
             own = (
@@ -63,7 +64,12 @@ class TypedRows:
                 yield place, {name: read(place, row[position]) for name, read, position in columns}
 
     def with_values(self, *required: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The same, but a row that lacks one of these is an error."""
+        """The same, but a row that lacks one of these is an error. So are ids that were saved as floats."""
+        for name, (place, cell) in self._floated.items():
+            if name in required or is_id_name(name):
+                raise DataError(
+                    f"{place}: {cell!r} in column {name!r} would not match {cell[:-2]}; save ids as integers"
+                )
         for place, row in self:
             for name in required:
                 if row[name] is None:

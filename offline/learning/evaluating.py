@@ -145,8 +145,9 @@ def _estimates(
     refusal = None
     if sample < LEAST_SAMPLE or rewarded < LEAST_REWARDED:
         refusal = (
-            f"the log overlaps the candidate too little: it is worth {sample:.0f} examples, {rewarded:.0f} of them "
-            f"rewarded, and it needs {LEAST_SAMPLE} and {LEAST_REWARDED}; log or explore more, or lower --top"
+            f"the log overlaps the candidate too little: its effective size is {sample:.0f} examples and "
+            f"{rewarded:.0f} rewards, and it needs {LEAST_SAMPLE} and {LEAST_REWARDED}; "
+            "log or explore more, or lower --top"
         )
     elif mean_weight < _LEAST_MEAN_WEIGHT:
         refusal = f"the mean weight is {mean_weight:.2f} and not 1: the candidate often shows what the log never could"

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -23,6 +23,8 @@ SPLIT_ALARM = 0.001
 class Arm(Struct):
     variant: str
     percent: float
+    packages: list[str]
+    """Several, if one was published meanwhile. The figures are then of them together."""
     units: int
     requests: int
     degraded: int
@@ -55,11 +57,13 @@ def report_experiment(log: Log, span: Span, reward: Reward, name: str | None) ->
     """By default, of the latest one."""
     read, splits = ExampleReader(None), dict[str, Split]()
     rows: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
+    packages: dict[str, dict[str, set[str | None]]] = defaultdict(lambda: defaultdict(set))
     for logged in map(read, log.entries(span, failures=True)):
         if (split := logged.example.experiment) and logged.example.variant in split.percents:
             splits[key := repr(split)] = split
             variant = list(split.percents).index(logged.example.variant or "")
             rows[key][0].extend((logged.clock, unit_of(logged, split.by)[1], variant, logged.example.status != "ok"))
+            packages[key][logged.example.variant or ""].add(logged.example.parameters)
             rows[key][1].append(sum(rewards(reward, logged)))
     phases = sorted(splits, key=lambda key: min(rows[key][0][::4]))
     names = [splits[key].name for key in phases]
@@ -68,11 +72,13 @@ def report_experiment(log: Log, span: Span, reward: Reward, name: str | None) ->
         raise DataError(f"{log.path} has no example from {which}")
     chosen = [key for key in phases if splits[key].name == (name or names[-1])]
     return ExperimentReport(
-        name or names[-1], splits[chosen[0]].by, [_phase(log, splits[key], *rows[key]) for key in chosen]
+        name or names[-1], splits[chosen[0]].by, [_phase(log, splits[key], packages[key], *rows[key]) for key in chosen]
     )
 
 
-def _phase(log: Log, split: Split, facts: Sequence[int], values: Sequence[float]) -> Phase:
+def _phase(
+    log: Log, split: Split, packages: Mapping[str, set[str | None]], facts: Sequence[int], values: Sequence[float]
+) -> Phase:
     (clocks, units, variants, degraded), earned = np.reshape(facts, (-1, 4)).T, np.array(values)
     arms, control = [], variants == list(split.percents).index(CONTROL)
     for number, (name, percent) in enumerate(split.percents.items()):
@@ -86,7 +92,10 @@ def _phase(log: Log, split: Split, facts: Sequence[int], values: Sequence[float]
             difference = bootstrap(units[both], columns, lambda a, n, b, m: a / n - b / m)
             enough = min(count, len(np.unique(units[control]))) >= LEAST_UNITS
             verdict = verdict_of(difference) if enough else "too little data"
-        arms.append(Arm(name, percent, count, int(own.sum()), int(degraded[own].sum()), mean, difference, verdict))
+        served = sorted(filter(None, packages[name]))
+        arms.append(
+            Arm(name, percent, served, count, int(own.sum()), int(degraded[own].sum()), mean, difference, verdict)
+        )
     counts, percents = np.array([(arm.units, arm.percent) for arm in arms if arm.percent or arm.units]).T
     expected = np.maximum(percents, 1e-9)
     p_value = float(chisquare(counts, expected / expected.sum() * counts.sum()).pvalue) if len(counts) > 1 else 1.0

@@ -52,9 +52,10 @@ class Api:
             try:
                 async with asyncio.timeout(_BODY_TIMEOUT_S):
                     body = await request.read()
+                self._bytes, size = self._bytes - size + len(body), len(body)
                 self._door.check_open()
                 return await route(request, body)
-            except TimeoutError:
+            except (TimeoutError, ConnectionResetError):
                 return failure(408, "timeout", f"the body did not arrive in {_BODY_TIMEOUT_S} s")
             except Unavailable as error:
                 return failure(503, "unavailable", str(error))

@@ -36,6 +36,8 @@ def test_iris(tmp_path):
         shell(second, tmp_path)
         wait_until(lambda: len(server.get("/models").json()) == 2)
         assert min(accuracy("boosted"), accuracy("forest")) >= 0.9
+        assert server.post("/predict/boosted", {"petalLength": 6.7}).status_code == 409
+        assert server.post("/predict/boosted", {"petal_width": 2}).json()["missing"] == ["length_sum", "petal_length"]
         assert '"class":"setosa"' in shell(asking.replace("8080", str(server.port)), tmp_path)
         assert [one["features"] for one in server.get("/models").json()][1] == [
             "length_sum",

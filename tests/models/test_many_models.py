@@ -229,7 +229,7 @@ def test_an_exported_dataset_trains_an_onnx_model_that_joins_the_package_and_can
             packed(wrong)
 
 
-def test_parquet_has_every_kind_of_feature_with_nulls(toy_data):
+def test_parquet_has_every_kind_of_feature_and_its_missing_value(toy_data):
     rows = dataset(toy.SOURCE, toy_data).to_arrow().to_pylist()
     first, example = rows[0], toy.example(0)
     assert (first["<request>"], first["<action>"], first["region"]) == (
@@ -237,4 +237,4 @@ def test_parquet_has_every_kind_of_feature_with_nulls(toy_data):
         example["actions"][0]["id"],
         example["shared"]["region"],
     )
-    assert {(row["brand"], row["price"]) for row in rows if int(row["<action>"][1:]) >= toy.ITEMS} == {(None, None)}
+    assert {(row["brand"], row["price"]) for row in rows if int(row["<action>"][1:]) >= toy.ITEMS} == {("\\N", None)}

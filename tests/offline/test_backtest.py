@@ -92,7 +92,10 @@ def test_leaking_constant_and_missing_features_are_named(tmp_path):
         del example["shared"]["region"]
         for action in example["actions"]:
             action["relevance"] = 30 if action["id"] in clicked else None
-    warnings = "\n".join(backtest(asking(), toy.write_data(tmp_path, examples)).results[-1].warnings)
+    report = backtest(asking(), toy.write_data(tmp_path, examples))
+    assert "seems to leak" in report.failures[-1]
+    assert backtest(asking(gate=Gate(allows_leaks=True)), tmp_path).passed
+    warnings = "\n".join(report.results[-1].warnings)
     assert "the absence of feature 'relevance' alone tells the rewarded actions apart" in warnings
     assert "the same in every example: fragile" in warnings
     assert "missing or 0 in every example: region" in warnings

@@ -116,6 +116,7 @@ def test_the_other_formats_give_the_same(tmp_path, name):
         (CLEAN.replace("request_id", "visit"), {}, r"say which column is the request, with --request"),
         (CLEAN.replace("code", "sku"), {}, r"the action could be 'item_id' or 'sku'; add --action"),
         (HEADER, {}, r"has no rows"),
+        ("request,item,click\n1,7.0,1\n1,8.0,0\n", {}, r"log.csv:2: '7.0' in column 'item' would not match 7"),
     ],
 )
 def test_an_ambiguity_or_a_bad_row_is_named_and_the_old_import_stays(tmp_path, text, columns, message):

@@ -63,7 +63,7 @@ def test_a_model_that_reads_a_new_field_needs_examples(toy_package, toy_data, tm
     ],
 )
 def test_a_model_with_wrong_columns_is_refused(toy_package, tmp_path, rows, message):
-    with pytest.raises(PackageError, match=message):
+    with pytest.raises(RankstreamError, match=message):
         packed(toy_package, tmp_path, models=foreign_model(tmp_path, rows)[1])
 
 

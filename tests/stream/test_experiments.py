@@ -63,6 +63,11 @@ def test_an_experiment_starts_ramps_and_stops_with_no_restart(live, toy_data, to
     assert (
         {(one.get("variant"), one["parameters"]) for one in variants()[1]} == {(None, kept)} != {(None, live.package)}
     )
+    assert (
+        "has shared.usr"
+        in live.run("experiment", "start", "toy", "--variant", f"b={toy_package}", "--by", "usr").stderr
+    )
+    live.run("experiment", "stop", "toy")
     train(
         stranger := toy.variant(tmp_path, ("price / 2", "price / 3"), name="stranger"),
         toy_data,

@@ -68,7 +68,7 @@ def test_a_recent_request_shows_the_order_before_and_after_with_titles(ui, page)
 def test_why_one_beat_another_adds_up_to_the_gap_between_their_scores(ui, page, toy_package):
     page.goto(f"{ui.url}/request?id=7")
     best, *_, worst = Ranker(toy.SOURCE, toy_package).rank(toy.request(7)).ranking
-    page.get_by_label(f"Set {best.id} against").select_option(worst.id)
+    page.get_by_label("against").select_option(worst.id)
     page.get_by_role("button", name="Explain").click()
     gaps = [float(text) for text in page.locator(".why tbody td:last-child").all_inner_texts()]
     assert sum(gaps) == pytest.approx(best.score - worst.score, abs=1e-3)
@@ -115,7 +115,8 @@ def test_two_algorithms_stand_side_by_side_and_a_rule_s_move_is_named(ui, page):
 def test_the_features_have_cost_importance_missing_rate_and_a_graph(ui, page, toy_package):
     page.goto(f"{ui.url}/features")
     table = {row["name"]: row for row in rows(page.locator("#features"))}
-    examples = [action["id"] for number in range(200) for action in toy.request(number)["actions"]]
+    examples = [action["id"] for number in range(1, 200) for action in toy.request(number)["actions"]]
+    examples += ["i99", "i1"]  # As the last example, whose first id is unknown.
     assert table["price"]["missing now"] == f"{sum(int(one[1:]) >= toy.ITEMS for one in examples) / len(examples):.1%}"
     assert (
         table["relevance"]["importance"]
@@ -177,6 +178,20 @@ def test_it_is_on_loopback_and_refuses_other_sites(ui):
         assert requests.get(ui.url + path, headers={"Host": "rebound.example"}).status_code == 403
     posted = requests.post(f"{ui.url}/request", {"request": "{}"}, headers={"Origin": "http://other.example"})
     assert posted.status_code == 403
+
+
+def test_a_package_that_only_classifies_shows_its_predictions(toy_data, page, tmp_path):
+    model = (
+        'models={"kind": Model(CatBoost("MultiClass", iterations=5), reward=lambda o: 1 + int(o[0].action[1:]) % 2)})'
+    )
+    source = toy.variant(tmp_path, ("import Action,", "import Action, Model,"), ('model=CatBoost("RMSE"', model + " #"))
+    train(source, toy_data, tmp_path / "p.zip")
+    with UiServer(tmp_path, source, "--parameters", tmp_path / "p.zip", "--data", toy_data) as ui:
+        page.goto(f"{ui.url}/request?id=7")
+        chances = [sum(float(row[f"kind: {label}"]) for label in "012") for row in rows(page.locator("#predictions"))]
+        assert chances == pytest.approx([1] * 8, abs=1e-3)
+        page.goto(f"{ui.url}/features")
+        expect(page.get_by_text("on 200 requests")).to_be_visible()
 
 
 def test_bad_arguments_are_named_before_it_starts(toy_package, tmp_path):

@@ -1,14 +1,18 @@
 """The page on a running stack, in Chromium."""
 
+import json
 import re
 
+import msgpack
 import redis
 from confluent_kafka.admin import AdminClient
 from playwright.sync_api import expect
 
 from rankstream import train
 from rankstream.stream.traffic import Traffic, TrafficWindow
+from tests.support import live as counting
 from tests.support import toy
+from tests.support.servers import wait_until
 from tests.support.ui import UiServer, ranked_ids, rows
 
 expect.set_options(timeout=60_000)
@@ -41,6 +45,7 @@ def test_the_overview_follows_traffic_packages_refusals_and_experiments(live, pa
             "experiment", "start", "toy", "--name", "e", "--variant", f"b={toy.repriced(toy_package, tmp_path, 5)}:20"
         )
         expect(page.locator("#experiments")).to_contain_text("20%")
+        expect(page.locator("#packages")).to_contain_text("in an experiment")
         live.ask(*(toy.request(n, user=f"u{n}") for n in range(100, 200)))
         live.run("collect", "--data", data, "--flush")
         page.get_by_role("link", name="See its rewards").click()
@@ -63,10 +68,27 @@ def test_a_request_is_found_on_the_topics_and_replayed(cluster, page, toy_packag
         expect(page.get_by_role("alert")).to_contain_text("fragile")
         page.goto(f"{ui.url}/request?id=invalid")
         expect(page.get_by_role("alert")).to_contain_text("relevance")
+        cluster.ask({"id": "odd", "shared": {"clicked": 1}, "actions": [{"id": "a", b"key": msgpack.ExtType(1, b"")}]})
+        assert page.goto(f"{ui.url}/request?id=odd").status in (200, 404)
         page.goto(f"{ui.url}/request?id=0")
         assert ranked_ids(page.locator(".ranking")) == [entry["id"] for entry in first["ranking"]]
         expect(page.locator(".banner.good")).to_be_visible()
         assert page.goto(f"{ui.url}/request?id=never").status == 404
+
+
+def test_a_written_request_reads_the_live_counters(live, page, tmp_path):
+    train(counting.SOURCE, toy.write_data(tmp_path, counting.examples()), tmp_path / "counting.zip")
+    live.publish(tmp_path / "counting.zip")
+    live.worker(counting.SOURCE).ready()
+    live.send(counting.click(counting.request(0, "u1"), "i6"), topic="feedback")
+    numbers = iter(range(1, 10_000))
+    wait_until(lambda: live.ask(counting.request(next(numbers), "u1"))[0]["ranking"][0]["id"] == "i6")
+    with UiServer(tmp_path, counting.SOURCE, environment=live.env) as ui:
+        page.goto(f"{ui.url}/requests")
+        page.get_by_text("Write one").click()
+        page.get_by_label("The request, as JSON").fill(json.dumps(counting.request("new", "u1")))
+        page.get_by_role("button", name="Rank it").click()
+        assert ranked_ids(page.locator(".ranking"))[0] == "i6"
 
 
 def test_it_creates_no_topic_and_outlasts_redis(live, redis_server, page, tmp_path):

@@ -1,0 +1,25 @@
+from rankstream import Action, Algorithm, FeatureGraph, Model, Ranker, train
+from rankstream.offline.data.log import Log
+from rankstream.offline.debugging.explaining import explain, find_entry
+from rankstream.policies import AtMost, Boost
+from tests.support import toy
+
+
+class Offer(Action, frozen=True):
+    worth: float = 0
+    paid: bool = False
+    brand: str = "acme"
+
+
+def test_a_boost_moves_and_a_limit_removes_in_whichever_order_they_are_listed(tmp_path):
+    graph = FeatureGraph(action=Offer)
+    graph.numerical("worth", graph.action.worth)
+    rules = [AtMost(1, of="action.brand"), Boost("action.paid", by=5)]
+    algorithm = Algorithm("a", version="1", features=graph, models={"f": Model(lambda worth: worth)}, policies=rules)
+    data = toy.write_data(tmp_path, [{"id": 1, "actions": [{"id": "best", "worth": 2}, {"id": "paid", "paid": True}]}])
+    ranker = Ranker(algorithm, train(algorithm, data, tmp_path / "p.zip"))
+    moves = explain(ranker, find_entry(Log(data), "1"), None).action("best").moves
+    assert [(one.by, one.before, one.after) for one in moves] == [
+        ("rule 2 (Boost)", 1, 2),
+        ("rule 1 (AtMost)", 2, None),
+    ]
