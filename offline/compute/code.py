@@ -21,6 +21,7 @@ class _Loaded(NamedTuple):
     root: Path
     algorithm: Algorithm
     modules: dict[str, ModuleType]
+    files: tuple[tuple[str, bytes], ...] = ()
 
 
 _loaded: dict[str, _Loaded] = {}
@@ -44,7 +45,7 @@ class Code(msgspec.Struct, frozen=True):
         place, name, is_file = split_reference(os.fspath(reference))
         root = Path(place).absolute().parent if is_file else Path.cwd()
         with _loading:
-            _make_room(root, [other for other in _loaded.values() if other.root != root])
+            _make_room(root, [one for one in _loaded.values() if one.root != root or not _has(root, one.files)])
             loaded = _load(root, os.fspath(reference))
             helpers = (module for key, module in loaded.modules.items() if _is_imported(key, module, root))
             files = {str(Path(path).relative_to(root)): text for path, text in frozen_code.capture(helpers).items()}
@@ -52,7 +53,7 @@ class Code(msgspec.Struct, frozen=True):
                 place = Path(place).name
                 files[place] = (root / place).read_bytes()
             code = Code(str(root), place, name, tuple(sorted(files.items())))
-            _loaded[code.digest] = loaded
+            _loaded[code.digest] = loaded._replace(files=code.files)
         return code
 
     @property
@@ -63,17 +64,20 @@ class Code(msgspec.Struct, frozen=True):
         """From the original files if they are here and unchanged, and otherwise from a copy."""
         with _loading:
             known = _loaded.get(self.digest)
-            root = known.root if known else Path(self.root if self._is_here() else _unpacked(self).name)
+            root = (
+                known.root if known else Path(self.root if _has(Path(self.root), self.files) else _unpacked(self).name)
+            )
             _make_room(root, [other for other in _loaded.values() if other is not known])
             if known is None:
                 place = root / self.place if self.place in dict(self.files) else self.place
-                known = _loaded[self.digest] = _load(root, f"{place}:{self.name}".removesuffix(":"))
+                loaded = _load(root, f"{place}:{self.name}".removesuffix(":"))
+                known = _loaded[self.digest] = loaded._replace(files=self.files)
             sys.modules.update(known.modules)
         return known.algorithm
 
-    def _is_here(self) -> bool:
-        paths = ((Path(self.root, name), content) for name, content in self.files)
-        return all(path.is_file() and path.read_bytes() == content for path, content in paths)
+
+def _has(root: Path, files: tuple[tuple[str, bytes], ...]) -> bool:
+    return all((root / name).is_file() and (root / name).read_bytes() == content for name, content in files)
 
 
 def _make_room(root: Path, others: list[_Loaded]) -> None:
@@ -84,13 +88,17 @@ def _make_room(root: Path, others: list[_Loaded]) -> None:
 
 
 def _load(root: Path, reference: str) -> _Loaded:
-    before = set(sys.modules)
+    before, file = set(sys.modules), Path(split_reference(reference)[0]).name
+
+    def is_own(name: str, module: object) -> bool:
+        return name not in before or (name != "__main__" and Path(_file(module)).name == file)
+
     sys.path[:] = [str(root), *(entry for entry in sys.path if entry != str(root))]
     algorithm = load_algorithm(reference)
     modules = {
         name: module
         for name, module in list(sys.modules.items())
-        if _is_imported(name, module, root) or (name not in before and Path(_file(module)).parent == root)
+        if _is_imported(name, module, root) or (Path(_file(module)).parent == root and is_own(name, module))
     }
     return _Loaded(root, algorithm, modules)
 

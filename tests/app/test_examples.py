@@ -87,5 +87,5 @@ def test_articles(public_data, cluster, tmp_path):
     blend = 0.6 * scoring.predict("clicked", [request]) + 0.4 * scoring.predict("favoured", [request])
     assert [entry["score"] for entry in response["ranking"]] == pytest.approx(sorted(blend, reverse=True))
     titles = np.array(articles.title_embedding.dropna().tolist())
-    football = articles.title.dropna().str.contains("[Ff]ootball").to_numpy()
+    football = articles.content[articles.title_embedding.notna()].fillna("").str.contains("football").to_numpy(bool)
     assert (titles[football] @ titles[football].T).mean() > (titles[football] @ titles[~football].T).mean() + 0.1

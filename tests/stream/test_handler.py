@@ -31,6 +31,9 @@ class Process:
         self._handler.retain([package.id])
         self._stores.retain([package.id])
 
+    def unload(self):
+        self._handler.retain([])
+
     def answer(self, *requests):
         records = [(msgpack.packb(request), round(time.time() * 1000)) for request in requests]
         return self._handler.answer(records, {"toy": self._active})
@@ -115,7 +118,7 @@ def test_goldens_never_run_beside_a_batch(process, gate, toy_package, tmp_path):
     with ThreadPoolExecutor(2) as threads:
         batch = threads.submit(process.answer, gate.request(1))
         gate.wait()
-        # The same package again has no rows to warm, so only its goldens can be waiting.
+        process.unload()  # So there are no rows to warm, and only the goldens can be waiting.
         loading = threads.submit(process.swap, toy_package)
         time.sleep(1)
         finished_early = loading.done()
