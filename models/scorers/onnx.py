@@ -21,6 +21,7 @@ def open_session(model: bytes | str, threads: int = 1) -> Any:
     runtime = require("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # On a busy machine that only burns CPU.
     if isinstance(model, bytes):
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
     try:

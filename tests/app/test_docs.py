@@ -71,7 +71,7 @@ def test_the_tutorial_and_then_each_kind_of_client(live, tmp_path, monkeypatch):
 def shop(tmp_path_factory):
     """The files that the pages speak of, small enough to be quick."""
     folder = tmp_path_factory.mktemp("reader")
-    run("simulate", folder / "data", "--examples", 400, "--items", 200)
+    run("simulate", folder / "data", "--examples", 500, "--items", 200)
     for name in ("algorithm", "old", "new"):
         source = (ROOT / "examples/shop/algorithm.py").read_text()
         (folder / f"{name}.py").write_text(source.replace("iterations=500", "iterations=3"))
@@ -83,7 +83,8 @@ def shop(tmp_path_factory):
 )
 def test_a_page_s_commands_run_on_the_shop(shop, name, written):
     commands = "".join(blocks(f"docs/{name}.md", "sh")).replace("DIR", "data")
-    quicker = commands.replace("--space", "--trials 2 --space", 1).replace("tune ", "tune --windows 2 ")
+    quicker = commands.replace("--space", "--trials 2 --space", 1).replace("tune ", "tune --windows 2 --processes 1 ")
+    quicker = quicker.replace("backtest ", "backtest --windows 1 --processes 1 ")
     shell(quicker, shop)
     assert (shop / written).exists()
 
