@@ -1,6 +1,5 @@
 """`POST /rank`, beside FastAPI. Each client keeps its connection, and sends a request when the last is answered."""
 
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -25,7 +24,7 @@ class PlainHttp(Server):
         self.port = free_port()
         command = [sys.executable, "-m", "uvicorn", "benchmarks.plain_http:app", "--no-access-log", "--port"]
         own = {"MODEL_FILE": str(workload.model_file), "RANKSTREAM_REDIS": workload.redis_url}
-        super().__init__(workload.folder / "plain-http", [*command, str(self.port)], os.environ | own)
+        super().__init__(workload.folder / "plain-http", [*command, str(self.port)], own)
 
     def answers(self) -> bool:
         with suppress(ConnectionError), closing(HTTPConnection("127.0.0.1", self.port)) as connection:

@@ -38,7 +38,8 @@ def including(graph: FeatureGraph, others: Sequence[Included]) -> FeatureGraph:
         whole.aliases |= {f"{other.name}.{name}": moved(own) for name, own in other.graph.aliases.items()}
         whole.aliases[other.name] = moved(other.score)
         for name, table in other.graph.tables.items():
-            if meanings.setdefault(name, _meaning(table)) != _meaning(table):
+            meaning = _meaning(table)
+            if meanings.setdefault(name, meaning) != meaning:
                 raise _conflict(whole.tables[name], table)
             if name not in whole.tables and isinstance(table, LogTable | LiveTable):
                 whole.tables[name] = replace(table, key_nodes={part: moved(n) for part, n in table.key_nodes.items()})

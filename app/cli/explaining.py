@@ -58,7 +58,7 @@ def explain(
         counters = None if is_replay else rebuild_counters(algorithm, package, log, Path(folder))
         # A replay is there to find what changed, so it runs code that a worker would refuse.
         ranker = Ranker(algorithm, package, verify=not is_replay, counters=counters)
-        found = explaining.explain(ranker, entry, logged_audit(log, entry))
+        found = explaining.explain(ranker, entry, logged_audit(log, entry) if is_replay else None)
     pair = why or [one.id for one in found.actions[:2]]
     contrast = found.contrast(*pair) if len(pair) == 2 else None
     if json:

@@ -24,8 +24,6 @@ from rankstream.stream.kafka import EmbeddedBroker
 from rankstream.stream.parameters.publishing import Publisher
 from rankstream.stream.settings import Settings
 from rankstream.stream.tools.tailing import tail
-from rankstream.ui.server import serve
-from rankstream.ui.site import open_site
 
 PrintTable = Callable[[Sequence[str], Iterable[Sequence[object]]], None]
 
@@ -109,6 +107,9 @@ def _finish(keep: bool, algorithm: str, settings: Settings, folder: Path) -> Non
     if not keep:
         say("\nDone. `rankstream demo --keep` leaves it running, with a page that looks into the rankings.")
         return
+    from rankstream.ui.server import serve  # Only a demo that is kept needs the page.
+    from rankstream.ui.site import open_site
+
     say("\nThe demo is running, until Ctrl-C. In another terminal:\n")
     for name, value in services.variables(settings).items():
         say(f"  export {name}={shlex.quote(value)}")

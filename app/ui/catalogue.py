@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rankstream.features.errors import RankstreamError
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.packages.manifest import Manifest
 from rankstream.models.packages.package import Package
 from rankstream.models.packages.parameters import Parameters
 from rankstream.models.ranker import Ranker
@@ -47,13 +48,12 @@ class Catalogue:
         self.load = lru_cache(_LOADED)(self._load)
         self.manifest = lru_cache(256)(lambda package_id: self._open(package_id).manifest)
         for package in self.files.values():
-            self._code_for(package)
+            self._code_for(package.id, package.manifest)
 
     def has(self, package_id: str) -> bool:
         """Whether it is there, and the code of its version too."""
         with suppress(RankstreamError):
-            manifest = self.manifest(package_id)
-            return any((one.name, one.version) == (manifest.algorithm, manifest.version) for one in self.algorithms)
+            return bool(self._code_for(package_id, self.manifest(package_id)))
         return False
 
     def _open(self, package_id: str) -> Parameters:
@@ -67,17 +67,17 @@ class Catalogue:
                 causes.append(str(error))
         raise Unavailable("; ".join(causes))
 
-    def _code_for(self, package: Parameters) -> list[Algorithm]:
-        name, version = package.manifest.algorithm, package.manifest.version
+    def _code_for(self, package_id: str, manifest: Manifest) -> list[Algorithm]:
+        name, version = manifest.algorithm, manifest.version
         if found := [one for one in self.algorithms if (one.name, one.version) == (name, version)]:
             return found
         given = ", ".join(map(str, self.algorithms)) or "none"
-        raise PackageError(f"package {package.id} needs the code of {name} version {version} as ALGO; given: {given}")
+        raise PackageError(f"package {package_id} needs the code of {name} version {version} as ALGO; given: {given}")
 
     def _load(self, package_id: str, for_log: bool) -> Loaded:
         """Counters that a request did not log are rebuilt `for_log`, and otherwise read from Redis if it is there."""
         package, refusals = self._open(package_id), []
-        algorithms = self._code_for(package)
+        algorithms = self._code_for(package.id, package.manifest)
 
         def loaded(algorithm: Algorithm, *warnings: str) -> Loaded:
             counters = (None if for_log else self._live_counters) or self._rebuilding(algorithm, package)

@@ -39,7 +39,8 @@ class Live:
         published = (one.parameters for one in status.published)
         self.package_ids = list(dict.fromkeys([*published, *(one.id for one in releases if one.manifest)]))
         traffic = Traffic.total(worker.traffic for worker in status.workers)
-        return {"status": status, "traffic": traffic, "releases": releases}
+        on_trial = {own.parameters for one in status.published if one.experiment for own in one.experiment.variants}
+        return {"status": status, "traffic": traffic, "releases": releases, "on_trial": on_trial}
 
     def _releases(self, status: Status) -> Iterator[Release]:
         """The latest first."""

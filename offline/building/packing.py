@@ -83,7 +83,7 @@ def pack(
                 with source.open(member) as content:
                     staging.add_member(member, content)
         replaced, settings = models.keys() & manifest.models.keys(), manifest.hyperparameters.adjusted(changes or {})
-        for name in manifest.models.keys() - {*models, *without}:
+        for name in manifest.models.keys() - {*models, *without} if replaced else ():
             read = algorithm.plan([one.name for one in manifest.models[name].features], settings).models
             for other in sorted(replaced & read.keys()):
                 log_warning(f"model {name!r} has learnt from the scores of the old {other!r}; train it again")

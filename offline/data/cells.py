@@ -75,3 +75,8 @@ def list_items(cell: str) -> list[str]:
             raise ValueError(cell)
         return ["" if item is None else item if isinstance(item, str) else json.dumps(item) for item in items]
     return [item.strip() for item in cell.split("|")]
+
+
+def is_floated(cell: str) -> bool:
+    """A whole number that was saved as a float, as pandas does to a column of ids with a gap."""
+    return re.fullmatch(r"-?\d+\.0", cell) is not None

@@ -1,6 +1,5 @@
 """Reads a declared table from delimited text."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from rankstream.features.errors import brief, suggest
 from rankstream.features.tables import Table
-from rankstream.offline.data.cells import decimal_mark, parser
+from rankstream.offline.data.cells import decimal_mark, is_floated, parser
 from rankstream.offline.data.delimited import Delimited, plain_name
 from rankstream.offline.data.files import DataError
 
@@ -60,7 +59,7 @@ def read_csv(path: Path, table: Table, size: int) -> Iterator[list[list[Any]]]:
                         + ('; write a list as ["a", "b"] or as a|b' if expected.item or expected.size else "")
                     ) from None
         for keys in columns[: table.key_size]:
-            if first and all(key and re.fullmatch(r"-?\d+\.0", key) for key in keys):
+            if first and all(key and is_floated(key) for key in keys):
                 raise DataError(
                     f"{path}: keys such as {keys[0]!r} would not match {keys[0][:-2]}; "
                     "save them as integers, or as text in Parquet"

@@ -21,7 +21,6 @@ Kind = Literal["text", "number", "boolean", "time", "nested"]
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|sku|key|code|zip|uid|uuid)$|[a-z0-9](Id|ID)$|(?i:(user|item|movie)id)$")
 _CODE = re.compile(r"0\d+|\d{16,}")
 """Digits that a number would not give back."""
-_FLOATED = re.compile(r"-?\d+\.0")
 _UNITS = "$€£¥% \u00a0"
 _WHOLE = re.compile(r"-?\d{1,18}", re.ASCII)
 
@@ -55,7 +54,7 @@ class ColumnType:
     def see(self, place: str, cell: Any, written: bool) -> None:
         """`written` says that the file has only text, so that a cell's looks decide."""
         if isinstance(cell, str) and cell and not self._has_other_than_floats:
-            if written and _FLOATED.fullmatch(cell):
+            if written and cells.is_floated(cell):
                 self.floated = self.floated or (place, cell)
             else:
                 self.floated, self._has_other_than_floats = None, True

@@ -20,7 +20,7 @@ Place = tuple[str, int]
 def latest(kafka: Kafka, kind: str, count: int) -> list[Arrival]:
     """Of `requests` or `responses`, the newest first."""
     with closing(_Rewinder(kafka, kind)) as topics:
-        return sorted(topics.step(count), key=lambda one: (one.time_ms or 0, one.offset), reverse=True)[:count]
+        return sorted(topics.step(count), key=_recency, reverse=True)[:count]
 
 
 def recall(kafka: Kafka, request_id: str) -> list[Arrival]:
@@ -28,10 +28,14 @@ def recall(kafka: Kafka, request_id: str) -> list[Arrival]:
     responses = _search(kafka, "responses", request_id)
     if not responses:
         return []
-    response = max(responses, key=lambda one: (one.time_ms or 0, one.offset))
+    response = max(responses, key=_recency)
     # An id may have been used before, so its latest request comes first.
-    requests = sorted(_search(kafka, "requests", request_id), key=lambda one: (one.time_ms or 0, one.offset))[::-1]
+    requests = sorted(_search(kafka, "requests", request_id), key=_recency)[::-1]
     return [response, *requests, *_search(kafka, "audits", request_id, response.time_ms)]
+
+
+def _recency(arrival: Arrival) -> tuple[int, int]:
+    return arrival.time_ms or 0, arrival.offset
 
 
 def _search(kafka: Kafka, kind: str, request_id: str, near_ms: int | None = None) -> list[Arrival]:
@@ -41,7 +45,8 @@ def _search(kafka: Kafka, kind: str, request_id: str, near_ms: int | None = None
         while topics.unread and time.monotonic() < deadline:
             is_last = bool(found)
             for one in topics.step(_FIRST_STEP if is_last else size):
-                found += [one] * (str(read_envelope(one.value).id) == request_id)
+                if str(read_envelope(one.value).id) == request_id:
+                    found.append(one)
                 if time.monotonic() > deadline:
                     break
             if is_last or (found and kind != "audits"):
