@@ -2,7 +2,7 @@ import catboost
 import pandas
 import pytest
 
-from rankstream import PackageError, Ranker, RankstreamError
+from rankstream import GraphError, PackageError, Ranker, RankstreamError
 from rankstream.models.loading import load_algorithm
 from rankstream.models.packages.package import Package
 from rankstream.offline.building.model_files import ModelFile
@@ -56,14 +56,14 @@ def test_a_model_that_reads_a_new_field_needs_examples(toy_package, toy_data, tm
 
 
 @pytest.mark.parametrize(
-    ("rows", "message"),
+    ("rows", "error", "message"),
     [
-        ([{"prize": 1}, {"prize": 2}], "which is no feature; did you mean 'price'"),
-        ([{"brand": 1}, {"brand": 2}], "'brand' is numerical in the model, but categorical"),
+        ([{"prize": 1}, {"prize": 2}], GraphError, "which is no feature; did you mean 'price'"),
+        ([{"brand": 1}, {"brand": 2}], PackageError, "'brand' is numerical in the model, but categorical"),
     ],
 )
-def test_a_model_with_wrong_columns_is_refused(toy_package, tmp_path, rows, message):
-    with pytest.raises(RankstreamError, match=message):
+def test_a_model_with_wrong_columns_is_refused(toy_package, tmp_path, rows, error, message):
+    with pytest.raises(error, match=message):
         packed(toy_package, tmp_path, models=foreign_model(tmp_path, rows)[1])
 
 

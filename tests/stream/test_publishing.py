@@ -47,6 +47,7 @@ def test_two_loaded_workers_follow_a_publish_a_refresh_and_a_rollback(cluster, t
     assert traffic.wrong([toy_package, retrained, refreshed]) == []
     wait_until(lambda: cluster.lag() == 0)  # Before they stop: the second one's last commit would race a rebalance.
     assert [worker.stop() for worker in workers] == [0, 0]
+    assert cluster.lag() == 0
     assert read_status(cluster.settings).workers == []
 
 

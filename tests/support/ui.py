@@ -7,8 +7,8 @@ from tests.support.servers import Server
 
 
 class UiServer(Server):
-    def __init__(self, folder, *arguments, environment=None):
-        super().__init__(folder / "ui", [*COMMAND, "ui", "--port", "0", *map(str, arguments)], environment)
+    def __init__(self, folder, *arguments, environment=None, command=("ui", "--port", "0")):
+        super().__init__(folder / "ui", [*COMMAND, *command, *map(str, arguments)], environment)
 
     def answers(self):
         found = re.search(r"http://127\.0\.0\.1:\d+", self.log.read_text())

@@ -69,7 +69,7 @@ def test_a_request_is_found_on_the_topics_and_replayed(cluster, page, toy_packag
         page.goto(f"{ui.url}/request?id=invalid")
         expect(page.get_by_role("alert")).to_contain_text("relevance")
         cluster.ask({"id": "odd", "shared": {"clicked": 1}, "actions": [{"id": "a", b"key": msgpack.ExtType(1, b"")}]})
-        assert page.goto(f"{ui.url}/request?id=odd").status in (200, 404)
+        assert page.goto(f"{ui.url}/request?id=odd").status == 200
         page.goto(f"{ui.url}/request?id=0")
         assert ranked_ids(page.locator(".ranking")) == [entry["id"] for entry in first["ranking"]]
         expect(page.locator(".banner.good")).to_be_visible()
@@ -102,6 +102,17 @@ def test_it_creates_no_topic_and_outlasts_redis(live, redis_server, page, tmp_pa
     expect(page.locator("main")).to_have_class("stale")
     topics = AdminClient({"bootstrap.servers": live.settings.brokers}).list_topics(timeout=30).topics
     assert not [topic for topic in topics if topic.startswith("unused")]
+
+
+def test_a_kept_demo_prints_the_page_s_address_and_ends_cleanly(page, tmp_path):
+    with UiServer(tmp_path, command=("demo", "--keep")) as ui:
+        try:
+            page.goto(ui.url)
+            assert [row["algorithm"] for row in rows(page.locator("#workers table"))] == ["shop 1"]
+        finally:
+            ui.process.terminate()
+            status = ui.process.wait(60)
+    assert status == 0
 
 
 def test_traffic_is_that_of_the_last_minute():
