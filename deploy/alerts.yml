@@ -34,6 +34,20 @@ groups:
         for: 2m
         labels: { severity: page }
         annotations: { summary: Over ten seconds of requests are waiting. }
+      - alert: RankstreamOverloaded
+        expr: sum(rate(rankstream_http_requests_total{fate=~"shed|abandoned"}[5m])) > 0.01 * sum(rate(rankstream_requests_total[5m]))
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: Over 1% of requests are shed or abandoned over HTTP. }
+      - alert: RankstreamUnrecorded
+        expr: increase(rankstream_http_requests_total{fate="unrecorded"}[15m]) > 0
+        labels: { severity: ticket }
+        annotations: { summary: Some HTTP rankings did not reach Kafka. }
+      - alert: RankstreamStateTrouble
+        expr: max(rankstream_state_trouble) == 1
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: The parameters topic is away or has lost a state. }
       - alert: RankstreamPackageRefused
         expr: increase(rankstream_refusals_total[15m]) > 0
         labels: { severity: ticket }

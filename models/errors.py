@@ -17,5 +17,9 @@ class Unavailable(RankstreamError):
     """A server cannot be reached, or has lost something. Trying again may help."""
 
 
+class Denied(Unavailable):
+    """A server refuses our credentials, or this use of it, until someone changes its rules."""
+
+
 class Late(Unavailable):
     """A request's time ran out while it waited for a server."""

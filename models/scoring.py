@@ -1,6 +1,7 @@
 """One algorithm's code bound to one package: requests in, features and scores out."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -69,6 +70,7 @@ class Scoring:
         manifest, self.patience = parameters.manifest, Patience()
         self._settings = settings = hyperparameters or manifest.hyperparameters
         self._counters, self.counters = counters, self if counters else None
+        self._complete: Callable[[str, Key], Row | None] | None = None
         self._features = check_package(algorithm, manifest)
         declared = {name: own.model.scorer for name, own in algorithm.models(settings).items()}
         self.models = {
@@ -130,7 +132,24 @@ class Scoring:
         self._replaying.forget_rows()
 
     def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
-        return self.patience.wait_for(self.parameters.fetch, wanted)
+        found = self.patience.wait_for(self.parameters.fetch, wanted)
+        if (complete := self._complete) is None:
+            return found
+        return {
+            name: [complete(name, key) if row is None else row for key, row in zip(wanted[name], rows, strict=True)]
+            for name, rows in found.items()
+        }
+
+    @contextmanager
+    def completed_by(self, complete: Callable[[str, Key], Row | None]) -> Iterator[None]:
+        """Meanwhile this gives the row of a key that its table lacks. No cached row enters or leaves that time."""
+        self._complete = complete
+        self.use_cache(RowCache())
+        try:
+            yield
+        finally:
+            self._complete = None
+            self.use_cache(RowCache())
 
     def read(self, wanted: Wanted) -> Sequence[Sequence[LiveRow]]:
         assert self._counters

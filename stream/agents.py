@@ -18,6 +18,9 @@ class _App(faust.App):  # type: ignore[misc]
     class BootStrategy(faust.App.BootStrategy):  # type: ignore[misc]
         enable_kafka = False
 
+    def _init_fixups(self) -> list[Any]:
+        return []  # Faust would set Django up wherever DJANGO_SETTINGS_MODULE is set.
+
 
 class Agents:
     """Faust would restart an agent that raises, and drop its event. So an exception goes to `fail`."""
@@ -30,7 +33,12 @@ class Agents:
         self._folder = tempfile.TemporaryDirectory()
         # The URL only selects a driver that imports; nothing connects to it.
         self._app = _App(
-            "rankstream", broker="confluent://localhost", web_enabled=False, datadir=self._folder.name, loop=self._loop
+            "rankstream",
+            broker="confluent://localhost",
+            web_enabled=False,
+            datadir=self._folder.name,
+            loop=self._loop,
+            env={},  # Or it takes APP_VERSION, BROKER_URL, WEB_PORT and many more for its own.
         )
 
     def agent(self, name: str, handle: Callable[[T], Awaitable[None]], concurrency: int = 1) -> Callable[[T], None]:

@@ -11,12 +11,14 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
+from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.wire import codec
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.messages import RawRequest, Response
-from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, TopicPartition, headers_of
+from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, Message, headers_of
 from rankstream.stream.outputs import CORRELATION, REPLY_PARTITION
+from rankstream.stream.reader import Place, Reader, check_readable
 from rankstream.stream.settings import Settings
 
 _responses = codec.Decoder(Response)
@@ -41,14 +43,16 @@ class Client:
         settings = Settings.resolve(brokers, prefix=prefix, kafka=kafka)
         self._cluster = cluster = Kafka(settings)
         self._requests, responses = settings.topic("requests"), settings.topic("responses")
-        cluster.ensure_topics([self._requests, responses])
-        partition = random.SystemRandom().choice(cluster.partitions(responses))
-        self._reply_header = (REPLY_PARTITION, partition.to_bytes(4))
+        cluster.require(self._requests)
+        partitions = cluster.require(responses)
+        check_readable(cluster, responses)
+        place = Place(responses, random.SystemRandom().choice(cluster.available_partitions(responses) or partitions))
+        self._reply_header = (REPLY_PARTITION, place.partition.to_bytes(4))
         self._producer = cluster.producer()
-        self._consumer = cluster.consumer()
+        self._responses = Reader(cluster, responses)
         # A fixed offset: "latest" is looked up later, and a quick response would be missed.
-        end = cluster.offsets(self._consumer, responses, partition)[1]
-        self._consumer.assign([TopicPartition(responses, partition, end)])
+        self._responses.assign({place: self._responses.span(place).stop})
+        self._failure: RankstreamError | None = None
         self._name = os.urandom(8).hex()
         self._numbers = itertools.count()
         self._waiting: dict[bytes, Future[Response]] = {}
@@ -64,6 +68,8 @@ class Client:
         """Send without waiting. Cancel the future if you stop waiting for it."""
         if self._closing.is_set():
             raise Unavailable("the client is closed")
+        if self._failure:
+            raise self._failure.with_traceback(None)
         value = request if isinstance(request, bytes) else codec.encode(request)
         request_id = codec.read_envelope(value).id
         if request_id is None:
@@ -104,7 +110,7 @@ class Client:
 
     @cached_property
     def _feedback_topic(self) -> str:
-        self._cluster.ensure_topics([topic := self._cluster.settings.topic("feedback")])
+        self._cluster.require(topic := self._cluster.settings.topic("feedback"))
         return topic
 
     def result(self, future: Future[Response], timeout_s: float) -> Response:
@@ -119,7 +125,7 @@ class Client:
             self._closing.set()
             self._reader.join()
             self._producer.flush(5)
-            self._consumer.close()
+            self._responses.close()
             for future in list(self._waiting.values()):
                 _settle(future, Unavailable("the client was closed"))
 
@@ -136,15 +142,22 @@ class Client:
 
     def _read(self) -> None:
         while not self._closing.is_set():
-            message = self._consumer.poll(0.1)
-            if message is not None and not message.error():
-                token = dict(headers_of(message)).get(CORRELATION, b"")
-                if future := self._waiting.get(token):
-                    try:
-                        _settle(future, _responses.decode(message.value()))
-                    except InvalidMessage as error:
-                        _settle(future, error)
+            try:
+                for message in self._responses.take(0.1):
+                    if future := self._waiting.get(dict(headers_of(message)).get(CORRELATION, b"")):
+                        _settle(future, _decoded(message))
+            except RankstreamError as error:
+                self._failure = error
+                for future in list(self._waiting.values()):
+                    _settle(future, error)
             self._producer.poll(0)
+
+
+def _decoded(message: Message) -> Response | InvalidMessage:
+    try:
+        return _responses.decode(message.value())
+    except InvalidMessage as error:
+        return error
 
 
 def _settle(future: Future[Response], outcome: Response | Exception) -> None:

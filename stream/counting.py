@@ -7,8 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from rankstream.features.live import LiveTable
 from rankstream.models.errors import InvalidMessage, Unavailable
@@ -19,6 +20,7 @@ from rankstream.models.wire.responses import problem
 from rankstream.stream.agents import Agents
 from rankstream.stream.kafka import Kafka, KafkaException, Message, TopicPartition, arrival_ms
 from rankstream.stream.logs import Throttle
+from rankstream.stream.reader import Reader
 
 log = logging.getLogger(__name__)
 
@@ -69,22 +71,16 @@ class Counting:
             return otherwise
 
     def _follow(self, group: str, epoch: str) -> None:
-        settings = {"group.id": group, "enable.auto.commit": True, "enable.auto.offset.store": False}
-        with closing(self._kafka.consumer(**settings)) as consumer:
-            consumer.subscribe([self._topic])
+        commits: dict[str, Any] = {"enable.auto.commit": True, "enable.auto.offset.store": False}
+        with Reader(self._kafka, self._topic, group=group, **commits) as reader:
+            (consumer := reader.consumer).subscribe([self._topic])
             checked = time.monotonic()
             while not self._stopping.is_set():
                 if time.monotonic() - checked > _CHECK_S:
                     if self._epoch(epoch) != epoch:
                         return
                     checked = time.monotonic()
-                first = consumer.poll(_POLL_S)
-                batch = (
-                    []
-                    if first is None
-                    else [one for one in (first, *consumer.consume(_BATCH_SIZE, 0)) if not one.error()]
-                )
-                if batch and self._counted(batch):
+                if (batch := reader.take(_POLL_S, _BATCH_SIZE)) and self._counted(batch):
                     ends = {one.partition(): one.offset() + 1 for one in batch}
                     with suppress(KafkaException):  # A partition that was lost meanwhile is read again.
                         consumer.store_offsets(offsets=[TopicPartition(self._topic, *end) for end in ends.items()])

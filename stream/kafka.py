@@ -5,9 +5,18 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from operator import methodcaller
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
     AdminClient,
     AlterConfigOpType,
@@ -17,9 +26,9 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 )
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import Unavailable
+from rankstream.models.errors import Denied, Unavailable
 from rankstream.stream.logs import Throttle
-from rankstream.stream.settings import HTTP_REQUESTS, Settings
+from rankstream.stream.settings import HTTP_REQUESTS, TOPICS, Settings
 
 __all__ = ["OFFSET_BEGINNING", "OFFSET_END", "Kafka", "KafkaError", "KafkaException", "Message", "TopicPartition"]
 
@@ -27,7 +36,10 @@ log = logging.getLogger(__name__)
 
 TIMEOUT_S = 10.0
 DEFAULT_PARTITIONS = 8
+REPLICAS = 3
+"""Of a topic that we create, where the cluster has that many brokers."""
 Headers = list[tuple[str, bytes]]
+_NO_CREATION = {"allow.auto.create.topics": False}
 
 
 class Message(Protocol):
@@ -40,6 +52,13 @@ class Message(Protocol):
     def set_headers(self, headers: Headers) -> None: ...
     def timestamp(self) -> tuple[int, int]: ...
     def error(self) -> Any: ...
+
+
+class Partition(NamedTuple):
+    """What the cluster's metadata says of one partition."""
+
+    replicas: int
+    has_leader: bool
 
 
 def headers_of(message: Message) -> Headers:
@@ -79,34 +98,67 @@ class Kafka:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._last_error = "no answer"
-        self._admin = self._client(AdminClient, {"error_cb": self._note_error, "log_level": 0})
+        self._admin = self._client(AdminClient, {"error_cb": self._note_error, "log_level": 0}, _NO_CREATION)
         # librdkafka's test cluster, which the demo embeds, has no admin API and holds every fetch.
         self.is_embedded = str(self._metadata().cluster_id).startswith("mockCluster")
 
     def producer(self, defaults: dict[str, Any] | None = None, /, **properties: Any) -> Any:
         # The Java client's partitioner, so that a key has one partition number in every topic.
-        usual = {"linger.ms": 0, "allow.auto.create.topics": False, "partitioner": "murmur2_random"}
-        return self._client(Producer, usual | (defaults or {}), {"enable.idempotence": True} | properties)
+        usual = {"linger.ms": 0, "partitioner": "murmur2_random"}
+        return self._client(
+            Producer, usual | (defaults or {}), {"enable.idempotence": True} | _NO_CREATION | properties
+        )
 
     def consumer(self, **properties: Any) -> Any:
         """With no `group.id` it is for `assign()` alone, and commits nothing."""
-        defaults = {
-            "auto.offset.reset": "earliest",
+        defaults: dict[str, Any] = {
             "fetch.wait.max.ms": 5 if self.is_embedded else 500,
             # By default a consumer whose queue was full waits a second before it fetches again.
             "fetch.queue.backoff.ms": 10,
             "queued.max.messages.kbytes": 16_384,
-            "session.timeout.ms": 6_000 if self.is_embedded else 10_000,
-            "heartbeat.interval.ms": 1_000,
-            "partition.assignment.strategy": "cooperative-sticky",
         }
-        reader = {"group.id": f"{self.settings.prefix}.readers", "enable.auto.commit": False}
-        return self._client(Consumer, defaults, reader | properties)
+        # Under the newer protocol these are the broker's to set, and librdkafka refuses them.
+        if self.settings.kafka.get("group.protocol", "classic").lower() == "classic":
+            defaults |= {
+                "session.timeout.ms": 6_000 if self.is_embedded else 10_000,
+                "heartbeat.interval.ms": 1_000,
+                "partition.assignment.strategy": "cooperative-sticky",
+            }
+        fixed = {
+            "group.id": f"{self.settings.prefix}.readers",
+            "enable.auto.commit": False,
+            "auto.offset.reset": "earliest",
+        }
+        return self._client(Consumer, defaults, fixed | _NO_CREATION | properties)
+
+    def layout(self, topic: str) -> dict[int, Partition]:
+        """A topic's partitions by number: none if there is no such topic. Raises Denied if we may not know."""
+        found = self._metadata(topic).topics[topic]
+        if found.error and found.error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            raise Denied(f"cannot use {topic}: {found.error.str()}")
+        return {
+            number: Partition(len(one.replicas), one.leader >= 0) for number, one in sorted(found.partitions.items())
+        }
 
     def partitions(self, topic: str) -> list[int]:
         """Empty if there is no such topic."""
-        found = self._metadata().topics.get(topic)
-        return sorted(found.partitions) if found and not found.error else []
+        return list(self.layout(topic))
+
+    def available_partitions(self, topic: str) -> list[int]:
+        """Those that have a leader."""
+        return [number for number, partition in self.layout(topic).items() if partition.has_leader]
+
+    def require(self, topic: str) -> list[int]:
+        """The partitions of a topic that must exist."""
+        if partitions := self.partitions(topic):
+            return partitions
+        raise Unavailable(
+            f"there is no topic {topic}; check --prefix, or start a worker, which creates {', '.join(TOPICS)}"
+        )
+
+    def broker_count(self) -> int:
+        """Of those that are running."""
+        return len(self._metadata().brokers)
 
     def kinds(self) -> dict[str, str]:
         """The topics that hold `requests`, `audits`, `feedback` and `responses`, in that order, with HTTP's copies."""
@@ -115,21 +167,8 @@ class Kafka:
         replies = (name for name in sorted(self._metadata().topics) if name.startswith(topic("responses")))
         return kinds | dict.fromkeys(replies, "responses")
 
-    def offsets(self, consumer: Any, topic: str, partition: int) -> tuple[int, int]:
-        """The first that is kept, and the end."""
-        deadline = time.monotonic() + TIMEOUT_S
-        while True:
-            try:
-                first, end = consumer.get_watermark_offsets(TopicPartition(topic, partition), TIMEOUT_S)
-                return first, end
-            except KafkaException as error:
-                # A new topic's leader takes a moment to start.
-                if time.monotonic() > deadline:
-                    raise Unavailable(f"cannot read {topic}: {error.args[0].str()}") from None
-                time.sleep(0.05)
-
     def ensure_topics(self, topics: Iterable[str], partitions: int = DEFAULT_PARTITIONS) -> None:
-        """Create those that are missing, with the broker's own replication and retention."""
+        """Create those that are missing, with up to three replicas and the broker's own retention."""
         topics, state_topic = list(topics), self.settings.topic("parameters")
         missing = [topic for topic in topics if not self.partitions(topic)]
         if missing and self.is_embedded:
@@ -137,11 +176,7 @@ class Kafka:
             for topic in missing:
                 creator.list_topics(topic, TIMEOUT_S)
         elif missing:
-            compacted = {"cleanup.policy": "compact"}
-            new = [NewTopic(t, 1, config=compacted) if t == state_topic else NewTopic(t, partitions) for t in missing]
-            for topic, future in self._admin.create_topics(new, request_timeout=TIMEOUT_S).items():
-                if (error := future.exception()) and error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
-                    raise Unavailable(f"topic {topic} is missing, and cannot be created: {error.args[0].str()}")
+            self._create(missing, partitions, REPLICAS)
         deadline = time.monotonic() + TIMEOUT_S
         while missing := [topic for topic in missing if not self.partitions(topic)]:
             if time.monotonic() > deadline:
@@ -149,6 +184,47 @@ class Kafka:
             time.sleep(0.05)
         if state_topic in topics and not self.is_embedded:
             self._ensure_compacted(state_topic)
+
+    def _create(self, topics: list[str], partitions: int, replicas: int) -> None:
+        """It asks for fewer replicas only when it is refused, since the metadata leaves out a broker that is down."""
+        state_topic, config = self.settings.topic("parameters"), {"min.insync.replicas": str(max(1, replicas - 1))}
+        new = [
+            NewTopic(topic, 1, replicas, config=config | {"cleanup.policy": "compact"})
+            if topic == state_topic
+            else NewTopic(topic, partitions, replicas, config=config)
+            for topic in topics
+        ]
+        too_many = []
+        for topic, future in self._admin.create_topics(new, request_timeout=TIMEOUT_S).items():
+            code = (error := future.exception()) and error.args[0].code()
+            if code == KafkaError.INVALID_REPLICATION_FACTOR and replicas > 1:
+                too_many.append(topic)
+            elif error and code != KafkaError.TOPIC_ALREADY_EXISTS:
+                raise Unavailable(f"topic {topic} is missing, and cannot be created: {error.args[0].str()}")
+        if too_many:
+            self._create(too_many, partitions, replicas - 1)
+
+    def committed(self, topic: str, groups: Iterable[str]) -> dict[str, list[Any]]:
+        """The offsets in this topic of these groups, and of every other that we may see, as `TopicPartition`s."""
+        partitions = [TopicPartition(topic, number) for number in self.partitions(topic)]
+        try:
+            listed = self._admin.list_consumer_groups(request_timeout=TIMEOUT_S).result().valid
+            futures = {
+                group: self._admin.list_consumer_group_offsets(
+                    [ConsumerGroupTopicPartitions(group, partitions)], request_timeout=3 * TIMEOUT_S
+                )[group]
+                for group in {*groups, *(listing.group_id for listing in listed)}
+            }
+        except KafkaException as error:
+            raise Unavailable(f"cannot list the consumer groups: {error.args[0].str()}") from None
+        offsets = {}
+        for group, future in futures.items():
+            try:
+                offsets[group] = [entry for entry in future.result().topic_partitions if entry.offset >= 0]
+            except KafkaException as error:
+                if error.args[0].code() != KafkaError.GROUP_AUTHORIZATION_FAILED:
+                    raise Unavailable(f"cannot read the offsets of group {group}: {error.args[0].str()}") from None
+        return offsets
 
     def has_members(self, group: str) -> bool:
         """False also where we may not know."""
@@ -180,9 +256,9 @@ class Kafka:
         except KafkaException as error:
             log.warning("make sure that %s has cleanup.policy=compact: %s", topic, error.args[0].str())
 
-    def _metadata(self) -> Any:
+    def _metadata(self, topic: str | None = None) -> Any:
         try:
-            return self._admin.list_topics(timeout=TIMEOUT_S / 2)
+            return self._admin.list_topics(topic, TIMEOUT_S / 2)
         except KafkaException:
             self._admin.poll(0)
             raise Unavailable(f"cannot reach Kafka at {self.settings.brokers}: {self._last_error}") from None

@@ -28,6 +28,8 @@ class Condition(NamedTuple):
     packages: Mapping[str, Manifest]
     refusals: Mapping[str, int]
     restarts: int
+    unrecorded: int = 0
+    has_state_trouble: bool = False
 
 
 class Metrics:
@@ -56,6 +58,7 @@ class Metrics:
         )
         self._requests = Counter({(algorithm, "ok", ""): 0 for algorithm in algorithms})
         self.shadows = Counter[str]()
+        self.http_requests = Counter({"shed": 0, "abandoned": 0})
         self._keys_asked = self._keys_missed = 0
         self._actions = Counter[str]()
         self._missing = defaultdict[str, Counter[str]](Counter)
@@ -109,9 +112,14 @@ class Metrics:
             "fate",
             {(k,): n for k, n in self.shadows.items()},
         )
+        fates = {(fate,): n for fate, n in (*self.http_requests.items(), ("unrecorded", now.unrecorded))}
+        yield _counter("http_requests", "HTTP requests that were not both answered and recorded.", "fate", fates)
+        yield _gauge(
+            "state_trouble", "Whether the parameters topic is away or lacks a state.", "", {(): now.has_state_trouble}
+        )
         yield _counter("refusals", "Packages refused.", "algorithm", {(name,): n for name, n in now.refusals.items()})
         yield _counter("process_restarts", "Pool processes replaced.", "", {(): now.restarts})
-        yield _gauge("ready", "Whether /readyz says so.", "", {(): now.ready})
+        yield _gauge("ready", "Whether it is ready, and Kafka is not away.", "", {(): now.ready})
         yield _gauge(
             "lag", "Requests past the committed offset.", "partition", {(str(p),): n for p, n in now.lag.items()}
         )

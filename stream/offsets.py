@@ -12,12 +12,12 @@ from collections.abc import Iterable
 class Ticket:
     """One request, from when it is read until all its outputs are confirmed."""
 
-    __slots__ = ("done", "offset", "output_bytes", "partition")
+    __slots__ = ("done", "is_answered", "offset", "output_bytes", "partition")
 
     def __init__(self, partition: int, offset: int) -> None:
         self.partition = partition
         self.offset = offset
-        self.done = False
+        self.done = self.is_answered = False
         self.output_bytes = 0
 
 
@@ -26,6 +26,7 @@ class OffsetLedger:
         self._changed = threading.Condition()
         self._open: dict[int, deque[Ticket]] = {}
         self._safe: dict[int, int] = {}
+        self._next: dict[int, int] = {}
         self.unconfirmed = 0
         self.unconfirmed_bytes = 0
 
@@ -34,13 +35,19 @@ class OffsetLedger:
         ticket = Ticket(partition, offset)
         with self._changed:
             self._open.setdefault(partition, deque()).append(ticket)
+            self._next[partition] = offset + 1
             self.unconfirmed += 1
         return ticket
+
+    def skip_to(self, partition: int, offset: int) -> None:
+        """Every request before this offset has been opened, so whatever else is there counts as answered."""
+        if offset > self._next.get(partition, 0):
+            self.confirm(self.open(partition, offset - 1))
 
     def weigh(self, ticket: Ticket, output_bytes: int) -> None:
         """Call it before the outputs are sent."""
         with self._changed:
-            ticket.output_bytes = output_bytes
+            ticket.output_bytes, ticket.is_answered = output_bytes, True
             self.unconfirmed_bytes += output_bytes
 
     def oldest(self) -> list[Ticket]:
@@ -77,3 +84,4 @@ class OffsetLedger:
             for partition in partitions:
                 self._open.pop(partition, None)
                 self._safe.pop(partition, None)
+                self._next.pop(partition, None)

@@ -1,7 +1,8 @@
 """What is sent for a request, and where: its response, audits and dead letter."""
 
 import re
-from dataclasses import dataclass
+from bisect import bisect
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import msgspec
@@ -19,6 +20,8 @@ ANY_PARTITION = -1
 
 _SHORT_BYTES = 256
 _MAX_NAME_BYTES = 4096
+_FRAMING_BYTES = 200
+"""More than a record and its batch add to the key, the value and the headers."""
 
 
 @dataclass(slots=True, eq=False)
@@ -88,9 +91,8 @@ class Outputs:
 
     def short(self, response: Output, cause: Problem) -> Output:
         """In place of a response that can never be delivered."""
-        as_json = codec.is_json(response.value)
-        whole = (msgspec.json if as_json else msgspec.msgpack).decode(response.value or b"", type=Response)
-        record = msgspec.structs.replace(whole, status="error", ranking=[], error=cause)
+        whole, as_json = _decoded(response)
+        record = msgspec.structs.replace(whole, status="error", ranking=[], error=cause, cut=0)
         same_place = response.topic == self.responses and cause.code == "too_large"
         return Output(
             "short response",
@@ -100,6 +102,28 @@ class Outputs:
             _short(response.headers),
             response.partition if same_place else ANY_PARTITION,
         )
+
+
+def cut_to_fit(response: Output, max_bytes: int) -> Output | None:
+    """A response that Kafka has refused as too large, with as many of its first entries as fit. None if none does."""
+    (whole, as_json), size = _decoded(response), len(response.value or b"")
+    headers = sum(len(name) + len(value or b"") for name, value in response.headers)
+    room = max_bytes - _FRAMING_BYTES - len(response.key or b"") - headers
+    if room >= size:  # The true limit is one that we may not read.
+        room = size * 3 // 4
+
+    def with_first(count: int) -> bytes:
+        cut = whole.cut + len(whole.ranking) - count
+        return codec.encode(msgspec.structs.replace(whole, ranking=whole.ranking[:count], cut=cut), as_json)
+
+    count = bisect(range(1, len(whole.ranking)), room, key=lambda count: len(with_first(count)))
+    return replace(response, value=with_first(count)) if count else None
+
+
+def _decoded(response: Output) -> tuple[Response, bool]:
+    """With whether it is JSON."""
+    as_json = codec.is_json(response.value)
+    return (msgspec.json if as_json else msgspec.msgpack).decode(response.value or b"", type=Response), as_json
 
 
 def _short(headers: Headers) -> Headers:

@@ -15,6 +15,8 @@ TOPICS = ("requests", "responses", "audits", "parameters", "feedback", "dead-let
 HTTP_REQUESTS, HTTP_RESPONSES = "requests.http", "responses.http"
 """Copies of what was answered over HTTP, for `collect`."""
 _KAFKA_VARIABLES = "RANKSTREAM_KAFKA_"
+_SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT(_.+)?)|PORT(_\d+_(TCP|UDP|SCTP)(_(PROTO|PORT|ADDR))?)?)")
+"""What Kubernetes sets for a service such as `rankstream-kafka`. No librdkafka property is named like these."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Settings:
         properties = {
             name.removeprefix(_KAFKA_VARIABLES).lower().replace("_", "."): value
             for name, value in os.environ.items()
-            if name.startswith(_KAFKA_VARIABLES)
+            if name.startswith(_KAFKA_VARIABLES) and not _SERVICE_LINK.fullmatch(name)
         }
         for entry in kafka or ():
             name, equals, value = (entry, "=", kafka[entry]) if isinstance(kafka, Mapping) else entry.partition("=")

@@ -23,10 +23,12 @@ from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.wire import codec, responses
 from rankstream.stream.agents import Agents
 from rankstream.stream.counting import Counting
+from rankstream.stream.groups import position_group
 from rankstream.stream.handler import Job, Reply
 from rankstream.stream.http.api import Api
 from rankstream.stream.http.door import Door
 from rankstream.stream.http.journals import KafkaJournal
+from rankstream.stream.http.losses import LossCounter, remove_old_losses
 from rankstream.stream.http.web import Guard, health_routes, listening
 from rankstream.stream.intake import Delivery, Intake
 from rankstream.stream.kafka import Kafka, Message, arrival_ms
@@ -37,10 +39,13 @@ from rankstream.stream.offsets import OffsetLedger, Ticket
 from rankstream.stream.options import Options
 from rankstream.stream.outlet import Outlet
 from rankstream.stream.parameters import heartbeats
+from rankstream.stream.parameters.follower import StateFollower
 from rankstream.stream.parameters.reload import Reloader
 from rankstream.stream.parameters.states import StateLog
 from rankstream.stream.parameters.stores import Stores
+from rankstream.stream.parameters.upkeep import Upkeep
 from rankstream.stream.pool import new_pool
+from rankstream.stream.reader import check_readable
 from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS
 from rankstream.stream.shadowing import shadow_audits
 from rankstream.stream.tools.backlog import Backlog
@@ -49,7 +54,9 @@ log = logging.getLogger(__name__)
 
 DRAIN_TIMEOUT_S = 20.0
 _UPKEEP_INTERVAL_S = 2.0
+_CHECK_INTERVAL_S = 5.0
 _LAG_TIMEOUT_S = 1.0
+_CATCH_UP_S = 15.0
 
 
 def serve(job: Job, options: Options) -> None:
@@ -69,19 +76,25 @@ class Worker:
         self._waiting_since: dict[Ticket, float] = {}
         self._warnings = Throttle(log)
         self._announcing = asyncio.Lock()
-        self._reading_states = True
+        self._resuming = asyncio.Lock()
+        self._awake_at = 0.0
 
         (job, responder), settings = job.frozen(), job.settings
         self._group = options.group or settings.default_group
         algorithms = responder.algorithms.values()
         self._stores = Stores(settings)
-        heartbeats.check_group(self._stores.serving, self._group, responder.algorithms.keys())
+        others = heartbeats.read_heartbeats(self._stores.serving)
+        heartbeats.check_group(others, self._group, responder.algorithms.keys())
         self._kafka = Kafka(settings)
         live_tables = self._stores.check_counters(algorithms)
         guard = options.http and Guard(options.http[0], options.token)
         is_open = guard and (options.token or not guard.needs_token)
         topics = (*TOPICS, HTTP_REQUESTS, HTTP_RESPONSES) if is_open else TOPICS
         self._kafka.ensure_topics(map(settings.topic, topics), options.partitions)
+        for name in ("requests", "parameters", *["feedback"] * bool(live_tables)):
+            check_readable(self._kafka, settings.topic(name))
+        position_group(self._kafka, self._group, {other.group for other in others})
+        self._written_topics = [settings.topic(name) for name in topics if name not in ("requests", "parameters")]
 
         # The rest is for the key, the headers and the batch's own fields.
         max_bytes = (
@@ -93,11 +106,13 @@ class Worker:
         self._metrics = Metrics(list(responder.algorithms))
         self._outlet = Outlet(self._kafka, max_bytes, partial(self._metrics.time, "deliver"))
         self._ledger = OffsetLedger()
-        self._states = StateLog(self._kafka, self._reject_event)
+        self._states = StateLog(self._kafka, self._stores.serving, self._reject_event)
         self._reloader = Reloader(algorithms, self._states, self._stores, self._pool)
+        self._upkeep = Upkeep(self._kafka, self._stores, self._states, self._reloader)
 
-        self._journal = KafkaJournal(settings, self._outlet, max_bytes)
-        self._door = Door(self._pool, self._metrics, self._journal, self._why_not_serving)
+        self._losses = LossCounter(self._stores.serving, self.name)
+        self._journal = KafkaJournal(settings, self._outlet, max_bytes, self._losses)
+        self._door = Door(self._pool, self._metrics, self._journal, self._why_not_serving, self._catch_up_after_pause)
         self._routes = (
             Api(self._door, list(algorithms), lambda: self._reloader.packages, guard).routes() if guard else []
         )
@@ -106,7 +121,11 @@ class Worker:
         put_batch = self._agents.agent("rank", self._rank, self._pool.size)
         self._wake_reload = self._agents.agent("reload", self._reload)
         self._agents.timer(heartbeats.INTERVAL_S, self._announce)
-        self._agents.timer(_UPKEEP_INTERVAL_S, self._upkeep)
+        self._follower = StateFollower(self._states, partial(self._wake_reload, "event"))
+        self._agents.timer(heartbeats.INTERVAL_S, self._catch_up_after_pause)
+        self._agents.timer(heartbeats.INTERVAL_S, self._journal.settle)
+        self._agents.timer(_UPKEEP_INTERVAL_S, self._keep_up)
+        self._agents.timer(_CHECK_INTERVAL_S, self._check_servers)
         self._agents.timer(_UPKEEP_INTERVAL_S, self._check_progress)
         self._intake = Intake(self._kafka, self._group, self._ledger, self._pool.size, put_batch)
         self._counting = None
@@ -131,10 +150,10 @@ class Worker:
             stack.push_async_callback(life.thread(self._outlet.run, self._outlet.stop))
             if await life.unless_stopped(self._pool.started()):
                 await stack.enter_async_context(self._agents)
-                stack.push_async_callback(life.thread(self._follow_states, self._leave_states))
+                stack.push_async_callback(life.thread(self._follower.run, self._follower.stop))
                 if self._counting:
                     stack.push_async_callback(life.thread(self._counting.run, self._counting.stop))
-                self._wake_reload("start")
+                await life.unless_stopped(self._catch_up_after_pause())
             if await life.unless_stopped(self._reloader.ready.wait()):
                 log.info("worker %s is starting to serve", self.name, extra=facts("started", worker=self.name))
                 # What start-up made is not garbage, and scanning it would make each full collection a long pause.
@@ -147,6 +166,7 @@ class Worker:
             raise life.failure
 
     async def _rank(self, batch: list[Delivery]) -> None:
+        await self._catch_up_after_pause()
         started, records = time.time(), [(message.value(), arrival_ms(message)) for message, _ in batch]
         shadowed = self._pool.lineup.has_shadows
 
@@ -174,8 +194,9 @@ class Worker:
         now, limit_s = time.monotonic(), self._options.progress_timeout_s
         self._waiting_since = {ticket: self._waiting_since.get(ticket, now) for ticket in self._ledger.oldest()}
         for ticket, since in self._waiting_since.items():
-            if now - since > limit_s:
-                cause = self._outlet.trouble or "Kafka does not confirm its writes, or the pool is stuck"
+            # A restart does not end an outage of Kafka, and HTTP can be served meanwhile.
+            cause = self._outlet.refusal or (None if ticket.is_answered else "the pool is stuck")
+            if cause and now - since > limit_s:
                 self._life.fail(Unavailable(f"partition {ticket.partition} has not moved in {limit_s:g} s: {cause}"))
 
     async def _scrape(self, backlog: Backlog, turn: asyncio.Lock) -> bytes:
@@ -184,22 +205,38 @@ class Worker:
             async with turn:  # Or scrapes during an outage could take every thread.
                 lag = await asyncio.to_thread(backlog.read, list(self._intake.partitions))
         reloader = self._reloader
-        return self._metrics.render(
-            Condition(not self._why_not_ready(), lag, reloader.packages, reloader.refusals, self._pool.restarts)
+        condition = Condition(
+            not self._trouble(),
+            lag,
+            reloader.packages,
+            reloader.refusals,
+            self._pool.restarts,
+            self._losses.lost,
+            bool(self._states.troubles or reloader.doubt),
         )
+        return self._metrics.render(condition)
 
     async def _reload(self, cause: str) -> None:
         await self._reloader.reconcile()
         await self._announce()
 
-    def _follow_states(self) -> None:
-        with self._states:
-            while self._reading_states:
-                if self._states.poll(0.2):
-                    self._wake_reload("event")
+    async def _catch_up_after_pause(self) -> None:
+        """A publisher does not wait for a worker with no heartbeat, as one has at its start or after a pause."""
+        if self._was_paused():
+            async with self._resuming:
+                if self._was_paused():
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_CATCH_UP_S):
+                            # In this order, any publish either has been read or waits for this worker.
+                            await self._announce()
+                            await self._follower.catch_up()
+                    await self._reloader.reconcile()
+                    self._waiting_since = {}
+                    self._awake_at = time.time()
+        self._awake_at = time.time()
 
-    def _leave_states(self) -> None:
-        self._reading_states = False
+    def _was_paused(self) -> bool:
+        return time.time() - self._awake_at > heartbeats.TTL_S / 2  # The monotonic clock stops in a suspended machine.
 
     def _reject_event(self, message: Message, error: InvalidMessage) -> None:
         self._warnings.warning("invalid_event", f"{message.topic()} offset {message.offset()}: {error}")
@@ -208,19 +245,25 @@ class Worker:
     def _why_not_serving(self) -> str | None:
         if self._life.stopping.is_set():
             return "stopping"
-        return None if self._reloader.ready.is_set() else "no verified package yet"
+        return None if self._reloader.ready.is_set() else self._reloader.doubt or "no verified package yet"
 
     def _why_not_ready(self) -> str | None:
-        if reason := self._why_not_serving():
-            return reason
-        if not self._intake.joined:
-            return f"not in the consumer group: still joining, or Kafka at {self._kafka.settings.brokers} is away"
-        return self._outlet.trouble
+        """For `/readyz`. An outage of Kafka is no reason, or a load balancer would drop every worker's HTTP."""
+        joining = None if self._intake.has_joined else self._why_not_joined()
+        return self._why_not_serving() or joining or self._outlet.refusal or self._upkeep.trouble
+
+    def _trouble(self) -> str | None:
+        return self._why_not_ready() or self._why_not_joined() or self._outlet.trouble
+
+    def _why_not_joined(self) -> str | None:
+        if self._intake.joined:
+            return None
+        return f"not in the consumer group: still joining, or Kafka at {self._kafka.settings.brokers} is away"
 
     async def _announce(self, ttl_s: float = heartbeats.TTL_S) -> None:
         # One at a time, or an older heartbeat could land on top of a verdict.
         async with self._announcing:
-            reason, serving = self._why_not_ready(), list(self._reloader.serving.values())
+            reason, serving = self._trouble(), list(self._reloader.serving.values())
             heartbeat = heartbeats.Heartbeat(
                 self.name,
                 self._group,
@@ -232,18 +275,15 @@ class Worker:
             )
             await self._tolerating(self._stores.serving.announce, self.name, codec.encode(heartbeat), ttl_s)
 
-    async def _upkeep(self) -> None:
+    async def _keep_up(self) -> None:
         self._wake_reload("upkeep")
-        for package_id in self._pool.lineup.ids:
-            await self._tolerating(self._reloader.refill, package_id, 0)
-        await self._tolerating(self._clean_up)
+        await self._tolerating(self._upkeep.refill, self._pool.lineup.ids)
+        await self._tolerating(self._upkeep.clean_up)
 
-    def _clean_up(self) -> None:
-        store = self._stores.serving
-        if self._stores.holds_more_than(heartbeats.needed_packages(self._states.latest.values(), store)):
-            # Our view of the topic may lag behind a publish, so it is read afresh under the lock.
-            with suppress(Unavailable), store.lock(0), StateLog(self._kafka) as states:
-                self._stores.retain(heartbeats.needed_packages(states.latest.values(), store))
+    async def _check_servers(self) -> None:
+        await self._tolerating(self._outlet.find_leaders, self._written_topics)
+        await self._reloader.check_store()
+        await self._tolerating(remove_old_losses, self._stores.serving)
 
     async def _tolerating(self, chore: Callable[..., None], *arguments: object) -> None:
         try:
@@ -256,6 +296,7 @@ class Worker:
         await self._door.finish()
         if not await asyncio.to_thread(self._journal.wait, deadline - time.monotonic()):
             self._life.fail(Unavailable("stopped before Kafka confirmed the audits of some HTTP requests"))
+        await self._journal.settle(at_once=True)
         if not await asyncio.to_thread(self._ledger.wait, None, deadline - time.monotonic()):
             self._life.fail(
                 Unavailable(f"stopped with {self._ledger.unconfirmed} requests unanswered; they stay queued")

@@ -50,6 +50,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "profile": explaining.profile,
     "ui": looking.ui,
     "publish": publishing.publish,
+    "refresh": publishing.refresh,
     "rollback": publishing.rollback,
     "retire": publishing.retire,
     "status": publishing.status,

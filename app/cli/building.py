@@ -7,6 +7,7 @@ from typer import Argument, BadParameter, Option
 
 from rankstream.cli.options import (
     Algo,
+    Blobs,
     Cluster,
     Data,
     Json,
@@ -16,9 +17,11 @@ from rankstream.cli.options import (
     SageMaker,
     Set,
     Since,
+    Tables,
     Until,
     check_output,
     milliseconds,
+    named_files,
 )
 from rankstream.cli.output import print_json, printable, progress
 
@@ -72,8 +75,8 @@ def pack(
     package: Annotated[
         Path | None, Argument(metavar="[PKG]", help="The package to start from. With none, --data gives the tables.")
     ] = None,
-    table: Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new table: Parquet or CSV.")] = None,
-    blob: Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new blob.")] = None,
+    table: Tables = None,
+    blob: Blobs = None,
     model: Annotated[
         list[str] | None, Option(metavar="NAME=FILE", help="A CatBoost or ONNX model to add or replace.")
     ] = None,
@@ -112,15 +115,15 @@ def pack(
         None if text is None else [name.strip() for name in text.split(",") if name.strip()]
         for text in (features, classes)
     ]
-    models = {name: ModelFile(path, described[0], described[1], meaning) for name, path in _files(model).items()}
+    models = {name: ModelFile(path, described[0], described[1], meaning) for name, path in named_files(model).items()}
     algorithm, changes = load_algorithm(algo), parse_assignments(set_ or ())
     if package:
         packed = packing.pack(
             algorithm,
             Package(package),
             output,
-            tables=_files(table),
-            blobs=_files(blob),
+            tables=named_files(table),
+            blobs=named_files(blob),
             models=models,
             without=remove or (),
             changes=changes,
@@ -132,12 +135,6 @@ def pack(
     else:
         raise BadParameter("give a package, or else only --model and --data", param_hint="PKG")
     _print_package(packed, output, json, trained=False)
-
-
-def _files(entries: list[str] | None) -> dict[str, Path]:
-    """`NAME=FILE`, or a file that is named as its member."""
-    pairs = (entry.partition("=") for entry in entries or ())
-    return {name if file else Path(name).name.partition(".")[0]: Path(file or name) for name, _, file in pairs}
 
 
 def _print_package(package: "Package", path: Path, json: bool, trained: bool = True) -> None:

@@ -157,8 +157,7 @@ def report(
                 for arm in phase.arms
             ),
         )
-        for arm in (arm for arm in phase.arms if len(arm.packages) > 1):
-            print(printable(f"{arm.variant} changed meanwhile, and is these together: {', '.join(arm.packages)}"))
+        print(printable("packages: " + ", ".join(f"{arm.variant} {one}" for arm in phase.arms for one in arm.packages)))
         facts = f"p = {phase.split_p_value:.2g}; {phase.units_in_two_variants} units are in two variants"
         verdict = "sound" if phase.split_is_sound else "UNSOUND, so do not trust these figures"
         print(f"\nThe split is {verdict} ({facts}).\n")

@@ -26,10 +26,12 @@ from rankstream.cli.options import (
     with_settings,
 )
 from rankstream.cli.output import print_json, print_table, printable, progress
+from rankstream.cli.publishing import print_change
 
 if TYPE_CHECKING:
+    from rankstream.models.packages.package import Package
+    from rankstream.models.wire.messages import DesiredState
     from rankstream.stream.settings import Settings
-from rankstream.cli.publishing import print_change
 
 
 @with_settings("brokers", "prefix", "kafka")
@@ -80,6 +82,7 @@ def forget(
     settings: "Settings",
     who: Annotated[str, Argument(metavar="FIELD=VALUE", help="A shared field or a feedback key, such as user=u-17.")],
     data: Annotated[list[Path] | None, Option(metavar="DIR", help="A data directory to delete them from.")] = None,
+    no_log: Annotated[bool, Option("--no-log", help="There is no data directory: delete only counters.")] = False,
     json: Json = False,
 ) -> None:
     """Delete one user's live counters, and their examples and audits.
@@ -88,6 +91,7 @@ def forget(
     """
     from collections import Counter
 
+    from rankstream.features.errors import RankstreamError
     from rankstream.offline.learning import forgetting
     from rankstream.stream.parameters.stores import open_counters
 
@@ -102,6 +106,11 @@ def forget(
         print_json(counts)
     else:
         print_table(("deleted", "count"), counts.items())
+    if not (data or no_log):
+        raise RankstreamError(
+            "their examples and audits are not deleted; name each data directory with --data, or give --no-log if "
+            "there is none"
+        )
     if not counts.total():
         print(f"warning: nothing has {who!r}; check the field's name, and --data", file=sys.stderr)
 
@@ -165,12 +174,15 @@ def retrain(
     allow_leaks: AllowLeaks = False,
     user: User = None,
     processes: Processes = None,
+    during_experiment: Annotated[
+        bool, Option("--during-experiment", help="Also replace the control of a running experiment.")
+    ] = False,
     timeout: Wait = 300,
     json: Json = False,
 ) -> None:
     """Train on the latest data, and publish if a backtest against the serving package passes the gate. For cron.
 
-    Exits with 1 if the gate fails, and with 0 if it published or nothing was new.
+    Exits with 1 if the gate fails, and with 0 if it published, nothing was new or an experiment is running.
 
     Example: rankstream retrain algorithm.py --data data/shop --train 30d
     """
@@ -182,7 +194,18 @@ def retrain(
     from rankstream.stream.parameters.publishing import Publisher
 
     code, publisher = Code.of(algo), Publisher(settings, timeout)
-    serving = publisher.serving(code.load().name, code.load().version)
+    algorithm = code.load()
+
+    def published(state: "DesiredState") -> "Package | None":
+        if state.running and not during_experiment:
+            note = f"The experiment {state.experiment} is running, so its control stays; see --during-experiment."
+            if json:
+                print_json({"published": None, "report": None})
+            print(printable(note), file=sys.stderr if json else sys.stdout)
+            raise Exit
+        return publisher.package_of(state)
+
+    serving, change = published(publisher.state(algorithm.name, algorithm.version)), None
     with local_copy(data) as path, tempfile.TemporaryDirectory() as folder, progress() as tell:
         report, package = retraining.retrain(
             code,
@@ -196,9 +219,15 @@ def retrain(
             processes=processes,
             progress=tell,
         )
-        change = package and publisher.publish(package, replacing=serving.id if serving else "")
+        if package:
+            output = Path(folder, "successor.zip")
+            change = publisher.publish_over(
+                algorithm.name,
+                algorithm.version,
+                lambda state: retraining.successor(algorithm, package, serving, published(state), output),
+            )
     if json:
-        print_json({"published": package and package.id, "report": report})
+        print_json({"published": change and change.state.parameters, "report": report})
     elif report:
         print_report(report, gate=True)
         if change:

@@ -27,6 +27,8 @@ Set = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Override a hyperparameter: model.depth=4, 'features.*_share=false'."),
 ]
 
+Tables = Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new table: Parquet or CSV.")]
+Blobs = Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new blob.")]
 Parameters = Annotated[Path, Option(metavar="PKG", help="A package, from `train` or `pack`.")]
 MaybePackage = Annotated[Path | None, Option("--parameters", metavar="PKG", help="A package, from `train` or `pack`.")]
 Data = Annotated[str, Option(metavar="DIR|URL", help="Holds examples* files, tables/ and blobs/.")]
@@ -103,6 +105,12 @@ def duration_ms(text: str | None, option: str) -> int | None:
         return None if text is None else parse_duration(text)
     except ValueError as error:
         raise BadParameter(str(error), param_hint=option) from None
+
+
+def named_files(entries: list[str] | None) -> dict[str, Path]:
+    """`NAME=FILE`, or a file that is named as its member."""
+    pairs = (entry.partition("=") for entry in entries or ())
+    return {name if file else Path(name).name.partition(".")[0]: Path(file or name) for name, _, file in pairs}
 
 
 def check_output(path: Path) -> Path:

@@ -1,19 +1,27 @@
 """Commands that change or show what the workers serve."""
 
+import tempfile
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from rankstream.cli.options import (
+    Algo,
+    Blobs,
     Json,
+    Label,
     PackageFile,
+    Tables,
     Wait,
+    named_files,
     with_settings,
 )
 from rankstream.cli.output import print_json, print_table, printable
 
 if TYPE_CHECKING:
-    from rankstream.models.wire.messages import Experiment
+    from rankstream.models.packages.package import Package
+    from rankstream.models.wire.messages import DesiredState, Experiment
     from rankstream.stream.parameters.publishing import Change
     from rankstream.stream.settings import Settings
     from rankstream.stream.tools.status import Status
@@ -26,6 +34,9 @@ Version = Annotated[str | None, Option(help="Needed only where several versions 
 def publish(
     settings: "Settings",
     package: PackageFile,
+    force: Annotated[
+        bool, Option("--force", help="Also if new tables come with a model that `retrain` replaced.")
+    ] = False,
     timeout: Wait = 300,
     json: Json = False,
 ) -> None:
@@ -37,7 +48,40 @@ def publish(
     from rankstream.stream.parameters.publishing import Publisher
 
     opened = Package(package)
-    print_change(Publisher(settings, timeout).publish(opened), json)
+    print_change(Publisher(settings, timeout).publish(opened, force=force), json)
+
+
+@with_settings()
+def refresh(
+    settings: "Settings",
+    algo: Algo,
+    table: Tables = None,
+    blob: Blobs = None,
+    label: Label = None,
+    timeout: Wait = 300,
+    json: Json = False,
+) -> None:
+    """Replace tables or blobs in the package that is published, and publish the result. For cron.
+
+    Example: rankstream refresh algorithm.py --table catalogue=today.parquet
+    """
+    from rankstream.features.errors import RankstreamError
+    from rankstream.models.loading import load_algorithm
+    from rankstream.offline.building.packing import pack
+    from rankstream.stream.parameters.publishing import Publisher
+
+    if not (table or blob):
+        raise BadParameter("give at least one", param_hint="--table or --blob")
+    algorithm, publisher = load_algorithm(algo), Publisher(settings, timeout)
+    tables, blobs = named_files(table), named_files(blob)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def build(state: "DesiredState") -> "Package":
+            if (serving := publisher.package_of(state)) is None:
+                raise RankstreamError(f"nothing is published for {algorithm}; `rankstream publish` a package first")
+            return pack(algorithm, serving, Path(folder, "new.zip"), tables=tables, blobs=blobs, models={}, label=label)
+
+        print_change(publisher.publish_over(algorithm.name, algorithm.version, build), json)
 
 
 @with_settings()
@@ -48,7 +92,7 @@ def rollback(
     timeout: Wait = 300,
     json: Json = False,
 ) -> None:
-    """Go back to the package that was published before the current one.
+    """Go back to the latest earlier package that the workers accept.
 
     Example: rankstream rollback shop
     """
@@ -99,7 +143,7 @@ def _print_status(found: "Status") -> None:
         rows = ((p.algorithm, p.version, p.parameters, p.label, " ".join(p.previous) or None) for p in found.published)
         print_table(("algorithm", "version", "package", "label", "previous"), rows)
     else:
-        print("Nothing is published.")
+        print("No published package is known." if found.warnings else "Nothing is published.")
     print()
     serving = [(worker, entry) for worker in found.workers for entry in worker.serving]
     if serving:
@@ -118,7 +162,9 @@ def _print_status(found: "Status") -> None:
         if published.experiment:
             print(f"\n{printable(published.algorithm)} runs {_described(published.experiment)}")
         if published.trouble:
-            print(f"\nPackage {published.parameters} is {published.trouble}.")
+            print(f"\nPackage {published.parameters} is {printable(published.trouble)}.")
+    for warning in found.warnings:
+        print(f"\nwarning: {printable(warning)}")
     for worker, entry in serving:
         if entry.refusal:
             print(f"\n{printable(f'{worker.worker} last refused {entry.refusal.parameters}: {entry.refusal.reason}')}")

@@ -37,7 +37,7 @@ def learn(shop: Shop, settings: Settings, folder: Path, rounds: int, visits: int
             package = None
             if number < rounds:
                 collect(folder, read, _WINDOW_MS, flush=True)
-                serving = publisher.serving(code.load().name, code.load().version)
+                serving = publisher.package_of(publisher.state(code.load().name, code.load().version))
                 if package := retrain(code, folder, serving, folder / f"round-{number}.zip", processes=1).package:
                     publisher.publish(package)
             yield Round(parameters, clicks / (visits * SHOWN), package is not None)

@@ -1,10 +1,10 @@
-"""Golden requests: a sample of what the feature code computed when the package was built.
+"""Golden requests: made-up requests, with what the feature code computed for them when the package was built.
 
 A worker replays them before it serves. They are a sample, not a proof.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import pairwise, repeat
@@ -13,9 +13,10 @@ from typing import Any
 
 import msgspec
 
-from rankstream.features.datatypes import DataType, data_type, field_types
+from rankstream.features.batch import Batch
+from rankstream.features.cache import Row
+from rankstream.features.datatypes import Array, DataType, Floats, data_type, field_types
 from rankstream.features.errors import BadValue, FeatureError, brief
-from rankstream.features.evaluator import isolating
 from rankstream.features.frame import Request
 from rankstream.features.live import Reading
 from rankstream.models.errors import PackageError
@@ -27,8 +28,6 @@ from rankstream.models.wire.messages import Slot
 RELATIVE_TOLERANCE = 1e-6
 ABSOLUTE_TOLERANCE = 1e-9
 _ONNX_TOLERANCE = 1e-4
-_ORDINARY_REQUESTS = 16
-_ACTIONS = 16
 _REQUESTS_A_TURN = 4
 
 Turn = Callable[[], AbstractContextManager[object]]
@@ -39,11 +38,23 @@ _Reads = dict[str, "_Reads | str"]
 """A tree of field names. A leaf names a feature that reads all of that field."""
 
 
+class MadeUpRow(msgspec.Struct, frozen=True, array_like=True):
+    """The row of a key that no table has, such as a made-up user's."""
+
+    table: str
+    key: str | tuple[str, ...]
+    columns: dict[str, Any]
+
+
 class Golden(msgspec.Struct, frozen=True):
+    """One request, and the results that it must give."""
+
     inputs: Inputs
     features: dict[str, list[Any]]
     scores: list[float]
     predictions: dict[str, list[Any]] = {}
+    rows: list[MadeUpRow] | None = None
+    """None if the request is a logged one."""
 
 
 def read_goldens(parameters: Parameters) -> list[Golden]:
@@ -63,9 +74,11 @@ def verify(scoring: Scoring, turn: Turn = nullcontext) -> None:
     try:
         scoring.compute_constants()
         replayed = []
-        for start in range(0, len(goldens), _REQUESTS_A_TURN):
-            with turn():
-                replayed += _compute(scoring, [golden.inputs for golden in goldens[start : start + _REQUESTS_A_TURN]])
+        rows = {(row.table, row.key): row.columns for golden in goldens for row in golden.rows or ()}
+        with scoring.completed_by(lambda table, key: _whole(scoring, table, rows.get((table, key)))):
+            for start in range(0, len(goldens), _REQUESTS_A_TURN):
+                with turn():
+                    replayed += compute(scoring, [one.inputs for one in goldens[start : start + _REQUESTS_A_TURN]])
     except (FeatureError, BadValue) as error:
         raise PackageError(f"on the package's golden requests, {error}; {advice}") from error
     # ONNX Runtime computes in single precision, and in another order on another processor.
@@ -87,6 +100,10 @@ def verify(scoring: Scoring, turn: Turn = nullcontext) -> None:
                 raise PackageError(f"the features match the golden requests, but the scores of model {name!r} do not")
         if not close_score(then.scores, now.scores):
             raise PackageError("the features match the golden requests, but the model's scores do not")
+
+
+def _whole(scoring: Scoring, table: str, row: Row | None) -> Row | None:
+    return None if row is None else dict.fromkeys(scoring.parameters.manifest.tables[table].columns) | dict(row)
 
 
 def close(left: Any, right: Any, relative: float = RELATIVE_TOLERANCE, absolute: float = ABSOLUTE_TOLERANCE) -> bool:
@@ -112,49 +129,16 @@ def inputs_of(scoring: Scoring, request: Request) -> Inputs:
 
 def without_unread(scoring: Scoring, inputs: Inputs) -> Inputs:
     """Another package's golden request, cut down to what this one's features read."""
-    return inputs_of(scoring, _request(0, inputs, _reads(scoring), _types(scoring)))
+    return inputs_of(scoring, _request(0, inputs, _reads(scoring), input_types(scoring)))
 
 
-def choose(scoring: Scoring, candidates: Sequence[Inputs]) -> bytes:
-    """The goldens member: ordinary requests, and any more that show a feature present or missing."""
-    candidates = [inputs for inputs in candidates if inputs["action"]]
-    types = _types(scoring)
-    blanks = [
-        {name: blank(value, types[name]) for name, value in inputs.items() if name != "counters"}
-        for inputs in candidates[:1]
-        for blank in (_unknown_keys, _empty_fields)
-    ]
-    stride = max(1, len(candidates) // _ORDINARY_REQUESTS)
-    covered: set[tuple[str, int]] = set()
-    chosen = []
-    results = isolating(lambda some: _compute(scoring, some), [*candidates, *blanks])
-    for position, golden in enumerate(results):
-        if isinstance(golden, Exception):
-            if position < len(candidates):
-                raise PackageError(str(golden)) if isinstance(golden, BadValue) else golden
-            continue  # The code need not accept a request that never occurred.
-        rows = set()
-        for case, row in _cases(golden):
-            if case not in covered:
-                covered.add(case)
-                rows.add(row % len(golden.inputs["action"]))
-        if rows or position % stride == 0:
-            actions = golden.inputs["action"]
-            rows.update(range(min(_ACTIONS, len(actions))))
-            chosen.append(golden.inputs | {"action": [actions[row] for row in sorted(rows)]})
-    return msgspec.msgpack.encode(_compute(scoring, chosen))
+def replay(scoring: Scoring, requests: Sequence[Inputs]) -> tuple[Batch, Floats, dict[str, Array]]:
+    reads, types = _reads(scoring), input_types(scoring)
+    return scoring.replay([_request(*numbered, reads, types) for numbered in enumerate(requests)])
 
 
-def _cases(golden: Golden) -> Iterator[tuple[tuple[str, int], int]]:
-    """Each row's feature values as missing, zero or empty, or anything else."""
-    for name, values in golden.features.items():
-        for row, value in enumerate(values):
-            yield (name, 0 if value is None else 1 + bool(value)), row
-
-
-def _compute(scoring: Scoring, requests: Sequence[Inputs]) -> list[Golden]:
-    reads, types = _reads(scoring), _types(scoring)
-    batch, scores, predictions = scoring.replay([_request(*numbered, reads, types) for numbered in enumerate(requests)])
+def compute(scoring: Scoring, requests: Sequence[Inputs]) -> list[Golden]:
+    batch, scores, predictions = replay(scoring, requests)
     values = {name: list(batch.values(name)) for name in batch.names}
     return [
         Golden(
@@ -177,7 +161,7 @@ def _request(number: int, inputs: Inputs, reads: _Reads, types: Mapping[str, Dat
     return SimpleNamespace(id=number, actions=parts["action"], counters=counters, **rest)
 
 
-def _types(scoring: Scoring) -> dict[str, DataType]:
+def input_types(scoring: Scoring) -> dict[str, DataType]:
     graph = scoring.algorithm.graph
     return {
         "shared": data_type(graph.shared_type),
@@ -230,31 +214,3 @@ def _restore(value: Any, reads: _Reads | str, declared: DataType) -> Any:
     if declared.item:
         return tuple(_restore(item, reads, declared.item) for item in value)
     return SimpleNamespace(**_restore_fields(value, reads, field_types(declared.owner)))
-
-
-def _unknown_keys(value: Any, declared: DataType) -> Any:
-    """The same inputs, with keys that no table has."""
-    if isinstance(value, list | tuple):
-        return [_unknown_keys(item, declared.item or declared) for item in value]
-    if isinstance(value, dict) and declared.kind == "struct":
-        types = field_types(declared.owner)
-        return {name: _unknown_keys(item, types.get(name, declared)) for name, item in value.items()}
-    return _if_valid("<unknown>", value, declared)
-
-
-def _empty_fields(value: Any, declared: DataType) -> Any:
-    """The same inputs, with nothing in each field that allows it."""
-    if isinstance(value, list | tuple) and declared.item and declared.item.kind == "struct":
-        return [_empty_fields(item, declared.item) for item in value]
-    if isinstance(value, dict) and declared.kind == "struct":
-        types = field_types(declared.owner)
-        return {name: _empty_fields(item, types.get(name, declared)) for name, item in value.items()}
-    return _if_valid(None, _if_valid([], value, declared), declared)
-
-
-def _if_valid(replacement: Any, value: Any, declared: DataType) -> Any:
-    try:
-        msgspec.convert(replacement, declared.annotation)
-    except msgspec.ValidationError:
-        return value
-    return replacement

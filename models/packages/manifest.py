@@ -75,6 +75,15 @@ class TrainingInfo(Struct, frozen=True):
     until: int | None
 
 
+class Origin(Struct, frozen=True):
+    """How recent a table or a blob is, where it came from a file."""
+
+    updated: int
+    """The file's own time for `train`, and the time of the command for `pack`."""
+    trained_with: str | None = None
+    """After `pack`: the SHA-256 of the member as the data directory had it."""
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     algorithm: str
@@ -87,6 +96,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
     members: dict[str, Member]
     training: TrainingInfo | None = None
     metrics: dict[str, Any] = {}
+    origins: dict[str, Origin] = {}
+    """By member."""
+    trained: int | None = None
+    """When the models were made. `pack` keeps it."""
+    retrained: bool = False
+    """Whether `retrain` made them."""
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self))

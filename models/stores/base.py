@@ -1,4 +1,5 @@
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -30,11 +31,22 @@ class Shelf(ABC):
 
 
 class Store(Shelf):
-    """A shelf that workers serve from. Publishers share it, so it has their lock and the heartbeats too."""
+    """A shelf that workers serve from. Publishers share it, so it has their lock, heartbeats and notes too."""
 
     @abstractmethod
-    def lock(self, wait_s: float) -> AbstractContextManager[None]:
-        """Serialises changes. A holder that is killed loses it."""
+    def lock(self, wait_s: float) -> AbstractContextManager[Callable[[], None]]:
+        """Serialises changes. A holder that is killed loses it, and one that is paused may.
+
+        It gives a function to call before each write, which raises Unavailable if the lock is lost.
+        """
+
+    @abstractmethod
+    def write_note(self, kind: str, name: str, content: bytes | None) -> None:
+        """Replace a small record that outlives its writer. With no content, remove it."""
+
+    @abstractmethod
+    def notes(self, kind: str) -> list[bytes]:
+        """All of one kind."""
 
     @abstractmethod
     def announce(self, worker: str, heartbeat: bytes, ttl_s: float) -> None:

@@ -1,14 +1,16 @@
 """Packages as `ID.zip` in a folder. Nothing is ever deleted from it."""
 
+import hashlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
 import filelock
 
+from rankstream.models.atomic import replacement_for
 from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.packages.package import Package
 from rankstream.models.stores.base import Store
@@ -37,14 +39,29 @@ class FolderStore(Store):
         return self._checked(Package(self._path(package_id)), package_id)
 
     @contextmanager
-    def lock(self, wait_s: float) -> Iterator[None]:
+    def lock(self, wait_s: float) -> Iterator[Callable[[], None]]:
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             held = filelock.FileLock(self.folder / "publish.lock").acquire(wait_s)
         except filelock.Timeout:
             raise Unavailable(f"another publish holds the lock in {self}") from None
         with held:
-            yield
+            yield lambda: None  # The system keeps a paused process's lock.
+
+    def write_note(self, kind: str, name: str, content: bytes | None) -> None:
+        path = self._workers / kind / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.note"
+        if content is None:
+            path.unlink(missing_ok=True)
+        else:
+            with replacement_for(path) as partial:
+                partial.write_bytes(content)
+
+    def notes(self, kind: str) -> list[bytes]:
+        found = []
+        for path in (self._workers / kind).glob("[!.]*.note"):
+            with suppress(FileNotFoundError):
+                found.append(path.read_bytes())
+        return found
 
     def announce(self, worker: str, heartbeat: bytes, ttl_s: float) -> None:
         path = self._workers / f"{quote(worker, safe='')}.heartbeat"

@@ -4,6 +4,7 @@
     PREFIX:table:SHA256   hash: a MessagePack row for each key, and the seal
     PREFIX:packages, PREFIX:tables, PREFIX:workers   sets that list those keys, since KEYS may be denied
     PREFIX:worker:NAME    a heartbeat, which expires
+    PREFIX:notes:KIND     hash: a copy of each desired state, and each worker's unrecorded HTTP requests
     PREFIX:lock
 
 A table gets its name only when it is complete, and each read also asks for its seal and its size. So an
@@ -14,7 +15,7 @@ import math
 import threading
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -51,8 +52,8 @@ Command = tuple[Any, ...]
 
 
 def _connect(url: str, timeout_s: float) -> Any:
-    # One retry replaces a connection that the server closed while it was idle. A timeout is not retried.
-    retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
+    # One retry replaces a connection that was closed while idle, or leads to a former primary. A timeout gets none.
+    retry = Retry(NoBackoff(), 1, (redis.ConnectionError, redis.ReadOnlyError))
     try:
         # With a bare / ? or # in it, part of the password would pass for the address, which messages show.
         if url.startswith("redis") and url.count("@") != urlsplit(url).netloc.count("@"):
@@ -132,7 +133,7 @@ class RedisStore(Store):
                     self._client.srem(self.key("workers"), worker)
 
     @contextmanager
-    def lock(self, wait_s: float) -> Iterator[None]:
+    def lock(self, wait_s: float) -> Iterator[Callable[[], None]]:
         lock = self._client.lock(self.key("lock"), _LOCK_TTL_S, thread_local=False)
         with self._reaching():
             if not lock.acquire(blocking=wait_s > 0, blocking_timeout=wait_s):
@@ -144,13 +145,30 @@ class RedisStore(Store):
                 with suppress(redis.RedisError):
                     lock.reacquire()
 
+        def confirm() -> None:
+            with self._reaching():
+                try:
+                    lock.reacquire()
+                except redis.exceptions.LockError:
+                    raise Unavailable(
+                        f"the lock in {self} was lost, to a long pause or a restart of Redis, so nothing more is "
+                        "written; see `rankstream status`"
+                    ) from None
+
         threading.Thread(target=renew, daemon=True).start()
         try:
-            yield
+            yield confirm
         finally:
             released.set()
             with suppress(redis.RedisError):
                 lock.release()
+
+    def write_note(self, kind: str, name: str, content: bytes | None) -> None:
+        key = self.key("notes", kind)
+        self.run([("HDEL", key, name) if content is None else ("HSET", key, name, content)])
+
+    def notes(self, kind: str) -> list[bytes]:
+        return list(self.run([("HVALS", self.key("notes", kind))])[0])
 
     def announce(self, worker: str, heartbeat: bytes, ttl_s: float) -> None:
         with self._reaching(), self._client.pipeline(transaction=False) as pipeline:
@@ -171,6 +189,7 @@ class RedisStore(Store):
         with self._reaching():
             content: bytes | None = self._client.hget(self.key("package", package_id), member)
         if content is None:
+            self.reconnect()
             raise Unavailable(f"package {package_id} is not in {self}")
         return content
 
@@ -243,6 +262,7 @@ class RedisStore(Store):
                 self._answering.set()
             except redis.RedisError as error:
                 self._outage = self._cause(error)
+                self.reconnect()
                 time.sleep(0.2)
 
     def _fill(self, package: Package, name: str) -> None:
@@ -282,7 +302,13 @@ class RedisStore(Store):
         try:
             yield
         except redis.RedisError as error:
+            self.reconnect()
             raise Unavailable(self._cause(error)) from None
+
+    def reconnect(self) -> None:
+        """Drop the idle connections. After a failover they lead to a replica, which takes no writes and may lag."""
+        for client in (self._client, self._row_client):
+            client.connection_pool.disconnect(inuse_connections=False)
 
     def _cause(self, error: Exception) -> str:
         # A failed pipeline quotes its command, which may hold hundreds of rows.
@@ -316,6 +342,7 @@ class _RedisParameters(Parameters):
         tables = {}
         for name, rows in zip(wanted, replies, strict=True):
             if rows is None:
+                self._store.reconnect()
                 raise Unavailable(f"{self._store} has lost table {name!r} of package {self.id}")
             columns = self.manifest.tables[name].columns
             tables[name] = [

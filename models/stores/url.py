@@ -6,7 +6,7 @@ import tempfile
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -38,7 +38,7 @@ class UrlStore(Shelf):
             with tempfile.TemporaryDirectory() as folder:
                 package.save(local := Path(folder, "package.zip"))
                 with self._reaching(package.id) as (files, path):
-                    files.makedirs(path.rpartition("/")[0], exist_ok=True)
+                    make_folder(files, path.rpartition("/")[0])
                     # Not every protocol hides a file until it is whole.
                     files.put_file(str(local), partial := f"{path}.{uuid.uuid4().hex}")
                     files.mv(partial, path)
@@ -66,6 +66,18 @@ class UrlStore(Shelf):
     def _reaching(self, package_id: str) -> Iterator[tuple[Any, str]]:
         with reaching(self._url, str(self)) as (files, root):
             yield files, f"{root.rstrip('/')}/{quote(package_id, safe='')}.zip"
+
+
+def make_folder(files: Any, path: str) -> None:
+    """An object store's path starts with its bucket. It needs no folders, and `makedirs` would create the bucket."""
+    if path.startswith("/"):
+        files.makedirs(path, exist_ok=True)
+    else:
+        with suppress(PermissionError):  # One may have the right to write, and not to list.
+            try:
+                files.info(bucket := path.partition("/")[0])
+            except FileNotFoundError:
+                raise OSError(f"there is no bucket {bucket}") from None
 
 
 def without_secrets(url: str) -> str:

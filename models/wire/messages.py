@@ -131,6 +131,8 @@ class Response(Struct, frozen=True, omit_defaults=True):
     error: Problem | None = None
     variant: str | None = None
     experiment: Split | None = None
+    cut: int = 0
+    """How many entries were left off the ranking's end, so that Kafka would take the response."""
 
 
 class Audit(Struct, frozen=True, omit_defaults=True):
@@ -189,6 +191,11 @@ class DesiredState(Struct, frozen=True):
     @property
     def running(self) -> Experiment | None:
         return Experiment(self.experiment, self.by, self.variants) if self.variants and self.parameters else None
+
+    @property
+    def wanted(self) -> set[str]:
+        """The packages that should serve: the published one and the variants'."""
+        return {self.parameters, *(variant.parameters for variant in self.variants)} if self.parameters else set()
 
     @property
     def packages(self) -> tuple[str, ...]:

@@ -6,15 +6,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.blend import blend_of
+from rankstream.models.clock import unix_ms
 from rankstream.models.errors import PackageError
 from rankstream.models.packages import goldens
-from rankstream.models.packages.manifest import GOLDENS
+from rankstream.models.packages.lineage import origin_of
+from rankstream.models.packages.manifest import GOLDENS, Origin, table_member
 from rankstream.models.packages.package import Package
 from rankstream.models.scoring import Scoring
 from rankstream.offline.building.fitting import Fitter
+from rankstream.offline.building.golden_requests import from_goldens, from_logged
 from rankstream.offline.building.model_files import ModelFile, describe_file
 from rankstream.offline.building.staging import Staging
 from rankstream.offline.building.training import GOLDEN_CANDIDATES, log_warning, write_package
@@ -34,8 +39,13 @@ def pack(
     changes: Mapping[str, Any] | None = None,
     data: Path | None = None,
     label: str | None = None,
+    taken: Mapping[str, Package] | None = None,
+    retrained: bool = False,
 ) -> Package:
-    """The golden requests are the old package's, or else the first examples in `data`."""
+    """The golden requests are the old package's, or else made from the first examples in `data`.
+
+    `taken` names the tables and blobs to take from other packages. `retrained` marks the models as `retrain`'s.
+    """
     manifest, graph = source.manifest, algorithm.graph
     for kind, given, known in (
         ("table", tables, graph.tables),
@@ -52,16 +62,13 @@ def pack(
         ((only, info),) = manifest.models.items()
         changes = ({} if len(info.classes or ()) > 2 or only in without else {"score": only}) | dict(changes or {})
     recorded = goldens.read_goldens(source)
-    requests = [golden.inputs for golden in recorded]
 
-    def candidates(scoring: Scoring) -> Sequence[goldens.Inputs]:
+    def make_goldens(scoring: Scoring) -> Sequence[goldens.Golden]:
         if data:
-            read = ExampleReader(graph)
-            return [
-                goldens.inputs_of(scoring, read(one).example) for one in islice(Log(data).entries(), GOLDEN_CANDIDATES)
-            ]
+            examples = map(ExampleReader(graph), islice(Log(data).entries(), GOLDEN_CANDIDATES))
+            return from_logged(scoring, [goldens.inputs_of(scoring, logged.example) for logged in examples])
         try:
-            return [goldens.without_unread(scoring, inputs) for inputs in requests]
+            return from_goldens(scoring, recorded)
         except PackageError as error:
             raise PackageError(f"{error}; give --data, for new ones") from None
 
@@ -73,6 +80,19 @@ def pack(
             staging.add_table_file(graph.tables[name], path)
         for name, path in blobs.items():
             staging.add_blob(name, path)
+        for member in list(staging.origins):
+            before = manifest.members[member].sha256 if member in manifest.members else None
+            staging.origins[member] = Origin(unix_ms(), origin_of(manifest, member).trained_with or before)
+        for member, other in (taken or {}).items():
+            staging.tables |= {
+                name: info for name, info in other.manifest.tables.items() if table_member(name) == member
+            }
+            staging.origins[member] = replace(
+                origin_of(other.manifest, member), trained_with=manifest.members[member].sha256
+            )
+            with other.open(member) as content:
+                staging.add_member(member, content)
+        staging.origins = manifest.origins | staging.origins
         for name, file in models.items():
             staging.add_model(name, *describe_file(algorithm, manifest.hyperparameters, name, file))
         gone = (
@@ -85,8 +105,8 @@ def pack(
         replaced, settings = models.keys() & manifest.models.keys(), manifest.hyperparameters.adjusted(changes or {})
         for name in manifest.models.keys() - {*models, *without} if replaced else ():
             read = algorithm.plan([one.name for one in manifest.models[name].features], settings).models
-            for other in sorted(replaced & read.keys()):
-                log_warning(f"model {name!r} has learnt from the scores of the old {other!r}; train it again")
+            for base in sorted(replaced & read.keys()):
+                log_warning(f"model {name!r} has learnt from the scores of the old {base!r}; train it again")
         metrics = {} if replaced else dict(manifest.metrics)
         if blend_of(settings, staging.models) != blend_of(manifest.hyperparameters, manifest.models):
             metrics.pop("validation", None)
@@ -95,11 +115,13 @@ def pack(
         packed = staging.write(
             output,
             algorithm,
-            candidates,
+            make_goldens,
             hyperparameters=settings,
             label=label,
             training=None if replaced else manifest.training,
             metrics=metrics,
+            trained=None if models else manifest.trained or manifest.created,
+            retrained=retrained or (manifest.retrained and not models),
         )
     if not (models or without) and (lost := _present(recorded) - _present(goldens.read_goldens(packed))):
         log_warning(f"now missing in every golden request: {', '.join(sorted(lost))}; check the new keys")

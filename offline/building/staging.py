@@ -18,6 +18,7 @@ from rankstream.models.packages.manifest import (
     GOLDENS,
     Manifest,
     ModelInfo,
+    Origin,
     TableInfo,
     TrainingInfo,
     blob_member,
@@ -33,10 +34,12 @@ class Staging:
     def __init__(self, folder: Path) -> None:
         self.tables: dict[str, TableInfo] = {}
         self.models: dict[str, ModelInfo] = {}
+        self.origins: dict[str, Origin] = {}
         self._folder = folder
         self._files: dict[str, Path] = {}
 
     def add_table_file(self, table: Table, source: Path) -> None:
+        self._note_origin(table_member(table.name), source)
         self.tables[table.name] = convert_table(source, table, self._path(table_member(table.name)))
 
     def add_table(self, table: Table, chunks: Iterable[list[Any]]) -> None:
@@ -45,7 +48,12 @@ class Staging:
     def add_blob(self, name: str, source: Path) -> None:
         if not source.is_file():
             raise DataError(f"blob {name!r} needs the file {source}")
+        self._note_origin(blob_member(name), source)
         shutil.copyfile(source, self._path(blob_member(name)))
+
+    def _note_origin(self, member: str, source: Path) -> None:
+        if source.exists():
+            self.origins[member] = Origin(min(unix_ms(), source.stat().st_mtime_ns // 10**6))
 
     def add_model(self, name: str, info: ModelInfo, members: Mapping[str, bytes]) -> None:
         self.models[name] = info
@@ -74,12 +82,14 @@ class Staging:
         self,
         output: Path,
         algorithm: Algorithm,
-        candidates: Callable[[Scoring], Sequence[goldens.Inputs]],
+        make_goldens: Callable[[Scoring], Sequence[goldens.Golden]],
         *,
         hyperparameters: Hyperparameters,
         label: str | None,
         training: TrainingInfo | None,
         metrics: dict[str, Any],
+        trained: int | None = None,
+        retrained: bool = False,
     ) -> Package:
         """Compute the goldens from the finished members, check that they replay, and save."""
         manifest = Manifest(
@@ -93,10 +103,13 @@ class Staging:
             members={},
             training=training,
             metrics=metrics,
+            origins=self.origins,
+            trained=trained or unix_ms(),
+            retrained=retrained,
         )
         # From the original model, so that each replay also checks the flat one.
         scoring = Scoring(algorithm, self._draft(manifest), flat=False)
-        self._path(GOLDENS).write_bytes(goldens.choose(scoring, candidates(scoring)))
+        self._path(GOLDENS).write_bytes(msgspec.msgpack.encode(make_goldens(scoring)))
         draft = self._draft(manifest)
         goldens.verify(Scoring(algorithm, draft))
         draft.save(output)

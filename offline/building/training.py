@@ -13,6 +13,7 @@ from rankstream.models.packages import goldens
 from rankstream.models.packages.manifest import TrainingInfo
 from rankstream.models.packages.package import Package
 from rankstream.offline.building.fitting import Fitter
+from rankstream.offline.building.golden_requests import from_logged
 from rankstream.offline.compute.passes import Passes, Source, open_passes
 from rankstream.offline.data.log import ExampleReader, Logged, Span
 from rankstream.offline.data.remote import Location
@@ -76,7 +77,7 @@ def write_package(
     return passes.staging.write(
         output,
         passes.algorithm,
-        lambda scoring: [goldens.inputs_of(scoring, logged.example) for logged in sample],
+        lambda scoring: from_logged(scoring, [goldens.inputs_of(scoring, logged.example) for logged in sample]),
         hyperparameters=passes.hyperparameters,
         label=label,
         training=training,

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from rankstream.models.stores.url import reaching, without_secrets
@@ -32,6 +32,8 @@ def local_copy(location: Location) -> Iterator[Path]:
                 if ".." not in inner.parts and not name.endswith("/"):
                     (target / inner).parent.mkdir(parents=True, exist_ok=True)
                     files.get_file(name, str(target / inner))
+                    with suppress(NotImplementedError):  # `retrain` goes by a table's time.
+                        os.utime(target / inner, (files.modified(name).timestamp(),) * 2)
         try:
             yield target
         except DataError as error:

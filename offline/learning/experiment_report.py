@@ -2,12 +2,13 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec import Struct
 from scipy.stats import chisquare
 
+from rankstream.features.datatypes import Array
 from rankstream.features.errors import suggest
 from rankstream.models.model import Reward
 from rankstream.models.wire.messages import CONTROL, Split
@@ -18,13 +19,15 @@ from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.intervals import LEAST_UNITS, Estimate, Verdict, bootstrap, verdict_of
 
 SPLIT_ALARM = 0.001
+_FACTS = 5
+"""Of a request: its clock, unit, variant, whether it was degraded, and its package."""
 
 
 class Arm(Struct):
     variant: str
     percent: float
     packages: list[str]
-    """Several, if one was published meanwhile. The figures are then of them together."""
+    """The one that it had in this phase, or none if it answered no request."""
     units: int
     requests: int
     degraded: int
@@ -36,7 +39,10 @@ class Arm(Struct):
 
 
 class Phase(Struct):
-    """While the split stayed the same. Pooling phases would mix up a variant's effect with that of the days."""
+    """A time in which the split and the packages stayed the same.
+
+    Pooling phases would mix up a variant's effect with that of the days, or of another control.
+    """
 
     first: str
     last: str
@@ -57,29 +63,49 @@ def report_experiment(log: Log, span: Span, reward: Reward, name: str | None) ->
     """By default, of the latest one."""
     read, splits = ExampleReader(None), dict[str, Split]()
     rows: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
-    packages: dict[str, dict[str, set[str | None]]] = defaultdict(lambda: defaultdict(set))
+    packages: dict[str | None, int] = {None: 0}
     for logged in map(read, log.entries(span, failures=True)):
-        if (split := logged.example.experiment) and logged.example.variant in split.percents:
+        example = logged.example
+        if (split := example.experiment) and example.variant in split.percents:
             splits[key := repr(split)] = split
-            variant = list(split.percents).index(logged.example.variant or "")
-            rows[key][0].extend((logged.clock, unit_of(logged, split.by)[1], variant, logged.example.status != "ok"))
-            packages[key][logged.example.variant or ""].add(logged.example.parameters)
+            variant = list(split.percents).index(example.variant or "")
+            package = packages.setdefault(example.parameters, len(packages))
+            rows[key][0].extend((logged.clock, unit_of(logged, split.by)[1], variant, example.status != "ok", package))
             rows[key][1].append(sum(rewards(reward, logged)))
-    phases = sorted(splits, key=lambda key: min(rows[key][0][::4]))
-    names = [splits[key].name for key in phases]
+    names = [splits[key].name for key in sorted(splits, key=lambda key: min(rows[key][0][::_FACTS]))]
     if not names or name not in (None, *names):
         which = f"the experiment {name!r}; {suggest(name, dict.fromkeys(names))}" if name else "an experiment"
         raise DataError(f"{log.path} has no example from {which}")
-    chosen = [key for key in phases if splits[key].name == (name or names[-1])]
-    return ExperimentReport(
-        name or names[-1], splits[chosen[0]].by, [_phase(log, splits[key], packages[key], *rows[key]) for key in chosen]
-    )
+    parts = [
+        (split, *part)
+        for key, split in splits.items()
+        if split.name == (name or names[-1])
+        for part in _parts(*rows[key])
+    ]
+    parts.sort(key=lambda part: part[1][0, 0])
+    return ExperimentReport(name or names[-1], parts[0][0].by, [_phase(log, list(packages), *part) for part in parts])
 
 
-def _phase(
-    log: Log, split: Split, packages: Mapping[str, set[str | None]], facts: Sequence[int], values: Sequence[float]
-) -> Phase:
-    (clocks, units, variants, degraded), earned = np.reshape(facts, (-1, 4)).T, np.array(values)
+def _parts(numbers: Sequence[int], values: Sequence[float]) -> Iterator[tuple[Array, Array]]:
+    """One split's facts and rewards in order of time, divided by the packages that the variants had.
+
+    A request names only its own variant's package. Each other variant has that of its latest request.
+    """
+    facts = np.reshape(numbers, (-1, _FACTS))
+    order = facts[:, 0].argsort(kind="stable")
+    facts, earned = facts[order], np.array(values)[order]
+    _, _, variants, _, packages = facts.T
+    lineups = [np.zeros(len(facts), int)]
+    for variant in np.unique(variants[packages > 0]):
+        served = np.flatnonzero((variants == variant) & (packages > 0))
+        latest = np.searchsorted(served, np.arange(len(facts)), "right") - 1
+        lineups.append(packages[served[latest.clip(0)]])
+    phases = np.unique(np.array(lineups), axis=1, return_inverse=True)[1].ravel()
+    return ((facts[phases == phase], earned[phases == phase]) for phase in np.unique(phases))
+
+
+def _phase(log: Log, package_ids: Sequence[str | None], split: Split, facts: Array, earned: Array) -> Phase:
+    clocks, units, variants, degraded, packages = facts.T
     arms, control = [], variants == list(split.percents).index(CONTROL)
     for number, (name, percent) in enumerate(split.percents.items()):
         own = variants == number
@@ -92,7 +118,7 @@ def _phase(
             difference = bootstrap(units[both], columns, lambda a, n, b, m: a / n - b / m)
             enough = min(count, len(np.unique(units[control]))) >= LEAST_UNITS
             verdict = verdict_of(difference) if enough else "too little data"
-        served = sorted(filter(None, packages[name]))
+        served = list(filter(None, (package_ids[package] for package in np.unique(packages[own]))))
         arms.append(
             Arm(name, percent, served, count, int(own.sum()), int(degraded[own].sum()), mean, difference, verdict)
         )

@@ -21,6 +21,8 @@ def forget(folder: Path, field: str, value: str) -> Counter[str]:
     """With their audits and open requests. `collect` will pass over their earlier requests in Kafka too."""
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
+    if not (example_files(folder) or (folder / ".collect").is_dir()):
+        raise DataError(f"{folder} is not a data directory: it has no examples* file, and `collect` never wrote to it")
     counts = Counter(dict.fromkeys(("examples", "audits", "open requests"), 0))
 
     def is_theirs(record: dict[str, Any]) -> bool:

@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankstream.features.errors import RankstreamError
+from rankstream.models.algorithm import Algorithm
 from rankstream.models.clock import unix_ms
+from rankstream.models.packages.lineage import have_same_models, newer_members
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.comparing import Gate
 from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.backtest.measuring import Yardstick
 from rankstream.offline.backtest.running import Backtest, Report, backtest
 from rankstream.offline.backtest.windows import Schedule
+from rankstream.offline.building.packing import pack
 from rankstream.offline.building.training import train
 from rankstream.offline.compute.code import Code
 from rankstream.offline.compute.runners import Runner
@@ -75,3 +79,22 @@ def retrain(
         code, data, output, since=since, until=until, hyperparameters=overrides, processes=processes, progress=progress
     )
     return Retraining(report, package)
+
+
+def successor(
+    algorithm: Algorithm, retrained: Package, tested: Package | None, published: Package | None, output: Path
+) -> Package:
+    """The retrained models, with whatever is newer in the package that is published now: tables, blobs and rules.
+
+    `tested` is the package that they were tested against. Raises if its models have been replaced meanwhile.
+    """
+    changes, taken = {}, {}
+    if published and not (tested and have_same_models(tested.manifest, published.manifest)):
+        raise RankstreamError(f"package {published.id} was published meanwhile with other models, so this one is not")
+    if published and tested:
+        before, now = (package.manifest.hyperparameters.as_changes() for package in (tested, published))
+        changes = {key: value for key, value in now.items() if value != before.get(key)}
+        taken = dict.fromkeys(newer_members(published.manifest, retrained.manifest), published)
+    return pack(
+        algorithm, retrained, output, tables={}, blobs={}, models={}, changes=changes, taken=taken, retrained=True
+    )

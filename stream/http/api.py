@@ -2,24 +2,24 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 
 import msgspec
 from aiohttp import web
 
 from rankstream.features.errors import brief, suggest
 from rankstream.models.algorithm import Algorithm
-from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Contradiction, InvalidMessage, Unavailable
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.wire.codec import encode, is_json
 from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
 from rankstream.models.wire.messages import Answer, Problem
-from rankstream.stream.handler import Reply, Task
-from rankstream.stream.http.door import Door
+from rankstream.stream.handler import Task
+from rankstream.stream.http.door import Door, Overloaded
 from rankstream.stream.http.openapi import JSON, MSGPACK, ServedModel, describe
 from rankstream.stream.http.web import Guard, failure
 
-WAITING_A_PROCESS, _WAITING_BYTES = 256, 256 * 2**20
+_WAITING_A_PROCESS, _WAITING_BYTES = 256, 256 * 2**20
 _BODY_TIMEOUT_S = 10
 
 Route = Callable[[web.Request, bytes], Awaitable[web.Response]]
@@ -46,8 +46,8 @@ class Api:
             size = (request.content_length or 0) if is_sized else MAX_MESSAGE_BYTES
             if size > MAX_MESSAGE_BYTES:
                 return failure(413, "too_large", f"the body has {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
-            if self._count >= WAITING_A_PROCESS * self._door.pool.size or self._bytes + size > _WAITING_BYTES:
-                return failure(503, "overloaded", "too many requests are waiting")
+            if self._count >= _WAITING_A_PROCESS * self._door.pool.size or self._bytes + size > _WAITING_BYTES:
+                return self._shed("too many requests are waiting")
             self._count, self._bytes = self._count + 1, self._bytes + size
             try:
                 async with asyncio.timeout(_BODY_TIMEOUT_S):
@@ -57,6 +57,8 @@ class Api:
                 return await route(request, body)
             except (TimeoutError, ConnectionResetError):
                 return failure(408, "timeout", f"the body did not arrive in {_BODY_TIMEOUT_S} s")
+            except Overloaded as error:
+                return self._shed(str(error))
             except Unavailable as error:
                 return failure(503, "unavailable", str(error))
             finally:
@@ -64,8 +66,12 @@ class Api:
 
         return admit
 
+    def _shed(self, cause: str) -> web.Response:
+        self._door.metrics.http_requests["shed"] += 1
+        return failure(503, "overloaded", cause)
+
     async def _rank(self, request: web.Request, body: bytes) -> web.Response:
-        return _sent(await self._door.rank(body))
+        return _sent(await self._door.answer(body, partial(_is_connected, request)))
 
     async def _feedback(self, request: web.Request, body: bytes) -> web.Response:
         try:
@@ -83,8 +89,7 @@ class Api:
         if not owners:
             known = [name for one in served for name in one.models]
             return failure(404, "unknown_model", f"there is no model {brief(model)}; {suggest(model[:100], known)}")
-        reply = await self._door.pool.attempt([(body, unix_ms())], Task("predict", owners[0], model))
-        return _sent(reply.answers[0] if isinstance(reply, Reply) else Answer("degraded", None, (), reply))
+        return _sent(await self._door.answer(body, partial(_is_connected, request), Task("predict", owners[0], model)))
 
     async def _models(self, request: web.Request) -> web.Response:
         models = [
@@ -108,6 +113,10 @@ class Api:
         models = sorted({name for one in self._packages().values() for name in one.models})
         schema = describe(self._algorithms, models, self._guard.needs_token)
         return web.Response(body=msgspec.json.encode(schema), content_type=JSON)
+
+
+def _is_connected(request: web.Request) -> bool:
+    return request.transport is not None and not request.transport.is_closing()
 
 
 _STATUSES: dict[str, int] = {"unknown_algorithm": 404, "unknown_model": 404, "lookup_failed": 503, "timeout": 503}

@@ -4,16 +4,26 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from statistics import median
 from typing import NamedTuple, Protocol
 
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire.messages import Answer, Record
-from rankstream.stream.handler import Reply
+from rankstream.stream.handler import RANK, Reply, Task
 from rankstream.stream.intake import BATCH_BYTES, BATCH_SIZE
 from rankstream.stream.metrics import Metrics
 from rankstream.stream.pool import Pool
 from rankstream.stream.shadowing import shadow_audits
+
+MAX_WAIT_S = 1.0
+"""A request that no process has taken by then is refused. So is a new one that would wait for over half of that."""
+_BATCH_S = 0.1
+"""A batch has no more requests than take about this long, since each waits for all."""
+
+
+class Overloaded(Unavailable):
+    """A request would wait too long for a process."""
 
 
 class Journal(Protocol):
@@ -21,9 +31,13 @@ class Journal(Protocol):
 
     @property
     def trouble(self) -> str | None:
-        """Why it can take no more."""
+        """The reason that it is refusing records, or None if it is healthy."""
 
-    def note(self, record: Record, answer: Answer) -> None: ...
+    def expect(self, count: int) -> Awaitable[None]:
+        """Called before this many requests are ranked. Each is then noted."""
+
+    def note(self, record: Record, answer: Answer | None) -> None:
+        """With no answer, its client has left."""
 
     def feedback(self, value: bytes) -> Awaitable[None]:
         """Done when it is stored."""
@@ -31,25 +45,45 @@ class Journal(Protocol):
 
 class _Call(NamedTuple):
     record: Record
+    task: Task
+    is_wanted: Callable[[], bool]
+    deadline: float
     answered: asyncio.Future[Answer]
 
 
 class Door:
-    def __init__(self, pool: Pool, metrics: Metrics, journal: Journal, why_closed: Callable[[], str | None]) -> None:
-        self.pool, self.journal = pool, journal
-        self._metrics, self._why_closed = metrics, why_closed
+    """The queue of HTTP requests. `before_batch` may hold a batch back, as while a worker catches up."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        metrics: Metrics,
+        journal: Journal,
+        why_closed: Callable[[], str | None],
+        before_batch: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self.pool, self.journal, self.metrics = pool, journal, metrics
+        self._why_closed, self._before_batch = why_closed, before_batch
+        self._loop = asyncio.get_running_loop()
         self._waiting: deque[_Call] = deque()
         self._runners: set[asyncio.Task[None]] = set()
+        self._expiry: asyncio.TimerHandle | None = None
+        self._recent_s = deque([0.0, 0.0, _BATCH_S], maxlen=5)
+        """What each request took in the latest batches. At first nothing is refused, and batches are small."""
 
     def check_open(self) -> None:
         if reason := self._why_closed() or self.journal.trouble:
             raise Unavailable(reason)
 
-    async def rank(self, value: bytes) -> Answer:
-        call = _Call((value, unix_ms()), asyncio.get_running_loop().create_future())
+    async def answer(self, value: bytes, is_wanted: Callable[[], bool], task: Task = RANK) -> Answer:
+        """Raises Overloaded, or ConnectionResetError once `is_wanted` says that the client has left."""
+        if self._waiting and len(self._waiting) * median(self._recent_s) > MAX_WAIT_S / 2 * self.pool.size:
+            raise Overloaded("more requests are waiting than can be answered in time")
+        call = _Call((value, unix_ms()), task, is_wanted, self._loop.time() + MAX_WAIT_S, self._loop.create_future())
         self._waiting.append(call)
         if len(self._runners) < self.pool.size:
             self._runners.add(asyncio.create_task(self._run()))
+        self._expiry = self._expiry or self._loop.call_at(call.deadline, self._expire)
         return await call.answered
 
     async def finish(self) -> None:
@@ -57,35 +91,79 @@ class Door:
         while self._runners:
             await asyncio.wait(self._runners)
 
+    def _expire(self) -> None:
+        while self._waiting and self._waiting[0].deadline <= self._loop.time():
+            _fail(self._waiting.popleft(), Overloaded(f"no process was free for {MAX_WAIT_S:g} s"))
+        self._expiry = self._loop.call_at(self._waiting[0].deadline, self._expire) if self._waiting else None
+
     async def _run(self) -> None:
         try:
             while self._waiting:
-                batch, size = list[_Call](), 0
-                while self._waiting and len(batch) < BATCH_SIZE and size < BATCH_BYTES:
-                    batch.append(self._waiting.popleft())
-                    size += len(batch[-1].record[0] or b"")
-                await self._answer(batch)
+                if self._before_batch:
+                    await self._before_batch()
+                if batch := self._take():
+                    started = time.perf_counter()
+                    await (self._rank(batch) if batch[0].task == RANK else self._predict(batch))
+                    self._recent_s.append((time.perf_counter() - started) / len(batch))
         finally:
             self._runners.discard(asyncio.current_task())
 
-    async def _answer(self, batch: Sequence[_Call]) -> None:
-        started, records, loop = time.time(), [call.record for call in batch], asyncio.get_running_loop()
+    def _take(self) -> list[_Call]:
+        """The next requests that have one task, without those that nobody waits for."""
+        batch, size, waiting = list[_Call](), 0, self._waiting
+        most = min(BATCH_SIZE, max(1, int(_BATCH_S / self._recent_s[-1])))
+        while waiting and len(batch) < most and size < BATCH_BYTES and (not batch or waiting[0].task == batch[0].task):
+            if self._is_wanted(call := waiting.popleft()):
+                batch.append(call)
+                size += len(call.record[0] or b"")
+        return batch
+
+    def _is_wanted(self, call: _Call) -> bool:
+        if call.is_wanted() and not call.answered.done():
+            return True
+        self.metrics.http_requests["abandoned"] += 1
+        _fail(call, ConnectionResetError())
+        return False
+
+    async def _predict(self, batch: Sequence[_Call]) -> None:
+        reply = await self.pool.attempt([call.record for call in batch], batch[0].task)
+        if not isinstance(reply, Reply) and len(batch) > 1:
+            for call in batch:
+                await self._predict([call])
+            return
+        answers = reply.answers if isinstance(reply, Reply) else [Answer("degraded", None, (), reply)]
+        for call, answer in zip(batch, answers, strict=True):
+            if self._is_wanted(call):
+                call.answered.set_result(answer)
+
+    async def _rank(self, batch: Sequence[_Call]) -> None:
+        started, returned = time.time(), list[Record]()
 
         def deliver(start: int, reply: Reply) -> None:
             calls = batch[start : start + len(reply.answers)]
-            for call, answer in zip(calls, reply.answers, strict=True):
-                if not call.answered.done():
+            sent = [
+                answer if self._is_wanted(call) else None for call, answer in zip(calls, reply.answers, strict=True)
+            ]
+            for call, answer in zip(calls, sent, strict=True):
+                if answer:
                     call.answered.set_result(answer)
-            loop.call_soon(record, calls, reply)  # Behind the responses, which nothing should delay.
+                    returned.append(call.record)
+            self._loop.call_soon(record, calls, sent, reply)  # Behind the responses, which nothing should delay.
 
-        def record(calls: Sequence[_Call], reply: Reply) -> None:
-            for call, answer in zip(calls, reply.answers, strict=True):
+        def record(calls: Sequence[_Call], sent: Sequence[Answer | None], reply: Reply) -> None:
+            for call, answer in zip(calls, sent, strict=True):
                 self.journal.note(call.record, answer)
-            self._metrics.count([call.record[1] for call in calls], started, reply.answers, reply.tally)
+            arrivals = [call.record[1] for call, answer in zip(calls, sent, strict=True) if answer]
+            self.metrics.count(arrivals, started, list(filter(None, sent)), reply.tally)
 
-        await self.pool.answer(records, deliver)
-        if self.pool.lineup.has_shadows:
-            for own, answer in zip(
-                records, await shadow_audits(self.pool, self._metrics, records, started), strict=False
-            ):
-                self.journal.note(own, answer)
+        await self.journal.expect(len(batch))
+        await self.pool.answer([call.record for call in batch], deliver)
+        if returned and self.pool.lineup.has_shadows:
+            audits = await shadow_audits(self.pool, self.metrics, returned, started)
+            for request, answer in zip(returned, audits, strict=False):
+                self.journal.note(request, answer)
+
+
+def _fail(call: _Call, error: Exception) -> None:
+    if not call.answered.done():
+        call.answered.set_exception(error)

@@ -1,10 +1,10 @@
 """What came over HTTP goes to Kafka, so that it is audited and collected like the rest. With no broker, to a file."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import BinaryIO
 
 import msgspec
 
@@ -14,51 +14,84 @@ from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.wire.codec import is_json, read_envelope
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.messages import Answer, Record
+from rankstream.stream.http.audit_file import AuditFile
+from rankstream.stream.http.losses import LossCounter
 from rankstream.stream.intake import MAX_UNCONFIRMED, MAX_UNCONFIRMED_BYTES
 from rankstream.stream.kafka import TIMEOUT_S
+from rankstream.stream.logs import Throttle
 from rankstream.stream.outlet import Outlet
 from rankstream.stream.outputs import Output
 from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, Settings
 
+log = logging.getLogger(__name__)
+
+_FULL = "Kafka does not confirm the records of earlier requests"
+
 
 class KafkaJournal:
-    """A response does not wait for the broker, so a kill can lose the last moments' records."""
+    """Sends the records of HTTP requests to Kafka. No response waits for that, so what is lost is counted."""
 
-    def __init__(self, settings: Settings, outlet: Outlet, max_bytes: int) -> None:
-        self._topic, self._outlet, self._max_bytes = settings.topic, outlet, max_bytes
+    trouble = None
+
+    def __init__(self, settings: Settings, outlet: Outlet, max_bytes: int, losses: LossCounter) -> None:
+        self._topic, self._outlet, self._max_bytes, self._losses = settings.topic, outlet, max_bytes, losses
+        self._loop = asyncio.get_running_loop()
         self._changed = threading.Condition()
-        self._count = self._bytes = 0
+        self._count = self._bytes = self._unnoted = 0
+        self._warnings = Throttle(log)
 
-    @property
-    def trouble(self) -> str | None:
-        is_full = self._count > 10 * MAX_UNCONFIRMED or self._bytes > MAX_UNCONFIRMED_BYTES
-        return "Kafka does not confirm the audits of earlier requests" if is_full else None
+    async def expect(self, count: int) -> None:
+        self._unnoted += count
+        await self._losses.cover(self._count + self._unnoted)
 
-    def note(self, record: Record, answer: Answer) -> None:
-        key = str(read_envelope(answer.response or next(iter(answer.audits), None)).id).encode()
+    async def settle(self, *, at_once: bool = False) -> None:
+        await self._losses.settle(self._count + self._unnoted, at_once=at_once)
+
+    def note(self, record: Record, answer: Answer | None) -> None:
+        self._unnoted -= answer is None or answer.status != "shadow"
+        if answer is None:
+            return
         parts = [("audits", audit) for audit in answer.audits]
         if answer.status in ("ok", "degraded") and record[0] and answer.response:
             parts += [(HTTP_REQUESTS, record[0]), (HTTP_RESPONSES, answer.response)]
-        if outputs := [
-            Output("record", self._topic(name), key, value, [], time_ms=record[1] or 0) for name, value in parts
-        ]:
-            self._outlet.record(outputs, self._held(sum(len(value) for _, value in parts)))
+        is_ranking = len(parts) > len(answer.audits)
+        if parts and self._is_full():
+            self._warnings.warning("records_dropped", f"{_FULL}, so HTTP requests go unrecorded")
+            self._lose(is_ranking)
+        elif parts:
+            key = str(read_envelope(answer.response or answer.audits[0]).id).encode()
+            outputs = [
+                Output("record", self._topic(name), key, part, [], time_ms=record[1] or 0) for name, part in parts
+            ]
+            on_loss = partial(self._loop.call_soon_threadsafe, self._lose, is_ranking)
+            self._outlet.record(outputs, self._held(sum(len(part) for _, part in parts)), on_loss)
+
+    def _lose(self, is_ranking: bool) -> None:
+        self._losses.lost += is_ranking
+
+    def _is_full(self) -> bool:
+        return self._count > 10 * MAX_UNCONFIRMED or self._bytes > MAX_UNCONFIRMED_BYTES
 
     async def feedback(self, value: bytes) -> None:
-        key, loop = str(read_feedback(value, None).request).encode(), asyncio.get_running_loop()
+        key, loop = str(read_feedback(value, None).request).encode(), self._loop
+        too_large = Contradiction(f"it has {len(value)} bytes, which is more than Kafka takes")
         if len(value) > self._max_bytes:
-            raise Contradiction(f"it has {len(value)} bytes, and Kafka takes {self._max_bytes}")
-        stored, release = asyncio.Event(), self._held(len(value))
+            raise too_large
+        if self._is_full():
+            raise Unavailable(_FULL)
+        ended, refused, release = asyncio.Event(), threading.Event(), self._held(len(value))
 
-        def confirmed() -> None:
+        def done() -> None:
             release()
-            loop.call_soon_threadsafe(stored.set)
+            loop.call_soon_threadsafe(ended.set)
 
-        self._outlet.record([Output("record", self._topic("feedback"), key, value, [])], confirmed)
+        self._outlet.record([Output("record", self._topic("feedback"), key, value, [])], done, refused.set)
         try:
-            await asyncio.wait_for(stored.wait(), TIMEOUT_S)
+            await asyncio.wait_for(ended.wait(), TIMEOUT_S)
         except TimeoutError:
             raise Unavailable("Kafka has not confirmed the event; sending it again is harmless") from None
+        if refused.is_set():
+            raise too_large
 
     def wait(self, timeout_s: float) -> bool:
         with self._changed:
@@ -77,17 +110,20 @@ class KafkaJournal:
 class FileJournal:
     """Audits as JSON Lines, if there is a file. Feedback goes straight to the live counters."""
 
-    def __init__(self, file: BinaryIO | None, tables: Sequence[LiveTable], counters: RedisCounters | None) -> None:
-        self.trouble: str | None = None
+    def __init__(self, file: AuditFile | None, tables: Sequence[LiveTable], counters: RedisCounters | None) -> None:
         self._file, self._tables, self._counters = file, tables, counters
 
-    def note(self, record: Record, answer: Answer) -> None:
-        try:
-            for audit in answer.audits if self._file else ():
-                line = audit if is_json(audit) else msgspec.json.encode(msgspec.msgpack.decode(audit))
-                self._file.write(line + b"\n")  # type: ignore[union-attr]
-        except OSError as error:
-            self.trouble = f"cannot write the audits: {error}"
+    @property
+    def trouble(self) -> str | None:
+        return self._file.trouble if self._file else None
+
+    async def expect(self, count: int) -> None:
+        pass
+
+    def note(self, record: Record, answer: Answer | None) -> None:
+        if self._file and answer:
+            for audit in answer.audits:
+                self._file.append(audit if is_json(audit) else msgspec.json.encode(msgspec.msgpack.decode(audit)))
 
     async def feedback(self, value: bytes) -> None:
         event = read_feedback(value, None)

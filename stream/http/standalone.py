@@ -4,9 +4,10 @@ import asyncio
 import gc
 import logging
 import tempfile
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,7 @@ from rankstream.models.packages.manifest import Manifest
 from rankstream.models.packages.package import Package
 from rankstream.stream.handler import Job
 from rankstream.stream.http.api import Api
+from rankstream.stream.http.audit_file import AuditFile
 from rankstream.stream.http.door import Door
 from rankstream.stream.http.journals import FileJournal
 from rankstream.stream.http.web import TOKEN_VARIABLE, Guard, health_routes, listening
@@ -69,7 +71,7 @@ class _Server:
         life, algorithms = self._life, list(self._algorithms.values())
         life.stop_on_signals()
         async with AsyncExitStack() as stack:
-            file = stack.enter_context(audit_file.open("ab", buffering=0)) if audit_file else None
+            file = stack.enter_context(closing(AuditFile(audit_file))) if audit_file else None
             journal = FileJournal(
                 file, [table for one in algorithms for table in one.live_tables], self._stores.counters
             )
@@ -77,7 +79,11 @@ class _Server:
             api = Api(
                 Door(self._pool, self._metrics, journal, self._why_not_ready), algorithms, self._packages, self._guard
             )
-            routes = [*health_routes(lambda: self._why_not_ready() or journal.trouble, self._scrape), *api.routes()]
+
+            def why_not_ready() -> str | None:
+                return self._why_not_ready() or journal.trouble
+
+            routes = [*health_routes(why_not_ready, partial(self._scrape, why_not_ready)), *api.routes()]
             await stack.enter_async_context(listening(*self._address, routes))
             if await life.unless_stopped(self._pool.started()):
                 for path in self._stamps:
@@ -87,14 +93,16 @@ class _Server:
                 self._loaded = True
                 gc.freeze()
                 log.info("serving on http://%s:%d", *self._address, extra=facts("started"))
-                stack.push_async_callback(life.task(self._watch))
+                stack.push_async_callback(life.task(partial(self._watch, file)))
                 await life.stopping.wait()
         if life.failure:
             raise life.failure
 
-    async def _watch(self) -> None:
+    async def _watch(self, audit_file: AuditFile | None) -> None:
         while True:
             await asyncio.sleep(_WATCH_S)
+            if audit_file:
+                audit_file.flush()
             for path in (path for path, stamp in self._stamps.items() if _stamp(path) != stamp):
                 try:
                     await self._load(path)
@@ -125,9 +133,9 @@ class _Server:
     def _why_not_ready(self) -> str | None:
         return "stopping" if self._life.stopping.is_set() else None if self._loaded else "no verified package yet"
 
-    async def _scrape(self) -> bytes:
+    async def _scrape(self, why_not_ready: Callable[[], str | None]) -> bytes:
         return self._metrics.render(
-            Condition(not self._why_not_ready(), {}, self._packages(), self._refusals, self._pool.restarts)
+            Condition(not why_not_ready(), {}, self._packages(), self._refusals, self._pool.restarts)
         )
 
 

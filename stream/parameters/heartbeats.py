@@ -27,6 +27,8 @@ class Serving(msgspec.Struct, frozen=True):
     """The last one."""
     experiment: Experiment | None = None
     earlier_refusals: tuple[Refusal, ...] = ()
+    store_trouble: str | None = None
+    """Why the worker could not put its packages back into Redis, if that lost them."""
 
     @property
     def refusals(self) -> tuple[Refusal, ...]:
@@ -39,6 +41,11 @@ class Serving(msgspec.Struct, frozen=True):
 
     def follows(self, state: DesiredState) -> bool:
         return (self.parameters, self.experiment) == (state.parameters, state.running)
+
+    def has_judged(self, event: Event) -> bool:
+        """Whether it has swapped or refused. An offset alone could be one from before the topic was emptied."""
+        refuses = self.refusal is not None and self.refusal.parameters in event.state.wanted
+        return self.offset == event.offset and (self.follows(event.state) or refuses)
 
 
 class Heartbeat(msgspec.Struct, frozen=True):
@@ -61,9 +68,9 @@ def read_heartbeats(store: Store) -> list[Heartbeat]:
     return sorted(heartbeats, key=lambda heartbeat: heartbeat.worker)
 
 
-def check_group(store: Store, group: str, algorithms: Set[str]) -> None:
+def check_group(others: Iterable[Heartbeat], group: str, algorithms: Set[str]) -> None:
     """Workers of a group share its requests. Some difference is allowed, so that a rollout can add an algorithm."""
-    for other in read_heartbeats(store):
+    for other in others:
         names = [entry.algorithm for entry in other.serving]
         if other.group == group and other.partitions and algorithms.isdisjoint(names):
             raise RankstreamError(

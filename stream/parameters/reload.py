@@ -13,7 +13,7 @@ from rankstream.models.packages.manifest import Manifest
 from rankstream.models.wire.messages import Experiment
 from rankstream.stream.handler import Refusal
 from rankstream.stream.lineup import Lineup
-from rankstream.stream.logs import facts
+from rankstream.stream.logs import Throttle, facts
 from rankstream.stream.parameters.heartbeats import Serving
 from rankstream.stream.parameters.states import Event, StateLog
 from rankstream.stream.parameters.stores import Stores
@@ -30,6 +30,10 @@ class Reloader:
         self.ready = asyncio.Event()
         """Set once each algorithm has a verified package, or none that it should have."""
         self.refusals = dict.fromkeys(self.serving, 0)
+        self.doubt: str | None = None
+        """Why it cannot tell whether an algorithm should have a package."""
+        self._applied: dict[str, Event] = {}
+        self._warnings = Throttle(log)
         self._manifests: dict[str, Manifest] = {}
         self._states, self._stores, self._pool = states, stores, pool
         self._waiting = set(self.serving)
@@ -49,21 +53,40 @@ class Reloader:
             for name, serving in self.serving.items():
                 event = self._states.latest.get((name, serving.version))
                 if event is None and name in self._waiting:
-                    log.warning(
-                        "no package is published for %s version %s: answering degraded",
-                        name,
-                        serving.version,
-                        extra=facts("no_parameters", algorithm=name),
-                    )
-                    self._waiting.discard(name)
-                elif event and (event.offset != serving.offset or name in self._retry):
+                    await self._start_without_package(name, serving.version)
+                elif event and (event != self._applied.get(name) or name in self._retry):
                     await self._apply(name, event)
             self._manifests = self.packages
             if not self._waiting:
                 self.ready.set()
 
+    async def check_store(self) -> None:
+        """Note whether the packages that serve could be put back into Redis."""
+        async with self._lock:
+            for name, serving in self.serving.items():
+                self.serving[name] = replace(serving, store_trouble=await self._store_trouble(name))
+
+    async def _store_trouble(self, name: str) -> str | None:
+        lineup = self._pool.lineup
+        package_ids = Lineup({}, {}).changed(name, lineup.active.get(name), lineup.experiments.get(name)).ids
+        return await asyncio.to_thread(self._stores.why_no_refill, package_ids)
+
+    async def _start_without_package(self, name: str, version: str) -> None:
+        """Only if it is certain that none was ever published."""
+        try:
+            self.doubt = self._states.outage or await asyncio.to_thread(self._stores.unexplained, self._states)
+        except Unavailable as error:
+            self.doubt = str(error)
+        if self.doubt:
+            self._warnings.warning("states", self.doubt)
+        else:
+            message = "no package is published for %s version %s: answering degraded"
+            log.warning(message, name, version, extra=facts("no_parameters", algorithm=name))
+            self._waiting.discard(name)
+
     async def _apply(self, name: str, event: Event) -> None:
         self._retry.discard(name)
+        self._applied[name], self.doubt = event, None
         current, running = self._pool.lineup.active.get(name), self._pool.lineup.experiments.get(name)
         # A worker that serves keeps its package after a refusal. One that does not tries the earlier ones.
         candidates: list[tuple[str | None, Experiment | None]] = [(event.state.parameters, event.state.running)]
@@ -98,7 +121,10 @@ class Reloader:
             if package_id == event.state.parameters:
                 self.serving[name] = self.serving[name].refusing(refusal)
         current, running = self._pool.lineup.active.get(name), self._pool.lineup.experiments.get(name)
-        self.serving[name] = replace(self.serving[name], parameters=current, experiment=running, offset=event.offset)
+        trouble = await self._store_trouble(name)
+        self.serving[name] = replace(
+            self.serving[name], parameters=current, experiment=running, offset=event.offset, store_trouble=trouble
+        )
 
     async def _swap(self, name: str, package_id: str | None, experiment: Experiment | None) -> Refusal | None:
         for own in Lineup({}, {}).changed(name, package_id, experiment).ids:

@@ -13,7 +13,12 @@ from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.folder import FolderStore
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.stores.url import UrlStore
+from rankstream.stream.parameters.states import StateLog
 from rankstream.stream.settings import Settings
+
+
+class PackageLost(Unavailable):
+    """A package is in neither Redis nor the package store."""
 
 
 def open_counters(settings: Settings) -> RedisCounters | None:
@@ -51,7 +56,7 @@ class Stores:
             return False
         if not self.source.has(package_id):
             places = f"{self.cache} or " if self.cache else ""
-            raise Unavailable(
+            raise PackageLost(
                 f"package {package_id} is not in {places}{self.source}; run `rankstream publish` on its file"
             )
         package = self.source.open(package_id)
@@ -59,8 +64,26 @@ class Stores:
         self.serving.put(package)
         return True
 
-    def holds_more_than(self, needed: Iterable[str]) -> bool:
-        return bool(self.cache and self.cache.ids() - set(needed))
+    def why_no_refill(self, package_ids: Iterable[str]) -> str | None:
+        """The reason that these packages could not be put back into Redis from here, if there is one."""
+        try:
+            absent = next((one for one in package_ids if not self.source.has(one)), None) if self.cache else None
+        except (RankstreamError, OSError) as error:
+            return str(error)
+        return absent and f"package {absent} is not in {self.source}"
+
+    def cached(self) -> set[str]:
+        """The ids of the packages in Redis."""
+        return self.cache.ids() if self.cache else set()
+
+    def unexplained(self, states: StateLog) -> str | None:
+        """A message, if Redis has packages although no state is known. They were published, so the states are lost."""
+        if states.latest or states.outage or not (package_ids := self.cached()):
+            return None
+        return (
+            f"no state is published, but {self.cache} has the packages {', '.join(sorted(package_ids))}: the "
+            "parameters topic was emptied, or a first publish has not finished; `rankstream publish` the one to serve"
+        )
 
     def retain(self, needed: Iterable[str]) -> None:
         """Let all other packages leave Redis. The package store keeps them. Hold the lock."""

@@ -1,14 +1,14 @@
 """How many requests a consumer group has yet to answer."""
 
-from rankstream.models.errors import Unavailable
-from rankstream.stream.kafka import OFFSET_BEGINNING, OFFSET_END, Kafka, KafkaException, TopicPartition
+from rankstream.models.errors import Denied, Unavailable
+from rankstream.stream.kafka import OFFSET_BEGINNING, OFFSET_END, Kafka, KafkaError, KafkaException, TopicPartition
 
 
 class Backlog:
     """It asks the brokers, so it is right for a worker that is stuck, or gone. Commits are a second apart."""
 
     def __init__(self, kafka: Kafka, group: str, timeout_s: float) -> None:
-        self._topic, self._timeout_s = kafka.settings.topic("requests"), timeout_s
+        self._topic, self._group, self._timeout_s = kafka.settings.topic("requests"), group, timeout_s
         self._consumer = kafka.consumer(**{"group.id": group})
 
     def read(self, partitions: list[int]) -> dict[int, int]:
@@ -24,7 +24,8 @@ class Backlog:
                 self._consumer.committed(at(0), self._timeout_s),
             ]
         except KafkaException as error:
-            raise Unavailable(f"cannot read the offsets of {self._topic}: {error.args[0].str()}") from None
+            kind = Denied if error.args[0].code() == KafkaError.GROUP_AUTHORIZATION_FAILED else Unavailable
+            raise kind(f"cannot read the offsets of {self._group} in {self._topic}: {error.args[0].str()}") from None
         first, end, committed = ({entry.partition: entry.offset for entry in entries} for entries in found)
         return {partition: max(0, end[partition] - max(first[partition], committed[partition])) for partition in end}
 

@@ -27,7 +27,7 @@ class Letter(msgspec.Struct, frozen=True):
 
 def read_letters(kafka: Kafka) -> Iterator[tuple[Letter, Message]]:
     requests, topic = kafka.settings.topic("requests"), kafka.settings.topic("dead-letters")
-    for message in read_topic(kafka, topic, kafka.partitions(topic), from_beginning=True, follow=False):
+    for message in read_topic(kafka, topic, from_beginning=True, follow=False):
         facts, value = dead_letter_facts(message), message.value()
         unsendable = None
         if facts.get("topic") != requests:

@@ -3,10 +3,10 @@
 import gc
 import math
 import os
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,7 +17,8 @@ from rankstream.features.datatypes import Floats
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire import codec
 from rankstream.models.wire.messages import LOAD_TEST_PREFIX
-from rankstream.stream.kafka import Kafka, TopicPartition
+from rankstream.stream.kafka import Kafka
+from rankstream.stream.reader import Reader, check_readable
 from rankstream.stream.settings import Settings
 
 Template = dict[str, Any]
@@ -73,23 +74,20 @@ class LoadTest:
     def __init__(self, settings: Settings) -> None:
         kafka = Kafka(settings)
         self._requests, responses = settings.topic("requests"), settings.topic("responses")
-        kafka.ensure_topics([self._requests, responses])
+        for topic in (self._requests, responses):
+            kafka.require(topic)
+        check_readable(kafka, responses)
         self._producer = kafka.producer()
         self._producer.list_topics(self._requests)
-        self._consumer = kafka.consumer()
-        self._consumer.assign(
-            [
-                TopicPartition(responses, p, kafka.offsets(self._consumer, responses, p)[1])
-                for p in kafka.partitions(responses)
-            ]
-        )
+        self._reader = Reader(kafka, responses)
+        self._reader.assign({place: span.stop for place, span in self._reader.spans([responses]).items()})
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._producer.purge()
-        self._consumer.close()
+        self._reader.close()
 
     def run(
         self,
@@ -106,15 +104,15 @@ class LoadTest:
         def receive() -> None:
             waiting, decoder = count, codec.Decoder(_Status)
             while waiting and time.perf_counter() < deadline:
-                message = self._consumer.poll(0.05)
-                now = time.perf_counter()
-                key = (message.key() or b"").decode(errors="replace") if message is not None else ""
-                if key.startswith(prefix) and statuses[number := int(key.removeprefix(prefix))] == _UNANSWERED:
-                    answered[number], statuses[number] = now, decoder.decode(message.value()).status
-                    waiting -= 1
+                messages, now = self._reader.take(0.05), time.perf_counter()
+                for message in messages:
+                    key = (message.key() or b"").decode(errors="replace")
+                    if key.startswith(prefix) and statuses[number := int(key.removeprefix(prefix))] == _UNANSWERED:
+                        answered[number], statuses[number] = now, decoder.decode(message.value()).status
+                        waiting -= 1
 
-        receiver = threading.Thread(target=receive, daemon=True)
-        receiver.start()
+        threads = ThreadPoolExecutor(1)
+        receiver = threads.submit(receive)
         gc.disable()  # A collection here would count as the worker's latency.
         due = time.perf_counter() + 0.1 + np.arange(count) / rate
         try:
@@ -128,11 +126,11 @@ class LoadTest:
                 progress(number + 1)
             sending_s = time.perf_counter() - float(due[0]) + 1 / rate
             deadline = time.perf_counter() + timeout_s
-            receiver.join()
+            receiver.result()
         finally:
             gc.enable()
             deadline = 0
-            receiver.join()
+            threads.shutdown()
         latency_ms = (np.nan_to_num(answered, nan=time.perf_counter()) - due) * 1000
         return Result(due, latency_ms, statuses, count / sending_s)
 

@@ -3,18 +3,17 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any
 
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire.codec import read_envelope
 from rankstream.models.wire.messages import Arrival
-from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, TopicPartition, arrival_ms
+from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, TopicPartition
+from rankstream.stream.reader import Place, Reader
+from rankstream.stream.tools.catching_up import as_arrival
 
 SEARCH_S = 5.0
 _FIRST_STEP, _LARGEST_STEP = 64, 8_192
 _AUDIT_WITHIN_MS = 60_000
-
-Place = tuple[str, int]
 
 
 def latest(kafka: Kafka, kind: str, count: int) -> list[Arrival]:
@@ -60,38 +59,26 @@ class _Rewinder:
 
     def __init__(self, kafka: Kafka, kind: str, near_ms: int | None = None) -> None:
         self._kind = kind
-        self._consumer = kafka.consumer(**{"enable.partition.eof": True, "fetch.wait.max.ms": 5})
-        places = [(topic, p) for topic, own in kafka.kinds().items() if own == kind for p in kafka.partitions(topic)]
-        spans = {place: kafka.offsets(self._consumer, *place) for place in places}
-        if near_ms and places and not kafka.is_embedded:
-            firsts, ends = (self._offsets_at(places, near_ms + sign * _AUDIT_WITHIN_MS) for sign in (-1, 1))
-            spans = {at: (firsts.get(at, end), ends.get(at, end)) for at, (_, end) in spans.items()}
-        self.unread = {place: range(*span) for place, span in spans.items() if range(*span)}
+        self._reader = Reader(kafka, kafka.settings.topic(kind), bounded=True, fetch_wait_ms=5)
+        spans = self._reader.spans(topic for topic, own in kafka.kinds().items() if own == kind)
+        if near_ms and spans and not kafka.is_embedded:
+            firsts, ends = (self._offsets_at(list(spans), near_ms + sign * _AUDIT_WITHIN_MS) for sign in (-1, 1))
+            spans = {at: range(firsts.get(at, span.stop), ends.get(at, span.stop)) for at, span in spans.items()}
+        self.unread = {place: span for place, span in spans.items() if span}
 
     def step(self, size: int) -> Iterator[Arrival]:
         """The last `size` unread messages of each partition."""
         wanted = {place: offsets[-size:] for place, offsets in self.unread.items()}
         self.unread = {place: offsets[:-size] for place, offsets in self.unread.items() if offsets[:-size]}
-        self._consumer.assign([TopicPartition(*place, offsets.start) for place, offsets in wanted.items()])
-        heard = time.monotonic()
-        while wanted:
-            for message in self._consumer.consume(500, 0.01):
-                heard, place, error = time.monotonic(), (message.topic(), message.partition()), message.error()
-                if not error and message.offset() in wanted.get(place, ()):
-                    yield Arrival(self._kind, *place, message.offset(), arrival_ms(message), message.value())
-                if place in wanted and message.offset() + (not error) >= wanted[place].stop:
-                    del wanted[place]
-                    self._consumer.incremental_unassign([TopicPartition(*place)])
-            if wanted and time.monotonic() - heard > TIMEOUT_S:
-                raise Unavailable(f"cannot read {next(iter(wanted))[0]}")
+        return (as_arrival(self._kind, message) for message in self._reader.read(wanted, TIMEOUT_S))
 
     def close(self) -> None:
-        self._consumer.close()
+        self._reader.close()
 
     def _offsets_at(self, places: Sequence[Place], time_ms: int) -> dict[Place, int]:
         """Without the partitions that have nothing so late."""
         try:
-            found: Any = self._consumer.offsets_for_times([TopicPartition(*at, time_ms) for at in places], TIMEOUT_S)
+            found = self._reader.consumer.offsets_for_times([TopicPartition(*at, time_ms) for at in places], TIMEOUT_S)
         except KafkaException as error:
             raise Unavailable(f"cannot read {places[0][0]}: {error.args[0].str()}") from None
-        return {(one.topic, one.partition): one.offset for one in found if one.offset >= 0}
+        return {Place(one.topic, one.partition): one.offset for one in found if one.offset >= 0}

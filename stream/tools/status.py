@@ -1,5 +1,6 @@
 """What should be served, and who serves what."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import cache
 
@@ -7,13 +8,14 @@ import msgspec
 from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import Unavailable
+from rankstream.models.errors import Denied, Unavailable
 from rankstream.models.wire.messages import DesiredState, Experiment
-from rankstream.stream.kafka import TIMEOUT_S, Kafka
+from rankstream.stream.http.losses import losses
+from rankstream.stream.kafka import REPLICAS, TIMEOUT_S, Kafka
 from rankstream.stream.parameters.heartbeats import Heartbeat, read_heartbeats
 from rankstream.stream.parameters.states import StateLog
 from rankstream.stream.parameters.stores import Stores
-from rankstream.stream.settings import Settings
+from rankstream.stream.settings import TOPICS, Settings
 from rankstream.stream.tools.backlog import Backlog
 
 
@@ -34,6 +36,8 @@ class Status(msgspec.Struct, frozen=True):
     """By consumer group, with the partitions that no worker has."""
     trouble: str | None
     """Why the workers are unknown."""
+    warnings: list[str]
+    """What is lost or at risk, although the workers may serve."""
 
 
 def read_status(settings: Settings) -> Status:
@@ -51,34 +55,69 @@ class Watch:
 
     def __init__(self, kafka: Kafka, stores: Stores) -> None:
         self._kafka, self._stores, self._stack = kafka, stores, ExitStack()
-        self.states = self._stack.enter_context(StateLog(kafka))
+        self.states = self._stack.enter_context(StateLog(kafka, stores.serving))
         self._backlog = cache(lambda group: self._stack.enter_context(closing(Backlog(kafka, group, TIMEOUT_S))))
 
     def read(self) -> Status:
         settings, (workers, outage) = self._kafka.settings, _workers(self._stores)
         self.states.catch_up()
         states = (event.state for _, event in sorted(self.states.latest.items()))
-        published = [self._published(state, state.parameters, bool(outage)) for state in states if state.parameters]
-        partitions = self._kafka.partitions(settings.topic("requests"))
-        groups = sorted({worker.group for worker in workers}) or [settings.default_group]
-        lags = {group: self._backlog(group).read(partitions) for group in groups}
-        workers = [replace(w, lag=sum(lags[w.group].get(partition, 0) for partition in w.partitions)) for w in workers]
-        return Status(published, workers, {group: sum(lag.values()) for group, lag in lags.items()}, outage)
+        published = [self._published(state, workers, bool(outage)) for state in states if state.parameters]
+        warnings = [*self.states.troubles, *self._topic_warnings()]
+        if not outage:
+            warnings += [*filter(None, [self._stores.unexplained(self.states)]), *losses(self._stores.serving, workers)]
+        lags = {}
+        for group in sorted({worker.group for worker in workers}) or [settings.default_group]:
+            try:
+                lags[group] = self._backlog(group).read(self._kafka.available_partitions(settings.topic("requests")))
+            except Unavailable as error:
+                warnings.append(str(error))
+        workers = [
+            replace(w, lag=sum(lags[w.group].get(partition, 0) for partition in w.partitions)) if w.group in lags else w
+            for w in workers
+        ]
+        return Status(published, workers, {group: sum(lag.values()) for group, lag in lags.items()}, outage, warnings)
 
     def close(self) -> None:
         self._stack.close()
 
-    def _published(self, state: DesiredState, package_id: str, is_away: bool) -> Published:
-        store, label, trouble = self._stores.serving, None, None
+    def _published(self, state: DesiredState, workers: list[Heartbeat], is_away: bool) -> Published:
+        store, package_id, label, trouble = self._stores.serving, state.parameters or "", None, None
+        entries = (entry for worker in workers for entry in worker.serving if entry.parameters == package_id)
+        causes = [entry.store_trouble for entry in entries]
+        if causes and all(causes):
+            trouble = f"in no package store that a worker can read: for them, {causes[0]}"
         if not is_away:
             with suppress(RankstreamError):
                 label = store.open(package_id).manifest.label
             if not store.has(package_id):
-                trouble = (
-                    f"not in {store}; a worker that can read the package store refills it, "
-                    "or run `rankstream publish` on the package's file"
+                trouble = f"not in {store}, and " + (trouble or "waits for a worker to put it back")
+        advice = "; run `rankstream publish` on the package's file, with the workers' --packages"
+        return Published(
+            state.algorithm,
+            state.version,
+            package_id,
+            label,
+            state.previous,
+            trouble and trouble + advice,
+            state.running,
+        )
+
+    def _topic_warnings(self) -> Iterator[str]:
+        kafka = self._kafka
+        wanted = min(REPLICAS, kafka.broker_count())
+        for topic in dict.fromkeys([*map(kafka.settings.topic, TOPICS), *kafka.kinds()]):
+            try:
+                layout = kafka.layout(topic)
+            except Denied:
+                continue  # Reading the status takes no right to every topic.
+            if away := [str(number) for number, partition in layout.items() if not partition.has_leader]:
+                yield f"no running broker has these partitions of {topic}: {', '.join(away)}"
+            if (replicas := min((partition.replicas for partition in layout.values()), default=wanted)) < wanted:
+                yield (
+                    f"{topic} has {replicas} replica{'s' * (replicas > 1)} where the cluster could hold {wanted}; "
+                    "add more with kafka-reassign-partitions, or a broker's failure can stop or lose it"
                 )
-        return Published(state.algorithm, state.version, package_id, label, state.previous, trouble, state.running)
 
 
 def _workers(stores: Stores) -> tuple[list[Heartbeat], str | None]:

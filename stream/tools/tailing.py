@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
-from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire import codec
 from rankstream.models.wire.audits import join_audit
 from rankstream.models.wire.messages import Audit
-from rankstream.stream.kafka import OFFSET_BEGINNING, Kafka, Message, TopicPartition, headers_of
+from rankstream.stream.kafka import Kafka, Message, headers_of
 from rankstream.stream.outputs import FACT
+from rankstream.stream.reader import Reader, check_readable
 from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS, Settings
 
 _OPEN_AUDITS = 100
@@ -22,32 +22,22 @@ def tail(settings: Settings, name: str, *, from_beginning: bool, follow: bool) -
     """`name` may leave out the prefix. Without `follow`, it stops at what was the end when it started."""
     kafka = Kafka(settings)
     topic = settings.topic(name) if name in (*TOPICS, HTTP_REQUESTS, HTTP_RESPONSES) else name
-    partitions = kafka.partitions(topic)
-    if not partitions:
-        raise RankstreamError(f"there is no topic {topic}; a worker creates {', '.join(TOPICS)}")
-    messages = read_topic(kafka, topic, partitions, from_beginning, follow)
+    messages = read_topic(kafka, topic, from_beginning, follow)
     if topic == settings.topic("dead-letters"):
         return map(_dead_letter, messages)
     return _joined(map(_record, messages)) if topic == settings.topic("audits") else map(_record, messages)
 
 
-def read_topic(
-    kafka: Kafka, topic: str, partitions: list[int], from_beginning: bool, follow: bool
-) -> Iterator[Message]:
-    consumer = kafka.consumer(**{"enable.partition.eof": True})
-    try:
-        ends = {partition: kafka.offsets(consumer, topic, partition)[1] for partition in partitions}
-        consumer.assign([TopicPartition(topic, p, OFFSET_BEGINNING if from_beginning else ends[p]) for p in ends])
-        unread = {partition for partition, end in ends.items() if end and from_beginning}
-        while follow or unread:
-            message = consumer.poll(0.2)
-            if message is not None:
-                if message.offset() + (not message.error()) >= ends.get(message.partition(), 0):
-                    unread.discard(message.partition())
-                if not message.error():
-                    yield message
-    finally:
-        consumer.close()
+def read_topic(kafka: Kafka, topic: str, from_beginning: bool, follow: bool) -> Iterator[Message]:
+    kafka.require(topic)
+    check_readable(kafka, topic)
+    with Reader(kafka, topic, bounded=not follow) as reader:
+        spans = reader.spans([topic])
+        if follow:
+            reader.assign({place: span.start if from_beginning else span.stop for place, span in spans.items()})
+            while True:
+                yield from reader.take(0.2)
+        yield from reader.read(spans)
 
 
 def _record(message: Message) -> Any:

@@ -53,6 +53,13 @@ def test_the_lock_excludes_others_until_it_is_released(store):
         pass
 
 
+def test_notes_are_replaced_and_removed_and_kept_apart_by_kind(store):
+    for kind, name, content in [("a", "x/..", b"old"), ("a", "x/..", b"new"), ("a", "y", b"gone"), ("a", "y", None)]:
+        store.write_note(kind, name, content)
+    store.write_note("b", "x/..", b"other")
+    assert (store.notes("a"), store.notes("b"), store.notes("c")) == ([b"new"], [b"other"], [])
+
+
 def test_heartbeats_are_replaced_withdrawn_and_expire(store):
     store.announce("a/..", b"old", 60)
     store.announce("a/..", b"new", 60)

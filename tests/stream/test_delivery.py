@@ -5,9 +5,12 @@ import os
 import subprocess
 import time
 
+import msgpack
+import msgspec
 import pytest
 from confluent_kafka import Producer
 
+from rankstream import Ranker
 from tests.support import toy
 from tests.support.cluster import COMMAND, Cluster, json_lines
 from tests.support.servers import KafkaServer, wait_until
@@ -108,12 +111,18 @@ def test_intake_stops_at_a_size_of_unconfirmed_outputs(live):
     assert worker.stop() == 0
 
 
-def test_a_response_past_the_limit_for_requests_becomes_a_short_answer(live):
+@pytest.mark.parametrize(("width", "encode"), [(80, msgpack.packb), (80, msgspec.json.encode), (825, msgpack.packb)])
+def test_a_response_that_is_too_large_keeps_as_many_of_the_best_as_fit(live, toy_package, width, encode):
     worker = live.worker(toy.SOURCE).ready()
     settings = {"bootstrap.servers": live.settings.brokers, "compression.type": "gzip", "message.max.bytes": 10**7}
     live.producer = Producer(settings)
-    live.send({"id": 1, "actions": [{"id": f"{number:0825}"} for number in range(10_000)]})
-    assert live.statuses([1]) == ["too_large"]
+    request = {"id": 1, "actions": [*({"id": f"{number:0{width}}"} for number in range(9_999)), {"id": "i0"}]}
+    live.send(encode(request))
+    (response,), (message,) = live.reader("responses").wait_for([1]), live.reader("responses").messages()
+    kept, whole = response["ranking"], Ranker(toy.SOURCE, toy_package).rank(request).ranking
+    assert (response["status"], len(kept) + response["cut"]) == ("ok", 10_000)
+    assert [entry["id"] for entry in kept] == [entry.id for entry in whole[: len(kept)]]
+    assert 998_000 < len(message.value()) < 1_000_000
     assert worker.stop() == 0
 
 
@@ -135,7 +144,8 @@ def test_a_limit_that_is_lowered_later_fails_only_what_is_really_too_large(live,
     gate.wait()
     live.send(*map(toy.request, range(200)), toy.request("large", actions=2_000))
     gate.open()
-    assert live.statuses([*range(200), "large"]) == ["ok"] * 200 + ["too_large"]
+    answers = live.reader("responses").wait_for([*range(200), "large"])
+    assert [(answer["status"], "cut" in answer) for answer in answers] == [("ok", False)] * 200 + [("ok", True)]
     live.reader("audits").wait_for(range(200))
     wait_until(lambda: live.lag() == 0)
     (letter,) = json_lines(live.run("dead-letters", "--json").stdout)

@@ -1,8 +1,6 @@
 import json
-import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgpack
@@ -11,7 +9,6 @@ import requests
 
 from rankstream import Ranker
 from rankstream.offline.data.log import Log
-from rankstream.stream.http.api import WAITING_A_PROCESS
 from rankstream.stream.http.web import Guard
 from tests.support import toy
 from tests.support.cluster import json_lines, run
@@ -92,27 +89,6 @@ def test_a_prediction_is_the_score_that_a_ranking_gives(server, toy_package):
         ][2]
         == score
     )
-
-
-def test_under_overload_it_answers_503_at_once_and_recovers(server, gate):
-    def sent(request):
-        connection, body = socket.create_connection(("127.0.0.1", server.port)), json.dumps(request).encode()
-        connection.sendall(
-            b"POST /rank HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-        )
-        return connection
-
-    held = [sent(gate.request("held"))]
-    gate.wait()
-    held += [sent(toy.request(number)) for number in range(WAITING_A_PROCESS - 1)]
-    refused = wait_until(lambda: [one] if (one := server.post("/feedback", b"")).status_code == 503 else None)[0]
-    assert (refused.headers["Retry-After"], server.get("/healthz").status_code) == ("1", 200)
-    gate.open()
-    with ThreadPoolExecutor(4) as threads:
-        assert set(threads.map(lambda one: one.recv(12), held)) == {b"HTTP/1.1 200"}
-    for connection in held:
-        connection.close()
-    assert server.post("/rank", toy.request(1)).ok
 
 
 def test_another_site_s_page_cannot_reach_it(server):

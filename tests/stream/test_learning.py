@@ -55,7 +55,9 @@ def test_a_click_changes_the_user_s_next_ranking_which_is_collected_and_replayed
     bare.reader("audits").wait_for(["first", "second", "other"])
     data = tmp_path / "data"
     assert json.loads(bare.run("collect", "--data", data, "--flush", "--json").stdout)["examples"] == 3
-    bare.run("forget", "user=u1")
+    assert "--no-log" in bare.run("forget", "user=nobody", ok=False).stderr
+    assert "not a data directory" in bare.run("forget", "user=nobody", "--data", tmp_path, ok=False).stderr
+    bare.run("forget", "user=u1", "--no-log")
     assert not any(counts(bare, int(time.time() * 1000)))
     replay = ["--data", data, "--id", "second"]
     assert "is reproduced, and every feature is as it was" in bare.run("explain", live.SOURCE, *replay).stdout

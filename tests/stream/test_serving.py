@@ -87,8 +87,7 @@ def test_a_reply_topic_is_honoured_only_under_the_responses_prefix(served):
 def test_an_undeliverable_response_becomes_a_short_answer(served):
     served.send(toy.request("no partition"), headers=[("kafka_replyPartition", (999).to_bytes(4))])
     served.send(toy.request("no topic"), headers=[("kafka_replyTopic", served.topic("responses.absent"))])
-    long_ids = [{"id": f"{number:090}"} for number in range(9_500)]
-    served.send({"id": "too large", "actions": long_ids})
+    served.send({"id": "too large", "actions": [{"id": "a"}]}, key="k" * 999_850)
     answers = served.reader("responses").wait_for(["no partition", "no topic", "too large"])
     assert [answer["error"]["code"] for answer in answers] == ["undeliverable", "undeliverable", "too_large"]
     wait_until(lambda: served.lag() == 0)
@@ -133,6 +132,7 @@ def test_status_and_health(served):
 
 
 def test_a_client_with_no_worker_times_out(cluster):
+    cluster.create("requests", "responses")
     with Client(cluster.settings.brokers, prefix=cluster.settings.prefix) as client, pytest.raises(TimeoutError):
         client.rank(toy.request(1), timeout_s=0.1)
 
@@ -188,6 +188,7 @@ def test_load_sends_at_its_rate_under_new_ids_and_fails_unless_all_are_ok(served
 
 
 def test_load_counts_a_request_with_no_answer_for_all_the_time_that_it_waited(cluster, tmp_path):
+    cluster.create("requests", "responses")
     file = toy.write_lines(tmp_path / "requests.jsonl", [toy.request(1)])
     result = json.loads(cluster.run("load", file, "--rate", 10, "--timeout", 0.5, "--json", ok=False).stdout)
     assert result["statuses"] == {"unanswered": 1}

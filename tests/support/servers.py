@@ -1,12 +1,15 @@
 """Real servers on loopback, which a test can stop, pause and start again."""
 
 import os
+import selectors
 import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import redis
@@ -32,6 +35,15 @@ def wait_until(condition, timeout_s=60, what=None):
     return value
 
 
+@contextmanager
+def paused(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
 class Server:
     def __init__(self, folder, command, environment=None):
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,14 +66,9 @@ class Server:
         self.process.kill()
         self.process.wait()
 
-    @contextmanager
     def paused(self):
         """It accepts connections, and answers nothing."""
-        self.process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
+        return paused(self.process)
 
     def __enter__(self):
         return self.start()
@@ -92,9 +99,9 @@ class RedisServer(Server):
 class KafkaServer(Server):
     available = all(map(shutil.which, ("java", "mvn")))
 
-    def __init__(self, folder, *properties, listener=None):
-        port, controller = free_port(), free_port()
-        self.address = f"127.0.0.1:{port}"
+    def __init__(self, folder, *properties, listener=None, controller=None):
+        port, controller = free_port(), controller or free_port()
+        self.address, self.folder = f"127.0.0.1:{port}", folder
         environment = {"KAFKA_PORT": str(port), "KAFKA_CONTROLLER_PORT": str(controller), "KAFKA_DATA": str(folder)}
         if listener:
             properties += (f"listeners=PLAINTEXT://{self.address},CONTROLLER://127.0.0.1:{controller},{listener}",)
@@ -108,6 +115,87 @@ class KafkaServer(Server):
             return bool(self.admin().list_topics(timeout=0.5).brokers)
         except KafkaException:
             return False
+
+
+class KafkaCluster:
+    """Three nodes, with Kafka's own defaults for replication."""
+
+    def __init__(self, folder, *properties):
+        controllers = {node: free_port() for node in (1, 2, 3)}
+        voters = ",".join(f"{node}@127.0.0.1:{port}" for node, port in controllers.items())
+        common = [f"controller.quorum.voters={voters}", "offsets.topic.replication.factor=3", *properties]
+        common += ["transaction.state.log.replication.factor=3", "transaction.state.log.min.isr=2"]
+        self.nodes = {
+            node: KafkaServer(folder / f"node-{node}", f"node.id={node}", *common, controller=port)
+            for node, port in controllers.items()
+        }
+        self.address = ",".join(server.address for server in self.nodes.values())
+
+    def partitions(self, topic=None):
+        topics = AdminClient({"bootstrap.servers": self.address, "log_level": 0}).list_topics(timeout=60).topics
+        return [one for name, own in topics.items() if topic in (None, name) for one in own.partitions.values()]
+
+    def await_replicas(self):
+        wait_until(lambda: all(len(one.isrs) == len(one.replicas) for one in self.partitions()), 120)
+
+    def __enter__(self):
+        try:
+            with ThreadPoolExecutor(3) as threads:  # None answers until a second one runs.
+                list(threads.map(KafkaServer.start, self.nodes.values()))
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        for server in self.nodes.values():
+            if server.process:
+                server.stop()
+
+
+class ReplicatedRedis:
+    """A primary and a replica behind one address, as a hosted Redis has them. A failover keeps old connections."""
+
+    def __init__(self, folder):
+        self.primary, self.replica = (RedisServer(folder / name, "--repl-diskless-sync-delay", "0") for name in "ab")
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+
+    def fail_over(self):
+        self._follow()
+        self.primary.client.execute_command("FAILOVER")
+        wait_until(lambda: self.replica.client.role()[0] == b"master")
+        self.primary, self.replica = self.replica, self.primary
+
+    def _follow(self):
+        self.replica.client.replicaof("127.0.0.1", self.primary.port)
+        wait_until(lambda: self.primary.client.info("replication").get("slave0", {}).get("state") == "online")
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client = self._listener.accept()[0]
+                threading.Thread(target=self._forward, args=(client,), daemon=True).start()
+
+    def _forward(self, client):
+        address, selector = ("127.0.0.1", self.primary.port), selectors.DefaultSelector()
+        with suppress(OSError), client, selector, socket.create_connection(address) as server:
+            for source, target in ((client, server), (server, client)):
+                source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                selector.register(source, selectors.EVENT_READ, target)
+            while content := (ready := selector.select()[0][0]).fileobj.recv(2**16):
+                ready.data.sendall(content)
+
+    def __enter__(self):
+        self.primary.start()
+        self.replica.start()
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self._listener.close()
+        self.primary.stop()
+        self.replica.stop()
 
 
 class S3Server(Server):
