@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from rankstream.models.errors import Denied, Unavailable
@@ -60,6 +61,7 @@ class Reader:
                 return range(*self.consumer.get_watermark_offsets(TopicPartition(*place), _LEADERLESS_S))
             except (KafkaException, TypeError) as error:
                 cause = error.args[0].str() if isinstance(error, KafkaException) else "no answer"
+            refresh_leaders(self.consumer, place.topic)
             has_leader = place.partition in self._kafka.available_partitions(place.topic)
             if time.monotonic() - started > (3 * TIMEOUT_S if has_leader else _LEADERLESS_S):
                 cause = cause if has_leader else f"no running broker has its partition {place.partition}"
@@ -143,6 +145,12 @@ class Reader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def refresh_leaders(consumer: Any, topic: str) -> None:
+    """A consumer that asks for offsets goes on asking a leader that has failed, until it is told to look again."""
+    with suppress(KafkaException):
+        consumer.list_topics(topic, _LEADERLESS_S)
 
 
 def check_readable(kafka: Kafka, topic: str) -> None:

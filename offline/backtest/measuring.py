@@ -46,8 +46,12 @@ class Task(msgspec.Struct, frozen=True):
     def key(self, yardstick: Yardstick, environment: str) -> str:
         """Of all that the result depends on."""
         contender, code = self.contender, self.contender.code
-        what = (code.digest, code.load().hyperparameters(contender.overrides)) if code else contender.name
-        ruler = msgspec.structs.replace(yardstick, judge=yardstick.judge.digest)
+        what = (
+            (code.digest, code.surroundings, code.load().hyperparameters(contender.overrides))
+            if code
+            else contender.name
+        )
+        ruler = msgspec.structs.replace(yardstick, judge=(yardstick.judge.digest, yardstick.judge.surroundings))
         parts = (environment, what, contender.package, self.window, self.keep_package, ruler)
         return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]
 

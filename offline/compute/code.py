@@ -15,6 +15,7 @@ import msgspec
 from rankstream.models import frozen_code
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.loading import load_algorithm, split_reference
+from rankstream.offline.compute.surroundings import files_read, surroundings
 
 
 class _Loaded(NamedTuple):
@@ -25,6 +26,7 @@ class _Loaded(NamedTuple):
 
 
 _loaded: dict[str, _Loaded] = {}
+_read: dict[str, set[str]] = {}
 _loading = threading.Lock()
 
 
@@ -39,6 +41,8 @@ class Code(msgspec.Struct, frozen=True):
     """A file in `root`, or a module."""
     name: str
     files: tuple[tuple[str, bytes], ...]
+    surroundings: str = ""
+    """A digest of the other files and the variables that it reads."""
 
     @staticmethod
     def of(reference: str | os.PathLike[str]) -> "Code":
@@ -46,7 +50,8 @@ class Code(msgspec.Struct, frozen=True):
         root = Path(place).absolute().parent if is_file else Path.cwd()
         with _loading:
             _make_room(root, [one for one in _loaded.values() if one.root != root or not _has(root, one.files)])
-            loaded = _load(root, os.fspath(reference))
+            with files_read() as read:
+                loaded = _load(root, os.fspath(reference))
             helpers = (module for key, module in loaded.modules.items() if _is_imported(key, module, root))
             files = {str(Path(path).relative_to(root)): text for path, text in frozen_code.capture(helpers).items()}
             if is_file:
@@ -54,7 +59,9 @@ class Code(msgspec.Struct, frozen=True):
                 files[place] = (root / place).read_bytes()
             code = Code(str(root), place, name, tuple(sorted(files.items())))
             _loaded[code.digest] = loaded._replace(files=code.files)
-        return code
+            # A module is run once, so a second call sees it read nothing.
+            others = _read.setdefault(code.digest, read - {str(root / name) for name in files})
+        return msgspec.structs.replace(code, surroundings=surroundings(root, files.values(), others))
 
     @property
     def digest(self) -> str:

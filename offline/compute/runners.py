@@ -4,10 +4,13 @@ import tempfile
 import threading
 import time
 import uuid
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import loky
@@ -22,7 +25,10 @@ Job = Callable[[Path], Callable[[T], R]]
 """Called once in each process, with a folder of files to read. What it returns is called for each item."""
 
 _CONNECT_S = 30
-_started = threading.local()
+_RETRIES = 2
+"""A task can fail because its worker is shutting down."""
+_running = threading.Lock()
+_started = SimpleNamespace(token=None)
 
 
 class Runner:
@@ -85,29 +91,32 @@ class _Cluster(Runner):
     remote = True
 
     def __init__(self, client: Any) -> None:
-        self._client = client
-        self.size, self.threads = max(1, sum(client.nthreads().values())), 1
+        threads = client.nthreads().values()
+        self._client, self.size, self.threads = client, max(1, len(threads)), min(threads, default=1)
 
     def map(self, job: Job[T, R], items: Iterable[T], folder: Path, *, light: bool = False) -> Iterator[R]:
-        token, client = uuid.uuid4().hex, self._client
-        files = {path.name: client.scatter(path.read_bytes(), hash=False) for path in folder.iterdir()}
+        token, submit = uuid.uuid4().hex, partial(self._client.submit, pure=False, retries=_RETRIES)
+        # The scheduler keeps a task, and can run it again. Scattered data would be lost with the worker that has it.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            files = {path.name: submit(bytes, path.read_bytes()) for path in folder.iterdir()}
         # As functions, so that Dask does not search an item's lists for tasks.
-        return self._in_order(
-            client.submit(lambda files, item=item: _run(token, job, files, item), files, pure=False) for item in items
-        )
+        return self._in_order(submit(lambda files, item=item: _run(token, job, files, item), files) for item in items)
 
 
 def _run(token: str, job: Job[T, R], files: Path | Mapping[str, bytes], item: T) -> R:
-    if getattr(_started, "token", None) != token:
-        _started.token = _started.work = None
-        if not isinstance(files, Path):
-            _started.folder = tempfile.TemporaryDirectory(prefix="rankstream-")
-            for name, content in files.items():
-                Path(_started.folder.name, name).write_bytes(content)
-            files = Path(_started.folder.name)
-        _started.work, _started.token = job(files), token
-    result: R = _started.work(item)
-    return result
+    """A Dask worker has several threads, and neither feature code nor CatBoost's training can run on two at once."""
+    with _running:
+        if _started.token != token:
+            _started.token = _started.work = None
+            if not isinstance(files, Path):
+                _started.folder = tempfile.TemporaryDirectory(prefix="rankstream-")
+                for name, content in files.items():
+                    Path(_started.folder.name, name).write_bytes(content)
+                files = Path(_started.folder.name)
+            _started.work, _started.token = job(files), token
+        result: R = _started.work(item)
+        return result
 
 
 def open_runner(processes: int | None = None, cluster: str | None = None) -> AbstractContextManager[Runner]:

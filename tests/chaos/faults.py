@@ -1,4 +1,4 @@
-"""What the soak does to two workers, Kafka and Redis. Each fault leaves all of them started again."""
+"""What the soak does to two workers, publishers, Kafka and Redis. Each fault leaves all of them started again."""
 
 import subprocess
 import time
@@ -9,18 +9,21 @@ from rankstream.models.packages.package import Package
 from rankstream.stream.parameters.publishing import Publisher
 from tests.support import toy
 from tests.support.cluster import COMMAND
-from tests.support.servers import wait_until
+from tests.support.servers import paused, wait_until
 
 NAMES = (
     "kill_worker",
     "stop_worker",
     "kill_pool_process",
+    "pause_worker",
     "restart_kafka",
     "restart_redis",
+    "fail_over_redis",
     "flush_redis",
     "pause_redis",
     "publish_good",
     "publish_bad",
+    "pause_publisher",
     "announce_damaged",
     "roll_back",
     "kill_collect",
@@ -30,7 +33,11 @@ COUNTER = 'from rankstream import Count\ngraph.counter("clicks", window="1d", n=
 
 class Faults:
     def __init__(self, cluster, kafka, redis, generator):
-        self._cluster, self._kafka, self._redis, self._generator = cluster, kafka, redis, generator
+        """`kafka` is one node or a cluster, and `redis` is a `ReplicatedRedis`."""
+        self._cluster, self._redis, self._generator = cluster, redis, generator
+        self._kafka, self._nodes = kafka, list(getattr(kafka, "nodes", {1: kafka}).values())
+        self.undone = 0
+        """Publishes that a paused publisher took back."""
         folder = cluster.folder
         data = toy.write_data(folder / "data")
         self.good, self._bad = [folder / "good.zip"], folder / "bad.zip"
@@ -55,16 +62,31 @@ class Faults:
     def kill_pool_process(self):
         self._generator.choice(wait_until(self._generator.choice(self.workers).children)).kill()
 
+    def pause_worker(self):
+        """For longer than its heartbeat and its place in the group last, while a package is published."""
+        self._await_start()
+        with paused(self._generator.choice(self.workers).process):
+            time.sleep(11)
+            self.publish_good()
+
     def restart_kafka(self):
-        self._restart(self._kafka)
+        """Each node in turn. In a cluster, one stays away until the others have taken its partitions."""
+        for node in self._nodes:
+            self._restart(node, 12 if len(self._nodes) > 1 else 0)
+            if len(self._nodes) > 1:
+                self._kafka.await_replicas()
 
     def restart_redis(self):
-        self._restart(self._redis)
+        self._restart(self._redis.primary)
 
-    def _restart(self, server):
+    def fail_over_redis(self):
+        self._await_start()
+        self._redis.fail_over()
+
+    def _restart(self, server, away_s=0):
         self._await_start()
         server.stop()
-        time.sleep(self._generator.uniform(0, 3))
+        time.sleep(away_s + self._generator.uniform(0, 3))
         server.start()
 
     def _await_start(self):
@@ -73,10 +95,10 @@ class Faults:
             worker.wait_for(lambda heartbeat: True)
 
     def flush_redis(self):
-        self._redis.client.flushall()
+        self._redis.primary.client.flushall()
 
     def pause_redis(self):
-        with self._redis.paused():
+        with self._redis.primary.paused():
             time.sleep(self._generator.uniform(1, 4))
 
     def publish_good(self):
@@ -87,6 +109,19 @@ class Faults:
     def publish_bad(self):
         with suppress(RankstreamError):
             self._cluster.publish(self._bad)
+
+    def pause_publisher(self):
+        """Just after its event for a bad package, while another publishes a good one."""
+        events = self._cluster.reader("parameters")
+        publisher, count = Publisher(self._cluster.settings, 60), len(wait_until(events.messages))
+        with subprocess.Popen(
+            [*COMMAND, "publish", self._bad], env=self._cluster.env, stderr=subprocess.DEVNULL
+        ) as slow:
+            wait_until(lambda: len(events.messages()) > count or slow.poll() is not None)
+            with paused(slow):
+                self.publish_good()
+                state = publisher.state("toy", "1")
+        self.undone += state.parameters == Package(self.good[-1]).id and publisher.state("toy", "1") != state
 
     def announce_damaged(self):
         path = toy.repriced(self.good[0], self._cluster.folder, -1)

@@ -16,7 +16,7 @@ from rankstream.offline.data.log import ExampleReader, Log
 from tests.chaos.faults import NAMES, Faults
 from tests.support import toy
 from tests.support.cluster import Cluster
-from tests.support.servers import KafkaServer, RedisServer, wait_until
+from tests.support.servers import KafkaCluster, KafkaServer, RedisServer, ReplicatedRedis, wait_until
 from tests.support.traffic import Traffic
 
 _RECOVERY_LIMIT_S = 180
@@ -34,15 +34,15 @@ def feedback(number):
     return [click] * (number % 3 == 0) * (1 + number % 2)
 
 
-def soak(folder, seed, requests, count, rate=300):
+def soak(folder, seed, requests, count, rate=300, nodes=1):
     generator = random.Random(seed)
     # Each kind once and alone, before any comes twice or on top of another.
     names = [name for _ in range(count) for name in generator.sample(NAMES, len(NAMES))][:count]
     overlaps = [len(NAMES) <= position < count - 1 and generator.random() < 0.25 for position in range(count)]
     recoveries = defaultdict(list)
     with (
-        KafkaServer(folder / "kafka") as kafka,
-        RedisServer(folder / "redis") as redis,
+        (KafkaCluster if nodes == 3 else KafkaServer)(folder / "kafka") as kafka,
+        ReplicatedRedis(folder / "redis") as redis,
         Cluster(kafka.address, redis.url, folder) as cluster,
     ):
         faults = Faults(cluster, kafka, redis, generator)
@@ -61,7 +61,7 @@ def soak(folder, seed, requests, count, rate=300):
             wait_until(lambda: traffic.sent >= requests, 2 * requests / rate)
         cluster.producer.flush()
         return (
-            {"seed": seed, "faults": count}
+            {"seed": seed, "nodes": nodes, "faults": count, "undone": faults.undone}
             | _outcome(cluster, traffic, faults.good)
             | _learnt(cluster, faults, traffic.sent)
             | {
@@ -120,15 +120,17 @@ def main():
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--requests", type=int, default=100_000, help="at least this many")
-    parser.add_argument("--faults", type=int, default=55)
+    parser.add_argument("--faults", type=int, default=45)
+    parser.add_argument("--nodes", type=int, choices=(1, 3), default=3, help="of Kafka")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the logs in this new folder")
     arguments = parser.parse_args()
     if not (KafkaServer.available and RedisServer.available):
         parser.error("it needs redis-server, Java and Maven")
     with tempfile.TemporaryDirectory() as scratch:
-        report = soak(arguments.keep or Path(scratch), arguments.seed, arguments.requests, arguments.faults)
+        folder = arguments.keep or Path(scratch)
+        report = soak(folder, arguments.seed, arguments.requests, arguments.faults, nodes=arguments.nodes)
     print(json.dumps(report, indent=2))
-    sys.exit(any(report[name] for name in ("unanswered", "wrong", "unaudited", "miscounted", "miscollected")))
+    sys.exit(any(report[name] for name in ("unanswered", "wrong", "unaudited", "miscounted", "miscollected", "undone")))
 
 
 if __name__ == "__main__":

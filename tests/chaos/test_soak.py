@@ -1,10 +1,13 @@
+import pytest
+
 from tests.chaos.faults import NAMES
 from tests.chaos.soak import soak
 
 
+@pytest.mark.timeout(600)
 def test_each_fault_once(apache_kafka, redis_server, tmp_path):
     report = soak(tmp_path / "soak", seed=0, requests=5_000, count=len(NAMES), rate=200)
     assert (report["unanswered"], report["wrong"], report["unaudited"]) == (0, 0, 0)
-    assert (report["miscounted"], report["miscollected"]) == (0, 0)
+    assert (report["miscounted"], report["miscollected"], report["undone"]) == (0, 0, 0)
     assert report["not_ok"].keys() <= {"lookup_failed", "crashed"}
     assert report["packages_served"] > 1

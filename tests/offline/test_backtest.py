@@ -1,3 +1,4 @@
+import json
 import random
 
 import msgspec
@@ -16,6 +17,7 @@ from rankstream.offline.compute.runners import Runner
 from rankstream.offline.data.log import Log
 from rankstream.offline.progress import no_progress
 from tests.support import toy
+from tests.support.cluster import run
 
 DAMAGED = {"damaged": {"features.relevance": False}}
 
@@ -170,3 +172,15 @@ def test_tuning_finds_the_better_setting_and_never_reads_the_last_window(tmp_pat
         example["outcomes"] = [{"action": random.Random(0).choice(example["actions"])["id"], "event": "click"}]
         example["shared"]["trouble"] = "divide"
     assert tuned(examples) == (search, ablation)
+
+
+def test_a_cached_window_never_outlives_a_variable_or_a_file_that_the_algorithm_reads(toy_data, tmp_path):
+    reading = 'SCALE = float(os.environ["SCALE"]) * float(open(__file__.replace("variant.py", "scale.txt")).read())\n'
+    source = toy.variant(tmp_path, ("graph = ", reading + "graph = "), ("price / 2", "price * SCALE"))
+
+    def reused(variable, content):
+        (tmp_path / "scale.txt").write_text(content)
+        options = ["--data", toy_data, "--cache", tmp_path / "cache", "--windows", 1, "--processes", 1, "--json"]
+        return json.loads(run("backtest", source, *options, env={"SCALE": variable}).stdout)["reused"]
+
+    assert [reused(*given) for given in [("1", "1"), ("1", "1"), ("2", "1"), ("1", "2")]] == [0, 3, 0, 0]

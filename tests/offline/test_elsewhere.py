@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import boto3
@@ -53,25 +54,27 @@ def code(tmp_path_factory):
     return code
 
 
+@contextmanager
+def dask_cluster(folder, threads):
+    """The scheduler's address, and the processes of its two workers."""
+    port = free_port()
+    common = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    common += ["--scheduler-file", folder / "s"]
+    commands = [["scheduler", "--port", str(port)], *[["worker", "--no-nanny", "--nthreads", str(threads)]] * 2]
+    started = [subprocess.Popen([sys.executable, "-m", "dask", *command, *common], cwd=folder) for command in commands]
+    try:
+        wait_until((folder / "s").exists)
+        yield f"tcp://127.0.0.1:{port}", started[1:]
+    finally:
+        for process in started:
+            process.kill()
+            process.wait()
+
+
 @pytest.fixture(scope="module")
 def dask(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("dask"), free_port()
-    common = [
-        "--host",
-        "127.0.0.1",
-        "--no-dashboard",
-        "--dashboard-address",
-        "127.0.0.1:0",
-        "--scheduler-file",
-        folder / "s",
-    ]
-    commands = [["scheduler", "--port", str(port)], *[["worker", "--no-nanny", "--nthreads", "1"]] * 2]
-    started = [subprocess.Popen([sys.executable, "-m", "dask", *command, *common], cwd=folder) for command in commands]
-    wait_until((folder / "s").exists)
-    yield f"tcp://127.0.0.1:{port}"
-    for process in started:
-        process.kill()
-        process.wait()
+    with dask_cluster(tmp_path_factory.mktemp("dask"), threads=1) as (address, _):
+        yield address
 
 
 def everything(code, data, runner, folder):
@@ -92,6 +95,19 @@ def test_features_windows_and_trials_come_out_the_same(request, code, toy_data, 
         assert everything(code, toy_data, runner, tmp_path / "there") == expected
         pids = runner.map(lambda _: lambda _: os.getpid(), range(4), tmp_path / "here")
         assert os.getpid() not in set(pids)
+
+
+def test_work_goes_on_when_a_worker_leaves_and_on_workers_with_several_threads(code, toy_data, tmp_path):
+    (files := tmp_path / "files").mkdir()
+    for number in range(8):
+        (files / str(number)).write_text("x")
+    with dask_cluster(tmp_path, threads=2) as (address, workers), runners.open_runner(cluster=address) as runner:
+        runner._client.wait_for_workers(2, 60)
+        counts = runner.map(lambda folder: lambda _: len(list(folder.iterdir())), range(20), files)
+        workers[0].kill()
+        assert list(counts) == [8] * 20
+        asked = Backtest([Contender("far", code, {"model.iterations": 300, "validation": 0})], Yardstick(code))
+        assert timeless(backtest(asked, toy_data, runner)) == timeless(backtest(asked, toy_data))
 
 
 def test_each_version_runs_its_own_helper_here_and_on_workers_that_outlive_an_edit(dask, toy_data, tmp_path):

@@ -141,3 +141,20 @@ def test_an_experiment_s_report_is_by_unit_and_by_phase_and_checks_the_split(tmp
     assert difference.high - difference.low == pytest.approx(2 * 1.96 * (2 / 200) ** 0.5, rel=0.15)
     (lossy,) = experiment_log(tmp_path, [row for row in rows[2000:] if row[1] == "b" or row[0] % 2])
     assert (lossy.split_p_value < 0.001, lossy.split_is_sound) == (True, False)
+
+
+def test_each_control_of_an_experiment_is_reported_by_itself(tmp_path):
+    split, examples = {"name": "e", "by": "who", "percents": {"control": 50, "b": 50}}, []
+    for number in range(800):
+        variant, package, value = ("b", "new", 2) if number % 2 else ("control", "worse", 1)
+        package, value = ("better", 3) if variant == "control" and number >= 400 else (package, value)
+        facts = {"variant": variant, "parameters": package, "experiment": split, "status": "ok"}
+        outcomes = [{"action": "a", "event": "order", "value": value + number % 7 / 10}]
+        request = {"id": number, "timestamp": toy.START_MS + number, "shared": {"who": number % 200}}
+        examples.append(request | facts | {"actions": [{"id": "a"}], "outcomes": outcomes})
+    toy.write_lines(tmp_path / "examples.jsonl", reversed(examples))
+    phases = report_experiment(Log(tmp_path), WHOLE, total_value, None).phases
+    assert [(one.arms[0].packages, one.arms[1].requests, one.arms[1].verdict) for one in phases] == [
+        (["worse"], 200, "better"),
+        (["better"], 200, "worse"),
+    ]

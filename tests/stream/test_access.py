@@ -33,6 +33,7 @@ def guarded(tmp_path_factory):
         tmp_path_factory.mktemp("guarded"),
         "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "super.users=User:ANONYMOUS",
+        "listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT",
         "sasl.enabled.mechanisms=PLAIN",
         "listener.name.sasl_plaintext.plain.sasl.jaas.config="
         f"org.apache.kafka.common.security.plain.PlainLoginModule required {users};",

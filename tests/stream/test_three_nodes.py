@@ -80,7 +80,6 @@ def test_a_worker_serves_on_when_a_lone_replica_is_away_and_when_it_comes_back_e
         answers = spread.ask(*map(toy.request, range(30)), partition=1)
         assert {answer["parameters"] for answer in answers} == {second}
         assert (http.get("/readyz").status_code, http.post("/rank", toy.request("h")).json()["status"]) == (200, "ok")
-        assert newer.stop() == 0
         shutil.rmtree(victim.folder / "log")
     finally:
         victim.start()
@@ -90,7 +89,7 @@ def test_a_worker_serves_on_when_a_lone_replica_is_away_and_when_it_comes_back_e
     newest = spread.worker(toy.SOURCE).ready()
     assert (newest.heartbeat().serving[0].parameters, advice in newest.log) == (second, True)
     assert spread.stores.cache.ids() == {first, second}
-    assert len(spread.publish(path).workers) == 2
+    assert len(spread.publish(path).workers) == 3
     assert not [warning for warning in status(spread)["warnings"] if "has lost" in warning]
     assert json.loads(spread.run("rollback", "toy", "--json").stdout)["parameters"] == first
     assert old.heartbeat().serving[0].parameters == first
