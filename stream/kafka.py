@@ -165,7 +165,8 @@ class Kafka:
         topic = self.settings.topic
         kinds = {topic(HTTP_REQUESTS): "requests"} | {topic(kind): kind for kind in ("requests", "audits", "feedback")}
         replies = (name for name in sorted(self._metadata().topics) if name.startswith(topic("responses")))
-        return kinds | dict.fromkeys(replies, "responses")
+        # Kafka does not list a topic that we may not describe, and reading this one must then fail.
+        return kinds | dict.fromkeys([topic("responses"), *replies], "responses")
 
     def ensure_topics(self, topics: Iterable[str], partitions: int = DEFAULT_PARTITIONS) -> None:
         """Create those that are missing, with up to three replicas and the broker's own retention."""

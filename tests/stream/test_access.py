@@ -156,16 +156,16 @@ def test_readers_notice_a_right_that_is_taken_away_later(cluster, rights, counti
 
 def test_a_command_that_may_not_read_names_the_topic(cluster, rights, tmp_path):
     cluster.create("requests", "responses", "audits", "dead-letters", "feedback", "parameters")
-    for name in ("audits", "dead-letters", "parameters"):
-        cluster.send(b"{}", topic=name, key="k", partition=0)
-        rights.deny("operator", name)
     rights.deny("operator", "responses", "All")
     for *command, name in [
+        ("collect", "--data", tmp_path / "data", "responses"),
+        ("tail", "responses", "responses"),
         ("tail", "audits", "audits"),
         ("dead-letters", "dead-letters"),
-        ("collect", "--data", tmp_path / "data", "responses"),
         ("status", "parameters"),
-        ("tail", "responses", "responses"),
     ]:
+        if name != "responses":
+            cluster.send(b"{}", topic=name, key="k", partition=0)
+            rights.deny("operator", name)
         error = cluster.run(*command, *rights.options("operator"), ok=False).stderr
         assert re.search(f"{cluster.topic(name)}: .*authorization failed", error)

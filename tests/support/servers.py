@@ -87,7 +87,12 @@ class RedisServer(Server):
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis.from_url(self.url, protocol=2)
         fixed = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--dir", str(folder)]
+        self._snapshot = folder / "dump.rdb"
         super().__init__(folder, ["redis-server", *fixed, *options])
+
+    def start(self):
+        self._snapshot.unlink(missing_ok=True)  # A replica writes one all the same.
+        super().start()
 
     def answers(self):
         try:
