@@ -37,4 +37,4 @@ def measure(workload: Workload, rounds: int) -> dict[str, Any]:
 def _quality(ranker: Ranker, example: dict[str, Any]) -> float | None:
     clicked = {outcome["action"] for outcome in example["outcomes"]}
     gains = np.array([entry.id in clicked for entry in ranker.rank(example).ranking], float)
-    return ndcg(gains, np.zeros(len(gains)), np.zeros(len(gains))).value
+    return ndcg(gains, -np.arange(len(gains)), np.zeros(len(gains))).value

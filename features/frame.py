@@ -41,6 +41,10 @@ class Layers(NamedTuple):
     of_slots: Sequence[int]
 
 
+REVISION = 1
+"""Of the built-ins. A package records it, and they go on computing what its models have learnt from."""
+
+
 @dataclass(frozen=True)
 class Constants:
     """What stays the same for as long as a package serves."""
@@ -51,6 +55,7 @@ class Constants:
     """With no package, a model's score is missing."""
     parsed: dict[Any, Any] = field(default_factory=dict)
     """The blobs, which all the evaluators of a package share."""
+    revision: int = REVISION
 
 
 class Frame:

@@ -9,9 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar
 
-from rankstream.features.columns import Column, Numbers, Objects
-from rankstream.features.datatypes import DataType, Scope, data_type, field_types, list_of
+import numpy as np
+
+from rankstream.features.columns import Column, Numbers, Objects, object_array
+from rankstream.features.datatypes import FLOAT, DataType, Scope, data_type, field_types, list_of
 from rankstream.features.errors import GraphError, brief, suggest
+from rankstream.features.values import label
 
 if TYPE_CHECKING:
     from rankstream.features.frame import Arguments
@@ -54,13 +57,31 @@ class Expression:
     where: str = field(default_factory=caller)
 
 
+def _operator(symbol: str, reflected: bool = False) -> Callable[[Node, Any], Node]:
+    return lambda node, other: apply(Operator(symbol), *((other, node) if reflected else (node, other)))
+
+
 class Node:
     """A value in a feature graph. `node.name` and `node["name"]` select a field or a column.
 
-    It has no public attributes, so that none can hide a user's field.
+    Arithmetic, comparisons, `&`, `|` and `~` give nodes too. It has no public attributes,
+    so that none can hide a user's field.
     """
 
     __iter__ = None
+    __array_ufunc__ = None  # So that a NumPy number on the left leaves the operator to the node.
+    __hash__ = object.__hash__
+    __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
+    __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", True)
+    __pow__, __rpow__ = _operator("**"), _operator("**", True)
+    __and__, __rand__ = _operator("&"), _operator("&", True)
+    __or__, __ror__ = _operator("|"), _operator("|", True)
 
     def __init__(self, expression: Expression) -> None:
         self._expression = expression
@@ -74,7 +95,16 @@ class Node:
         return self[name]
 
     def __bool__(self) -> bool:
-        raise GraphError(f"{caller()}: a node has no value yet; put the condition in a function")
+        raise GraphError(f"{caller()}: a node has no value yet; use &, | and ~, or put the condition in a function")
+
+    def __neg__(self) -> Node:
+        return 0 - self
+
+    def __abs__(self) -> Node:
+        return apply(Operator("abs"), self)
+
+    def __invert__(self) -> Node:
+        return apply(Operator("~"), self)
 
 
 class Function(Node, Generic[P, R]):
@@ -96,6 +126,7 @@ Input = Node | float | str
 def expression_of(value: Input) -> Expression:
     if isinstance(value, Node):
         return value._expression
+    value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, int | float | str):
         return Expression(Constant(value, type(value)))
     raise GraphError(
@@ -118,6 +149,59 @@ class Constant(Op):
 
     def run(self, arguments: Arguments) -> Column:
         return Objects([self.value])
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "==": np.equal,
+    "!=": np.not_equal,
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "//": np.floor_divide,
+    "%": np.mod,
+    "**": np.power,
+    "abs": np.abs,
+    "&": np.logical_and,
+    "|": np.logical_or,
+    "~": np.logical_not,
+}
+
+
+@dataclass(frozen=True)
+class Operator(Op):
+    """Arithmetic, a comparison or logic. True is 1. A missing input or an infinite result gives a missing value."""
+
+    symbol: str
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        kinds = ("float", "int", "label") if self.symbol in ("==", "!=") else ("float", "int")
+        for given in inputs:
+            require(self.symbol, given, kinds, "numbers or strings" if "label" in kinds else "numbers")
+        return FLOAT
+
+    def run(self, arguments: Arguments) -> Column:
+        positions, kinds = range(len(arguments.types)), {given.kind for given in arguments.types}
+        if self.symbol in ("==", "!=") and "float" not in kinds:
+            # As text, like keys: a float could not tell two long ids apart.
+            inputs = [object_array([_comparable(value) for value in arguments.objects(at)]) for at in positions]
+            missing = np.array([[value is None for value in values] for values in inputs]).any(axis=0)
+        else:
+            inputs = [arguments.floats(at) for at in positions]
+            missing = np.isnan(inputs).any(axis=0)
+        with np.errstate(all="ignore"):
+            values = _OPERATORS[self.symbol](*inputs).astype(np.float64)
+        return Numbers(np.where(missing | ~np.isfinite(values), np.nan, values))
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, float) and not value.is_integer():
+        return None if np.isnan(value) else value
+    return label(int(value) if isinstance(value, bool) else value)
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,7 @@ class Scoring:
             settings.values,
             lambda name: parameters.read(blob_member(name)),
             lambda op, batch: self.models[op.model].score(batch, op.label),
+            revision=manifest.revision,
         )
         self.policy = algorithm.policy(settings)
         self._blend = blend_of(settings, self.models)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import gammaln
 
 from rankstream.features.datatypes import Array, Floats, Index
 
@@ -12,10 +13,10 @@ _EDGES = 1 / (1 + np.exp(-np.linspace(-6.3, 4.5, CALIBRATION_BINS - 1)))
 
 
 class Rankings:
-    """Each request's actions, best score first. Ties keep their order.
+    """Each request's actions, best score first. A metric is the mean over all the orders of actions that tie.
 
     A metric has a value for each request, in the order of `groups`. That is NaN where the request
-    cannot tell a good order from a bad one: it has no positive gain, or only one action.
+    cannot tell a good order from a bad one: nothing in it has a gain, or it has only one action.
 
     >>> Rankings(np.array([0, 1, 0, 0]), np.array([2, 1, 2, 1]), np.array([7, 7, 8, 8])).ndcg(10)
     array([0.63092975,        nan])
@@ -28,30 +29,47 @@ class Rankings:
         self._starts = self._sizes.cumsum() - self._sizes
         self.ranks: Index = np.arange(len(owner)) - self._starts[self.owner]
         """From 0."""
-        self._gains, self._scores = np.maximum(gains, 0)[self.order], scores[self.order]
+        self._gains, self._scores = gains[self.order], scores[self.order]
         self._hits = self._gains > 0
         self._positives = self._sum(self._hits)
+        is_first = (self.ranks == 0) | (self._scores != np.roll(self._scores, 1))
+        self._tie = is_first.cumsum() - 1
+        self._tie_start = is_first.nonzero()[0][self._tie]
+        self._tie_size = self._in_tie(np.ones(len(owner)))
+        self._tie_rank = np.arange(len(owner)) - self._tie_start
 
     def ndcg(self, k: int) -> Floats:
-        """DCG@k over the best possible DCG@k. DCG is the sum of gain / log2(1 + rank)."""
+        """DCG@k over the best possible DCG@k. DCG is the sum of gain / log2(1 + rank).
+
+        Where some gains are negative, both are measured from the DCG that those alone would give on top.
+        """
         discounts = (self.ranks < k) / np.log2(self.ranks + 2)
-        best = self._gains[np.lexsort((-self._gains, self.owner))]
-        return self._ratio(self._gains * discounts, self._sum(best * discounts))
+        best, worst = (self._gains[np.lexsort((sign * self._gains, self.owner))] for sign in (-1, 1))
+        expected, floor = self._in_tie(self._gains) / self._tie_size, np.minimum(worst, 0)
+        return self._ratio((expected - floor) * discounts, self._sum((best - floor) * discounts))
 
     def average_precision(self) -> Floats:
         """The mean, over the rewarded actions, of the share of rewarded ones at their rank or above."""
-        return self._ratio(self._hits * self._hits_so_far() / (self.ranks + 1), self._positives)
+        tied = self._in_tie(self._hits)
+        above = self._above_tie(self._hits) + self._tie_rank * (tied - 1) / np.maximum(self._tie_size - 1, 1)
+        return self._ratio(tied / self._tie_size * (above + 1) / (self.ranks + 1), self._positives)
 
     def reciprocal_rank(self) -> Floats:
         """One over the rank of the first rewarded action."""
-        return self._ratio((self._hits & (self._hits_so_far() == 1)) / (self.ranks + 1), self._positives > 0)
+        tied = self._in_tie(self._hits)
+        # Of the ways to place a tie's rewarded actions, those that put the first one here.
+        ways = _log_choose(self._tie_size - self._tie_rank - 1, tied - 1) - _log_choose(self._tie_size, tied)
+        chances = np.exp(ways) * (self._above_tie(self._hits) == 0)
+        return self._ratio(chances / (self.ranks + 1), self._positives > 0)
 
     def auc(self) -> Floats:
-        """The chance that a rewarded action scores above an unrewarded one of its request. A tie counts half."""
-        run = np.cumsum((self.ranks == 0) | (self._scores != np.roll(self._scores, 1))) - 1
-        midranks = (np.bincount(run, self.ranks) / np.bincount(run))[run] if len(run) else self.ranks
-        below = self._sizes[self.owner] - midranks - (self._positives[self.owner] + 1) / 2
-        return self._ratio(self._hits * below, self._positives * (self._sizes - self._positives))
+        """The chance that the better of two actions has the higher score. A reward beats none, which beats a loss."""
+        wins, pairs = np.zeros(len(self.owner)), np.zeros(len(self._sizes))
+        for sign in (-1, 0):
+            worse, better = np.sign(self._gains) == sign, np.sign(self._gains) > sign
+            wins += worse * (self._above_tie(better) + self._in_tie(better) / 2)
+            pairs += self._sum(worse) * self._sum(better)
+        return self._ratio(wins, pairs)
 
     def log_loss(self) -> Floats:
         """For scores that are chances of a reward: the mean of -ln(the chance given to what happened)."""
@@ -71,15 +89,25 @@ class Rankings:
         alike, sizes = np.bincount(cells // width, counts * (counts - 1), len(self._sizes)), self._sum(top)
         return 1 - alike / np.where(sizes > 1, sizes * (sizes - 1), np.nan)
 
-    def _hits_so_far(self) -> Array:
-        running = self._hits.cumsum()
-        return running - (running - self._hits)[self._starts][self.owner]  # type: ignore[no-any-return]
+    def _in_tie(self, values: Array) -> Floats:
+        """For each action, the sum over those of its request that have its score."""
+        return np.asarray(np.bincount(self._tie, values)[self._tie], np.float64)
+
+    def _above_tie(self, values: Array) -> Array:
+        """The same, over those that have a higher score."""
+        before = values.cumsum() - values
+        return before[self._tie_start] - before[self._starts][self.owner]  # type: ignore[no-any-return]
 
     def _sum(self, values: Array) -> Floats:
         return np.bincount(self.owner, values, len(self._sizes)).astype(np.float64)
 
     def _ratio(self, terms: Array, totals: Array) -> Floats:
         return self._sum(terms) / np.where((totals > 0) & (self._sizes > 1), totals, np.nan)
+
+
+def _log_choose(size: Floats, count: Floats) -> Floats:
+    ways = gammaln(size + 1) - gammaln(np.maximum(count, 0) + 1) - gammaln(np.maximum(size - count, 0) + 1)
+    return np.where((count >= 0) & (count <= size), ways, -np.inf)
 
 
 class Mean(NamedTuple):

@@ -7,9 +7,12 @@ from typer import Argument, BadParameter, Option
 
 from rankstream.cli.options import (
     Algo,
+    AllowLeaks,
+    AllowUnmatched,
     Blobs,
     Cluster,
     Data,
+    Force,
     Json,
     Label,
     Output,
@@ -37,6 +40,8 @@ def train(
     until: Until = None,
     set_: Set = None,
     label: Label = None,
+    allow_leaks: AllowLeaks = False,
+    allow_unmatched: AllowUnmatched = False,
     processes: Processes = None,
     cluster: Cluster = None,
     sagemaker: SageMaker = False,
@@ -55,6 +60,8 @@ def train(
         "since": milliseconds(since, "--since"),
         "until": milliseconds(until, "--until"),
         "label": label,
+        "allow_leaks": allow_leaks,
+        "allow_unmatched": allow_unmatched,
     }
     with progress() as report:
         if sagemaker:
@@ -88,12 +95,14 @@ def pack(
         Literal["probability", "regression", "raw"] | None,
         Option(help="Of an ONNX model's one number. By default raw."),
     ] = None,
+    onnx_output: Annotated[str | None, Option(metavar="NAME", help="Which of an ONNX model's outputs counts.")] = None,
     remove: Annotated[list[str] | None, Option(metavar="NAME", help="A model to take out.")] = None,
     data: Annotated[
         Path | None, Option(metavar="DIR", help="Examples for new golden requests, if a new model reads more.")
     ] = None,
     set_: Set = None,
     label: Label = None,
+    force: Force = False,
     json: Json = False,
 ) -> None:
     """Add or replace a package's models, tables, blobs, rules or exploration, without training.
@@ -115,7 +124,10 @@ def pack(
         None if text is None else [name.strip() for name in text.split(",") if name.strip()]
         for text in (features, classes)
     ]
-    models = {name: ModelFile(path, described[0], described[1], meaning) for name, path in named_files(model).items()}
+    models = {
+        name: ModelFile(path, described[0], described[1], meaning, onnx_output)
+        for name, path in named_files(model).items()
+    }
     algorithm, changes = load_algorithm(algo), parse_assignments(set_ or ())
     if package:
         packed = packing.pack(
@@ -129,9 +141,10 @@ def pack(
             changes=changes,
             data=data,
             label=label,
+            force=force,
         )
     elif data and models and not (table or blob or remove):
-        packed = packing.first_package(algorithm, data, output, models, changes, label)
+        packed = packing.first_package(algorithm, data, output, models, changes, label, force)
     else:
         raise BadParameter("give a package, or else only --model and --data", param_hint="PKG")
     _print_package(packed, output, json, trained=False)

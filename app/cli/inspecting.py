@@ -78,11 +78,11 @@ def rank(
     from rankstream.models.ranker import Ranker
     from rankstream.models.responder import Responder
     from rankstream.models.wire.codec import is_json
-    from rankstream.offline.data.files import read_lines
+    from rankstream.offline.data.files import read_records
 
     ranker = Ranker(algo, parameters)
     responder = Responder([ranker.algorithm], audit_rate=audit, max_audit_bytes=sys.maxsize)
-    lines, failed = read_lines(file), False
+    lines, failed = ((f"{file}:{number}", text.encode()) for number, text in read_records(file)), False
     # Someone who types or pipes a request at a time expects its answer at once.
     while batch := list(islice(lines, 32 if file.is_file() else 1)):
         now_ms = unix_ms()

@@ -47,7 +47,6 @@ Cache = Annotated[
     ),
 ]
 AllowDrop = Annotated[float, Option(min=0, help="The loss in the metric that the gate allows.")]
-AllowLeaks = Annotated[bool, Option("--allow-leaks", help="Let the gate pass a feature that alone tells the outcome.")]
 AllowSlowdown = Annotated[float, Option(min=0, help="The ratio of cost per request that the gate allows.")]
 
 
@@ -77,7 +76,7 @@ def backtest(
     gate: Annotated[bool, Option("--gate", help="Exit with 1 if a candidate is worse or slower than allowed.")] = False,
     allow_drop: AllowDrop = 0.0,
     allow_slowdown: AllowSlowdown = 2.0,
-    allow_leaks: AllowLeaks = False,
+    allow_leaks: options.AllowLeaks = False,
     html: Annotated[
         Path | None, Option("--html", "--report", "-o", metavar="FILE", help="Write the report as a page, with plots.")
     ] = None,

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from rankstream.cli.judging import AllowDrop, AllowLeaks, AllowSlowdown, Train, User, print_report
+from rankstream.cli.judging import AllowDrop, AllowSlowdown, Train, User, print_report
 from rankstream.cli.options import (
     Algo,
+    AllowLeaks,
+    AllowUnmatched,
     Data,
     Json,
     MaybePackage,
@@ -172,6 +174,7 @@ def retrain(
     allow_drop: AllowDrop = 0.0,
     allow_slowdown: AllowSlowdown = 2.0,
     allow_leaks: AllowLeaks = False,
+    allow_unmatched: AllowUnmatched = False,
     user: User = None,
     processes: Processes = None,
     during_experiment: Annotated[
@@ -217,6 +220,7 @@ def retrain(
             gate=Gate(allow_drop, allow_slowdown, allow_leaks),
             user=user,
             processes=processes,
+            allow_unmatched=allow_unmatched,
             progress=tell,
         )
         if package:

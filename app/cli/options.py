@@ -27,7 +27,12 @@ Set = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Override a hyperparameter: model.depth=4, 'features.*_share=false'."),
 ]
 
-Tables = Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new table: Parquet or CSV.")]
+AllowLeaks = Annotated[bool, Option("--allow-leaks", help="Accept a feature that seems to leak the outcome.")]
+AllowUnmatched = Annotated[bool, Option("--allow-unmatched", help="Accept a table that has none of the log's keys.")]
+Force = Annotated[
+    bool, Option("--force", help="Accept a table that loses most of its keys, or a new model under a stacked one.")
+]
+Tables = Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new table: CSV, JSON or Parquet.")]
 Blobs = Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new blob.")]
 Parameters = Annotated[Path, Option(metavar="PKG", help="A package, from `train` or `pack`.")]
 MaybePackage = Annotated[Path | None, Option("--parameters", metavar="PKG", help="A package, from `train` or `pack`.")]

@@ -9,6 +9,7 @@ from typer import Argument, BadParameter, Option
 from rankstream.cli.options import (
     Algo,
     Blobs,
+    Force,
     Json,
     Label,
     PackageFile,
@@ -58,6 +59,7 @@ def refresh(
     table: Tables = None,
     blob: Blobs = None,
     label: Label = None,
+    force: Force = False,
     timeout: Wait = 300,
     json: Json = False,
 ) -> None:
@@ -79,7 +81,16 @@ def refresh(
         def build(state: "DesiredState") -> "Package":
             if (serving := publisher.package_of(state)) is None:
                 raise RankstreamError(f"nothing is published for {algorithm}; `rankstream publish` a package first")
-            return pack(algorithm, serving, Path(folder, "new.zip"), tables=tables, blobs=blobs, models={}, label=label)
+            return pack(
+                algorithm,
+                serving,
+                Path(folder, "new.zip"),
+                tables=tables,
+                blobs=blobs,
+                models={},
+                label=label,
+                force=force,
+            )
 
         print_change(publisher.publish_over(algorithm.name, algorithm.version, build), json)
 

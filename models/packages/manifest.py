@@ -51,6 +51,8 @@ class ModelInfo(Struct, frozen=True):
     classes: tuple[str, ...] | None = None
     owner: str | None = None
     """The algorithm and version that it is from, where that is another."""
+    output: str | None = None
+    """The name of an ONNX model's output that counts. By default its last."""
 
     def members(self, name: str) -> list[str]:
         if self.kind == "function":
@@ -102,6 +104,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     """When the models were made. `pack` keeps it."""
     retrained: bool = False
     """Whether `retrain` made them."""
+    revision: int = 0
+    """Of the built-ins that they learnt from."""
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self))

@@ -226,6 +226,10 @@ class CatBoostScorer:
         self.classes = (
             [label(one) or "" for one in self._model.classes_.tolist()] if self.meaning == "classes" else None
         )
+        self.binary_classes: list[str] = []
+        """Of a classifier that gives one number, which is the chance of the second."""
+        if self.meaning == "probability" and self._model.classes_ is not None:
+            self.binary_classes = [str(one).removesuffix(".0") for one in self._model.classes_.tolist()]
         self._one_against_all = loss == "MultiClassOneVsAll"
         self._names: list[str] = self._model.feature_names_
         self.trees: int = self._model.tree_count_

@@ -9,6 +9,7 @@ import numpy as np
 from rankstream.features.columns import object_array
 from rankstream.features.datatypes import Array
 from rankstream.features.encoder import ModelInput
+from rankstream.features.errors import suggest
 from rankstream.features.kinds import FeatureSpec
 from rankstream.models.errors import PackageError
 from rankstream.models.extras import require
@@ -30,14 +31,32 @@ def open_session(model: bytes | str, threads: int = 1) -> Any:
         raise PackageError(f"not an ONNX model in one file: {str(error).rpartition(' : ')[2].strip()}") from None
 
 
+def class_names(content: bytes, count: int) -> tuple[str, ...] | None:
+    """Those that a classifier's graph has for its columns: as an operator's labels, or as a table to look up."""
+    onnx = require("onnx", "onnx")
+    graph = onnx.load_model_from_string(content).graph
+    tables = {one.name: one for one in graph.initializer}
+    for node in graph.node:
+        lists = [onnx.helper.get_attribute_value(one) for one in node.attribute if one.name.startswith("classlabels")]
+        if node.op_type == "ArrayFeatureExtractor" and node.input[0] in tables and "class" in node.input[0]:
+            lists.append(onnx.numpy_helper.to_array(tables[node.input[0]]).tolist())
+        for names in (names for names in lists if len(names) == count):
+            return tuple(name.decode() if isinstance(name, bytes) else str(name) for name in names)
+    return None
+
+
 class OnnxScorer:
     """The model takes one matrix of all its features side by side, or else one input for each, by its name."""
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, output: str | None = None) -> None:
         self._session = open_session(content)
         self._inputs = {one.name: one for one in self._session.get_inputs()}
-        self._output = self._session.get_outputs()[-1]
-        """A classifier's labels come first, and then its probabilities."""
+        self.outputs: dict[str, str] = {one.name: one.type for one in self._session.get_outputs()}
+        """Their types by name."""
+        self._output = output or list(self.outputs)[-1]
+        if self._output not in self.outputs:
+            raise PackageError(f"the model has no output {output!r}; {suggest(self._output, self.outputs)}")
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
 
     @property
     def input_names(self) -> list[str]:
@@ -68,7 +87,7 @@ class OnnxScorer:
                 raise PackageError(f"the model's input {name!r} takes {columns} numbers, but its features have {width}")
 
     def classes(self, features: Sequence[FeatureSpec]) -> tuple[str, ...] | None:
-        """From a trial run: the names that it has for them, or else their numbers."""
+        """From a trial run: the names that it gives them, or else their numbers."""
         result = self._run(
             [
                 np.zeros((1, one.size or 1)) if one.type in ("numerical", "embedding") else np.array([[""]], object)
@@ -101,4 +120,4 @@ class OnnxScorer:
         for name, values in named.items():
             given = self._inputs[name]
             feed[name] = np.ascontiguousarray(values if len(given.shape) == 2 else values[:, 0], _TYPES[given.type])
-        return self._session.run([self._output.name], feed)[0]
+        return self._session.run([self._output], feed)[0]

@@ -38,8 +38,10 @@ class Scorer:
             rewritten = None if columns is None else (read(flat_model_member(name)), columns)
             self.encoder, score = self._catboost.scoring(info.features, rewritten)
             self._predict = lambda _, inputs: score(inputs)
+            if info.classes and not self._catboost.classes:
+                self._predict = lambda _, inputs: np.column_stack([1 - (chances := score(inputs)), chances])
         elif info.kind == "onnx":
-            session = OnnxScorer(read(model_member(name, "onnx")))
+            session = OnnxScorer(read(model_member(name, "onnx")), info.output)
             session.check(info.features)
             self._predict = lambda _, inputs: session.predict(info.features, inputs)
         elif callable(function):

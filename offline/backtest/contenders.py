@@ -12,6 +12,7 @@ from rankstream.features.graph import FeatureGraph
 from rankstream.models.model import Reward
 from rankstream.models.packages.package import Package
 from rankstream.models.ranker import Ranker
+from rankstream.offline.building.diagnosis import Finding
 from rankstream.offline.building.training import fit_package
 from rankstream.offline.compute.code import Code
 from rankstream.offline.compute.computing import located
@@ -44,7 +45,14 @@ class Scorer(NamedTuple):
 
 
 def fit(
-    contender: Contender, log: Log, span: Span, reward: Reward, package: Path, threads: int, warn: Callable[[str], None]
+    contender: Contender,
+    log: Log,
+    span: Span,
+    reward: Reward,
+    package: Path,
+    threads: int,
+    warn: Callable[[str], None],
+    report: Callable[[Finding], None],
 ) -> Scorer:
     """An algorithm is trained as `train` would, into the file `package`, and is then asked as a worker would."""
     if contender.code is None:
@@ -54,7 +62,7 @@ def fit(
         package.write_bytes(contender.package)
     else:
         passes = Passes(contender.code, log, package.parent, span=span, overrides=contender.overrides)
-        fit_package(passes, package, threads=threads, warn=warn)
+        fit_package(passes, package, threads=threads, warn=warn, report=report)
     algorithm, trained, own = contender.code.load(), Package(package), package.with_name("counters")
     own.mkdir()
     ranker = Ranker(algorithm, trained, counters=rebuild_counters(algorithm, trained, log, own))

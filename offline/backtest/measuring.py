@@ -16,14 +16,14 @@ from rankstream.features.datatypes import Array
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.offline.backtest.contenders import SHOWN, Contender, fit, shown_ids
 from rankstream.offline.backtest.windows import Window
+from rankstream.offline.building.diagnosis import Finding
 from rankstream.offline.compute.code import Code
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged
 from rankstream.offline.data.remote import local_copy
 from rankstream.offline.data.shown import rewards
-from rankstream.offline.data.tables import find_table
+from rankstream.offline.data.tables import find_table, table_batches
 from rankstream.offline.data.visitors import shared_text, unit_of
-from rankstream.offline.importers.typed_rows import table_rows
 from rankstream.offline.metrics import Rankings, evenness
 
 
@@ -64,6 +64,7 @@ class Measured(msgspec.Struct):
     overall: dict[str, float]
     calibration: list[list[float]] | None
     warnings: list[str]
+    findings: list[Finding]
     package: bytes | None
     units: bytes
     """int64. This and what follows come with the shown order alone."""
@@ -79,9 +80,11 @@ def measuring_job(data: str, yardstick: Yardstick, threads: int) -> Callable[[Pa
 def _measure(data: str, yardstick: Yardstick, threads: int, task: Task) -> Measured:
     with local_copy(data) as path, tempfile.TemporaryDirectory() as folder:
         log, package, reward = Log(path), Path(folder, "package.zip"), yardstick.judge.load().reward
-        warnings: list[str] = []
+        warnings, findings = list[str](), list[Finding]()
         try:
-            scorer = fit(task.contender, log, task.window.train, reward, package, threads, warnings.append)
+            scorer = fit(
+                task.contender, log, task.window.train, reward, package, threads, warnings.append, findings.append
+            )
         except RankstreamError as error:
             start = log.moment(task.window.test.since or 0)
             raise type(error)(f"{task.contender.name}, training for the window from {start}: {error}") from error
@@ -91,7 +94,9 @@ def _measure(data: str, yardstick: Yardstick, threads: int, task: Task) -> Measu
                 meter.add(batch, np.array([r for one in batch for r in rewards(reward, one)]), scorer.score(batch))
                 if task.contender == SHOWN:
                     meter.describe(batch)
-        return meter.result(warnings, package.read_bytes() if task.keep_package and package.exists() else None)
+        return meter.result(
+            warnings, findings, package.read_bytes() if task.keep_package and package.exists() else None
+        )
 
 
 class _Meter:
@@ -131,7 +136,7 @@ class _Meter:
             own = [shared_text(logged.example.shared or {}, name) for logged in batch]
             codes += values.encode(own).codes.astype(np.int32).tobytes()
 
-    def result(self, warnings: list[str], package: bytes | None) -> Measured:
+    def result(self, warnings: list[str], findings: list[Finding], package: bytes | None) -> Measured:
         exposures = np.array(list(self._exposures.values()))
         overall = {"coverage": float((exposures > 0).mean()), "evenness": evenness(exposures)} if len(exposures) else {}
         return Measured(
@@ -139,6 +144,7 @@ class _Meter:
             overall,
             None if self._calibration is None else self._calibration.tolist(),
             warnings,
+            findings,
             package,
             bytes(self._units),
             sorted(self._user_fields),
@@ -151,9 +157,9 @@ def _attribute(data: Path, reference: str) -> dict[str, int]:
     table, _, column = reference.rpartition(".")
     if not table:
         raise DataError(f"--diverse-by takes TABLE.COLUMN, not {reference!r}")
-    (key, rows), values, codes = table_rows(find_table(data, table)), Vocabulary(), {}
-    for row in rows:
+    values, codes = Vocabulary(), {}
+    for row in (row for batch in table_batches(find_table(data, table)) for row in batch.to_pylist()):
         if column not in row:
             raise DataError(f"table {table!r} has no column {column!r}; {suggest(column, row)}")
-        codes[row[key]] = values[None if row[column] is None else str(row[column])]
+        codes[next(iter(row.values()))] = values[None if row[column] is None else str(row[column])]
     return codes

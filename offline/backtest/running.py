@@ -15,7 +15,7 @@ from rankstream.offline.backtest.comparing import Comparison, Difference, Gate, 
 from rankstream.offline.backtest.contenders import POPULARITY, SHOWN, Contender
 from rankstream.offline.backtest.measuring import Measured, Yardstick
 from rankstream.offline.backtest.windows import Schedule, Window, plan_windows
-from rankstream.offline.building.diagnosis import LEAKS
+from rankstream.offline.building.diagnosis import Leak
 from rankstream.offline.compute.code import Code
 from rankstream.offline.compute.runners import Runner
 from rankstream.offline.data.log import Log
@@ -50,6 +50,7 @@ class Result(Struct):
     calibration: list[tuple[float, float, int]]
     """For each bin: the mean score, the share that was rewarded, and how many actions."""
     warnings: list[str]
+    leaks: list[Leak]
 
 
 class Report(Struct):
@@ -140,9 +141,9 @@ def _report(
         )
     ]
     failures += [
-        f"{name} has a feature that seems to leak the outcome; remove it, or add --allow-leaks"
-        for name, _ in judged
-        if not asked.gate.allows_leaks and any(LEAKS in text for one in measured[name] for text in one.warnings)
+        f"in {name}, {leak}; remove it, or add --allow-leaks"
+        for name, _ in (() if asked.gate.allows_leaks else judged)
+        for leak in _leaks(measured[name])
     ]
     main, moment = mean_of(comparison.values[names[-1]][metric]), bench.log.moment
     return Report(
@@ -175,5 +176,11 @@ def _result(name: str, windows: Sequence[Measured], metric: str, cost_us: float 
         metrics[own] = float(np.mean([one.overall[own] for one in windows if one.overall]))
     by_window = [mean_of(np.frombuffer(one.metrics.get(metric, b""), np.float32)).value for one in windows]
     # The latest window's wording stands for all that warn of the same thing.
-    warnings = {text.partition(" (")[0].lstrip("0123456789"): text for one in windows for text in one.warnings}
-    return Result(name, metrics, by_window, cost_us, calibration, list(warnings.values()))
+    texts = (str(text) for one in windows for text in (*one.warnings, *one.findings))
+    warnings = {text.partition(" (")[0].lstrip("0123456789"): text for text in texts}
+    return Result(name, metrics, by_window, cost_us, calibration, list(warnings.values()), _leaks(windows))
+
+
+def _leaks(windows: Sequence[Measured]) -> list[Leak]:
+    leaks = (finding for window in windows for finding in window.findings if isinstance(finding, Leak))
+    return list({leak.feature: leak for leak in leaks}.values())

@@ -1,52 +1,105 @@
-"""Finds features that tell a model nothing, or too much."""
+"""Finds what would make a broken ranker: features that leak the outcome or say nothing, and unmatched tables."""
 
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec import Struct
 
 from rankstream.features.columns import Vocabulary
 from rankstream.features.datatypes import Array, Floats
-from rankstream.features.encoder import MISSING_CATEGORY, Encoder, ModelInput
+from rankstream.features.encoder import MISSING_CATEGORY, Encoder
+from rankstream.features.live import LiveTable
+from rankstream.features.plan import Plan
+from rankstream.features.sources import Source
+from rankstream.features.tables import LogTable, Lookup
 from rankstream.offline.compute.dataset import Dataset
 from rankstream.offline.metrics import Rankings
 
-LEAK_AUC, LEAKS = 0.97, "does it leak the outcome?"
+_LEAK_AUC, _LEAK_SHARE = 0.97, 0.99
 _LEAST_REQUESTS = 30
+_BY_CHANCE = 1e-6
+"""So unlikely must it be that some rows were all rewarded by luck."""
 _SAMPLE_ROWS = 50_000
 
 
-def diagnose(dataset: Dataset, encoder: Encoder) -> Iterator[str]:
-    """Warnings. Features that are always missing or 0 were named when the dataset was built."""
-    inputs = dataset.inputs
-    numbers = zip(encoder.numerical, inputs.numbers.T, strict=False)
+class Leak(Struct, frozen=True, tag=True):
+    """A feature that seems to be known only after the outcome."""
+
+    feature: str
+    evidence: str
+
+    def __str__(self) -> str:
+        return f"feature {self.feature!r} seems to leak the outcome ({self.evidence})"
+
+
+class UnmatchedTable(Struct, frozen=True, tag=True):
+    """A table that has none of the keys that the examples ask for."""
+
+    table: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"table {self.table!r} has none of the examples' keys, such as {self.key}"
+
+
+Finding = Leak | UnmatchedTable
+
+
+def constant_features(dataset: Dataset, encoder: Encoder) -> list[str]:
+    """Apart from those that are always missing or 0, which were named when the dataset was built."""
+    numbers = zip(encoder.numerical, dataset.inputs.numbers.T, strict=False)
     constant = [name for name, values in numbers if values.min() == values.max() != 0]
-    for name, values in zip(encoder.categorical, inputs.categories.T, strict=True):
+    for name, values in zip(encoder.categorical, dataset.inputs.categories.T, strict=True):
         if values[0] != MISSING_CATEGORY and (values == values[0]).all():
             constant.append(name)
-    if constant:
-        yield f"the same in every example: {', '.join(constant)}"
+    return constant
 
-    stride = -(-len(dataset.labels) // _SAMPLE_ROWS)
-    rows = (dataset.groups % stride == 0).nonzero()[0]
-    labels, groups, sample = dataset.labels[rows], dataset.groups[rows], inputs.take(rows)
-    if len(rows) < 2 * len(np.unique(groups)):
-        groups = np.arange(len(rows)) // 100  # With one action a request, there is nothing to compare it with.
-    for name, scores in _as_scores(sample, encoder, labels, groups):
-        aucs = Rankings(labels, scores, groups).auc()
+
+def find_leaks(dataset: Dataset, encoder: Encoder) -> Iterator[Leak]:
+    numbers = dict(zip(encoder.numerical, dataset.inputs.numbers.T, strict=False))
+    words = dict(zip(encoder.categorical, dataset.inputs.categories.T, strict=True))
+    for name, (_, missing) in encoder.columns(dataset.inputs).items():
+        if evidence := leak_evidence(numbers.get(name, words.get(name)), missing, dataset.labels, dataset.groups):
+            yield Leak(name, evidence)
+
+
+def can_leak(plan: Plan, slot: int) -> bool:
+    """Whether a step reads the request other than as a key of counts, which hold only what came before it."""
+    step = plan.steps[slot]
+    if isinstance(step.op, Lookup) and isinstance(step.op.table, LogTable | LiveTable):
+        return False
+    return isinstance(step.op, Source) or any(can_leak(plan, own) for own in step.inputs)
+
+
+def leak_evidence(values: Array | None, missing: Array, labels: Floats, groups: Array) -> str | None:
+    """What shows that a column leaks, if anything does. `values` are numbers, categories as objects, or None."""
+    rewarded, is_number = labels > 0, values is not None and values.dtype != object
+    cases = {"present": ~missing, "missing": missing}
+    if values is not None and is_number and (values == 0).mean() > 0.5:
+        cases["not 0"] = ~missing & (values != 0)
+    for case, rows in cases.items():
+        count, hits = int(rows.sum()), int(rewarded[rows].sum())
+        if hits >= _LEAK_SHARE * count and rewarded.mean() ** hits < _BY_CHANCE and rewarded.mean() < 0.9:
+            return f"{hits:,} of the {count:,} actions for which it is {case} were rewarded"
+
+    sample = (groups % -(-len(labels) // _SAMPLE_ROWS) == 0).nonzero()[0]
+    labels, groups, missing = labels[sample], groups[sample], missing[sample]
+    if len(sample) < 2 * len(np.unique(groups)):
+        groups = np.arange(len(sample)) // 100  # With one action a request, there is nothing to compare it with.
+    scores = {"its absence": missing.astype(float)} if missing.any() else {}
+    if values is not None and not missing.all():
+        own = values[sample]
+        scores["it"] = np.where(missing, own[~missing].mean(), own) if is_number else _mean_labels(own, labels, groups)
+    for subject, score in scores.items():
+        aucs = Rankings(labels, score, groups).auc()
         aucs = aucs[~np.isnan(aucs)]
-        if len(aucs) >= _LEAST_REQUESTS and (auc := max(aucs.mean(), 1 - aucs.mean())) >= LEAK_AUC:
-            yield f"{name} alone tells the rewarded actions apart (AUC {auc:.3f}): {LEAKS}"
+        if len(aucs) >= _LEAST_REQUESTS and (auc := max(aucs.mean(), 1 - aucs.mean())) >= _LEAK_AUC:
+            return f"{subject} alone tells the rewarded actions apart, with an AUC of {auc:.3f}"
+    return None
 
 
-def _as_scores(inputs: ModelInput, encoder: Encoder, labels: Floats, groups: Array) -> Iterator[tuple[str, Floats]]:
-    for name, values in zip(encoder.numerical, inputs.numbers.T, strict=False):
-        missing = np.isnan(values)
-        yield f"feature {name!r}", np.where(missing, values[~missing].mean() if not missing.all() else 0, values)
-        if missing.any():
-            yield f"the absence of feature {name!r}", missing.astype(float)
-    # A category scores its mean label in the other half of the requests.
-    half = np.unique(groups, return_inverse=True)[1] % 2
-    for name, words in zip(encoder.categorical, inputs.categories.T, strict=True):
-        codes = 2 * Vocabulary().encode(words).codes
-        counts, sums = (np.bincount(codes + half, weights, codes.max(initial=0) + 2) for weights in (None, labels))
-        yield f"feature {name!r}", ((sums + labels.mean()) / (counts + 1))[codes + 1 - half]
+def _mean_labels(words: Array, labels: Floats, groups: Array) -> Floats:
+    """Each row's category's mean label in the other half of the requests."""
+    half, codes = np.unique(groups, return_inverse=True)[1] % 2, 2 * Vocabulary().encode(words.tolist()).codes
+    counts, sums = (np.bincount(codes + half, weights, codes.max(initial=0) + 2) for weights in (None, labels))
+    return ((sums + labels.mean()) / (counts + 1))[codes + 1 - half]  # type: ignore[no-any-return]

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from rankstream.features.datatypes import Array
 from rankstream.features.encoder import Encoder
-from rankstream.features.errors import RankstreamError
+from rankstream.features.errors import RankstreamError, brief
 from rankstream.features.kinds import FeatureSpec
 from rankstream.models.blend import blend_of
 from rankstream.models.model import CatBoost
 from rankstream.models.packages.manifest import ModelInfo, TrainingInfo
 from rankstream.models.scorers import catboost
 from rankstream.models.scorers.catboost import CatBoostScorer, Labelled
-from rankstream.offline.building.diagnosis import diagnose
+from rankstream.offline.building.diagnosis import Finding, UnmatchedTable, can_leak, constant_features, find_leaks
 from rankstream.offline.building.model_files import describe_catboost
 from rankstream.offline.compute.computing import Fold, model_plan
 from rankstream.offline.compute.dataset import Dataset, build_dataset
@@ -34,8 +34,13 @@ _LEAST_HELD_OUT = 10
 
 
 class Fitter:
-    def __init__(self, passes: Passes, threads: int, warn: Callable[[str], None]) -> None:
+    """`report` gets each finding before any tree is fitted, and may raise."""
+
+    def __init__(
+        self, passes: Passes, threads: int, warn: Callable[[str], None], report: Callable[[Finding], None] | None = None
+    ) -> None:
         self._passes, self._warn = passes, warn
+        self._report = report or (lambda finding: warn(str(finding)))
         self._threads = threads if passes.hyperparameters.parallel else 1
         self._models = passes.algorithm.models(passes.hyperparameters)
         self._plans = {name: model_plan(name, passes.algorithm, passes.hyperparameters) for name in self._models}
@@ -60,7 +65,10 @@ class Fitter:
             if not self._models[needed].model.scorer:
                 raise RankstreamError(f"model {needed!r} is trained elsewhere, so its scores may know their labels")
             self.fit(needed)
-        return build_dataset(self._passes, self._warn, name, with_ids)
+        dataset = build_dataset(self._passes, self._warn, name, with_ids)
+        for table, key in dataset.unmatched.items():
+            self._report(UnmatchedTable(table, brief(key)))
+        return dataset
 
     def fit(self, name: str) -> None:
         own, staging = self._models[name], self._passes.staging
@@ -86,8 +94,13 @@ class Fitter:
 
     def _fit_trees(self, name: str, features: list[FeatureSpec]) -> bytes:
         passes, encoder, dataset = self._passes, Encoder(features), self.dataset(name)
-        for text in diagnose(dataset, encoder):
-            self._warn(text)
+        if constant := constant_features(dataset, encoder):
+            self._warn(f"the same in every example: {', '.join(constant)}")
+        # A feature may well tell classes apart, and so may a model whose own features were checked.
+        for leak in () if self._models[name].model.classes else find_leaks(dataset, encoder):
+            plan = passes.algorithm.plan([leak.feature], passes.hyperparameters)
+            if not plan.scores and can_leak(plan, plan.outputs[leak.feature]):
+                self._report(leak)
         self.sample += dataset.sample
         missing = {one: float(absent.mean()) for one, (_, absent) in encoder.columns(dataset.inputs).items()}
         self.metrics["missing"] = self.metrics.get("missing", {}) | missing
@@ -112,7 +125,9 @@ class Fitter:
             quality = ndcg(validation.labels, scores, validation.groups)
             self.metrics["validation"] = {
                 "ndcg@10": quality.value,
-                "ndcg@10_input_order": ndcg(validation.labels, np.zeros(len(scores)), validation.groups).value,
+                "ndcg@10_input_order": ndcg(
+                    validation.labels, -np.arange(len(scores), dtype=float), validation.groups
+                ).value,
                 "examples": quality.counted,
                 "examples_without_reward": quality.left_out,
             }

@@ -1,16 +1,20 @@
 """What a package records of a model's file, whether `train` fitted it or it was trained elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from rankstream.features.kinds import FeatureSpec
 from rankstream.models.algorithm import Algorithm, check_name, matching_features
+from rankstream.models.blend import blend_of, model_term
 from rankstream.models.errors import PackageError
 from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.models.packages.manifest import ModelInfo, flat_model_member, model_member
 from rankstream.models.scorers.catboost import CatBoostScorer, is_catboost
-from rankstream.models.scorers.onnx import OnnxScorer
+from rankstream.models.scorers.onnx import OnnxScorer, class_names
+from rankstream.offline.data.column_types import NO, YES
 
 Described = tuple[ModelInfo, dict[str, bytes]]
 """With its members."""
@@ -23,6 +27,7 @@ class ModelFile(NamedTuple):
     features: Sequence[str] | None = None
     classes: Sequence[str] | None = None
     meaning: Literal["probability", "regression", "raw"] | None = None
+    output: str | None = None
 
 
 def describe_catboost(
@@ -59,17 +64,62 @@ def describe_file(algorithm: Algorithm, settings: Hyperparameters, name: str, fi
                 raise PackageError(
                     f"feature {one.name!r} is {columns[one.name]} in the model, but {one.type} in the code"
                 )
-        return describe_catboost(name, content, features, classes)
+        info, members = describe_catboost(name, content, features, classes)
+        if len(binary := CatBoostScorer(content).binary_classes) == 2 and not _is_no_and_yes(binary):
+            info = replace(info, score="classes", classes=tuple(binary))
+        return info, members
 
-    scorer = OnnxScorer(content)
-    patterns = file.features
-    if patterns is None:
-        is_named = len(scorer.input_names) > 1 or scorer.input_names[0] in known
-        patterns = scorer.input_names if is_named else declared.features if declared else ()
-    scorer.check(features := specs(patterns))
-    own = _named(name, scorer.classes(features), classes)
-    info = ModelInfo(tuple(features), "classes" if own else file.meaning or "raw", 0, kind="onnx", classes=own)
+    scorer = OnnxScorer(content, output := file.output or _only_output(file, OnnxScorer(content).outputs))
+    scorer.check(features := specs(_columns(file, scorer, known, declared and declared.model.features)))
+    found = scorer.classes(features)
+    own = _named(name, found and (class_names(content, len(found)) or found), classes)
+    meaning = "classes" if own else file.meaning or "raw"
+    info = ModelInfo(tuple(features), meaning, 0, kind="onnx", classes=own, output=output)
     return info, {model_member(name, "onnx"): content}
+
+
+def _only_output(file: ModelFile, outputs: Mapping[str, str]) -> str:
+    """A classifier's labels are no score, so its probabilities are the only one."""
+    scores = [name for name, kind in outputs.items() if "float" in kind or "double" in kind] or list(outputs)
+    if len(scores) > 1:
+        raise PackageError(f"{file.path} has the outputs {', '.join(scores)}; say which counts, with --onnx-output")
+    return scores[0]
+
+
+def _columns(
+    file: ModelFile, scorer: OnnxScorer, known: Sequence[str], declared: Sequence[str] | None
+) -> Sequence[str]:
+    """An ONNX model's features in order, from the option, the file, or a `Model` that names each one."""
+    listed = [name.strip("[]\"' ") for name in scorer.metadata.get("feature_names", "").split(",")]
+    inputs = scorer.input_names if len(scorer.input_names) > 1 or scorer.input_names[0] in known else None
+    named = declared if declared and set(declared) <= set(known) else known if len(known) == 1 else None
+    if file.features is not None:
+        return file.features
+    if columns := inputs or list(filter(None, listed)) or named:
+        return columns
+    raise PackageError(
+        f"{file.path} takes one matrix and does not name its columns; list them in order with --features, "
+        f"from {', '.join(known)}"
+    )
+
+
+def check_ranked_classes(
+    algorithm: Algorithm, settings: Hyperparameters, models: Mapping[str, ModelInfo], added: Collection[str]
+) -> None:
+    """Of two classes the second is the score, which is right only where it is plainly the yes."""
+    used = [feature.name for info in models.values() for feature in info.features]
+    terms = [model_term(name, models) for name in (*blend_of(settings, models), settings.first_stage.score or "")]
+    for term in filter(None, [*terms, *algorithm.plan(list(dict.fromkeys(used)), settings).scores]):
+        classes = models[term.model].classes or () if term.model in added else ()
+        if term.label is None and len(classes) == 2 and not _is_no_and_yes(classes):
+            choices = " or ".join(f"--set score={term.model}:{name}" for name in classes)
+            raise PackageError(
+                f"model {term.model!r} has the classes {' and '.join(classes)}; rank by one with {choices}"
+            )
+
+
+def _is_no_and_yes(classes: Sequence[str]) -> bool:
+    return classes[0].lower() in (*NO, "-1") and classes[1].lower() in YES
 
 
 def _named(model: str, found: Sequence[str] | None, names: Sequence[str] | None) -> tuple[str, ...] | None:

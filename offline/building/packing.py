@@ -6,9 +6,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet
 from msgspec.structs import replace
 
-from rankstream.features.errors import RankstreamError, suggest
+from rankstream.features.errors import RankstreamError, brief, suggest
+from rankstream.features.frame import REVISION
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.blend import blend_of
 from rankstream.models.clock import unix_ms
@@ -18,9 +20,10 @@ from rankstream.models.packages.lineage import origin_of
 from rankstream.models.packages.manifest import GOLDENS, Origin, table_member
 from rankstream.models.packages.package import Package
 from rankstream.models.scoring import Scoring
+from rankstream.offline.building.diagnosis import UnmatchedTable
 from rankstream.offline.building.fitting import Fitter
 from rankstream.offline.building.golden_requests import from_goldens, from_logged
-from rankstream.offline.building.model_files import ModelFile, describe_file
+from rankstream.offline.building.model_files import ModelFile, check_ranked_classes, describe_file
 from rankstream.offline.building.staging import Staging
 from rankstream.offline.building.training import GOLDEN_CANDIDATES, log_warning, write_package
 from rankstream.offline.compute.passes import Passes
@@ -41,10 +44,12 @@ def pack(
     label: str | None = None,
     taken: Mapping[str, Package] | None = None,
     retrained: bool = False,
+    force: bool = False,
 ) -> Package:
     """The golden requests are the old package's, or else made from the first examples in `data`.
 
     `taken` names the tables and blobs to take from other packages. `retrained` marks the models as `retrain`'s.
+    Without `force`, it refuses a table that loses most of its keys, and a new model under a stacked one.
     """
     manifest, graph = source.manifest, algorithm.graph
     for kind, given, known in (
@@ -78,6 +83,8 @@ def pack(
         staging.models |= {name: info for name, info in manifest.models.items() if name not in without}
         for name, path in tables.items():
             staging.add_table_file(graph.tables[name], path)
+            if name in manifest.tables and (loss := _loss(source, staging, name)):
+                _refuse(f"{path} {loss}; check the file and its key column", force)
         for name, path in blobs.items():
             staging.add_blob(name, path)
         for member in list(staging.origins):
@@ -106,7 +113,8 @@ def pack(
         for name in manifest.models.keys() - {*models, *without} if replaced else ():
             read = algorithm.plan([one.name for one in manifest.models[name].features], settings).models
             for base in sorted(replaced & read.keys()):
-                log_warning(f"model {name!r} has learnt from the scores of the old {base!r}; train it again")
+                _refuse(f"model {name!r} has learnt from the scores of the old {base!r}; train it again", force)
+        check_ranked_classes(algorithm, settings, staging.models, models)
         metrics = {} if replaced else dict(manifest.metrics)
         if blend_of(settings, staging.models) != blend_of(manifest.hyperparameters, manifest.models):
             metrics.pop("validation", None)
@@ -121,11 +129,34 @@ def pack(
             training=None if replaced else manifest.training,
             metrics=metrics,
             trained=None if models else manifest.trained or manifest.created,
+            revision=manifest.revision if manifest.models.keys() - {*models, *without} else REVISION,
             retrained=retrained or (manifest.retrained and not models),
         )
     if not (models or without) and (lost := _present(recorded) - _present(goldens.read_goldens(packed))):
         log_warning(f"now missing in every golden request: {', '.join(sorted(lost))}; check the new keys")
     return packed
+
+
+def _refuse(cause: str, force: bool) -> None:
+    if not force:
+        raise PackageError(f"{cause}, or add --force")
+    log_warning(cause)
+
+
+def _loss(source: Package, staging: Staging, name: str) -> str | None:
+    """Says so, if the staged table lacks most of the keys that the package's has."""
+    with source.open(table_member(name)) as old_file, staging.open(table_member(name)) as new_file:
+        keys = [
+            f"<key {part + 1}>"
+            for part in range(min(source.manifest.tables[name].key_size, staging.tables[name].key_size))
+        ]
+        old, new = (pyarrow.parquet.read_table(file, columns=keys) for file in (old_file, new_file))
+    lost = old.join(new, keys, join_type="left anti", use_threads=False)
+    if 2 * len(lost) <= len(old):
+        return None
+    return (
+        f"lacks {len(lost):,} of the {len(old):,} keys that table {name!r} has now, such as {brief(lost[0][0].as_py())}"
+    )
 
 
 def _present(recorded: Sequence[goldens.Golden]) -> set[str]:
@@ -139,12 +170,22 @@ def first_package(
     models: Mapping[str, ModelFile],
     changes: Mapping[str, Any],
     label: str | None,
+    force: bool = False,
 ) -> Package:
     """Of models that were trained elsewhere, with the data directory's tables."""
     with tempfile.TemporaryDirectory() as folder:
         passes = Passes(algorithm, Log(data), Path(folder), overrides=changes)
         for name, file in models.items():
             passes.staging.add_model(name, *describe_file(algorithm, passes.hyperparameters, name, file))
+        check_ranked_classes(algorithm, passes.hyperparameters, passes.staging.models, models)
+        computer = passes.computer()
+        for chunk in passes.log.chunks():
+            computer.evaluate(list(map(computer.read, chunk)))
+            if not any(computer.unmatched.values()):
+                break
+        for table, key in computer.unmatched.items():
+            if key is not None:
+                _refuse(f"{UnmatchedTable(table, brief(key))}; check its key column", force)
         fitter = Fitter(passes, 1, log_warning)
         for name, own in algorithm.models(passes.hyperparameters).items():
             if callable(own.model.scorer):

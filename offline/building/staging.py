@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import msgspec
 
+from rankstream.features.frame import REVISION
 from rankstream.features.tables import Table
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.clock import unix_ms
@@ -26,7 +27,7 @@ from rankstream.models.packages.manifest import (
 )
 from rankstream.models.packages.package import Draft, Package, describe
 from rankstream.models.scoring import Scoring
-from rankstream.offline.data.files import DataError
+from rankstream.offline.data.files import DataError, parts_of
 from rankstream.offline.data.tables import convert_table, write_table
 
 
@@ -53,7 +54,9 @@ class Staging:
 
     def _note_origin(self, member: str, source: Path) -> None:
         if source.exists():
-            self.origins[member] = Origin(min(unix_ms(), source.stat().st_mtime_ns // 10**6))
+            self.origins[member] = Origin(
+                min(unix_ms(), max(part.stat().st_mtime_ns for part in parts_of(source)) // 10**6)
+            )
 
     def add_model(self, name: str, info: ModelInfo, members: Mapping[str, bytes]) -> None:
         self.models[name] = info
@@ -69,6 +72,9 @@ class Staging:
     def add_member(self, member: str, source: IO[bytes]) -> None:
         with self._path(member).open("wb") as target:
             shutil.copyfileobj(source, target)
+
+    def open(self, member: str) -> IO[bytes]:
+        return self._files[member].open("rb")
 
     def __contains__(self, member: str) -> bool:
         return member in self._files
@@ -90,6 +96,7 @@ class Staging:
         metrics: dict[str, Any],
         trained: int | None = None,
         retrained: bool = False,
+        revision: int = REVISION,
     ) -> Package:
         """Compute the goldens from the finished members, check that they replay, and save."""
         manifest = Manifest(
@@ -106,6 +113,7 @@ class Staging:
             origins=self.origins,
             trained=trained or unix_ms(),
             retrained=retrained,
+            revision=revision,
         )
         # From the original model, so that each replay also checks the flat one.
         scoring = Scoring(algorithm, self._draft(manifest), flat=False)

@@ -12,9 +12,11 @@ from rankstream.models.blend import blend_of
 from rankstream.models.packages import goldens
 from rankstream.models.packages.manifest import TrainingInfo
 from rankstream.models.packages.package import Package
+from rankstream.offline.building.diagnosis import Finding, Leak, UnmatchedTable
 from rankstream.offline.building.fitting import Fitter
 from rankstream.offline.building.golden_requests import from_logged
 from rankstream.offline.compute.passes import Passes, Source, open_passes
+from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Logged, Span
 from rankstream.offline.data.remote import Location
 from rankstream.offline.progress import Progress, no_progress
@@ -37,11 +39,24 @@ def train(
     label: str | None = None,
     processes: int | None = None,
     cluster: str | None = None,
+    allow_leaks: bool = False,
+    allow_unmatched: bool = False,
     progress: Progress = no_progress,
 ) -> Package:
-    """Train on the data directory's examples from `since` and before `until`, and write a package."""
+    """Train on the data directory's examples from `since` and before `until`, and write a package.
+
+    It refuses a feature that seems to leak the outcome, and a table that has none of the log's keys, unless allowed.
+    """
+
+    def report(finding: Finding) -> None:
+        if isinstance(finding, Leak) and not allow_leaks:
+            raise DataError(f"{finding}; remove it, or add --allow-leaks if it is known before each request")
+        if isinstance(finding, UnmatchedTable) and not allow_unmatched:
+            raise DataError(f"{finding}; check its key column, or add --allow-unmatched")
+        log_warning(str(finding))
+
     with open_passes(algorithm, data, Span(since, until), hyperparameters, processes, cluster, progress) as passes:
-        return fit_package(passes, Path(output), label=label, threads=processes or -1)
+        return fit_package(passes, Path(output), label=label, threads=processes or -1, report=report)
 
 
 def fit_package(
@@ -51,11 +66,12 @@ def fit_package(
     label: str | None = None,
     threads: int = -1,
     warn: Callable[[str], None] = log_warning,
+    report: Callable[[Finding], None] | None = None,
 ) -> Package:
     models = passes.algorithm.models(passes.hyperparameters)
     if len(models) > 1 and not any(own.model.classes for own in models.values()):
         blend_of(passes.hyperparameters, models, passes.algorithm)
-    fitter = Fitter(passes, threads, warn)
+    fitter = Fitter(passes, threads, warn, report)
     fitter.fit_all()
     if not passes.staging.models:
         raise RankstreamError(f"{passes.algorithm} has no model to train; `pack --model` adds a trained one")

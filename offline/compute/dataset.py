@@ -46,6 +46,8 @@ class Dataset:
     """Some examples at random, and those that first showed a feature present or missing."""
     ids: list[tuple[str, str]]
     """Each row's request and action, if they were asked for."""
+    unmatched: dict[str, Key]
+    """The tables that have none of the keys that were asked for, each with one such key."""
 
 
 class _Part(NamedTuple):
@@ -86,9 +88,6 @@ def build_dataset(
     features = _labelling(computer, model)[0]
     sample = list(map(computer.read, sampler.random))
     check_independence(computer, sample)
-    for table, key in unmatched.items():
-        if key is not None:
-            warn(f"table {table!r} has none of the examples' keys, such as {brief(key)}")
     if blank := [one.name for one in features if (one.name, "present") not in sampler.telling]:
         warn(f"missing or 0 in every example: {', '.join(blank)}; check the names of their fields, columns and events")
     if repeats := sum(map(len, identities)) - len(np.unique(np.concatenate(identities))):
@@ -98,8 +97,9 @@ def build_dataset(
     for number, logged in enumerate(sample):
         logged.example.counters = evaluated.readings(number)  # For the golden requests.
     groups = np.arange(sum(map(len, sizes)), dtype=np.int32).repeat(np.concatenate(sizes))
+    absent = {table: key for table, key in unmatched.items() if key is not None}
     return Dataset(
-        features, ModelInput.join(inputs), np.concatenate(labels), groups, np.concatenate(clocks), sample, ids
+        features, ModelInput.join(inputs), np.concatenate(labels), groups, np.concatenate(clocks), sample, ids, absent
     )
 
 

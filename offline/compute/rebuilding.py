@@ -20,7 +20,9 @@ def rebuild_counters(algorithm: Algorithm, package: Parameters | None, log: Log,
     if not (package and log.timed and (tables := algorithm.live_tables)):
         return None
     manifest, plan = package.manifest, compile_keys(algorithm.graph, tables)
-    constants = Constants(manifest.hyperparameters.values, lambda name: package.read(blob_member(name)))
+    constants = Constants(
+        manifest.hyperparameters.values, lambda name: package.read(blob_member(name)), revision=manifest.revision
+    )
     lookups = CachedLookups(package, plan.columns, {name: name for name in plan.tables}, RowCache())
     evaluator, read = Evaluator(plan, constants), ExampleReader(algorithm.graph)
     writers = [HistoryWriter(table, folder) for table in tables]

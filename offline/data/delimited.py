@@ -1,17 +1,20 @@
-"""Delimited text as spreadsheets and people save it: any separator, a title, empty rows."""
+"""Delimited text as spreadsheets and people save it: any separator, a title, empty rows, totals.
+
+Python's `csv` splits the cells. DuckDB's reader gives no line numbers, and drops all that follows an open quote.
+"""
 
 import csv
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
+from typing import Any
 
+from rankstream.offline.data.database import Database, literal
 from rankstream.offline.data.files import DataError, open_text
 
-_SEPARATORS = ",;\t|"
 _TITLE_ROWS = 50
-_PANDAS_INDEX = "Unnamed: 0"
-"""What pandas calls its row numbers, once it has read them back."""
+_SPACE = " \t\n\r\v\f\u00a0\u2009\u202f\u3000"
 
 
 def plain_name(name: str) -> str:
@@ -19,46 +22,77 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-class Delimited:
-    """The header is the row that shows the most of the `expected` names, and has the usual width."""
+def load_delimited(database: Database, path: Path, expected: Iterable[str]) -> tuple[str, list[str], str]:
+    """A table of `line` and the cells `c0`, `c1` and so on, with the header and the separator."""
+    separator, start, header = _find_header(path, set(map(plain_name, expected)))
+    width, trimmed = len(header), "trim(replace(nfc_normalize(cells[{0}]), chr(160), ' '), {1})"
+    # The functions are slow, and most cells need none of them.
+    cell = f"CASE WHEN regexp_full_match(cells[{{0}}], '([!-~]([ -~]*[!-~])?)?') THEN cells[{{0}}] ELSE {trimmed} END"
+    select = "".join(f"{cell.format(at + 1, literal(_SPACE))} AS c{at}, " for at in range(width))
+    select += f"line, len(cells) AS width, trim(array_to_string(cells[{width + 1}:], '')) <> '' AS overflows"
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
+        try:
+            rows = dropwhile(lambda row: row[0] <= start, _rows(path, separator, quoting=quoting, strict=True))
+            table = database.load(rows, select, line="int64", cells="strings")
+            _check_quotes(database, path, table, separator, width)
+            break
+        except DataError:
+            # In tab-separated text a quote is often just a character.
+            if separator != "\t" or quoting == csv.QUOTE_NONE:
+                raise
+    joined, named = (
+        f"concat({', '.join(f'c{at}' for at in range(width))})",
+        max(at for at in range(width) if header[at]),
+    )
+    repeats = " AND ".join(f"c{at} = {literal(name)}" for at, name in enumerate(header))
+    is_total = rf"regexp_full_match({joined}, '(?i)((grand )?totals?|sum):?[\d.,\s-]*') AND c0 NOT SIMILAR TO '.*\d.*'"
+    is_units = rf"regexp_full_match({joined}, '[-$€£¥%]*') AND c0 = ''"
+    database.first(
+        f"""DELETE FROM {table} WHERE NOT overflows AND ({joined} = '' OR ({repeats}) OR (width = 1 AND c0 LIKE '```%')
+        OR CASE line WHEN {start + 1} THEN {is_units}
+        WHEN (SELECT max(line) FROM {table} WHERE {joined} <> '' AND width > 1) THEN {is_total} END)"""
+    )
+    if bad := database.first(f"SELECT line, width FROM {table} WHERE overflows OR width <= {named} ORDER BY 1 LIMIT 1"):
+        raise DataError(f"{path}:{bad[0]}: {bad[1]} cells, but the header has {width}")
+    return table, header, separator
 
-    def __init__(self, path: Path, expected: Iterable[str]) -> None:
-        self.path = path
-        wanted = set(map(plain_name, expected))
-        candidates = [
-            (separator, line, row)
-            for separator in _SEPARATORS
-            for line, row in islice(_rows(path, separator, strict=False), _TITLE_ROWS)
-        ]
-        if not candidates:
-            raise DataError(f"{path} is empty")
 
-        def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int, int]:
-            separator, line, row = candidate
-            # A wrong separator, such as the bar of a list, splits few of the rows alike.
-            alike = sum(len(other) == len(row) for own, _, other in candidates if own == separator)
-            return len(wanted & set(map(plain_name, row))), sum(map(bool, row)) > 1, alike, -line
+def _find_header(path: Path, expected: set[str]) -> tuple[str, int, list[str]]:
+    """The separator, line and cells of the row that shows the most of the expected names, and has the usual width."""
+    candidates = [
+        (separator, line, [cell.strip() for cell in row])
+        for separator in ",;\t|"
+        for line, row in islice((row for row in _rows(path, separator) if "".join(row[1]).strip()), _TITLE_ROWS)
+    ]
+    if not candidates:
+        raise DataError(f"{path} is empty")
 
-        self.separator, self._header_line, header = max(candidates, key=merit)
-        self.header = ["" if cell == _PANDAS_INDEX else cell for cell in header]
+    def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int, int]:
+        separator, line, row = candidate
+        # A wrong separator, such as the bar of a list, splits few of the rows alike.
+        alike = sum(len(other) == len(row) for own, _, other in candidates if own == separator)
+        return len(expected & set(map(plain_name, row))), sum(map(bool, row)) > 1, alike, -line
 
-    def __iter__(self) -> Iterator[tuple[str, list[str]]]:
-        """Each row under the header, with its place."""
-        header = self.header
-        for line, row in _rows(self.path, self.separator, strict=True):
-            if line > self._header_line and row != header:
-                if any(header[len(row) :]) or any(row[len(header) :]):
-                    raise DataError(f"{self.path}:{line}: {len(row)} cells, but the header has {len(header)}")
-                yield f"{self.path}:{line}", row
+    return max(candidates, key=merit)
 
 
-def _rows(path: Path, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _check_quotes(database: Database, path: Path, table: str, separator: str, width: int) -> None:
+    """Two stray quotes make one cell of several rows, in which each line break comes with a row's separators."""
+    for at in range(width * (width > 1)):
+        breaks, separators = (f"(strlen(c{at}) - strlen(replace(c{at}, {literal(c)}, '')))" for c in ("\n", separator))
+        merged = f"c{at} LIKE '%\n%' AND {separators} = {breaks} * {width - 1} AND c{at} NOT LIKE '%{separator} %'"
+        if bad := database.first(f"SELECT line - {breaks} FROM {table} WHERE {merged} ORDER BY 1 LIMIT 1"):
+            raise DataError(
+                f"{path}:{bad[0]}: a quote opens a cell that swallows the next rows; write it as two quotes"
+            )
+
+
+def _rows(path: Path, separator: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(2**24)
     with open_text(path) as text:
-        reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=strict)
+        reader = csv.reader(text, delimiter=separator, skipinitialspace=True, **dialect)
         try:
             for row in reader:
-                if any(cells := [cell.strip() for cell in row]):
-                    yield reader.line_num, cells
+                yield reader.line_num, row
         except csv.Error as error:
             raise DataError(f"{path}:{reader.line_num}: {error}") from None

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,9 @@ import pyarrow
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.atomic import replacement_for
+
+_BRACES = re.compile(r'"(?:[^"\\]|\\.)*+"|[{}]')
+"""Strings match too, so that a brace inside one does not."""
 
 
 class DataError(RankstreamError):
@@ -42,6 +46,47 @@ def read_lines(path: Path) -> Iterator[tuple[str, bytes]]:
         for number, line in enumerate(text, 1):
             if line := line.strip():
                 yield f"{path}:{number}", line.encode()
+
+
+def read_records(path: Path) -> Iterator[tuple[int, str]]:
+    """The text of each JSON object with its line, from JSON Lines, objects over several lines, or an array of them.
+
+    What is no object comes out too, for its reader to refuse.
+    """
+    pending, start, depth, last = list[str](), 0, 0, 0
+    with open_text(path) as text:
+        for number, line in enumerate(text, 1):
+            content = line.strip()
+            is_object = (line if depth else content)[:1] + content[-1:] == "{}"
+            if is_object and content.count("{") <= content.count("}"):
+                if depth:  # The line before was cut off.
+                    yield start, "".join(pending).strip()
+                pending, depth, last = [], 0, number
+                yield number, content
+            elif not depth and content[:1] not in "[]{}," and not content.startswith(("//", "```")):
+                yield number, content
+            elif depth or content[:1] in "[]{},":
+                begin = 0
+                for token in _BRACES.finditer(line):
+                    if token[0] == "{" and (depth := depth + 1) == 1:
+                        begin, start = token.start(), max(number, last + 1)
+                    elif token[0] == "}" and depth and not (depth := depth - 1):
+                        yield (last := start), "".join([*pending, line[begin : token.end()]])
+                        pending = []
+                pending += [line[begin:]] * bool(depth)
+                if not depth and content.strip("[], ") and "}" not in content:
+                    yield number, content
+    if pending:
+        yield start, "".join(pending).strip()
+
+
+def parts_of(path: Path) -> list[Path]:
+    """A file itself, or the files in a folder without the markers and checksums that Spark leaves."""
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    visible = (file for file in files if not any(part[0] in "._" for part in file.relative_to(path).parts))
+    if not (parts := [file for file in visible if file.is_file() and (file == path or file.stat().st_size)]):
+        raise DataError(f"{path} is not a file, or a folder of parts")
+    return parts
 
 
 @contextmanager

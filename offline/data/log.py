@@ -20,6 +20,8 @@ from rankstream.models.wire.codec import Decoder, RequestDecoder, to_millisecond
 from rankstream.models.wire.messages import Example, Id, Outcome, Timestamp
 from rankstream.offline.data.files import DataError, read_lines
 
+DEFAULTS = "defaults.json"
+"""In a data directory: the value of each field of an action that examples leave out, for `init`."""
 _ROWS_PER_CHUNK = 8_000
 
 
@@ -87,7 +89,7 @@ class Log:
     @property
     def all_files(self) -> list[Path]:
         """With the tables and blobs."""
-        others = (file for name in ("tables", "blobs") for file in sorted((self.folder / name).glob("*")))
+        others = (file for name in ("tables", "blobs") for file in sorted((self.folder / name).rglob("*")))
         return [*self.files, *filter(Path.is_file, others)]
 
     def entries(self, span: Span = WHOLE, *, failures: bool = False) -> Iterator[Entry]:

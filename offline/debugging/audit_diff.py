@@ -14,8 +14,8 @@ from rankstream.models.packages.goldens import close
 from rankstream.models.wire.audits import join_audit
 from rankstream.models.wire.codec import Decoder
 from rankstream.models.wire.messages import Id
+from rankstream.offline.data.database import scratch_database
 from rankstream.offline.data.files import DataError, read_lines
-from rankstream.offline.data.scratch import Groups, scratch_database
 
 _EXAMPLES = 3
 
@@ -162,7 +162,7 @@ def compare_files(before: Path, after: Path, diff: AuditDiff) -> None:
     """Requests are matched by id, in any order. Of several attempts, the first counts."""
     decoder = Decoder(Features)
 
-    def rows() -> Iterator[tuple[str, None, tuple[int, bytes]]]:
+    def rows() -> Iterator[tuple[str, bytes]]:
         for side, path in enumerate((before, after)):
             for place, line in read_lines(path):
                 try:
@@ -172,11 +172,13 @@ def compare_files(before: Path, after: Path, diff: AuditDiff) -> None:
                 except InvalidMessage as error:
                     raise DataError(f"{place}: not an audit: {error}") from None
                 if not audit.shadow:
-                    yield str(audit.id), None, (side, b" " + line)
+                    yield str(audit.id), bytes([side]) + line
 
     with scratch_database() as database:
-        for _, lines in Groups(database, rows()):
-            old, new = (_first([decoder.decode(line) for own, line in lines if own == side]) for side in (0, 1))
+        for _, lines in database.groups(rows()):
+            old, new = (
+                _first([decoder.decode(b" " + line[1:]) for line in lines if line[0] == side]) for side in (0, 1)
+            )
             if old and new:
                 diff.compare(old, new)
             else:

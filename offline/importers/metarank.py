@@ -1,9 +1,9 @@
 """Imports Metarank's events: rankings become examples, and item and user metadata become tables."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
-from itertools import chain, groupby, islice
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,9 +16,14 @@ from rankstream.features.errors import brief
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.codec import to_milliseconds
 from rankstream.models.wire.messages import Id
-from rankstream.offline.data.files import DataError, read_lines
+from rankstream.offline.data.database import scratch_database
+from rankstream.offline.data.files import DataError, parts_of, read_records
+from rankstream.offline.importers.histories import is_like, user_of, with_histories
+from rankstream.offline.importers.rewards import price
 from rankstream.offline.importers.writing import write_data
 from rankstream.offline.progress import Progress, no_progress
+
+_VISITORS = ("user", "session")
 
 
 class _Field(Struct):
@@ -34,6 +39,10 @@ class _Event(Struct, tag_field="event", kw_only=True):
 
 class _Item(_Event, tag="item"):
     item: Id
+
+
+class _Metadata(_Item, tag="metadata"):
+    """An earlier name for an item event."""
 
 
 class _User(_Event, tag="user"):
@@ -52,10 +61,8 @@ class _Visit(_Event, kw_only=True):
     session: Id | None = None
 
     @property
-    def visitor(self) -> tuple[str, str] | None:
-        if self.user is not None:
-            return "user", str(self.user)
-        return None if self.session is None else ("session", str(self.session))
+    def visitor(self) -> dict[str, str]:
+        return {name: str(value) for name in _VISITORS if (value := getattr(self, name)) is not None}
 
 
 class _Ranking(_Visit, tag="ranking", kw_only=True):
@@ -69,7 +76,7 @@ class _Interaction(_Visit, tag="interaction", kw_only=True):
     ranking: Id | None = None
 
 
-_AnyEvent = _Item | _User | _Ranking | _Interaction
+_AnyEvent = _Item | _Metadata | _User | _Ranking | _Interaction
 
 
 def import_metarank(
@@ -78,36 +85,49 @@ def import_metarank(
     *,
     history: int = 200,
     liked_events: Collection[str] = (),
+    rewards: Mapping[str, float] | None = None,
     progress: Progress = no_progress,
-) -> dict[str, int]:
-    """Writes a data directory, and returns counts of what was read. The events may be in any order.
-
-    Each example's `shared` gets the latest `history` items that the user had `liked` (any interaction
-    but an impression, or only `liked_events`), and had `skipped` (was shown, and had not liked).
-    """
+) -> dict[str, Any]:
+    """Writes a data directory with each user's history, and returns counts. The events may be in any order."""
     counts: Counter[str] = Counter()
     events = sorted(_read(sources, counts, progress), key=attrgetter("timestamp"))
     rankings = {str(event.id): event for event in events if isinstance(event, _Ranking)}
     if not rankings:
         raise DataError(f"no ranking event in {', '.join(map(str, sources))}")
-    outcomes = _outcomes(events, rankings, counts)
+    interactions = [event for event in events if isinstance(event, _Interaction)]
+    known = dict.fromkeys(liked_events, 1.0) | dict(rewards or {})
+    prices = price(Counter(event.type for event in interactions), known, "the interactions' `type`")
+    outcomes, other_likes = defaultdict(list), []
+    for event in (event for event in interactions if prices[event.type]):
+        ranking, item, value = rankings.get(str(event.ranking)), str(event.item), prices[event.type]
+        if ranking and any(str(shown.id) == item for shown in ranking.items):
+            outcome = {"action": item, "event": event.type, "timestamp": event.timestamp}
+            outcomes[str(ranking.id)].append(outcome if value == 1 else outcome | {"value": value})
+            counts["outcomes"] += 1
+            if ranking.visitor:
+                continue
+        else:
+            counts["interactions outside any ranking, used only in histories"] += 1
+        user = user_of((ranking and ranking.visitor) or event.visitor, _VISITORS)
+        if user and is_like(event.type, value, liked_events):
+            other_likes.append((user, max(event.timestamp, ranking.timestamp if ranking else 0), item))
     first_ranking = next(iter(rankings.values())).timestamp
     tables = {
         "items": _table([event for event in events if isinstance(event, _Item)], "item", first_ranking, counts),
         "users": _table([event for event in events if isinstance(event, _User)], "user", first_ranking, counts),
     }
-
-    examples = (
-        _example(ranking, liked, skipped, outcomes[str(ranking.id)])
-        for ranking, liked, skipped in _with_histories(events, rankings, history, liked_events)
-    )
-    return write_data(output, examples, tables, progress) | counts
+    with scratch_database() as database:
+        plain = (_example(ranking, outcomes[name]) for name, ranking in rankings.items())
+        examples = with_histories(database, plain, _VISITORS, history, liked_events, other_likes)
+        return counts | write_data(output, examples, tables, progress)
 
 
 def _read(sources: Sequence[Path], counts: Counter[str], progress: Progress) -> Iterator[_AnyEvent]:
     decode = msgspec.json.Decoder(_AnyEvent).decode
     seen: dict[tuple[type, str], _AnyEvent] = {}
-    for number, (place, text) in enumerate(chain.from_iterable(map(_texts, sources))):
+    files = (file for source in sources for file in parts_of(source))
+    records = ((f"{file}:{line}", text) for file in files for line, text in read_records(file))
+    for number, (place, text) in enumerate(records):
         try:
             event = decode(text)
             event.timestamp = _milliseconds(event.timestamp)
@@ -125,23 +145,11 @@ def _read(sources: Sequence[Path], counts: Counter[str], progress: Progress) -> 
         yield event
 
 
-def _texts(source: Path) -> Iterator[tuple[str, bytes]]:
-    """JSON Lines, or one JSON array."""
-    lines = read_lines(source)
-    for place, line in lines:
-        if not line.startswith(b"["):
-            yield place, line
-            continue
-        try:
-            array = msgspec.json.decode(b"\n".join([line, *(rest for _, rest in lines)]), type=list[msgspec.Raw])
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise DataError(f"{place}: {error}") from None
-        yield from ((f"{source}, event {number}", bytes(raw)) for number, raw in enumerate(array, 1))
-
-
 def _milliseconds(time: Any) -> int | None:
     if isinstance(time, str) and time.isascii() and time.isdigit():
         time = float(time)
+    elif isinstance(time, str):
+        time = re.sub(r"\[[\w/+-]+\]$", "", time)  # Java writes the zone's name after the offset.
     try:
         return to_milliseconds(msgspec.convert(time, float | Annotated[datetime, msgspec.Meta(tz=True)]))
     except msgspec.ValidationError:
@@ -160,52 +168,7 @@ def _values(fields: Sequence[_Field] | None) -> dict[str, Any]:
     return {field.name: field.value for field in fields or ()}
 
 
-def _outcomes(
-    events: Sequence[_AnyEvent], rankings: dict[str, _Ranking], counts: Counter[str]
-) -> dict[str, list[dict[str, Any]]]:
-    outcomes = defaultdict(list)
-    for event in events:
-        if isinstance(event, _Interaction):
-            ranking = None if event.ranking is None else rankings.get(str(event.ranking))
-            if ranking and any(str(item.id) == str(event.item) for item in ranking.items):
-                outcome = {"action": str(event.item), "event": event.type, "timestamp": event.timestamp}
-                outcomes[str(ranking.id)].append(outcome)
-                counts["outcomes"] += 1
-            else:
-                counts["interactions outside any ranking, used only in histories"] += 1
-    return outcomes
-
-
-def _with_histories(
-    events: Sequence[_AnyEvent], rankings: dict[str, _Ranking], size: int, liked_events: Collection[str]
-) -> Iterator[tuple[_Ranking, list[str], list[str]]]:
-    liked: dict[Any, dict[str, None]] = defaultdict(dict)
-    skipped: dict[Any, dict[str, None]] = defaultdict(dict)
-
-    def latest(items: dict[str, None]) -> list[str]:
-        return list(islice(reversed(items), size))[::-1]
-
-    for _, group in groupby(events, attrgetter("timestamp")):
-        # Events of one moment are not before each other, so all its examples are written first.
-        moment = [event for event in group if isinstance(event, _Visit)]
-        for event in moment:
-            if isinstance(event, _Ranking):
-                yield event, latest(liked[event.visitor]), latest(skipped[event.visitor])
-        for event in moment:
-            if isinstance(event, _Ranking):
-                for item in (str(item.id) for item in event.items if event.visitor):
-                    if item not in liked[event.visitor]:
-                        skipped[event.visitor][item] = skipped[event.visitor].pop(item, None)
-            elif event.type in liked_events if liked_events else event.type != "impression":
-                ranking = rankings.get(str(event.ranking))
-                if visitor := (ranking and ranking.visitor) or event.visitor:
-                    skipped[visitor].pop(str(event.item), None)
-                    liked[visitor][str(event.item)] = liked[visitor].pop(str(event.item), None)
-
-
-def _example(ranking: _Ranking, liked: list[str], skipped: list[str], outcomes: list[dict[str, Any]]) -> dict[str, Any]:
-    visit = {"user": ranking.user, "session": ranking.session}
-    shared = {name: str(value) for name, value in visit.items() if value is not None}
+def _example(ranking: _Ranking, outcomes: list[dict[str, Any]]) -> dict[str, Any]:
     actions = [
         {"id": str(item.id)} | ({} if item.relevancy is None else {"relevancy": item.relevancy}) | _values(item.fields)
         for item in ranking.items
@@ -216,7 +179,7 @@ def _example(ranking: _Ranking, liked: list[str], skipped: list[str], outcomes: 
     return {
         "id": ranking.id,
         "timestamp": ranking.timestamp,
-        "shared": shared | _values(ranking.fields) | {"liked": liked, "skipped": skipped},
+        "shared": ranking.visitor | _values(ranking.fields),
         "actions": actions,
         "outcomes": outcomes + labels,
     }
@@ -233,8 +196,11 @@ def _table(events: Sequence[_Item | _User], key: str, first_ranking: int, counts
     names = dict.fromkeys(name for row in rows.values() for name in row)
     columns = {f"<{key}>" if key in names else key: pyarrow.array(list(rows), pyarrow.string())}
     for name in names:
+        cells = [row.get(name) for row in rows.values()]
+        if list in map(type, cells):
+            cells = [cell if cell is None or isinstance(cell, list) else [cell] for cell in cells]
         try:
-            columns[name] = pyarrow.array([row.get(name) for row in rows.values()])
+            columns[name] = pyarrow.array(cells)
         except (pyarrow.ArrowException, OverflowError) as error:
             raise DataError(f"the {key} field {name!r} has values of several types: {error}") from None
     return pyarrow.table(columns)

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow
 
 from rankstream.features.columns import Vocabulary
+from rankstream.offline.data.column_types import Conventions, Kind
 from rankstream.offline.data.files import DataError
-from rankstream.offline.importers.column_types import Conventions, Kind
 from rankstream.offline.importers.named_files import beside, files_in, is_named, read_named
 from rankstream.offline.importers.writing import write_data
 from rankstream.offline.progress import Progress, no_progress
@@ -43,7 +43,7 @@ def import_movielens(
     tables = {"movies": _movies(movies, conventions)} if movies else {}
     examples = ratings.examples(negatives, history, np.random.default_rng(seed))
     counts = {"ratings": len(ratings.times)} | write_data(output, examples, tables, progress)
-    return counts | ({"repeated ratings, of which the first counts": ratings.repeats} if ratings.repeats else {})
+    return ({"repeated ratings, of which the first counts": ratings.repeats} if ratings.repeats else {}) | counts
 
 
 class _Ratings:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rankstream.offline.data.column_types import Conventions, Kind, Types
+from rankstream.offline.data.database import scratch_database
 from rankstream.offline.data.files import DataError
-from rankstream.offline.importers.column_types import Conventions, Kind
-from rankstream.offline.importers.sheets import Sheet
-from rankstream.offline.importers.table import field_name
-from rankstream.offline.importers.typed_rows import TypedRows
+from rankstream.offline.data.sheet import Sheet
+from rankstream.offline.importers.roles import field_name
 
 
 def files_in(sources: Sequence[Path]) -> list[Path]:
@@ -31,9 +31,11 @@ def read_named(
     files: Sequence[Path], kinds: Mapping[str, Kind], conventions: Conventions, optional: Sequence[str] = ()
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Rows, in which the columns of `kinds` have those very names, and a value unless they are `optional`."""
-    sheets = [Sheet(file, kinds) for file in files]
-    own = {sheets[0].header[sheets[0].position(name)]: name for name in kinds}
-    names = {column: own.get(column) or field_name(column) for column in sheets[0].header}
-    required = [column for column, name in own.items() if name not in optional]
-    for place, row in TypedRows(sheets, kinds, conventions).with_values(*required):
-        yield place, {names[column]: value for column, value in row.items()}
+    with scratch_database() as database:
+        sheet = Sheet(database, files, kinds)
+        known = {sheet[name]: name for name in kinds}
+        types = Types(sheet, {column.name: kinds[name] for column, name in known.items()}, conventions)
+        select = (types.values(one, required=one in known and known[one] not in optional) for one in sheet.columns)
+        names = [known.get(column) or field_name(column.name) for column in sheet.columns]
+        for place, *values in database.rows(f"SELECT place, {', '.join(select)} FROM {sheet.table} ORDER BY place"):
+            yield sheet.place(place), dict(zip(names, values, strict=True))

@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow
 
+from rankstream.offline.data.column_types import Conventions, Kind
 from rankstream.offline.data.files import DataError
-from rankstream.offline.importers.column_types import Conventions, Kind
 from rankstream.offline.importers.named_files import beside, files_in, is_named, read_named
 from rankstream.offline.importers.writing import write_data
 from rankstream.offline.progress import Progress, no_progress
@@ -40,14 +40,14 @@ def import_open_bandit(
             item, position, propensity = row["item_id"], row["position"], row["propensity_score"]
             if item not in ids:
                 raise DataError(f"{place}: item {item!r} is not in {context}")
-            if not (isinstance(position, int) and position >= 1 and 0 < propensity <= 1):
+            if not (position % 1 == 0 and position >= 1 and 0 < propensity <= 1):
                 raise DataError(f"{place}: a position is 1 or more, and a propensity is above 0 and at most 1")
             yield {
                 "id": number,
                 "timestamp": row["timestamp"],
                 "shared": {name: value for name, value in row.items() if name.startswith("user_feature")},
                 "actions": [{"id": own, "affinity": row.get(_AFFINITY + own)} for own in ids],
-                "ranking": [{"id": item, "position": position, "propensity": propensity}],
+                "ranking": [{"id": item, "position": int(position), "propensity": propensity}],
                 "outcomes": [{"action": item, "event": "click"}] if row["click"] else [],
             }
 

@@ -1,58 +1,80 @@
 """Imports SVMlight files, as LETOR, MSLR, XGBoost and LightGBM have them."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain, repeat, starmap
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from rankstream.features.errors import brief
+from rankstream.offline.data.column_types import MISSING
+from rankstream.offline.data.database import scratch_database
 from rankstream.offline.data.files import DataError, read_lines
-from rankstream.offline.data.scratch import Groups, scratch_database
+from rankstream.offline.data.log import DEFAULTS
 from rankstream.offline.importers.writing import write_data
 from rankstream.offline.progress import Progress, no_progress
 
 MAX_FEATURES = 5_000
+_ID = re.compile(r"\s*(?:doc_?id\s*[=:]\s*)?(\S+)", re.IGNORECASE)
+_NAN = msgspec.Raw(b"NaN")
+"""Null would mean the field's default."""
 
 
 def import_svmlight(sources: Sequence[Path], output: Path, progress: Progress = no_progress) -> dict[str, Any]:
-    """Feature 7 becomes the field `f7`, which is 0 where a line leaves it out. A label is the outcome `relevance`."""
-    indexes: set[int] = set()
+    """Feature 7 becomes the field `f7`, and a label the outcome `relevance`.
 
-    def rows() -> Iterator[tuple[str, None, Any]]:
-        lines = ((number, *line) for number, source in enumerate(sources, 1) for line in _lines(source))
-        for done, (number, place, query, label, values) in enumerate(lines, 1):
-            indexes.update(values)
-            if len(indexes) > MAX_FEATURES:
+    A feature that a line leaves out is left out of its example, as of a request. `init` gives it the default 0.
+    """
+    counts, lines = Counter[int](), 0
+
+    def rows() -> Iterator[tuple[str, bytes]]:
+        nonlocal lines
+        for number, place, query, name, label, values in (
+            (n, *line) for n, source in enumerate(sources, 1) for line in _lines(source)
+        ):
+            counts.update(values.keys())
+            if len(counts) > MAX_FEATURES:
                 raise DataError(f"{place}: there are more than {MAX_FEATURES} features")
-            progress("reading lines", done, None)
-            yield (query if len(sources) == 1 else f"{number}:{query}"), None, (done, label, values)
+            progress("reading lines", lines := lines + 1, None)
+            yield (
+                query if len(sources) == 1 else f"{number}:{query}",
+                msgspec.msgpack.encode((lines, name, label, values)),
+            )
+
+    def example(query: str, encoded: list[bytes]) -> dict[str, Any]:
+        numbers, names, labels, features = zip(*map(msgspec.msgpack.decode, encoded), strict=True)
+        ids = names if None not in names and len(set(names)) == len(names) else numbers
+        actions = [
+            {"id": action}
+            | {f"f{index}": _NAN if math.isnan(values[index]) else values[index] for index in sorted(values)}
+            for action, values in zip(ids, features, strict=True)
+        ]
+        graded = zip(ids, labels, strict=True)
+        outcomes = [{"action": action, "event": "relevance", "value": label} for action, label in graded if label]
+        return {"id": query, "actions": actions, "outcomes": outcomes}
 
     with scratch_database() as database:
-        groups = Groups(database, rows())
-        names = {index: f"f{index}" for index in sorted(indexes)}
-        examples = (
-            {
-                "id": query,
-                "actions": [
-                    {"id": row} | {name: values.get(index, 0) for index, name in names.items()}
-                    for row, _, values in own
-                ],
-                "outcomes": [{"action": row, "event": "relevance", "value": label} for row, label, _ in own if label],
-            }
-            for query, own in groups
-        )
-        return write_data(output, examples, {}, progress) | {"features": len(names)}
+        written = write_data(output, starmap(example, database.groups(rows())), {}, progress)
+    if sparse := {f"f{index}": 0.0 for index in sorted(counts) if counts[index] < lines}:
+        (output / DEFAULTS).write_bytes(msgspec.json.encode(sparse))
+    return {"features": len(counts)} | written
 
 
-def _lines(source: Path) -> Iterator[tuple[str, str, float, dict[int, float]]]:
+def _lines(source: Path) -> Iterator[tuple[str, str, str | None, float, dict[int, float]]]:
+    """Each line's place, query, the id in its comment, label and features."""
     queries: Iterator[str] | None = None
     for place, line in read_lines(source):
-        if not (parts := line.decode().partition("#")[0].split()):
+        data, _, comment = line.decode().partition("#")
+        if not (parts := data.split()):
             continue
         query = parts.pop(1)[4:] if len(parts) > 1 and parts[1].lower().startswith("qid:") else None
         try:
-            label, values = float(parts[0]), {int(i): float(v) for i, v in (part.split(":") for part in parts[1:])}
+            pairs = (part.split(":") for part in parts[1:])
+            label, values = float(parts[0]), {int(i): math.nan if v.lower() in MISSING else float(v) for i, v in pairs}
             if not math.isfinite(label) or len(values) < len(parts) - 1:
                 raise ValueError
         except ValueError:
@@ -63,7 +85,8 @@ def _lines(source: Path) -> Iterator[tuple[str, str, float, dict[int, float]]]:
             queries = queries or _queries(source, place)
             if (query := next(queries, None)) is None:
                 raise DataError(f"{place}: the sizes in the .query file add up to fewer lines than there are")
-        yield place, query, label, values
+        named = _ID.match(comment)
+        yield place, query, named[1] if named else None, label, values
     if queries and next(queries, None):
         raise DataError(f"{source}: the sizes in the .query file add up to more lines than there are")
 

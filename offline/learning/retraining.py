@@ -46,6 +46,7 @@ def retrain(
     gate: Gate = Gate(),  # noqa: B008
     user: str | None = None,
     processes: int | None = None,
+    allow_unmatched: bool = False,
     progress: Progress = no_progress,
 ) -> Retraining:
     """The test is the later half of what `serving` has not seen, and at most a fifth of the log.
@@ -76,7 +77,16 @@ def retrain(
         return Retraining(report, None)
     since = until - train_ms if train_ms else None
     package = train(
-        code, data, output, since=since, until=until, hyperparameters=overrides, processes=processes, progress=progress
+        code,
+        data,
+        output,
+        since=since,
+        until=until,
+        hyperparameters=overrides,
+        processes=processes,
+        allow_leaks=gate.allows_leaks,
+        allow_unmatched=allow_unmatched,
+        progress=progress,
     )
     return Retraining(report, package)
 

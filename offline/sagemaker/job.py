@@ -21,6 +21,8 @@ class Training(msgspec.Struct, frozen=True):
     since: int | None
     until: int | None
     label: str | None
+    allow_leaks: bool = False
+    allow_unmatched: bool = False
 
 
 class Order(msgspec.Struct, frozen=True):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from rankstream.offline.importers.column_types import is_id_name
+from rankstream.offline.data.column_types import is_id_name
 from rankstream.offline.scaffold.joins import lists_the_same, tables_of
 from rankstream.offline.scaffold.names import Names, literal
 from rankstream.offline.scaffold.structs import Input, Structs
@@ -149,14 +149,16 @@ class Proposal:
             return
         self._section("How each action has fared. A training example sees only what came before it.")
         columns = Names(("shown", "key"))
-        totals = {event: (columns.new(event), "Sum" if event in found.graded else "Count") for event in events}
-        counts = "".join(f", {column}={kind}({literal(event)})" for event, (column, kind) in totals.items())
+        totals = {columns.new(event): (event, "Count", float(found.events[event]), "rate") for event in events}
+        graded = (event for event in events if event in found.graded)
+        totals |= {columns.new(event, "sum"): (event, "Sum", found.totals[event], "value") for event in graded}
+        counts = "".join(f", {column}={kind}({literal(event)})" for column, (event, kind, *_) in totals.items())
         name = Names(table.name for table in found.tables).new("reception")
         table = self._assign([name], f"graph.log_table({literal(name)}, key=graph.action.id, shown=Count(){counts})")
         row = self._assign(["so_far"], f"{table}[graph.action.id]")
-        for event, (column, _) in totals.items():
-            prior = f"prior={found.events[event] / found.rows:.2g}, weight=10"
-            rate = self._add("numerical", [event, "rate"], f'smoothed_rate({row}["{column}"], {row}["shown"], {prior})')
+        for column, (event, _, total, title) in totals.items():
+            prior = f"prior={total / found.rows:.2g}, weight=10"
+            rate = self._add("numerical", [event, title], f'smoothed_rate({row}["{column}"], {row}["shown"], {prior})')
             self._add("numerical", [rate, "in_request"], f'normalised_in_request(graph["{rate}"], method="zscore")')
 
     def _histories(self) -> None:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from rankstream.offline.importers.column_types import is_id_name
+from rankstream.offline.data.column_types import is_id_name
 from rankstream.offline.scaffold.names import Names, literal
 from rankstream.offline.scaffold.survey import Field
 
@@ -52,6 +52,8 @@ class Structs:
                 annotation = _annotation(key, child)
                 self.inputs.append(Input(key, own, f"{code}.{attribute}", child, per_action))
             annotation, default = (annotation, "()") if child.shape == "labels" else (f"{annotation} | None", "None")
+            if child.default is not None:
+                annotation, default = "float", repr(child.default)
             renamed = default if attribute == key else f"field(default={default}, name={literal(key)})"
             lines.append(f"    {attribute}: {annotation} = {renamed}")
         self.classes.append("\n".join([f"class {name}({base}, frozen=True):", *(lines or ["    pass"])]))
@@ -68,6 +70,8 @@ def _annotation(name: str, found: Field) -> str:
             types = types - {int}
         return " | ".join(sorted(("None" if kind is type(None) else kind.__name__ for kind in types), reverse=True))
 
+    if found.types == {str} and is_id_name(name) and all(map(str.isdigit, found.values)):
+        return "str | int"  # The import has made text of them, and a request may have either.
     if found.shape == "number":
         return union({int} if found.types == {int} and is_id_name(name) else {float} | found.types & {bool})
     return f"tuple[{union(found.item_types)}, ...]" if found.types == {list} else union(found.types)

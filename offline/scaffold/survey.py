@@ -5,18 +5,21 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from rankstream.models.errors import InvalidMessage
+from rankstream.models.model import total_value
 from rankstream.models.wire.codec import Decoder
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import ExampleReader, Log
-from rankstream.offline.data.tables import SUFFIXES
-from rankstream.offline.importers.typed_rows import table_rows
+from rankstream.offline.data.log import DEFAULTS, ExampleReader, Log
+from rankstream.offline.data.shown import rewards
+from rankstream.offline.data.tables import table_batches, table_name
 from rankstream.offline.progress import Progress
+from rankstream.offline.scaffold.leaks import LeakSample
 
 Shape = Literal["number", "boolean", "label", "labels", "numbers", "vector", "struct", "unusable"]
 
@@ -39,6 +42,7 @@ class Field:
     present: int = 0
     first: Any = None
     varies: bool = False
+    default: float | None = None
     children: dict[str, "Field"] = field(default_factory=dict)
 
     def see(self, value: Any, depth: int = 0) -> None:
@@ -111,6 +115,8 @@ class Survey:
     rows: int
     """Actions that were shown."""
     notes: list[str]
+    totals: dict[str, float] = field(default_factory=dict)
+    """Of each event's values."""
 
 
 class _Parts(msgspec.Struct):
@@ -119,7 +125,7 @@ class _Parts(msgspec.Struct):
 
 def survey(folder: Path, progress: Progress) -> Survey:
     found = Survey(Field(), Field(), [], Counter(), set(), 0, 0, [])
-    read, parts = ExampleReader(None), Decoder(_Parts)
+    read, parts, sample = ExampleReader(None), Decoder(_Parts), LeakSample()
     for entry in Log(folder).entries():
         logged, record = read(entry), entry.record
         try:
@@ -131,16 +137,26 @@ def survey(folder: Path, progress: Progress) -> Survey:
             found.action.see(action)
         for outcome in (outcome for own in logged.outcomes.values() for outcome in own):
             found.events[outcome.event] += 1
+            found.totals[outcome.event] = found.totals.get(outcome.event, 0) + outcome.value
             if outcome.value != 1:
                 found.graded.add(outcome.event)
+        sample.add(found.examples, [actions[at] for at in logged.outcomes], rewards(total_value, logged))
         found.examples += 1
         found.rows += len(logged.outcomes)
         progress("reading examples", found.examples, None)
     if not found.rows:
         raise DataError(f"{folder} has no example with actions")
+    for (*parents, name), evidence in sample.leaks().items():
+        reduce(lambda parent, child: parent.children.get(child, Field()), parents, found.action).children.pop(
+            name, None
+        )
+        found.notes.append(f"{'.'.join([*parents, name])} is left out, since it seems to leak the outcome: {evidence}")
+    if (folder / DEFAULTS).is_file():
+        for name, default in msgspec.json.decode((folder / DEFAULTS).read_bytes(), type=dict[str, float]).items():
+            if child := found.action.children.get(name):
+                child.default, child.varies = default, True
     for path in sorted((folder / "tables").glob("*")):
-        suffix = next((suffix for suffix in SUFFIXES if path.name.lower().endswith(suffix)), None)
-        if suffix and re.fullmatch(r"\w[\w.-]*", name := path.name[: -len(suffix)]):
+        if re.fullmatch(r"\w[\w.-]*", name := table_name(path) or ""):
             found.tables.append(survey_table(name, path))
         elif not path.name.startswith("."):
             found.notes.append(f"tables/{path.name} is left out: a table is NAME.parquet or NAME.csv, with no spaces")
@@ -148,10 +164,10 @@ def survey(folder: Path, progress: Progress) -> Survey:
 
 
 def survey_table(name: str, path: Path) -> TableSurvey:
-    key, rows = table_rows(path)
-    table = TableSurvey(name, key, set(), {})
-    for row in rows:
-        table.keys.add(row.pop(key))
+    table = TableSurvey(name, "", set(), {})
+    for row in (row for batch in table_batches(path) for row in batch.to_pylist()):
+        table.key = next(iter(row))
+        table.keys.add(row.pop(table.key))
         for column, value in row.items():
             (table.columns.get(column) or table.columns.setdefault(column, Field())).see(value)
     return table

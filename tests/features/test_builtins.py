@@ -1,10 +1,18 @@
 import math
+import operator
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from rankstream import Embedding
+from rankstream import Embedding, GraphError
 from rankstream import features as f
 from tests.features.harness import Engine, new_graph, request, values_of
+
+OPERATORS = [
+    getattr(operator, name)
+    for name in ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+]
 
 NOON_UTC = 1_782_907_200_000  # Wednesday, 1 July 2026
 
@@ -117,6 +125,46 @@ def test_cosine_similarity_to_the_mean_of_a_history():
 def test_tokens(text, expected):
     graph = new_graph()
     assert values_of(graph, f.tokens(graph.shared.query), request(1, query=text)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("query", "title"),
+    [("手机", "华为P40手机壳"), ("istanbul", "İstanbul"), ("ISIK", "\u0131s\u0131k"), ("กาแฟ", "ร้านกาแฟสด")],
+)
+def test_tokens_match_inside_unspaced_text_and_across_turkish_case(query, title):
+    graph = new_graph()
+    node = f.match_count(f.tokens(graph.shared.query), f.tokens(graph.action.brand))
+    matched, unmatched = values_of(
+        graph, node, request({"id": 1, "brand": title}, {"id": 2, "brand": "电脑 izmir"}, query=query)
+    )
+    assert (matched > 0, unmatched) == (True, 0)
+
+
+@given(st.sampled_from(OPERATORS), st.none() | st.integers(-9, 9), st.integers(-3, 3), st.booleans())
+def test_an_operator_on_a_node_is_python_s_on_its_value(apply, value, number, reflected):
+    graph, order = new_graph(), -1 if reflected else 1
+    try:
+        expected = None if value is None else pytest.approx(float(apply(*(value, number)[::order])))
+    except ZeroDivisionError:
+        expected = None
+    node = apply(*(graph.action.relevance, number)[::order])
+    assert values_of(graph, node, request({"id": 1, "relevance": value})) == [expected]
+
+
+def test_nodes_compare_as_text_and_combine():
+    graph = new_graph()
+    actions = [{"id": 2**60, "brand": "x", "relevance": 5}, {"id": 2**60 + 1, "brand": "y", "relevance": 5}, {"id": 3}]
+    nodes = [
+        (graph.action.brand == "x") & ~(graph.action.relevance < 3),
+        graph.action.id == 2**60,
+        graph.action.brand != "y",
+    ]
+    for number, node in enumerate(nodes):
+        graph.numerical(f"n{number}", node)
+    assert list(Engine(graph).one(request(*actions)).values()) == [[1, 0, None], [1, 0, 0], [1, 0, None]]
+    graph.numerical("wrong", graph.action.brand * 2)
+    with pytest.raises(GraphError, match="takes numbers, not str"):
+        Engine(graph)
 
 
 def test_times_come_from_the_request():

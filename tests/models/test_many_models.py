@@ -219,7 +219,7 @@ def test_an_exported_dataset_trains_an_onnx_model_that_joins_the_package_and_can
     )
     (tmp_path / "model.pkl").write_bytes(pickle.dumps(linear))
     for wrong, message in (
-        (ModelFile(file), "names no list of features"),
+        (ModelFile(file), "does not name its columns"),
         (ModelFile(file, ["price"]), "takes 2 numbers, but its features have 1"),
         (ModelFile(file, ["price", "brand"]), "'brand' is categorical"),
         (ModelFile(tmp_path / "model.pkl", ["price"]), "is a pickle"),

@@ -9,7 +9,18 @@ import pytest
 import skl2onnx
 from sklearn.linear_model import LinearRegression
 
-from rankstream import Action, Algorithm, Count, FeatureGraph, Model, Ranker, RankstreamError, dataset, train
+from rankstream import (
+    Action,
+    Algorithm,
+    Count,
+    FeatureGraph,
+    Model,
+    PackageError,
+    Ranker,
+    RankstreamError,
+    dataset,
+    train,
+)
 from rankstream.models.loading import load_algorithm
 from rankstream.models.packages.package import Package
 from rankstream.models.predicting import predict
@@ -72,14 +83,14 @@ def test_the_held_out_figure_is_that_of_the_model_that_ranks(toy_data, tmp_path)
     assert ("validation" in metrics, list(metrics["importance"])) == (False, ["weak"])
 
 
-def test_replacing_a_model_that_another_has_learnt_from_warns(toy_data, tmp_path, caplog):
+def test_replacing_a_model_that_another_has_learnt_from_is_refused(toy_data, tmp_path):
     graph = counted(Counter())
     graph.numerical("stacked", graph.score("base"))
     algorithm = Algorithm("a", version="1", features=graph, models={"base": Model(QUICK)}, model=QUICK)
     package = train(algorithm, toy_data, tmp_path / "p.zip")
     (tmp_path / "base.cbm").write_bytes(package.read("models/base.cbm"))
-    repacked(algorithm, package, tmp_path, base=ModelFile(tmp_path / "base.cbm"))
-    assert "'main' has learnt from the scores of the old 'base'" in caplog.text
+    with pytest.raises(PackageError, match=r"'main' has learnt from the scores of the old 'base'.*--force"):
+        repacked(algorithm, package, tmp_path, base=ModelFile(tmp_path / "base.cbm"))
 
 
 def test_a_blend_of_other_algorithms_needs_no_feature_of_its_own(toy_data, tmp_path):

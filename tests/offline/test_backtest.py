@@ -96,9 +96,10 @@ def test_leaking_constant_and_missing_features_are_named(tmp_path):
             action["relevance"] = 30 if action["id"] in clicked else None
     report = backtest(asking(), toy.write_data(tmp_path, examples))
     assert "seems to leak" in report.failures[-1]
+    assert [leak.feature for leak in report.results[-1].leaks] == ["relevance"]
     assert backtest(asking(gate=Gate(allows_leaks=True)), tmp_path).passed
     warnings = "\n".join(report.results[-1].warnings)
-    assert "the absence of feature 'relevance' alone tells the rewarded actions apart" in warnings
+    assert "'relevance' seems to leak the outcome (688 of the 688 actions for which it is present" in warnings
     assert "the same in every example: fragile" in warnings
     assert "missing or 0 in every example: region" in warnings
     assert "price" not in warnings
@@ -127,7 +128,7 @@ def test_a_rerun_resumes_and_a_change_of_code_or_data_does_not(tmp_path, monkeyp
 
 
 def measured(values, units):
-    return [Measured({"ndcg@10": values.astype(np.float32).tobytes()}, {}, None, [], None, units.tobytes(), [], {})]
+    return [Measured({"ndcg@10": values.astype(np.float32).tobytes()}, {}, None, [], [], None, units.tobytes(), [], {})]
 
 
 def gate_pass_rate(drop, by_user):

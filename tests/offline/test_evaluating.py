@@ -11,8 +11,8 @@ from rankstream.models.policies.board import Board
 from rankstream.models.policies.exploration import Exploration
 from rankstream.models.policies.policy import place
 from rankstream.models.wire.messages import Example, Outcome, Shown
+from rankstream.offline.data.column_types import Conventions
 from rankstream.offline.data.log import WHOLE, Log, Logged
-from rankstream.offline.importers.column_types import Conventions
 from rankstream.offline.importers.open_bandit import import_open_bandit
 from rankstream.offline.learning.candidates import evaluate_candidate
 from rankstream.offline.learning.evaluating import evaluate

@@ -4,10 +4,11 @@ import pytest
 from sklearn.datasets import dump_svmlight_file
 
 from rankstream import RankstreamError
-from rankstream.offline.importers.column_types import Conventions
+from rankstream.offline.data.column_types import Conventions
 from rankstream.offline.importers.movielens import import_movielens
 from rankstream.offline.importers.open_bandit import import_open_bandit
 from rankstream.offline.importers.svmlight import import_svmlight
+from rankstream.offline.importers.writing import REWARDED
 from tests.offline.test_import_table import examples_in
 
 
@@ -19,7 +20,7 @@ def test_svmlight_as_scikit_learn_writes_it(tmp_path, with_qid):
     (tmp_path / "rank.train.query").write_text("2\n1\n")
     import_svmlight([source], tmp_path)
     first, second = examples_in(tmp_path)
-    assert first["actions"] == [{"id": 1, "f1": 0.5, "f2": 0}, {"id": 2, "f1": 0, "f2": 2}]
+    assert first["actions"] == [{"id": 1, "f1": 0.5}, {"id": 2, "f2": 2}]
     assert first["outcomes"] == [{"action": 1, "event": "relevance", "value": 3}]
     assert (first["id"], second["id"], len(second["actions"])) == ("1", "2", 1)
 
@@ -48,7 +49,7 @@ def test_open_bandit(tmp_path):
         ",timestamp,item_id,position,click,propensity_score,user_feature_0,user-item_affinity_0,user-item_affinity_1"
     )
     (tmp_path / "all.csv").write_text(f"{header}\n0,2019-11-24 00:00:17.004101+00:00,1,2,1,0.25,abc,0.0,3.0\n")
-    assert import_open_bandit([tmp_path], tmp_path / "data", Conventions()) == {"examples": 1, "items": 2}
+    assert import_open_bandit([tmp_path], tmp_path / "data", Conventions()) == {"examples": 1, "items": 2, REWARDED: 1}
     assert examples_in(tmp_path / "data") == [
         {
             "id": 1,

@@ -14,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankstream import RankstreamError
-from rankstream.offline.importers.column_types import Conventions
-from rankstream.offline.importers.table import Columns, import_table
+from rankstream.offline.data.column_types import Conventions
+from rankstream.offline.importers.roles import Columns
+from rankstream.offline.importers.table import import_table
 
 CLEAN = """request_id,item_id,timestamp,click,region,price,code
 r1,007,2026-01-13T08:00:00Z,1,north,1234.5,010
@@ -75,6 +76,9 @@ SAVED = {
     "unsorted": HEADER + ROWS[2] + ROWS[0] + ROWS[3] + ROWS[1],
     "twice": CLEAN + CLEAN,
     "booleans": CLEAN.replace("Z,1,", "Z,TRUE,").replace("Z,0,", "Z,False,").replace("north,,", "north,N/A,"),
+    "totals": "```\n" + HEADER + ",,,-,,$,\n" + "".join(ROWS) + "Total,,,2,,1236.75,\n```\n",
+    "money": CLEAN.replace("1234.5", '"$1,234.50"').replace(",2,12", ",$2,12").replace("0.25", "$0.25"),
+    "stray spelling": CLEAN.replace("0,north", "0,north."),
     "index": "," + HEADER + "".join(f"{number},{row}" for number, row in enumerate(ROWS)),
 }
 
@@ -107,9 +111,24 @@ def test_the_other_formats_give_the_same(tmp_path, name):
         (dated("2026-01-13", ""), {}, r"log.csv:4: column 'timestamp' is empty"),
         (CLEAN.replace("1234.5", '"1,234"').replace("0.25", "3"), {}, r"log.csv:2: '1,234' could have decimals or"),
         (CLEAN.replace("0.25", "free"), {}, r"log.csv:5: 'free' in column 'price' is not a number.*--text"),
-        (CLEAN.replace("1234.5", "$5").replace("0.25", "$1"), {}, r"log.csv:2: '.5' in column 'price' has a unit"),
+        (CLEAN.replace("1234.5", "$5").replace("0.25", "1 €"), {}, r"log.csv:5: '1 €' in column 'price' has a unit"),
+        (CLEAN.replace("1234.5", "5%"), {}, r"log.csv:2: '5%' in column 'price' has a unit"),
+        (
+            CLEAN.replace(",010", ',"010').replace(",13\n", ',13"\n'),
+            {},
+            r"log.csv:2: a quote opens a cell that swallows",
+        ),
+        (
+            CLEAN.replace("r1,8,", "r1,7,2026-01-13T08:00:00Z,0,nort,,1\nr1,8,"),
+            {},
+            r"log.csv:3: .*'nort' here and 'north'",
+        ),
         (CLEAN + "r3,9\n", {}, r"log.csv:6: 2 cells, but the header has 7"),
-        (CLEAN + ROWS[0].replace("1234.5", "1"), {}, r"log.csv:6: column 'price' .* 1 here and 1234.5 at .*log.csv:2"),
+        (
+            CLEAN + ROWS[0].replace("1234.5", "1"),
+            {},
+            r"log.csv:6: column 'price' .* 1.0 here and 1234.5 at .*log.csv:2",
+        ),
         (CLEAN, {"shared": ["code"]}, r"log.csv:3: column 'code' is shared in request 'r1'"),
         (CLEAN, {"outcomes": ["clik"]}, r"no column 'clik'; did you mean 'click'"),
         (CLEAN, {"outcomes": ["item_id"]}, r"'item_id' is given two roles"),

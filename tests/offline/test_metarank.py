@@ -51,7 +51,7 @@ def test_histories_hold_only_what_happened_before_the_request(tmp_path):
     assert histories == {"first": ("", ""), "second": ("", "abc"), "third": ("az", "bcde"), "stranger": ("", "")}
     assert examples["second"]["outcomes"] == [{"action": "d", "event": "click", "timestamp": START_MS + 9000}]
     assert examples["second"]["actions"] == [{"id": "d", "relevancy": 1}, {"id": "e", "relevancy": 1}]
-    assert sorted(counts.values()) == [1, 1, 2, 3, 4]
+    assert sorted(counts.values()) == [2 / 8, 1, 1, 2, 3, 4]
     assert pyarrow.parquet.read_table(tmp_path / "tables/items.parquet").to_pylist() == [
         {"item": "007", "genres": ["drama"], "year": 1999},
         {"item": "b", "genres": None, "year": 2001.5},

@@ -1,4 +1,5 @@
 import doctest
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -56,6 +57,29 @@ def test_the_other_metrics_equal_scikit_learn_s(requests, seed):
     np.testing.assert_allclose(ranked(tied).auc(), each(tied, roc_auc_score, needs_both=True), atol=1e-12)
     losses = [log_loss(np.array(gains) > 0, scores, labels=[False, True]) for gains, scores in distinct]
     np.testing.assert_allclose(ranked(distinct).log_loss(), losses)
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(-1, 2), st.integers(0, 2)), min_size=2, max_size=5), min_size=1, max_size=3)
+)
+def test_tied_actions_get_the_mean_over_all_their_orders(requests):
+    def measured(requests):
+        rankings = ranked([tuple(np.array(own, float) for own in zip(*pairs, strict=True)) for pairs in requests])
+        return np.array([rankings.ndcg(3), rankings.average_precision(), rankings.reciprocal_rank(), rankings.auc()])
+
+    def over_all_orders(pairs):
+        orders = [[(gain, score + at / 10) for at, (gain, score) in enumerate(own)] for own in permutations(pairs)]
+        return measured(orders).mean(axis=1)
+
+    np.testing.assert_allclose(measured(requests).T, list(map(over_all_orders, requests)), atol=1e-12)
+
+
+def test_a_hidden_action_costs_more_the_higher_it_is():
+    rankings = ranked([(gains, [3.0, 2, 1]) for gains in ([1, 0, -1], [1, -1, 0], [0, -1, 1], [-1, 1, 0], [-1, 0, 1])])
+    ndcg = rankings.ndcg(10)
+    assert (ndcg[0], *(np.diff(ndcg[[0, 1, 3, 4]]) < 0)) == (1, True, True, True)
+    np.testing.assert_allclose(rankings.auc(), [1, 2 / 3, 1 / 3, 1 / 3, 0])
+    assert ranked([([0, -1], [2.0, 1]), ([-1, 0], [2.0, 1])]).ndcg(10).tolist() == [1, 0]
 
 
 def test_a_request_with_no_click_or_one_action_is_left_out_and_counted():

@@ -1,3 +1,7 @@
+import uuid
+from datetime import datetime
+from decimal import Decimal
+
 import pandas
 import pyarrow
 import pyarrow.parquet
@@ -5,7 +9,7 @@ import pytest
 
 from rankstream import Embedding
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.tables import convert_table
+from rankstream.offline.data.tables import convert_table, find_table
 from tests.features.harness import new_graph
 
 CLEAN = [("007", "Acme, Inc", 1234.5, 3), ("7", None, 0.25, None)]
@@ -28,6 +32,11 @@ def csv_file(folder, content):
         'id,brand,unit_price,stock\n007,"Acme, Inc",1234.5,3\n7,,0.25,\n',
         "\ufeffID;Brand;Unit Price;STOCK\r\n007;Acme, Inc;1.234,5;3\r\n;;;\r\n7;;0,25;N/A\r\n",
         "Prices, and stock\n\nid\tstock\tnote\tunit_price\tbrand\n007\t3.0\tx\t1,234.50\tAcme, Inc\n7\t\t\t.25\t\n\n",
+        'unit_price,id,brand,stock\n1234.5,007,"Acme, Inc",3\n0.25,7,,\n',
+        'title,sku,brand,unit_price,stock\nA hat,007,"Acme, Inc",1234.5,3\nA pen,7,,0.25,\n',
+        'Unnamed: 0,id,brand,unit_price,stock\n0,007,"Acme, Inc",1234.5,3\n1,7,,0.25,\n',
+        '{"id": "007", "brand": "Acme, Inc", "unit_price": 1234.5, "stock": 3}\n{"id": 7, "unit_price": 0.25}\n',
+        '[{"id": "007", "brand": "Acme, Inc", "unit_price": "1234.5", "stock": 3.0},\n{"id": "7", "unit_price": 0.25}]',
         ',id, brand, unit_price, stock,\n,007, "Acme, Inc", 1.2345e3, 3,\n,7, , 0.25, ,\n',
     ],
 )
@@ -45,8 +54,8 @@ def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, content):
         ("a;x;1", "t.csv:2: 3 cells, but the header has 4"),
         ('a;"x;1;1\nb;y;2;2', "t.csv:3: unexpected end of data"),
         ("a;x;1;1\na;y;2;2", "the key 'a' is in several rows"),
-        ("a;x;1;1\n;y;2;2", "row 2 has no key"),
-        ("1.0;x;1;1\n2.0;y;2;2", "keys such as '1.0' would not match 1;"),
+        ("a;x;1;1\n;y;2;2", "t.csv:3: column 'id' is empty"),
+        ("1.0;x;1;1\n2.0;y;2;2", "t.csv:2: '1.0' in column 'id' would not match 1;"),
         ("", "has no rows"),
     ],
 )
@@ -59,9 +68,8 @@ def test_a_bad_or_ambiguous_csv_names_the_cause(tmp_path, rows, message):
     ("content", "message"),
     [
         ("id,brand,unit_prize,stock\n", "no column 'unit_price'; did you mean 'unit_prize'"),
-        ("unit_price,id,brand,stock\n1,a,x,1\n", "the first column is the key, but 'unit_price' is a value"),
-        ("Unnamed: 0,id,brand,unit_price,stock\n0,a,x,1,1\n", "the first column has no name"),
-        (",id,brand,unit_price,stock\n0,a,x,1,1\n", "the first column has no name"),
+        ("unit_price,shop_id,item_code,brand,stock\n1,a,b,x,1\n", "cannot tell which column is the key"),
+        (",name,brand,unit_price,stock\n0,a,x,1,1\n", "cannot tell which column is the key"),
         ("id,brand,unit_price,stock\na,café,1,1\n".encode("cp1252"), "not UTF-8"),
     ],
 )
@@ -89,7 +97,7 @@ def test_parquet_from_pandas(tmp_path, keys):
     ("values", "declared", "message"),
     [
         ([1.5], int, "column 'v' is not int"),
-        (["x"], float, "is not float"),
+        (["x"], float, "is not a valid float"),
         ([[1.0]], Embedding(2), "a row has 1 number"),
     ],
 )
@@ -97,3 +105,27 @@ def test_parquet_is_never_retyped_with_loss(tmp_path, values, declared, message)
     pyarrow.parquet.write_table(pyarrow.table({"id": [1], "v": values}), tmp_path / "t.parquet")
     with pytest.raises(DataError, match=message):
         converted(tmp_path / "t.parquet", v=declared)
+
+
+@pytest.mark.parametrize("dates", [("2026-01-13", "2026-01-02"), ("13/01/2026", "02/01/2026"), ("1/13/26", "1/2/26")])
+def test_a_date_column_is_unix_milliseconds(tmp_path, dates):
+    source = csv_file(tmp_path, "id,since\na,{}\nb,{}\nc,\n".format(*dates))
+    assert converted(source, since=int) == [("a", 1_768_262_400_000), ("b", 1_767_312_000_000), ("c", None)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (pyarrow.array([Decimal(123)], pyarrow.decimal128(38, 9)), "123"),
+        (pyarrow.array([Decimal(10**30)], pyarrow.decimal128(38, 0)), str(10**30)),
+        (pyarrow.array([uuid.UUID(int=7).bytes], pyarrow.uuid()), str(uuid.UUID(int=7))),
+    ],
+)
+def test_a_spark_folder_with_a_warehouse_s_types(tmp_path, keys, expected):
+    (part := tmp_path / "tables/t/shop=north").mkdir(parents=True)
+    columns = {"id": keys, "price": [Decimal("1.50")], "sold": [[datetime(2026, 1, 1)]]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), part / "part-0[1].snappy.parquet")
+    for marker in ("_SUCCESS", ".part-0.crc"):
+        (part.parent / marker).write_text("x")
+    rows = converted(find_table(tmp_path, "t"), price=float, sold=tuple[int, ...], shop=str)
+    assert rows == [(expected, 1.5, [1_767_225_600_000], "north")]

@@ -68,7 +68,8 @@ def test_each_kind_of_feature_is_trained_and_served_from_file_and_redis(kinds_da
     algorithm = Algorithm(
         "k", version="1", features=kinds_graph(), model=CatBoost(iterations=30), hyperparameters=switches
     )
-    package, store = train(algorithm, kinds_data, tmp_path / "p.zip"), RedisStore(redis_server.url, "rank")
+    package = train(algorithm, kinds_data, tmp_path / "p.zip", allow_leaks=True)
+    store = RedisStore(redis_server.url, "rank")
     assert len(package.manifest.models["main"].features) == (4 if kind == "*" else 1)
     store.put(package)
     unseen = request(*range(201, 221), 225, "unknown")
@@ -185,14 +186,21 @@ def test_an_empty_text_feature_is_named_before_fitting(toy_data, tmp_path):
 def test_likely_mistakes_in_the_data_are_named(toy_package, tmp_path, caplog):
     data = toy.write_data(tmp_path, [toy.example(number % 30) for number in range(40)])
     (data / "tables/items.csv").write_text("id,brand,price\nother,b,1\n")
-    train(toy.SOURCE, data, tmp_path / "p.zip")
+    with pytest.raises(RankstreamError, match=r"table 'items' has none of .*--allow-unmatched"):
+        train(toy.SOURCE, data, tmp_path / "p.zip")
+    caplog.clear()
+    train(toy.SOURCE, data, tmp_path / "p.zip", allow_unmatched=True)
     tables = {"items": data / "tables/items.csv"}
-    pack(load_algorithm(toy.SOURCE), Package(toy_package), tmp_path / "q.zip", tables=tables, blobs={}, models={})
+    arguments = load_algorithm(toy.SOURCE), Package(toy_package), tmp_path / "q.zip"
+    with pytest.raises(RankstreamError, match=r"lacks 60 of the 60 keys .*--force"):
+        pack(*arguments, tables=tables, blobs={}, models={})
+    pack(*arguments, tables=tables, blobs={}, models={}, force=True)
     expected = [
-        "table 'items' has none",
         "every example: price, brand,",
         "10 of the examples",
+        "table 'items' has none",
         "the same in every example: fragile",
+        "lacks 60 of the 60 keys",
         "golden request: brand,",
     ]
     assert all(part in message for part, message in zip(expected, caplog.messages, strict=True))

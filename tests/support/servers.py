@@ -92,7 +92,7 @@ class RedisServer(Server):
 
     def start(self):
         self._snapshot.unlink(missing_ok=True)  # A replica writes one all the same.
-        super().start()
+        return super().start()
 
     def answers(self):
         try:

@@ -1,0 +1,82 @@
+"""A scratch DuckDB database, which types, joins and sorts logs that are larger than memory."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain, count, groupby, islice
+from operator import itemgetter
+from typing import Any
+
+import duckdb
+import pyarrow
+
+from rankstream.offline.data.files import DataError
+
+_SETTINGS: dict[str, Any] = {"memory_limit": "768MiB", "threads": 2, "python_enable_replacements": False}
+_SETTINGS |= {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+_ROWS_A_CHUNK, _BYTES_AN_INSERT = 256, 2**24
+
+
+def literal(text: str) -> str:
+    """Any text as an SQL string."""
+    return "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+class Database:
+    """Tables and their columns have names that we make, so a user's text enters SQL only bound or as a `literal`."""
+
+    def __init__(self, connection: Any) -> None:
+        self.connection, self.names = connection, (f"t{number}" for number in count())
+
+    def first(self, query: str, *values: Any) -> Any:
+        """The first row, or None."""
+        return next(iter(self.connection.execute(query, values).fetchall()), None)
+
+    def rows(self, query: str, *values: Any) -> Iterator[Any]:
+        """On a cursor of its own, so that other queries can run meanwhile."""
+        with closing(self.connection.cursor()) as cursor:
+            cursor.execute(query, values)
+            while batch := cursor.fetchmany(_ROWS_A_CHUNK):
+                yield from batch
+
+    def table(self, query: str, *values: Any) -> str:
+        """Stores the query's result, and returns the table's name."""
+        self.connection.execute(f"CREATE TABLE {(name := next(self.names))} AS {query}", values)
+        return name
+
+    def load(self, rows: Iterable[Sequence[Any]], select: str = "*", **types: str) -> str:
+        """Stores what `select` makes of rows of Python values. A type is pyarrow's name for it, or `strings`."""
+        kinds = {name: pyarrow.list_(pyarrow.string()) if kind == "strings" else kind for name, kind in types.items()}
+        schema, rows = pyarrow.schema(kinds), iter(rows)
+        self.connection.register("batch", schema.empty_table())
+        name = self.table(f"SELECT {select} FROM batch")
+        # Few rows are Python objects at a time, which spares the garbage collector most of its work.
+        chunks = iter(lambda: list(zip(*islice(rows, _ROWS_A_CHUNK), strict=True)), [])
+        batches, size = [], 0
+        for columns in chain(chunks, [[]]):
+            if columns:
+                batches.append(pyarrow.record_batch(list(map(pyarrow.array, columns, schema.types)), schema=schema))
+                size += batches[-1].get_total_buffer_size()
+            if size > _BYTES_AN_INSERT or not columns:
+                self.connection.register("batch", pyarrow.Table.from_batches(batches, schema).combine_chunks())
+                self.connection.execute(f"INSERT INTO {name} SELECT {select} FROM batch")
+                batches, size = [], 0
+        return name
+
+    def groups(self, rows: Iterable[tuple[str, bytes]]) -> Iterator[tuple[str, list[bytes]]]:
+        """Each key with its values, both in the order of their first appearance. All rows are read at once."""
+        name = self.load(rows, key="string", value="large_binary")
+        ordered = self.rows(f"SELECT key, value FROM {name} ORDER BY min(rowid) OVER (PARTITION BY key), rowid")
+        return ((key, [value for _, value in group]) for key, group in groupby(ordered, itemgetter(0)))
+
+
+@contextmanager
+def scratch_database() -> Iterator[Database]:
+    """What does not fit its memory goes to the temporary folder. It downloads nothing."""
+    with tempfile.TemporaryDirectory(prefix="rankstream-") as folder:
+        try:
+            with closing(duckdb.connect(config=_SETTINGS | {"temp_directory": folder})) as connection:
+                connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+                yield Database(connection)
+        except (duckdb.OperationalError, duckdb.InvalidInputException, duckdb.ConversionException) as error:
+            raise DataError(f"cannot read the data, or sort it in TMPDIR: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,118 @@
+"""One of a log's files, as a typed table with a row for each action or event."""
+
+from collections.abc import Sequence
+
+from rankstream.features.live import IMPRESSION
+from rankstream.offline.data.column_types import NO, YES, Kind, Types
+from rankstream.offline.data.database import literal
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.sheet import Column, Sheet
+from rankstream.offline.importers.rewards import price
+from rankstream.offline.importers.roles import Columns, Roles, field_name
+from rankstream.offline.importers.slates import unnest
+
+_KINDS: dict[str, Kind] = {"request": "text", "action": "text", "time": "time", "position": "number"}
+_KINDS |= {"impressions": "number"}
+
+
+class LogFile:
+    """`table` has `place`, `item`, a column for each role, and the `fields` as `f0`, `f1` and so on.
+
+    It also has `event0`, `value0` and `time0` for the first outcome and so on, and `engagement`, which names the first
+    that earned something. With `event`, each row of the file is such an event, and it has no fields.
+    """
+
+    def __init__(self, sheet: Sheet, options: Columns, event: str | None = None, others: Sequence[Sheet] = ()) -> None:
+        self.sheet, self._options = sheet, options
+        Roles(sheet, options, event, others)  # It opens the nested columns, which may replace some that it has found.
+        (roles := Roles(sheet, options, event, others)).require("action")
+        self.listed = unnest(sheet, roles)
+        self.roles = roles = Roles(sheet, options, event, others)
+        if not event:
+            roles.require(*["request"] * (not self.listed), *["outcome"] * (not others))
+        times = list(filter(None, roles.outcome_times.values()))
+        fixed = dict.fromkeys((column.name for column in (*roles.text, *roles.ignored)), _KINDS["request"])
+        fixed |= {column.name: _KINDS[role] for role, column in roles.single.items() if role != "user"}
+        fixed |= {column.name: "time" for column in times}
+        self.types = types = Types(sheet, fixed, options.conventions)
+        fixed |= {column.name: self._kind_of_outcome(column) for column in roles.outcomes}
+        query = roles.single.get("request")
+        is_query = query and field_name(query.name) in ("query", "search_term", "keyword")
+        left_out = [one for one in (*roles.used, *roles.ignored, *times) if not (is_query and one == query)]
+        self.fields = [] if event else [column for column in sheet.columns if column not in left_out]
+        fixed |= {column.name: "text" for column in sheet.columns if event and column not in (*roles.used, *times)}
+
+        select = {"request": "NULL::VARCHAR" if event else "place::VARCHAR", "user": "NULL::VARCHAR"}
+        select |= dict.fromkeys(("time", "position", "impressions"), "NULL::BIGINT")
+        for role, column in roles.single.items():
+            select[role] = types.values(column, required=role not in ("user", "position")) + "::VARCHAR" * (
+                role == "user"
+            )
+        select |= {f"f{at}": types.values(column) for at, column in enumerate(self.fields)}
+        outcomes = [self._outcome(column, name) for column, name in roles.outcomes.items()]
+        outcomes = outcomes or ([self._row_as_event(event)] if event else [])
+        for at, outcome in enumerate(outcomes):
+            select |= zip((f"event{at}", f"value{at}", f"time{at}"), outcome, strict=True)
+        self.outcomes = range(len(outcomes))
+        earned = (
+            f"CASE WHEN value{at} <> 0 AND event{at} <> '{IMPRESSION}' THEN event{at} END" for at in self.outcomes
+        )
+        engagement = ", ".join(() if "impressions" in roles.single else earned) or "NULL::VARCHAR"
+        typed = ", ".join(f'({sql}) AS "{name}"' for name, sql in select.items())
+        self.table = sheet.database.table(
+            f"SELECT *, coalesce({engagement}) AS engagement FROM (SELECT place, item, {typed} FROM {sheet.table})"
+        )
+        if "position" in roles.single:
+            lacking = (
+                f"(place, item) IN (SELECT place, item FROM {self.table} WHERE position IS NULL AND engagement IS NULL)"
+            )
+            sheet.refuse("false" if event else lacking, roles.single["position"], "is empty")
+        if not (event or sheet.database.first(f"SELECT 1 FROM {self.table} LIMIT 1")):
+            raise DataError(f"{sheet.path} has no rows")
+
+    def events(self) -> str:
+        """SQL for a row for each outcome that is worth something or names an impression."""
+        parts = (
+            f"""SELECT place, request, "user", action, time AS row_time, coalesce(time{at}, time) AS time,
+                event{at} AS event, value{at}::DOUBLE AS value FROM {self.table} WHERE value{at} <> 0"""
+            for at in self.outcomes
+        )
+        return " UNION ALL ".join(parts)
+
+    def _kind_of_outcome(self, column: Column) -> Kind:
+        if column.form == "nested":
+            raise DataError(f"the outcome column {column.name!r} must hold numbers, booleans or the names of events")
+        looks = (
+            {look.look for look in self.types.looks(column)} if column.form in ("written", "string") else {column.form}
+        )
+        return "time" if looks == {"time"} else "number" if looks == {"number"} else "text"
+
+    def _outcome(self, column: Column, event: str) -> tuple[str, str, str]:
+        """SQL for a row's event, its value and its own time."""
+        rewards, values = self._options.rewards, self.types.values(column)
+        worth = next((value for word, value in rewards.items() if word.lower() == event.lower()), 1)
+        time = self.types.values(own) if (own := self.roles.outcome_times[column]) else "NULL::BIGINT"
+        if self.types.kind(column) == "time":
+            return literal(event), f"if({values} IS NULL, 0, {worth!r})", values
+        if self.types.kind(column) == "number":
+            return literal(event), f"({values})::DOUBLE * {worth!r}", time
+        words = dict(
+            self.sheet.database.rows(
+                f"SELECT trim({values}), count(*) FROM {self.sheet.table} WHERE {values} NOT NULL GROUP BY 1"
+            )
+        )
+        names, amounts = [], []
+        for word, value in price(words, rewards, f"{self.sheet.path}: the outcome column {column.name!r}").items():
+            is_amount = word.lower() in (*YES, *NO) or word.lstrip("-").replace(".", "").isdigit()
+            names.append(f"WHEN {literal(word)} THEN {literal(event if is_amount else word.lower())}")
+            amounts.append(f"WHEN {literal(word)} THEN {value * (worth if is_amount else 1)!r}::DOUBLE")
+        name, amount = (f"CASE trim({values}) WHEN NULL THEN NULL {' '.join(own)} END" for own in (names, amounts))
+        return f"{name}::VARCHAR", f"{amount}::DOUBLE", time
+
+    def _row_as_event(self, event: str) -> tuple[str, str, str]:
+        (count,) = self.sheet.database.first(f"SELECT count(*) FROM {self.sheet.table}")
+        return (
+            literal(event),
+            repr(price({event: count}, self._options.rewards, str(self.sheet.path))[event]),
+            "NULL::BIGINT",
+        )

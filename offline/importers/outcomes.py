@@ -1,0 +1,60 @@
+"""Joins a log's outcomes to its actions, from its own rows and from files of events."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rankstream.offline.data.files import DataError
+from rankstream.offline.importers.log_file import LogFile
+from rankstream.offline.importers.requests import Requests
+
+_KEYS = "request, part, action"
+
+
+def join_outcomes(
+    log: LogFile, requests: Requests, files: Sequence[LogFile], window_ms: int, counts: Counter[str]
+) -> str:
+    """A table of each action's `event`, `value` and `time`. An event counts once, with its largest value.
+
+    Where the log counts impressions, the value is a rate, and an action with none is removed.
+    """
+    database, parts = log.sheet.database, [_joined(log, requests, file, window_ms, counts) for file in files]
+    if log.outcomes:
+        parts.append(f"SELECT {_KEYS}, event, value, time FROM {requests.with_parts(f'({log.events()})', 'row_time')}")
+    events = f"({' UNION ALL '.join(parts)})"
+    merged = """if(max(value) >= -min(value), max(value), min(value)) AS value,
+        arg_max_null(time, (abs(value), -time)) AS time"""
+    if impressions := log.roles.single.get("impressions"):
+        unseen = f"SELECT place FROM ({log.events()}) JOIN {log.table} USING (place) WHERE impressions <= 0"
+        log.sheet.refuse(f"place IN ({unseen})", impressions, "must be above 0 where something was earned")
+        database.first(f"DELETE FROM {requests.actions} WHERE impressions <= 0")
+        events += f" JOIN {requests.actions} USING ({_KEYS})"
+        merged = "sum(value) / any_value(impressions) AS value, NULL::BIGINT AS time"
+    table = database.table(f"SELECT {_KEYS}, event, {merged} FROM {events} GROUP BY {_KEYS}, event")
+    for event, count in database.rows(f"SELECT event, count(*) FROM {table} GROUP BY 1 ORDER BY 1"):
+        counts[f"outcomes {event!r}"] = count
+    return table
+
+
+def _joined(log: LogFile, requests: Requests, file: LogFile, window_ms: int, counts: Counter[str]) -> str:
+    """SQL for a file's events, each with the latest showing of its action to that request or user before it."""
+    database, common = log.sheet.database, file.roles.single.keys() & log.roles.single.keys()
+    if "request" in common:
+        # A request's first showing also takes the events that a wrong clock dates before it.
+        key, start, within = "request", "if(part = min(part) OVER (PARTITION BY request, action), 0, time)", "true"
+    elif {"user", "time"} <= common:
+        key, start, within = '"user"', "time", f"events.time - shown.time <= {window_ms:d}"
+    else:
+        raise DataError(f"{file.sheet.path} and {log.sheet.path} need the same --request, or --user and --time")
+    shown = database.table(f'SELECT {_KEYS}, "user", time, {start} AS start FROM {requests.actions}')
+    joined = database.table(
+        f"""SELECT shown.request, part, events.action, event, value, events.time,
+            coalesce(part >= 0 AND {within}, false) AS is_joined
+        FROM (SELECT *, coalesce(time, 1::BIGINT << 62) AS moment FROM ({file.events()})) AS events
+        ASOF LEFT JOIN {shown} AS shown
+        ON shown.{key} = events.{key} AND shown.action = events.action AND shown.start <= events.moment"""
+    )
+    count, unmatched = database.first(f"SELECT count(*), count(*) FILTER (NOT is_joined) FROM {joined}")
+    if count == unmatched > 0:
+        raise DataError(f"no row of {file.sheet.path} matches an action that was shown; check the ids, and --window")
+    counts[f"rows of {file.sheet.path.name} that match no shown action, left out"] = unmatched
+    return f"SELECT * EXCLUDE is_joined FROM {joined} WHERE is_joined"

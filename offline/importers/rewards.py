@@ -1,0 +1,41 @@
+"""What the words in a log's outcomes are worth. A word that is neither plain nor priced is refused, never guessed."""
+
+import re
+import shlex
+from collections.abc import Mapping
+
+from rankstream.features.live import IMPRESSION
+from rankstream.offline.data.column_types import MISSING, NO, YES
+from rankstream.offline.data.files import DataError
+
+_ENGAGEMENT = re.compile(
+    r"(item|product|result)?(click|tap|like|(add(ed)?to|add)?(cart|basket|bag|wishlist)(add)?|order|purchased?|buy"
+    r"|bought|checkout|conversion|book|booking|favou?rite|bookmark)(s|d|ed|through)?"
+)
+_NOTHING = re.compile(r"impressions|shown|displayed|served|skip(ped)?|no(t)?click(ed)?")
+_LISTED = 20
+
+
+def is_engagement(word: str) -> bool:
+    return bool(_ENGAGEMENT.fullmatch(re.sub(r"[\W_]+", "", word.lower())))
+
+
+def price(words: Mapping[str, int], rewards: Mapping[str, float], source: str) -> dict[str, float]:
+    """The value of each word, given with its count. An impression has 1, and the default reward leaves it out."""
+    prices, unknown, rewards = {}, {}, {word.lower(): value for word, value in rewards.items()}
+    for word, count in words.items():
+        if (lower := word.lower()) in rewards:
+            prices[word] = rewards[lower]
+        elif lower in (*YES, IMPRESSION) or is_engagement(word):
+            prices[word] = 1
+        elif lower in (*NO, *MISSING) or _NOTHING.fullmatch(re.sub(r"[\W_]+", "", lower)):
+            prices[word] = 0
+        elif re.fullmatch(r"-?\d+(\.\d+)?", word):
+            prices[word] = float(word)
+        else:
+            unknown[word] = count
+    if listed := sorted(unknown, key=lambda word: (-unknown[word], word))[:_LISTED]:
+        counts = ", ".join(f"{word[:60]!r} ({unknown[word]:,})" for word in listed) + ", ..." * (len(unknown) > _LISTED)
+        options = " ".join("--reward " + shlex.quote(f"{word[:60]}=NUMBER") for word in listed)
+        raise DataError(f"{source} has values whose worth is not known: {counts}. Give each one, or 0: {options}")
+    return prices

@@ -1,0 +1,116 @@
+"""Which of a log's columns is what."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rankstream.offline.data.column_types import Conventions
+from rankstream.offline.data.delimited import plain_name
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.sheet import Column, Sheet
+
+USUAL_NAMES = {
+    "request": ("request_id request search_id query_id qid ranking_id", "impression_id slate_id", "query"),
+    "action": ("action_id action item_id item product_id sku doc_id", "shown slate items item_ids document doc"),
+    "time": ("timestamp time ts datetime date",),
+    "position": ("position",),
+    "user": ("user_id user", "visitor_id visitor customer_id customer", "session_id session"),
+    "impressions": ("impressions impression_count",),
+    "outcome": ("click clicked clicks label outcome event", "event_type event_name action_name grade relevance"),
+}
+"""For each role, names in tiers. A later tier counts only where no column has a name of an earlier one."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The options of `import table`. A column that is not named is found by its usual name."""
+
+    request: str | None = None
+    action: str | None = None
+    time: str | None = None
+    position: str | None = None
+    outcomes: Sequence[str] = ()
+    """Each a column, or `EVENT=COLUMN`. Its cells are numbers, booleans, times or the names of events."""
+    shared: Sequence[str] = ()
+    """By default, those that never differ within a request."""
+    text: Sequence[str] = ()
+    ignored: Sequence[str] = ()
+    conventions: Conventions = field(default_factory=Conventions)
+    outcome_times: Sequence[str] = ()
+    """Each `EVENT=COLUMN`, or a column for all outcomes."""
+    user: str | None = None
+    impressions: str | None = None
+    rewards: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        """Those that a header may have."""
+        given = filter(None, (self.request, self.action, self.time, *self.outcomes, *self.shared))
+        return [*given, *" ".join(" ".join(tiers) for tiers in USUAL_NAMES.values()).split()]
+
+
+def field_name(column: str) -> str:
+    """`PRICE`, `Price` and `price` give one field. A name such as `userId` stays."""
+    words = column.split()
+    is_camel = len(words) == 1 and re.search(r"[a-z][A-Z]", column)
+    return column if is_camel else "_".join(words).lower()
+
+
+class Roles:
+    """A sheet's columns by role. In a file of events, which `event` names, a named column may be absent."""
+
+    def __init__(self, sheet: Sheet, options: Columns, event: str | None = None, others: Sequence[Sheet] = ()) -> None:
+        self._sheet, find = sheet, sheet.find if event else sheet.__getitem__
+        self.shared, self.ignored, self.text = (
+            list(filter(None, map(find, names))) for names in (options.shared, options.ignored, options.text)
+        )
+        self.outcomes: dict[Column, str] = {}
+        for name, column in map(self._pair, options.outcomes):
+            if found := (sheet.find if any(other.find(column) for other in others) else find)(column):
+                self.outcomes[found] = name or event or field_name(found.name)
+        self.single: dict[str, Column] = {}
+        for role in ("request", "action", "time", "position", "user", "impressions"):
+            found = (given := getattr(options, role)) and find(given)
+            usual = [found] if found else self._usual(role)
+            if len(usual) > 1 and role != "user":
+                raise DataError(
+                    f"{sheet.path}: the {role} could be {' or '.join(repr(c.name) for c in usual)}; add --{role}"
+                )
+            if usual:
+                self.single[role] = usual[0]
+        if not self.outcomes and (event or not options.outcomes):
+            self.outcomes = {column: event or field_name(column.name) for column in self._usual("outcome")}
+        if not (options.impressions or "clicks" in {plain_name(column.name) for column in self.outcomes}):
+            self.single.pop("impressions", None)
+        self.outcome_times = {column: self._time_of(column, options, event) for column in self.outcomes}
+        self.used = [column for role, column in self.single.items() if role != "user"] + list(self.outcomes)
+        if twice := [column for column in self.used if self.used.count(column) > 1 or column in self.ignored]:
+            raise DataError(f"the column {twice[0].name!r} is given two roles")
+
+    def require(self, *roles: str) -> None:
+        for role in (role for role in roles if role not in self.single and not (role == "outcome" and self.outcomes)):
+            names = ", ".join(column.name for column in self._sheet.columns)
+            raise DataError(
+                f"{self._sheet.path}: say which column is the {role}, with --{role}; its columns are {names}"
+            )
+
+    def _pair(self, entry: str) -> tuple[str, str]:
+        return ("", entry) if self._sheet.find(entry) else entry.rpartition("=")[::2]
+
+    def _usual(self, role: str) -> list[Column]:
+        taken = [*self.ignored, *self.single.values(), *self.shared * (role != "user")]
+        taken += [] if role in ("request", "action") else self.outcomes
+        free = [column for column in self._sheet.columns if column not in taken]
+        tiers = (set(map(plain_name, tier.split())) for tier in USUAL_NAMES[role])
+        return next(filter(None, ([one for one in free if plain_name(one.name) in tier] for tier in tiers)), [])
+
+    def _time_of(self, outcome: Column, options: Columns, event: str | None) -> Column | None:
+        """By default a column that is named after the outcome, such as `clicked_at` or `order_time`."""
+        names = {"", self.outcomes[outcome], outcome.name}
+        for name, column in map(self._pair, options.outcome_times):
+            if name in names and (found := self._sheet.find(column) if event else self._sheet[column]):
+                return found
+        stems = "|".join(re.escape(re.sub("(ed|s|d)$", "", plain_name(name))) for name in names - {""})
+        free = (column for column in self._sheet.columns if column not in (*self.ignored, *self.single.values()))
+        pattern = f"({stems})(e?d|s)?(at|on|time|timestamp|ts|date|datetime)"
+        return next((column for column in free if re.fullmatch(pattern, plain_name(column.name))), None)
