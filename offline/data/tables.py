@@ -49,7 +49,9 @@ def convert_table(source: Path, table: Table, target: Path) -> TableInfo:
         kinds: dict[str, Kind] = {column.name: "text" for column in sheet.columns}
         kinds |= {column.name: "number" for column, kind in columns.items() if kind.annotation in (int, float)}
         types = Types(sheet, kinds | {key.name: "text" for key in keys})
-        select = [types.values(key, required=True) for key in keys]
+        select = [key.sql if key.native == "VARCHAR" else types.values(key, required=True) for key in keys]
+        for key, sql in zip(keys, select, strict=True):
+            sheet.refuse(f"{sql} IS NULL", key, "is empty")
         select += [_declared(sheet, types, sheet[name], declared) for name, declared in table.columns.items()]
         try:
             info = write_table((batch.columns for batch in _batches(sheet, select)), table, target)
@@ -106,7 +108,7 @@ def _key_of(sheet: Sheet, values: Collection[Column]) -> Column:
 def _declared(sheet: Sheet, types: Types, column: Column, declared: DataType) -> str:
     """SQL for a column in its declared type. Parquet's own types are left to `write_table`, which refuses any loss."""
     item = declared.item or (FLOAT if declared.size else None)
-    if column.native and column.form != "string":
+    if column.native and (column.form != "string" or (column.native, declared.kind) == ("VARCHAR", "label")):
         return column.sql if declared.leaf.kind == "label" else milliseconds(column.sql, column.native)
     cell = f"{column.sql}::VARCHAR"
     if item:

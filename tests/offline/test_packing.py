@@ -1,12 +1,18 @@
+import shutil
+
 import catboost
 import pandas
 import pytest
 
-from rankstream import GraphError, PackageError, Ranker, RankstreamError
+from rankstream import Algorithm, CatBoost, GraphError, PackageError, Ranker, RankstreamError
+from rankstream.features import tokens
 from rankstream.models.loading import load_algorithm
 from rankstream.models.packages.package import Package
 from rankstream.offline.building.model_files import ModelFile
 from rankstream.offline.building.packing import pack
+from rankstream.offline.building.staging import Staging
+from rankstream.offline.building.training import train
+from tests.features.harness import new_graph, request
 from tests.support import toy
 
 
@@ -28,6 +34,27 @@ def test_a_refreshed_table_changes_the_features_and_keeps_the_model(toy_package,
     assert new.read("models/main.cbm") == old.read("models/main.cbm")
     assert new.manifest.training == old.manifest.training
     assert Ranker(toy.SOURCE, new).audit({"id": 1, "actions": [{"id": "i0"}]}).features["price"] == [1010]
+
+
+def test_a_package_keeps_the_tokens_that_its_model_learnt_from(tmp_path, monkeypatch):
+    graph = new_graph()
+    graph.text("words", tokens(graph.table("items", brand=str)[graph.action.id].brand))
+    graph.numerical("price", graph.table("prices", price=float)[graph.action.id].price)
+    algorithm, data = (
+        Algorithm("a", version="1", features=graph, model=CatBoost(iterations=2)),
+        toy.write_data(tmp_path),
+    )
+    shutil.copy(data / "tables/items.csv", data / "tables/prices.csv")
+    (tmp_path / "items.csv").write_text("id,brand\ni0,手机壳\n")
+
+    def words(package):
+        changes = {"tables": {"items": tmp_path / "items.csv"}, "blobs": {}, "models": {}, "force": True}
+        refreshed = pack(algorithm, package, tmp_path / "new.zip", **changes)
+        return list(Ranker(algorithm, refreshed).audit(request("i0")).features["words"][0])
+
+    assert words(train(algorithm, data, tmp_path / "p.zip")) == ["手机", "机壳"]
+    monkeypatch.setitem(Staging.write.__kwdefaults__, "revision", 0)
+    assert words(train(algorithm, data, tmp_path / "old.zip")) == ["手机壳"]
 
 
 def test_packing_does_not_vouch_for_changed_code(toy_package, tmp_path):
