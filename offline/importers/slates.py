@@ -37,8 +37,8 @@ def unnest(sheet: Sheet, roles: Roles) -> set[str]:
             holds(is_alone) and holds(f"avg(len({items(action)})) > 1.5")
         ):
             return set()
-    shown, lists = items(action), dict[Column, tuple[str, Form]]()
-    for column in sheet.columns:
+    shown, lists, columns = items(action), dict[Column, tuple[str, Form]](), list(sheet.columns)
+    for at, column in enumerate(sheet.columns):
         is_text = is_joined and column.form in ("written", "string")
         if column in roles.ignored or not (column in (action, *roles.outcomes) or is_text or is_array(column)):
             continue
@@ -47,9 +47,10 @@ def unnest(sheet: Sheet, roles: Roles) -> set[str]:
         if column in roles.outcomes:
             is_subset = holds(f"bool_and(list_has_all({shown}, {listed}) AND list_unique({listed}) = len({listed}))")
             if is_subset or not is_aligned:
-                if holds(
-                    f"count(*) FILTER (NOT list_has_all({shown}, {listed})) > count(*) FILTER (len({listed}) > 0) / 2"
-                ):
+                strays = f"count(*) FILTER (NOT list_has_all({shown}, {listed}))"
+                if holds(f"{strays} > count(*) FILTER (len({listed}) > 0) / 2"):
+                    if is_joined:
+                        return set()  # One action a row, whose id has spaces.
                     raise DataError(
                         f"{sheet.path}: {column.name!r} holds neither shown ids nor a value for each of them"
                     )
@@ -59,9 +60,8 @@ def unnest(sheet: Sheet, roles: Roles) -> set[str]:
             kind = sheet.structure(column.json) if is_array(column) else ["JSON"]
             lists[column] = listed, form_of(kind[0])
         elif is_history and not is_array(column) and holds(f"max(len({listed})) > 1"):
-            at = sheet.columns.index(column)
-            sheet.columns[at] = Column(column.name, f"to_json({listed})::VARCHAR", "nested")
-    cells = (f"unnest({lists[column][0]})" if column in lists else column.sql for column in sheet.columns)
+            columns[at] = Column(column.name, f"to_json({listed})::VARCHAR", "nested")
+    cells = (f"unnest({lists[column][0]})" if column in lists else column.sql for column in columns)
     select = ", ".join(f"{cell} AS c{at}" for at, cell in enumerate(cells))
     sheet.table = sheet.database.table(
         f"SELECT place, generate_subscripts({shown}, 1) AS item, {select} FROM {sheet.table}"
@@ -70,6 +70,6 @@ def unnest(sheet: Sheet, roles: Roles) -> set[str]:
         Column(column.name, f"c{at}", lists[column][1], key=column.key)
         if column in lists
         else column._replace(sql=f"c{at}")
-        for at, column in enumerate(sheet.columns)
+        for at, column in enumerate(columns)
     ]
     return {column.name for column in lists}

@@ -124,6 +124,14 @@ def test_a_row_for_each_slate(tmp_path, name):
     assert second["actions"] == [{"id": "c", "score": 2.5}, {"id": "d", "score": 0.75}]
 
 
+def test_an_id_with_spaces_is_no_slate(tmp_path):
+    examples, _ = imported(tmp_path, "request,item,seen,click\n1,red shoes,a b,1\n2,blue hat,c d,0\n")
+    assert [one["actions"] for one in examples] == [
+        [{"id": "red shoes", "seen": "a b"}],
+        [{"id": "blue hat", "seen": "c d"}],
+    ]
+
+
 def test_nested_fields_by_their_paths(tmp_path):
     def event(name, second, item, **more):
         at = f"2026-03-01T10:00:0{second}Z"
