@@ -125,6 +125,8 @@ class Types:
             sql = f"CASE WHEN isfinite({sql}) THEN {sql} END" if column.native in ("FLOAT", "DOUBLE") else sql
         else:
             sql = self.converted(cell := f"{cell}::VARCHAR", kind, column)
+            if not self._sheet.has(f"({sql}) IS NULL"):
+                return sql
             is_lost = f"({sql}) IS NULL AND NOT {is_among(cell, MISSING)}"
             self._sheet.refuse(is_lost, column, "is not valid JSON" if kind == "nested" else f"is not a valid {kind}")
         if required:
@@ -194,7 +196,7 @@ class Types:
             return rf"nullif(regexp_replace(replace({text}, 'NaN', 'nan'), '\.0*$', ''), 'nan')"
         if column.form == "written" and (is_id or is_id_name(column.name)):
             floated = _matches(text, r"-?\d+\.0")
-            if self._sheet.database.first(f"SELECT bool_and({floated}) FROM {self._sheet.table}")[0]:
+            if not self._sheet.has(f"NOT {floated}") and self._sheet.has(floated):
                 (first,) = self._sheet.database.first(f"SELECT arg_min({text}, place) FROM {self._sheet.table}")
                 self._sheet.refuse(floated, column, f"would not match {first[:-2]}; save ids as integers")
         return text

@@ -34,24 +34,22 @@ def load_delimited(database: Database, path: Path, expected: Iterable[str]) -> t
         try:
             rows = dropwhile(lambda row: row[0] <= start, _rows(path, separator, quoting=quoting, strict=True))
             table = database.load(rows, select, line="int64", cells="strings")
-            _check_quotes(database, path, table, separator, width)
+            if database.first(f"SELECT max(line) - count(*) > {start} FROM {table}")[0]:  # A cell has a line break.
+                _check_quotes(database, path, table, separator, width)
             break
         except DataError:
             # In tab-separated text a quote is often just a character.
             if separator != "\t" or quoting == csv.QUOTE_NONE:
                 raise
-    joined, named = (
-        f"concat({', '.join(f'c{at}' for at in range(width))})",
-        max(at for at in range(width) if header[at]),
-    )
-    repeats = " AND ".join(f"c{at} = {literal(name)}" for at, name in enumerate(header))
-    is_total = rf"regexp_full_match({joined}, '(?i)((grand )?totals?|sum):?[\d.,\s-]*') AND c0 NOT SIMILAR TO '.*\d.*'"
-    is_units = rf"regexp_full_match({joined}, '[-$€£¥%]*') AND c0 = ''"
-    database.first(
-        f"""DELETE FROM {table} WHERE NOT overflows AND ({joined} = '' OR ({repeats}) OR (width = 1 AND c0 LIKE '```%')
-        OR CASE line WHEN {start + 1} THEN {is_units}
-        WHEN (SELECT max(line) FROM {table} WHERE {joined} <> '' AND width > 1) THEN {is_total} END)"""
-    )
+    cells, named = [f"c{at}" for at in range(width)], max(at for at in range(width) if header[at])
+    is_empty, joined = " AND ".join(f"coalesce({cell}, '') = ''" for cell in cells), f"concat({', '.join(cells)})"
+    repeats = " AND ".join(f"{cell} = {literal(name)}" for cell, name in zip(cells, header, strict=True))
+    is_total = rf"{joined} SIMILAR TO '(?i)((grand )?totals?|sum):?[\d.,\s-]*' AND c0 NOT SIMILAR TO '.*\d.*'"
+    is_units = f"{joined} SIMILAR TO '[-$€£¥%]*' AND c0 = ''"
+    delete = f"DELETE FROM {table} WHERE NOT overflows AND "
+    database.first(f"{delete} (({is_empty}) OR ({repeats}) OR (width = 1 AND c0 LIKE '```%'))")
+    (last,) = database.first(f"SELECT coalesce(max(line), 0) FROM {table}")
+    database.first(f"{delete} line = {start + 1} AND {is_units}; {delete} line = {last} AND width > 1 AND {is_total}")
     if bad := database.first(f"SELECT line, width FROM {table} WHERE overflows OR width <= {named} ORDER BY 1 LIMIT 1"):
         raise DataError(f"{path}:{bad[0]}: {bad[1]} cells, but the header has {width}")
     return table, header, separator

@@ -105,6 +105,10 @@ class Sheet:
             return column
         raise DataError(f"{self.path} has no column {name!r}; {suggest(name, [one.name for one in self.columns])}")
 
+    def has(self, condition: str) -> bool:
+        """Whether any row meets it."""
+        return bool(self.database.first(f"SELECT 1 FROM {self.table} WHERE {condition} LIMIT 1"))
+
     def refuse(self, condition: str, column: Column, problem: str) -> None:
         """Raises for the first row that meets the condition."""
         query = f"SELECT place, {column.sql}::VARCHAR FROM {self.table} WHERE {condition} ORDER BY place LIMIT 1"

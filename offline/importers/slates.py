@@ -21,8 +21,10 @@ def unnest(sheet: Sheet, roles: Roles) -> set[str]:
 
     def is_array(column: Column) -> bool:
         is_json = f"json_valid({column.json}) AND {column.json} LIKE '[%'"
-        return column.form not in ("number", "boolean", "time") and holds(
-            f"bool_and({is_json}) FILTER ({column.json} NOT NULL)"
+        return (
+            column.form not in ("number", "boolean", "time")
+            and not sheet.has(f"NOT ({is_json})")
+            and sheet.has(is_json)
         )
 
     def items(column: Column) -> str:
@@ -33,9 +35,8 @@ def unnest(sheet: Sheet, roles: Roles) -> set[str]:
     is_joined = not is_array(action)
     if is_joined:
         is_alone = f"count(DISTINCT {request.sql}) > 0.9 * count(*)" if request else "true"
-        if action.form not in ("written", "string") or not (
-            holds(is_alone) and holds(f"avg(len({items(action)})) > 1.5")
-        ):
+        has_joins = action.form in ("written", "string") and sheet.has(rf"regexp_matches({action.sql}, '[\s|,;]')")
+        if not (has_joins and holds(is_alone) and holds(f"avg(len({items(action)})) > 1.5")):
             return set()
     shown, lists, columns = items(action), dict[Column, tuple[str, Form]](), list(sheet.columns)
     for at, column in enumerate(sheet.columns):

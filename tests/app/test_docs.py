@@ -102,7 +102,8 @@ def test_the_models_page(shop, tmp_path):
 
 
 def test_the_importing_page(tmp_path):
-    rows = (f"s{n // 4},k{n * 7 % 11},{1_700_000_000 + n // 4},{n % 7},{int(n % 7 > 4)}\n" for n in range(1200))
+    clicks = [int(n % 7 > 4 or n % 13 == 0) for n in range(1200)]  # With no exceptions, the stars would be a leak.
+    rows = (f"s{n // 4},k{n * 7 % 11},{1_700_000_000 + n // 4},{n % 7},{click}\n" for n, click in enumerate(clicks))
     (tmp_path / "log.csv").write_text("search,sku,at,stars,click\n" + "".join(rows))
     assert "better" in shell(blocks("docs/importing.md", "sh")[0], tmp_path)
 

@@ -117,7 +117,7 @@ class Faults:
         with subprocess.Popen(
             [*COMMAND, "publish", self._bad], env=self._cluster.env, stderr=subprocess.DEVNULL
         ) as slow:
-            wait_until(lambda: len(events.messages()) > count or slow.poll() is not None)
+            wait_until(lambda: len(events.messages()) > count or slow.poll() is not None, 180)  # It has a low priority.
             with paused(slow):
                 self.publish_good()
                 state = publisher.state("toy", "1")
