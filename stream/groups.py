@@ -10,6 +10,7 @@ from rankstream.stream.settings import HTTP_RESPONSES
 
 ANSWERED = "answered by rankstream"
 """The metadata of a worker's commits. It tells them from an archiver's, and from offsets that an operator has set."""
+_EARLIEST, _LATEST = ("earliest", "smallest", "beginning"), ("latest", "largest", "end")
 
 
 def position_group(kafka: Kafka, group: str, known_groups: Set[str]) -> None:
@@ -31,7 +32,7 @@ def position_group(kafka: Kafka, group: str, known_groups: Set[str]) -> None:
         if current:
             starts = {
                 number: offset
-                for number, offset in answered.items()
+                for number, offset in (() if _told(kafka) in _EARLIEST else answered.items())
                 if number not in current or (current[number].metadata == ANSWERED and current[number].offset < offset)
             }
         else:
@@ -48,11 +49,11 @@ def position_group(kafka: Kafka, group: str, known_groups: Set[str]) -> None:
 
 def _first_offsets(kafka: Kafka, reader: Reader, group: str, answered: dict[int, int]) -> dict[int, int]:
     """Of a group that has none. Committing even zeros marks it as one that has started."""
-    topic, told = kafka.settings.topic("requests"), kafka.settings.kafka.get("auto.offset.reset", "").lower()
-    if told in ("latest", "largest", "end"):
+    topic, told = kafka.settings.topic("requests"), _told(kafka)
+    if told in _LATEST and not answered:
         return {place.partition: span.stop for place, span in reader.spans([topic]).items()}
     zeros = dict.fromkeys(kafka.partitions(topic), 0)
-    if told in ("earliest", "smallest", "beginning"):
+    if told in _EARLIEST:
         return zeros
     # A worker commits before it answers, so one that started a moment ago has offsets by now.
     if not answered and _has_responses(kafka, reader) and not kafka.committed(topic, [group]).get(group):
@@ -61,6 +62,10 @@ def _first_offsets(kafka: Kafka, reader: Reader, group: str, answered: dict[int,
             "with --kafka auto.offset.reset=latest, or with earliest to answer them all again"
         )
     return zeros | answered
+
+
+def _told(kafka: Kafka) -> str:
+    return str(kafka.settings.kafka.get("auto.offset.reset", "")).lower()
 
 
 def _has_responses(kafka: Kafka, reader: Reader) -> bool:

@@ -156,7 +156,9 @@ class Handler:
         with self._answering:
             tally = Tally()
             if task.kind == "predict":
-                return Reply([predict(rankers[task.algorithm], task.model, record) for record in records], tally)
+                answers = [predict(rankers[task.algorithm], task.model, record) for record in records]
+                tally.lap("score")
+                return Reply(answers, tally)
             if task.kind == "shadow":
                 return Reply(self._responder.shadow(records, trials), tally)
             return Reply(self._responder.answer(records, rankers, tally, trials), tally)

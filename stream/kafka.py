@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from operator import methodcaller
 from typing import Any, NamedTuple, Protocol
@@ -205,7 +205,7 @@ class Kafka:
         if too_many:
             self._create(too_many, partitions, replicas - 1)
 
-    def committed(self, topic: str, groups: Iterable[str]) -> dict[str, list[Any]]:
+    def committed(self, topic: str, groups: Collection[str]) -> dict[str, list[Any]]:
         """The offsets in this topic of these groups, and of every other that we may see, as `TopicPartition`s."""
         partitions = [TopicPartition(topic, number) for number in self.partitions(topic)]
         try:
@@ -223,7 +223,7 @@ class Kafka:
             try:
                 offsets[group] = [entry for entry in future.result().topic_partitions if entry.offset >= 0]
             except KafkaException as error:
-                if error.args[0].code() != KafkaError.GROUP_AUTHORIZATION_FAILED:
+                if group in groups and error.args[0].code() != KafkaError.GROUP_AUTHORIZATION_FAILED:
                     raise Unavailable(f"cannot read the offsets of group {group}: {error.args[0].str()}") from None
         return offsets
 

@@ -1,5 +1,6 @@
 """Finds what would make a broken ranker: features that leak the outcome or say nothing, and unmatched tables."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,8 +9,10 @@ from msgspec import Struct
 from rankstream.features.columns import Vocabulary
 from rankstream.features.datatypes import Array, Floats
 from rankstream.features.encoder import MISSING_CATEGORY, Encoder
+from rankstream.features.errors import brief
 from rankstream.features.live import LiveTable
 from rankstream.features.plan import Plan
+from rankstream.features.scores import ModelScore
 from rankstream.features.sources import Source
 from rankstream.features.tables import LogTable, Lookup
 from rankstream.offline.compute.dataset import Dataset
@@ -64,8 +67,9 @@ def find_leaks(dataset: Dataset, encoder: Encoder) -> Iterator[Leak]:
 
 
 def can_leak(plan: Plan, slot: int) -> bool:
-    """Whether a step reads the request other than as a key of counts, which hold only what came before it."""
-    step = plan.steps[slot]
+    """Whether a step reads the request other than through counts, which hold only the past, or a checked model."""
+    if isinstance((step := plan.steps[slot]).op, ModelScore):
+        return False
     if isinstance(step.op, Lookup) and isinstance(step.op.table, LogTable | LiveTable):
         return False
     return isinstance(step.op, Source) or any(can_leak(plan, own) for own in step.inputs)
@@ -73,10 +77,14 @@ def can_leak(plan: Plan, slot: int) -> bool:
 
 def leak_evidence(values: Array | None, missing: Array, labels: Floats, groups: Array) -> str | None:
     """What shows that a column leaks, if anything does. `values` are numbers, categories as objects, or None."""
+    labels = labels - max(labels.min(initial=np.inf), 0)  # Where grades start at 1, that is no reward.
     rewarded, is_number = labels > 0, values is not None and values.dtype != object
     cases = {"present": ~missing, "missing": missing}
-    if values is not None and is_number and (values == 0).mean() > 0.5:
-        cases["not 0"] = ~missing & (values != 0)
+    if values is not None:
+        present = values[~missing][:_SAMPLE_ROWS]
+        for usual, count in Counter(present.tolist()).most_common(1):
+            if count > len(present) / 2:
+                cases[f"not {usual:g}" if is_number else f"not {brief(usual)}"] = ~missing & (values != usual)
     for case, rows in cases.items():
         count, hits = int(rows.sum()), int(rewarded[rows].sum())
         if hits >= _LEAK_SHARE * count and rewarded.mean() ** hits < _BY_CHANCE and rewarded.mean() < 0.9:

@@ -96,10 +96,10 @@ class Fitter:
         passes, encoder, dataset = self._passes, Encoder(features), self.dataset(name)
         if constant := constant_features(dataset, encoder):
             self._warn(f"the same in every example: {', '.join(constant)}")
-        # A feature may well tell classes apart, and so may a model whose own features were checked.
+        # A feature may well tell classes apart.
         for leak in () if self._models[name].model.classes else find_leaks(dataset, encoder):
             plan = passes.algorithm.plan([leak.feature], passes.hyperparameters)
-            if not plan.scores and can_leak(plan, plan.outputs[leak.feature]):
+            if can_leak(plan, plan.outputs[leak.feature]):
                 self._report(leak)
         self.sample += dataset.sample
         missing = {one: float(absent.mean()) for one, (_, absent) in encoder.columns(dataset.inputs).items()}

@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -21,6 +21,8 @@ from rankstream.models.packages.package import LocalParameters
 from rankstream.models.packages.table_file import row_groups
 from rankstream.models.scoring import Scoring
 from rankstream.offline.building.recombination import Likeness, Recombiner, fits
+from rankstream.offline.data.log import Logged
+from rankstream.offline.data.visitors import unit_of
 
 _ORDINARY_REQUESTS = 16
 _ACTIONS = 16
@@ -33,12 +35,18 @@ Case = tuple[str, int]
 """A feature, and whether it is missing, zero or empty, or anything else."""
 
 
-def from_logged(scoring: Scoring, logged: Sequence[Inputs]) -> list[Golden]:
-    """Goldens that are made up from these requests. Raises what the feature code raises on one of these."""
-    logged, unknown = [inputs for inputs in logged if inputs["action"]], set[tuple[str, Key]]()
+def from_logged(scoring: Scoring, sample: Iterable[Logged]) -> list[Golden]:
+    """Goldens that are made up from these examples. Raises what the feature code raises on one of these."""
+    sample = [logged for logged in sample if logged.example.actions]
+    requests = [goldens.inputs_of(scoring, logged.example) for logged in sample]
+    return _made_up(scoring, requests, [unit_of(logged, None)[1] for logged in sample])
+
+
+def _made_up(scoring: Scoring, logged: list[Inputs], users: Sequence[int] = ()) -> list[Golden]:
+    unknown = set[tuple[str, Key]]()
     with scoring.completed_by(lambda table, key: unknown.add((table, key))):
         real = _all_computed(scoring, logged)
-    recombiner = Recombiner(logged, goldens.input_types(scoring), _catalogue(scoring, logged))
+    recombiner = Recombiner(logged, goldens.input_types(scoring), _catalogue(scoring, logged), users)
     rows = _MadeUpRows(scoring, lambda table, key: (table, key) not in unknown and _UNKNOWN not in key)
     with scoring.completed_by(rows.get):
         made: list[Golden] = []
@@ -65,7 +73,7 @@ def from_goldens(scoring: Scoring, earlier: Sequence[Golden]) -> list[Golden]:
     """Goldens from another package's, with results and made-up rows from this one's tables."""
     requests = [goldens.without_unread(scoring, golden.inputs) for golden in earlier]
     if any(golden.rows is None for golden in earlier):
-        return from_logged(scoring, requests)
+        return _made_up(scoring, [inputs for inputs in requests if inputs["action"]])
     keys = {(row.table, row.key) for golden in earlier for row in golden.rows or ()}
     rows = _MadeUpRows(scoring, lambda table, key: (table, key) in keys)
     with scoring.completed_by(rows.get):

@@ -1,12 +1,13 @@
 """What a package records of a model's file, whether `train` fitted it or it was trained elsewhere."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from rankstream.features.kinds import FeatureSpec
+from rankstream.features.scores import ModelScore
 from rankstream.models.algorithm import Algorithm, check_name, matching_features
 from rankstream.models.blend import blend_of, model_term
 from rankstream.models.errors import PackageError
@@ -103,14 +104,19 @@ def _columns(
     )
 
 
-def check_ranked_classes(
-    algorithm: Algorithm, settings: Hyperparameters, models: Mapping[str, ModelInfo], added: Collection[str]
-) -> None:
-    """Of two classes the second is the score, which is right only where it is plainly the yes."""
-    used = [feature.name for info in models.values() for feature in info.features]
+def ranked_terms(algorithm: Algorithm, settings: Hyperparameters, models: Mapping[str, ModelInfo]) -> list[ModelScore]:
+    """The scores that a ranking depends on."""
+    used = dict.fromkeys(feature.name for info in models.values() for feature in info.features)
     terms = [model_term(name, models) for name in (*blend_of(settings, models), settings.first_stage.score or "")]
-    for term in filter(None, [*terms, *algorithm.plan(list(dict.fromkeys(used)), settings).scores]):
-        classes = models[term.model].classes or () if term.model in added else ()
+    return [*filter(None, terms), *algorithm.plan(used, settings).scores]
+
+
+def check_ranked_classes(
+    algorithm: Algorithm, settings: Hyperparameters, models: Mapping[str, ModelInfo], known: Sequence[ModelScore] = ()
+) -> None:
+    """Of two classes the second is the score, which is right only where it is plainly the yes, or is `known` to be."""
+    for term in (term for term in ranked_terms(algorithm, settings, models) if term not in known):
+        classes = models[term.model].classes or ()
         if term.label is None and len(classes) == 2 and not _is_no_and_yes(classes):
             choices = " or ".join(f"--set score={term.model}:{name}" for name in classes)
             raise PackageError(

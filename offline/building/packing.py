@@ -23,7 +23,7 @@ from rankstream.models.scoring import Scoring
 from rankstream.offline.building.diagnosis import UnmatchedTable
 from rankstream.offline.building.fitting import Fitter
 from rankstream.offline.building.golden_requests import from_goldens, from_logged
-from rankstream.offline.building.model_files import ModelFile, check_ranked_classes, describe_file
+from rankstream.offline.building.model_files import ModelFile, check_ranked_classes, describe_file, ranked_terms
 from rankstream.offline.building.staging import Staging
 from rankstream.offline.building.training import GOLDEN_CANDIDATES, log_warning, write_package
 from rankstream.offline.compute.passes import Passes
@@ -71,7 +71,7 @@ def pack(
     def make_goldens(scoring: Scoring) -> Sequence[goldens.Golden]:
         if data:
             examples = map(ExampleReader(graph), islice(Log(data).entries(), GOLDEN_CANDIDATES))
-            return from_logged(scoring, [goldens.inputs_of(scoring, logged.example) for logged in examples])
+            return from_logged(scoring, examples)
         try:
             return from_goldens(scoring, recorded)
         except PackageError as error:
@@ -114,7 +114,8 @@ def pack(
             read = algorithm.plan([one.name for one in manifest.models[name].features], settings).models
             for base in sorted(replaced & read.keys()):
                 _refuse(f"model {name!r} has learnt from the scores of the old {base!r}; train it again", force)
-        check_ranked_classes(algorithm, settings, staging.models, models)
+        ranked = ranked_terms(algorithm, manifest.hyperparameters, manifest.models)
+        check_ranked_classes(algorithm, settings, staging.models, [term for term in ranked if term.model not in models])
         metrics = {} if replaced else dict(manifest.metrics)
         if blend_of(settings, staging.models) != blend_of(manifest.hyperparameters, manifest.models):
             metrics.pop("validation", None)
@@ -177,7 +178,7 @@ def first_package(
         passes = Passes(algorithm, Log(data), Path(folder), overrides=changes)
         for name, file in models.items():
             passes.staging.add_model(name, *describe_file(algorithm, passes.hyperparameters, name, file))
-        check_ranked_classes(algorithm, passes.hyperparameters, passes.staging.models, models)
+        check_ranked_classes(algorithm, passes.hyperparameters, passes.staging.models)
         computer = passes.computer()
         for chunk in passes.log.chunks():
             computer.evaluate(list(map(computer.read, chunk)))

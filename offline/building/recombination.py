@@ -1,7 +1,7 @@
 """Makes up requests from a sample of logged ones, so that a package holds nobody's request.
 
-Each shared field comes from another request, and lists and actions are mixed. A value stays if it describes an
-action, or if several requests have it. Any other text, and every id of a person, is replaced.
+Shared fields, lists and actions are mixed between requests. A value stays if it describes an action, or if
+several people have it. Any other text, and every id of a person, is replaced.
 """
 
 import random
@@ -9,6 +9,8 @@ import re
 import string
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import date, timedelta
 from enum import IntEnum
 from typing import Any
 
@@ -18,7 +20,7 @@ from rankstream.features.datatypes import ANY, DataType, field_types
 from rankstream.models.packages.goldens import Inputs
 
 _COMMON = 3
-"""A value is common if this many requests have it, and a word if this many values do."""
+"""A value is common if this many people have it, and a word if this many values do."""
 _ADDED_ACTIONS = 8
 _PERSON = re.compile(
     r"(.*[._])?(user|visitor|customer|session|member|shopper|buyer|reader|viewer|listener|player|patient|guest|person"
@@ -41,13 +43,19 @@ class Likeness(IntEnum):
 
 
 class Recombiner:
-    """`catalogue` holds the keys and cells of the table rows that describe actions."""
+    """`catalogue` holds the keys and cells of the rows that describe actions, and `users` who made each request."""
 
-    def __init__(self, sample: Sequence[Inputs], types: Mapping[str, DataType], catalogue: Iterable[Any]) -> None:
+    def __init__(
+        self,
+        sample: Sequence[Inputs],
+        types: Mapping[str, DataType],
+        catalogue: Iterable[Any],
+        users: Sequence[int] = (),
+    ) -> None:
         self._sample, self._types, self._random = sample, types, random.Random(0)
         self._likeness = Likeness.LOW
         self._replaced: dict[Any, Any] = {}
-        self._counts = Counter(leaf for inputs in sample for leaf in set(_leaves(inputs.get("shared"), ())))
+        self._counts = _count_people(sample, users or range(len(sample)))
         self._numbers: dict[Path, list[float]] = defaultdict(list)
         self._words = Counter[tuple[Path, str]]()
         for path, value in sorted(self._counts, key=repr):
@@ -143,6 +151,9 @@ class Recombiner:
             yield int(between) + is_id if isinstance(value, int) else between * self._random.uniform(0.99, 1.01)
             yield int(between)
             return
+        with suppress(ValueError, OverflowError):
+            day = date.fromisoformat(value[:10]) - timedelta(self._random.randrange(1, 400))
+            yield from [f"{day}{value[10:]}"] * (value[4:8:3] == "--")
         if not self._likeness and (is_id or not (value.isalpha() or " " in value)):
             yield f"made-up-{self._random.randrange(10**9)}"
         for _ in range(20):
@@ -156,6 +167,21 @@ class Recombiner:
         return "".join(
             self._random.choice(one.replace(letter, "")) for letter, one in zip(word, alphabets, strict=True)
         )
+
+
+def _count_people(sample: Sequence[Inputs], users: Sequence[int]) -> Counter[tuple[Path, Any]]:
+    """At least how many have each shared value. One that keeps coming with the same other value may be one person's."""
+    requests, columns = defaultdict(set), defaultdict[Path, dict[int, Any]](dict)
+    for number, inputs in enumerate(sample):
+        for path, value in _leaves(inputs.get("shared"), ()):
+            requests[path, value].add(number)
+            columns[path].setdefault(number, value)
+    kinds, counts = Counter(path for path, _ in requests), Counter[tuple[Path, Any]]()
+    for (path, value), numbers in requests.items():
+        varied = (own for other, own in columns.items() if other != path and kinds[other] > kinds[path] / 2 + _COMMON)
+        companions = ({own.get(number, (number,)) for number in numbers} for own in varied)
+        counts[path, value] = min(map(len, [{users[number] for number in numbers}, *companions]))
+    return counts
 
 
 def fits(value: Any, declared: DataType) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.blend import blend_of
-from rankstream.models.packages import goldens
 from rankstream.models.packages.manifest import TrainingInfo
 from rankstream.models.packages.package import Package
 from rankstream.offline.building.diagnosis import Finding, Leak, UnmatchedTable
@@ -93,7 +92,7 @@ def write_package(
     return passes.staging.write(
         output,
         passes.algorithm,
-        lambda scoring: from_logged(scoring, [goldens.inputs_of(scoring, logged.example) for logged in sample]),
+        lambda scoring: from_logged(scoring, sample),
         hyperparameters=passes.hyperparameters,
         label=label,
         training=training,

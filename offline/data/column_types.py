@@ -69,6 +69,15 @@ def is_among(cell: str, words: tuple[str, ...]) -> str:
     return f"(lower({cell}) IN ({', '.join(map(literal, words))}))"
 
 
+def holds_times(sheet: Sheet, column: Column) -> bool:
+    """Whether its cells are dates, or numbers that are large enough to be Unix times."""
+    cell = f"{column.sql}::VARCHAR"
+    is_time = (
+        f"({_matches(cell, f'{_DATE}|{_COMPACT}')} OR coalesce(try_cast({cell} AS DOUBLE), 0) BETWEEN 1e8 AND 1e20)"
+    )
+    return column.form == "time" or not sheet.has(f"NOT {is_time} AND NOT {is_among(cell, MISSING)}")
+
+
 def _matches(cell: str, pattern: str) -> str:
     return f"regexp_full_match({cell}, {literal(pattern)})"
 

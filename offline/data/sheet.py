@@ -35,6 +35,8 @@ class Column(NamedTuple):
     @property
     def json(self) -> str:
         """The cells of a nested column as JSON text."""
+        if self.native in ("FLOAT[]", "DOUBLE[]"):
+            return f"to_json([if(isfinite(item), item, NULL) FOR item IN {self.sql}])::VARCHAR"
         return f"to_json({milliseconds(self.sql, self.native)})::VARCHAR" if self.native else f"nullif({self.sql}, '')"
 
 
@@ -164,6 +166,10 @@ class Sheet:
                 if line:
                     raise DataError(f"{file}:{line}: a cell's column has no name in the header")
                 self.has_row_numbers |= bool(numbers)
+        folders = file.relative_to(self.path).parent.parts if self.path in file.parents else ()
+        for name, _, value in (folder.partition("=") for folder in folders):
+            if value and plain_name(name) not in {plain_name(one.name) for one in columns}:
+                columns.append(Column(name, literal(unquote(value)), "written"))  # A folder such as day=2026-01-13.
         named = {plain_name(column.name): column for column in columns}
         if twice := [column.name for column in columns if named[plain_name(column.name)] is not column]:
             raise DataError(f"{file} has more than one column {twice[0]!r}")
@@ -198,14 +204,10 @@ class Sheet:
         ]
         described = sorted(self.database.rows(f"DESCRIBE FROM {source}"), key=lambda row: row[0] not in indexes)
         for name, kind, *_ in (row for row in described if not row[0].startswith("__index_level_")):
-            quoted = '"' + name.replace('"', '""') + '"'
-            columns.append(
-                Column(name, f"decode(file.{quoted})" if kind == "BLOB" else f"file.{quoted}", form_of(kind), kind)
-            )
-        folders = file.relative_to(self.path).parent.parts if self.path in file.parents else ()
-        for name, _, value in (folder.partition("=") for folder in folders):
-            if value and plain_name(name) not in {plain_name(one.name) for one in columns}:
-                columns.append(Column(name, literal(unquote(value)), "written"))  # A folder such as day=2026-01-13.
+            cell = 'file."' + name.replace('"', '""') + '"'
+            if kind == "BLOB":  # Text, or else often a UUID.
+                cell = f"coalesce(try(decode({cell})), try_cast(hex({cell}) AS UUID)::VARCHAR, hex({cell}))"
+            columns.append(Column(name, cell, form_of(kind), kind))
         select = "".join(f", {column.sql} AS c{at}" for at, column in enumerate(columns))
         table = f"(SELECT file_row_number + 1 AS line{select} FROM {source} AS file)"
         return table, [column._replace(sql=f"c{at}") for at, column in enumerate(columns)]

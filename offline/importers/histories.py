@@ -9,6 +9,7 @@ import msgspec
 
 from rankstream.features.live import IMPRESSION
 from rankstream.models.wire.codec import decode_map
+from rankstream.offline.data.column_types import MISSING
 from rankstream.offline.data.database import Database
 
 _EXAMPLE, _SHOWN, _LIKED = range(3)
@@ -24,7 +25,7 @@ def is_like(event: str, value: float, liked_events: Collection[str]) -> bool:
 
 def user_of(shared: dict[str, Any], fields: Iterable[str]) -> str | None:
     """From the first of the fields that has a value."""
-    return next((f"{field}={shared[field]}" for field in fields if shared.get(field) is not None), None)
+    return next((f"{field}={shared[field]}" for field in fields if str(shared.get(field)).lower() not in MISSING), None)
 
 
 def with_histories(

@@ -1,15 +1,16 @@
 """One of a log's files, as a typed table with a row for each action or event."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from rankstream.features.live import IMPRESSION
-from rankstream.offline.data.column_types import NO, YES, Kind, Types
+from rankstream.offline.data.column_types import MISSING, NO, YES, Kind, Types, is_among
 from rankstream.offline.data.database import literal
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.sheet import Column, Sheet
 from rankstream.offline.importers.rewards import price
 from rankstream.offline.importers.roles import Columns, Roles, field_name
-from rankstream.offline.importers.slates import unnest
+from rankstream.offline.importers.slates import Slates, read_printed_lists
 
 _KINDS: dict[str, Kind] = {"request": "text", "action": "text", "time": "time", "position": "number"}
 _KINDS |= {"impressions": "number"}
@@ -23,11 +24,19 @@ class LogFile:
     """
 
     def __init__(self, sheet: Sheet, options: Columns, event: str | None = None, others: Sequence[Sheet] = ()) -> None:
-        self.sheet, self._options = sheet, options
+        self.sheet, self._options, self.counts = sheet, options, Counter[str]()
+        self.words: set[str] = set()
+        """Those that `--reward` could price."""
         Roles(sheet, options, event, others)  # It opens the nested columns, which may replace some that it has found.
         (roles := Roles(sheet, options, event, others)).require("action")
-        self.listed = unnest(sheet, roles)
+        read_printed_lists(sheet, roles)
+        self._drop_other_events(roles := Roles(sheet, options, event, others))
+        self.listed = Slates(sheet, roles, self.counts).unnest()
         self.roles = roles = Roles(sheet, options, event, others)
+        query = roles.single.get("request")
+        is_query = query and field_name(query.name) in ("query", "search_term", "keyword")
+        if is_query and self.listed and not (event or others):
+            del roles.single["request"]  # Each slate is a request, though the same query comes again.
         if not event:
             roles.require(*["request"] * (not self.listed), *["outcome"] * (not others))
         times = list(filter(None, roles.outcome_times.values()))
@@ -36,8 +45,6 @@ class LogFile:
         fixed |= {column.name: "time" for column in times}
         self.types = types = Types(sheet, fixed, options.conventions)
         fixed |= {column.name: self._kind_of_outcome(column) for column in roles.outcomes}
-        query = roles.single.get("request")
-        is_query = query and field_name(query.name) in ("query", "search_term", "keyword")
         left_out = [one for one in (*roles.used, *roles.ignored, *times) if not (is_query and one == query)]
         self.fields = [] if event else [column for column in sheet.columns if column not in left_out]
         fixed |= {column.name: "text" for column in sheet.columns if event and column not in (*roles.used, *times)}
@@ -45,9 +52,9 @@ class LogFile:
         select = {"request": "NULL::VARCHAR" if event else "place::VARCHAR", "user": "NULL::VARCHAR"}
         select |= dict.fromkeys(("time", "position", "impressions"), "NULL::BIGINT")
         for role, column in roles.single.items():
-            select[role] = types.values(column, required=role not in ("user", "position")) + "::VARCHAR" * (
-                role == "user"
-            )
+            select[role] = types.values(column, required=role not in ("user", "position"))
+        user = f"({select['user']})::VARCHAR"
+        select["user"] = f"if({is_among(user, MISSING)}, NULL, {user})"
         select |= {f"f{at}": types.values(column) for at, column in enumerate(self.fields)}
         outcomes = [self._outcome(column, name) for column, name in roles.outcomes.items()]
         outcomes = outcomes or ([self._row_as_event(event)] if event else [])
@@ -79,17 +86,29 @@ class LogFile:
         )
         return " UNION ALL ".join(parts)
 
+    def _drop_other_events(self, roles: Roles) -> None:
+        """Those that name no action, such as a search, and that the user has priced at 0."""
+        words = tuple(word.lower() for word, value in self._options.rewards.items() if not value)
+        for column in roles.outcomes if words else ():
+            lacks_action = f"coalesce({roles.single['action'].sql}::VARCHAR, '') = ''"
+            condition, table = f"{lacks_action} AND {is_among(f'{column.sql}::VARCHAR', words)}", self.sheet.table
+            (count,) = self.sheet.database.first(f"SELECT count(*) FROM {table} WHERE {condition}")
+            self.counts["rows with no action and no worth, left out"] += count
+            self.sheet.table = f"(FROM {table} WHERE NOT coalesce({condition}, false))"
+
     def _kind_of_outcome(self, column: Column) -> Kind:
         if column.form == "nested":
             raise DataError(f"the outcome column {column.name!r} must hold numbers, booleans or the names of events")
         looks = (
             {look.look for look in self.types.looks(column)} if column.form in ("written", "string") else {column.form}
         )
-        return "time" if looks == {"time"} else "number" if looks == {"number"} else "text"
+        prices_numbers = any(map(_is_number, self._options.rewards))
+        return "time" if looks == {"time"} else "number" if looks == {"number"} and not prices_numbers else "text"
 
     def _outcome(self, column: Column, event: str) -> tuple[str, str, str]:
         """SQL for a row's event, its value and its own time."""
         rewards, values = self._options.rewards, self.types.values(column)
+        self.words.add(event.lower())
         worth = next((value for word, value in rewards.items() if word.lower() == event.lower()), 1)
         time = self.types.values(own) if (own := self.roles.outcome_times[column]) else "NULL::BIGINT"
         if self.types.kind(column) == "time":
@@ -101,9 +120,10 @@ class LogFile:
                 f"SELECT trim({values}), count(*) FROM {self.sheet.table} WHERE {values} NOT NULL GROUP BY 1"
             )
         )
+        self.words.update(map(str.lower, words))
         names, amounts = [], []
         for word, value in price(words, rewards, f"{self.sheet.path}: the outcome column {column.name!r}").items():
-            is_amount = word.lower() in (*YES, *NO) or word.lstrip("-").replace(".", "").isdigit()
+            is_amount = word.lower() in (*YES, *NO) or _is_number(word)
             names.append(f"WHEN {literal(word)} THEN {literal(event if is_amount else word.lower())}")
             amounts.append(f"WHEN {literal(word)} THEN {value * (worth if is_amount else 1)!r}::DOUBLE")
         name, amount = (f"CASE trim({values}) WHEN NULL THEN NULL {' '.join(own)} END" for own in (names, amounts))
@@ -111,8 +131,13 @@ class LogFile:
 
     def _row_as_event(self, event: str) -> tuple[str, str, str]:
         (count,) = self.sheet.database.first(f"SELECT count(*) FROM {self.sheet.table}")
+        self.words.add(event.lower())
         return (
             literal(event),
             repr(price({event: count}, self._options.rewards, str(self.sheet.path))[event]),
             "NULL::BIGINT",
         )
+
+
+def _is_number(word: str) -> bool:
+    return word.lstrip("-").replace(".", "").isdigit()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.log_file import LogFile
 from rankstream.offline.importers.requests import Requests
+from rankstream.offline.importers.roles import tier_of
 
 _KEYS = "request, part, action"
 
@@ -26,12 +27,14 @@ def join_outcomes(
     if impressions := log.roles.single.get("impressions"):
         unseen = f"SELECT place FROM ({log.events()}) JOIN {log.table} USING (place) WHERE impressions <= 0"
         log.sheet.refuse(f"place IN ({unseen})", impressions, "must be above 0 where something was earned")
-        database.first(f"DELETE FROM {requests.actions} WHERE impressions <= 0")
+        (deleted,) = database.first(f"DELETE FROM {requests.actions} WHERE impressions <= 0")
+        counts["actions with no impression, left out"] = deleted
         events += f" JOIN {requests.actions} USING ({_KEYS})"
         merged = "sum(value) / any_value(impressions) AS value, NULL::BIGINT AS time"
-    table = database.table(f"SELECT {_KEYS}, event, {merged} FROM {events} GROUP BY {_KEYS}, event")
-    for event, count in database.rows(f"SELECT event, count(*) FROM {table} GROUP BY 1 ORDER BY 1"):
+    table = database.table(f"SELECT {_KEYS}, event, {merged}, count(*) AS n FROM {events} GROUP BY {_KEYS}, event")
+    for event, count, rows in database.rows(f"SELECT event, count(*), sum(n) FROM {table} GROUP BY 1 ORDER BY 1"):
         counts[f"outcomes {event!r}"] = count
+        counts[f"repeats of {event!r} for one action, merged"] = rows - count if files else 0
     return table
 
 
@@ -42,6 +45,12 @@ def _joined(log: LogFile, requests: Requests, file: LogFile, window_ms: int, cou
         # A request's first showing also takes the events that a wrong clock dates before it.
         key, start, within = "request", "if(part = min(part) OVER (PARTITION BY request, action), 0, time)", "true"
     elif {"user", "time"} <= common:
+        ours, theirs = log.roles.single["user"], file.roles.single["user"]
+        if tier_of("user", ours) != tier_of("user", theirs):
+            raise DataError(
+                f"{file.sheet.path} has {theirs.name!r}, but the log's user is {ours.name!r}; add --user with a "
+                "column that both have"
+            )
         key, start, within = '"user"', "time", f"events.time - shown.time <= {window_ms:d}"
     else:
         raise DataError(f"{file.sheet.path} and {log.sheet.path} need the same --request, or --user and --time")
@@ -56,5 +65,7 @@ def _joined(log: LogFile, requests: Requests, file: LogFile, window_ms: int, cou
     count, unmatched = database.first(f"SELECT count(*), count(*) FILTER (NOT is_joined) FROM {joined}")
     if count == unmatched > 0:
         raise DataError(f"no row of {file.sheet.path} matches an action that was shown; check the ids, and --window")
+    how = "request" if key == "request" else "user and time"
+    counts[f"rows of {file.sheet.path.name}, joined by {how}"] = count - unmatched
     counts[f"rows of {file.sheet.path.name} that match no shown action, left out"] = unmatched
     return f"SELECT * EXCLUDE is_joined FROM {joined} WHERE is_joined"

@@ -20,7 +20,7 @@ class Requests:
     Both have `time`, `first_row` and the fields, with `f0_differs` and so on for rows that disagree.
     """
 
-    def __init__(self, file: LogFile, counts: Counter[str]) -> None:
+    def __init__(self, file: LogFile, counts: Counter[str], shares_user: bool) -> None:
         self._file, self._counts, self._database = file, counts, file.sheet.database
         self.fields = {f"f{at}": column for at, column in enumerate(file.fields)}
         self._parts = self._later_requests()
@@ -35,22 +35,25 @@ class Requests:
                 bool_or(engagement IS NULL) AS is_plain{merged}
             FROM {self._rows} GROUP BY request, part, action"""
         )
+        (rows,), (actions,) = (
+            self._database.first(f"SELECT count(*) FROM {one}") for one in (file.table, self.actions)
+        )
+        # In a log of events, an action that has only a click's row lacks the fields of an impression's.
+        counts_gap = "is_plain" if rows > actions else "true"
         merged = "".join(
             f""", any_value({name}) AS {name}, {sql} OR bool_or({name}_differs) AS {name}_differs,
-            count({name}) > 0 AND bool_or(is_plain AND {name} IS NULL) AS {name}_has_gaps"""
+            count({name}) > 0 AND bool_or({counts_gap} AND {name} IS NULL) AS {name}_has_gaps"""
             for name, sql in differs.items()
         )
         self.requests = self._database.table(
             f"""SELECT request, part, min(time) AS time, min(first_row) AS first_row, count(*) AS size{merged}
             FROM {self.actions} GROUP BY request, part"""
         )
-        (rows,), (actions,) = (
-            self._database.first(f"SELECT count(*) FROM {one}") for one in (file.table, self.actions)
-        )
         (reused,) = self._database.first(f"SELECT count(*) - count(DISTINCT request) FROM {self._parts}")
         counts["rows"], counts["rows that repeat a request and action, merged"] = rows, rows - actions
         counts["requests that use an earlier one's id, kept apart"] = reused
-        self.shared = [name for name in self.fields if self._is_shared(name)]
+        sure = [*file.roles.shared, *map(file.roles.single.get, ["request", *["user"] * shares_user])]
+        self.shared = [name for name in self.fields if self._is_shared(name, self.fields[name] in sure)]
         for name in (name for name in self.fields if name not in self.shared):
             self._refuse_differences(name, self.actions, "request, part, action", "describes one action")
 
@@ -82,10 +85,10 @@ class Requests:
             FROM {lists} WHERE request IN ({repeating})"""
         )
 
-    def _is_shared(self, name: str) -> bool:
+    def _is_shared(self, name: str, is_sure: bool) -> bool:
         """Whether it holds for all the actions of each request, apart from a few gaps or stray spellings."""
         column, roles, listed = self.fields[name], self._file.roles, self._file.listed
-        if column in (*roles.shared, roles.single.get("request")) or (listed and column.name not in listed):
+        if is_sure or (listed and column.name not in listed):
             self._refuse_differences(name, self.requests, "request, part", "is shared")
             return True
         several, differing, gaps, filled = self._database.first(

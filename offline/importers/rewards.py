@@ -2,7 +2,8 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Set
+from difflib import get_close_matches
 
 from rankstream.features.live import IMPRESSION
 from rankstream.offline.data.column_types import MISSING, NO, YES
@@ -18,6 +19,14 @@ _LISTED = 20
 
 def is_engagement(word: str) -> bool:
     return bool(_ENGAGEMENT.fullmatch(re.sub(r"[\W_]+", "", word.lower())))
+
+
+def check_spelling(rewards: Iterable[str], words: Set[str]) -> None:
+    """A log may lack an event that has a price, but not have one that is spelled nearly like it instead."""
+    priced = set(map(str.lower, rewards))
+    for word in sorted(priced - words):
+        for meant in get_close_matches(word, words - priced, 1, 0.75):
+            raise DataError(f"--reward names {word!r}, which the log lacks; did you mean {meant!r}?")
 
 
 def price(words: Mapping[str, int], rewards: Mapping[str, float], source: str) -> dict[str, float]:

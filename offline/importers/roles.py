@@ -4,21 +4,25 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rankstream.offline.data.column_types import Conventions
+from rankstream.offline.data.column_types import Conventions, holds_times
 from rankstream.offline.data.delimited import plain_name
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.sheet import Column, Sheet
 
 USUAL_NAMES = {
     "request": ("request_id request search_id query_id qid ranking_id", "impression_id slate_id", "query"),
-    "action": ("action_id action item_id item product_id sku doc_id", "shown slate items item_ids document doc"),
+    "action": (
+        "action_id action item_id item product_id sku doc_id",
+        "shown slate items item_ids document doc",
+        "impressions",
+    ),
     "time": ("timestamp time ts datetime date",),
     "position": ("position",),
     "user": ("user_id user", "visitor_id visitor customer_id customer", "session_id session"),
-    "impressions": ("impressions impression_count",),
     "outcome": ("click clicked clicks label outcome event", "event_type event_name action_name grade relevance"),
 }
 """For each role, names in tiers. A later tier counts only where no column has a name of an earlier one."""
+_TIME_NAME = re.compile(r"(?i:time|date|day|when|created|(^|[\W_])(at|on|ts|dt)$)|[a-z]At$")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,12 @@ class Columns:
         """Those that a header may have."""
         given = filter(None, (self.request, self.action, self.time, *self.outcomes, *self.shared))
         return [*given, *" ".join(" ".join(tiers) for tiers in USUAL_NAMES.values()).split()]
+
+
+def tier_of(role: str, column: Column) -> int | None:
+    """Which of the role's usual names the column has, if any."""
+    tiers = (map(plain_name, tier.split()) for tier in USUAL_NAMES[role])
+    return next((number for number, names in enumerate(tiers) if plain_name(column.name) in names), None)
 
 
 def field_name(column: str) -> str:
@@ -80,8 +90,8 @@ class Roles:
                 self.single[role] = usual[0]
         if not self.outcomes and (event or not options.outcomes):
             self.outcomes = {column: event or field_name(column.name) for column in self._usual("outcome")}
-        if not (options.impressions or "clicks" in {plain_name(column.name) for column in self.outcomes}):
-            self.single.pop("impressions", None)
+        if event and not self.outcomes and (time := self._time_of_rows(options, event)):
+            self.single["time"] = time
         self.outcome_times = {column: self._time_of(column, options, event) for column in self.outcomes}
         self.used = [column for role, column in self.single.items() if role != "user"] + list(self.outcomes)
         if twice := [column for column in self.used if self.used.count(column) > 1 or column in self.ignored]:
@@ -101,7 +111,7 @@ class Roles:
         taken = [*self.ignored, *self.single.values(), *self.shared * (role != "user")]
         taken += [] if role in ("request", "action") else self.outcomes
         free = [column for column in self._sheet.columns if column not in taken]
-        tiers = (set(map(plain_name, tier.split())) for tier in USUAL_NAMES[role])
+        tiers = (set(map(plain_name, tier.split())) for tier in USUAL_NAMES.get(role, ()))
         return next(filter(None, ([one for one in free if plain_name(one.name) in tier] for tier in tiers)), [])
 
     def _time_of(self, outcome: Column, options: Columns, event: str | None) -> Column | None:
@@ -113,4 +123,20 @@ class Roles:
         stems = "|".join(re.escape(re.sub("(ed|s|d)$", "", plain_name(name))) for name in names - {""})
         free = (column for column in self._sheet.columns if column not in (*self.ignored, *self.single.values()))
         pattern = f"({stems})(e?d|s)?(at|on|time|timestamp|ts|date|datetime)"
-        return next((column for column in free if re.fullmatch(pattern, plain_name(column.name))), None)
+        named = (column for column in free if re.fullmatch(pattern, plain_name(column.name)))
+        if found := next((column for column in named if holds_times(self._sheet, column)), None):
+            return found
+        return self._time_of_rows(options, event) if event else None
+
+    def _time_of_rows(self, options: Columns, event: str) -> Column | None:
+        """In a file of events: the column that an option names, or else one that holds times."""
+        given = (column for name, column in map(self._pair, options.outcome_times) if name in ("", event))
+        if found := next(filter(None, map(self._sheet.find, given)), None):
+            return found
+        free = (one for one in self._sheet.columns if one not in (*self.ignored, *self.single.values(), *self.outcomes))
+        named = (one for one in free if one.form == "time" or _TIME_NAME.search(one.name))
+        times = [] if "time" in self.single else [one for one in named if holds_times(self._sheet, one)]
+        if len(times) > 1:
+            choices = " or ".join(repr(one.name) for one in times)
+            raise DataError(f"{self._sheet.path}: the event's time could be {choices}; add --outcome-time")
+        return next(iter(times), None)

@@ -10,15 +10,16 @@ from typing import Any
 
 import msgspec
 
-from rankstream.offline.data.database import literal, scratch_database
+from rankstream.offline.data.database import Database, literal, scratch_database
+from rankstream.offline.data.delimited import plain_name
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.sheet import Sheet
 from rankstream.offline.importers.histories import with_histories
 from rankstream.offline.importers.log_file import LogFile
 from rankstream.offline.importers.outcomes import join_outcomes
 from rankstream.offline.importers.requests import Requests
-from rankstream.offline.importers.rewards import is_engagement
-from rankstream.offline.importers.roles import Columns, field_name
+from rankstream.offline.importers.rewards import check_spelling, is_engagement
+from rankstream.offline.importers.roles import Columns, Roles, field_name
 from rankstream.offline.importers.writing import write_data
 from rankstream.offline.progress import Progress, no_progress
 
@@ -38,24 +39,48 @@ def import_table(
 ) -> dict[str, Any]:
     """Writes a data directory, and returns what each column became, with counts of what was read.
 
-    `events` has files of outcomes, each with its event. Beside a source that is not, one that is named like an
-    engagement, such as `clicks.csv`, is such a file too.
+    `events` has files of outcomes, each with its event.
     """
-    stems = {source: re.sub(r"s?([-_ ]?\d.*)?$", "", source.name.lower().partition(".")[0]) for source in sources}
-    named = {source: stem for source, stem in stems.items() if is_engagement(stem)}
-    events = (named if len(named) < len(stems) else {}) | dict(events or {})
     with scratch_database() as database:
         progress("reading rows", 0, None)
-        sheets = {path: Sheet(database, [path], columns.names) for path in events}
-        sheet = Sheet(database, [source for source in sources if source not in events], columns.names)
-        log, counts = LogFile(sheet, columns, None, list(sheets.values())), Counter[str]()
-        requests, files = Requests(log, counts), [LogFile(sheets[path], columns, name) for path, name in events.items()]
+        sheet, sheets = _sheets(database, sources, events or {}, columns)
+        for name in (entry.rpartition("=")[2] for entry in columns.outcome_times):
+            if not any(one.find(name) for one in (sheet, *sheets)):
+                raise DataError(f"--outcome-time names {name!r}, but no file has that column")
+        log, counts = LogFile(sheet, columns, None, list(sheets)), Counter[str]()
+        requests, files = (
+            Requests(log, counts, history is not None),
+            [LogFile(one, columns, event) for one, event in sheets.items()],
+        )
+        for file in (log, *files):
+            counts.update(file.counts)
+        check_spelling(columns.rewards, log.words.union(*(file.words for file in files)))
         names = _field_names(requests)
         examples = _examples(log, requests, names, join_outcomes(log, requests, files, window_ms, counts))
         if history is not None:
             examples = with_histories(database, examples, [_user_field(log, requests, names)], history, liked_events)
         written = write_data(output, examples, {}, progress)
         return dict(+counts) | written | {"columns": _description(log, requests, names)}
+
+
+def _sheets(
+    database: Database, sources: Sequence[Path], events: Mapping[Path, str], columns: Columns
+) -> tuple[Sheet, dict[Sheet, str]]:
+    """The log, and the files of outcomes with their events.
+
+    A source that is named like `clicks.csv` is one too, unless it has the columns of a log with outcomes of its own.
+    """
+    stems = {source: re.sub(r"s?([-_ ]?\d.*)?$", "", source.name.lower().partition(".")[0]) for source in sources}
+    named = {source: stem for source, stem in stems.items() if is_engagement(stem)}
+    named = (named if len(named) < len(stems) else {}) | dict(events)
+    sheets = {Sheet(database, [path], columns.names): event for path, event in named.items()}
+    log = Sheet(database, [source for source in sources if source not in named], columns.names)
+    header = {plain_name(column.name) for column in log.columns}
+    parts = [one for one in sheets if one.path not in events and {plain_name(c.name) for c in one.columns} == header]
+    if parts and Roles(log, columns, None, list(sheets)).outcomes:
+        sheets = {one: event for one, event in sheets.items() if one not in parts}
+        log = Sheet(database, [path for path in sources if all(one.path != path for one in sheets)], columns.names)
+    return log, sheets
 
 
 def _field_names(requests: Requests) -> dict[str, str]:
@@ -109,7 +134,7 @@ def _user_field(log: LogFile, requests: Requests, names: Mapping[str, str]) -> s
     if taken := {"liked", "skipped"} & set(shared.values()):
         raise DataError(f"a history would replace the column {taken.pop()!r}; --ignore it, or leave --history out")
     if user not in shared:
-        raise DataError(f"a history needs one user for each request; add --shared {user.name!r}")
+        raise DataError(f"a history needs the user of each request, but {user.name!r} is given another role")
     return shared[user]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from rankstream.features.errors import RankstreamError
 from rankstream.models.algorithm import Algorithm
 from rankstream.models.clock import unix_ms
-from rankstream.models.packages.lineage import have_same_models, newer_members
+from rankstream.models.packages.lineage import have_same_models, newer_members, origin_of
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.comparing import Gate
 from rankstream.offline.backtest.contenders import Contender
@@ -18,7 +18,7 @@ from rankstream.offline.backtest.measuring import Yardstick
 from rankstream.offline.backtest.running import Backtest, Report, backtest
 from rankstream.offline.backtest.windows import Schedule
 from rankstream.offline.building.packing import pack
-from rankstream.offline.building.training import train
+from rankstream.offline.building.training import log_warning, train
 from rankstream.offline.compute.code import Code
 from rankstream.offline.compute.runners import Runner
 from rankstream.offline.data.files import DataError
@@ -105,6 +105,10 @@ def successor(
         before, now = (package.manifest.hyperparameters.as_changes() for package in (tested, published))
         changes = {key: value for key, value in now.items() if value != before.get(key)}
         taken = dict.fromkeys(newer_members(published.manifest, retrained.manifest), published)
+        old, new = published.manifest.members, retrained.manifest.members
+        for member in retrained.manifest.origins.keys() & old.keys() - taken.keys():
+            if origin_of(published.manifest, member).trained_with and old[member] != new[member]:
+                log_warning(f"the data directory has a newer file for {member}, which replaces the refreshed one")
     return pack(
         algorithm, retrained, output, tables={}, blobs={}, models={}, changes=changes, taken=taken, retrained=True
     )

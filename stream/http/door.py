@@ -70,6 +70,7 @@ class Door:
         self._expiry: asyncio.TimerHandle | None = None
         self._recent_s = deque([0.0, 0.0, _BATCH_S], maxlen=5)
         """What each request took in the latest batches. At first nothing is refused, and batches are small."""
+        self._most = 1
 
     def check_open(self) -> None:
         if reason := self._why_closed() or self.journal.trouble:
@@ -103,15 +104,17 @@ class Door:
                     await self._before_batch()
                 if batch := self._take():
                     started = time.perf_counter()
-                    await (self._rank(batch) if batch[0].task == RANK else self._predict(batch))
-                    self._recent_s.append((time.perf_counter() - started) / len(batch))
+                    work_s = await (self._rank(batch) if batch[0].task == RANK else self._predict(batch))
+                    # A batch waits for a process once, whatever its size, so only the work itself limits that.
+                    waited_s, each_s = time.perf_counter() - started - work_s, work_s / len(batch)
+                    self._most = max(1, int(_BATCH_S / max(each_s, _BATCH_S / BATCH_SIZE)))
+                    self._recent_s.append(each_s + waited_s / self._most)
         finally:
             self._runners.discard(asyncio.current_task())
 
     def _take(self) -> list[_Call]:
         """The next requests that have one task, without those that nobody waits for."""
-        batch, size, waiting = list[_Call](), 0, self._waiting
-        most = min(BATCH_SIZE, max(1, int(_BATCH_S / self._recent_s[-1])))
+        batch, size, waiting, most = list[_Call](), 0, self._waiting, self._most
         while waiting and len(batch) < most and size < BATCH_BYTES and (not batch or waiting[0].task == batch[0].task):
             if self._is_wanted(call := waiting.popleft()):
                 batch.append(call)
@@ -125,21 +128,22 @@ class Door:
         _fail(call, ConnectionResetError())
         return False
 
-    async def _predict(self, batch: Sequence[_Call]) -> None:
+    async def _predict(self, batch: Sequence[_Call]) -> float:
+        """Like `_rank`, it returns the seconds that a process worked."""
         reply = await self.pool.attempt([call.record for call in batch], batch[0].task)
         if not isinstance(reply, Reply) and len(batch) > 1:
-            for call in batch:
-                await self._predict([call])
-            return
+            return sum([await self._predict([call]) for call in batch])
         answers = reply.answers if isinstance(reply, Reply) else [Answer("degraded", None, (), reply)]
         for call, answer in zip(batch, answers, strict=True):
             if self._is_wanted(call):
                 call.answered.set_result(answer)
+        return sum(reply.tally.seconds.values()) if isinstance(reply, Reply) else 0
 
-    async def _rank(self, batch: Sequence[_Call]) -> None:
-        started, returned = time.time(), list[Record]()
+    async def _rank(self, batch: Sequence[_Call]) -> float:
+        started, returned, work_s = time.time(), list[Record](), list[float]()
 
         def deliver(start: int, reply: Reply) -> None:
+            work_s.extend(reply.tally.seconds.values())
             calls = batch[start : start + len(reply.answers)]
             sent = [
                 answer if self._is_wanted(call) else None for call, answer in zip(calls, reply.answers, strict=True)
@@ -162,6 +166,7 @@ class Door:
             audits = await shadow_audits(self.pool, self.metrics, returned, started)
             for request, answer in zip(returned, audits, strict=False):
                 self.journal.note(request, answer)
+        return sum(work_s)
 
 
 def _fail(call: _Call, error: Exception) -> None:

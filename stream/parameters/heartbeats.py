@@ -39,6 +39,11 @@ class Serving(msgspec.Struct, frozen=True):
         earlier = tuple(one for one in self.refusals if one.parameters != refusal.parameters)
         return msgspec.structs.replace(self, refusal=refusal, earlier_refusals=earlier[:_EARLIER_REFUSALS])
 
+    def accepting(self, package_id: str | None) -> "Serving":
+        """It forgets that it once refused this package."""
+        others = tuple(one for one in self.refusals if one.parameters != package_id)
+        return msgspec.structs.replace(self, refusal=next(iter(others), None), earlier_refusals=others[1:])
+
     def follows(self, state: DesiredState) -> bool:
         return (self.parameters, self.experiment) == (state.parameters, state.running)
 

@@ -132,6 +132,7 @@ class Publisher:
                     break
                 attempt(before)
             needed = needed_packages(states.latest.values(), self.stores.serving)
+            needed |= self.stores.stateless(states).keys()
             confirm_lock()
             self.stores.retain(needed)
         if change is None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -74,7 +75,8 @@ class Reloader:
     async def _start_without_package(self, name: str, version: str) -> None:
         """Only if it is certain that none was ever published."""
         try:
-            self.doubt = self._states.outage or await asyncio.to_thread(self._stores.unexplained, self._states)
+            unexplained = partial(self._stores.unexplained, self._states, (name, version))
+            self.doubt = self._states.outage or await asyncio.to_thread(unexplained)
         except Unavailable as error:
             self.doubt = str(error)
         if self.doubt:
@@ -103,6 +105,7 @@ class Reloader:
                         f"package {package_id}" if package_id else "no package",
                         extra=facts("swapped", algorithm=name, parameters=package_id),
                     )
+                    self.serving[name] = self.serving[name].accepting(package_id)
                 self._waiting.discard(name)
                 break
             if (name, event.offset, package_id) not in self._reported:

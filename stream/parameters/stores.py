@@ -1,19 +1,20 @@
 """The package store and Redis, used together."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from rankstream.features.errors import RankstreamError
 from rankstream.features.live import LiveTable
 from rankstream.models.algorithm import Algorithm
-from rankstream.models.errors import Unavailable
+from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.packages.package import Package
 from rankstream.models.stores.base import Store
 from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.folder import FolderStore
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.stores.url import UrlStore
-from rankstream.stream.parameters.states import StateLog
+from rankstream.stream.parameters.states import StateLog, Version
 from rankstream.stream.settings import Settings
 
 
@@ -76,12 +77,23 @@ class Stores:
         """The ids of the packages in Redis."""
         return self.cache.ids() if self.cache else set()
 
-    def unexplained(self, states: StateLog) -> str | None:
-        """A message, if Redis has packages although no state is known. They were published, so the states are lost."""
-        if states.latest or states.outage or not (package_ids := self.cached()):
+    def stateless(self, states: StateLog) -> dict[str, Version]:
+        """The packages in Redis whose algorithm version has no known state. They were published, so that is lost."""
+        versions = {}
+        unnamed = self.cached().difference(*(event.state.packages for event in states.latest.values()))
+        for package_id in filter(self.serving.has, unnamed):
+            with suppress(PackageError):  # A damaged one could not serve anyway.
+                manifest = self.serving.open(package_id).manifest
+                versions[package_id] = manifest.algorithm, manifest.version
+        return {package_id: version for package_id, version in versions.items() if version not in states.latest}
+
+    def unexplained(self, states: StateLog, version: Version | None = None) -> str | None:
+        """A message, if there are such packages, of this version or else of any."""
+        found = sorted(one for one, own in self.stateless(states).items() if version in (None, own))
+        if states.outage or not found:
             return None
         return (
-            f"no state is published, but {self.cache} has the packages {', '.join(sorted(package_ids))}: the "
+            f"{self.cache} has the packages {', '.join(found)}, but no state of their algorithm is published: the "
             "parameters topic was emptied, or a first publish has not finished; `rankstream publish` the one to serve"
         )
 

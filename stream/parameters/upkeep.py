@@ -42,4 +42,5 @@ class Upkeep:
         """Nothing, while any state may be unknown."""
         if not states.latest or states.troubles:
             return set()
-        return self._stores.cached() - needed_packages(states.latest.values(), self._stores.serving)
+        needed = needed_packages(states.latest.values(), self._stores.serving)
+        return self._stores.cached() - needed - self._stores.stateless(states).keys()

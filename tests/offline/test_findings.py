@@ -3,6 +3,7 @@
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rankstream import RankstreamError, train
@@ -10,6 +11,7 @@ from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.backtest.measuring import Yardstick
 from rankstream.offline.backtest.running import Backtest, backtest
 from rankstream.offline.backtest.windows import Schedule
+from rankstream.offline.building.diagnosis import leak_evidence
 from rankstream.offline.compute.code import Code
 from rankstream.offline.scaffold.project import write_project
 from tests.offline.test_import_table import imported
@@ -69,3 +71,14 @@ def test_a_constant_score_does_not_win_on_a_log_that_is_sorted_by_label(tmp_path
     report = backtest(Backtest([Contender("constant", code)], Yardstick(code), Schedule(windows=1)), tmp_path)
     assert report.results[-1].metrics["ndcg@10"] == pytest.approx(0.5897, abs=1e-4)
     assert not report.passed
+
+
+@pytest.mark.parametrize(("usual", "unusual"), [(-1.0, 250.0), ("new", "visited")])
+def test_a_value_that_only_some_clicks_have_is_a_leak_whatever_the_lowest_grade(usual, unusual):
+    generator, groups = np.random.default_rng(0), np.arange(2000) // 5
+    clicked, told = generator.random((2, 2000)) < [[0.2], [0.7]]
+    leaking, harmless = (np.where(rows, unusual, usual) for rows in (clicked & told, np.roll(clicked, 1)))
+    for values, is_leak in ((leaking, True), (harmless, False)):
+        column = values.astype(object) if isinstance(usual, str) else values
+        for lowest in (0.0, 1.0):
+            assert bool(leak_evidence(column, np.zeros(2000, bool), clicked + lowest, groups)) == is_leak

@@ -38,6 +38,8 @@ def test_a_classifier_of_words_ranks_by_the_class_that_is_named(toy_package, tmp
     with pytest.raises(PackageError, match="--set score=main:click or --set score=main:skip"):
         packed(toy_package, tmp_path, models=models)
     ranker = Ranker(toy.SOURCE, packed(toy_package, tmp_path, models=models, changes={"score": "main:click"}))
+    with pytest.raises(PackageError, match="has the classes click and skip"):
+        packed(tmp_path / "new.zip", tmp_path, changes={"score": "main"})
     assert ranker.audit(REQUEST).scores == pytest.approx(model.predict_proba(ROWS[:3])[:, 0])
 
 

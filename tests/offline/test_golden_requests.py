@@ -1,5 +1,6 @@
 """A package's golden requests are nobody's, and still notice changed code."""
 
+import datetime
 import random
 import uuid
 
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankstream import PackageError, Ranker, Struct, train
+from rankstream import Action, PackageError, Ranker, Struct, train
 from rankstream.features.datatypes import data_type
 from rankstream.models.loading import load_algorithm
 from rankstream.models.packages.package import Package
@@ -120,3 +121,23 @@ def test_a_request_never_keeps_its_person_however_often_they_come(user, email, l
     types = {"shared": data_type(Shared), "action": data_type(tuple[dict, ...])}
     made = Recombiner(sample, types, ()).like(sample[0], likeness)["shared"]
     assert all(made[name] != value for name, value in sample[0]["shared"].items())
+
+
+@pytest.mark.parametrize("fields", [("name",), ("name", "born", "income")])
+def test_what_a_returning_person_always_sends_is_not_common(fields):
+    """With one field, the log must say who sent it. Several fields give each other away."""
+
+    class Person(Struct):
+        name: str = ""
+        born: datetime.date | None = None
+        income: int = 0
+
+    people = [
+        {"name": f"q{letter}z", "born": f"1970-01-{n + 10}", "income": n**3} for n, letter in enumerate("abcdefghij")
+    ]
+    sample = [{"shared": {name: people[n % 10][name] for name in fields}, "action": [{"id": "a"}]} for n in range(100)]
+    users = [n % 10 for n in range(100)] if len(fields) == 1 else ()
+    recombiner = Recombiner(sample, {"shared": data_type(Person), "action": data_type(tuple[Action, ...])}, (), users)
+    made = [recombiner.like(inputs, Likeness.LOW)["shared"] for inputs in sample]
+    assert not {one["name"] for one in made} & {one["name"] for one in people}
+    assert sum(one.get("born") in {own["born"] for own in people} for one in made) < 5

@@ -2,8 +2,10 @@
 
 import json
 import math
+import uuid
 
 import pandas
+import pyarrow.parquet
 import pytest
 
 from rankstream import Ranker, RankstreamError, train
@@ -188,7 +190,7 @@ def test_impressions_clicks_and_orders_in_three_files_with_a_table_and_histories
 
 def test_counts_become_rates_and_the_query_is_a_field(tmp_path):
     text = "query,doc_id,impressions,clicks\nred hat,a,10,1\nred hat,a,30,9\nred hat,b,4,0\nred hat,c,0,0\n"
-    (example,), _ = imported(tmp_path, text)
+    (example,), _ = imported(tmp_path, text, impressions="impressions")
     assert (example["shared"], example["actions"]) == ({"query": "red hat"}, [{"id": "a"}, {"id": "b"}])
     assert earned([example]) == [("red hat", "a", "clicks", 0.25, 0)]
 
@@ -235,3 +237,96 @@ def test_what_metarank_itself_reads(tmp_path):
     toy.write_lines(log, [events[-1], early | {"type": "dislike"}])
     with pytest.raises(RankstreamError, match="--reward dislike=NUMBER"):
         import_metarank([log], tmp_path)
+
+
+def joined(folder, files, history=None, **columns):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+    sources = list(dict.fromkeys(folder / name.partition("/")[0] for name in files))
+    summary = import_table(sources, folder / "data", Columns(**columns), history=history)
+    return examples_in(folder / "data"), summary
+
+
+SHOWN = "request_id,user_id,session_id,item_id,ts\nr1,1,2,a,2026-03-01 10:00:00\nr2,1,7,a,2026-03-01 10:05:00\n"
+
+
+@pytest.mark.parametrize(("name", "given"), [("order_time", ()), ("created_at", ()), ("x", ["order=x"]), ("x", ["x"])])
+def test_a_file_of_events_keeps_its_time_whatever_the_column_s_name(tmp_path, name, given):
+    files = {"shown.csv": SHOWN, "orders.csv": f"request_id,item_id,{name}\nr1,a,2026-03-01 11:00:00\n"}
+    examples, _ = joined(tmp_path, files, 5, outcome_times=given)
+    assert (earned(examples), examples[1]["shared"]["liked"]) == ([("r1", "a", "order", 1, 3600)], [])
+    with pytest.raises(RankstreamError, match="no file has that column"):
+        joined(tmp_path, files, outcome_times=["order=nonsense"])
+
+
+def test_a_session_is_never_matched_with_a_user(tmp_path):
+    files = {"shown.csv": SHOWN, "clicks.csv": "session_id,item_id,ts\n2,a,2026-03-01 10:10:00\n"}
+    with pytest.raises(RankstreamError, match="add --user"):
+        joined(tmp_path, files)
+    assert earned(joined(tmp_path, files, user="session_id")[0]) == [("r1", "a", "click", 1, 600)]
+
+
+def test_parts_of_one_log_stay_parts_whatever_their_names(tmp_path):
+    files = {"clicks.csv": "qid,item,label\n1,a,1\n1,b,0\n", "clicks_old.csv": "qid,item,label\n2,a,0\n2,c,1\n"}
+    assert shown(joined(tmp_path, files)[0]) == ["ab", "ac"]
+    files = {f"log/date=2026-03-0{day}/part.csv": "qid,item,label\n1,a,1\n1,b,0\n" for day in (1, 2)}
+    assert shown(joined(tmp_path, files)[0]) == ["ab", "ab"]
+
+
+def test_a_sparse_field_stays_with_its_action_where_every_action_has_a_grade(tmp_path):
+    log = "qid,item,label,badge\n1,a,1,sale\n1,b,3,\n2,a,2,\n2,c,1,new\n"
+    examples, _ = imported(tmp_path, log, rewards={"1": 0})
+    assert examples[0]["actions"] == [{"id": "a", "badge": "sale"}, {"id": "b"}]
+    assert earned(examples) == [("1", "b", "label", 3, 0), ("2", "a", "label", 2, 0)]
+    with pytest.raises(RankstreamError, match="did you mean 'label'"):
+        imported(tmp_path, log, rewards={"labl": 2})
+
+
+def test_a_duration_and_a_count_of_impressions_stay_fields(tmp_path):
+    examples, _ = imported(tmp_path, "qid,item,clicks,click_time,impressions\n1,a,1,12.5,500\n1,b,0,0,0\n")
+    assert examples[0]["actions"][0] == {"id": "a", "click_time": 12.5, "impressions": 500}
+    assert (shown(examples), earned(examples)) == (["ab"], [("1", "a", "clicks", 1, 0)])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ("['a', 'b', 'c']\t[0, 1, 0]", "['a', 'c']\t[]"),
+        ("['a' 'b' 'c']\t['b']", "['a' 'c']\t[]"),
+        ("{a,b,c}\t{b}", "{a,c}\t{}"),
+        ("a b c\tb", "a c\t"),
+    ],
+)
+def test_slates_as_programs_print_them_for_a_query_that_comes_again(tmp_path, rows):
+    lines = "".join(f"red running shoes\t2026-03-01 10:00:00\t{row}\n" for row in rows)
+    examples, _ = imported(tmp_path, "query\tts\tshown\tclicked\n" + lines)
+    assert (shown(examples), [one[1] for one in earned(examples)]) == (["abc", "ac"], ["b"])
+    assert [one["shared"] for one in examples] == [{"query": "red running shoes"}] * 2
+
+
+def test_ids_that_end_in_their_click(tmp_path):
+    examples, _ = imported(tmp_path, "impression_id\thistory\timpressions\n1\tx y\ta-0 b-1\n2\t\tc-0 a-0\n")
+    assert (shown(examples), earned(examples)) == (["ab", "ca"], [("1", "b", "click", 1, 0)])
+    assert examples[0]["shared"] == {"history": ["x", "y"]}
+
+
+def test_what_a_slate_loses_is_counted_or_named(tmp_path):
+    rows = [{"items": [0, 1, 3], "prices": [5, 6, 7], "clicked": clicked} for clicked in ([3], [], [1], [9], [])]
+    files = {"log.jsonl": "".join(json.dumps(row) + "\n" for row in rows)}
+    assert [count for text, count in joined(tmp_path, files)[1].items() if "was not shown" in text] == [1]
+    with pytest.raises(RankstreamError, match=r"log.jsonl:1: .*'prices' is not as long as the slate"):
+        joined(tmp_path, {"log.jsonl": files["log.jsonl"].replace("5, 6, 7", "5, 6", 1)})
+
+
+def test_missing_users_share_no_history_and_a_search_is_no_action(tmp_path):
+    log = "qid,user,item,event\n1,\\N,a,click\n1,\\N,b,impression\n2,\\N,,search\n2,\\N,b,impression\n"
+    examples, _ = joined(tmp_path, {"log.csv": log}, 5, rewards={"search": 0})
+    assert (shown(examples), examples[1]["shared"]["liked"]) == (["ab", "b"], [])
+
+
+def test_parquet_with_binary_ids_and_a_list_with_nan(tmp_path):
+    rows = {"qid": [1], "item": [uuid.UUID(int=2**127).bytes], "click": [1], "vector": [[1.0, math.nan]]}
+    pyarrow.parquet.write_table(pyarrow.table(rows), tmp_path / "log.parquet")
+    import_table([tmp_path / "log.parquet"], tmp_path / "data", Columns())
+    assert examples_in(tmp_path / "data")[0]["actions"] == [{"id": str(uuid.UUID(int=2**127)), "vector": [1.0, None]}]

@@ -1,12 +1,15 @@
 """Where workers start reading, and what clients find on a prefix that nobody serves."""
 
 import json
+from dataclasses import replace
 
 import msgpack
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from rankstream import Client, Unavailable
+from rankstream.stream.groups import position_group
+from rankstream.stream.kafka import Kafka
 from tests.support import toy
 from tests.support.cluster import decoded
 from tests.support.servers import wait_until
@@ -42,6 +45,18 @@ def test_a_group_resumes_after_what_any_other_has_answered(live):
     commit(live, blue[1], 28)  # As an operator would, to have some answered again.
     answer_and_stop(live, [30], *blue)
     assert answered(live) == sorted([*range(31), 28, 29])
+
+
+def test_latest_skips_no_waiting_request_and_earliest_outlasts_a_second_start(live):
+    live.partitions, topic = 1, live.topic("requests")
+    live.create("requests", "responses")
+    live.send(*map(toy.request, range(10)))
+    commit(live, live.settings.default_group, 4)
+    for told, expected in (("latest", 4), ("earliest", 0)):
+        kafka, group = Kafka(replace(live.settings, kafka={"auto.offset.reset": told})), f"{told}-{topic}"
+        for _ in range(2):
+            position_group(kafka, group, set())
+            assert [entry.offset for entry in kafka.committed(topic, [group])[group]] == [expected]
 
 
 def test_with_answers_and_no_offsets_a_worker_must_be_told_where_to_start(apache_kafka, live):

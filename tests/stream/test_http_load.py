@@ -1,14 +1,20 @@
 """HTTP under overload, and what becomes of the records of its requests."""
 
+import asyncio
 import json
 import re
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import AsyncMock, Mock
 
 import psutil
 import pytest
 
+from rankstream.models.tally import Tally
+from rankstream.models.wire.messages import Answer
+from rankstream.stream.handler import Reply
+from rankstream.stream.http.door import Door
 from tests.stream.test_observing import Scrape
 from tests.support import toy
 from tests.support.cluster import json_lines
@@ -91,3 +97,20 @@ def test_the_audit_file_outlives_a_full_disk_and_a_torn_line(toy_package, tmp_pa
         wait_until(lambda: server.post("/rank", toy.request("after")).ok)
         wait_until(lambda: '"after"' in audits.read_text())
     assert [audit["id"] for audit in json_lines(audits.read_text())] == ["earlier", *range(statuses[200]), "after"]
+
+
+def test_a_long_wait_for_a_process_does_not_shrink_the_batches():
+    sizes = []
+
+    async def answer(records, deliver):
+        sizes.append(len(records))
+        await asyncio.sleep(0.11)  # Behind a batch from Kafka.
+        deliver(0, Reply([Answer("ok", b"", (), None)] * len(records), Tally({"score": 0.001 * len(records)})))
+
+    async def ask():
+        pool = Mock(size=1, answer=answer, lineup=Mock(has_shadows=False))
+        door = Door(pool, Mock(), Mock(expect=AsyncMock()), lambda: None)
+        await asyncio.gather(*(door.answer(b"{}", lambda: True) for _ in range(33)))
+
+    asyncio.run(ask())
+    assert sizes == [1, 32]

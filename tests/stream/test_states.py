@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from rankstream import Unavailable, train
+from rankstream import PackageError, Unavailable, train
 from rankstream.models.packages.package import Package
 from rankstream.models.wire.messages import DesiredState
 from rankstream.stream.kafka import Kafka
@@ -53,6 +53,32 @@ def test_packages_with_no_state_and_no_copy_are_kept_and_keep_a_worker_waiting(
     assert live.stores.cache.ids() == {live.package}
     live.publish(toy_package)
     assert serving(worker.ready()) == live.package
+
+
+def test_publishing_one_algorithm_leaves_the_lost_state_of_another_in_doubt(
+    apache_kafka, live, redis_server, toy_data, tmp_path
+):
+    redis_server.client.delete(*redis_server.client.keys("*:notes:*"), "none")
+    delete_states(apache_kafka, live)
+    other = train(toy.variant(tmp_path, ('"toy"', '"other"')), toy_data, tmp_path / "other.zip")
+    live.publish(tmp_path / "other.zip")
+    live.worker(toy.SOURCE).wait_for(lambda heartbeat: live.package in (heartbeat.trouble or ""))
+    assert live.stores.cache.ids() == {live.package, other.id}
+
+
+def test_a_package_that_was_refused_once_and_then_served_is_rolled_back_to(live, toy_package, tmp_path):
+    guard = f"    assert not os.path.exists({str(tmp_path / 'broken')!r})\n"
+    worker = live.worker(
+        toy.variant(tmp_path, ("def half_price(price):\n", "def half_price(price):\n" + guard))
+    ).ready()
+    (tmp_path / "broken").touch()
+    with pytest.raises(PackageError, match="refuses"):
+        live.publish(second := toy.repriced(toy_package, tmp_path, 1))
+    (tmp_path / "broken").unlink()
+    served = live.publish(second).state.parameters
+    live.publish(toy.repriced(toy_package, tmp_path, 2))
+    live.run("rollback", "toy")
+    assert serving(worker) == served
 
 
 @pytest.mark.parametrize("refusal_is_known", [True, False])
