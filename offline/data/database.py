@@ -12,7 +12,8 @@ import pyarrow
 
 from rankstream.offline.data.files import DataError
 
-_SETTINGS: dict[str, Any] = {"memory_limit": "768MiB", "threads": 2, "python_enable_replacements": False}
+# A second thread costs a third more CPU, saves little time, and may store a query's rows in another order.
+_SETTINGS: dict[str, Any] = {"memory_limit": "768MiB", "threads": 1, "python_enable_replacements": False}
 _SETTINGS |= {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 _ROWS_A_CHUNK, _BYTES_AN_INSERT = 256, 2**24
 
@@ -38,6 +39,15 @@ class Database:
             cursor.execute(query, values)
             while batch := cursor.fetchmany(_ROWS_A_CHUNK):
                 yield from batch
+
+    def texts(self, query: str, separator: str) -> Iterator[str]:
+        """The query's one column as a single text, split at the separator. It is far quicker than `rows`."""
+        with closing(self.connection.cursor()) as cursor:
+            rest = ""
+            for batch in cursor.sql(query).to_arrow_reader(16 * _ROWS_A_CHUNK):
+                *whole, rest = (rest + "".join(batch[0].to_numpy(zero_copy_only=False))).split(separator)
+                yield from filter(None, whole)
+            yield from filter(None, [rest])
 
     def table(self, query: str, *values: Any) -> str:
         """Stores the query's result, and returns the table's name."""

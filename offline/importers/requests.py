@@ -24,20 +24,25 @@ class Requests:
         self._file, self._counts, self._database = file, counts, file.sheet.database
         self.fields = {f"f{at}": column for at, column in enumerate(file.fields)}
         self._parts = self._later_requests()
-        self._rows = self.with_parts(f"(SELECT *, rowid AS row_number FROM {file.table})", "time")
+        row_number = "(place::HUGEINT << 32) + item" if file.listed else "place"
+        self._rows = self.with_parts(f"(SELECT *, {row_number} AS row_number FROM {file.table})", "time")
         # Hashes are quicker to compare than text, and DuckDB can keep them on disk.
         hashes = {name: f"if({name} IS NULL, NULL, hash({name}))" for name in self.fields}
         differs = {name: f"min({sql}) <> max({sql})" for name, sql in hashes.items()}
-        merged = "".join(f", any_value({name}) AS {name}, {sql} AS {name}_differs" for name, sql in differs.items())
-        self.actions = self._database.table(
-            f"""SELECT request, part, action, any_value("user") AS "user", min(time) AS time, min(position) AS position,
-                min(row_number) AS first_row, sum(impressions::DOUBLE) AS impressions,
-                bool_or(engagement IS NULL) AS is_plain{merged}
-            FROM {self._rows} GROUP BY request, part, action"""
-        )
-        (rows,), (actions,) = (
-            self._database.first(f"SELECT count(*) FROM {one}") for one in (file.table, self.actions)
-        )
+        counted = f"SELECT count(*), count(DISTINCT hash(request, part, action)) FROM {self._rows}"
+        rows, actions = self._database.first(counted)
+        if rows == actions and "impressions" not in file.roles.single:  # There is nothing to merge, or to delete.
+            agreeing = "".join(f", false AS {name}_differs" for name in self.fields)
+            self.actions = f"(SELECT *, row_number AS first_row{agreeing} FROM {self._rows})"
+        else:
+            merged = "".join(f", any_value({name}) AS {name}, {sql} AS {name}_differs" for name, sql in differs.items())
+            self.actions = self._database.table(
+                f"""SELECT request, part, action, any_value("user") AS "user", min(time) AS time,
+                    min(position) AS position, min(row_number) AS first_row, sum(impressions::DOUBLE) AS impressions,
+                    bool_or(engagement IS NULL) AS is_plain{merged}
+                FROM {self._rows} GROUP BY request, part, action"""
+            )
+            (actions,) = self._database.first(f"SELECT count(*) FROM {self.actions}")
         # In a log of events, an action that has only a click's row lacks the fields of an impression's.
         counts_gap = "is_plain" if rows > actions else "true"
         merged = "".join(

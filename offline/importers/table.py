@@ -3,8 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -104,28 +102,34 @@ def _examples(log: LogFile, requests: Requests, names: Mapping[str, str], outcom
 
     database, shared = log.sheet.database, as_object("NULL", requests.shared)
     numbered = database.table(
-        f"""SELECT request, part, time AS start, {shared} AS shared,
+        f"""SELECT request, part, time AS start, {shared} AS shared, first_row AS earliest,
         row_number() OVER (ORDER BY time, if(time IS NULL, first_row, 0), request) AS number FROM {requests.requests}"""
     )
     action = as_object("""'"id":' || to_json(action)""", (field for field in names if field not in requests.shared))
     outcome = """'{"action":' || to_json(action) || ',"event":' || to_json(event)
         || if(value = 1, '', ',"value":' || to_json(value)) || if(time <> start, ',"timestamp":' || time, '') || '}'"""
+    # Each piece starts with a control character that says what it is, since JSON holds none.
+    head = "concat(chr(1), to_json(request), chr(2), start, chr(2), shared)"
     pieces = database.table(
-        f"""SELECT number, 0 AS section, 0::DOUBLE AS position, 0::BIGINT AS first_row, shared AS text, request, start
-        FROM {numbered}"""
+        f"SELECT number, 0 AS section, 0::DOUBLE AS position, earliest AS first_row, {head} AS text FROM {numbered}"
     )
     for piece in (
-        f"1, position, first_row, {action}, NULL, NULL FROM {requests.actions}",
-        f"2, NULL, 0, {outcome}, NULL, NULL FROM {outcomes}",
+        f"1, position, first_row, chr(3) || {action} FROM {requests.actions}",
+        f"2, NULL, 0, chr(4) || {outcome} FROM {outcomes}",
     ):
         database.first(f"INSERT INTO {pieces} SELECT number, {piece} JOIN {numbered} USING (request, part)")
     order = "number, section, position, first_row, if(section = 2, text, NULL)"
-    rows = database.rows(f"SELECT number, section, text, request, start FROM {pieces} ORDER BY {order}")
-    for _, ((*_, shared_text, request, start), *parts) in groupby(rows, itemgetter(0)):
-        if actions := [msgspec.Raw(row[2]) for row in parts if row[1] == 1]:
-            earned = [msgspec.json.decode(row[2]) for row in parts[len(actions) :]]
-            example = {"id": request} if start is None else {"id": request, "timestamp": start}
-            yield example | {"shared": msgspec.Raw(shared_text), "actions": actions, "outcomes": earned}
+    for text in database.texts(f"SELECT text FROM {pieces} ORDER BY {order}", "\1"):
+        listed, *earned = text.split("\4")
+        first, *actions = listed.split("\3")
+        request, start, shared = first.split("\2")
+        if actions:
+            example = {"id": msgspec.json.decode(request)} | ({"timestamp": int(start)} if start else {})
+            yield example | {
+                "shared": msgspec.Raw(shared),
+                "actions": list(map(msgspec.Raw, actions)),
+                "outcomes": msgspec.json.decode(f"[{','.join(earned)}]"),
+            }
 
 
 def _user_field(log: LogFile, requests: Requests, names: Mapping[str, str]) -> str:
