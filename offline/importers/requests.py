@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from itertools import groupby
 from operator import itemgetter
@@ -12,6 +13,7 @@ from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.log_file import LogFile
 
 _MOST_STRAYS = 1_000
+_FIELDS_A_PASS = 12
 
 
 class Requests:
@@ -35,24 +37,26 @@ class Requests:
             agreeing = "".join(f", false AS {name}_differs" for name in self.fields)
             self.actions = f"(SELECT *, row_number AS first_row{agreeing} FROM {self._rows})"
         else:
-            merged = "".join(f", any_value({name}) AS {name}, {sql} AS {name}_differs" for name, sql in differs.items())
-            self.actions = self._database.table(
-                f"""SELECT request, part, action, any_value("user") AS "user", min(time) AS time,
-                    min(position) AS position, min(row_number) AS first_row, sum(impressions::DOUBLE) AS impressions,
-                    bool_or(engagement IS NULL) AS is_plain{merged}
-                FROM {self._rows} GROUP BY request, part, action"""
+            self.actions = self._grouped(
+                self._rows,
+                "request, part, action",
+                """request, part, action, any_value("user") AS "user", min(time) AS time, min(position) AS position,
+                min(row_number) AS first_row, sum(impressions::DOUBLE) AS impressions,
+                bool_or(engagement IS NULL) AS is_plain""",
+                [f"any_value({name}) AS {name}, {sql} AS {name}_differs" for name, sql in differs.items()],
             )
             (actions,) = self._database.first(f"SELECT count(*) FROM {self.actions}")
         # In a log of events, an action that has only a click's row lacks the fields of an impression's.
         counts_gap = "is_plain" if rows > actions else "true"
-        merged = "".join(
-            f""", any_value({name}) AS {name}, {sql} OR bool_or({name}_differs) AS {name}_differs,
-            count({name}) > 0 AND bool_or({counts_gap} AND {name} IS NULL) AS {name}_has_gaps"""
-            for name, sql in differs.items()
-        )
-        self.requests = self._database.table(
-            f"""SELECT request, part, min(time) AS time, min(first_row) AS first_row, count(*) AS size{merged}
-            FROM {self.actions} GROUP BY request, part"""
+        self.requests = self._grouped(
+            self.actions,
+            "request, part",
+            "request, part, min(time) AS time, min(first_row) AS first_row, count(*) AS size",
+            [
+                f"""any_value({name}) AS {name}, {sql} OR bool_or({name}_differs) AS {name}_differs,
+                count({name}) > 0 AND bool_or({counts_gap} AND {name} IS NULL) AS {name}_has_gaps"""
+                for name, sql in differs.items()
+            ],
         )
         (reused,) = self._database.first(f"SELECT count(*) - count(DISTINCT request) FROM {self._parts}")
         counts["rows"], counts["rows that repeat a request and action, merged"] = rows, rows - actions
@@ -68,6 +72,16 @@ class Requests:
             return f"(SELECT *, 0 AS part FROM {rows})"
         return f"""(SELECT rows.*, coalesce(part, 0) AS part FROM {rows} AS rows
             ASOF LEFT JOIN {self._parts} AS parts ON parts.request = rows.request AND parts.start <= rows.{time})"""
+
+    def _grouped(self, rows: str, keys: str, common: str, fields: Sequence[str]) -> str:
+        """A table with a row for each group. DuckDB cannot group many columns on disk, so it gets a few at a time."""
+        shares = [fields[start : start + _FIELDS_A_PASS] for start in range(0, len(fields), _FIELDS_A_PASS)] or [()]
+        selects = [", ".join([common, *shares[0]]), *map(", ".join, shares[1:])]
+        order = f"ORDER BY {keys}" * (len(selects) > 1)
+        first, *others = (
+            self._database.table(f"SELECT {select} FROM {rows} GROUP BY {keys} {order}") for select in selects
+        )
+        return self._database.table(f"FROM {' POSITIONAL JOIN '.join([first, *others])}") if others else first
 
     def _later_requests(self) -> str:
         """An id that comes back with a list of its own starts another request. Later rows that only earn do not."""

@@ -330,3 +330,16 @@ def test_parquet_with_binary_ids_and_a_list_with_nan(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table(rows), tmp_path / "log.parquet")
     import_table([tmp_path / "log.parquet"], tmp_path / "data", Columns())
     assert examples_in(tmp_path / "data")[0]["actions"] == [{"id": str(uuid.UUID(int=2**127)), "vector": [1.0, None]}]
+
+
+def test_many_fields_stay_with_their_rows(tmp_path):
+    names, rows = [f"c{at}" for at in range(40)], [(n * 7 % 11, item) for n in range(11) for item in (1, 2, 1)]
+
+    def cells(request, item):
+        return {name: request * 1000 + at + item * 100 * (at % 2) for at, name in enumerate(names)}
+
+    lines = (",".join(map(str, (*row, 0, *cells(*row).values()))) + "\n" for row in rows)
+    examples, _ = imported(tmp_path, ",".join(["qid", "item", "click", *names]) + "\n" + "".join(lines))
+    assert [one["shared"] | action for one in examples for action in one["actions"]] == [
+        cells(*row) | {"id": str(row[1])} for row in dict.fromkeys(rows)
+    ]

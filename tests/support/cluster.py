@@ -173,7 +173,11 @@ class Cluster:
     def emit(self, *packages, **options):
         """An event for the toy, with none of the checks of `publish`."""
         state = {"algorithm": "toy", "version": "1", "parameters": packages[0], "previous": packages[1:]}
-        self.send(msgpack.packb(state), topic="parameters", key="toy/1", partition=0, **options)
+        errors = []  # A flush would wait for a pause in whatever else is being sent.
+        options |= {"key": "toy/1", "partition": 0, "on_delivery": lambda error, _: errors.append(error)}
+        self.send(msgpack.packb(state), topic="parameters", flush=False, **options)
+        wait_until(lambda: self.producer.poll(0) is not None and errors)
+        assert errors == [None]
 
     def configure(self, name, **settings):
         """Change a topic's settings: `max_message_bytes=1000`."""
