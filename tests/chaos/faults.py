@@ -28,6 +28,8 @@ NAMES = (
     "roll_back",
     "kill_collect",
 )
+LIMIT_S = 180
+"""For whatever must start or recover, on a machine that the traffic keeps busy."""
 COUNTER = 'from rankstream import Count\ngraph.counter("clicks", window="1d", n=Count("click"))\nalgorithm = '
 
 
@@ -50,6 +52,9 @@ class Faults:
 
     def _worker(self):
         return self._cluster.worker(self.source, "--processes", 2)
+
+    def await_workers(self):
+        wait_until(lambda: all((beat := worker.heartbeat()) and beat.ready for worker in self.workers), LIMIT_S)
 
     def kill_worker(self):
         self.workers.pop(self._generator.randrange(2)).kill()
@@ -92,7 +97,7 @@ class Faults:
     def _await_start(self):
         """A worker that finds a server away as it starts exits, as it should, and nothing here would restart it."""
         for worker in self.workers:
-            worker.wait_for(lambda heartbeat: True)
+            wait_until(worker.heartbeat, LIMIT_S)
 
     def flush_redis(self):
         self._redis.primary.client.flushall()
@@ -117,7 +122,7 @@ class Faults:
         with subprocess.Popen(
             [*COMMAND, "publish", self._bad], env=self._cluster.env, stderr=subprocess.DEVNULL
         ) as slow:
-            wait_until(lambda: len(events.messages()) > count or slow.poll() is not None, 180)  # It has a low priority.
+            wait_until(lambda: len(events.messages()) > count or slow.poll() is not None, LIMIT_S)
             with paused(slow):
                 self.publish_good()
                 state = publisher.state("toy", "1")

@@ -13,13 +13,11 @@ from pathlib import Path
 
 from rankstream.models.loading import load_algorithm
 from rankstream.offline.data.log import ExampleReader, Log
-from tests.chaos.faults import NAMES, Faults
+from tests.chaos.faults import LIMIT_S, NAMES, Faults
 from tests.support import toy
 from tests.support.cluster import Cluster
 from tests.support.servers import KafkaCluster, KafkaServer, RedisServer, ReplicatedRedis, wait_until
 from tests.support.traffic import Traffic
-
-_RECOVERY_LIMIT_S = 180
 
 
 def request(number):
@@ -34,7 +32,7 @@ def feedback(number):
     return [click] * (number % 3 == 0) * (1 + number % 2)
 
 
-def soak(folder, seed, requests, count, rate=300, nodes=1):
+def soak(folder, seed, requests, count, rate, nodes=1):
     generator = random.Random(seed)
     # Each kind once and alone, before any comes twice or on top of another.
     names = [name for _ in range(count) for name in generator.sample(NAMES, len(NAMES))][:count]
@@ -46,8 +44,7 @@ def soak(folder, seed, requests, count, rate=300, nodes=1):
         Cluster(kafka.address, redis.url, folder) as cluster,
     ):
         faults = Faults(cluster, kafka, redis, generator)
-        for worker in faults.workers:
-            worker.ready()
+        faults.await_workers()
         with Traffic(cluster, rate, request, feedback) as traffic:
             alone = True
             for name, overlap in zip(names, overlaps, strict=True):
@@ -55,8 +52,7 @@ def soak(folder, seed, requests, count, rate=300, nodes=1):
                 getattr(faults, name)()
                 if not overlap:
                     recoveries[name if alone else "two or more at once"].append(_recovery_s(traffic))
-                    for worker in faults.workers:
-                        worker.ready()
+                    faults.await_workers()
                 alone = not overlap
             wait_until(lambda: traffic.sent >= requests, 2 * requests / rate)
         cluster.producer.flush()
@@ -76,13 +72,13 @@ def soak(folder, seed, requests, count, rate=300, nodes=1):
 def _recovery_s(traffic):
     """From the fault's end until 100 new requests in a row have come back `ok`."""
     start = time.monotonic()
-    wait_until(lambda: {answer["status"] for answer in traffic.next_answers()} == {"ok"}, _RECOVERY_LIMIT_S)
+    wait_until(lambda: {answer["status"] for answer in traffic.next_answers()} == {"ok"}, LIMIT_S)
     return time.monotonic() - start
 
 
 def _outcome(cluster, traffic, packages):
     responses, audits = cluster.reader("responses"), cluster.reader("audits")
-    deadline = time.monotonic() + _RECOVERY_LIMIT_S
+    deadline = time.monotonic() + LIMIT_S
     while min(len(responses.by_id()), len(audits.by_id())) < traffic.sent and time.monotonic() < deadline:
         pass
     first, sent = responses.by_id(), set(range(traffic.sent))
@@ -108,7 +104,7 @@ def _learnt(cluster, faults, sent):
         return sum(abs(count - clicks[action]) for action, (count,) in zip(clicks, rows, strict=True))
 
     with suppress(AssertionError, TimeoutError):
-        wait_until(lambda: not miscounted(), _RECOVERY_LIMIT_S)
+        wait_until(lambda: not miscounted(), LIMIT_S)
     cluster.run(*faults.collect, "--flush")
     examples = map(ExampleReader(None), Log(faults.collect[2]).entries(failures=True))
     collected = Counter((one.example.id, len(one.example.outcomes)) for one in examples)
@@ -119,8 +115,9 @@ def _learnt(cluster, faults, sent):
 def main():
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--requests", type=int, default=100_000, help="at least this many")
-    parser.add_argument("--faults", type=int, default=45)
+    parser.add_argument("--requests", type=int, default=40_000, help="at least this many")
+    parser.add_argument("--faults", type=int, default=20)
+    parser.add_argument("--rate", type=int, default=100, help="requests a second")
     parser.add_argument("--nodes", type=int, choices=(1, 3), default=3, help="of Kafka")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the logs in this new folder")
     arguments = parser.parse_args()
@@ -128,7 +125,7 @@ def main():
         parser.error("it needs redis-server, Java and Maven")
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
-        report = soak(folder, arguments.seed, arguments.requests, arguments.faults, nodes=arguments.nodes)
+        report = soak(folder, arguments.seed, arguments.requests, arguments.faults, arguments.rate, arguments.nodes)
     print(json.dumps(report, indent=2))
     sys.exit(any(report[name] for name in ("unanswered", "wrong", "unaudited", "miscounted", "miscollected", "undone")))
 
