@@ -18,6 +18,7 @@ Form = Literal["written", "string", "number", "boolean", "time", "nested"]
 """What a file says of a column's type. `written` is nothing, so the cells' looks decide."""
 
 _LINE_BITS = 40
+_MANY_COLUMNS = 50
 _FORMS: dict[str, Form] = {"VARCHAR": "string", "UUID": "string", "BOOLEAN": "boolean", "JSON": "written"}
 _FORMS |= {"NULL": "string", "TIME": "string", "INTERVAL": "string", "BLOB": "string", "DATE": "time"}
 
@@ -77,6 +78,8 @@ class Sheet:
             cells = (f", {own[name].sql if name in own else 'NULL'} AS c{at}" for at, name in enumerate(columns))
             selects.append(f"SELECT {number << _LINE_BITS} + line AS place, 0 AS item{''.join(cells)} FROM {table}")
         self.table = f"({' UNION ALL '.join(selects)})"
+        if len(columns) > _MANY_COLUMNS:  # Each column has queries of its own, and each would name all the others.
+            self.table = database.table(f"FROM {self.table}")
         types = [kind for _, kind, *_ in database.rows(f"DESCRIBE FROM {self.table}")][2:]
         self.columns = []
         for at, (name, column) in enumerate(columns.items()):

@@ -63,7 +63,7 @@ class Requests:
         counts["requests that use an earlier one's id, kept apart"] = reused
         sure = [*file.roles.shared, *map(file.roles.single.get, ["request", *["user"] * shares_user])]
         self.shared = [name for name in self.fields if self._is_shared(name, self.fields[name] in sure)]
-        for name in (name for name in self.fields if name not in self.shared):
+        for name in (name for name in self.fields if name not in self.shared and rows > actions):
             self._refuse_differences(name, self.actions, "request, part, action", "describes one action")
 
     def with_parts(self, rows: str, time: str) -> str:
