@@ -108,7 +108,12 @@ def test_the_reward_sets_the_labels_and_only_shown_actions_count(tmp_path):
         model=CatBoost("RMSE", iterations=60, learning_rate=0.5),
         reward=lambda outcomes: sum(o.value * {"click": 2, "order": 10}[o.event] for o in outcomes),
     )
-    package = train(algorithm, toy.write_data(tmp_path, [example | {"id": n} for n in range(50)]), tmp_path / "p.zip")
+    package = train(
+        algorithm,
+        toy.write_data(tmp_path, [example | {"id": n} for n in range(50)]),
+        tmp_path / "p.zip",
+        allow_leaks=True,
+    )
     assert package.manifest.training.rows == 100
     assert Ranker(algorithm, package).audit(request(*actions[:2])).scores == pytest.approx([2, 30], abs=0.01)
 
