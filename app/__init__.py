@@ -8,13 +8,13 @@ if TYPE_CHECKING:
 
     from rankstream.features import Count, Embedding, FeatureGraph, Floats, Node, Sum
     from rankstream.features.errors import FeatureError, GraphError, RankstreamError
-    from rankstream.models.algorithm import Algorithm
+    from rankstream.models.algorithms.algorithm import Algorithm
+    from rankstream.models.algorithms.model import CatBoost, Model
     from rankstream.models.errors import InvalidMessage, PackageError, Unavailable
-    from rankstream.models.model import CatBoost, Model
     from rankstream.models.ranker import Ranker
     from rankstream.models.wire.messages import Action, Audit, Outcome, Response, Slot
-    from rankstream.offline.building.exporting import dataset
-    from rankstream.offline.building.training import train
+    from rankstream.offline.training.export import dataset
+    from rankstream.offline.training.trainer import train
     from rankstream.stream.client import AsyncClient, Client
 
 # Each name is imported when it is first used, so that a client never loads CatBoost or Faust.
@@ -22,13 +22,13 @@ _HOMES = {
     "msgspec": ("Struct",),
     "rankstream.features": ("Count", "Embedding", "FeatureGraph", "Floats", "Node", "Sum"),
     "rankstream.features.errors": ("FeatureError", "GraphError", "RankstreamError"),
-    "rankstream.models.algorithm": ("Algorithm",),
-    "rankstream.models.model": ("CatBoost", "Model"),
-    "rankstream.offline.building.exporting": ("dataset",),
+    "rankstream.models.algorithms.algorithm": ("Algorithm",),
+    "rankstream.models.algorithms.model": ("CatBoost", "Model"),
+    "rankstream.offline.training.export": ("dataset",),
     "rankstream.models.errors": ("InvalidMessage", "PackageError", "Unavailable"),
     "rankstream.models.wire.messages": ("Action", "Audit", "Outcome", "Response", "Slot"),
     "rankstream.models.ranker": ("Ranker",),
-    "rankstream.offline.building.training": ("train",),
+    "rankstream.offline.training.trainer": ("train",),
     "rankstream.stream.client": ("AsyncClient", "Client"),
 }
 

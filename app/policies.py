@@ -1,5 +1,5 @@
 """Business rules, for `Algorithm(..., policies=[...])`."""
 
-from rankstream.models.policies.rules import Adjust, AtMost, Boost, Diversify, Filter, Pin
+from rankstream.models.slate.rules import Adjust, AtMost, Boost, Diversify, Filter, Pin
 
 __all__ = ["Adjust", "AtMost", "Boost", "Diversify", "Filter", "Pin"]

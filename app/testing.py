@@ -14,10 +14,10 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import FeatureError, brief
-from rankstream.features.graph import FeatureGraph
-from rankstream.models.algorithm import Algorithm
+from rankstream.features.graph.feature_graph import FeatureGraph
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.loading import load_algorithm
 from rankstream.models.packages.goldens import close
 from rankstream.models.wire.audits import AuditValues
 from rankstream.offline.debugging.audit_diff import AuditDiff, Features

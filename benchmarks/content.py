@@ -12,7 +12,7 @@ from benchmarks.baselines import PlainWithContent
 from benchmarks.measuring import Side, check_equal, cpu_us, in_batches, one_by_one
 from benchmarks.workload import ALL_TREES, Workload
 from rankstream import train
-from rankstream.models.hyperparameters import MAIN_MODEL
+from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
 from rankstream.models.packages.manifest import model_member
 
 

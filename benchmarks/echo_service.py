@@ -1,6 +1,6 @@
 """The floor for transport: sends each request back, with the worker's own client settings."""
 
-from rankstream.stream.kafka import Kafka
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import Settings
 
 

@@ -13,8 +13,8 @@ from benchmarks.baselines import Pandas, Plain, Tuned
 from benchmarks.measuring import Side, check_equal, cpu_us, in_batches, one_by_one
 from benchmarks.workload import Workload
 from rankstream.demo.shop import algorithm as shop
+from rankstream.models.pipeline.stats import BatchStats
 from rankstream.models.responder import Responder
-from rankstream.models.tally import Tally
 
 _STAGES = ("decode", "features", "score", "encode")
 
@@ -47,12 +47,12 @@ def stages(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
     samples: dict[str, list[dict[str, float]]] = {name: [] for name in cases}
     for _ in range(rounds):
         for name, (size, audit_rate) in cases.items():
-            responder, tally = Responder([shop.algorithm], audit_rate), Tally()
+            responder, stats = Responder([shop.algorithm], audit_rate), BatchStats()
             records = [(value, None) for value in workload.requests(256)]
             for start in range(0, len(records), size):
-                tally.lap("other")
-                responder.answer(records[start : start + size], rankers, tally)
-            samples[name].append({stage: seconds / len(records) * 1e6 for stage, seconds in tally.seconds.items()})
+                stats.lap("other")
+                responder.answer(records[start : start + size], rankers, stats)
+            samples[name].append({stage: seconds / len(records) * 1e6 for stage, seconds in stats.seconds.items()})
     return {
         name: {stage: round(statistics.median(one[stage] for one in rows)) for stage in _STAGES}
         for name, rows in samples.items()

@@ -11,8 +11,8 @@ from collections import Counter
 from pathlib import Path
 
 from rankstream.demo.simulator import Shop
-from rankstream.offline.backtest.measuring import Yardstick
-from rankstream.offline.backtest.running import Backtest, backtest, contenders_of
+from rankstream.offline.backtest.backtester import Backtest, backtest, contenders_of
+from rankstream.offline.backtest.measurement import MetricSettings
 from rankstream.offline.backtest.windows import Schedule
 
 ALGORITHM = Path(__file__).parents[1] / "examples/shop/algorithm.py"
@@ -30,7 +30,7 @@ def main(seeds: int) -> None:
         )
         with tempfile.TemporaryDirectory() as folder:
             Shop(items=1_000, seed=seed).write(Path(folder), examples=1_500)
-            asked = Backtest(contenders, Yardstick(contenders[0].code), Schedule(test_ms=600_000, windows=1))
+            asked = Backtest(contenders, MetricSettings(contenders[0].code), Schedule(test_ms=600_000, windows=1))
             report = backtest(asked, folder)
         passed.update(name for name in tries if not any(text.startswith(name) for text in report.failures))
     print(json.dumps({"seeds": seeds, "passed": {name: passed[name] for name in ("equal", "damaged")}}))

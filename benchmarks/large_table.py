@@ -14,7 +14,7 @@ from benchmarks.streaming import percentiles
 from benchmarks.workload import ITEMS, Workload
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
-from rankstream.offline.building.packing import pack
+from rankstream.offline.training.packer import pack
 
 CACHE_MB = 128
 

@@ -11,8 +11,8 @@ from benchmarks.measuring import Side, cpu_us, in_batches
 from benchmarks.workload import ALL_TREES, Workload
 from rankstream import Ranker, train
 from rankstream.demo.shop import algorithm as shop
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.experiments import assigner_of, with_shares
-from rankstream.models.loading import load_algorithm
 from rankstream.models.responder import Responder, Trial
 from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.redis import RedisStore
@@ -73,7 +73,7 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
 
         start, ours = redis_us(), time.process_time()
         for first in range(0, len(events), 200):
-            store.add(counting.algorithm.live_tables, events[first : first + 200])
+            store.add(counting.algorithm.counter_tables, events[first : first + 200])
         written, ours = redis_us(), (time.process_time() - ours) * 1e6
         costs = cpu_us(sides, rounds)
         return costs | {

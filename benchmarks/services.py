@@ -16,10 +16,10 @@ import psutil
 from benchmarks.workload import Workload
 from rankstream.demo.services import variables
 from rankstream.demo.shop import algorithm as shop
-from rankstream.stream.kafka import Kafka
-from rankstream.stream.parameters.publishing import Publisher
+from rankstream.stream.deployment.publisher import Publisher
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import Settings
-from rankstream.stream.tools.load import LoadTest, Result, template
+from rankstream.stream.tools.load_test import LoadTest, Result, template
 from tests.support.cluster import Reader
 
 RANKSTREAM = [sys.executable, "-m", "rankstream"]

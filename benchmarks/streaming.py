@@ -18,7 +18,7 @@ from benchmarks.measuring import Side, check_equal
 from benchmarks.services import Service
 from benchmarks.workload import Workload
 from rankstream.demo.shop import algorithm as shop
-from rankstream.offline.building.packing import pack
+from rankstream.offline.training.packer import pack
 from tests.support.cluster import Reader
 
 

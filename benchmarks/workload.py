@@ -10,11 +10,11 @@ import redis
 from rankstream import Algorithm, Ranker
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
-from rankstream.models.hyperparameters import MAIN_MODEL
+from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
 from rankstream.models.packages.manifest import model_member
 from rankstream.models.packages.package import Package
 from rankstream.models.stores.redis import RedisStore
-from rankstream.offline.building.training import train
+from rankstream.offline.training.trainer import train
 
 ITEMS = 50_000
 ALL_TREES = {"model.iterations": 500, "validation": 0}

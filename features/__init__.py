@@ -1,24 +1,23 @@
 """The feature graph, its batch evaluator and the built-in transformations. No I/O happens here."""
 
-from rankstream.features.datatypes import Embedding, Floats
-from rankstream.features.graph import FeatureGraph
-from rankstream.features.matching import match_count, match_share
-from rankstream.features.nodes import Node
-from rankstream.features.numeric import (
+from rankstream.features.columns.types import Embedding, Floats
+from rankstream.features.graph.feature_graph import FeatureGraph
+from rankstream.features.graph.nodes import Node
+from rankstream.features.graph.tables import Count, Sum
+from rankstream.features.transforms.aggregates import (
     length,
     maximum,
     mean,
     minimum,
     normalised_in_request,
     rank_in_request,
-    ratio,
-    smoothed_rate,
     total,
 )
-from rankstream.features.tables import Count, Sum
-from rankstream.features.text import tokens
-from rankstream.features.times import age_days, day_of_week, time_of_day
-from rankstream.features.vectors import concatenate, cosine_similarity, l2_normalised, similarity_to_history
+from rankstream.features.transforms.arithmetic import ratio, smoothed_rate
+from rankstream.features.transforms.matches import match_count, match_share
+from rankstream.features.transforms.text import tokens
+from rankstream.features.transforms.times import age_days, day_of_week, time_of_day
+from rankstream.features.transforms.vectors import concatenate, cosine_similarity, l2_normalised, similarity_to_history
 
 __all__ = [
     "Count",

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 
-from rankstream.features.cache import RowCache
-from rankstream.features.evaluator import isolating
-from rankstream.models.algorithm import Algorithm
+from rankstream.features.runtime.evaluator import isolating
+from rankstream.features.runtime.row_cache import RowCache
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.algorithms.hyperparameters import Hyperparameters
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.clock import unix_ms
-from rankstream.models.hyperparameters import Hyperparameters
-from rankstream.models.loading import load_algorithm
 from rankstream.models.packages import goldens
 from rankstream.models.packages.package import Package
-from rankstream.models.packages.parameters import Parameters
+from rankstream.models.packages.reader import PackageReader
+from rankstream.models.pipeline.stats import BatchStats
 from rankstream.models.scoring import Patience, ReadCounters, Scoring
-from rankstream.models.tally import Tally
 from rankstream.models.unscored import Unscored
 from rankstream.models.wire import responses
 from rankstream.models.wire.codec import RequestDecoder
@@ -36,7 +36,7 @@ class Ranker:
     def __init__(
         self,
         algorithm: Algorithm | str | os.PathLike[str],
-        parameters: Parameters | str | os.PathLike[str],
+        parameters: PackageReader | str | os.PathLike[str],
         *,
         cache: RowCache | None = None,
         turn: goldens.Turn = nullcontext,
@@ -45,7 +45,7 @@ class Ranker:
         hyperparameters: Hyperparameters | None = None,
     ) -> None:
         self.algorithm = algorithm if isinstance(algorithm, Algorithm) else load_algorithm(algorithm)
-        self.parameters = parameters if isinstance(parameters, Parameters) else Package(parameters)
+        self.parameters = parameters if isinstance(parameters, PackageReader) else Package(parameters)
         self.scoring = scoring = Scoring(
             self.algorithm, self.parameters, counters=counters, hyperparameters=hyperparameters
         )
@@ -78,12 +78,12 @@ class Ranker:
         self,
         requests: Sequence[AnyRequest],
         audited: Sequence[AuditForm],
-        tally: Tally | None = None,
+        stats: BatchStats | None = None,
         deadline: float | None = None,
     ) -> list[Result]:
         """Never raises: a request that fails is degraded, and the others are ranked as if alone."""
         items = list(zip(requests, audited, strict=True))
-        results = isolating(partial(self._rank, tally=tally, patience=Patience(deadline)), items)
+        results = isolating(partial(self._rank, stats=stats, patience=Patience(deadline)), items)
         return [
             self.degraded(*item, responses.cause_of(result)) if isinstance(result, Exception) else result
             for item, result in zip(items, results, strict=True)
@@ -92,17 +92,17 @@ class Ranker:
     def degraded(self, request: AnyRequest, audited: AuditForm, cause: Problem) -> Result:
         """It waits for nothing: a rule applies if the rows that it reads are at hand."""
         self.scoring.patience = Patience(time.time())
-        placing = self._unscored.place(request)
-        return responses.degraded(self.algorithm, self.parameters.id, request, audited, cause, placing)
+        slate = self._unscored.place(request)
+        return responses.degraded(self.algorithm, self.parameters.id, request, audited, cause, slate)
 
     def _rank(
         self,
         items: Sequence[tuple[AnyRequest, AuditForm]],
-        tally: Tally | None = None,
+        stats: BatchStats | None = None,
         patience: Patience | None = None,
     ) -> list[Result]:
         requests, audited = zip(*items, strict=True)
-        batch, scores = self.scoring.score(requests, tally, patience)
+        batch, scores = self.scoring.score(requests, stats, patience)
         return responses.ranked(self.algorithm, self.parameters.id, audited, batch, scores, self.scoring.policy)
 
     def decode(self, raw: RawRequest) -> AnyRequest:

@@ -11,14 +11,14 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError, brief
-from rankstream.models.algorithm import Algorithm
+from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.errors import Contradiction, InvalidMessage
 from rankstream.models.experiments import Assigner, assigner_of
-from rankstream.models.policies.exploration import Exploration
-from rankstream.models.policies.policy import place
+from rankstream.models.pipeline.stats import BatchStats
 from rankstream.models.ranker import Ranker
-from rankstream.models.tally import Tally
-from rankstream.models.unscored import Unscored, fallback_board
+from rankstream.models.slate.exploration import Exploration
+from rankstream.models.slate.policy import place
+from rankstream.models.unscored import Unscored, fallback_builder
 from rankstream.models.wire import responses
 from rankstream.models.wire.audits import encode_audit
 from rankstream.models.wire.codec import RequestDecoder, encode, is_json, read_envelope
@@ -68,11 +68,11 @@ class Responder:
         self,
         records: Sequence[Record],
         rankers: Mapping[str, Ranker],
-        tally: Tally | None = None,
+        stats: BatchStats | None = None,
         trials: Mapping[str, Trial] | None = None,
     ) -> list[Answer]:
         """One answer a record, in order. An algorithm that has no ranker answers `degraded`."""
-        tally = tally or Tally()
+        stats = stats or BatchStats()
         answers: dict[int, Answer] = {}
         groups: dict[Ranker, dict[int, AnyRequest]] = defaultdict(dict)
         deadlines: dict[int, float] = {}
@@ -101,15 +101,15 @@ class Responder:
             else:
                 result = self._not_scored(algorithm, ranker, request, self._audit_form(request.id, value), cause)
                 answers[position] = self._encoded(result, value, marks.get(position))
-        tally.lap("decode")
+        stats.lap("decode")
         for ranker, group in _parts(groups):
             forms = [self._audit_form(request.id, records[position][0]) for position, request in group.items()]
             # The latest, so that one request's hurry never degrades another.
             deadline = max(map(deadlines.__getitem__, group))
-            results = ranker.rank_decoded(list(group.values()), forms, tally, deadline)
+            results = ranker.rank_decoded(list(group.values()), forms, stats, deadline)
             for position, result in zip(group, results, strict=True):
                 answers[position] = self._encoded(result, records[position][0], marks.get(position))
-            tally.lap("encode")
+            stats.lap("encode")
         return [answers[position] for position in range(len(records))]
 
     def shadow(self, records: Sequence[Record], trials: Mapping[str, Trial]) -> list[Answer]:
@@ -148,10 +148,10 @@ class Responder:
             return self._invalid(value, error)
         if request.timestamp is None:
             request.timestamp = arrival_ms
-        placing = place(fallback_board(algorithm, request), Exploration(), request.id)
+        slate = place(fallback_builder(algorithm, request), Exploration(), request.id)
         audited = self._audit_form(request.id, value)
         result, mark = (
-            responses.degraded(algorithm, parameters.get(algorithm.name), request, audited, cause, placing),
+            responses.degraded(algorithm, parameters.get(algorithm.name), request, audited, cause, slate),
             None,
         )
         if experiment := (experiments or {}).get(algorithm.name):
@@ -164,9 +164,9 @@ class Responder:
         if ranker and cause:
             return ranker.degraded(request, form, cause)
         # It explores, so that the log can train a first model.
-        placing = self._unscored[algorithm.name].place(request, explore=True)
+        slate = self._unscored[algorithm.name].place(request, explore=True)
         cause = Problem("no_parameters", f"no package is published for {algorithm}")
-        return responses.degraded(algorithm, None, request, form, cause, placing)
+        return responses.degraded(algorithm, None, request, form, cause, slate)
 
     def _decode(self, record: Record) -> tuple[Algorithm, AnyRequest]:
         algorithm = self._only or self._algorithm(self._named_algorithm(record[0]))

@@ -7,29 +7,30 @@ from typing import TypeVar
 
 import numpy as np
 
-from rankstream.features.batch import Batch
-from rankstream.features.cache import CachedLookups, Row, RowCache
-from rankstream.features.datatypes import Array, Floats
+from rankstream.features.columns.frame import Constants, Request
+from rankstream.features.columns.types import Array, Floats
+from rankstream.features.compiler.plan import Plan
 from rankstream.features.errors import FeatureError
-from rankstream.features.evaluator import Evaluator
-from rankstream.features.frame import Constants, Request
-from rankstream.features.live import LiveRow, Wanted
-from rankstream.features.nodes import Expression
-from rankstream.features.plan import Plan
-from rankstream.features.tables import Key
-from rankstream.models.algorithm import Algorithm
-from rankstream.models.blend import blend_of, model_term, term
+from rankstream.features.graph.counters import CounterRow
+from rankstream.features.graph.nodes import Expression
+from rankstream.features.graph.tables import Key
+from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.counters import CounterKeys
+from rankstream.features.runtime.evaluator import Evaluator
+from rankstream.features.runtime.row_cache import CachedLookups, Row, RowCache
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.algorithms.blend import blend_of, model_term, term
+from rankstream.models.algorithms.hyperparameters import Hyperparameters
+from rankstream.models.backends.scorer import Scorer
 from rankstream.models.errors import PackageError, Unavailable
-from rankstream.models.hyperparameters import Hyperparameters
 from rankstream.models.packages.compatibility import check_package, lacking
 from rankstream.models.packages.manifest import blob_member
-from rankstream.models.packages.parameters import Parameters
-from rankstream.models.scorers.scorer import Scorer
-from rankstream.models.tally import Tally
+from rankstream.models.packages.reader import PackageReader
+from rankstream.models.pipeline.stats import BatchStats
 
 T = TypeVar("T")
 R = TypeVar("R")
-ReadCounters = Callable[[Wanted, float | None], Sequence[Sequence[LiveRow]]]
+ReadCounters = Callable[[CounterKeys, float | None], Sequence[Sequence[CounterRow]]]
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Scoring:
     def __init__(
         self,
         algorithm: Algorithm,
-        parameters: Parameters,
+        parameters: PackageReader,
         *,
         flat: bool = True,
         rules: bool = True,
@@ -80,7 +81,7 @@ class Scoring:
         self.constants = Constants(
             settings.values,
             lambda name: parameters.read(blob_member(name)),
-            lambda op, batch: self.models[op.model].score(batch, op.label),
+            lambda op, batch: self.models[op.model].score(batch, op.class_name),
             revision=manifest.revision,
         )
         self.policy = algorithm.policy(settings)
@@ -99,9 +100,9 @@ class Scoring:
                 f"a rule or the score reads {lack}, which the package lacks; `rankstream pack` can add it"
             )
         for op in filter(None, (*self._terms.values(), *self.plan.scores, *ranking.scores)):
-            self.models[op.model].column(op.label)
+            self.models[op.model].column(op.class_name)
         self._replaying = self._ranking = Evaluator(self.plan, self.constants)
-        if ranking.outputs.keys() != self.plan.outputs.keys() or ranking.live_tables or ranking.first:
+        if ranking.outputs.keys() != self.plan.outputs.keys() or ranking.counter_tables or ranking.first:
             self._ranking = Evaluator(ranking, self.constants, self.counters)
         self.use_cache(RowCache())
 
@@ -152,7 +153,7 @@ class Scoring:
             self._complete = None
             self.use_cache(RowCache())
 
-    def read(self, wanted: Wanted) -> Sequence[Sequence[LiveRow]]:
+    def read(self, wanted: CounterKeys) -> Sequence[Sequence[CounterRow]]:
         assert self._counters
         return self.patience.wait_for(self._counters, wanted)
 
@@ -162,65 +163,67 @@ class Scoring:
         self._ranking.compute_constants()
 
     def score(
-        self, requests: Sequence[Request], tally: Tally | None = None, patience: Patience | None = None
-    ) -> tuple[Batch, Floats]:
+        self, requests: Sequence[Request], stats: BatchStats | None = None, patience: Patience | None = None
+    ) -> tuple[FeatureBatch, Floats]:
         """A score for each row of the batch, whose requests have only the actions that passed the first stage."""
         if not self._blend:
             raise PackageError(f"package {self.parameters.id} has nothing to rank by: set the hyperparameter `score`")
-        tally, self.patience = tally or Tally(), patience or Patience()
+        stats, self.patience = stats or BatchStats(), patience or Patience()
         try:
             batch = self._ranking.evaluate(requests, self.lookups)
         finally:
             asked, missed, fetch_s = self.lookups.take_counts()
-            tally.keys_asked += asked
-            tally.keys_missed += missed
-            tally.add("fetch", fetch_s)
-            tally.add("features", -fetch_s)
-            tally.lap("features")
-        return batch, self._total(self._weighted(batch, tally)) if len(batch.frame.owner) else np.empty(0)
+            stats.keys_asked += asked
+            stats.keys_missed += missed
+            stats.add("fetch", fetch_s)
+            stats.add("features", -fetch_s)
+            stats.lap("features")
+        return batch, self._total(self._weighted(batch, stats)) if len(batch.frame.owner) else np.empty(0)
 
     def predict(self, model: str, requests: Sequence[Request]) -> Array:
         return self.models[model].predict(self.features_for(model, requests))
 
-    def features_for(self, model: str, requests: Sequence[Request]) -> Batch:
+    def features_for(self, model: str, requests: Sequence[Request]) -> FeatureBatch:
         """One model's alone."""
         if model not in self._predicting:
             self._predicting[model] = Evaluator(self._plan([model], {}), self.constants, self.counters)
         self.patience = Patience()
         return self._predicting[model].evaluate(requests, self.lookups)
 
-    def replay(self, requests: Sequence[Request]) -> tuple[Batch, Floats, dict[str, Array]]:
+    def replay(self, requests: Sequence[Request]) -> tuple[FeatureBatch, Floats, dict[str, Array]]:
         """Every model's features and predictions, and the scores, with no stage, rule or live counter."""
         self.patience = Patience()
         batch = self._replaying.evaluate(requests, self.lookups)
         self.lookups.take_counts()
-        scores = self._total(self._weighted(batch, Tally())) if self._blend and len(batch.frame.owner) else np.empty(0)
+        scores = (
+            self._total(self._weighted(batch, BatchStats())) if self._blend and len(batch.frame.owner) else np.empty(0)
+        )
         return batch, scores, {name: model.predict(batch) for name, model in self.models.items()}
 
-    def contributions(self, batch: Batch) -> tuple[float, Mapping[str, Floats]]:
+    def contributions(self, batch: FeatureBatch) -> tuple[float, Mapping[str, Floats]]:
         """What every raw score starts from, and what each feature adds for each action; or else each term."""
         (name, op), *others = self._terms.items()
         found = self.models[op.model].contributions(batch) if op and not others and self._blend[name] == 1 else None
-        return found or (0.0, self._weighted(batch, Tally()))
+        return found or (0.0, self._weighted(batch, BatchStats()))
 
     def _plan(self, models: Iterable[str], extra: Mapping[str, Expression], staged: bool = False) -> Plan:
         names = dict.fromkeys(name for model in models for name in self._features[model])
         return self.algorithm.plan(names, self._settings, extra=extra, models=self._features, staged=staged)
 
-    def _weighted(self, batch: Batch, tally: Tally) -> dict[str, Floats]:
+    def _weighted(self, batch: FeatureBatch, stats: BatchStats) -> dict[str, Floats]:
         terms, missing = {}, dict[str, int]()
         for name, op in self._terms.items():
             if op:
                 model = self.models[op.model]
                 inputs = model.encoder.encode(batch)
                 missing |= model.encoder.count_missing(batch, inputs)
-                tally.lap("features")
-                values = model.score(batch, op.label, inputs)
+                stats.lap("features")
+                values = model.score(batch, op.class_name, inputs)
             elif not np.isfinite(values := batch.by_action(f"<{name}>").floats()).all():
                 raise FeatureError(f"{name!r} is part of the score, and is missing for an action")
             terms[name] = values if self._blend[name] == 1 else values * self._blend[name]
-            tally.lap("score")
-        tally.values.append((self.algorithm.name, len(batch.frame.owner), missing))
+            stats.lap("score")
+        stats.values.append((self.algorithm.name, len(batch.frame.owner), missing))
         return terms
 
     @staticmethod

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from rankstream.features.datatypes import Array, Floats
+from rankstream.features.columns.types import Array, Floats
 
 LEVEL = 0.95
 LEAST_UNITS = 30

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from rankstream.features.datatypes import Array, Floats, Index
+from rankstream.features.columns.types import Array, Floats, Index
 
 CALIBRATION_BINS = 20
 _EDGES = 1 / (1 + np.exp(-np.linspace(-6.3, 4.5, CALIBRATION_BINS - 1)))

@@ -16,9 +16,9 @@ from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.wire import codec
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.messages import RawRequest, Response
-from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, Message, headers_of
-from rankstream.stream.outputs import CORRELATION, REPLY_PARTITION
-from rankstream.stream.reader import Place, Reader, check_readable
+from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException, Message, headers_of
+from rankstream.stream.kafka.reader import PartitionId, Reader, check_readable
+from rankstream.stream.kafka.routing import CORRELATION, REPLY_PARTITION
 from rankstream.stream.settings import Settings
 
 _responses = codec.Decoder(Response)
@@ -46,7 +46,9 @@ class Client:
         cluster.require(self._requests)
         partitions = cluster.require(responses)
         check_readable(cluster, responses)
-        place = Place(responses, random.SystemRandom().choice(cluster.available_partitions(responses) or partitions))
+        place = PartitionId(
+            responses, random.SystemRandom().choice(cluster.available_partitions(responses) or partitions)
+        )
         self._reply_header = (REPLY_PARTITION, place.partition.to_bytes(4))
         self._producer = cluster.producer()
         self._responses = Reader(cluster, responses)

@@ -14,6 +14,7 @@ from rankstream.features.errors import RankstreamError
 TOPICS = ("requests", "responses", "audits", "parameters", "feedback", "dead-letters")
 HTTP_REQUESTS, HTTP_RESPONSES = "requests.http", "responses.http"
 """Copies of what was answered over HTTP, for `collect`."""
+DEFAULT_PARTITIONS = 8
 _KAFKA_VARIABLES = "RANKSTREAM_KAFKA_"
 _SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT(_.+)?)|PORT(_\d+_(TCP|UDP|SCTP)(_(PROTO|PORT|ADDR))?)?)")
 """What Kubernetes sets for a service such as `rankstream-kafka`. No librdkafka property is named like these."""
@@ -73,3 +74,15 @@ class Settings:
     @property
     def default_group(self) -> str:
         return f"{self.prefix}.workers"
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    processes: int | None = None
+    """By default one for each CPU of the quota. 0 ranks in the worker's own process."""
+    group: str | None = None
+    partitions: int = DEFAULT_PARTITIONS
+    stall_timeout_s: float = 10.0
+    progress_timeout_s: float = 300.0
+    http: tuple[str, int] | None = None
+    token: str | None = field(default=None, repr=False)

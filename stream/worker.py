@@ -22,76 +22,75 @@ from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.wire import codec, responses
 from rankstream.stream.agents import Agents
-from rankstream.stream.counting import Counting
-from rankstream.stream.groups import position_group
-from rankstream.stream.handler import Job, Reply
+from rankstream.stream.deployment import heartbeats
+from rankstream.stream.deployment.redis_maintenance import RedisMaintenance
+from rankstream.stream.deployment.reloader import Reloader
+from rankstream.stream.deployment.state_follower import StateFollower
+from rankstream.stream.deployment.state_log import StateLog
 from rankstream.stream.http.api import Api
-from rankstream.stream.http.door import Door
-from rankstream.stream.http.journals import KafkaJournal
-from rankstream.stream.http.losses import LossCounter, remove_old_losses
-from rankstream.stream.http.web import Guard, health_routes, listening
-from rankstream.stream.intake import Delivery, Intake
-from rankstream.stream.kafka import Kafka, Message, arrival_ms
+from rankstream.stream.http.audit_sinks import KafkaSink
+from rankstream.stream.http.batcher import RequestBatcher
+from rankstream.stream.http.loss_counter import LossCounter, remove_old_losses
+from rankstream.stream.http.server import AccessControl, health_routes, listening
+from rankstream.stream.ingest.feedback_consumer import FeedbackConsumer
+from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms
+from rankstream.stream.kafka.consumer import Delivery, RequestConsumer
+from rankstream.stream.kafka.groups import position_group
+from rankstream.stream.kafka.lag import LagReader
+from rankstream.stream.kafka.offsets import InFlight, OffsetLedger
+from rankstream.stream.kafka.producer import OutputProducer
+from rankstream.stream.kafka.reader import check_readable
 from rankstream.stream.lifecycle import Lifecycle
-from rankstream.stream.logs import Throttle, facts
-from rankstream.stream.metrics import Condition, Metrics
-from rankstream.stream.offsets import OffsetLedger, Ticket
-from rankstream.stream.options import Options
-from rankstream.stream.outlet import Outlet
-from rankstream.stream.parameters import heartbeats
-from rankstream.stream.parameters.follower import StateFollower
-from rankstream.stream.parameters.reload import Reloader
-from rankstream.stream.parameters.states import StateLog
-from rankstream.stream.parameters.stores import Stores
-from rankstream.stream.parameters.upkeep import Upkeep
-from rankstream.stream.pool import new_pool
-from rankstream.stream.reader import check_readable
-from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS
-from rankstream.stream.shadowing import shadow_audits
-from rankstream.stream.tools.backlog import Backlog
+from rankstream.stream.pool.executor import ProcessConfig, Reply
+from rankstream.stream.pool.shadows import shadow_audits
+from rankstream.stream.pool.supervisor import new_pool
+from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS, WorkerOptions
+from rankstream.stream.stores import Stores
+from rankstream.stream.telemetry.logs import Throttle, facts
+from rankstream.stream.telemetry.metrics import Metrics, WorkerStatus
 
 log = logging.getLogger(__name__)
 
 DRAIN_TIMEOUT_S = 20.0
-_UPKEEP_INTERVAL_S = 2.0
+_MAINTENANCE_INTERVAL_S = 2.0
 _CHECK_INTERVAL_S = 5.0
 _LAG_TIMEOUT_S = 1.0
 _CATCH_UP_S = 15.0
 
 
-def serve(job: Job, options: Options) -> None:
+def serve(config: ProcessConfig, options: WorkerOptions) -> None:
     """Until SIGTERM or SIGINT. Raises if the worker cannot go on, or leaves a request unanswered."""
-    uvloop.run(_serve(job, options))
+    uvloop.run(_serve(config, options))
 
 
-async def _serve(job: Job, options: Options) -> None:
-    await Worker(job, options).run()
+async def _serve(config: ProcessConfig, options: WorkerOptions) -> None:
+    await Worker(config, options).run()
 
 
 class Worker:
-    def __init__(self, job: Job, options: Options) -> None:
+    def __init__(self, config: ProcessConfig, options: WorkerOptions) -> None:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
         self._options = options
         self._life = Lifecycle()
-        self._waiting_since: dict[Ticket, float] = {}
+        self._waiting_since: dict[InFlight, float] = {}
         self._warnings = Throttle(log)
         self._announcing = asyncio.Lock()
         self._resuming = asyncio.Lock()
         self._awake_at = 0.0
 
-        (job, responder), settings = job.frozen(), job.settings
+        (config, responder), settings = config.frozen(), config.settings
         self._group = options.group or settings.default_group
         algorithms = responder.algorithms.values()
         self._stores = Stores(settings)
         others = heartbeats.read_heartbeats(self._stores.serving)
         heartbeats.check_group(others, self._group, responder.algorithms.keys())
         self._kafka = Kafka(settings)
-        live_tables = self._stores.check_counters(algorithms)
-        guard = options.http and Guard(options.http[0], options.token)
-        is_open = guard and (options.token or not guard.needs_token)
+        counter_tables = self._stores.check_counters(algorithms)
+        access = options.http and AccessControl(options.http[0], options.token)
+        is_open = access and (options.token or not access.needs_token)
         topics = (*TOPICS, HTTP_REQUESTS, HTTP_RESPONSES) if is_open else TOPICS
         self._kafka.ensure_topics(map(settings.topic, topics), options.partitions)
-        for name in ("requests", "parameters", *["feedback"] * bool(live_tables)):
+        for name in ("requests", "parameters", *["feedback"] * bool(counter_tables)):
             check_readable(self._kafka, settings.topic(name))
         position_group(self._kafka, self._group, {other.group for other in others})
         self._written_topics = [settings.topic(name) for name in topics if name not in ("requests", "parameters")]
@@ -100,21 +99,23 @@ class Worker:
         max_bytes = (
             self._kafka.max_message_bytes(map(settings.topic, ("responses", "audits", "dead-letters"))) * 9 // 10
         )
-        job = replace(job, max_audit_bytes=max_bytes)
+        config = replace(config, max_audit_bytes=max_bytes)
 
-        self._pool = new_pool(job, responder, options)
+        self._pool = new_pool(config, responder, options)
         self._metrics = Metrics(list(responder.algorithms))
-        self._outlet = Outlet(self._kafka, max_bytes, partial(self._metrics.time, "deliver"))
+        self._producer = OutputProducer(self._kafka, max_bytes, partial(self._metrics.time, "deliver"))
         self._ledger = OffsetLedger()
         self._states = StateLog(self._kafka, self._stores.serving, self._reject_event)
         self._reloader = Reloader(algorithms, self._states, self._stores, self._pool)
-        self._upkeep = Upkeep(self._kafka, self._stores, self._states, self._reloader)
+        self._maintenance = RedisMaintenance(self._kafka, self._stores, self._states, self._reloader)
 
         self._losses = LossCounter(self._stores.serving, self.name)
-        self._journal = KafkaJournal(settings, self._outlet, max_bytes, self._losses)
-        self._door = Door(self._pool, self._metrics, self._journal, self._why_not_serving, self._catch_up_after_pause)
+        self._sink = KafkaSink(settings, self._producer, max_bytes, self._losses)
+        self._batcher = RequestBatcher(
+            self._pool, self._metrics, self._sink, self._why_not_serving, self._catch_up_after_pause
+        )
         self._routes = (
-            Api(self._door, list(algorithms), lambda: self._reloader.packages, guard).routes() if guard else []
+            Api(self._batcher, list(algorithms), lambda: self._reloader.packages, access).routes() if access else []
         )
 
         self._agents = Agents(self._life.fail)
@@ -123,16 +124,16 @@ class Worker:
         self._agents.timer(heartbeats.INTERVAL_S, self._announce)
         self._follower = StateFollower(self._states, partial(self._wake_reload, "event"))
         self._agents.timer(heartbeats.INTERVAL_S, self._catch_up_after_pause)
-        self._agents.timer(heartbeats.INTERVAL_S, self._journal.settle)
-        self._agents.timer(_UPKEEP_INTERVAL_S, self._keep_up)
+        self._agents.timer(heartbeats.INTERVAL_S, self._sink.settle)
+        self._agents.timer(_MAINTENANCE_INTERVAL_S, self._maintain)
         self._agents.timer(_CHECK_INTERVAL_S, self._check_servers)
-        self._agents.timer(_UPKEEP_INTERVAL_S, self._check_progress)
-        self._intake = Intake(self._kafka, self._group, self._ledger, self._pool.size, put_batch)
-        self._counting = None
-        if live_tables and self._stores.counters:
+        self._agents.timer(_MAINTENANCE_INTERVAL_S, self._check_progress)
+        self._consumer = RequestConsumer(self._kafka, self._group, self._ledger, self._pool.size, put_batch)
+        self._feedback_consumer = None
+        if counter_tables and self._stores.counters:
             timed = partial(self._metrics.time, "feedback")
-            self._counting = Counting(
-                self._kafka, live_tables, self._stores.counters, self._agents, self._outlet.reject, timed
+            self._feedback_consumer = FeedbackConsumer(
+                self._kafka, counter_tables, self._stores.counters, self._agents, self._producer.reject, timed
             )
 
     async def run(self) -> None:
@@ -141,18 +142,18 @@ class Worker:
         # What starts last stops first: no new requests, then the drain, then what the drain needs.
         async with AsyncExitStack() as stack:
             if self._options.http:
-                backlog = stack.enter_context(closing(Backlog(self._kafka, self._group, _LAG_TIMEOUT_S)))
-                scrape = partial(self._scrape, backlog, asyncio.Lock())
+                lag_reader = stack.enter_context(closing(LagReader(self._kafka, self._group, _LAG_TIMEOUT_S)))
+                scrape = partial(self._scrape, lag_reader, asyncio.Lock())
                 routes = [*health_routes(self._why_not_ready, scrape), *self._routes]
                 await stack.enter_async_context(listening(*self._options.http, routes))
             stack.push_async_callback(self._announce, 0)
             stack.push_async_callback(life.task(self._pool.run))
-            stack.push_async_callback(life.thread(self._outlet.run, self._outlet.stop))
+            stack.push_async_callback(life.thread(self._producer.run, self._producer.stop))
             if await life.unless_stopped(self._pool.started()):
                 await stack.enter_async_context(self._agents)
                 stack.push_async_callback(life.thread(self._follower.run, self._follower.stop))
-                if self._counting:
-                    stack.push_async_callback(life.thread(self._counting.run, self._counting.stop))
+                if self._feedback_consumer:
+                    stack.push_async_callback(life.thread(self._feedback_consumer.run, self._feedback_consumer.stop))
                 await life.unless_stopped(self._catch_up_after_pause())
             if await life.unless_stopped(self._reloader.ready.wait()):
                 log.info("worker %s is starting to serve", self.name, extra=facts("started", worker=self.name))
@@ -160,7 +161,7 @@ class Worker:
                 gc.freeze()
                 life.owes_answers = True
                 stack.push_async_callback(self._drain)
-                stack.push_async_callback(life.thread(self._intake.run, self._intake.stop))
+                stack.push_async_callback(life.thread(self._consumer.run, self._consumer.stop))
                 await life.stopping.wait()
         if life.failure:
             raise life.failure
@@ -168,44 +169,48 @@ class Worker:
     async def _rank(self, batch: list[Delivery]) -> None:
         await self._catch_up_after_pause()
         started, records = time.time(), [(message.value(), arrival_ms(message)) for message, _ in batch]
-        shadowed = self._pool.lineup.has_shadows
+        shadowed = self._pool.deployment.has_shadows
 
         def deliver(start: int, reply: Reply) -> None:
             end = start + len(reply.answers)
             if end == len(batch) and not shadowed:
-                self._intake.batch_done()
-            for (message, ticket), answer in zip(batch[start:end], reply.answers, strict=True):
+                self._consumer.batch_done()
+            for (message, in_flight), answer in zip(batch[start:end], reply.answers, strict=True):
                 size = len(message.value() or b"") + len(answer.response or b"") + sum(map(len, answer.audits))
-                self._ledger.weigh(ticket, size)
+                self._ledger.weigh(in_flight, size)
                 # The last request's wait for the broker stands for the batch's.
-                self._outlet.send(message, answer, partial(self._ledger.confirm, ticket), ticket is batch[-1][1])
+                self._producer.send(
+                    message, answer, partial(self._ledger.confirm, in_flight), in_flight is batch[-1][1]
+                )
                 if answer.problem:
                     self._warnings.warning(answer.problem.code, answer.problem.message)
-            self._metrics.count([arrival for _, arrival in records[start:end]], started, reply.answers, reply.tally)
+            self._metrics.count([arrival for _, arrival in records[start:end]], started, reply.answers, reply.stats)
 
         await self._pool.answer(records, deliver)
         if shadowed:
             answers = await shadow_audits(self._pool, self._metrics, records, started)
-            self._intake.batch_done()
-            for (message, _), answer in zip(batch, () if self._outlet.trouble else answers, strict=False):
-                self._outlet.send(message, answer, lambda: None, False)
+            self._consumer.batch_done()
+            for (message, _), answer in zip(batch, () if self._producer.trouble else answers, strict=False):
+                self._producer.send(message, answer, lambda: None, False)
 
     async def _check_progress(self) -> None:
         now, limit_s = time.monotonic(), self._options.progress_timeout_s
-        self._waiting_since = {ticket: self._waiting_since.get(ticket, now) for ticket in self._ledger.oldest()}
-        for ticket, since in self._waiting_since.items():
+        self._waiting_since = {
+            in_flight: self._waiting_since.get(in_flight, now) for in_flight in self._ledger.oldest()
+        }
+        for in_flight, since in self._waiting_since.items():
             # A restart does not end an outage of Kafka, and HTTP can be served meanwhile.
-            cause = self._outlet.refusal or (None if ticket.is_answered else "the pool is stuck")
+            cause = self._producer.refusal or (None if in_flight.is_answered else "the pool is stuck")
             if cause and now - since > limit_s:
-                self._life.fail(Unavailable(f"partition {ticket.partition} has not moved in {limit_s:g} s: {cause}"))
+                self._life.fail(Unavailable(f"partition {in_flight.partition} has not moved in {limit_s:g} s: {cause}"))
 
-    async def _scrape(self, backlog: Backlog, turn: asyncio.Lock) -> bytes:
+    async def _scrape(self, lag_reader: LagReader, turn: asyncio.Lock) -> bytes:
         lag = {}
         with suppress(Unavailable):
             async with turn:  # Or scrapes during an outage could take every thread.
-                lag = await asyncio.to_thread(backlog.read, list(self._intake.partitions))
+                lag = await asyncio.to_thread(lag_reader.read, list(self._consumer.partitions))
         reloader = self._reloader
-        condition = Condition(
+        status = WorkerStatus(
             not self._trouble(),
             lag,
             reloader.packages,
@@ -214,7 +219,7 @@ class Worker:
             self._losses.lost,
             bool(self._states.troubles or reloader.doubt),
         )
-        return self._metrics.render(condition)
+        return self._metrics.render(status)
 
     async def _reload(self, cause: str) -> None:
         await self._reloader.reconcile()
@@ -240,7 +245,7 @@ class Worker:
 
     def _reject_event(self, message: Message, error: InvalidMessage) -> None:
         self._warnings.warning("invalid_event", f"{message.topic()} offset {message.offset()}: {error}")
-        self._outlet.reject(message, responses.problem("invalid_event", error))
+        self._producer.reject(message, responses.problem("invalid_event", error))
 
     def _why_not_serving(self) -> str | None:
         if self._life.stopping.is_set():
@@ -249,14 +254,14 @@ class Worker:
 
     def _why_not_ready(self) -> str | None:
         """For `/readyz`. An outage of Kafka is no reason, or a load balancer would drop every worker's HTTP."""
-        joining = None if self._intake.has_joined else self._why_not_joined()
-        return self._why_not_serving() or joining or self._outlet.refusal or self._upkeep.trouble
+        joining = None if self._consumer.has_joined else self._why_not_joined()
+        return self._why_not_serving() or joining or self._producer.refusal or self._maintenance.trouble
 
     def _trouble(self) -> str | None:
-        return self._why_not_ready() or self._why_not_joined() or self._outlet.trouble
+        return self._why_not_ready() or self._why_not_joined() or self._producer.trouble
 
     def _why_not_joined(self) -> str | None:
-        if self._intake.joined:
+        if self._consumer.joined:
             return None
         return f"not in the consumer group: still joining, or Kafka at {self._kafka.settings.brokers} is away"
 
@@ -268,20 +273,20 @@ class Worker:
                 self.name,
                 self._group,
                 not reason,
-                sorted(self._intake.partitions),
+                sorted(self._consumer.partitions),
                 serving,
                 reason,
                 self._metrics.traffic(),
             )
             await self._tolerating(self._stores.serving.announce, self.name, codec.encode(heartbeat), ttl_s)
 
-    async def _keep_up(self) -> None:
+    async def _maintain(self) -> None:
         self._wake_reload("upkeep")
-        await self._tolerating(self._upkeep.refill, self._pool.lineup.ids)
-        await self._tolerating(self._upkeep.clean_up)
+        await self._tolerating(self._maintenance.refill, self._pool.deployment.ids)
+        await self._tolerating(self._maintenance.clean_up)
 
     async def _check_servers(self) -> None:
-        await self._tolerating(self._outlet.find_leaders, self._written_topics)
+        await self._tolerating(self._producer.find_leaders, self._written_topics)
         await self._reloader.check_store()
         await self._tolerating(remove_old_losses, self._stores.serving)
 
@@ -293,13 +298,13 @@ class Worker:
 
     async def _drain(self) -> None:
         deadline = time.monotonic() + (0 if self._life.failure else DRAIN_TIMEOUT_S)
-        await self._door.finish()
-        if not await asyncio.to_thread(self._journal.wait, deadline - time.monotonic()):
+        await self._batcher.finish()
+        if not await asyncio.to_thread(self._sink.wait, deadline - time.monotonic()):
             self._life.fail(Unavailable("stopped before Kafka confirmed the audits of some HTTP requests"))
-        await self._journal.settle(at_once=True)
+        await self._sink.settle(at_once=True)
         if not await asyncio.to_thread(self._ledger.wait, None, deadline - time.monotonic()):
             self._life.fail(
                 Unavailable(f"stopped with {self._ledger.unconfirmed} requests unanswered; they stay queued")
             )
         self._life.owes_answers = False
-        await asyncio.to_thread(self._intake.close)
+        await asyncio.to_thread(self._consumer.close)

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from playwright.sync_api import sync_playwright
 
 from rankstream import train
-from rankstream.stream.kafka import EmbeddedBroker
+from rankstream.stream.kafka.cluster import EmbeddedBroker
 from tests.support import toy
 from tests.support.cluster import Cluster
 from tests.support.servers import KafkaServer, RedisServer, S3Server

@@ -34,7 +34,7 @@ Force = Annotated[
 ]
 Tables = Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new table: CSV, JSON or Parquet.")]
 Blobs = Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new blob.")]
-Parameters = Annotated[Path, Option(metavar="PKG", help="A package, from `train` or `pack`.")]
+PackageOption = Annotated[Path, Option(metavar="PKG", help="A package, from `train` or `pack`.")]
 MaybePackage = Annotated[Path | None, Option("--parameters", metavar="PKG", help="A package, from `train` or `pack`.")]
 Data = Annotated[str, Option(metavar="DIR|URL", help="Holds examples* files, tables/ and blobs/.")]
 MaybeData = Annotated[str | None, Option("--data", metavar="DIR|URL", help="A data directory, instead of FILE.")]
@@ -104,7 +104,7 @@ def milliseconds(time: str | None, option: str) -> int | None:
 
 
 def duration_ms(text: str | None, option: str) -> int | None:
-    from rankstream.features.times import parse_duration
+    from rankstream.features.graph.durations import parse_duration
 
     try:
         return None if text is None else parse_duration(text)

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rankstream.features.errors import RankstreamError
-from rankstream.stream.parameters.heartbeats import read_heartbeats
-from rankstream.stream.parameters.stores import Stores
+from rankstream.stream.deployment.heartbeats import read_heartbeats
 from rankstream.stream.settings import Settings
+from rankstream.stream.stores import Stores
 
 _START_TIMEOUT_S = 120
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from rankstream.features.datatypes import Array, Floats, Index
+from rankstream.features.columns.types import Array, Floats, Index
 
 ATTRIBUTES = {"brand": 500, "category": 40, "colour": 12, "material": 25}
 RATES = tuple(

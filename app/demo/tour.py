@@ -12,18 +12,18 @@ from typing import Any
 
 import pyarrow.parquet
 
-from rankstream.demo import learning, services
+from rankstream.demo import learning_loop, services
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
 from rankstream.features.errors import RankstreamError
 from rankstream.models.wire.messages import Response
-from rankstream.offline.building.packing import pack
-from rankstream.offline.building.training import train
+from rankstream.offline.training.packer import pack
+from rankstream.offline.training.trainer import train
 from rankstream.stream.client import Client
-from rankstream.stream.kafka import EmbeddedBroker
-from rankstream.stream.parameters.publishing import Publisher
+from rankstream.stream.deployment.publisher import Publisher
+from rankstream.stream.kafka.cluster import EmbeddedBroker
 from rankstream.stream.settings import Settings
-from rankstream.stream.tools.tailing import tail
+from rankstream.stream.tools.tail import read_records
 
 PrintTable = Callable[[Sequence[str], Iterable[Sequence[object]]], None]
 
@@ -71,15 +71,16 @@ def run_learning(keep: bool) -> None:
     with _own_world() as (stack, folder):
         say("1. Starting an embedded Kafka broker, and a worker that has no model")
         settings, simulator = _start_servers(stack, folder), Shop(items=1_000)
-        stack.enter_context(services.worker(learning.ALGORITHM, settings, folder))
-        say(f"\n2. Each round, {_VISITS} simulated shoppers see {learning.SHOWN} of {learning.CANDIDATES} candidates.")
+        stack.enter_context(services.worker(learning_loop.ALGORITHM, settings, folder))
+        shown = f"{learning_loop.SHOWN} of {learning_loop.CANDIDATES} candidates"
+        say(f"\n2. Each round, {_VISITS} simulated shoppers see {shown}.")
         say("   Then their clicks are collected, a model is trained, and it is published if the backtest allows.\n")
         say(f"   round  {'package':16}  click rate")
-        for number, done in enumerate(learning.learn(simulator, settings, folder, _ROUNDS, _VISITS), 1):
+        for number, done in enumerate(learning_loop.learn(simulator, settings, folder, _ROUNDS, _VISITS), 1):
             bar = "#" * round(300 * done.click_rate)
             say(f"   {number:<5}  {done.parameters or 'none':16}  {done.click_rate:5.1%} {bar}")
         simulator.write_requests(folder)
-        _finish(keep, learning.ALGORITHM, settings, folder)
+        _finish(keep, learning_loop.ALGORITHM, settings, folder)
 
 
 @contextmanager
@@ -126,7 +127,7 @@ def _ok(response: Response) -> Response:
 
 
 def _top_five(response: Response, settings: Settings) -> tuple[Sequence[str], list[list[Any]]]:
-    audits = tail(settings, "audits", from_beginning=True, follow=True)
+    audits = read_records(settings, "audits", from_beginning=True, follow=True)
     audit = next(audit for audit in audits if audit["attempt"] == response.attempt)
     rows = []
     for entry in response.ranking[:5]:

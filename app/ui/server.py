@@ -13,9 +13,9 @@ from aiohttp import web
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Unavailable
-from rankstream.stream.http.web import Guard, Handler, listening
+from rankstream.stream.http.server import AccessControl, Handler, listening
 from rankstream.ui import formats
-from rankstream.ui.cases import NotFound
+from rankstream.ui.request_source import NotFound
 from rankstream.ui.site import Context, Query, Site
 
 HOST = "127.0.0.1"
@@ -79,10 +79,10 @@ def _routes(site: Site, watching: Executor, ranking: Executor) -> list[web.Route
         return send
 
     async def rerun(request: web.Request) -> web.Response:
-        draft = site.cases.keep_draft(str((await request.post()).get("request", "")))
+        draft = site.source.keep_draft(str((await request.post()).get("request", "")))
         raise web.HTTPSeeOther("/request" + _link(request.query, draft=draft, id=None))
 
-    requests, guard = page("requests", site.requests), Guard(HOST, None)
+    requests, access = page("requests", site.requests), AccessControl(HOST, None)
     pages = {
         "/": page("overview", site.overview, watching) if site.live else requests,
         "/requests": requests,
@@ -91,7 +91,7 @@ def _routes(site: Site, watching: Executor, ranking: Executor) -> list[web.Route
         "/experiment": page("experiment", site.experiment),
         **{f"/{name}": asset(name) for name in _ASSETS},
     }
-    return [*(web.get(path, guard(handler)) for path, handler in pages.items()), web.post("/request", guard(rerun))]
+    return [*(web.get(path, access(handler)) for path, handler in pages.items()), web.post("/request", access(rerun))]
 
 
 def _link(query: Query, **changes: object) -> str:

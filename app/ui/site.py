@@ -7,21 +7,21 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.loading import load_algorithm
-from rankstream.models.model import total_value
+from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.models.algorithms.model import total_value
 from rankstream.models.packages.manifest import Manifest
-from rankstream.models.stores.base import Shelf
+from rankstream.models.stores.package_store import PackageStore
 from rankstream.offline.data.log import WHOLE, Log
 from rankstream.offline.learning.experiment_report import report_experiment
-from rankstream.stream.kafka import Kafka
-from rankstream.stream.parameters.stores import Stores
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import Settings
-from rankstream.stream.tools.status import Watch
-from rankstream.ui import features
-from rankstream.ui.cases import Case, Cases, NotFound
-from rankstream.ui.catalogue import Catalogue
-from rankstream.ui.live import Live
-from rankstream.ui.ranking import outcomes_of, predictions_of, side_of
+from rankstream.stream.stores import Stores
+from rankstream.stream.tools.status import StatusReader
+from rankstream.ui import features_page
+from rankstream.ui.live_page import Live
+from rankstream.ui.package_index import PackageIndex
+from rankstream.ui.request_page import outcomes_of, predictions_of, side_of
+from rankstream.ui.request_source import NotFound, RequestRecord, RequestSource
 from rankstream.ui.titles import Titles
 
 Query = Mapping[str, str]
@@ -42,39 +42,41 @@ def open_site(
         if data and not data.exists():
             raise NotFound(f"there is no {data}")
         stores, kafka = Stores(settings), Kafka(settings) if live else None
-        shelves: list[Shelf] = [stores.source, *([stores.cache] if live and stores.cache else [])]
+        package_stores: list[PackageStore] = [stores.source, *([stores.cache] if live and stores.cache else [])]
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="rankstream-")))
         counters = stores.counters.read if live and stores.counters else None
-        catalogue = Catalogue(list(map(load_algorithm, algorithms)), files, shelves, data, counters, folder)
-        watched = Live(stack.enter_context(closing(Watch(kafka, stores))), catalogue) if kafka else None
-        yield Site(catalogue, Cases(data, kafka), Titles(titles, data), watched, data)
+        packages = PackageIndex(list(map(load_algorithm, algorithms)), files, package_stores, data, counters, folder)
+        watched = Live(stack.enter_context(closing(StatusReader(kafka, stores))), packages) if kafka else None
+        yield Site(packages, RequestSource(data, kafka), Titles(titles, data), watched, data)
 
 
 class Site:
-    def __init__(self, catalogue: Catalogue, cases: Cases, titles: Titles, live: Live | None, data: Path | None):
-        self.cases, self.live, self.data = cases, live, data
-        self._catalogue, self._titles = catalogue, titles
+    def __init__(
+        self, packages: PackageIndex, source: RequestSource, titles: Titles, live: Live | None, data: Path | None
+    ):
+        self.source, self.live, self.data = source, live, data
+        self._packages, self._titles = packages, titles
 
     def overview(self, query: Query) -> Context:
         assert self.live
         return self.live.read()
 
     def requests(self, query: Query) -> Context:
-        return {"answered": self.cases.answered(), "logged": self.cases.logged()}
+        return {"answered": self.source.answered(), "logged": self.source.logged()}
 
     def request(self, query: Query) -> Context:
         """Whatever goes wrong with ranking it, the request is there to edit."""
-        draft = self.cases.draft(query["draft"]) if "draft" in query else None
-        case = None if draft is not None else self.cases.find(query.get("id", ""), "log" in query)
+        draft = self.source.draft(query["draft"]) if "draft" in query else None
+        case = None if draft is not None else self.source.find(query.get("id", ""), "log" in query)
         context: Context = {"text": case.text if case else draft, "record": {}, "choices": {}}
         context |= {"sides": [], "predictions": []}
         try:
-            case = case or Case.edited(draft or "")
+            case = case or RequestRecord.edited(draft or "")
             choices = self._choices(case.record.get("parameters"), case.record.get("algorithm"))
             context |= {"record": case.record, "choices": choices}
             x, y = query.get("x"), query.get("y")
             for package in filter(None, (self._chosen(query, choices), query.get("versus"))):
-                loaded = self._catalogue.load(package, case.from_log or "log" in query)
+                loaded = self._packages.load(package, case.from_log or "log" in query)
                 if not loaded.ranker.scoring.ranks:
                     context["predictions"] = predictions_of(case, loaded.ranker)
                     continue
@@ -86,28 +88,28 @@ class Site:
 
     def features(self, query: Query) -> Context:
         choices = self._choices()
-        if not choices and self._catalogue.algorithms:
-            return features.of_code(self._catalogue.algorithms[0]) | {
+        if not choices and self._packages.algorithms:
+            return features_page.of_code(self._packages.algorithms[0]) | {
                 "choices": choices,
                 "package": None,
                 "warnings": [],
             }
-        package, (sample, from_log) = self._chosen(query, choices), self.cases.sample()
-        ranker, warnings = self._catalogue.load(package, from_log)
-        return features.of_package(ranker, sample) | {"choices": choices, "package": package, "warnings": warnings}
+        package, (sample, from_log) = self._chosen(query, choices), self.source.sample()
+        ranker, warnings = self._packages.load(package, from_log)
+        return features_page.of_package(ranker, sample) | {"choices": choices, "package": package, "warnings": warnings}
 
     def experiment(self, query: Query) -> Context:
         if not self.data:
             raise NotFound("an experiment's report needs the collected log: give --data")
-        named = [one for one in self._catalogue.algorithms if query.get("algorithm") in (None, one.name)]
+        named = [one for one in self._packages.algorithms if query.get("algorithm") in (None, one.name)]
         reward = named[0].reward if named else total_value
         report = report_experiment(Log(self.data), WHOLE, reward, query.get("name"))
         return {"report": report, "rewarded_by": named[0] if named else None}
 
     def _choices(self, answered_by: object = None, algorithm: object = None) -> dict[str, Manifest]:
         """The likeliest first."""
-        ids = [answered_by, *self._catalogue.files, *(self.live.package_ids if self.live else ())]
-        found = {one: self._catalogue.manifest(one) for one in ids if isinstance(one, str) and self._catalogue.has(one)}
+        ids = [answered_by, *self._packages.files, *(self.live.package_ids if self.live else ())]
+        found = {one: self._packages.manifest(one) for one in ids if isinstance(one, str) and self._packages.has(one)}
         return dict(sorted(found.items(), key=lambda item: (item[0] != answered_by, item[1].algorithm != algorithm)))
 
     def _chosen(self, query: Query, choices: Mapping[str, Manifest]) -> str:

@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rankstream.features.datatypes import data_type
+from rankstream.features.columns.types import data_type
+from rankstream.features.compiler.planner import check_graph
 from rankstream.features.errors import RankstreamError
-from rankstream.features.plan import check_graph
-from rankstream.features.tables import Lookup, Table
+from rankstream.features.graph.tables import Lookup, Table
 from rankstream.models.packages.table_file import LoadedTable
 from rankstream.models.ranker import Ranker
 from rankstream.offline.data.files import DataError
@@ -67,5 +67,5 @@ class Titles:
 
 def _tables_by_id(ranker: Ranker) -> list[str]:
     steps = check_graph(ranker.algorithm.graph).steps
-    lookups = ((step.op, [steps[slot].path for slot in step.inputs]) for step in steps if isinstance(step.op, Lookup))
+    lookups = ((step.op, [steps[given].path for given in step.inputs]) for step in steps if isinstance(step.op, Lookup))
     return [op.table.name for op, paths in lookups if paths == [("action", "id")]]

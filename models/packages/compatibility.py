@@ -1,8 +1,8 @@
 """Whether a package fits an algorithm's code."""
 
+from rankstream.features.compiler.plan import Plan
 from rankstream.features.errors import GraphError, suggest
-from rankstream.features.plan import Plan
-from rankstream.models.algorithm import Algorithm
+from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import Manifest, blob_member
 from rankstream.models.packages.table_file import type_name

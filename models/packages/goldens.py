@@ -13,15 +13,15 @@ from typing import Any
 
 import msgspec
 
-from rankstream.features.batch import Batch
-from rankstream.features.cache import Row
-from rankstream.features.datatypes import Array, DataType, Floats, data_type, field_types
+from rankstream.features.columns.frame import Request
+from rankstream.features.columns.types import Array, DataType, Floats, data_type, field_types
 from rankstream.features.errors import BadValue, FeatureError, brief
-from rankstream.features.frame import Request
-from rankstream.features.live import Reading
+from rankstream.features.graph.counters import Reading
+from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.row_cache import Row
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import GOLDENS
-from rankstream.models.packages.parameters import Parameters
+from rankstream.models.packages.reader import PackageReader
 from rankstream.models.scoring import Scoring
 from rankstream.models.wire.messages import Slot
 
@@ -57,7 +57,7 @@ class Golden(msgspec.Struct, frozen=True):
     """None if the request is a logged one."""
 
 
-def read_goldens(parameters: Parameters) -> list[Golden]:
+def read_goldens(parameters: PackageReader) -> list[Golden]:
     try:
         goldens = msgspec.msgpack.decode(parameters.read(GOLDENS), type=list[Golden])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -122,7 +122,7 @@ def inputs_of(scoring: Scoring, request: Request) -> Inputs:
     )
     inputs: Inputs = _prune(whole, _reads(scoring))
     if logged := getattr(request, "counters", None):
-        read = (table.id for table in scoring.plan.live_tables)
+        read = (table.id for table in scoring.plan.counter_tables)
         inputs["counters"] = msgspec.to_builtins({name: logged[name] for name in read if name in logged})
     return inputs
 
@@ -132,7 +132,7 @@ def without_unread(scoring: Scoring, inputs: Inputs) -> Inputs:
     return inputs_of(scoring, _request(0, inputs, _reads(scoring), input_types(scoring)))
 
 
-def replay(scoring: Scoring, requests: Sequence[Inputs]) -> tuple[Batch, Floats, dict[str, Array]]:
+def replay(scoring: Scoring, requests: Sequence[Inputs]) -> tuple[FeatureBatch, Floats, dict[str, Array]]:
     reads, types = _reads(scoring), input_types(scoring)
     return scoring.replay([_request(*numbered, reads, types) for numbered in enumerate(requests)])
 

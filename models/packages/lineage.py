@@ -2,7 +2,7 @@
 
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import Manifest, Origin
-from rankstream.models.packages.parameters import Parameters
+from rankstream.models.packages.reader import PackageReader
 
 
 def origin_of(manifest: Manifest, member: str) -> Origin:
@@ -27,7 +27,7 @@ def have_same_models(left: Manifest, right: Manifest) -> bool:
     return left.models == right.models and all(left.members[one] == right.members[one] for one in members)
 
 
-def check_keeps_model(package: Parameters, published: Parameters) -> None:
+def check_keeps_model(package: PackageReader, published: PackageReader) -> None:
     """Raises PackageError for new tables that were packed with a model that `retrain` has since replaced."""
     new, old = package.manifest, published.manifest
     is_refresh = any(origin.updated > origin_of(old, member).updated for member, origin in new.origins.items())

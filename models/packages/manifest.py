@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from rankstream.features.kinds import FeatureSpec
+from rankstream.features.graph.feature_types import FeatureSpec
+from rankstream.models.algorithms.hyperparameters import Hyperparameters
+from rankstream.models.backends.flat_model import FlatColumn
 from rankstream.models.errors import PackageError
-from rankstream.models.hyperparameters import Hyperparameters
-from rankstream.models.scorers.flat_model import FlatColumn
 
 FORMAT = 1
 MANIFEST = "manifest.json"

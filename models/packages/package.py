@@ -11,19 +11,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from rankstream.features.cache import Row
-from rankstream.features.tables import Key
+from rankstream.features.graph.tables import Key
+from rankstream.features.runtime.row_cache import Row
 from rankstream.models.atomic import replacement_for
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import MANIFEST, Manifest, Member, table_member
-from rankstream.models.packages.parameters import Parameters
+from rankstream.models.packages.reader import PackageReader
 from rankstream.models.packages.table_file import TABLE_ERRORS, LoadedTable, open_table
 from rankstream.models.wire.limits import MAX_MANIFEST_BYTES, MAX_MEMBER_BYTES
 
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, *TABLE_ERRORS)
 
 
-class LocalParameters(Parameters):
+class LocalPackage(PackageReader):
     """Members in files. A table is read into memory when its first row is asked for."""
 
     def __init__(self, manifest: bytes) -> None:
@@ -74,7 +74,7 @@ class LocalParameters(Parameters):
             raise PackageError(f"package {self.id} is damaged: cannot read {member}: {error}") from None
 
 
-class Package(LocalParameters):
+class Package(LocalPackage):
     """Members are stored as they are, so a package unpacks to no more than its own size."""
 
     def __init__(self, path: str | os.PathLike[str], content: IO[bytes] | None = None) -> None:
@@ -97,7 +97,7 @@ class Package(LocalParameters):
         return self._archive.open(entry)
 
 
-class Draft(LocalParameters):
+class Draft(LocalPackage):
     """A package that is being built, from files on disk."""
 
     def __init__(self, manifest: Manifest, files: Mapping[str, Path]) -> None:

@@ -6,9 +6,9 @@ from typing import IO, Any
 import pyarrow
 import pyarrow.parquet
 
-from rankstream.features.cache import Row
-from rankstream.features.datatypes import DataType
-from rankstream.features.tables import Key, Table, join_key
+from rankstream.features.columns.types import DataType
+from rankstream.features.graph.tables import Key, Table, join_key
+from rankstream.features.runtime.row_cache import Row
 from rankstream.models.packages.manifest import TableInfo
 from rankstream.models.wire.limits import MAX_ROW_GROUP_BYTES, MAX_TABLE_BYTES
 

@@ -15,8 +15,9 @@ from typing import Any
 
 import msgpack
 
-from rankstream.features.live import ACTION_KEY, LiveRow, LiveTable, Wanted
-from rankstream.features.values import label
+from rankstream.features.columns.values import as_text
+from rankstream.features.graph.counters import ACTION_KEY, CounterRow, CounterTable
+from rankstream.features.runtime.counters import CounterKeys
 from rankstream.models.clock import unix_ms
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.wire.feedback import IDENTITY_BYTES, Feedback
@@ -82,14 +83,14 @@ class RedisCounters:
         _, name = self._store.run([("SET", key, uuid.uuid4().hex[:8], "NX"), ("GET", key)])
         return str((name or b"").decode())
 
-    def add(self, tables: Iterable[LiveTable], events: Sequence[Feedback]) -> None:
+    def add(self, tables: Iterable[CounterTable], events: Sequence[Feedback]) -> None:
         """An event that lacks one of a table's keys does not count for that table."""
         entries = []
         for table in tables:
             columns = dict(zip(table.events, self._columns(table), strict=True))
             life_ms, most = table.window_ms + GRACE_MS, table.size + _SPARE_ACTIONS if table.size else 0
             for one in (one for one in events if one.event.casefold() in columns):
-                parts = [label(one.action if name == ACTION_KEY else one.keys.get(name)) for name in table.key]
+                parts = [as_text(one.action if name == ACTION_KEY else one.keys.get(name)) for name in table.key]
                 if None not in parts:
                     key = columns[one.event.casefold()] + _hashed(parts[0] if len(parts) == 1 else tuple(parts))
                     # Events of one moment sort by their members, and so by action, as in a rebuilt list.
@@ -101,7 +102,7 @@ class RedisCounters:
         if entries:
             self._store.run([("EVAL", _WRITE, 0, _for_lua(entries), unix_ms())])
 
-    def read(self, wanted: Wanted, deadline: float | None = None) -> Sequence[Sequence[LiveRow]]:
+    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
         asked = [
             (
                 self._columns(table),
@@ -119,7 +120,7 @@ class RedisCounters:
         """Deletes every count and list whose key has this value under this name, and says how many there were."""
         return int(self._store.run([("EVAL", _FORGET, 1, self._index(name, value))])[0])
 
-    def _columns(self, table: LiveTable) -> list[str]:
+    def _columns(self, table: CounterTable) -> list[str]:
         """By what they count, so that algorithms and versions share them."""
         return [
             self._store.key("count", _hashed((table.key, event, table.window_ms, table.size)), "")
@@ -130,7 +131,7 @@ class RedisCounters:
         return self._store.key("counted", _hashed((name, value)))
 
 
-def _rows(table: LiveTable, found: list[Any]) -> Sequence[LiveRow]:
+def _rows(table: CounterTable, found: list[Any]) -> Sequence[CounterRow]:
     if table.size:
         return [[member[: -1 - IDENTITY_BYTES].decode() for member in reversed(own)] for own in found]
     return list(zip(*[iter(found)] * len(table.events), strict=True))

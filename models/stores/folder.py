@@ -13,10 +13,10 @@ import filelock
 from rankstream.models.atomic import replacement_for
 from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.packages.package import Package
-from rankstream.models.stores.base import Store
+from rankstream.models.stores.package_store import ServingStore
 
 
-class FolderStore(Store):
+class FolderStore(ServingStore):
     def __init__(self, folder: Path, namespace: str) -> None:
         self.folder = folder
         self._workers = folder / "workers" / quote(namespace, safe="")

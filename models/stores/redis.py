@@ -26,15 +26,15 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from rankstream.features.cache import Row
 from rankstream.features.errors import RankstreamError
-from rankstream.features.tables import Key
+from rankstream.features.graph.tables import Key
+from rankstream.features.runtime.row_cache import Row
 from rankstream.models.errors import Late, Unavailable
 from rankstream.models.packages.manifest import MANIFEST, Manifest, TableInfo, table_member
 from rankstream.models.packages.package import Package
-from rankstream.models.packages.parameters import Parameters
+from rankstream.models.packages.reader import PackageReader
 from rankstream.models.packages.table_file import keys_of, row_groups
-from rankstream.models.stores.base import Store
+from rankstream.models.stores.package_store import ServingStore
 
 ROW_TIMEOUT_S = 1.0
 """How long a batch waits for rows. Later batches then fail at once, until Redis answers again."""
@@ -70,7 +70,7 @@ def _connect(url: str, timeout_s: float) -> Any:
     return client
 
 
-class RedisStore(Store):
+class RedisStore(ServingStore):
     def __init__(self, url: str, namespace: str) -> None:
         self._client = _connect(url, _TIMEOUT_S)
         self._row_client = _connect(url, ROW_TIMEOUT_S)
@@ -108,8 +108,8 @@ class RedisStore(Store):
     def _has_table(self, manifest: Manifest, name: str) -> bool:
         return bool(self._client.hlen(self.key("table", manifest.digest(name))) == manifest.tables[name].rows + 1)
 
-    def open(self, package_id: str) -> Parameters:
-        return self._checked(_RedisParameters(self, self.read_member(package_id, MANIFEST)), package_id)
+    def open(self, package_id: str) -> PackageReader:
+        return self._checked(_RedisPackage(self, self.read_member(package_id, MANIFEST)), package_id)
 
     def ids(self) -> set[str]:
         with self._reaching():
@@ -327,7 +327,7 @@ def _stored(rows: Any, info: TableInfo) -> Iterator[Sequence[Any]]:
     return zip(*columns, strict=True) if columns else iter([()] * len(rows))
 
 
-class _RedisParameters(Parameters):
+class _RedisPackage(PackageReader):
     def __init__(self, store: RedisStore, manifest: bytes) -> None:
         super().__init__(manifest)
         self._store = store

@@ -16,13 +16,13 @@ import fsspec
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.packages.package import Package
-from rankstream.models.stores.base import Shelf
+from rankstream.models.stores.package_store import PackageStore
 
 _SECRETS = re.compile(r"(?<=://).*@|\?.*")
 """A URL's user and password, and its query, which may be a signature."""
 
 
-class UrlStore(Shelf):
+class UrlStore(PackageStore):
     """It connects when it is first used. Credentials come from the protocol's usual variables and files."""
 
     def __init__(self, url: str) -> None:

@@ -9,10 +9,10 @@ import msgpack
 import msgspec
 import numpy as np
 
-from rankstream.features.batch import Batch
-from rankstream.features.columns import Block, Numbers, Vectors, floats_or_none
-from rankstream.features.datatypes import Array, Index, Scope
-from rankstream.features.live import Reading
+from rankstream.features.columns.layouts import Block, Numbers, Vectors, floats_or_none
+from rankstream.features.columns.types import Array, Index, Scope
+from rankstream.features.graph.counters import Reading
+from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.models.wire.codec import encode
 from rankstream.models.wire.messages import Audit
 
@@ -40,7 +40,7 @@ def _packed_rows(numbers: Array, form: np.dtype[Any]) -> Iterator[msgspec.Raw]:
 class AuditValues:
     """With `packed`, numbers come as ready MessagePack: an audit has thousands, and Python floats are slow."""
 
-    def __init__(self, batch: Batch, packed: bool) -> None:
+    def __init__(self, batch: FeatureBatch, packed: bool) -> None:
         layout, frame = batch.layout, batch.frame
         self._names = layout.per_action
         self._shared = {name: batch.values(name, Scope.SHARED) for name in layout.shared}
@@ -48,9 +48,9 @@ class AuditValues:
         self._vectors: dict[str, Vectors] = {}
         self._number_names: list[str] = []
         matrices = [np.empty((0, len(frame.owner)))]
-        for slot, rows in layout.blocks.items() if packed else ():
-            block = frame.column(slot)
-            if isinstance(block, Block) and layout.plan.steps[slot].scope.per_action:
+        for step_id, rows in layout.blocks.items() if packed else ():
+            block = frame.column(step_id)
+            if isinstance(block, Block) and layout.plan.steps[step_id].scope.per_action:
                 self._number_names += rows
                 whole = list(rows.values()) == list(range(len(block.matrix)))
                 matrices.append(block.matrix if whole else block.matrix[list(rows.values())])

@@ -12,9 +12,9 @@ import msgpack
 import msgspec
 from msgspec import inspect
 
-from rankstream.features.datatypes import nested_types
+from rankstream.features.columns.types import nested_types
 from rankstream.features.errors import brief
-from rankstream.features.graph import FeatureGraph
+from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.models.errors import Contradiction, InvalidMessage
 from rankstream.models.wire.limits import (
     MAX_ACTIONS,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from rankstream.features.values import label
+from rankstream.features.columns.values import as_text
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Contradiction, InvalidMessage
 from rankstream.models.wire.codec import Decoder, is_id, to_milliseconds
@@ -34,7 +34,7 @@ class Feedback(msgspec.Struct, frozen=True, omit_defaults=True):
     def identity(self) -> bytes:
         """The same for each delivery of one event."""
         parts = (self.request, self.action, self.event.casefold(), self.id)
-        return hashlib.blake2b(msgspec.msgpack.encode(list(map(label, parts))), digest_size=IDENTITY_BYTES).digest()
+        return hashlib.blake2b(msgspec.msgpack.encode(list(map(as_text, parts))), digest_size=IDENTITY_BYTES).digest()
 
 
 _decoder = Decoder(Feedback)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, 
 
 from msgspec import Meta, Struct
 
-from rankstream.features.live import Reading
+from rankstream.features.graph.counters import Reading
 
 Id = str | int
 

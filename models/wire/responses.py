@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import pairwise, repeat
 from typing import Any, Literal, cast
 
-from rankstream.features.batch import Batch
-from rankstream.features.datatypes import Floats
+from rankstream.features.columns.types import Floats
 from rankstream.features.errors import FeatureError, RankstreamError
-from rankstream.models.algorithm import Algorithm
+from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.errors import Late, Unavailable
-from rankstream.models.policies.policy import Placing, Policy, place
+from rankstream.models.slate.policy import Policy, Slate, place
 from rankstream.models.wire.audits import AuditValues
 from rankstream.models.wire.messages import AnyRequest, Audit, Id, Problem, Ranked, Response
 
@@ -44,7 +44,7 @@ def ranked(
     algorithm: Algorithm,
     parameters: str,
     audited: Sequence[AuditForm],
-    batch: Batch,
+    batch: FeatureBatch,
     scores: Floats,
     policy: Policy,
 ) -> list[Result]:
@@ -52,22 +52,22 @@ def ranked(
     requests = cast(Sequence[AnyRequest], batch.frame.requests)
     values = {form: AuditValues(batch, form == "packed") for form in set(audited) if form}
     simple = policy.is_plain and all(request.slots is None for request in requests)
-    boards, negated = None if simple else policy.boards(batch, scores), -scores
+    builders, negated = None if simple else policy.builders(batch, scores), -scores
     results: list[Result] = []
     for position, (start, end) in enumerate(pairwise(batch.frame.bounds)):
         request, attempt = requests[position], new_attempt()
         ids = [action.id for action in request.actions]
         rows: Any = slice(start, end)
-        if boards is None:
+        if builders is None:
             own = scores[rows]
             order = negated[rows].argsort(kind="stable")[: request.top_k]
             ranking = list(map(Ranked, [ids[row] for row in order.tolist()], own[order].tolist()))
         else:
-            placing = place(next(boards), policy.exploration, request.id)
+            slate = place(next(builders), policy.exploration, request.id)
             if end - start > len(ids):
-                rows = batch.frame.action_rows(position, dict(zip(placing.actions, placing.layers, strict=True)))
+                rows = batch.frame.action_rows(position, dict(zip(slate.actions, slate.layers, strict=True)))
             own = scores[rows]
-            ranking = _entries(ids, placing, own[placing.actions].tolist())
+            ranking = _entries(ids, slate, own[slate.actions].tolist())
         audit, form = None, audited[position]
         if form or batch.is_live:
             audit = Audit(
@@ -87,8 +87,8 @@ def ranked(
     return results
 
 
-def _entries(ids: Sequence[Id], placing: Placing, scores: Any) -> list[Ranked]:
-    return list(map(Ranked, map(ids.__getitem__, placing.actions), scores, placing.probabilities, placing.slots))
+def _entries(ids: Sequence[Id], slate: Slate, scores: Any) -> list[Ranked]:
+    return list(map(Ranked, map(ids.__getitem__, slate.actions), scores, slate.probabilities, slate.slots))
 
 
 def degraded(
@@ -97,7 +97,7 @@ def degraded(
     request: AnyRequest,
     audited: AuditForm,
     cause: Problem,
-    placing: Placing,
+    slate: Slate,
 ) -> Result:
     """For a valid request that could not be scored."""
     name, version, attempt = algorithm.name, algorithm.version, new_attempt()
@@ -105,7 +105,7 @@ def degraded(
     scores: list[float | None] = [None] * len(ids)
     audit = Audit(request.id, attempt, request.timestamp, name, version, parameters, ids, {}, {}, scores)
     response = Response(
-        request.id, attempt, "degraded", name, version, parameters, _entries(ids, placing, repeat(None)), cause
+        request.id, attempt, "degraded", name, version, parameters, _entries(ids, slate, repeat(None)), cause
     )
     return response, audit if audited else None
 

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from rankstream.features.datatypes import Floats
-from rankstream.features.graph import FeatureGraph
-from rankstream.models.model import Reward
+from rankstream.features.columns.types import Floats
+from rankstream.features.graph.feature_graph import FeatureGraph
+from rankstream.models.algorithms.model import Reward
 from rankstream.models.packages.package import Package
 from rankstream.models.ranker import Ranker
-from rankstream.offline.building.diagnosis import Finding
-from rankstream.offline.building.training import fit_package
-from rankstream.offline.compute.code import Code
-from rankstream.offline.compute.computing import located
-from rankstream.offline.compute.passes import Passes
-from rankstream.offline.compute.rebuilding import rebuild_counters
 from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.data.shown import narrowed, rewards, shown_rows
+from rankstream.offline.materialize.chunks import located
+from rankstream.offline.materialize.code import Code
+from rankstream.offline.materialize.counters import rebuild_counters
+from rankstream.offline.materialize.materializer import Materializer
+from rankstream.offline.training.diagnosis import Finding
+from rankstream.offline.training.trainer import fit_package
 
 _PRIOR_WEIGHT = 10
 
@@ -61,8 +61,8 @@ def fit(
     if contender.package:
         package.write_bytes(contender.package)
     else:
-        passes = Passes(contender.code, log, package.parent, span=span, overrides=contender.overrides)
-        fit_package(passes, package, threads=threads, warn=warn, report=report)
+        materializer = Materializer(contender.code, log, package.parent, span=span, overrides=contender.overrides)
+        fit_package(materializer, package, threads=threads, warn=warn, report=report)
     algorithm, trained, own = contender.code.load(), Package(package), package.with_name("counters")
     own.mkdir()
     ranker = Ranker(algorithm, trained, counters=rebuild_counters(algorithm, trained, log, own))

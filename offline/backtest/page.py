@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from rankstream.offline.backtest.running import Report
+from rankstream.offline.backtest.backtester import Report
 from rankstream.offline.plots import svg
 
 _COLOURS = {"better": "#1a7f37", "worse": "#cf222e"}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from rankstream.features.datatypes import Array
+from rankstream.features.columns.types import Array
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Log, Span
 

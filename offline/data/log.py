@@ -14,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 
 from rankstream.features.errors import brief
-from rankstream.features.graph import FeatureGraph
+from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.codec import Decoder, RequestDecoder, to_milliseconds
 from rankstream.models.wire.messages import Example, Id, Outcome, Timestamp

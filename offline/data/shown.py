@@ -7,10 +7,10 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from rankstream.features.batch import Batch
-from rankstream.features.datatypes import Index
-from rankstream.features.frame import Frame
-from rankstream.models.model import Reward
+from rankstream.features.columns.frame import Frame
+from rankstream.features.columns.types import Index
+from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.models.algorithms.model import Reward
 from rankstream.models.wire.messages import Shown
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Logged
@@ -35,7 +35,7 @@ def kept_rows(keeps: Reward, logged: Logged) -> Logged:
         raise DataError(f"{logged.place}: a model's `rows` raised {type(error).__name__}: {error}") from error
 
 
-def narrowed(batch: Sequence[Logged], evaluated: Batch) -> Sequence[Logged]:
+def narrowed(batch: Sequence[Logged], evaluated: FeatureBatch) -> Sequence[Logged]:
     """With only the actions that passed the first stage, as the batch has them."""
     if evaluated.kept is None:
         return batch

@@ -10,9 +10,9 @@ import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
 
-from rankstream.features.datatypes import FLOAT, DataType
+from rankstream.features.columns.types import FLOAT, DataType
 from rankstream.features.errors import brief
-from rankstream.features.tables import Table
+from rankstream.features.graph.tables import Table
 from rankstream.models.packages.manifest import TableInfo
 from rankstream.models.packages.table_file import ROWS_PER_GROUP, schema, table_info
 from rankstream.offline.data.column_types import MISSING, Kind, Types, is_among, is_id_name
@@ -108,8 +108,8 @@ def _key_of(sheet: Sheet, values: Collection[Column]) -> Column:
 def _declared(sheet: Sheet, types: Types, column: Column, declared: DataType) -> str:
     """SQL for a column in its declared type. Parquet's own types are left to `write_table`, which refuses any loss."""
     item = declared.item or (FLOAT if declared.size else None)
-    if column.native and (column.form != "string" or (column.native, declared.kind) == ("VARCHAR", "label")):
-        return column.sql if declared.leaf.kind == "label" else milliseconds(column.sql, column.native)
+    if column.native and (column.form != "string" or (column.native, declared.kind) == ("VARCHAR", "str")):
+        return column.sql if declared.leaf.kind == "str" else milliseconds(column.sql, column.native)
     cell = f"{column.sql}::VARCHAR"
     if item:
         items, value = _items(f"nullif({cell}, '')"), _scalar(types, "item", item, None)
@@ -127,7 +127,7 @@ def _declared(sheet: Sheet, types: Types, column: Column, declared: DataType) ->
 
 
 def _scalar(types: Types, cell: str, declared: DataType, column: Column | None) -> str:
-    if declared.kind == "label":
+    if declared.kind == "str":
         return f"nullif({cell}, '')"
     if declared.annotation is int:
         number = types.converted(cell, "number", column, "DECIMAL(38, 12)")

@@ -8,7 +8,7 @@ from typing import Any, cast
 import msgspec
 
 from rankstream.features.errors import RankstreamError, brief, suggest
-from rankstream.features.live import Reading
+from rankstream.features.graph.counters import Reading
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.packages.goldens import close
 from rankstream.models.wire.audits import join_audit

@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rankstream.features.batch import Batch
-from rankstream.features.cache import CachedLookups, Row, RowCache
+from rankstream.features.columns.frame import Constants
+from rankstream.features.columns.values import as_text
 from rankstream.features.errors import RankstreamError, suggest
-from rankstream.features.evaluator import Evaluator
-from rankstream.features.frame import Constants
-from rankstream.features.live import LiveRow, LiveTable, Wanted
-from rankstream.features.tables import Key
-from rankstream.features.values import label
-from rankstream.models.algorithm import Algorithm
+from rankstream.features.graph.counters import CounterRow, CounterTable
+from rankstream.features.graph.tables import Key
+from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.counters import CounterKeys
+from rankstream.features.runtime.evaluator import Evaluator
+from rankstream.features.runtime.row_cache import CachedLookups, Row, RowCache
+from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.wire.codec import RequestDecoder
 from rankstream.models.wire.messages import AnyRequest
 
@@ -56,22 +57,22 @@ class Literals:
     def decode(self, request: Mapping[str, Any]) -> AnyRequest:
         return self._decoder.convert({"id": 1, "timestamp": TIMESTAMP, "actions": [{"id": "a"}], **request})
 
-    def evaluate(self, requests: Sequence[AnyRequest]) -> Batch:
+    def evaluate(self, requests: Sequence[AnyRequest]) -> FeatureBatch:
         return self._evaluator.evaluate(requests, self._lookups)
 
     def values(self, name: str, request: Mapping[str, Any]) -> list[Any]:
         return list(self.evaluate([self.decode(request)]).values(name))
 
-    def read(self, wanted: Wanted) -> Sequence[Sequence[LiveRow]]:
-        def live_row(table: LiveTable, key: Key) -> LiveRow:
+    def read(self, wanted: CounterKeys) -> Sequence[Sequence[CounterRow]]:
+        def counter_row(table: CounterTable, key: Key) -> CounterRow:
             row = self._tables.get(table.name, {}).get(key, {})
             return row.get("actions") or () if table.size else [row.get(name) or 0 for name in table.columns]
 
-        return [[live_row(table, key) for key, _ in keys] for table, keys in wanted.items()]
+        return [[counter_row(table, key) for key, _ in keys] for table, keys in wanted.items()]
 
     def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
         return {name: list(map(self._tables.get(name, {}).get, keys)) for name, keys in wanted.items()}
 
 
 def _key(key: Any) -> Any:
-    return tuple(map(label, key)) if isinstance(key, tuple) else label(key)
+    return tuple(map(as_text, key)) if isinstance(key, tuple) else as_text(key)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from rankstream.features.live import IMPRESSION
+from rankstream.features.graph.counters import IMPRESSION
 from rankstream.offline.data.column_types import MISSING, NO, YES, Kind, Types, is_among
 from rankstream.offline.data.database import literal
 from rankstream.offline.data.files import DataError

@@ -20,7 +20,7 @@ from rankstream.offline.data.database import scratch_database
 from rankstream.offline.data.files import DataError, parts_of, read_records
 from rankstream.offline.importers.histories import is_like, user_of, with_histories
 from rankstream.offline.importers.rewards import price
-from rankstream.offline.importers.writing import write_data
+from rankstream.offline.importers.writer import write_data
 from rankstream.offline.progress import Progress, no_progress
 
 _VISITORS = ("user", "session")

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow
 
-from rankstream.features.columns import Vocabulary
+from rankstream.features.columns.layouts import Vocabulary
 from rankstream.offline.data.column_types import Conventions, Kind
 from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.named_files import beside, files_in, is_named, read_named
-from rankstream.offline.importers.writing import write_data
+from rankstream.offline.importers.writer import write_data
 from rankstream.offline.progress import Progress, no_progress
 
 LIKED_FROM = 4

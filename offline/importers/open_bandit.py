@@ -9,7 +9,7 @@ import pyarrow
 from rankstream.offline.data.column_types import Conventions, Kind
 from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.named_files import beside, files_in, is_named, read_named
-from rankstream.offline.importers.writing import write_data
+from rankstream.offline.importers.writer import write_data
 from rankstream.offline.progress import Progress, no_progress
 
 _AFFINITY = "user-item_affinity_"

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Set
 from difflib import get_close_matches
 
-from rankstream.features.live import IMPRESSION
+from rankstream.features.graph.counters import IMPRESSION
 from rankstream.offline.data.column_types import MISSING, NO, YES
 from rankstream.offline.data.files import DataError
 

@@ -15,7 +15,7 @@ from rankstream.offline.data.column_types import MISSING
 from rankstream.offline.data.database import scratch_database
 from rankstream.offline.data.files import DataError, read_lines
 from rankstream.offline.data.log import DEFAULTS
-from rankstream.offline.importers.writing import write_data
+from rankstream.offline.importers.writer import write_data
 from rankstream.offline.progress import Progress, no_progress
 
 MAX_FEATURES = 5_000

@@ -18,7 +18,7 @@ from rankstream.offline.importers.outcomes import join_outcomes
 from rankstream.offline.importers.requests import Requests
 from rankstream.offline.importers.rewards import check_spelling, is_engagement
 from rankstream.offline.importers.roles import Columns, Roles, field_name
-from rankstream.offline.importers.writing import write_data
+from rankstream.offline.importers.writer import write_data
 from rankstream.offline.progress import Progress, no_progress
 
 DAY_MS = 86_400_000

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct
 from scipy.stats import chisquare
 
-from rankstream.features.datatypes import Array
+from rankstream.features.columns.types import Array
 from rankstream.features.errors import suggest
-from rankstream.models.model import Reward
+from rankstream.models.algorithms.model import Reward
 from rankstream.models.wire.messages import CONTROL, Split
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Span
@@ -95,12 +95,12 @@ def _parts(numbers: Sequence[int], values: Sequence[float]) -> Iterator[tuple[Ar
     order = facts[:, 0].argsort(kind="stable")
     facts, earned = facts[order], np.array(values)[order]
     _, _, variants, _, packages = facts.T
-    lineups = [np.zeros(len(facts), int)]
+    served_packages = [np.zeros(len(facts), int)]
     for variant in np.unique(variants[packages > 0]):
         served = np.flatnonzero((variants == variant) & (packages > 0))
         latest = np.searchsorted(served, np.arange(len(facts)), "right") - 1
-        lineups.append(packages[served[latest.clip(0)]])
-    phases = np.unique(np.array(lineups), axis=1, return_inverse=True)[1].ravel()
+        served_packages.append(packages[served[latest.clip(0)]])
+    phases = np.unique(np.array(served_packages), axis=1, return_inverse=True)[1].ravel()
     return ((facts[phases == phase], earned[phases == phase]) for phase in np.unique(phases))
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.offline.backtest.running import Backtest, backtest
-from rankstream.offline.building.training import train
-from rankstream.offline.compute.code import Code
-from rankstream.offline.compute.runners import open_runner
+from rankstream.offline.backtest.backtester import Backtest, backtest
+from rankstream.offline.materialize.code import Code
+from rankstream.offline.materialize.runners import open_runner
+from rankstream.offline.training.trainer import train
 
 ORDER, RESULT = "order.json", "result"
 

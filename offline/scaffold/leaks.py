@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rankstream.features.columns import object_array
-from rankstream.offline.building.diagnosis import leak_evidence
+from rankstream.features.columns.layouts import object_array
+from rankstream.offline.training.diagnosis import leak_evidence
 
 Path = tuple[str, ...]
 

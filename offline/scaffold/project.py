@@ -8,7 +8,7 @@ import jinja2
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.remote import Location, local_copy
 from rankstream.offline.debugging.literals import Literals

@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from rankstream.models.algorithms.model import total_value
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.model import total_value
 from rankstream.models.wire.codec import Decoder
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import DEFAULTS, ExampleReader, Log

@@ -8,16 +8,16 @@ import msgspec
 from aiohttp import web
 
 from rankstream.features.errors import brief, suggest
-from rankstream.models.algorithm import Algorithm
+from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.errors import Contradiction, InvalidMessage, Unavailable
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.wire.codec import encode, is_json
 from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
 from rankstream.models.wire.messages import Answer, Problem
-from rankstream.stream.handler import Task
-from rankstream.stream.http.door import Door, Overloaded
+from rankstream.stream.http.batcher import Overloaded, RequestBatcher
 from rankstream.stream.http.openapi import JSON, MSGPACK, ServedModel, describe
-from rankstream.stream.http.web import Guard, failure
+from rankstream.stream.http.server import AccessControl, failure
+from rankstream.stream.pool.executor import Task
 
 _WAITING_A_PROCESS, _WAITING_BYTES = 256, 256 * 2**20
 _BODY_TIMEOUT_S = 10
@@ -27,17 +27,21 @@ Route = Callable[[web.Request, bytes], Awaitable[web.Response]]
 
 class Api:
     def __init__(
-        self, door: Door, algorithms: Sequence[Algorithm], packages: Callable[[], Mapping[str, Manifest]], guard: Guard
+        self,
+        batcher: RequestBatcher,
+        algorithms: Sequence[Algorithm],
+        packages: Callable[[], Mapping[str, Manifest]],
+        access: AccessControl,
     ) -> None:
-        self._door, self._algorithms, self._packages, self._guard = door, algorithms, packages, guard
+        self._batcher, self._algorithms, self._packages, self._access = batcher, algorithms, packages, access
         self._count = self._bytes = 0
 
     def routes(self) -> list[web.RouteDef]:
         posts = {"/rank": self._rank, "/feedback": self._feedback, "/predict/{model}": self._predict}
         return [
-            *(web.post(path, self._guard(self._admitting(route))) for path, route in posts.items()),
-            web.get("/models", self._guard(self._models)),
-            web.get("/openapi.json", self._guard(self._schema)),
+            *(web.post(path, self._access(self._admitting(route))) for path, route in posts.items()),
+            web.get("/models", self._access(self._models)),
+            web.get("/openapi.json", self._access(self._schema)),
         ]
 
     def _admitting(self, route: Route) -> Callable[[web.Request], Awaitable[web.Response]]:
@@ -46,14 +50,14 @@ class Api:
             size = (request.content_length or 0) if is_sized else MAX_MESSAGE_BYTES
             if size > MAX_MESSAGE_BYTES:
                 return failure(413, "too_large", f"the body has {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
-            if self._count >= _WAITING_A_PROCESS * self._door.pool.size or self._bytes + size > _WAITING_BYTES:
+            if self._count >= _WAITING_A_PROCESS * self._batcher.pool.size or self._bytes + size > _WAITING_BYTES:
                 return self._shed("too many requests are waiting")
             self._count, self._bytes = self._count + 1, self._bytes + size
             try:
                 async with asyncio.timeout(_BODY_TIMEOUT_S):
                     body = await request.read()
                 self._bytes, size = self._bytes - size + len(body), len(body)
-                self._door.check_open()
+                self._batcher.check_open()
                 return await route(request, body)
             except (TimeoutError, ConnectionResetError):
                 return failure(408, "timeout", f"the body did not arrive in {_BODY_TIMEOUT_S} s")
@@ -67,15 +71,15 @@ class Api:
         return admit
 
     def _shed(self, cause: str) -> web.Response:
-        self._door.metrics.http_requests["shed"] += 1
+        self._batcher.metrics.http_requests["shed"] += 1
         return failure(503, "overloaded", cause)
 
     async def _rank(self, request: web.Request, body: bytes) -> web.Response:
-        return _sent(await self._door.answer(body, partial(_is_connected, request)))
+        return _sent(await self._batcher.answer(body, partial(_is_connected, request)))
 
     async def _feedback(self, request: web.Request, body: bytes) -> web.Response:
         try:
-            await self._door.journal.feedback(body)
+            await self._batcher.sink.feedback(body)
         except InvalidMessage as error:
             return failure(409 if isinstance(error, Contradiction) else 400, "invalid_feedback", str(error))
         return web.Response(status=202)
@@ -89,7 +93,9 @@ class Api:
         if not owners:
             known = [name for one in served for name in one.models]
             return failure(404, "unknown_model", f"there is no model {brief(model)}; {suggest(model[:100], known)}")
-        return _sent(await self._door.answer(body, partial(_is_connected, request), Task("predict", owners[0], model)))
+        return _sent(
+            await self._batcher.answer(body, partial(_is_connected, request), Task("predict", owners[0], model))
+        )
 
     async def _models(self, request: web.Request) -> web.Response:
         models = [
@@ -111,7 +117,7 @@ class Api:
 
     async def _schema(self, request: web.Request) -> web.Response:
         models = sorted({name for one in self._packages().values() for name in one.models})
-        schema = describe(self._algorithms, models, self._guard.needs_token)
+        schema = describe(self._algorithms, models, self._access.needs_token)
         return web.Response(body=msgspec.json.encode(schema), content_type=JSON)
 
 

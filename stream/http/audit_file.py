@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from rankstream.stream.logs import facts
+from rankstream.stream.telemetry.logs import facts
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from rankstream.models.algorithm import Algorithm
-from rankstream.models.predicting import Prediction
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.prediction import Prediction
 from rankstream.models.wire.feedback import Feedback
 from rankstream.models.wire.limits import MAX_ACTIONS, MAX_ID_LENGTH, MAX_SLOTS
 from rankstream.models.wire.messages import NoShared, Problem, Request, Response, Slot

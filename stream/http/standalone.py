@@ -17,30 +17,30 @@ from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.packages.package import Package
-from rankstream.stream.handler import Job
 from rankstream.stream.http.api import Api
 from rankstream.stream.http.audit_file import AuditFile
-from rankstream.stream.http.door import Door
-from rankstream.stream.http.journals import FileJournal
-from rankstream.stream.http.web import TOKEN_VARIABLE, Guard, health_routes, listening
+from rankstream.stream.http.audit_sinks import FileSink
+from rankstream.stream.http.batcher import RequestBatcher
+from rankstream.stream.http.server import TOKEN_VARIABLE, AccessControl, health_routes, listening
 from rankstream.stream.lifecycle import Lifecycle
-from rankstream.stream.logs import facts
-from rankstream.stream.metrics import Condition, Metrics
-from rankstream.stream.options import Options
-from rankstream.stream.parameters.stores import Stores
-from rankstream.stream.pool import new_pool
+from rankstream.stream.pool.executor import ProcessConfig
+from rankstream.stream.pool.supervisor import new_pool
+from rankstream.stream.settings import WorkerOptions
+from rankstream.stream.stores import Stores
+from rankstream.stream.telemetry.logs import facts
+from rankstream.stream.telemetry.metrics import Metrics, WorkerStatus
 
 log = logging.getLogger(__name__)
 
 _WATCH_S = 0.5
 
 
-def serve(job: Job, options: Options, files: Sequence[Path], audit_file: Path | None) -> None:
+def serve(config: ProcessConfig, options: WorkerOptions, files: Sequence[Path], audit_file: Path | None) -> None:
     """Until SIGTERM or SIGINT. Raises if a package is refused at the start."""
 
     async def run(folder: str) -> None:
         # Processes read copies, so that a file can be replaced under them.
-        own = msgspec.structs.replace(job, settings=replace(job.settings, packages=folder), from_redis=False)
+        own = msgspec.structs.replace(config, settings=replace(config.settings, packages=folder), from_redis=False)
         await _Server(own, options, files).run(audit_file)
 
     with tempfile.TemporaryDirectory(prefix="rankstream-") as folder:
@@ -48,20 +48,20 @@ def serve(job: Job, options: Options, files: Sequence[Path], audit_file: Path | 
 
 
 class _Server:
-    def __init__(self, job: Job, options: Options, files: Sequence[Path]) -> None:
+    def __init__(self, config: ProcessConfig, options: WorkerOptions, files: Sequence[Path]) -> None:
         assert options.http
-        self._address, self._guard = options.http, Guard(options.http[0], options.token)
-        if self._guard.needs_token and not options.token:
+        self._address, self._access = options.http, AccessControl(options.http[0], options.token)
+        if self._access.needs_token and not options.token:
             raise RankstreamError(f"--http beyond loopback needs a bearer token in {TOKEN_VARIABLE}")
-        job, responder = job.frozen()
+        config, responder = config.frozen()
         self._algorithms, self._stores, self._folder = (
             responder.algorithms,
-            Stores(job.settings),
-            Path(job.settings.packages),
+            Stores(config.settings),
+            Path(config.settings.packages),
         )
         self._stores.check_counters(self._algorithms.values())
         self._life, self._metrics = Lifecycle(), Metrics(list(self._algorithms))
-        self._pool = new_pool(job, responder, options)
+        self._pool = new_pool(config, responder, options)
         self._stamps: dict[Path, object] = dict.fromkeys(files)
         self._manifests: dict[str, Manifest] = {}
         self._refusals = dict.fromkeys(self._algorithms, 0)
@@ -72,23 +72,24 @@ class _Server:
         life.stop_on_signals()
         async with AsyncExitStack() as stack:
             file = stack.enter_context(closing(AuditFile(audit_file))) if audit_file else None
-            journal = FileJournal(
-                file, [table for one in algorithms for table in one.live_tables], self._stores.counters
-            )
+            sink = FileSink(file, [table for one in algorithms for table in one.counter_tables], self._stores.counters)
             stack.push_async_callback(life.task(self._pool.run))
             api = Api(
-                Door(self._pool, self._metrics, journal, self._why_not_ready), algorithms, self._packages, self._guard
+                RequestBatcher(self._pool, self._metrics, sink, self._why_not_ready),
+                algorithms,
+                self._packages,
+                self._access,
             )
 
             def why_not_ready() -> str | None:
-                return self._why_not_ready() or journal.trouble
+                return self._why_not_ready() or sink.trouble
 
             routes = [*health_routes(why_not_ready, partial(self._scrape, why_not_ready)), *api.routes()]
             await stack.enter_async_context(listening(*self._address, routes))
             if await life.unless_stopped(self._pool.started()):
                 for path in self._stamps:
                     await self._load(path)
-                if idle := self._algorithms.keys() - self._pool.lineup.active.keys():
+                if idle := self._algorithms.keys() - self._pool.deployment.active.keys():
                     raise RankstreamError(f"no --parameters file is a package of {', '.join(sorted(idle))}")
                 self._loaded = True
                 gc.freeze()
@@ -128,14 +129,14 @@ class _Server:
         )
 
     def _packages(self) -> dict[str, Manifest]:
-        return {package: self._manifests[package] for package in self._pool.lineup.active.values()}
+        return {package: self._manifests[package] for package in self._pool.deployment.active.values()}
 
     def _why_not_ready(self) -> str | None:
         return "stopping" if self._life.stopping.is_set() else None if self._loaded else "no verified package yet"
 
     async def _scrape(self, why_not_ready: Callable[[], str | None]) -> bytes:
         return self._metrics.render(
-            Condition(not why_not_ready(), {}, self._packages(), self._refusals, self._pool.restarts)
+            WorkerStatus(not why_not_ready(), {}, self._packages(), self._refusals, self._pool.restarts)
         )
 
 

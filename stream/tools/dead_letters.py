@@ -9,9 +9,9 @@ import msgspec
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire import codec
 from rankstream.models.wire.messages import Id
-from rankstream.stream.kafka import TIMEOUT_S, Kafka, KafkaException, Message, headers_of
-from rankstream.stream.outputs import FACT
-from rankstream.stream.tools.tailing import dead_letter_facts, read_topic
+from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException, Message, headers_of
+from rankstream.stream.kafka.routing import FACT
+from rankstream.stream.tools.tail import dead_letter_facts, read_topic
 
 
 class Letter(msgspec.Struct, frozen=True):

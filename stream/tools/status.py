@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Denied, Unavailable
 from rankstream.models.wire.messages import DesiredState, Experiment
-from rankstream.stream.http.losses import losses
-from rankstream.stream.kafka import REPLICAS, TIMEOUT_S, Kafka
-from rankstream.stream.parameters.heartbeats import Heartbeat, read_heartbeats
-from rankstream.stream.parameters.states import StateLog
-from rankstream.stream.parameters.stores import Stores
+from rankstream.stream.deployment.heartbeats import Heartbeat, read_heartbeats
+from rankstream.stream.deployment.state_log import StateLog
+from rankstream.stream.http.loss_counter import losses
+from rankstream.stream.kafka.cluster import REPLICAS, TIMEOUT_S, Kafka
+from rankstream.stream.kafka.lag import LagReader
 from rankstream.stream.settings import TOPICS, Settings
-from rankstream.stream.tools.backlog import Backlog
+from rankstream.stream.stores import Stores
 
 
 class Published(msgspec.Struct, frozen=True):
@@ -46,17 +46,17 @@ def read_status(settings: Settings) -> Status:
         kafka = Kafka(settings)
     except Unavailable as error:
         raise Unavailable("; ".join(filter(None, (_workers(stores)[1], str(error))))) from None
-    with closing(Watch(kafka, stores)) as watch:
+    with closing(StatusReader(kafka, stores)) as watch:
         return watch.read()
 
 
-class Watch:
+class StatusReader:
     """Keeps its connections, for reading the status again and again. It writes nothing."""
 
     def __init__(self, kafka: Kafka, stores: Stores) -> None:
         self._kafka, self._stores, self._stack = kafka, stores, ExitStack()
         self.states = self._stack.enter_context(StateLog(kafka, stores.serving))
-        self._backlog = cache(lambda group: self._stack.enter_context(closing(Backlog(kafka, group, TIMEOUT_S))))
+        self._lag_reader = cache(lambda group: self._stack.enter_context(closing(LagReader(kafka, group, TIMEOUT_S))))
 
     def read(self) -> Status:
         settings, (workers, outage) = self._kafka.settings, _workers(self._stores)
@@ -69,7 +69,7 @@ class Watch:
         lags = {}
         for group in sorted({worker.group for worker in workers}) or [settings.default_group]:
             try:
-                lags[group] = self._backlog(group).read(self._kafka.available_partitions(settings.topic("requests")))
+                lags[group] = self._lag_reader(group).read(self._kafka.available_partitions(settings.topic("requests")))
             except Unavailable as error:
                 warnings.append(str(error))
         workers = [

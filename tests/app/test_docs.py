@@ -14,7 +14,7 @@ import pytest
 import typer
 
 from rankstream.cli import app
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from tests.app import reference
 from tests.support.cluster import json_lines, run
 from tests.support.docs import blocks, shell

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from rankstream import RankstreamError, train
 from rankstream.models.packages.package import Package
-from rankstream.stream.parameters.publishing import Publisher
+from rankstream.stream.deployment.publisher import Publisher
 from tests.support import toy
 from tests.support.cluster import COMMAND
 from tests.support.servers import paused, wait_until

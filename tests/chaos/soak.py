@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.data.log import ExampleReader, Log
 from tests.chaos.faults import LIMIT_S, NAMES, Faults
 from tests.support import toy
@@ -97,7 +97,7 @@ def _outcome(cluster, traffic, packages):
 def _learnt(cluster, faults, sent):
     """How far the counters and the collected log are from each click and each request, once."""
     clicks = Counter(event["action"] for number in range(sent) for event in feedback(number)[:1])
-    (table,) = load_algorithm(faults.source).live_tables
+    (table,) = load_algorithm(faults.source).counter_tables
 
     def miscounted():
         (rows,) = cluster.stores.counters.read({table: [(action, int(time.time() * 1000)) for action in clicks]})

@@ -1,10 +1,10 @@
 from itertools import pairwise
 
 from rankstream import Action, FeatureGraph, Struct
-from rankstream.features.cache import CachedLookups, RowCache
-from rankstream.features.evaluator import Evaluator
-from rankstream.features.frame import Constants
-from rankstream.features.plan import check_graph, compile_plan
+from rankstream.features.columns.frame import Constants
+from rankstream.features.compiler.planner import check_graph, compile_plan
+from rankstream.features.runtime.evaluator import Evaluator
+from rankstream.features.runtime.row_cache import CachedLookups, RowCache
 from rankstream.models.wire.codec import RequestDecoder
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from rankstream import Action, Embedding, FeatureGraph, GraphError, Struct
 from rankstream.features import Count, match_count, rank_in_request, ratio
-from rankstream.features.listing import list_definitions
-from rankstream.features.plan import check_graph
+from rankstream.features.compiler.outline import list_definitions
+from rankstream.features.compiler.planner import check_graph
 from tests.features.harness import Engine, Sku, new_graph, request
 
 

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from rankstream.features import functions, match_count, match_share, ratio
+from rankstream.features import match_count, match_share, ratio
+from rankstream.features.graph import functions
 from tests.features.harness import Engine, new_graph, request
 
 ITEMS = {key: {"price": float(price), "brand": "acme"} for price, key in enumerate("abcd", 1)}

@@ -8,7 +8,7 @@ import pytest
 from numpy.typing import NDArray
 
 from rankstream import Embedding, FeatureError
-from rankstream.features.encoder import Encoder
+from rankstream.features.runtime.encoder import Encoder
 from tests.features.harness import Engine, new_graph, request, values_of
 
 ITEMS = {"a": {"tags": ["x"], "vector": [1, 2], "price": 3.0}}

@@ -1,8 +1,8 @@
 import pytest
 
 from rankstream import RankstreamError
-from rankstream.models.hyperparameters import parse_assignments
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.hyperparameters import parse_assignments
+from rankstream.models.algorithms.loader import load_algorithm
 from tests.support import toy
 
 

@@ -10,18 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankstream import InvalidMessage, PackageError, Ranker, train
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.responder import Responder
 from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.wire.feedback import read_feedback
-from rankstream.offline.compute.passes import Passes
 from rankstream.offline.data.log import Log
-from rankstream.offline.debugging.auditing import audits_as_trained
+from rankstream.offline.debugging.audits import audits_as_trained
+from rankstream.offline.materialize.materializer import Materializer
 from tests.support import live, toy
 
 ALGORITHM = load_algorithm(live.SOURCE)
-ACTIVITY, TASTE, LATEST = ALGORITHM.live_tables
+ACTIVITY, TASTE, LATEST = ALGORITHM.counter_tables
 
 
 def feedback(**fields):
@@ -30,8 +30,8 @@ def feedback(**fields):
 
 def trained_on(examples):
     with tempfile.TemporaryDirectory() as folder:
-        passes = Passes(ALGORITHM, Log(toy.write_data(Path(folder), examples)), Path(folder))
-        return [msgspec.json.decode(line) for line in b"".join(audits_as_trained(passes)).splitlines()]
+        materializer = Materializer(ALGORITHM, Log(toy.write_data(Path(folder), examples)), Path(folder))
+        return [msgspec.json.decode(line) for line in b"".join(audits_as_trained(materializer)).splitlines()]
 
 
 moments = st.sampled_from([0, 1, 59_999, 60_000, 60_001, 60_002, 120_001])
@@ -48,7 +48,9 @@ def test_a_window_ends_at_the_request_s_time_both_live_and_rebuilt(redis_server,
         for action, delay in own.items()
     ]
     counters = RedisCounters(RedisStore(redis_server.url, uuid.uuid4().hex))
-    counters.add(ALGORITHM.live_tables, [feedback(**event) for event in generator.sample(events * 2, 2 * len(events))])
+    counters.add(
+        ALGORITHM.counter_tables, [feedback(**event) for event in generator.sample(events * 2, 2 * len(events))]
+    )
     outcomes = [
         [{k: e[k] for k in ("action", "event", "timestamp")} for e in events if e["request"] == r["id"]]
         for r in requests
@@ -85,7 +87,7 @@ def test_state_expires_events_with_ids_repeat_and_one_user_can_be_deleted(redis_
     events = [
         live.click(live.request(1, user), "i1", id=f"{user}{number}") for user in ("ann", "bo*") for number in (1, 2, 2)
     ]
-    counters.add(ALGORITHM.live_tables, [feedback(**event) for event in events])
+    counters.add(ALGORITHM.counter_tables, [feedback(**event) for event in events])
     (keys,) = store.run([("KEYS", "*")])
     assert all(ttl > 0 for ttl in store.run([("PTTL", key) for key in keys]))
     assert not any(b"ann" in key for key in keys)

@@ -10,11 +10,11 @@ from sklearn.metrics import roc_auc_score
 
 from rankstream import Action, Algorithm, CatBoost, FeatureGraph, Model, Ranker, RankstreamError, Struct, dataset, train
 from rankstream.features import rank_in_request
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
-from rankstream.offline.building.model_files import ModelFile
-from rankstream.offline.building.packing import pack
-from rankstream.offline.compute import computing
+from rankstream.offline.materialize import chunks
+from rankstream.offline.training.model_files import ModelFile
+from rankstream.offline.training.packer import pack
 from tests.support import toy
 from tests.support.cluster import run
 
@@ -135,7 +135,7 @@ def stacked_auc(folder):
 
 def test_a_stacked_score_cannot_predict_random_outcomes_as_one_that_has_seen_them_does(tmp_path, monkeypatch):
     assert stacked_auc(tmp_path) == pytest.approx(0.5, abs=0.035)
-    monkeypatch.setattr("rankstream.offline.building.fitting.Fold", lambda since, *rest: computing.Fold(0, *rest))
+    monkeypatch.setattr("rankstream.offline.training.fitter.Fold", lambda since, *rest: chunks.Fold(0, *rest))
     assert stacked_auc(tmp_path) > 0.7
 
 

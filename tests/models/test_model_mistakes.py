@@ -21,11 +21,11 @@ from rankstream import (
     dataset,
     train,
 )
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
-from rankstream.models.predicting import predict
-from rankstream.offline.building.model_files import ModelFile
-from rankstream.offline.building.packing import pack
+from rankstream.models.prediction import predict
+from rankstream.offline.training.model_files import ModelFile
+from rankstream.offline.training.packer import pack
 from tests.models.test_many_models import QUICK, counted, ranker_of
 from tests.support import toy
 

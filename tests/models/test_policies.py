@@ -10,14 +10,14 @@ from scipy.stats import chisquare
 
 from rankstream import Action, Algorithm, CatBoost, FeatureGraph, Ranker, RankstreamError, Slot, train
 from rankstream.features import rank_in_request
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
-from rankstream.models.policies.policy import chances_of, place
 from rankstream.models.responder import Responder
+from rankstream.models.slate.policy import chances_of, place
 from rankstream.models.wire.codec import RequestDecoder
 from rankstream.models.wire.messages import Shown
-from rankstream.offline.building.packing import pack
 from rankstream.offline.debugging.literals import Literals
+from rankstream.offline.training.packer import pack
 from rankstream.policies import Adjust, AtMost, Boost, Diversify, Filter, Pin
 from tests.support import toy
 
@@ -46,7 +46,7 @@ SKUS = [
 ]
 
 
-def board(rules, actions=SKUS, **fields):
+def builder(rules, actions=SKUS, **fields):
     """The scores are the actions' own."""
     algorithm = Algorithm("rules", version="1", features=GRAPH, policies=rules)
     hyperparameters, literals = algorithm.hyperparameters(), Literals(algorithm)
@@ -54,15 +54,15 @@ def board(rules, actions=SKUS, **fields):
     literals.plan = algorithm.plan(["score"], hyperparameters, extra=policy.inputs)
     literals.restart()
     batch = literals.evaluate([literals.decode({"actions": actions} | fields)])
-    return next(policy.boards(batch, np.array(batch.values("score"), float)))
+    return next(policy.builders(batch, np.array(batch.values("score"), float)))
 
 
 def exploring(**settings):
     return Algorithm("e", version="1", features=GRAPH).hyperparameters({"exploration": settings}).exploration
 
 
-def ids(placing, actions=SKUS):
-    return "".join(actions[position]["id"] for position in placing.actions)
+def ids(slate, actions=SKUS):
+    return "".join(actions[position]["id"] for position in slate.actions)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def ids(placing, actions=SKUS):
     ],
 )
 def test_each_rule(rules, fields, expected):
-    assert ids(place(board(rules, **fields), exploring(), 1)) == expected
+    assert ids(place(builder(rules, **fields), exploring(), 1)) == expected
 
 
 RULES = [Filter(drop="action.flag"), Boost("action.flag"), Pin(action="e", position=2), AtMost(1, "action.brand", 2)]
@@ -111,12 +111,12 @@ WAYS = [exploring(policy="epsilon-greedy", epsilon=0.4), exploring(policy="softm
     ids=["no rules", "filter", "all rules", "slots"],
 )
 def test_logged_probabilities_match_observed_frequencies(exploration, rules, fields):
-    fresh, seen, stated = board(rules, **fields), Counter(), {}
+    fresh, seen, stated = builder(rules, **fields), Counter(), {}
     for request_id in range(6000):
-        placing = place(fresh.copy(), exploration, request_id)
-        seen[ids(placing)] += 1
-        assert stated.setdefault(ids(placing), np.prod(placing.probabilities)) == pytest.approx(
-            np.prod(placing.probabilities)
+        slate = place(fresh.copy(), exploration, request_id)
+        seen[ids(slate)] += 1
+        assert stated.setdefault(ids(slate), np.prod(slate.probabilities)) == pytest.approx(
+            np.prod(slate.probabilities)
         )
     assert len(seen) > 3
     assert sum(stated.values()) == pytest.approx(1, abs=0.003)
@@ -135,16 +135,16 @@ skus = st.lists(
 @settings(max_examples=150)
 @given(skus, st.lists(st.sampled_from(RULES), max_size=4), st.sampled_from(WAYS), st.integers(0, 99))
 def test_no_draw_breaks_a_rule_and_its_probability_can_be_worked_out_again(actions, rules, exploration, request_id):
-    placing = place(board(rules, actions), exploration, request_id)
-    shown = [actions[position] for position in placing.actions]
-    assert len(set(placing.actions)) == len(shown) == (len(shown) if rules else len(actions))
+    slate = place(builder(rules, actions), exploration, request_id)
+    shown = [actions[position] for position in slate.actions]
+    assert len(set(slate.actions)) == len(shown) == (len(shown) if rules else len(actions))
     assert not (RULES[0] in rules and any(action["flag"] for action in shown))
     if RULES[3] in rules:
         pairs = [(above, own) for above, own in pairwise(shown) if own["id"] != "e"]
         assert not any(own["brand"] and above["brand"] == own["brand"] for above, own in pairs)
-    again = chances_of(board(rules, actions), exploration, [Shown(action["id"]) for action in shown])
-    assert again == pytest.approx(placing.probabilities)
-    assert place(board(rules, actions), exploration, str(request_id)) == placing
+    again = chances_of(builder(rules, actions), exploration, [Shown(action["id"]) for action in shown])
+    assert again == pytest.approx(slate.probabilities)
+    assert place(builder(rules, actions), exploration, str(request_id)) == slate
 
 
 @pytest.mark.parametrize(

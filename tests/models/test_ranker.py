@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rankstream import FeatureError, InvalidMessage, Ranker, RankstreamError, train
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.responder import Responder
 from rankstream.models.wire.messages import Problem
 from tests.support import toy

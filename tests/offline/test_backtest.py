@@ -7,14 +7,14 @@ import pytest
 from sklearn.metrics import ndcg_score
 
 from rankstream import Ranker, RankstreamError, train
-from rankstream.offline.backtest import measuring
-from rankstream.offline.backtest.comparing import Comparison, Gate, gate_failures
-from rankstream.offline.backtest.measuring import Measured, Yardstick
-from rankstream.offline.backtest.running import Backtest, backtest, contenders_of, open_bench
-from rankstream.offline.backtest.tuning import Tuner
+from rankstream.offline.backtest import measurement
+from rankstream.offline.backtest.backtester import Backtest, backtest, contenders_of, open_window_runner
+from rankstream.offline.backtest.comparison import Comparison, Gate, gate_failures
+from rankstream.offline.backtest.measurement import Measured, MetricSettings
+from rankstream.offline.backtest.tuner import Tuner
 from rankstream.offline.backtest.windows import Schedule, plan_windows
-from rankstream.offline.compute.runners import Runner
 from rankstream.offline.data.log import Log
+from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.progress import no_progress
 from tests.support import toy
 from tests.support.cluster import run
@@ -22,9 +22,9 @@ from tests.support.cluster import run
 DAMAGED = {"damaged": {"features.relevance": False}}
 
 
-def asking(*sources, tries=None, yardstick=None, **settings):
+def asking(*sources, tries=None, metric_settings=None, **settings):
     contenders = contenders_of(sources or [toy.SOURCE], {}, tries or {})
-    return Backtest(contenders, Yardstick(contenders[0].code, **yardstick or {}), **settings)
+    return Backtest(contenders, MetricSettings(contenders[0].code, **metric_settings or {}), **settings)
 
 
 def timeless(report):
@@ -77,13 +77,13 @@ def test_an_outcome_that_came_during_the_test_is_not_trained_on(tmp_path):
 
 
 def test_a_damaged_candidate_is_stopped_and_segments_and_users_are_told_apart(toy_data):
-    yardstick = {"segments": ("region",), "diverse_by": "items.brand", "k": 3}
-    report = backtest(asking(tries=DAMAGED, yardstick=yardstick), toy_data)
+    metric_settings = {"segments": ("region",), "diverse_by": "items.brand", "k": 3}
+    report = backtest(asking(tries=DAMAGED, metric_settings=metric_settings), toy_data)
     assert report.failures[0].startswith("damaged is worse than toy: ndcg@3 -0.")
     assert {one.value for one in report.segments} == {"north", "south"}
     assert sum(one.requests for one in report.segments) == 60
     assert 0.6 < report.results[-1].metrics["diversity"] < 1
-    one_user = backtest(asking(yardstick={"user": "email"}), toy_data)
+    one_user = backtest(asking(metric_settings={"user": "email"}), toy_data)
     assert one_user.failures == ["toy can be compared on 1 users or requests, and a verdict needs 30"]
 
 
@@ -107,7 +107,7 @@ def test_leaking_constant_and_missing_features_are_named(tmp_path):
 
 def test_a_rerun_resumes_and_a_change_of_code_or_data_does_not(tmp_path, monkeypatch):
     data, cache = toy.write_data(tmp_path / "data"), tmp_path / "cache"
-    measure, calls = measuring._measure, []
+    measure, calls = measurement._measure, []
 
     def interrupted(*arguments):
         calls.append(arguments)
@@ -115,7 +115,7 @@ def test_a_rerun_resumes_and_a_change_of_code_or_data_does_not(tmp_path, monkeyp
             raise KeyboardInterrupt
         return measure(*arguments)
 
-    monkeypatch.setattr(measuring, "_measure", interrupted)
+    monkeypatch.setattr(measurement, "_measure", interrupted)
     with pytest.raises(KeyboardInterrupt):
         backtest(asking(), data, cache=cache)
     resumed = backtest(asking(), data, cache=cache)
@@ -159,8 +159,8 @@ def test_the_gate_s_allowances(toy_data):
 def test_tuning_finds_the_better_setting_and_never_reads_the_last_window(tmp_path):
     def tuned(examples):
         asked, data = asking(), toy.write_data(tmp_path, examples)
-        with open_bench(data, asked.yardstick, Runner(), None, no_progress) as bench:
-            tuner = Tuner(bench, asked.contenders[0], Schedule(), None)
+        with open_window_runner(data, asked.metric_settings, Runner(), None, no_progress) as window_runner:
+            tuner = Tuner(window_runner, asked.contenders[0], Schedule(), None)
             return tuner.search(["features.relevance=true|false", "model.depth=2..4"], 6, 0), tuner.ablate(
                 ["relevance", "region"]
             )

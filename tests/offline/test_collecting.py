@@ -8,8 +8,8 @@ import pytest
 from rankstream import RankstreamError
 from rankstream.models.wire.messages import Arrival
 from rankstream.offline.data.log import ExampleReader, Log
-from rankstream.offline.learning import collecting
-from rankstream.offline.learning.forgetting import forget
+from rankstream.offline.learning import collector
+from rankstream.offline.learning.erasure import forget
 
 MINUTE = 60_000
 NOW = int(time.time() * 1000)
@@ -57,7 +57,7 @@ class Topics:
         return [one for one in self.arrivals if one.offset >= offsets.get((one.topic, 0), 0)]
 
     def collect(self, folder, **options):
-        return collecting.collect(folder, self.read, 30 * MINUTE, **options)
+        return collector.collect(folder, self.read, 30 * MINUTE, **options)
 
 
 def collected(folder):
@@ -125,7 +125,7 @@ def test_the_first_response_counts_unless_feedback_names_another_and_only_what_w
 
 @pytest.mark.parametrize("moment", range(1, 14))
 def test_a_kill_before_any_commit_loses_and_doubles_nothing(tmp_path, monkeypatch, moment):
-    topics, commit, commits = Topics(), collecting._Collector._commit, Counter()
+    topics, commit, commits = Topics(), collector._Collector._commit, Counter()
     for number in range(6):
         topics.ask(number, 100)
         topics.tell(number, 99)
@@ -136,12 +136,12 @@ def test_a_kill_before_any_commit_loses_and_doubles_nothing(tmp_path, monkeypatc
             raise KeyboardInterrupt
         commit(self)
 
-    monkeypatch.setattr(collecting, "_MESSAGES_A_COMMIT", 7)
-    monkeypatch.setattr(collecting, "_BYTES_A_PART", 1)
-    monkeypatch.setattr(collecting._Collector, "_commit", killed)
+    monkeypatch.setattr(collector, "_MESSAGES_A_COMMIT", 7)
+    monkeypatch.setattr(collector, "_BYTES_A_PART", 1)
+    monkeypatch.setattr(collector._Collector, "_commit", killed)
     with pytest.raises(KeyboardInterrupt):
         topics.collect(tmp_path)
-    monkeypatch.setattr(collecting, "_BYTES_A_PART", 10**6)
+    monkeypatch.setattr(collector, "_BYTES_A_PART", 10**6)
     topics.collect(tmp_path)
     examples = map(ExampleReader(None), Log(tmp_path).entries())
     assert sorted((one.example.id, len(one.example.outcomes)) for one in examples) == [

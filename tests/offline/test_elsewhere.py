@@ -16,18 +16,18 @@ import pytest
 from moto import mock_aws
 
 from rankstream import Ranker, RankstreamError, train
+from rankstream.offline.backtest.backtester import Backtest, backtest, open_window_runner
 from rankstream.offline.backtest.contenders import Contender
-from rankstream.offline.backtest.measuring import Yardstick
-from rankstream.offline.backtest.running import Backtest, backtest, open_bench
-from rankstream.offline.backtest.tuning import Tuner
+from rankstream.offline.backtest.measurement import MetricSettings
+from rankstream.offline.backtest.tuner import Tuner
 from rankstream.offline.backtest.windows import Schedule
-from rankstream.offline.compute import runners
-from rankstream.offline.compute.code import Code
-from rankstream.offline.compute.passes import Passes
 from rankstream.offline.data import log
-from rankstream.offline.debugging.auditing import audits_as_trained
+from rankstream.offline.debugging.audits import audits_as_trained
+from rankstream.offline.materialize import runners
+from rankstream.offline.materialize.code import Code
+from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.progress import no_progress
-from rankstream.offline.sagemaker import submitting
+from rankstream.offline.sagemaker import submission
 from tests.offline.test_backtest import asking, timeless
 from tests.support import toy
 from tests.support.servers import free_port, wait_until
@@ -79,10 +79,10 @@ def dask(tmp_path_factory):
 
 def everything(code, data, runner, folder):
     folder.mkdir()
-    audits = b"".join(audits_as_trained(Passes(code, log.Log(data), folder, runner=runner)))
-    asked = Backtest([Contender("far", code)], Yardstick(code))
-    with open_bench(data, asked.yardstick, runner, None, no_progress) as bench:
-        tuning = Tuner(bench, asked.contenders[0], Schedule(windows=2), None).search((), 5, 0)
+    audits = b"".join(audits_as_trained(Materializer(code, log.Log(data), folder, runner=runner)))
+    asked = Backtest([Contender("far", code)], MetricSettings(code))
+    with open_window_runner(data, asked.metric_settings, runner, None, no_progress) as window_runner:
+        tuning = Tuner(window_runner, asked.contenders[0], Schedule(windows=2), None).search((), 5, 0)
     return audits, timeless(backtest(asked, data, runner)), tuning
 
 
@@ -106,7 +106,7 @@ def test_work_goes_on_when_a_worker_leaves_and_on_workers_with_several_threads(c
         counts = runner.map(lambda folder: lambda _: len(list(folder.iterdir())), range(20), files)
         workers[0].kill()
         assert list(counts) == [8] * 20
-        asked = Backtest([Contender("far", code, {"model.iterations": 300, "validation": 0})], Yardstick(code))
+        asked = Backtest([Contender("far", code, {"model.iterations": 300, "validation": 0})], MetricSettings(code))
         assert timeless(backtest(asked, toy_data, runner)) == timeless(backtest(asked, toy_data))
 
 
@@ -116,7 +116,9 @@ def test_each_version_runs_its_own_helper_here_and_on_workers_that_outlive_an_ed
         (folder / "far_helper.py").write_text(f"def halved(price):\n    return price / {divisor}\n")
         code = Code.of(toy.variant(folder, *WITH_A_HELPER_AND_A_LOG_TABLE))
         audits = b"".join(
-            audits_as_trained(Passes(code, log.Log(toy_data), Path(tempfile.mkdtemp(dir=tmp_path)), runner=runner))
+            audits_as_trained(
+                Materializer(code, log.Log(toy_data), Path(tempfile.mkdtemp(dir=tmp_path)), runner=runner)
+            )
         )
         features = json.loads(audits.splitlines()[0])["features"]
         return round(features["price"][0] / features["half_price"][0])
@@ -150,7 +152,7 @@ def sagemaker(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
     for name, value in {"ROLE": "arn:aws:iam::123456789012:role/r", "IMAGE": "image", "URL": "s3://jobs/x"}.items():
         monkeypatch.setenv(f"RANKSTREAM_SAGEMAKER_{name}", value)
-    root, finished = tmp_path / "opt/ml", submitting._finished
+    root, finished = tmp_path / "opt/ml", submission._finished
 
     def on_an_instance(client, name, progress):
         job = client.describe_training_job(TrainingJobName=name)
@@ -174,30 +176,30 @@ def sagemaker(tmp_path, monkeypatch):
         )
         return finished(client, name, progress)
 
-    monkeypatch.setattr(submitting, "_finished", on_an_instance)
+    monkeypatch.setattr(submission, "_finished", on_an_instance)
     with mock_aws():
         bucket = boto3.resource("s3").create_bucket(
             Bucket="jobs", CreateBucketConfiguration={"LocationConstraint": "eu-west-1"}
         )
-        yield submitting.Account.from_environment()
+        yield submission.Account.from_environment()
 
 
 SETTINGS = {"hyperparameters": {"model.depth": 3}, "since": None, "until": toy.START_MS + 150_000, "label": "far"}
 
 
 def test_train_on_sagemaker(sagemaker, code, toy_data, tmp_path):
-    far = submitting.train_remotely(code, toy_data, tmp_path / "far.zip", SETTINGS, sagemaker, no_progress)
+    far = submission.train_remotely(code, toy_data, tmp_path / "far.zip", SETTINGS, sagemaker, no_progress)
     near = train(code, toy_data, tmp_path / "near.zip", **SETTINGS)
     assert (far.manifest.label, ranking(far, code.load())) == ("far", ranking(near, code.load()))
 
 
 def test_backtest_on_sagemaker(sagemaker, toy_data):
-    report = submitting.backtest_remotely(asking(), toy_data, sagemaker, no_progress)
+    report = submission.backtest_remotely(asking(), toy_data, sagemaker, no_progress)
     assert timeless(report) == timeless(backtest(asking(), toy_data))
 
 
 def test_a_job_that_fails_says_why(sagemaker, tmp_path):
     data = toy.write_data(tmp_path / "data", [toy.example(1) | {"outcomes": []}])
     with pytest.raises(RankstreamError, match="ended as Failed: every action's reward is 0"):
-        submitting.train_remotely(Code.of(toy.SOURCE), data, tmp_path / "p.zip", SETTINGS, sagemaker, no_progress)
+        submission.train_remotely(Code.of(toy.SOURCE), data, tmp_path / "p.zip", SETTINGS, sagemaker, no_progress)
     assert not Path(tmp_path / "p.zip").exists()

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from rankstream import Action, Algorithm, FeatureGraph, RankstreamError
-from rankstream.models.model import total_value
-from rankstream.models.policies.board import Board
-from rankstream.models.policies.exploration import Exploration
-from rankstream.models.policies.policy import place
+from rankstream.models.algorithms.model import total_value
+from rankstream.models.slate.builder import SlateBuilder
+from rankstream.models.slate.exploration import Exploration
+from rankstream.models.slate.policy import place
 from rankstream.models.wire.messages import Example, Outcome, Shown
 from rankstream.offline.data.column_types import Conventions
 from rankstream.offline.data.log import WHOLE, Log, Logged
 from rankstream.offline.importers.open_bandit import import_open_bandit
-from rankstream.offline.learning.candidates import evaluate_candidate
-from rankstream.offline.learning.evaluating import evaluate
+from rankstream.offline.learning.estimators import evaluate
+from rankstream.offline.learning.evaluation import evaluate_candidate
 from rankstream.offline.learning.experiment_report import report_experiment
 from tests.support import toy
 
@@ -29,11 +29,11 @@ def simulated(seed, count, logging=LOGGING):
     generator, log = np.random.default_rng(seed), []
     for number in range(count):
         example = Example(id=f"{seed}-{number}", actions=ACTIONS, top_k=2, shared={})
-        placing = place(Board(example, OLD, ()), logging, example.id)
-        example.ranking = tuple(Shown(*entry[:1], probability=entry[1]) for entry in zip(*placing[:2], strict=True))
-        clicks = generator.random(2) < APPEAL[placing.actions] * ATTENTION
+        slate = place(SlateBuilder(example, OLD, ()), logging, example.id)
+        example.ranking = tuple(Shown(*entry[:1], probability=entry[1]) for entry in zip(*slate[:2], strict=True))
+        clicks = generator.random(2) < APPEAL[slate.actions] * ATTENTION
         outcomes = {
-            action: [Outcome(action, "click")] * int(hit) for action, hit in zip(placing.actions, clicks, strict=True)
+            action: [Outcome(action, "click")] * int(hit) for action, hit in zip(slate.actions, clicks, strict=True)
         }
         log.append(Logged(example, "", number, outcomes))
     return log
@@ -41,7 +41,11 @@ def simulated(seed, count, logging=LOGGING):
 
 def estimated(log, exploration, top, scores=NEW):
     return evaluate(
-        [(log, log)], lambda batch: [Board(one.example, scores, ()) for one in batch], exploration, total_value, top
+        [(log, log)],
+        lambda batch: [SlateBuilder(one.example, scores, ()) for one in batch],
+        exploration,
+        total_value,
+        top,
     )
 
 

@@ -1,6 +1,6 @@
 from rankstream import Action, Algorithm, FeatureGraph, Model, Ranker, train
 from rankstream.offline.data.log import Log
-from rankstream.offline.debugging.explaining import explain, find_entry
+from rankstream.offline.debugging.explanation import explain, find_entry
 from rankstream.policies import AtMost, Boost
 from tests.support import toy
 

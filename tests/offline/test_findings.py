@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from rankstream import RankstreamError, train
+from rankstream.offline.backtest.backtester import Backtest, backtest
 from rankstream.offline.backtest.contenders import Contender
-from rankstream.offline.backtest.measuring import Yardstick
-from rankstream.offline.backtest.running import Backtest, backtest
+from rankstream.offline.backtest.measurement import MetricSettings
 from rankstream.offline.backtest.windows import Schedule
-from rankstream.offline.building.diagnosis import leak_evidence
-from rankstream.offline.compute.code import Code
+from rankstream.offline.materialize.code import Code
 from rankstream.offline.scaffold.project import write_project
+from rankstream.offline.training.diagnosis import leak_evidence
 from tests.offline.test_import_table import imported
 from tests.support import toy
 
@@ -68,7 +68,7 @@ def test_a_constant_score_does_not_win_on_a_log_that_is_sorted_by_label(tmp_path
         ("Graph, Struct", "Graph, Model, Struct"),
     )
     code = Code.of(toy.variant(tmp_path, *replacements))
-    report = backtest(Backtest([Contender("constant", code)], Yardstick(code), Schedule(windows=1)), tmp_path)
+    report = backtest(Backtest([Contender("constant", code)], MetricSettings(code), Schedule(windows=1)), tmp_path)
     assert report.results[-1].metrics["ndcg@10"] == pytest.approx(0.5897, abs=1e-4)
     assert not report.passed
 

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankstream import Action, PackageError, Ranker, Struct, train
-from rankstream.features.datatypes import data_type
-from rankstream.models.loading import load_algorithm
+from rankstream.features.columns.types import data_type
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
-from rankstream.offline.building.packing import pack
-from rankstream.offline.building.recombination import Likeness, Recombiner
+from rankstream.offline.training.packer import pack
+from rankstream.offline.training.recombination import Likeness, Recombiner
 from tests.support import toy
 
 SOURCE = """

@@ -8,7 +8,7 @@ from rankstream.offline.data.column_types import Conventions
 from rankstream.offline.importers.movielens import import_movielens
 from rankstream.offline.importers.open_bandit import import_open_bandit
 from rankstream.offline.importers.svmlight import import_svmlight
-from rankstream.offline.importers.writing import REWARDED
+from rankstream.offline.importers.writer import REWARDED
 from tests.offline.test_import_table import examples_in
 
 

@@ -13,7 +13,7 @@ from rankstream.offline.importers.metarank import import_metarank
 from rankstream.offline.importers.roles import Columns
 from rankstream.offline.importers.svmlight import import_svmlight
 from rankstream.offline.importers.table import import_table
-from rankstream.offline.importers.writing import REWARDED
+from rankstream.offline.importers.writer import REWARDED
 from rankstream.offline.scaffold.project import write_project
 from tests.offline.test_import_table import examples_in, imported
 from tests.offline.test_metarank import click, ranking

@@ -12,10 +12,10 @@ from sklearn.metrics import roc_auc_score
 
 from rankstream import Algorithm, CatBoost, Count, Ranker, Sum, train
 from rankstream.features import smoothed_rate
-from rankstream.offline.compute import log_events
-from rankstream.offline.compute.dataset import build_dataset
-from rankstream.offline.compute.passes import Passes
 from rankstream.offline.data.log import Log
+from rankstream.offline.materialize import log_events
+from rankstream.offline.materialize.dataset import build_dataset
+from rankstream.offline.materialize.materializer import Materializer
 from tests.features.harness import new_graph, request
 from tests.support import toy
 
@@ -31,7 +31,7 @@ def counting(key=lambda graph: graph.action.id):
 
 def dataset(algorithm, examples):
     with tempfile.TemporaryDirectory() as folder:
-        return build_dataset(Passes(algorithm, Log(toy.write_data(Path(folder), examples)), Path(folder)), print)
+        return build_dataset(Materializer(algorithm, Log(toy.write_data(Path(folder), examples)), Path(folder)), print)
 
 
 def click_rate_auc(timed):

@@ -6,12 +6,12 @@ import pytest
 
 from rankstream import Algorithm, CatBoost, GraphError, PackageError, Ranker, RankstreamError
 from rankstream.features import tokens
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
-from rankstream.offline.building.model_files import ModelFile
-from rankstream.offline.building.packing import pack
-from rankstream.offline.building.staging import Staging
-from rankstream.offline.building.training import train
+from rankstream.offline.materialize.package_builder import PackageBuilder
+from rankstream.offline.training.model_files import ModelFile
+from rankstream.offline.training.packer import pack
+from rankstream.offline.training.trainer import train
 from tests.features.harness import new_graph, request
 from tests.support import toy
 
@@ -53,7 +53,7 @@ def test_a_package_keeps_the_tokens_that_its_model_learnt_from(tmp_path, monkeyp
         return list(Ranker(algorithm, refreshed).audit(request("i0")).features["words"][0])
 
     assert words(train(algorithm, data, tmp_path / "p.zip")) == ["手机", "机壳"]
-    monkeypatch.setitem(Staging.write.__kwdefaults__, "revision", 0)
+    monkeypatch.setitem(PackageBuilder.write.__kwdefaults__, "revision", 0)
     assert words(train(algorithm, data, tmp_path / "old.zip")) == ["手机壳"]
 
 

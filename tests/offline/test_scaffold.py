@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rankstream import Ranker, RankstreamError, train
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.scaffold.project import write_project
 from tests.support import toy
 

@@ -8,8 +8,8 @@ import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from rankstream import Client, Unavailable
-from rankstream.stream.groups import position_group
-from rankstream.stream.kafka import Kafka
+from rankstream.stream.kafka.cluster import Kafka
+from rankstream.stream.kafka.groups import position_group
 from tests.support import toy
 from tests.support.cluster import decoded
 from tests.support.servers import wait_until

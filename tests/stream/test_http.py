@@ -9,7 +9,7 @@ import requests
 
 from rankstream import Ranker
 from rankstream.offline.data.log import Log
-from rankstream.stream.http.web import Guard
+from rankstream.stream.http.server import AccessControl
 from tests.support import toy
 from tests.support.cluster import json_lines, run
 from tests.support.http import HttpClient, HttpServer
@@ -99,7 +99,7 @@ def test_another_site_s_page_cannot_reach_it(server):
 def test_beyond_loopback_it_needs_a_token(toy_package, tmp_path):
     command = ["serve", toy.SOURCE, "--no-kafka", "--parameters", toy_package, "--http", f"0.0.0.0:{free_port()}"]
     assert "needs a bearer token" in run(*command, ok=False).stderr
-    assert [Guard(host, None).needs_token for host in ("0.0.0.0", "::", "127.0.0.1", "::1")] == [
+    assert [AccessControl(host, None).needs_token for host in ("0.0.0.0", "::", "127.0.0.1", "::1")] == [
         True,
         True,
         False,

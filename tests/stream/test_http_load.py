@@ -11,10 +11,10 @@ from unittest.mock import AsyncMock, Mock
 import psutil
 import pytest
 
-from rankstream.models.tally import Tally
+from rankstream.models.pipeline.stats import BatchStats
 from rankstream.models.wire.messages import Answer
-from rankstream.stream.handler import Reply
-from rankstream.stream.http.door import Door
+from rankstream.stream.http.batcher import RequestBatcher
+from rankstream.stream.pool.executor import Reply
 from tests.stream.test_observing import Scrape
 from tests.support import toy
 from tests.support.cluster import json_lines
@@ -105,12 +105,12 @@ def test_a_long_wait_for_a_process_does_not_shrink_the_batches():
     async def answer(records, deliver):
         sizes.append(len(records))
         await asyncio.sleep(0.11)  # Behind a batch from Kafka.
-        deliver(0, Reply([Answer("ok", b"", (), None)] * len(records), Tally({"score": 0.001 * len(records)})))
+        deliver(0, Reply([Answer("ok", b"", (), None)] * len(records), BatchStats({"score": 0.001 * len(records)})))
 
     async def ask():
-        pool = Mock(size=1, answer=answer, lineup=Mock(has_shadows=False))
-        door = Door(pool, Mock(), Mock(expect=AsyncMock()), lambda: None)
-        await asyncio.gather(*(door.answer(b"{}", lambda: True) for _ in range(33)))
+        pool = Mock(size=1, answer=answer, deployment=Mock(has_shadows=False))
+        batcher = RequestBatcher(pool, Mock(), Mock(expect=AsyncMock()), lambda: None)
+        await asyncio.gather(*(batcher.answer(b"{}", lambda: True) for _ in range(33)))
 
     asyncio.run(ask())
     assert sizes == [1, 32]

@@ -8,15 +8,15 @@ import msgspec
 import pytest
 
 from rankstream import Client, train
-from rankstream.demo import learning
+from rankstream.demo import learning_loop
 from rankstream.demo.simulator import Shop
-from rankstream.models.loading import load_algorithm
+from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.data.log import Log
 from tests.support import live, toy
 from tests.support.cluster import COMMAND, Cluster
 from tests.support.servers import wait_until
 
-TABLES = load_algorithm(live.SOURCE).live_tables
+TABLES = load_algorithm(live.SOURCE).counter_tables
 
 
 @pytest.fixture(scope="module")
@@ -108,12 +108,12 @@ def test_counters_are_the_same_live_after_a_kill_after_a_flush_and_rebuilt_from_
 
 
 def test_from_no_model_the_click_rate_rises(bare, tmp_path):
-    bare.worker(learning.ALGORITHM).ready()
-    rounds = list(learning.learn(Shop(items=1_000), bare.settings, tmp_path / "data", rounds=3, visits=600))
+    bare.worker(learning_loop.ALGORITHM).ready()
+    rounds = list(learning_loop.learn(Shop(items=1_000), bare.settings, tmp_path / "data", rounds=3, visits=600))
     assert (rounds[0].parameters, rounds[0].published) == (None, True)
     assert rounds[-1].click_rate > 1.4 * rounds[0].click_rate
 
-    (tmp_path / "algorithm.py").write_text(f"from {learning.ALGORITHM} import algorithm")
+    (tmp_path / "algorithm.py").write_text(f"from {learning_loop.ALGORITHM} import algorithm")
     command, serving = ["retrain", tmp_path / "algorithm.py", "--data", tmp_path / "data"], rounds[-1].parameters
     bare.run("collect", "--data", tmp_path / "data", "--flush")
     damaged = ["--set", "features.*=false", "--set", "features.hour=true"]

@@ -1,22 +1,22 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankstream.stream.offsets import OffsetLedger
+from rankstream.stream.kafka.offsets import OffsetLedger
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 3)), max_size=30), st.randoms(use_true_random=False))
 def test_the_safe_offset_follows_the_confirmed_prefix_of_each_partition(reads, generator):
-    ledger, tickets, positions = OffsetLedger(), [], {}
+    ledger, queue, positions = OffsetLedger(), [], {}
     for partition, gap in reads:
         positions[partition] = positions.get(partition, 0) + gap
-        tickets.append(ledger.open(partition, positions[partition]))
+        queue.append(ledger.open(partition, positions[partition]))
     confirmed, stored = [], {}
-    for ticket in generator.sample(tickets, len(tickets)):
-        ledger.confirm(ticket)
-        confirmed.append(ticket)
+    for in_flight in generator.sample(queue, len(queue)):
+        ledger.confirm(in_flight)
+        confirmed.append(in_flight)
         stored |= ledger.take_safe()
         expected, blocked = {}, set()
-        for read in tickets:
+        for read in queue:
             if read not in confirmed:
                 blocked.add(read.partition)
             elif read.partition not in blocked:

@@ -11,7 +11,7 @@ import pytest
 
 from rankstream import PackageError, train
 from rankstream.models.packages.package import Package
-from rankstream.stream.parameters.publishing import Publisher
+from rankstream.stream.deployment.publisher import Publisher
 from rankstream.stream.tools.status import read_status
 from tests.support import toy
 from tests.support.cluster import Cluster

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from rankstream import Ranker, train
-from rankstream.stream.parameters.publishing import Publisher
+from rankstream.stream.deployment.publisher import Publisher
 from tests.support import toy
 from tests.support.cluster import COMMAND
 from tests.support.servers import wait_until

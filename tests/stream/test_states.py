@@ -11,9 +11,9 @@ import pytest
 from rankstream import PackageError, Unavailable, train
 from rankstream.models.packages.package import Package
 from rankstream.models.wire.messages import DesiredState
-from rankstream.stream.kafka import Kafka
-from rankstream.stream.parameters.heartbeats import read_heartbeats
-from rankstream.stream.parameters.states import StateLog
+from rankstream.stream.deployment.heartbeats import read_heartbeats
+from rankstream.stream.deployment.state_log import StateLog
+from rankstream.stream.kafka.cluster import Kafka
 from tests.stream.test_outages import until_ok
 from tests.stream.test_publishing import published, serving
 from tests.support import toy
@@ -67,9 +67,9 @@ def test_publishing_one_algorithm_leaves_the_lost_state_of_another_in_doubt(
 
 
 def test_a_package_that_was_refused_once_and_then_served_is_rolled_back_to(live, toy_package, tmp_path):
-    guard = f"    assert not os.path.exists({str(tmp_path / 'broken')!r})\n"
+    access = f"    assert not os.path.exists({str(tmp_path / 'broken')!r})\n"
     worker = live.worker(
-        toy.variant(tmp_path, ("def half_price(price):\n", "def half_price(price):\n" + guard))
+        toy.variant(tmp_path, ("def half_price(price):\n", "def half_price(price):\n" + access))
     ).ready()
     (tmp_path / "broken").touch()
     with pytest.raises(PackageError, match="refuses"):

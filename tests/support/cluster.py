@@ -12,11 +12,11 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
 from rankstream.models.packages.package import Package
-from rankstream.stream.kafka import Kafka
-from rankstream.stream.parameters.heartbeats import read_heartbeats
-from rankstream.stream.parameters.publishing import Publisher
-from rankstream.stream.parameters.stores import Stores
+from rankstream.stream.deployment.heartbeats import read_heartbeats
+from rankstream.stream.deployment.publisher import Publisher
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import Settings
+from rankstream.stream.stores import Stores
 from tests.support.servers import wait_until
 
 COMMAND = [sys.executable, "-P", "-m", "rankstream"]

@@ -9,7 +9,7 @@ from confluent_kafka.admin import AdminClient
 from playwright.sync_api import expect
 
 from rankstream import train
-from rankstream.stream.traffic import Traffic, TrafficWindow
+from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow
 from tests.support import live as counting
 from tests.support import toy
 from tests.support.servers import wait_until

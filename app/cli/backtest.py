@@ -1,0 +1,271 @@
+"""Commands that judge algorithms on a log: backtest and tune."""
+
+import json as json_module
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Exit, Option
+
+from rankstream.cli import options
+from rankstream.cli.options import (
+    Algo,
+    Cluster,
+    Data,
+    Json,
+    Processes,
+    SageMaker,
+    Set,
+    Until,
+    duration_ms,
+    milliseconds,
+)
+from rankstream.cli.output import print_json, print_table, printable, progress
+
+if TYPE_CHECKING:
+    from rankstream.offline.backtest.backtester import Report
+    from rankstream.offline.backtest.windows import Schedule
+
+Windows = Annotated[int | None, Option(min=1, help="How many. By default 3, each testing a tenth of the examples.")]
+Test = Annotated[str | None, Option(metavar="DURATION", help="A test window's length, such as 10m, 6h or 1d.")]
+Lag = Annotated[str | None, Option(metavar="DURATION", help="From the end of training to the start of the test.")]
+Train = Annotated[str | None, Option(metavar="DURATION", help="How much to train on. By default, all the past.")]
+TestFrom = Annotated[
+    str | None, Option(metavar="TIME", help="Where the test starts. With no times: after so many examples.")
+]
+K = Annotated[int, Option("--k", "-k", min=1, help="The top that NDCG, coverage and diversity look at.")]
+Metric = Annotated[str | None, Option(help="The one that decides. By default NDCG, or else log_loss.")]
+User = Annotated[
+    str | None, Option(metavar="FIELD", help="The shared field to resample by. By default user, or the like.")
+]
+Cache = Annotated[
+    str | None,
+    Option(
+        metavar="DIR",
+        envvar="RANKSTREAM_CACHE",
+        help="For finished windows, or none. By default, in your cache folder.",
+    ),
+]
+AllowDrop = Annotated[float, Option(min=0, help="The loss in the metric that the gate allows.")]
+AllowSlowdown = Annotated[float, Option(min=0, help="The ratio of cost per request that the gate allows.")]
+
+
+def backtest(
+    algos: Annotated[list[str], Argument(metavar="ALGO...", help="The first is the one that the others must beat.")],
+    data: Data,
+    set_: Set = None,
+    try_: Annotated[
+        list[str] | None,
+        Option(
+            "--try", metavar="'KEY=VALUE ...'", help="One more candidate: the last ALGO with these hyperparameters."
+        ),
+    ] = None,
+    windows: Windows = None,
+    test: Test = None,
+    lag: Lag = None,
+    train: Train = None,
+    test_from: TestFrom = None,
+    until: Until = None,
+    k: K = 10,
+    metric: Metric = None,
+    user: User = None,
+    segment: Annotated[list[str] | None, Option(metavar="FIELD", help="Also report by this shared field.")] = None,
+    diverse_by: Annotated[
+        str | None, Option(metavar="TABLE.COLUMN", help="Also report how much the top k differ in this.")
+    ] = None,
+    gate: Annotated[bool, Option("--gate", help="Exit with 1 if a candidate is worse or slower than allowed.")] = False,
+    allow_drop: AllowDrop = 0.0,
+    allow_slowdown: AllowSlowdown = 2.0,
+    allow_leaks: options.AllowLeaks = False,
+    html: Annotated[
+        Path | None, Option("--html", "--report", "-o", metavar="FILE", help="Write the report as a page, with plots.")
+    ] = None,
+    cache: Cache = None,
+    processes: Processes = None,
+    cluster: Cluster = None,
+    sagemaker: SageMaker = False,
+    json: Json = False,
+) -> None:
+    """Train on the past, test on the future, and compare with the shown order, popularity and each other.
+
+    Example: rankstream backtest old.py new.py --data data/shop --gate --html report.html
+    """
+
+    from rankstream.models.algorithms.hyperparameters import parse_assignments
+    from rankstream.offline.backtest import backtester
+    from rankstream.offline.backtest.comparison import Gate
+    from rankstream.offline.backtest.measurement import MetricSettings
+    from rankstream.offline.materialize.runners import open_runner
+
+    if html:
+        options.check_output(html)
+    tries = {entry: parse_assignments(entry.split() if entry.count("=") > 1 else [entry]) for entry in try_ or ()}
+    contenders = backtester.contenders_of(algos, parse_assignments(set_ or ()), tries)
+    assert contenders[0].code
+    asked = backtester.Backtest(
+        contenders,
+        MetricSettings(contenders[0].code, k, user, tuple(segment or ()), diverse_by),
+        _schedule(windows, test, lag, train, test_from, until),
+        metric,
+        Gate(allow_drop, allow_slowdown, allow_leaks),
+    )
+    with progress() as tell:
+        if sagemaker:
+            from rankstream.offline.sagemaker.submission import Account, backtest_remotely
+
+            report = backtest_remotely(asked, data, Account.from_environment(), tell)
+        else:
+            with open_runner(processes, cluster) as runner:
+                report = backtester.backtest(asked, data, runner, _cache(cache), tell)
+    if html:
+        from rankstream.offline.backtest.page import render
+
+        html.write_text(render(report), encoding="utf-8", errors="backslashreplace")
+    if json:
+        print_json(report)
+    else:
+        print_report(report, gate)
+        print("\n" + printable(f"wrote {html}" if html else "--html FILE writes this as a page, with plots."))
+    raise Exit(gate and not report.passed)
+
+
+def print_report(report: "Report", gate: bool) -> None:
+    first, last = report.windows[0], report.windows[-1]
+    print(f"{len(report.windows)} test windows, from {first.tested_from} to {last.tested_until}", end="")
+    print(f" ({report.reused} results were cached)" if report.reused else "")
+    print(f"{report.requests:,} requests count; {report.left_out:,} have no reward or one action, and are left out\n")
+    print_table(
+        ("", *(name.replace("_", " ") for name in report.metrics), "µs"),
+        (
+            (one.name, *(_number(one.metrics.get(name)) for name in report.metrics), one.cost_us and round(one.cost_us))
+            for one in report.results
+        ),
+    )
+    print(f"\nPaired differences in {report.metric}, with 95% intervals, resampled by {printable(report.unit)}:\n")
+    main = (one for one in report.differences if one.metric == report.metric)
+    print_table(("candidate", "against", "difference", ""), ((d.candidate, d.against, d.text, d.verdict) for d in main))
+    if report.segments:
+        names = [one.name for one in report.results]
+        print()
+        print_table(
+            (f"{report.metric} by segment", "requests", *names, "differences"),
+            (
+                (
+                    f"{s.field}={s.value}",
+                    s.requests,
+                    *(_number(s.means.get(name)) for name in names),
+                    ", ".join(d.text for d in s.differences),
+                )
+                for s in report.segments
+            ),
+        )
+    for line in (f"{one.name}: {text}" for one in report.results for text in one.warnings):
+        print(f"\nwarning: {printable(line)}")
+    if gate:
+        print(
+            "\nThe gate passes." if report.passed else "\nThe gate fails:", *map(printable, report.failures), sep="\n  "
+        )
+
+
+def tune(
+    algo: Algo,
+    data: Data,
+    space: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=RANGE", help="3..8, 0.01..0.3:log or a|b|c. By default depth, learning rate and L2."),
+    ] = None,
+    trials: Annotated[int, Option(min=1, help="How many settings to try.")] = 20,
+    ablate: Annotated[bool, Option("--ablate", help="Instead, try the algorithm without each feature.")] = False,
+    without: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Instead, try it without these features together.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="Of the search.")] = 0,
+    set_: Set = None,
+    windows: Windows = None,
+    test: Test = None,
+    lag: Lag = None,
+    train: Train = None,
+    test_from: TestFrom = None,
+    until: Until = None,
+    k: K = 10,
+    metric: Metric = None,
+    user: User = None,
+    cache: Cache = None,
+    processes: Processes = None,
+    cluster: Cluster = None,
+    json: Json = False,
+) -> None:
+    """Search hyperparameters, or try features off, on a backtest's windows. The last one is kept for the verdict.
+
+    Example: rankstream tune algorithm.py --data data/shop --space model.depth=3..8 --trials 12
+    """
+    from rankstream.models.algorithms.hyperparameters import parse_assignments
+    from rankstream.offline.backtest.backtester import contenders_of, open_window_runner
+    from rankstream.offline.backtest.measurement import MetricSettings
+    from rankstream.offline.backtest.tuner import Tuner
+    from rankstream.offline.materialize.runners import open_runner
+
+    if space and (ablate or without):
+        raise BadParameter("search a space or take features away, not both at once", param_hint="--space")
+    (contender,) = contenders_of([algo], parse_assignments(set_ or ()), {})
+    assert contender.code
+    schedule, metric_settings = (
+        _schedule(windows, test, lag, train, test_from, until),
+        MetricSettings(contender.code, k, user),
+    )
+    with (
+        progress() as tell,
+        open_runner(processes, cluster) as runner,
+        open_window_runner(data, metric_settings, runner, _cache(cache), tell) as window_runner,
+    ):
+        tuner = Tuner(window_runner, contender, schedule, metric)
+        found = tuner.ablate(without or ()) if ablate or without else tuner.search(space or (), trials, seed)
+    if json:
+        print_json(found)
+        return
+    spelt = [
+        " ".join(f"{key}={json_module.dumps(value, separators=(',', ':'))}" for key, value in one.settings.items())
+        for one in found.trials
+    ]
+    print(f"{found.metric} is {found.current:.4f} as it stands, over {found.windows} windows\n")
+    print_table(
+        ("settings", found.metric, "difference", ""),
+        (
+            (
+                text,
+                _number(one.value),
+                one.difference and one.difference.text,
+                one.difference and one.difference.verdict,
+            )
+            for text, one in zip(spelt, found.trials, strict=True)
+        ),
+    )
+    print("\nThe best of many looks better than it is. Judge it on the window that was held back:\n")
+    kept = {"--test-from": found.held_back_from, "--until": until, "--lag": lag, "--train": train, "--try": spelt[0]}
+    given = [part for pair in (*kept.items(), *(("--set", entry) for entry in set_ or ())) if pair[1] for part in pair]
+    print(printable("  " + shlex.join(["rankstream", "backtest", algo, "--data", data, *map(str, given)])))
+
+
+def _number(value: float | None) -> str | None:
+    return None if value is None else f"{value:.4f}"
+
+
+def _cache(given: str | None) -> Path | None:
+    from rankstream.offline.backtest.window_runner import default_cache
+
+    return default_cache() if given is None else None if given.lower() == "none" else Path(given)
+
+
+def _schedule(
+    windows: int | None, test: str | None, lag: str | None, train: str | None, test_from: str | None, until: str | None
+) -> "Schedule":
+    from rankstream.offline.backtest.windows import Schedule
+
+    return Schedule(
+        windows,
+        duration_ms(test, "--test"),
+        duration_ms(lag, "--lag"),
+        duration_ms(train, "--train"),
+        milliseconds(test_from, "--test-from"),
+        milliseconds(until, "--until"),
+    )

@@ -1,0 +1,100 @@
+"""Commands of the learning loop: collect, forget, evaluate and retrain."""
+
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Option
+
+from rankstream.cli.options import (
+    Json,
+    duration_ms,
+    with_settings,
+)
+from rankstream.cli.output import print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from rankstream.stream.settings import Settings
+
+
+@with_settings("brokers", "prefix", "kafka")
+def collect(
+    settings: "Settings",
+    data: Annotated[Path, Option("--data", "--output", "-o", metavar="DIR", help="The data directory to add to.")],
+    window: Annotated[str, Option(metavar="DURATION", help="How long after a response its feedback counts.")] = "1h",
+    flush: Annotated[bool, Option("--flush", help="Also write the examples whose window is still open.")] = False,
+    every: Annotated[str | None, Option(metavar="DURATION", help="Go on collecting, at this interval.")] = None,
+    algorithm: Annotated[str | None, Option(metavar="NAME", help="Needed where the topics carry several.")] = None,
+    json: Json = False,
+) -> None:
+    """Join requests, responses, audits and feedback into examples, going on from where it last stopped.
+
+    Example: rankstream collect --data data/shop --window 30m --every 5m
+    """
+    from functools import partial
+
+    from rankstream.models.errors import Unavailable
+    from rankstream.offline.learning import collector
+    from rankstream.stream.kafka.cluster import Kafka
+    from rankstream.stream.tools.log_reader import read_new
+
+    window_ms, every_ms = duration_ms(window, "--window") or 0, duration_ms(every, "--every")
+    if flush and every:
+        raise BadParameter("it would lose the feedback that comes after each round", param_hint="--flush with --every")
+    read, stopping = partial(read_new, Kafka(settings)), threading.Event()
+    if every:
+        signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+    while True:
+        try:
+            counts = collector.collect(data, read, window_ms, algorithm=algorithm, flush=flush)
+            if json:
+                print_json(counts)
+            else:
+                print_table((f"collected into {data}", "count"), ((name, f"{n:,}") for name, n in counts.items()))
+                sys.stdout.flush()
+        except Unavailable as error:
+            if not every:
+                raise
+            print(f"warning: {printable(str(error))}", file=sys.stderr)
+        if every_ms is None or stopping.wait(every_ms / 1000):
+            return
+
+
+@with_settings("redis", "prefix")
+def forget(
+    settings: "Settings",
+    who: Annotated[str, Argument(metavar="FIELD=VALUE", help="A shared field or a feedback key, such as user=u-17.")],
+    data: Annotated[list[Path] | None, Option(metavar="DIR", help="A data directory to delete them from.")] = None,
+    no_log: Annotated[bool, Option("--no-log", help="There is no data directory: delete only counters.")] = False,
+    json: Json = False,
+) -> None:
+    """Delete one user's live counters, and their examples and audits.
+
+    Example: rankstream forget user=u-17 --data data/shop
+    """
+    from collections import Counter
+
+    from rankstream.features.errors import RankstreamError
+    from rankstream.offline.learning import erasure
+    from rankstream.stream.stores import open_counters
+
+    field, _, value = who.partition("=")
+    if not (field and value):
+        raise BadParameter("use FIELD=VALUE, such as user=u-17", param_hint="FIELD=VALUE")
+    counters, counts = open_counters(settings), Counter[str]()
+    counts["counters"] = counters.forget(field, value) if counters else 0
+    for folder in data or ():
+        counts.update(erasure.forget(folder, field, value))
+    if json:
+        print_json(counts)
+    else:
+        print_table(("deleted", "count"), counts.items())
+    if not (data or no_log):
+        raise RankstreamError(
+            "their examples and audits are not deleted; name each data directory with --data, or give --no-log if "
+            "there is none"
+        )
+    if not counts.total():
+        print(f"warning: nothing has {who!r}; check the field's name, and --data", file=sys.stderr)

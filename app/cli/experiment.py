@@ -1,0 +1,189 @@
+"""The `experiment` commands."""
+
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Exit, Option, Typer
+
+from rankstream.cli.options import (
+    Data,
+    Json,
+    Since,
+    Until,
+    Wait,
+    milliseconds,
+    one_log,
+    with_settings,
+)
+from rankstream.cli.output import print_json, print_table, printable
+from rankstream.cli.publish import Name, Version, print_change
+
+if TYPE_CHECKING:
+    from rankstream.stream.deployment.experiments import VariantSpec
+    from rankstream.stream.settings import Settings
+
+app = Typer(
+    help="Start, ramp, stop and judge A/B tests, with no restart.\n\n"
+    "Example: rankstream experiment start shop --variant b=new.zip:10 --by user",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+@with_settings()
+def start(
+    settings: "Settings",
+    algorithm: Name,
+    variant: Annotated[
+        list[str] | None, Option(metavar="NAME=PKG[:PERCENT]", help="Answers this share of the units: by default 10.")
+    ] = None,
+    shadow: Annotated[
+        list[str] | None, Option(metavar="NAME=PKG[:PERCENT]", help="Is scored and audited, and never answers.")
+    ] = None,
+    by: Annotated[str, Option(metavar="FIELD", help="The shared field that names the unit of assignment.")] = "user",
+    name: Annotated[str | None, Option(help="Of the experiment. By default, the time.")] = None,
+    version: Version = None,
+    timeout: Wait = 300,
+    json: Json = False,
+) -> None:
+    """Give some users other packages. The published one is the control.
+
+    Example: rankstream experiment start shop --variant b=new.zip:10 --shadow c=newer.zip
+    """
+    from rankstream.models.experiments import Assigner
+    from rankstream.models.wire.messages import Experiment
+    from rankstream.stream.deployment import experiments
+    from rankstream.stream.deployment.publisher import Publisher
+    from rankstream.stream.kafka.cluster import Kafka
+    from rankstream.stream.tools import search
+
+    specs = [
+        _variant_spec(entry, is_shadow) for own, is_shadow in ((variant, False), (shadow, True)) for entry in own or ()
+    ]
+    if not specs:
+        raise BadParameter("an experiment needs at least one", param_hint="--variant or --shadow")
+    publisher = Publisher(settings, timeout)
+    name = name or time.strftime("%Y-%m-%d-%H%M%S", time.gmtime())
+    print_change(experiments.start(publisher, algorithm, version, name, by, specs), json)
+    latest, assigner = search.latest(Kafka(settings), "requests", 100), Assigner(Experiment(name, by, ()))
+    if latest and not any(assigner.mark(one.value) for one in latest):
+        warning = f"none of the latest {len(latest)} requests has shared.{by}, without which it takes no part"
+        print(printable(f"warning: {warning}; see --by"), file=sys.stderr)
+
+
+@app.command()
+@with_settings()
+def ramp(
+    settings: "Settings",
+    algorithm: Name,
+    shares: Annotated[list[str], Argument(metavar="VARIANT=PERCENT...", help="The control gets the rest.")],
+    version: Version = None,
+    timeout: Wait = 300,
+    json: Json = False,
+) -> None:
+    """Change variants' shares. Users move only between the control and a variant that changes.
+
+    Example: rankstream experiment ramp shop b=50
+    """
+    from rankstream.stream.deployment import experiments
+    from rankstream.stream.deployment.publisher import Publisher
+
+    percents = {name: _percent(text) for name, _, text in (entry.partition("=") for entry in shares)}
+    publisher = Publisher(settings, timeout)
+    print_change(experiments.ramp(publisher, algorithm, version, percents), json)
+
+
+@app.command()
+@with_settings()
+def stop(
+    settings: "Settings",
+    algorithm: Name,
+    keep: Annotated[str, Option(metavar="VARIANT", help="The one whose package everyone gets.")] = "control",
+    version: Version = None,
+    timeout: Wait = 300,
+    json: Json = False,
+) -> None:
+    """End the experiment.
+
+    Example: rankstream experiment stop shop --keep b
+    """
+    from rankstream.stream.deployment import experiments
+    from rankstream.stream.deployment.publisher import Publisher
+
+    publisher = Publisher(settings, timeout)
+    print_change(experiments.stop(publisher, algorithm, version, keep), json)
+
+
+@app.command()
+def report(
+    data: Data,
+    algo: Annotated[
+        str | None, Argument(metavar="[ALGO]", help="Gives the reward. By default, the sum of the outcomes' values.")
+    ] = None,
+    name: Annotated[str | None, Option(help="Of the experiment. By default, the latest.")] = None,
+    since: Since = None,
+    until: Until = None,
+    json: Json = False,
+) -> None:
+    """Compare the variants' rewards in the collected log, and check the split. Exits with 1 if that is unsound.
+
+    Example: rankstream experiment report algorithm.py --data data/shop
+    """
+    from rankstream.models.algorithms.loader import load_algorithm
+    from rankstream.models.algorithms.model import total_value
+    from rankstream.offline.data.log import Span
+    from rankstream.offline.learning.experiment_report import report_experiment
+
+    span = Span(milliseconds(since, "--since"), milliseconds(until, "--until"))
+    with one_log(None, data) as log:
+        found = report_experiment(log, span, load_algorithm(algo).reward if algo else total_value, name)
+    if json:
+        print_json(found)
+    for phase in () if json else found.phases:
+        print(printable(f"experiment {found.name}, by {found.by}, from {phase.first} to {phase.last}") + "\n")
+        print_table(
+            ("variant", "share", "units", "requests", "degraded", "reward a request [95%]", "less the control's", ""),
+            (
+                (
+                    *(arm.variant, f"{arm.percent:g}%", arm.units, arm.requests, arm.degraded),
+                    *(
+                        arm.reward and f"{arm.reward:.4f}",
+                        arm.difference and f"{arm.difference:+.4f}",
+                        arm.verdict or "",
+                    ),
+                )
+                for arm in phase.arms
+            ),
+        )
+        print(printable("packages: " + ", ".join(f"{arm.variant} {one}" for arm in phase.arms for one in arm.packages)))
+        facts = f"p = {phase.split_p_value:.2g}; {phase.units_in_two_variants} units are in two variants"
+        verdict = "sound" if phase.split_is_sound else "UNSOUND, so do not trust these figures"
+        print(f"\nThe split is {verdict} ({facts}).\n")
+    raise Exit(not all(phase.split_is_sound for phase in found.phases))
+
+
+def _variant_spec(entry: str, shadow: bool) -> "VariantSpec":
+    from rankstream.models.packages.package import Package
+    from rankstream.stream.deployment.experiments import VariantSpec
+
+    name, _, file = entry.partition("=")
+    if not file:
+        raise BadParameter(f"{entry!r} should be NAME=PKG or NAME=PKG:PERCENT")
+    file, share = (
+        file.rsplit(":", 1) if ":" in file and not file.endswith(".zip") else (file, "100" if shadow else "10")
+    )
+    return VariantSpec(name, Package(file), _percent(share), shadow)
+
+
+def _percent(text: str) -> float:
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = -1
+    if not 0 <= percent <= 100:
+        raise BadParameter(f"{text!r} is not a percentage from 0 to 100")
+    if 0 < percent < 1 and not text.endswith("%"):
+        raise BadParameter(f"write {percent * 100:g} or {text}%: shares are percentages")
+    return percent

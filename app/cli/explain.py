@@ -1,0 +1,155 @@
+"""Commands that look into a ranking and its cost."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import BadParameter, Option
+
+from rankstream.cli.options import Algo, Json, LogFile, MaybeData, MaybePackage, Set, one_log, with_settings
+from rankstream.cli.output import print_json, print_table, printable, progress
+
+if TYPE_CHECKING:
+    from rankstream.offline.debugging.explanation import Contrast, Explanation
+    from rankstream.stream.settings import Settings
+
+_WEIGHTIEST = 8
+
+
+@with_settings("packages")
+def explain(
+    settings: "Settings",
+    algo: Algo,
+    file: LogFile = None,
+    data: MaybeData = None,
+    parameters: MaybePackage = None,
+    id_: Annotated[str | None, Option("--id", metavar="ID", help="Of the request. By default, the first.")] = None,
+    why: Annotated[
+        tuple[str, str] | None, Option(metavar="X Y", help="Why one ranks above the other. By default, the top two.")
+    ] = None,
+    action: Annotated[list[str] | None, Option(metavar="ID", help="Show all of this action's features.")] = None,
+    json: Json = False,
+) -> None:
+    """Show one request's feature values, their SHAP contributions, and why one action ranks above another.
+
+    A collected request is replayed with the package and the counter values of its time, unless --parameters is given.
+
+    Example: rankstream explain algorithm.py --parameters shop.zip --data data/shop --id visit-7
+    """
+    import msgspec
+
+    from rankstream.models.algorithms.loader import load_algorithm
+    from rankstream.models.packages.package import Package
+    from rankstream.models.ranker import Ranker
+    from rankstream.offline.data.log import ExampleReader
+    from rankstream.offline.debugging import explanation
+    from rankstream.offline.learning.replay import logged_audit
+    from rankstream.offline.materialize.counters import rebuild_counters
+    from rankstream.stream.stores import Stores
+
+    algorithm = load_algorithm(algo)
+    with one_log(file, data) as log, tempfile.TemporaryDirectory() as folder:
+        entry = explanation.find_entry(log, id_)
+        logged = ExampleReader(None)(entry).example
+        if not (parameters or logged.parameters):
+            raise BadParameter(f"no package answered request {entry.id!r}, so name one", param_hint="--parameters")
+        package = Package(parameters) if parameters else Stores(settings).source.open(logged.parameters or "")
+        is_replay = (package.id, logged.status) == (logged.parameters, "ok")
+        counters = None if is_replay else rebuild_counters(algorithm, package, log, Path(folder))
+        # A replay is there to find what changed, so it runs code that a worker would refuse.
+        ranker = Ranker(algorithm, package, verify=not is_replay, counters=counters)
+        found = explanation.explain(ranker, entry, logged_audit(log, entry) if is_replay else None)
+    pair = why or [one.id for one in found.actions[:2]]
+    contrast = found.contrast(*pair) if len(pair) == 2 else None
+    if json:
+        print_json(msgspec.structs.asdict(found) | {"why": contrast})
+    else:
+        _print_explanation(found, contrast, action or [])
+
+
+def _print_explanation(found: "Explanation", contrast: "Contrast | None", detailed: list[str]) -> None:
+    print(printable(f"request {found.id}, package {found.parameters}; contributions start from {found.baseline:.4f}"))
+    if found.replay:
+        print(printable(str(found.replay)))
+    rows = []
+    for one in found.actions:
+        top = sorted(one.contributions.items(), key=lambda item: -abs(item[1]))[:3]
+        reasons = ", ".join(f"{name}={_short(one.features.get(name))} ({share:+.3f})" for name, share in top)
+        moves = "; ".join(f"{move.by}: {move.before or 'out'} to {move.after or 'out'}" for move in one.moves)
+        rows.append((one.rank, one.input_rank, one.id, f"{one.score:.4f}", reasons, moves))
+    print()
+    print_table(
+        ("rank", "was", "action", "score", "largest contributions", "moved by" * any(row[-1] for row in rows)), rows
+    )
+    for one in map(found.action, detailed):
+        print()
+        shares = sorted(one.contributions.items(), key=lambda item: -abs(item[1]))
+        print_table(
+            (str(one.id), "value", "contribution"), ((n, _short(one.features.get(n)), f"{s:+.4f}") for n, s in shares)
+        )
+    if contrast:
+        print(
+            "\n"
+            + printable(
+                f"Why {contrast.higher} ranks above {contrast.lower}; their scores differ by {contrast.gap:+.4f}:"
+            )
+        )
+        lines = [(r.feature, _short(r.higher), _short(r.lower), r.contribution) for r in contrast.reasons[:_WEIGHTIEST]]
+        if rest := contrast.reasons[_WEIGHTIEST:]:
+            lines.append((f"({len(rest)} others)", "", "", sum(reason.contribution for reason in rest)))
+        header = ("feature", str(contrast.higher), str(contrast.lower), "contribution")
+        print_table(header, ((*line, f"{share:+.4f}") for *line, share in lines))
+
+
+def _short(value: Any) -> str:
+    from rankstream.features.errors import brief
+
+    return "missing" if value is None else f"{value:.4g}" if isinstance(value, float) else brief(value)
+
+
+def profile(
+    algo: Algo,
+    file: LogFile = None,
+    data: MaybeData = None,
+    parameters: MaybePackage = None,
+    requests: Annotated[int, Option(min=1, help="How many to run, in batches of 32.")] = 1_000,
+    set_: Set = None,
+    json: Json = False,
+) -> None:
+    """Show each feature's and value's time, calls and memo hit rate, and what would gain from memoize or vectorized.
+
+    Example: rankstream profile algorithm.py --data data/shop
+    """
+    from rankstream.models.algorithms.hyperparameters import parse_assignments
+    from rankstream.models.ranker import Ranker
+    from rankstream.offline.debugging import profiles
+    from rankstream.offline.materialize.materializer import Materializer
+
+    if parameters and set_:
+        raise BadParameter("a package has its own hyperparameters", param_hint="--set")
+    with one_log(file, data) as log, tempfile.TemporaryDirectory() as folder, progress() as tell:
+        if parameters:
+            ranker = Ranker(algo, parameters)
+            costs = profiles.profile_as_served(ranker, profiles.first_requests(ranker, log, requests))
+        else:
+            materializer = Materializer(algo, log, Path(folder), overrides=parse_assignments(set_ or ()), progress=tell)
+            costs = profiles.profile_as_trained(materializer, requests)
+    if json:
+        print_json(costs)
+        return
+    print(f"Features take {sum(cost.us_per_request for cost in costs):,.0f} µs a request.\n")
+    print_table(
+        ("node", "µs a request", "share", "calls", "memo hits"),
+        (
+            (
+                c.name,
+                f"{c.us_per_request:.1f}",
+                f"{c.share:.0%}",
+                c.calls,
+                None if c.memo_hit_rate is None else f"{c.memo_hit_rate:.0%}",
+            )
+            for c in costs
+        ),
+    )
+    for advice in filter(None, (cost.advice for cost in costs)):
+        print(f"\nTry to {printable(advice)}.")

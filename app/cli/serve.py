@@ -1,0 +1,214 @@
+"""Commands that run a worker and talk to one."""
+
+import os
+import sys
+import threading
+from itertools import islice
+from pathlib import Path
+from queue import Queue
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, BadParameter, Exit, Option
+
+from rankstream.cli.options import Json, Requests, with_settings
+from rankstream.cli.output import print_json, print_table, printable, progress
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from rankstream.models.wire.messages import Response
+    from rankstream.stream.settings import Settings
+
+_REQUESTS_IN_FLIGHT = 256
+
+
+@with_settings()
+def serve(
+    settings: "Settings",
+    algos: Annotated[list[str], Argument(metavar="ALGO...", help="file.py, file.py:name or module:name")],
+    processes: Annotated[
+        int | None, Option(min=0, envvar="RANKSTREAM_PROCESSES", help="By default one a CPU. 0 ranks in this process.")
+    ] = None,
+    http: Annotated[
+        str | None,
+        Option(
+            metavar="[HOST:]PORT",
+            envvar="RANKSTREAM_HTTP",
+            help="For /rank and the other routes. A host other than loopback needs RANKSTREAM_HTTP_TOKEN.",
+        ),
+    ] = None,
+    no_kafka: Annotated[bool, Option("--no-kafka", help="Only HTTP, on the packages of --parameters.")] = False,
+    parameters: Annotated[
+        list[Path] | None, Option(metavar="PKG", help="With --no-kafka. It is loaded again when the file is replaced.")
+    ] = None,
+    audit_file: Annotated[Path | None, Option(metavar="FILE", help="With --no-kafka: gets the audits.")] = None,
+    timeout_ms: Annotated[
+        float | None,
+        Option(min=1, envvar="RANKSTREAM_TIMEOUT_MS", help="A request that has waited longer is degraded."),
+    ] = None,
+    audit_rate: Annotated[
+        float, Option(min=0, max=1, envvar="RANKSTREAM_AUDIT_RATE", help="The share of requests that is audited.")
+    ] = 1.0,
+    cache_mb: Annotated[
+        float, Option(min=1, envvar="RANKSTREAM_CACHE_MB", help="Each process's memory for table rows.")
+    ] = 256,
+    stall_timeout: Annotated[
+        float,
+        Option(metavar="SECONDS", min=0.1, envvar="RANKSTREAM_STALL_TIMEOUT", help="A slower process is replaced."),
+    ] = 10,
+    progress_timeout: Annotated[
+        float,
+        Option(
+            metavar="SECONDS",
+            min=1,
+            envvar="RANKSTREAM_PROGRESS_TIMEOUT",
+            help="Exit if one request holds its partition back this long.",
+        ),
+    ] = 300,
+    log_format: Annotated[
+        Literal["json", "text"] | None,
+        Option(envvar="RANKSTREAM_LOG_FORMAT", help="By default text on a terminal, else JSON."),
+    ] = None,
+    group: Annotated[
+        str | None, Option(envvar="RANKSTREAM_GROUP", help="The consumer group. By default PREFIX.workers.")
+    ] = None,
+    partitions: Annotated[
+        int, Option(min=1, envvar="RANKSTREAM_PARTITIONS", help="For topics that have to be created.")
+    ] = 8,
+) -> None:
+    """Run a worker: answer requests from Kafka and HTTP with each algorithm's published package.
+
+    Example: rankstream serve algorithm.py --processes 4
+    """
+    from rankstream.stream.http.server import TOKEN_VARIABLE, parse_address
+    from rankstream.stream.pool.executor import ProcessConfig
+    from rankstream.stream.settings import WorkerOptions
+    from rankstream.stream.telemetry import logs
+
+    if no_kafka and not (http and parameters):
+        raise BadParameter("it needs --http and --parameters", param_hint="--no-kafka")
+    if (parameters or audit_file) and not no_kafka:
+        raise BadParameter(
+            "they go with --no-kafka; with Kafka, `publish` the package", param_hint="--parameters, --audit-file"
+        )
+    log_format = log_format or ("text" if sys.stderr.isatty() else "json")
+    logs.configure(log_format)
+    address = parse_address(http) if http else None
+    config = ProcessConfig(
+        tuple(algos), settings, 0 if no_kafka and not audit_file else audit_rate, cache_mb, timeout_ms, log_format
+    )
+    options = WorkerOptions(
+        processes, group, partitions, stall_timeout, progress_timeout, address, os.environ.get(TOKEN_VARIABLE)
+    )
+    if no_kafka:
+        from rankstream.stream.http import standalone
+
+        standalone.serve(config, options, parameters or (), audit_file)
+    else:
+        from rankstream.stream import worker
+
+        worker.serve(config, options)
+
+
+@with_settings("brokers", "prefix", "kafka")
+def send(
+    settings: "Settings",
+    file: Requests = Path("-"),
+    timeout: Annotated[float, Option(metavar="SECONDS", min=0, help="How long to wait for each response.")] = 30,
+) -> None:
+    """Send requests to the workers, and print their responses in order, as JSON Lines.
+
+    Exits with 1 if any request is invalid, cannot be scored or gets no response.
+
+    Example: rankstream send requests.jsonl
+    """
+    from rankstream.features.errors import RankstreamError
+    from rankstream.models.errors import InvalidMessage
+    from rankstream.offline.data.files import read_lines
+    from rankstream.stream.client import Client, NoResponse
+
+    sent: Queue[tuple[str, Future[Response] | Exception] | Exception | None] = Queue(_REQUESTS_IN_FLIGHT)
+
+    def submit_all(client: Client) -> None:
+        try:
+            for place, line in read_lines(file):
+                try:
+                    sent.put((place, client.submit(line)))
+                except InvalidMessage as error:
+                    sent.put((place, error))
+            sent.put(None)
+        except Exception as error:
+            sent.put(error)
+
+    failed = False
+    with Client(settings.brokers, prefix=settings.prefix, kafka=settings.kafka) as client:
+        threading.Thread(target=submit_all, args=(client,), daemon=True).start()
+        while item := sent.get():
+            if isinstance(item, Exception):
+                raise item
+            place, pending = item
+            try:
+                if isinstance(pending, Exception):
+                    raise pending
+                response = client.result(pending, timeout)
+                print_json(response)
+                cause = response.error and response.error.message
+            except NoResponse as error:
+                raise NoResponse(f"{place}: {error}") from None
+            except RankstreamError as error:
+                cause = str(error)
+            if cause:
+                print(f"{place}: {printable(cause)}", file=sys.stderr)
+                failed = True
+    raise Exit(failed)
+
+
+@with_settings("brokers", "prefix", "kafka")
+def tail(
+    settings: "Settings",
+    topic: Annotated[str, Argument(metavar="TOPIC", help="responses, audits, dead-letters, ... or a full name.")],
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on waiting for new messages.")] = False,
+    new: Annotated[bool, Option("--new", help="Only messages from now on. Implies --follow.")] = False,
+    limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Stop after the first this many.")] = None,
+) -> None:
+    """Print a topic as JSON Lines, from its beginning to its end.
+
+    Example: rankstream tail audits --new -n 1
+    """
+    from rankstream.stream.tools.tail import read_records
+
+    for record in islice(read_records(settings, topic, from_beginning=not new, follow=follow or new), limit):
+        print_json(record)
+
+
+@with_settings("brokers", "prefix", "kafka")
+def load(
+    settings: "Settings",
+    file: Requests,
+    rate: Annotated[float, Option(min=0.01, help="Requests a second, whether or not the responses keep up.")],
+    duration: Annotated[
+        float | None, Option(metavar="SECONDS", min=0, help="Repeat the file for this long. By default, once.")
+    ] = None,
+    timeout: Annotated[float, Option(metavar="SECONDS", min=0, help="How long to wait for the last responses.")] = 30,
+    json: Json = False,
+) -> None:
+    """Send requests at a fixed rate, and report latency, counted from when each was due to be sent.
+
+    Each request gets a new id that starts with load-test-. Exits with 1 unless every response is ok.
+
+    Example: rankstream load requests.jsonl --rate 500 --duration 30
+    """
+    from rankstream.offline.data.files import read_lines
+    from rankstream.stream.tools.load_test import LoadTest, read_requests
+
+    requests = read_requests(read_lines(file))
+    count = len(requests) if duration is None else max(1, round(duration * rate))
+    with LoadTest(settings) as test, progress() as report:
+        result = test.run(requests, count, rate, timeout, lambda sent: report("sending", sent, count)).summary()
+    if json:
+        print_json(result)
+    else:
+        statuses = ", ".join(f"{number:,} {printable(status)}" for status, number in result.statuses.items())
+        print(f"sent {result.sent:,} at {result.sent_per_s:,.1f} a second: {statuses}")
+        print_table(("latency", "ms"), ((name, f"{ms:,.2f}") for name, ms in result.latency_ms.items()))
+    raise Exit(result.statuses.keys() != {"ok"})

@@ -1,0 +1,95 @@
+"""The page of an algorithm's features: the graph, and each one's cost, importance and missing rate."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from rankstream.features.compiler.diagram import draw
+from rankstream.features.compiler.outline import Entry, list_definitions
+from rankstream.features.errors import RankstreamError
+from rankstream.features.runtime.evaluator import isolating
+from rankstream.features.runtime.profiler import NodeCost
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.clock import unix_ms
+from rankstream.models.ranker import Ranker
+from rankstream.models.wire.codec import RequestDecoder
+from rankstream.models.wire.messages import AnyRequest
+from rankstream.offline.debugging.profiles import profile_as_served
+
+
+class Row(NamedTuple):
+    entry: Entry
+    cost: NodeCost | None = None
+    importances: Mapping[str, float] = {}
+    """In percent, by model."""
+    missing_in_training: float | None = None
+    missing: float | None = None
+
+    @property
+    def importance(self) -> float | None:
+        return max(self.importances.values(), default=None)
+
+    @property
+    def note(self) -> str:
+        parts = (
+            f"{self.cost.us_per_request:.1f} µs" if self.cost else None,
+            None if self.importance is None else f"importance {self.importance:.1f}%",
+            f"{share:.0%} missing"
+            if (share := self.missing_in_training if self.missing is None else self.missing)
+            else None,
+        )
+        return " · ".join(filter(None, parts))
+
+
+def of_code(algorithm: Algorithm) -> dict[str, Any]:
+    entries = list_definitions(algorithm.graph, algorithm.features_used(algorithm.hyperparameters()))
+    unmeasured = {"models": [], "others": [], "sampled": 0}
+    return {"algorithm": algorithm, "rows": list(map(Row, entries)), "graph": draw(entries)} | unmeasured
+
+
+def of_package(ranker: Ranker, records: Iterable[bytes | dict[str, Any]]) -> dict[str, Any]:
+    manifest, requests = ranker.parameters.manifest, list(_readable(ranker, records))
+    counted = isolating(lambda batch: _count_missing(ranker, batch), requests) if requests else []
+    scored = [request for request, own in zip(requests, counted, strict=True) if not isinstance(own, Exception)]
+    absent = sum((own for own in counted if not isinstance(own, Exception)), Counter[str | None]())
+    costs = {cost.name: cost for cost in profile_as_served(ranker, scored)} if scored else {}
+    importances = manifest.metrics.get("importance", {})
+    used = [feature.name for model in manifest.models.values() for feature in model.features]
+    entries, computed = list_definitions(ranker.algorithm.graph, used), ranker.scoring.ranking_plan.names
+    rows = [
+        Row(
+            entry,
+            costs.pop(entry.name, None),
+            {model: own[entry.name] for model, own in importances.items() if entry.name in own},
+            manifest.metrics.get("missing", {}).get(entry.name),
+            absent[entry.name] / absent[None] if absent[None] and entry.name in computed else None,
+        )
+        for entry in entries
+    ]
+    return {
+        "algorithm": ranker.algorithm,
+        "rows": sorted(rows, key=lambda row: -(row.importance or 0)),
+        "graph": draw(entries, {row.entry.name: row.note for row in rows}),
+        "models": list(importances),
+        "others": list(costs.values()),
+        "sampled": len(scored),
+    }
+
+
+def _readable(ranker: Ranker, records: Iterable[bytes | dict[str, Any]]) -> Iterable[AnyRequest]:
+    decoder = RequestDecoder.for_examples(ranker.algorithm.graph)
+    for record in records:
+        with suppress(RankstreamError):
+            request = decoder.decode(record) if isinstance(record, bytes) else decoder.convert(record)
+            request.timestamp = request.timestamp or unix_ms()
+            if request.actions and request.algorithm in (None, ranker.algorithm.name):
+                yield request
+
+
+def _count_missing(ranker: Ranker, requests: Any) -> list[Counter[str | None]]:
+    """The batch's counts go with its first request. `None` counts the actions."""
+    batch = (ranker.scoring.score if ranker.scoring.ranks else ranker.scoring.replay)(requests)[0]
+    counts = Counter[str | None]({name: list(batch.values(name)).count(None) for name in batch.names})
+    counts[None] = len(batch.frame.owner)
+    return [counts, *(Counter() for _ in requests[1:])]

@@ -1,0 +1,78 @@
+"""The page of one request: how one package ranks it, or two side by side."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.clock import unix_ms
+from rankstream.models.packages.manifest import Manifest
+from rankstream.models.ranker import Ranker
+from rankstream.models.wire.messages import Id
+from rankstream.offline.data.log import ExampleReader
+from rankstream.offline.debugging.explanation import Contrast, Explained, Explanation, explain
+from rankstream.ui.package_index import Loaded
+from rankstream.ui.request_source import RequestRecord
+from rankstream.ui.titles import Titles
+
+_NAMED = 50
+
+
+class Side(NamedTuple):
+    manifest: Manifest
+    explanation: Explanation
+    titles: dict[str, str]
+    chosen: Explained
+    contrast: Contrast | None
+    warnings: list[str]
+
+    @property
+    def rival(self) -> str | None:
+        """The action that the chosen one is set against."""
+        pair = self.contrast
+        return str(pair.lower if pair.higher == self.chosen.id else pair.higher) if pair else None
+
+    @property
+    def ranks(self) -> dict[str, int | None]:
+        return {str(action.id): action.rank for action in self.explanation.actions}
+
+
+def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, y: str | None) -> Side:
+    """`x` is the action to look at, by default the first. It is set against `y`, by default its neighbour."""
+    ranker, warnings = loaded.ranker, list(loaded.warnings)
+    explanation = explain(ranker, case.entry, case.audit)
+    by_id = {str(action.id): action for action in explanation.actions}
+    if dropped := [str(action["id"]) for action in case.record["actions"] if str(action["id"]) not in by_id]:
+        listed = ", ".join(dropped[:_NAMED]) + (", …" if dropped[_NAMED:] else ".")
+        warnings.append(f"The first stage left out {len(dropped):,} actions: {listed}")
+    warnings += [f"{name} is not among the scored actions." for name in (x, y) if name and name not in by_id]
+    chosen = by_id.get(x or "", explanation.actions[0])
+    place = explanation.actions.index(chosen)
+    neighbours = explanation.actions[max(0, place - 1) : place + 2]
+    other = next((one for one in (by_id.get(y or ""), *neighbours) if one and one is not chosen), None)
+    try:
+        named = titles.of(ranker, case.record["actions"])
+    except RankstreamError as error:
+        named = {}
+        warnings.append(str(error))
+    contrast = explanation.contrast(chosen.id, other.id) if other else None
+    return Side(ranker.parameters.manifest, explanation, named, chosen, contrast, warnings)
+
+
+def predictions_of(case: RequestRecord, ranker: Ranker) -> list[tuple[Id, dict[str, Any]]]:
+    """For a package that does not rank: each action with each model's score, or its classes' probabilities."""
+    request = ExampleReader(ranker.algorithm.graph)(case.entry).example
+    request.timestamp = request.timestamp or unix_ms()
+    rows: list[tuple[Id, dict[str, Any]]] = [(action.id, {}) for action in request.actions]
+    for name, model in ranker.scoring.models.items():
+        for (_, row), own in zip(rows, ranker.scoring.predict(name, [request]).tolist(), strict=False):
+            labels = [f"{name}: {label}" for label in model.info.classes or ()]
+            row |= dict(zip(labels, own, strict=True)) if labels else {name: own}
+    return rows
+
+
+def outcomes_of(case: RequestRecord) -> Mapping[str, list[str]]:
+    events = defaultdict(list)
+    for outcome in case.record.get("outcomes") or ():
+        events[str(outcome["action"])].append(outcome["event"])
+    return dict(events)

@@ -1,0 +1,181 @@
+"""The requests that the page can show: from a log, from the topics, or as the user has edited them."""
+
+import heapq
+import json
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rankstream.features.errors import RankstreamError, brief
+from rankstream.models.errors import InvalidMessage
+from rankstream.models.wire.codec import decode_map
+from rankstream.models.wire.messages import Audit, Request
+from rankstream.offline.data.log import Entry, Log, example_files
+from rankstream.offline.learning import joiner
+from rankstream.offline.learning.replay import logged_audit
+from rankstream.stream.kafka.cluster import Kafka
+from rankstream.stream.tools import search
+
+_LISTED, _SAMPLED, _DRAFTS, _LOGGED = 50, 200, 20, 32
+_EDITABLE = (*Request.__struct_fields__, "counters")
+
+
+class NotFound(RankstreamError):
+    pass
+
+
+class RequestRecord(NamedTuple):
+    """A request, with whatever is known of its answer: the fields of an example."""
+
+    record: dict[str, Any]
+    entry: Entry
+    audit: Audit | None = None
+    from_log: bool = False
+
+    @staticmethod
+    def of(place: str, record: bytes | dict[str, Any], audit: Audit | None = None) -> "RequestRecord":
+        fields = decode_map(record) if isinstance(record, bytes) else record
+        return RequestRecord(fields, Entry(place, 0, fields.get("id", ""), 0, record), audit)
+
+    @staticmethod
+    def edited(text: str) -> "RequestRecord":
+        try:
+            record = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InvalidMessage(f"this is not JSON: {error}") from None
+        if not isinstance(record, dict):
+            raise InvalidMessage("a request is a JSON object")
+        return RequestRecord.of("the edited request", text.strip().encode())
+
+    @property
+    def text(self) -> str:
+        """As JSON for editing, with a line for each action and each shared field."""
+
+        def dump(value: Any) -> str:
+            try:
+                return json.dumps(value, ensure_ascii=False, default=msgspec.to_builtins)
+            except (TypeError, RecursionError):  # MessagePack can hold what JSON cannot.
+                return brief(value)
+
+        def spread(value: Any) -> str:
+            if not (value and isinstance(value, dict | list)):
+                return dump(value)
+            if isinstance(value, list):
+                return "[\n  " + ",\n  ".join(map(dump, value)) + "\n ]"
+            return "{\n  " + ",\n  ".join(f"{dump(key)}: {dump(own)}" for key, own in value.items()) + "\n }"
+
+        names = sorted((name for name in _EDITABLE if self.record.get(name) is not None), key="actions".__eq__)
+        return "{\n " + ",\n ".join(f'"{name}": {spread(self.record[name])}' for name in names) + "\n}"
+
+
+class Listed(NamedTuple):
+    id: Any
+    time_ms: int | None
+    status: str | None
+    parameters: str | None
+    variant: str | None
+    actions: int
+
+
+def log_in(data: Path | None) -> Log | None:
+    """A collector's folder has none at first."""
+    return Log(data) if data and (data.is_file() or example_files(data)) else None
+
+
+class RequestSource:
+    def __init__(self, data: Path | None, kafka: Kafka | None) -> None:
+        self._data, self._kafka = data, kafka
+        self._drafts: dict[str, str] = {}
+        self._find_logged = lru_cache(_LOGGED)(self._search_log)
+
+    def answered(self) -> list[Listed]:
+        """The latest on the topics."""
+        listed = []
+        for arrival in search.latest(self._kafka, "responses", _LISTED) if self._kafka else ():
+            with suppress(InvalidMessage):
+                one = joiner.responses.decode(arrival.value)
+                status = f"{one.status}: {one.error.code}" if one.error else one.status
+                listed.append(Listed(one.id, arrival.time_ms, status, one.parameters, one.variant, len(one.ranking)))
+        return listed
+
+    def logged(self) -> list[Listed]:
+        return [
+            Listed(
+                one["id"],
+                entry.clock if one.get("timestamp") is not None else None,
+                one.get("status"),
+                one.get("parameters"),
+                one.get("variant"),
+                len(one["actions"]),
+            )
+            for entry in self._latest_logged(_LISTED)
+            for one in [RequestRecord.of(entry.place, entry.record).record]
+        ]
+
+    def sample(self) -> tuple[list[bytes | dict[str, Any]], bool]:
+        """The latest requests on the topics, or with none in the log; and whether they are the log's."""
+        if latest := search.latest(self._kafka, "requests", _SAMPLED) if self._kafka else ():
+            return [one.value or b"" for one in latest], False
+        return [entry.record for entry in self._latest_logged(_SAMPLED)], True
+
+    def find(self, request_id: str, in_log: bool = False) -> RequestRecord:
+        searched = []
+        if self._kafka and not in_log:
+            if case := self._recall(self._kafka, request_id):
+                return case
+            searched.append(f"among the latest responses (the search goes back for {search.SEARCH_S:g} s of reading)")
+        if log_in(self._data):
+            with suppress(NotFound):
+                return self._find_logged(self._data, request_id)
+            searched.append(f"in {self._data}")
+        where = " or ".join(searched) or "here: give --live, or --data with a log"
+        raise NotFound(f"there is no request {brief(request_id)} {where}")
+
+    def keep_draft(self, text: str) -> str:
+        self._drafts[name := secrets.token_hex(8)] = text
+        self._drafts = dict(list(self._drafts.items())[-_DRAFTS:])
+        return name
+
+    def draft(self, name: str) -> str:
+        if name not in self._drafts:
+            raise NotFound(f"this edit is gone: the page keeps the last {_DRAFTS}, until it stops")
+        return self._drafts[name]
+
+    def _recall(self, kafka: Kafka, request_id: str) -> RequestRecord | None:
+        arrivals = search.recall(kafka, request_id)
+        if not arrivals:
+            return None
+        held = [joiner.HeldMessage(one.kind, one.time_ms or 0, one.value or b"") for one in arrivals]
+        if joined := joiner.join(held, 0, str, Counter()):
+            return RequestRecord.of(arrivals[0].topic, joined.line, joined.audit)
+        response = joiner.responses.decode(arrivals[0].value)
+        cause = response.error.message if response.error else "its request is no longer on the topic"
+        for request in (one for one in arrivals if one.kind == "requests" and response.error):
+            with suppress(InvalidMessage):
+                case = RequestRecord.of(request.topic, request.value or b"")
+                return case._replace(record=case.record | {"status": response.status, "degraded": cause})
+        raise NotFound(f"request {brief(request_id)} was answered as {response.status}: {cause}")
+
+    def _search_log(self, data: Path, request_id: str) -> RequestRecord:
+        log = Log(data)
+        for entry in log.entries(failures=True):
+            if str(entry.id) == request_id:
+                return RequestRecord.of(entry.place, entry.record, logged_audit(log, entry))._replace(from_log=True)
+        raise NotFound
+
+    def _latest_logged(self, count: int) -> Iterator[Entry]:
+        """Of the log's last files."""
+        files = (example_files(self._data) if self._data.is_dir() else [self._data]) if self._data else []
+        return islice((one for file in files[::-1] for one in _latest_in(file, file.stat().st_mtime)), count)
+
+
+@lru_cache(_LISTED)
+def _latest_in(file: Path, changed: float) -> list[Entry]:
+    return heapq.nlargest(_SAMPLED, Log(file).entries(failures=True), key=lambda entry: entry.clock)

@@ -1,0 +1,164 @@
+"""One batch of requests, and the columns computed for it so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rankstream.features.columns.layouts import Column, Lists
+from rankstream.features.columns.types import Array, Floats, Index, Scope
+
+if TYPE_CHECKING:
+    from rankstream.features.compiler.plan import Step
+    from rankstream.features.graph.sources import ModelScore
+    from rankstream.features.runtime.batch import FeatureBatch
+
+
+class Request(Protocol):
+    """What features can read of a request."""
+
+    @property
+    def id(self) -> str | int: ...
+    @property
+    def shared(self) -> Any: ...
+    @property
+    def actions(self) -> Sequence[Any]: ...
+    @property
+    def timestamp(self) -> int | None: ...
+    @property
+    def slots(self) -> Sequence[Any] | None: ...
+
+
+class Layers(NamedTuple):
+    """Where features read slots, a request's actions are computed once for each kind of slot that it has."""
+
+    kinds: Sequence[Any]
+    """One slot of each kind. For a request without slots, `None`."""
+    of_slots: Sequence[int]
+
+
+REVISION = 1
+"""Of the built-ins. A package records it, and they go on computing what its models have learnt from."""
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What stays the same for as long as a package serves."""
+
+    hyperparameters: Mapping[str, Any] = field(default_factory=dict)
+    read_blob: Callable[[str], bytes] = dict[str, bytes]().__getitem__
+    score: Callable[[ModelScore, FeatureBatch], Floats] = lambda op, batch: np.full(len(batch.frame.owner), np.nan)
+    """With no package, a model's score is missing."""
+    parsed: dict[Any, Any] = field(default_factory=dict)
+    """The blobs, which all the evaluators of a package share."""
+    revision: int = REVISION
+
+
+class Frame:
+    """A constant has one row, a shared value one a request, and any other value one an action."""
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        constants: Constants,
+        columns: list[Column | None],
+        compute: Callable[[Frame, int], Column],
+        layers: Sequence[Layers] | None = None,
+        positions: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        self.layers, self.positions = layers, positions
+        self.requests = requests
+        self.constants = constants
+        self.columns = columns
+        self._compute = compute
+        counts = [len(request.actions) for request in requests]
+        if layers:
+            counts = [count * len(own.kinds) for count, own in zip(counts, layers, strict=True)]
+        self.counts: Index = np.array(counts, np.intp)
+        self.bounds = [0, *accumulate(counts)]
+        """Request `i` has the action rows from `bounds[i]` up to `bounds[i + 1]`."""
+        self.owner: Index = np.arange(len(requests)).repeat(self.counts)
+        """The request of each action row."""
+        self.sizes = (1, len(requests), len(self.owner), len(self.owner))
+        """The number of rows, by scope."""
+
+    def column(self, step_id: int) -> Column:
+        column = self.columns[step_id]
+        if column is None:
+            column = self.columns[step_id] = self._compute(self, step_id)
+        return column
+
+    def layers_of_slots(self, request: int) -> Sequence[int]:
+        return self.layers[request].of_slots if self.layers else ()
+
+    def action_rows(self, request: int, layers: Mapping[int, int]) -> Index:
+        """A row for each of the request's actions: in the layer that is given for it, or else in the first."""
+        size = len(self.requests[request].actions)
+        rows = self.bounds[request] + np.arange(size)
+        for action, layer in layers.items():
+            rows[action] += layer * size
+        return rows
+
+    def by_row(self, values: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
+        """Each request's values for its actions, repeated for each of its layers."""
+        return (
+            [[*own] * len(one.kinds) for own, one in zip(values, self.layers, strict=True)] if self.layers else values
+        )
+
+    def requests_of(self, scope: Scope) -> Index:
+        """The request of each row of a scope."""
+        return self.owner if scope.per_action else np.arange(self.sizes[scope])
+
+    def spread(self, source: Scope, target: Scope) -> Index | None:
+        """For each row of `target`, its row in `source`. `None` where the rows are the same."""
+        if source is target or source.per_action:
+            return None
+        return self.owner if source else np.zeros(self.sizes[target], np.intp)
+
+
+class Arguments:
+    """A step's inputs, each computed when it is first read. `rows` limits the step to those rows."""
+
+    __slots__ = ("frame", "rows", "size", "step", "types")
+
+    def __init__(self, frame: Frame, step: Step, rows: Index | None = None) -> None:
+        self.frame = frame
+        self.step = step
+        self.rows = rows
+        self.types = step.input_types
+        self.size = frame.sizes[step.scope] if rows is None else len(rows)
+
+    def column(self, position: int) -> Column:
+        """The input with the rows of its own scope."""
+        return self.frame.column(self.step.inputs[position])
+
+    def index(self, position: int) -> Index | None:
+        """For each row of the result, its row in `column(position)`. `None` where they are the same."""
+        index = self.frame.spread(self.step.input_scopes[position], self.step.scope)
+        if self.rows is None:
+            return index
+        return self.rows if index is None else index[self.rows]
+
+    def aligned(self, position: int, values: Array) -> Array:
+        """`values`, which has the rows of an input, spread to the rows of the result."""
+        index = self.index(position)
+        return values if index is None else values[index]
+
+    def floats(self, position: int) -> Floats:
+        return self.aligned(position, self.column(position).floats())
+
+    def lists(self, position: int) -> Lists:
+        lists, index = self.column(position).lists(), self.index(position)
+        return lists if index is None else lists.take(index)
+
+    def objects(self, position: int) -> Sequence[Any]:
+        column, index = self.column(position), self.index(position)
+        if index is None:
+            return column.objects()
+        if self.rows is not None:
+            return column.take(index).objects()
+        return list(map(column.objects().__getitem__, index.tolist()))

@@ -1,0 +1,306 @@
+"""One node's values for a whole batch. Each layout converts to the others on demand."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from operator import attrgetter
+from types import MappingProxyType
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from rankstream.features.columns.types import Array, Floats, Index
+from rankstream.features.columns.values import to_floats
+from rankstream.features.errors import BadValue
+
+_SEQUENCES = (tuple, list, frozenset, np.ndarray)
+
+
+def object_array(values: Sequence[Any]) -> Array:
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def concatenated(parts: Iterable[Iterable[Any]]) -> list[Any]:
+    whole: list[Any] = []
+    for part in parts:
+        whole.extend(part)
+    return whole
+
+
+class Buffer:
+    """An array that grows at its end, in amortised constant time."""
+
+    def __init__(self, dtype: Any, width: int | None = None) -> None:
+        self.data: Array = np.empty(0 if width is None else (0, width), dtype)
+        self.size = 0
+
+    def extend(self, values: Array) -> None:
+        end = self.size + len(values)
+        if end > len(self.data):
+            grown = np.empty((end + end // 2, *self.data.shape[1:]), self.data.dtype)
+            grown[: self.size] = self.data[: self.size]
+            self.data = grown
+        self.data[self.size : end] = values
+        self.size = end
+
+
+class Vocabulary(dict[Any, int]):
+    """Numbers each distinct value on first sight. Code 0 is `None`."""
+
+    def __init__(self) -> None:
+        super().__init__({None: 0})
+        self.words: list[Any] = [None]
+        # Weak, since a table's vocabulary outlives the packages whose models convert it.
+        self._mapped: WeakKeyDictionary[Callable[[Sequence[Any]], Array], Buffer] = WeakKeyDictionary()
+
+    def __missing__(self, word: Any) -> int:
+        code = self[word] = len(self.words)
+        self.words.append(word)
+        return code
+
+    def encode(self, words: Sequence[Any]) -> Codes:
+        return Codes(np.fromiter(map(self.__getitem__, words), np.intp, len(words)), self)
+
+    def mapped(self, convert: Callable[[Sequence[Any]], Array]) -> Array:
+        """`convert` of every word, by code. Each word is converted once."""
+        buffer = self._mapped.get(convert)
+        if buffer is None or buffer.size < len(self.words):
+            converted = convert(self.words[buffer.size if buffer else 0 :])
+            buffer = self._mapped[convert] = buffer or Buffer(converted.dtype, *converted.shape[1:])
+            buffer.extend(converted)
+        return buffer.data
+
+
+class Column(ABC):
+    @abstractmethod
+    def take(self, rows: Index) -> Column: ...
+
+    @abstractmethod
+    def objects(self) -> Sequence[Any]:
+        """Immutable Python values, `None` where missing."""
+
+    def missing(self) -> Array:
+        return np.array([value is None for value in self.objects()], dtype=bool)
+
+    def floats(self) -> Floats:
+        return to_floats(self.objects())
+
+    def lists(self) -> Lists:
+        values = self.objects()
+        absent = np.zeros(len(values), bool)
+        if set(map(type, values)) != {tuple}:
+            for value in values:
+                if value is not None and not isinstance(value, _SEQUENCES):
+                    raise BadValue(value, "a list or None")
+            values, absent = [() if value is None else value for value in values], self.missing()
+        lengths = np.array(list(map(len, values)), np.intp)
+        return Lists(Objects(concatenated(values)), lengths, absent)
+
+    def vectors(self, size: int | None = None) -> Array:
+        """A float32 matrix, with a row of NaN where a vector is missing."""
+        values = self.objects()
+        rows = {}
+        for row, value in enumerate(values):
+            if value is not None:
+                vector = np.asarray(value)
+                if vector.ndim != 1 or vector.dtype.kind not in "fiub" or size not in (None, len(vector)):
+                    raise BadValue(value, f"{size or 'a list of'} numbers or None")
+                rows[row], size = vector, len(vector)
+        matrix = np.full((len(values), size or 0), np.nan, np.float32)
+        for row, vector in rows.items():
+            matrix[row] = vector
+        return matrix
+
+    def field(self, name: str) -> Column:
+        try:
+            return Objects(list(map(attrgetter(name), self.objects())))
+        except AttributeError:
+            return Objects([None if value is None else getattr(value, name) for value in self.objects()])
+
+
+class Objects(Column):
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = values
+        self._lists: Lists | None = None
+
+    def lists(self) -> Lists:
+        if self._lists is None:
+            self._lists = super().lists()
+        return self._lists
+
+    def take(self, rows: Index) -> Objects:
+        return Objects(list(map(self.values.__getitem__, rows.tolist())))
+
+    def objects(self) -> Sequence[Any]:
+        return self.values
+
+
+class Numbers(Column):
+    def __init__(self, values: Floats) -> None:
+        self.values = values
+
+    def take(self, rows: Index) -> Numbers:
+        return Numbers(self.values[rows])
+
+    def objects(self) -> Sequence[Any]:
+        return floats_or_none(self.values, self.missing())
+
+    def missing(self) -> Array:
+        return np.isnan(self.values)
+
+    def floats(self) -> Floats:
+        return self.values
+
+
+class Block(Column):
+    """Several columns of numbers that were computed together, one in each row of a matrix."""
+
+    def __init__(self, matrix: Floats) -> None:
+        self.matrix = matrix
+
+    def take(self, rows: Index) -> Block:
+        return Block(self.matrix[:, rows])
+
+    def objects(self) -> Sequence[Any]:
+        return list(map(tuple, self.matrix.T.tolist()))
+
+
+def floats_or_none(values: Floats, missing: Array) -> list[float | None]:
+    listed: list[float | None] = values.tolist()
+    for row in missing.nonzero()[0].tolist():
+        listed[row] = None
+    return listed
+
+
+class Codes(Column):
+    def __init__(self, codes: Index, vocabulary: Vocabulary) -> None:
+        self.codes = codes
+        self.vocabulary = vocabulary
+
+    def take(self, rows: Index) -> Codes:
+        return Codes(self.codes[rows], self.vocabulary)
+
+    def objects(self) -> Sequence[Any]:
+        return self.vocabulary.mapped(object_array)[self.codes].tolist()  # type: ignore[no-any-return]
+
+    def missing(self) -> Array:
+        return np.equal(self.codes, 0)
+
+    def floats(self) -> Floats:
+        return self.vocabulary.mapped(to_floats)[self.codes]
+
+
+class Vectors(Column):
+    def __init__(self, matrix: Array) -> None:
+        matrix.flags.writeable = False
+        self.matrix = matrix
+
+    def take(self, rows: Index) -> Vectors:
+        return Vectors(self.matrix[rows])
+
+    def objects(self) -> Sequence[Any]:
+        return [None if gone else row for row, gone in zip(self.matrix, self.missing(), strict=True)]
+
+    def missing(self) -> Array:
+        return ~np.isfinite(self.matrix).all(axis=1) | (self.matrix.shape[1] == 0)  # type: ignore[no-any-return]
+
+    def vectors(self, size: int | None = None) -> Array:
+        return self.matrix if size in (None, self.matrix.shape[1]) else super().vectors(size)
+
+
+def spans(starts: Index, lengths: Index) -> Index:
+    """The ranges `start` to `start + length`, one after another."""
+    ends = lengths.cumsum()
+    total = ends[-1] if len(ends) else 0
+    return np.arange(total) + (starts - ends + lengths).repeat(lengths)  # type: ignore[no-any-return]
+
+
+class Lists(Column):
+    """A list a row: all their items end to end, and each row's length. A missing list has length 0."""
+
+    def __init__(self, items: Column, lengths: Index, absent: Array, owner: Index | None = None) -> None:
+        self.items = items
+        self.lengths = lengths
+        self.absent = absent
+        self._owner = owner
+
+    @property
+    def owner(self) -> Index:
+        """The row of each item."""
+        if self._owner is None:
+            self._owner = np.arange(len(self.lengths)).repeat(self.lengths)
+        return self._owner
+
+    def with_items(self, items: Column) -> Lists:
+        return Lists(items, self.lengths, self.absent, self._owner)
+
+    def present(self) -> Lists:
+        """The same lists without their missing items."""
+        missing = self.items.missing()
+        if not np.count_nonzero(missing):
+            return self
+        kept = (~missing).nonzero()[0]
+        owner = self.owner[kept]
+        lengths = np.bincount(owner, minlength=len(self.lengths))
+        return Lists(self.items.take(kept), lengths, self.absent, owner)
+
+    def take(self, rows: Index) -> Lists:
+        starts, lengths = (self.lengths.cumsum() - self.lengths)[rows], self.lengths[rows]
+        return Lists(self.items.take(spans(starts, lengths)), lengths, self.absent[rows])
+
+    def objects(self) -> Sequence[Any]:
+        items = self.items.objects()
+        bounds = pairwise([0, *self.lengths.cumsum().tolist()])
+        return [
+            None if absent else tuple(items[start:end])
+            for (start, end), absent in zip(bounds, self.absent.tolist(), strict=True)
+        ]
+
+    def missing(self) -> Array:
+        return self.absent
+
+    def lists(self) -> Lists:
+        return self
+
+
+class RowsById(Protocol):
+    """The rows of one table that are in memory, by row id. An id never changes, and id 0 is an unknown key's row."""
+
+    memo_bytes: int
+    """Taken by values that are memoized on these rows."""
+
+    @property
+    def names(self) -> Iterable[str]: ...
+
+    def take(self, name: str, ids: Index) -> Column: ...
+
+    def numbers(self, names: Sequence[str], ids: Index) -> Floats:
+        """Float columns, one in each row of the result."""
+
+    def codes(self, names: Sequence[str], ids: Index) -> tuple[Index, list[int]]:
+        """Coded columns, one in each row of the result, and the sizes of their vocabularies."""
+
+
+class Rows(Column):
+    def __init__(self, ids: Index, store: RowsById) -> None:
+        self.ids = ids
+        self.store = store
+
+    def take(self, rows: Index) -> Rows:
+        return Rows(self.ids[rows], self.store)
+
+    def objects(self) -> Sequence[Any]:
+        columns = {name: self.field(name).objects() for name in self.store.names}
+        return [
+            MappingProxyType({name: values[row] for name, values in columns.items()}) if row_id else None
+            for row, row_id in enumerate(self.ids.tolist())
+        ]
+
+    def missing(self) -> Array:
+        return np.equal(self.ids, 0)
+
+    def field(self, name: str) -> Column:
+        return self.store.take(name, self.ids)

@@ -1,0 +1,90 @@
+"""Rules for single Python values: what counts as a number or a label, and how to freeze one."""
+
+import enum
+import math
+import numbers
+import sys
+from collections.abc import Sequence
+from decimal import Decimal
+from types import MappingProxyType, NoneType
+from typing import Any
+
+import numpy as np
+
+from rankstream.features.columns.types import Floats
+from rankstream.features.errors import BadValue
+
+_NUMBERS = {float, int, bool, NoneType}
+_STRINGS = {str, NoneType}
+_ATOMS = _NUMBERS | _STRINGS
+
+
+def to_floats(values: Sequence[Any]) -> Floats:
+    # NumPy would parse the string "1.5", so the types are checked first.
+    if not set(map(type, values)) <= _NUMBERS:
+        for value in values:
+            if value is not None and not isinstance(value, numbers.Real | Decimal | np.bool_):
+                raise BadValue(value, "a number or None")
+    return np.fromiter(values, np.float64, len(values))
+
+
+def as_text(value: Any) -> str | None:
+    """The text by which keys, categories and matches are compared: `42` and `"42"` are the same."""
+    if value is None or type(value) is str:
+        return value
+    if isinstance(value, enum.Enum):
+        return as_text(value.value)
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, str | int | np.integer):
+        return str(value)
+    if isinstance(value, float | np.floating):
+        if math.isnan(value):
+            return None
+        if float(value).is_integer():
+            return str(int(value))
+    raise BadValue(value, "a string, a whole number or None")
+
+
+def to_texts(values: Sequence[Any]) -> Sequence[str | None]:
+    return values if set(map(type, values)) <= _STRINGS else list(map(as_text, values))
+
+
+def check_unicode(text: str) -> str:
+    """Refuse a lone surrogate, which no message and no model can hold."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise BadValue(text, "valid Unicode") from None
+    return text
+
+
+def freeze(value: Any) -> Any:
+    """A read-only copy of built-in containers and arrays. Other objects pass as they are."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind is tuple or isinstance(value, list):
+        return tuple(freeze_all(value))
+    if isinstance(value, dict):
+        return MappingProxyType({key: freeze(item) for key, item in value.items()})
+    if isinstance(value, set):
+        return frozenset(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        value = value.copy()
+        value.flags.writeable = False
+    return value
+
+
+def freeze_all(values: Sequence[Any]) -> Sequence[Any]:
+    return values if set(map(type, values)) <= _ATOMS else list(map(freeze, values))
+
+
+def rough_size(value: Any) -> int:
+    """In bytes. A list's first item stands for all of them."""
+    if isinstance(value, tuple | frozenset) and value:
+        return sys.getsizeof(value) + len(value) * rough_size(next(iter(value)))
+    return sys.getsizeof(value)

@@ -1,0 +1,1 @@
+"""The compiler, which turns a graph into a plan of typed steps."""

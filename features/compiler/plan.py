@@ -1,0 +1,126 @@
+"""Compiles a graph into numbered steps. Names, types and scopes are settled here, once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rankstream.features.columns.types import DataType, Scope
+from rankstream.features.graph.counters import CounterTable
+from rankstream.features.graph.feature_types import AsFeature, AsNumerical, AsText, FeatureSpec
+from rankstream.features.graph.functions import Call
+from rankstream.features.graph.nodes import Expression, Field, Op
+from rankstream.features.graph.sources import Blob, ModelScore, Position
+from rankstream.features.graph.tables import Lookup, Table
+
+FIRST_STAGE = "<first stage>"
+
+Path = tuple[str, ...]
+"""A part of the request, such as `("shared", "user", "age")`."""
+
+
+@dataclass(frozen=True)
+class Step:
+    op: Op
+    inputs: tuple[int, ...]
+    input_types: tuple[DataType, ...]
+    input_scopes: tuple[Scope, ...]
+    type: DataType
+    scope: Scope
+    level: int
+    """How many lookups, one after another, it waits for."""
+    anchors: frozenset[int]
+    """The lookups whose row alone determines it."""
+    path: Path | None
+    """The part of the request that it is, if it is one."""
+    needed_by: str
+    """The first output that needs it, for messages."""
+
+    @property
+    def memo_anchor(self) -> int | None:
+        """The lookup on whose rows its results are kept. Other ops cost less than the keeping."""
+        converts = isinstance(self.op, AsNumerical) and self.input_types[0].kind == "any"
+        return max(self.anchors) if self.anchors and (converts or isinstance(self.op, Call | AsText)) else None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The steps that the outputs need, and no others. A step's inputs come before it."""
+
+    steps: Sequence[Step]
+    outputs: Mapping[str, int]
+    step_ids: Mapping[Expression, int]
+    """The declarations that the steps came from."""
+    first: Plan | None = None
+    shortlist: int = 0
+    """The steps get only this many of a request's actions: the best by the one output of `first`."""
+
+    @property
+    def _all_steps(self) -> list[Step]:
+        return [*(self.first.steps if self.first else ()), *self.steps]
+
+    @property
+    def scores(self) -> list[ModelScore]:
+        return [step.op for step in self._all_steps if isinstance(step.op, ModelScore)]
+
+    @property
+    def models(self) -> dict[str, None]:
+        """Whose scores it reads, each after those that it needs."""
+        return dict.fromkeys(op.model for op in self.scores)
+
+    def spec(self, name: str) -> FeatureSpec:
+        step = self.steps[self.outputs[name]]
+        assert isinstance(step.op, AsFeature)
+        return FeatureSpec(name, step.op.type, step.type.size)
+
+    @property
+    def blobs(self) -> list[str]:
+        return [step.op.name for step in self._all_steps if isinstance(step.op, Blob)]
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        """Those that a package holds."""
+        tables = (step.op.table for step in self._all_steps if isinstance(step.op, Lookup))
+        return {table.name: table for table in tables if not isinstance(table, CounterTable)}
+
+    @property
+    def counter_tables(self) -> list[CounterTable]:
+        tables = (step.op.table for step in self._all_steps if isinstance(step.op, Lookup))
+        return list(dict.fromkeys(table for table in tables if isinstance(table, CounterTable)))
+
+    @property
+    def reads_position(self) -> bool:
+        return any(isinstance(step.op, Position) for step in self._all_steps)
+
+    @property
+    def names(self) -> list[str]:
+        """The outputs that were asked for by name."""
+        return [name for name in self.outputs if not name.startswith("<")]
+
+    @property
+    def columns(self) -> dict[str, dict[str, DataType]]:
+        """The columns that are read, by table."""
+        read: dict[str, set[str]] = {name: set() for name in self.tables}
+        for step in self._all_steps:
+            for given in step.input_types:
+                if given.leaf.kind == "row" and given.leaf.owner.name in read:
+                    table = given.leaf.owner
+                    read[table.name] |= {step.op.name} if isinstance(step.op, Field) else set(table.columns)
+        return {
+            name: {column: kind for column, kind in table.columns.items() if column in read[name]}
+            for name, table in self.tables.items()
+        }
+
+    @property
+    def reads(self) -> dict[Path, str]:
+        """The parts of the request that are read, each with an output that needs it."""
+        reads: dict[Path, str] = {}
+        for name, step_id in self.outputs.items():
+            if path := self.steps[step_id].path:
+                reads.setdefault(path, name)
+        for step in self.steps:
+            if step.path is None:
+                for step_id in step.inputs:
+                    if path := self.steps[step_id].path:
+                        reads.setdefault(path, step.needed_by)
+        return reads

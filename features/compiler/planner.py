@@ -1,0 +1,181 @@
+"""The compilation of a graph into numbered steps. Names, types and scopes are settled here, once."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+
+from rankstream.features.columns.types import Scope, check_frozen, field_types
+from rankstream.features.compiler.plan import Path, Plan, Step
+from rankstream.features.errors import GraphError, suggest
+from rankstream.features.graph.counters import CounterTable
+from rankstream.features.graph.feature_graph import Definition, FeatureGraph
+from rankstream.features.graph.functions import PerRequestCall, PlainCall
+from rankstream.features.graph.nodes import Expression, Field, Op, expression_of
+from rankstream.features.graph.sources import ModelScore, Source
+from rankstream.features.graph.tables import LogTable, Lookup
+
+
+def definitions_by_name(graph: FeatureGraph) -> dict[str, Definition]:
+    named: dict[str, Definition] = {}
+    for definition in graph.definitions:
+        first = named.setdefault(definition.name, definition)
+        if first is not definition:
+            raise GraphError(f"{definition.name!r} is both {first} and {definition}; rename one")
+    return named
+
+
+def compile_plan(
+    graph: FeatureGraph,
+    names: Iterable[str],
+    *,
+    memoize: Mapping[str, bool] | None = None,
+    volatile: Collection[str] = (),
+    extra: Mapping[str, Expression] | None = None,
+    models: Mapping[str, Sequence[str]] | None = None,
+) -> Plan:
+    """The plan for these features or values, and for the `extra` outputs, whose names start with `<`.
+
+    `memoize` overrides the functions' own settings. The rows of `volatile` tables differ from one
+    request to the next, so nothing that depends on them is kept. `models` gives the features of those whose scores
+    are read, which become outputs too.
+    """
+    outputs = {name: Expression(name, where="the model") for name in names}
+    return _Compiler(graph, memoize or {}, volatile, models).plan({**outputs, **(extra or {})})
+
+
+def compile_keys(graph: FeatureGraph, tables: Iterable[LogTable | CounterTable]) -> Plan:
+    """The plan for these tables' keys, under the names that `key_outputs` gives them."""
+    outputs = {name: node for table in tables for name, node in key_outputs(table).items()}
+    return _Compiler(graph, {}, ()).plan(outputs)
+
+
+def check_graph(graph: FeatureGraph) -> Plan:
+    """Compile everything, used or not, so that a mistake shows before it is switched on."""
+    for root in filter(None, (graph.action_type, graph.shared_type, graph.slot_type)):
+        check_frozen(root)
+    if "id" not in field_types(graph.action_type):
+        raise GraphError(f"{graph.action_type.__name__} needs an id: derive it from rankstream.Action")
+    if graph.slot_type and not {"id", "allowed"} <= field_types(graph.slot_type).keys():
+        raise GraphError(f"derive {graph.slot_type.__name__} from rankstream.Slot")
+    for table in graph.tables.values():
+        if isinstance(table, LogTable | CounterTable):
+            _check_log_key(graph, table)
+    return compile_plan(graph, definitions_by_name(graph))
+
+
+def key_outputs(table: LogTable | CounterTable) -> dict[str, Expression]:
+    return {f"{table.name} {part}": node for part, node in table.key_nodes.items()}
+
+
+def _check_log_key(graph: FeatureGraph, table: LogTable | CounterTable) -> None:
+    plan = compile_keys(graph, [table])
+    if plan.models or plan.counter_tables or any(isinstance(used, LogTable) for used in plan.tables.values()):
+        raise GraphError(f"{table.where}: the key of {table.name!r} cannot depend on a log table, a counter or a score")
+    if any(plan.steps[step_id].type.item for step_id in plan.outputs.values()):
+        raise GraphError(f"{table.where}: the key of {table.name!r} must be one value an action, not a list")
+
+
+class _Compiler:
+    def __init__(
+        self,
+        graph: FeatureGraph,
+        memoize: Mapping[str, bool],
+        volatile: Collection[str],
+        models: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        self.steps: list[Step] = []
+        self._graph, self._models = graph, models
+        self._model_inputs: dict[str, int] = {}
+        self._roots = {
+            op.name: op
+            for node in (graph.action, graph.shared, graph.slot)
+            if isinstance(op := expression_of(node).op, Source)
+        }
+        self._named = definitions_by_name(graph)
+        self._memoize = memoize
+        self._volatile = volatile
+        self._visited: dict[Expression, int] = {}
+        self._step_ids: dict[tuple[Op, tuple[int, ...]], int] = {}
+        self._open_names: list[str] = []
+
+    def plan(self, outputs: Mapping[str, Expression]) -> Plan:
+        step_ids = {name: self._add(expression, name) for name, expression in outputs.items()}
+        return Plan(self.steps, step_ids | self._model_inputs, self._visited)
+
+    def _add(self, expression: Expression, needed_by: str) -> int:
+        if expression in self._visited:
+            return self._visited[expression]
+        op = expression.op
+        if isinstance(op, str):
+            return self._follow(op, expression.where, needed_by)
+        if isinstance(op, ModelScore) and op.model in self._graph.aliases:
+            return self._add(self._graph.aliases[op.model], needed_by)
+        inputs = tuple(self._add(given, needed_by) for given in expression.inputs)
+        # An included graph reads this one's request and tables, so that equal steps are one.
+        if isinstance(op, Source):
+            op = self._roots.get(op.name, op)
+        elif isinstance(op, Lookup):
+            op = Lookup(self._graph.tables.get(op.table.name, op.table))
+        elif isinstance(op, ModelScore):
+            inputs = self._features_of(op.model, expression.where)
+        if isinstance(op, PlainCall) and op.name in self._memoize:
+            op = replace(op, memoize=self._memoize[op.name])
+        if (op, inputs) not in self._step_ids:
+            try:
+                self.steps.append(self._step(op, inputs, needed_by))
+            except GraphError as error:
+                raise GraphError(f"{expression.where}: in {needed_by!r}, {error}") from None
+            self._step_ids[op, inputs] = len(self.steps) - 1
+        step_id = self._visited[expression] = self._step_ids[op, inputs]
+        return step_id
+
+    def _features_of(self, model: str, where: str) -> tuple[int, ...]:
+        if self._models is None:
+            return ()
+        if model not in self._models:
+            raise GraphError(
+                f"{where}: there is no model {model!r}; {suggest(model, [*self._models, *self._graph.aliases])}"
+            )
+        step_ids = {name: self._follow(name, where, name) for name in self._models[model]}
+        self._model_inputs |= step_ids
+        return tuple(step_ids.values())
+
+    def _follow(self, name: str, where: str, needed_by: str) -> int:
+        if name not in self._named:
+            raise GraphError(f"{where}: nothing is named {name!r}; {suggest(name, self._named)}")
+        if name in self._open_names:
+            cycle = [*self._open_names[self._open_names.index(name) :], name]
+            raise GraphError(f"{where}: a cycle: {' -> '.join(cycle)}")
+        self._open_names.append(name)
+        step_id = self._add(self._named[name].expression, needed_by)
+        self._open_names.pop()
+        return step_id
+
+    def _step(self, op: Op, inputs: tuple[int, ...], needed_by: str) -> Step:
+        given = [self.steps[step_id] for step_id in inputs]
+        types = tuple(step.type for step in given)
+        result = op.result_type(*types)
+        scopes = tuple(step.scope for step in given)
+        scope = reduce(or_, scopes, op.scope)
+        level = max((step.level for step in given), default=0)
+        varying = [step.anchors for step in given if step.scope]
+        anchors = frozenset.intersection(*varying) if varying else frozenset()
+        path: Path | None = None
+        if isinstance(op, Lookup):
+            level += 1
+            if op.table.name in self._volatile or isinstance(op.table, CounterTable):
+                anchors, scope = frozenset(), scope or Scope.SHARED
+            elif scope and not result.item:
+                anchors |= {len(self.steps)}
+        elif isinstance(op, PerRequestCall | ModelScore):
+            anchors = frozenset()
+        elif isinstance(op, Source):
+            path = (op.name,)
+        elif isinstance(op, Field) and given[0].path:
+            path = (*given[0].path, op.name)
+        elif isinstance(op, PlainCall) and op.memoize:
+            for step in given:
+                if step.scope and step.type.leaf.kind in ("embedding", "row"):
+                    raise GraphError(f"memoize cannot use {step.type} as a key: pass ids or columns")
+        return Step(op, inputs, types, scopes, result, scope, level, anchors, path, needed_by)

@@ -1,0 +1,1 @@
+"""What a user declares: nodes, functions, tables and counters."""

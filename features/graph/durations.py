@@ -1,0 +1,14 @@
+"""Durations as people write them, such as `10m` or `7d`."""
+
+import re
+
+_UNITS_MS = {"ms": 1, "s": 1000, "m": 60_000, "min": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
+
+
+def parse_duration(text: str) -> int:
+    """`30s`, `10m`, `1.5h`, `7d` or `2w`, in milliseconds. Raises ValueError."""
+    if text == "0":
+        return 0
+    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|min|h|d|w)", text)):
+        raise ValueError(f"{text!r} is no duration; use one such as 30s, 10m, 6h or 7d")
+    return round(float(found[1]) * _UNITS_MS[found[2]])

@@ -1,0 +1,134 @@
+"""The four kinds of feature. Each checks a value and brings it into the one form that models read."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+from rankstream.features.columns.frame import Arguments
+from rankstream.features.columns.layouts import Codes, Column, Numbers, Objects, Vectors
+from rankstream.features.columns.storage import CountedVocabulary
+from rankstream.features.columns.types import FLOAT, STRING, DataType, list_of
+from rankstream.features.columns.values import as_text, check_unicode, to_texts
+from rankstream.features.errors import BadValue, GraphError
+from rankstream.features.graph.nodes import Op, require
+
+_CATEGORY_BYTES = 8 * 2**20
+"""Past this, a categorical feature forgets the categories that it has seen."""
+
+_SEPARATORS = re.compile(r"[\s\\\x00]")
+
+FeatureType = Literal["numerical", "categorical", "text", "embedding"]
+
+
+@dataclass(frozen=True)
+class FeatureSpec:
+    """What a model knows of a feature."""
+
+    name: str
+    type: FeatureType
+    size: int | None = None
+
+    @property
+    def type_name(self) -> str:
+        return f"{self.type}({self.size})" if self.size else self.type
+
+
+class AsFeature(Op):
+    type: ClassVar[FeatureType]
+
+
+@dataclass(frozen=True)
+class AsNumerical(AsFeature):
+    type = "numerical"
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        require("a numerical feature", inputs[0], ("float", "int"), "a number")
+        return FLOAT
+
+    def run(self, arguments: Arguments) -> Column:
+        column = arguments.column(0)
+        return Numbers((column if arguments.rows is None else column.take(arguments.rows)).floats())
+
+
+@dataclass(frozen=True)
+class AsCategorical(AsFeature):
+    type = "categorical"
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        require("a categorical feature", inputs[0], ("str", "int", "float"), "a string or an integer")
+        return STRING
+
+    def run(self, arguments: Arguments) -> Column:
+        return self.runner()(arguments)
+
+    def runner(self) -> Callable[[Arguments], Column]:
+        """Keeps one vocabulary across batches, so that a category is encoded for the model once."""
+        vocabulary = _Categories()
+
+        def run(arguments: Arguments) -> Column:
+            nonlocal vocabulary
+            column = arguments.column(0)
+            if isinstance(column, Codes) and arguments.types[0].kind == "str":
+                return column
+            if vocabulary.nbytes > _CATEGORY_BYTES:
+                vocabulary = _Categories()
+            return vocabulary.encode(to_texts(column.objects()))
+
+        return run
+
+
+class _Categories(CountedVocabulary):
+    def __missing__(self, word: str) -> int:
+        return super().__missing__(check_unicode(word))
+
+
+@dataclass(frozen=True)
+class AsText(AsFeature):
+    type = "text"
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        require("a text feature", inputs[0], ("list",), "a list of tokens (see `tokens`)")
+        return list_of(STRING)
+
+    def run(self, arguments: Arguments) -> Column:
+        return Objects(list(map(_tokens, arguments.objects(0))))
+
+
+class Tokens(tuple[str, ...]):
+    """Keeps its form for the model, so that a table row's text is joined once."""
+
+    @cached_property
+    def joined(self) -> str:
+        if all(self) and not _SEPARATORS.search("".join(self)):
+            return " ".join(self)
+        return " ".join(_SEPARATORS.sub(lambda found: f"\\{ord(found[0]):x};", token) or "\\;" for token in self)
+
+
+def _tokens(value: Any) -> Tokens | None:
+    if value is None:
+        return None
+    if not isinstance(value, tuple | frozenset):
+        raise BadValue(value, "a list of tokens (see `tokens`) or None")
+    tokens = [check_unicode(token) for token in map(as_text, value) if token is not None]
+    # A set's order differs between processes.
+    return Tokens(sorted(tokens) if isinstance(value, frozenset) else tokens)
+
+
+@dataclass(frozen=True)
+class AsEmbedding(AsFeature):
+    type = "embedding"
+    size: int | None
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        (given,) = inputs
+        require("an embedding feature", given, ("embedding", "list"), "a vector")
+        if self.size and given.size and self.size != given.size:
+            raise GraphError(f"size={self.size}, but the value is {given}")
+        if not (self.size or given.size):
+            raise GraphError("the embedding's size is not known: pass size=")
+        return DataType("embedding", size=self.size or given.size)
+
+    def run(self, arguments: Arguments) -> Column:
+        return Vectors(arguments.column(0).vectors(arguments.step.type.size))

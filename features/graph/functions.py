@@ -1,0 +1,180 @@
+"""The three ways to call a user's function: by row, by batch and by request."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, starmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankstream.features.columns.frame import Arguments
+from rankstream.features.columns.layouts import Column, Numbers, Objects, Vectors, object_array
+from rankstream.features.columns.types import ANY, STRING, Array, DataType, Scope, data_type
+from rankstream.features.columns.values import freeze_all, rough_size
+from rankstream.features.errors import BadValue, GraphError, brief
+from rankstream.features.graph.nodes import Op, typed
+
+MEMO_SIZE = 10_000
+MEMO_BYTES = 64 * 2**20
+"""How many results `memoize=True` keeps for a function, in each process."""
+
+
+class CallFailed(Exception):
+    """A user's function raised. The cause is its exception."""
+
+
+@dataclass(frozen=True)
+class Call(Op):
+    function: Callable[..., Any]
+    name: str
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        try:
+            inspect.signature(self.function).bind(*inputs)
+        except TypeError as error:
+            raise GraphError(f"{self.name} is given {len(inputs)} inputs: {error}") from None
+        except ValueError:  # Some built-in functions have no signature.
+            pass
+        try:
+            return data_type(typing.get_type_hints(self.function).get("return", Any))
+        except (NameError, TypeError):  # A name local to a function, or a callable with no annotations.
+            return ANY
+
+
+@dataclass(frozen=True)
+class PlainCall(Call):
+    memoize: bool = False
+
+    def runner(self) -> Callable[[Arguments], Column]:
+        return _MemoizedCall(self).run if self.memoize else self.run
+
+    def run(self, arguments: Arguments) -> Column:
+        return self.call_rows(self.function, arguments, range(len(arguments.types)))
+
+    def call_rows(self, call: Callable[..., Any], arguments: Arguments, inputs: Sequence[int]) -> Column:
+        columns = [arguments.objects(position) for position in inputs]
+        results: list[Any] = []
+        try:
+            results.extend(starmap(call, zip(*columns, strict=True) if columns else [()] * arguments.size))
+        except Exception as error:
+            values = ", ".join(brief(column[len(results)]) for column in columns)
+            raise CallFailed(f"{self.name}({values}) raised {type(error).__name__}: {error}") from error
+        return typed(Objects(freeze_all(results)), arguments.step.type)
+
+
+class _MemoizedCall:
+    """Runs a plain function behind a bounded cache. It lives as long as one package."""
+
+    def __init__(self, op: PlainCall) -> None:
+        self._op = op
+        self._cached: Callable[..., Any] | None = None
+        self._added_bytes = 0
+
+    def run(self, arguments: Arguments) -> Column:
+        # Constants stay out of the cache's key: a blob need not be hashable.
+        scopes = arguments.step.input_scopes
+        varying = [position for position, scope in enumerate(scopes) if scope is not Scope.CONSTANT]
+        if self._cached is None:
+            fixed = [None if scope else arguments.column(i).objects()[0] for i, scope in enumerate(scopes)]
+            function = self._op.function
+
+            def call(*values: Any) -> Any:
+                given = list(fixed)
+                for position, value in zip(varying, values, strict=True):
+                    given[position] = value
+                result = function(*given)
+                # The cache does not tell what it evicts, so this counts all that went in since it was empty.
+                self._added_bytes += sum(map(rough_size, (*values, result)))
+                if self._added_bytes > MEMO_BYTES:
+                    self._added_bytes = 0
+                    cached.cache_clear()
+                return result
+
+            self._cached = cached = functools.lru_cache(MEMO_SIZE, typed=True)(call)
+        return self._op.call_rows(self._cached, arguments, varying)
+
+
+@dataclass(frozen=True)
+class VectorizedCall(Call):
+    def result_type(self, *inputs: DataType) -> DataType:
+        # The annotation describes the array. Whether its rows are numbers or vectors shows in the result.
+        annotation = super().result_type(*inputs).annotation
+        return STRING if annotation in (NDArray[np.str_], NDArray[np.object_]) else ANY
+
+    def run(self, arguments: Arguments) -> Column:
+        values = [
+            _read_only(arguments.aligned(i, _array(arguments, i))) if scope else arguments.column(i).objects()[0]
+            for i, scope in enumerate(arguments.step.input_scopes)
+        ]
+        return _column(self._result(values, arguments.size))
+
+    def _result(self, values: Sequence[Any], size: int) -> Array:
+        try:
+            result = self.function(*values)
+        except Exception as error:
+            raise CallFailed(f"{self.name} raised {type(error).__name__}: {error}") from error
+        array = np.asarray(result)
+        if array.dtype.kind == "U" and not isinstance(result, np.ndarray):
+            array = np.asarray(result, dtype=object)  # Or NumPy would turn the numbers in it into text.
+        if array.ndim == 0:
+            return np.full(size, array)
+        if len(array) != size or array.ndim > 2:
+            raise BadValue(result, f"one value for each of {size} rows from {self.name}")
+        return array
+
+
+class PerRequestCall(VectorizedCall):
+    scope = Scope.INTERACTION
+
+    def run(self, arguments: Arguments) -> Column:
+        scopes = arguments.step.input_scopes
+        inputs = [
+            _read_only(_array(arguments, i)) if scope else arguments.column(i).objects()[0]
+            for i, scope in enumerate(scopes)
+        ]
+        results = []
+        for request, (first, last) in enumerate(pairwise(arguments.frame.bounds)):
+            size = len(arguments.frame.requests[request].actions)
+            for start in range(first, last, size or 1):  # Once for each layer.
+                end = start + size
+                values = [
+                    given[start:end] if scope.per_action else given[request] if scope else given
+                    for given, scope in zip(inputs, scopes, strict=True)
+                ]
+                results.append(self._result(values, end - start))
+        if len({result.dtype for result in results}) > 1:
+            results = [result.astype(object) for result in results]
+        return _column(np.concatenate(results) if results else np.empty(0))
+
+
+def _array(arguments: Arguments, position: int) -> Array:
+    """An input as an array. The form follows from its type, never from the values in this batch."""
+    column, column_type = arguments.column(position), arguments.types[position]
+    if column_type.kind == "embedding" or isinstance(column, Vectors):
+        return column.vectors(column_type.size)
+    if column_type.kind in ("float", "int") or isinstance(column, Numbers):
+        return column.floats()
+    if column_type == ANY:
+        try:
+            return column.floats()
+        except BadValue as error:
+            raise CallFailed(f"input {position + 1}: {error}; annotate the type that it returns") from None
+    return object_array(column.objects())
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _column(array: Array) -> Column:
+    if array.ndim == 2:
+        return Vectors(array.astype(np.float32))
+    if array.dtype.kind in "fb":
+        return Numbers(array.astype(np.float64))
+    return Objects(freeze_all(array.tolist()))  # Integers too, since a float would round a large id.

@@ -1,0 +1,92 @@
+"""One graph that holds others, so that what they have in common is computed once."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rankstream.features.errors import GraphError
+from rankstream.features.graph.counters import CounterTable
+from rankstream.features.graph.feature_graph import Definition, FeatureGraph
+from rankstream.features.graph.nodes import Expression, Op
+from rankstream.features.graph.sources import Hyperparameter, ModelScore
+from rankstream.features.graph.tables import LogTable, Lookup, Table
+
+
+class Included(NamedTuple):
+    name: str
+    """Its features, values and models get this and a dot before their names."""
+    graph: FeatureGraph
+    definitions: Sequence[Definition]
+    hyperparameters: Mapping[str, Any]
+    score: Expression
+
+
+def including(graph: FeatureGraph, others: Sequence[Included]) -> FeatureGraph:
+    """A copy, in which `graph.score(NAME)` is that one's score. Tables of one name become one."""
+    whole = copy.copy(graph)
+    whole.definitions, whole.tables = list(graph.definitions), dict(graph.tables)
+    whole.blobs = list(dict.fromkeys([*graph.blobs, *(name for other in others for name in other.graph.blobs)]))
+    whole.aliases = dict(graph.aliases)
+    meanings = {name: _meaning(table) for name, table in graph.tables.items()}
+    for other in others:
+        moved = _Mover(other).moved
+        whole.definitions += [
+            replace(one, name=f"{other.name}.{one.name}", expression=moved(one.expression)) for one in other.definitions
+        ]
+        whole.aliases |= {f"{other.name}.{name}": moved(own) for name, own in other.graph.aliases.items()}
+        whole.aliases[other.name] = moved(other.score)
+        for name, table in other.graph.tables.items():
+            meaning = _meaning(table)
+            if meanings.setdefault(name, meaning) != meaning:
+                raise _conflict(whole.tables[name], table)
+            if name not in whole.tables and isinstance(table, LogTable | CounterTable):
+                whole.tables[name] = replace(table, key_nodes={part: moved(n) for part, n in table.key_nodes.items()})
+            else:
+                whole.tables[name] = _united(whole.tables.get(name, table), table)
+    return whole
+
+
+def _meaning(table: Table) -> object:
+    """What two tables of one name must agree on. One helper can declare different ones on the same line."""
+    if isinstance(table, LogTable | CounterTable):
+        counted = table.id if isinstance(table, CounterTable) else dict(table.aggregates)
+        return counted, list(table.columns), {part: _shape(node) for part, node in table.key_nodes.items()}
+    return table.key
+
+
+def _shape(expression: Expression) -> object:
+    op = expression.op
+    return op.table.name if isinstance(op, Lookup) else op, list(map(_shape, expression.inputs))
+
+
+def _united(own: Table, other: Table) -> Table:
+    if any(own.columns.get(name, kind) != kind for name, kind in other.columns.items()):
+        raise _conflict(own, other)
+    return own if other.columns.keys() <= own.columns.keys() else replace(own, columns={**own.columns, **other.columns})
+
+
+def _conflict(own: Table, other: Table) -> GraphError:
+    return GraphError(f"table {own.name!r} is declared differently at {own.where} and at {other.where}; rename one")
+
+
+class _Mover:
+    def __init__(self, source: Included) -> None:
+        self._source = source
+        self._moved: dict[Expression, Expression] = {}
+
+    def moved(self, expression: Expression) -> Expression:
+        if expression not in self._moved:
+            inputs = tuple(map(self.moved, expression.inputs))
+            self._moved[expression] = Expression(self._op(expression.op), inputs, expression.where)
+        return self._moved[expression]
+
+    def _op(self, op: Op | str) -> Op | str:
+        prefix = f"{self._source.name}."
+        if isinstance(op, str):
+            return prefix + op
+        if isinstance(op, ModelScore):
+            return replace(op, model=prefix + op.model)
+        if isinstance(op, Hyperparameter):
+            return Hyperparameter(prefix + op.name, self._source.hyperparameters.get(op.name, op.default))
+        return op

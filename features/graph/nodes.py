@@ -1,0 +1,245 @@
+"""The graph as it is declared: expressions, and the handles through which users build them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar
+
+import numpy as np
+
+from rankstream.features.columns.layouts import Column, Numbers, Objects, object_array
+from rankstream.features.columns.types import FLOAT, DataType, Scope, data_type, field_types, list_of
+from rankstream.features.columns.values import as_text
+from rankstream.features.errors import GraphError, brief, suggest
+
+if TYPE_CHECKING:
+    from rankstream.features.columns.frame import Arguments
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Op(ABC):
+    """One kind of computation. Equal ops on the same inputs are computed once, so ops are frozen."""
+
+    scope: ClassVar[Scope] = Scope.CONSTANT
+    """What the op varies with, beyond its inputs."""
+
+    @abstractmethod
+    def result_type(self, *inputs: DataType) -> DataType:
+        """Raises GraphError if the op cannot take these inputs."""
+
+    @abstractmethod
+    def run(self, arguments: Arguments) -> Column: ...
+
+    def runner(self) -> Callable[[Arguments], Column]:
+        """What one evaluator calls for each batch. An op that remembers things returns a new one."""
+        return self.run
+
+
+def caller() -> str:
+    """`file:line` of the user's code that is declaring something."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("rankstream.features."):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    op: Op | str
+    """A string refers to the value or feature of that name."""
+    inputs: tuple[Expression, ...] = ()
+    where: str = field(default_factory=caller)
+
+
+def _operator(symbol: str, reflected: bool = False) -> Callable[[Node, Any], Node]:
+    return lambda node, other: apply(Operator(symbol), *((other, node) if reflected else (node, other)))
+
+
+class Node:
+    """A value in a feature graph. `node.name` and `node["name"]` select a field or a column.
+
+    Arithmetic, comparisons, `&`, `|` and `~` give nodes too. It has no public attributes,
+    so that none can hide a user's field.
+    """
+
+    __iter__ = None
+    __array_ufunc__ = None  # So that a NumPy number on the left leaves the operator to the node.
+    __hash__ = object.__hash__
+    __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
+    __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", True)
+    __pow__, __rpow__ = _operator("**"), _operator("**", True)
+    __and__, __rand__ = _operator("&"), _operator("&", True)
+    __or__, __ror__ = _operator("|"), _operator("|", True)
+
+    def __init__(self, expression: Expression) -> None:
+        self._expression = expression
+
+    def __getitem__(self, name: str) -> Node:
+        return apply(Field(name), self)
+
+    def __getattr__(self, name: str) -> Node:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+    def __bool__(self) -> bool:
+        raise GraphError(f"{caller()}: a node has no value yet; use &, | and ~, or put the condition in a function")
+
+    def __neg__(self) -> Node:
+        return 0 - self
+
+    def __abs__(self) -> Node:
+        return apply(Operator("abs"), self)
+
+    def __invert__(self) -> Node:
+        return apply(Operator("~"), self)
+
+
+class Function(Node, Generic[P, R]):
+    """A decorated function: a node of the graph, which a unit test can still call."""
+
+    def __init__(self, expression: Expression, function: Callable[P, R]) -> None:
+        super().__init__(expression)
+        self.__wrapped__ = function
+        self.__doc__ = function.__doc__
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.__wrapped__(*args, **kwargs)
+
+
+Input = Node | float | str
+"""A node, or a literal that stands for itself."""
+
+
+def expression_of(value: Input) -> Expression:
+    if isinstance(value, Node):
+        return value._expression
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, int | float | str):
+        return Expression(Constant(value, type(value)))
+    raise GraphError(
+        f"{caller()}: {brief(value)} is not a node; a decorator takes its inputs, "
+        "as in @graph.numerical(graph.action.price)"
+    )
+
+
+def apply(op: Op, *inputs: Input) -> Node:
+    return Node(Expression(op, tuple(map(expression_of, inputs))))
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    value: Any
+    annotation: type
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        return data_type(self.annotation)
+
+    def run(self, arguments: Arguments) -> Column:
+        return Objects([self.value])
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "==": np.equal,
+    "!=": np.not_equal,
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "//": np.floor_divide,
+    "%": np.mod,
+    "**": np.power,
+    "abs": np.abs,
+    "&": np.logical_and,
+    "|": np.logical_or,
+    "~": np.logical_not,
+}
+
+
+@dataclass(frozen=True)
+class Operator(Op):
+    """Arithmetic, a comparison or logic. True is 1. A missing input or an infinite result gives a missing value."""
+
+    symbol: str
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        kinds = ("float", "int", "str") if self.symbol in ("==", "!=") else ("float", "int")
+        for given in inputs:
+            require(self.symbol, given, kinds, "numbers or strings" if "str" in kinds else "numbers")
+        return FLOAT
+
+    def run(self, arguments: Arguments) -> Column:
+        positions, kinds = range(len(arguments.types)), {given.kind for given in arguments.types}
+        if self.symbol in ("==", "!=") and "float" not in kinds:
+            # As text, like keys: a float could not tell two long ids apart.
+            inputs = [object_array([_comparable(value) for value in arguments.objects(at)]) for at in positions]
+            missing = np.array([[value is None for value in values] for values in inputs]).any(axis=0)
+        else:
+            inputs = [arguments.floats(at) for at in positions]
+            missing = np.isnan(inputs).any(axis=0)
+        with np.errstate(all="ignore"):
+            values = _OPERATORS[self.symbol](*inputs).astype(np.float64)
+        return Numbers(np.where(missing | ~np.isfinite(values), np.nan, values))
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, float) and not value.is_integer():
+        return None if np.isnan(value) else value
+    return as_text(int(value) if isinstance(value, bool) else value)
+
+
+@dataclass(frozen=True)
+class Field(Op):
+    """A struct's field or a row's column. Over a list of them: the values that are present."""
+
+    name: str
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        (source,) = inputs
+        if source.item:
+            return list_of(self.result_type(source.item))
+        if source.kind not in ("struct", "row"):
+            raise GraphError(f"a value of type {source} has no field {self.name!r}")
+        fields = field_types(source.owner) if source.kind == "struct" else source.owner.columns
+        if self.name not in fields:
+            raise GraphError(f"{source} has no field {self.name!r}; {suggest(str(self.name), fields)}")
+        return fields[self.name]
+
+    def run(self, arguments: Arguments) -> Column:
+        source = arguments.column(0)
+        return typed(self._select(source, arguments.types[0]), arguments.step.type)
+
+    def _select(self, source: Column, source_type: DataType) -> Column:
+        if source_type.item is None:
+            return source.field(self.name)
+        lists = source.lists()
+        return lists.with_items(self._select(lists.items, source_type.item)).present()
+
+
+def typed(column: Column, column_type: DataType) -> Column:
+    """Convert floats once, so that every reader sees NaN and `None` as the same missing value."""
+    if column_type.kind == "float" and not isinstance(column, Numbers):
+        return Numbers(column.floats())
+    return column
+
+
+def require(name: str, given: DataType, kinds: Sequence[str], expected: str) -> None:
+    """Check an op's input at compile time. A value of unknown type is checked when it arrives."""
+    if given.kind != "any" and given.kind not in kinds:
+        raise GraphError(f"{name} takes {expected}, not {given}")

@@ -1,0 +1,118 @@
+"""Lookup tables as an algorithm declares them, and the interface through which their rows arrive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import NamedTuple, Protocol
+
+from rankstream.features.columns.frame import Arguments
+from rankstream.features.columns.layouts import Column, Rows
+from rankstream.features.columns.types import DataType, Index, list_of
+from rankstream.features.columns.values import to_texts
+from rankstream.features.errors import BadValue, GraphError
+from rankstream.features.graph.nodes import Expression, Input, Node, Op, apply, require
+
+MAX_KEY_PART = 4_096
+
+Key = str | tuple[str, ...]
+"""Keys are compared as text, so a table keyed by `42` answers to `"42"` too."""
+
+
+@dataclass(frozen=True)
+class Count:
+    """A column of a log table or a counter: how often this event happened. With no event: how often shown."""
+
+    event: str | None = None
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A column of a log table: the total `value` of the outcomes with this event."""
+
+    event: str
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """`table[node]` is the row with that key, or a list of rows where the node is a list of keys."""
+
+    name: str
+    columns: Mapping[str, DataType]
+    key: tuple[str, ...] | None
+    """The names of the key columns. `None` means a file's first column."""
+    where: str
+
+    __iter__ = None
+
+    @property
+    def key_size(self) -> int:
+        return len(self.key) if self.key else 1
+
+    def __getitem__(self, key: Input | tuple[Input, ...]) -> Node:
+        return apply(Lookup(self), *(key if isinstance(key, tuple) else (key,)))
+
+
+@dataclass(frozen=True, eq=False)
+class LogTable(Table):
+    """A table that training computes from the log."""
+
+    key_nodes: Mapping[str, Expression]
+    aggregates: Mapping[str, Count | Sum]
+
+
+class Query(NamedTuple):
+    table: Table
+    keys: Sequence[Key | None]
+    requests: Callable[[], Index]
+    """For each key, the position in the batch of the request that asks for it."""
+
+
+class Lookups(Protocol):
+    def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
+        """Answer all the queries of one dependency level at once."""
+
+
+def join_key(parts: Sequence[Sequence[str | None]]) -> Sequence[Key | None]:
+    """One key a row from its parts' columns. A key with a missing part is missing."""
+    if len(parts) == 1:
+        return parts[0]
+    return [None if None in key else key for key in zip(*parts, strict=True)]
+
+
+@dataclass(frozen=True)
+class Lookup(Op):
+    """The evaluator runs these itself, a level at a time: first `query`, then `result`."""
+
+    table: Table
+
+    def result_type(self, *inputs: DataType) -> DataType:
+        name = f"table {self.table.name!r}"
+        if len(inputs) != self.table.key_size:
+            raise GraphError(f"{name} has a key of {self.table.key_size} parts, but is given {len(inputs)}")
+        row = DataType("row", owner=self.table)
+        if len(inputs) == 1 and inputs[0].item:
+            require(name, inputs[0].item, ("str", "int", "float"), "a list of strings or integers")
+            return list_of(row)
+        for given in inputs:
+            require(name, given, ("str", "int", "float"), "a string or an integer as its key")
+        return row
+
+    def query(self, arguments: Arguments) -> Query:
+        requests = partial(arguments.frame.requests_of, arguments.step.scope)
+        if arguments.step.type.item:
+            lists = arguments.lists(0)
+            return Query(self.table, to_texts(lists.items.objects()), lambda: requests()[lists.owner])
+        parts = [to_texts(arguments.objects(position)) for position in range(len(arguments.types))]
+        # A shared part is repeated in the key of every action.
+        if len(parts) > 1 and len(longest := max(filter(None, chain(*parts)), key=len, default="")) > MAX_KEY_PART:
+            raise BadValue(longest, f"at most {MAX_KEY_PART} characters in a part of a key")
+        return Query(self.table, join_key(parts), requests)
+
+    def result(self, arguments: Arguments, rows: Rows) -> Column:
+        return arguments.lists(0).with_items(rows) if arguments.step.type.item else rows
+
+    def run(self, arguments: Arguments) -> Column:
+        raise AssertionError("lookups are resolved before anything reads them")

@@ -1,0 +1,1 @@
+"""The runtime, which runs a plan over a batch of requests."""

@@ -1,0 +1,91 @@
+"""The reading of counters for one batch. A counter's row holds for one request, so it is never cached."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from rankstream.features.columns.frame import Request
+from rankstream.features.columns.layouts import Column, Numbers, Objects, Rows
+from rankstream.features.columns.types import Floats, Index
+from rankstream.features.graph.counters import CounterRow, CounterTable, Reading
+from rankstream.features.graph.tables import Key, Lookups, Query
+
+CounterKeys = Mapping[CounterTable, Sequence[tuple[Key, int]]]
+"""Keys, each with the time at which its window ends."""
+
+
+class CounterStore(Protocol):
+    def read(self, wanted: CounterKeys) -> Sequence[Sequence[CounterRow]]:
+        """All at once, in the order asked."""
+
+
+class CounterLookups:
+    """For one batch. A logged request gets the rows that it read then. With no `counters`, all others are empty."""
+
+    def __init__(self, fixed: Lookups, counters: CounterStore | None, requests: Sequence[Request]) -> None:
+        self._fixed, self._counters, self._requests = fixed, counters, requests
+        self._read: list[dict[str, dict[Any, Any]]] = [{} for _ in requests]
+
+    def readings(self, request: int) -> dict[str, Reading]:
+        return {name: Reading(list(rows), list(rows.values())) for name, rows in self._read[request].items()}
+
+    def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
+        live = [(q.table, q.keys, q.requests().tolist()) for q in queries if isinstance(q.table, CounterTable)]
+        fixed = iter(self._fixed.resolve([query for query in queries if not isinstance(query.table, CounterTable)]))
+        self._fetch(live)
+        results = (self._rows(*query) for query in live)
+        return [next(results if isinstance(query.table, CounterTable) else fixed) for query in queries]
+
+    def _fetch(self, live: Sequence[tuple[CounterTable, Sequence[Key | None], list[int]]]) -> None:
+        wanted: dict[CounterTable, list[tuple[Key, int]]] = {}
+        targets: dict[CounterTable, list[dict[Key, Any]]] = {}
+        for table, keys, owners in live:
+            own = [read.setdefault(table.id, {}) for read in self._read]
+            logged = [_logged(request, table) for request in self._requests]
+            for key, owner in zip(keys, owners, strict=True):
+                if key is not None and key not in own[owner]:
+                    own[owner][key] = logged[owner].get(key, table.empty)
+                    if self._counters and key not in logged[owner]:
+                        wanted.setdefault(table, []).append((key, self._requests[owner].timestamp or 0))
+                        targets.setdefault(table, []).append(own[owner])
+        if self._counters and wanted:
+            for table, rows in zip(wanted, self._counters.read(wanted), strict=True):
+                for (key, _), target, row in zip(wanted[table], targets[table], rows, strict=True):
+                    target[key] = row
+
+    def _rows(self, table: CounterTable, keys: Sequence[Key | None], owners: list[int]) -> Rows:
+        own = [read[table.id] for read in self._read]
+        rows = [own[owner][key] for key, owner in zip(keys, owners, strict=True) if key is not None]
+        known = np.array([key is not None for key in keys], bool)
+        columns: Iterable[Column] = [Objects([None, *map(tuple, rows)])]
+        if not table.size:
+            columns = map(Numbers, np.array([[np.nan] * len(table.events), *rows], np.float64).T)
+        return Rows(known.cumsum() * known, Snapshot(dict(zip(table.columns, columns, strict=True))))
+
+
+def _logged(request: Request, table: CounterTable) -> Mapping[Key, CounterRow]:
+    reading = (getattr(request, "counters", None) or {}).get(table.id)
+    return dict(zip(reading.keys, reading.rows, strict=True)) if reading else {}
+
+
+class Snapshot:
+    """Rows that hold for one batch. The first is that of an unknown key."""
+
+    memo_bytes = 0
+
+    def __init__(self, columns: Mapping[str, Column]) -> None:
+        self._columns = columns
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._columns
+
+    def take(self, name: str, ids: Index) -> Column:
+        return self._columns[name].take(ids)
+
+    def numbers(self, names: Sequence[str], ids: Index) -> Floats:
+        return np.array([self._columns[name].floats()[ids] for name in names])
+
+    def codes(self, names: Sequence[str], ids: Index) -> tuple[Index, list[int]]:
+        raise AssertionError("a snapshot has no coded column")

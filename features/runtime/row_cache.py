@@ -1,0 +1,257 @@
+"""A bounded, columnar cache of table rows. A table never changes, so it is never stale."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, compress, islice, repeat
+from operator import itemgetter
+from typing import Any, Protocol
+
+import numpy as np
+
+from rankstream.features.columns.layouts import Buffer, Codes, Column, Numbers, Objects, Rows
+from rankstream.features.columns.storage import CountedVocabulary, storage_for
+from rankstream.features.columns.types import DataType, Floats, Index
+from rankstream.features.graph.tables import Key, Query
+
+Row = Mapping[str, Any]
+
+_ROWS_PER_WARMING = 100
+_GENERATION = 0.35
+"""Its share of the limit. Beside the two, arrays need room while they grow, and so do a new package's rows."""
+_BOTH_AT_MOST = 0.85
+_BYTES_PER_KEY = 100
+"""What the index spends on a key beside the key itself."""
+
+
+class RowStore(Protocol):
+    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
+        """The rows of several tables in one round trip. `None` only where the table has no such key."""
+
+
+class CachedRows:
+    """The rows of one table that are in memory. Rows are only ever added.
+
+    A row's floats lie side by side, and so do its codes, so that reading a row costs few cache misses.
+    """
+
+    def __init__(self, columns: Mapping[str, DataType]) -> None:
+        self._types = columns
+        self._number_at = _positions(name for name, given in columns.items() if given.kind == "float")
+        self._code_at = _positions(name for name, given in columns.items() if given.kind in ("str", "int"))
+        self._numbers = Buffer(np.float64, len(self._number_at))
+        self._codes = Buffer(np.intp, len(self._code_at))
+        self._vocabularies = {name: CountedVocabulary() for name in self._code_at}
+        self._others = {name: storage_for(given) for name, given in columns.items() if given.item or given.size}
+        self._ids: dict[Key | None, int] = {}
+        self._key_bytes = 0
+        self.memo_bytes = 0
+        self._append([None], {name: Objects([None]) for name in columns})
+        # Id 0 is `None`'s too, but a dict of nothing but strings is a third faster to search.
+        self._ids.clear()
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._types
+
+    def take(self, name: str, ids: Index) -> Column:
+        if name in self._number_at:
+            return Numbers(self._numbers.data[:, self._number_at[name]][ids])
+        if name in self._code_at:
+            return Codes(self._codes.data[:, self._code_at[name]][ids], self._vocabularies[name])
+        return self._others[name].take(ids)
+
+    def numbers(self, names: Sequence[str], ids: Index) -> Floats:
+        return self._numbers.data.take(ids, axis=0).T.take([self._number_at[name] for name in names], axis=0)
+
+    def codes(self, names: Sequence[str], ids: Index) -> tuple[Index, list[int]]:
+        codes = self._codes.data.take(ids, axis=0).T.take([self._code_at[name] for name in names], axis=0)
+        return codes, [len(self._vocabularies[name]) for name in names]
+
+    def find(self, keys: Sequence[Key | None]) -> tuple[Index, list[int]]:
+        """Each key's row id, and the positions of the keys that were never fetched."""
+        try:
+            found = itemgetter(*keys)(self._ids) if len(keys) > 1 else [self._ids[key] for key in keys]
+            return np.fromiter(found, np.intp, len(keys)), []
+        except KeyError:
+            ids = np.fromiter(map(self._ids.get, keys, repeat(-1)), np.intp, len(keys))
+            misses = [position for position in (ids < 0).nonzero()[0].tolist() if keys[position] is not None]
+            return np.maximum(ids, 0), misses
+
+    def add(self, keys: Sequence[Key], rows: Sequence[Row | None]) -> None:
+        found = {key: row for key, row in zip(keys, rows, strict=True) if row is not None}
+        unknown = [key for key in keys if key not in found]
+        self._ids.update(dict.fromkeys(unknown, 0))
+        self._key_bytes += _key_bytes(unknown)
+        self._append(list(found), {n: Objects([row[n] for row in found.values()]) for n in self._types})
+
+    def known_keys(self) -> list[Any]:
+        """Oldest first. Another thread may go on using the rows meanwhile."""
+        ids = self._ids.copy()
+        return list(compress(ids, ids.values()))
+
+    def adopt(self, other: CachedRows, keys: Sequence[Key]) -> list[Key]:
+        """Copy the rows that `other` has, and return the other keys."""
+        ids, _ = other.find(keys)
+        held = ids.nonzero()[0]
+        if len(held):
+            self._append([keys[row] for row in held.tolist()], {n: other.take(n, ids[held]) for n in self._types})
+        return [keys[row] for row in (ids == 0).nonzero()[0].tolist()]
+
+    def _append(self, keys: Sequence[Key | None], columns: Mapping[str, Column]) -> None:
+        numbers = [columns[name].floats() for name in self._number_at]
+        codes = [vocabulary.encode(columns[name].objects()).codes for name, vocabulary in self._vocabularies.items()]
+        for buffer, values in ((self._numbers, numbers), (self._codes, codes)):
+            buffer.extend(np.array(values).reshape(len(values), len(keys)).T)
+        for name, storage in self._others.items():
+            storage.append(columns[name])
+        self._ids.update(zip(keys, range(self._numbers.size - len(keys), self._numbers.size), strict=True))
+        self._key_bytes += _key_bytes(keys)
+
+    @property
+    def nbytes(self) -> int:
+        return (
+            self._key_bytes
+            + self.memo_bytes
+            + sum(buffer.data.nbytes for buffer in (self._numbers, self._codes))
+            + sum(vocabulary.nbytes for vocabulary in self._vocabularies.values())
+            + sum(storage.nbytes() for storage in self._others.values())
+        )
+
+
+def _positions(names: Iterable[str]) -> dict[str, int]:
+    return {name: position for position, name in enumerate(names)}
+
+
+def _key_bytes(keys: Sequence[Key | None]) -> int:
+    parts = (part for key in keys if type(key) is tuple for part in key)
+    return _BYTES_PER_KEY * len(keys) + sum(map(sys.getsizeof, keys)) + sum(map(sys.getsizeof, parts))
+
+
+CacheKey = tuple[str, tuple[str, ...]]
+"""A table's content hash, and the columns that are read."""
+
+
+class RowCache:
+    """One process's cached tables. Packages that share a table share its rows.
+
+    Rows join the young generation. When that is full it becomes the old one, whose rows are copied back
+    as they are asked for, and the one before goes. So nothing is tracked on a hit, and there is no long pause.
+    """
+
+    def __init__(self, limit_mb: float = 256) -> None:
+        self._limit = limit_mb * 2**20
+        self.young: dict[CacheKey, CachedRows] = {}
+        self.old: dict[CacheKey, CachedRows] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(rows.nbytes for rows in (*self.young.values(), *self.old.values()))
+
+    @property
+    def room_to_warm(self) -> float:
+        """For the next package's rows, until the swap frees the old ones."""
+        return min(_GENERATION * self._limit * 0.9, self._limit - self.nbytes)
+
+    def trim(self) -> None:
+        """Rows that a batch already holds stay valid."""
+        size, old = (sum(rows.nbytes for rows in own.values()) for own in (self.young, self.old))
+        # Until there is an old generation, the young one has the room of both.
+        room = np.clip(_BOTH_AT_MOST - old / self._limit, 0.1, _GENERATION) if old else 2 * _GENERATION
+        if size > room * self._limit:
+            self.young, self.old = {}, self.young if size <= self._limit else {}
+
+    def retain(self, keys: Iterable[CacheKey]) -> None:
+        kept = set(keys)
+        self.young, self.old = ({key: one[key] for key in one.keys() & kept} for one in (self.young, self.old))
+
+
+class CachedLookups:
+    """Answers from the cache, and fetches all of a level's misses together."""
+
+    def __init__(
+        self,
+        source: RowStore,
+        columns: Mapping[str, Mapping[str, DataType]],
+        digests: Mapping[str, str],
+        cache: RowCache,
+    ) -> None:
+        self._source = source
+        self._columns = columns
+        self._cache = cache
+        self._warmed: dict[str, CachedRows] = {}
+        self.cache_keys = {name: (digests[name], tuple(columns[name])) for name in columns}
+        self._asked, self._missed, self._fetch_s = 0, 0, 0.0
+
+    def take_counts(self) -> tuple[int, int, float]:
+        """Since the last call: the keys asked for, those fetched, and the seconds spent fetching them."""
+        counts = self._asked, self._missed, self._fetch_s
+        self._asked, self._missed, self._fetch_s = 0, 0, 0.0
+        return counts
+
+    def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
+        keys: dict[str, list[Key | None]] = {}
+        spans = []
+        for query in queries:
+            own = keys.setdefault(query.table.name, [])
+            spans.append((query.table.name, len(own), len(own) + len(query.keys)))
+            own.extend(query.keys)
+        tables = {name: self._rows(name) for name in keys}
+        found = {name: rows.find(keys[name]) for name, rows in tables.items()}
+        missed = {name: [keys[name][position] for position in misses] for name, (_, misses) in found.items() if misses}
+        self._asked += sum(map(len, keys.values()))
+        if missed:
+            self._fill(missed, tables)
+            for name, keys_missed in missed.items():
+                ids, misses = found[name]
+                ids[misses], _ = tables[name].find(keys_missed)
+            self._cache.trim()
+        return [Rows(found[name][0][start:end], tables[name]) for name, start, end in spans]
+
+    def warm_from(self, serving: CachedLookups) -> Iterator[None]:
+        """Fetch the changed tables' rows that `serving` has used lately, yielding after each small step.
+
+        It may run beside `serving`, on another thread: the rows join the cache when they are first asked for.
+        """
+        cache, room = self._cache, self._cache.room_to_warm
+        for name, key in self.cache_keys.items():
+            if (before := serving.cache_keys.get(name, key)) != key and key not in cache.young:
+                generations = filter(None, (cache.young.get(before), cache.old.get(before)))
+                rows, used = CachedRows(self._columns[name]), chain(*map(CachedRows.known_keys, generations))
+                while rows.nbytes < room and (keys := list(islice(used, _ROWS_PER_WARMING))):
+                    if keys := list({keys[position]: None for position in rows.find(keys)[1]}):
+                        rows.add(keys, self._source.fetch({name: keys})[name])
+                    yield
+                self._warmed[name] = rows
+                room -= rows.nbytes
+
+    def _rows(self, table: str) -> CachedRows:
+        rows = self._cache.young.get(self.cache_keys[table])
+        if rows is None:
+            rows = self._warmed.pop(table, None) or CachedRows(self._columns[table])
+            self._cache.young[self.cache_keys[table]] = rows
+        return rows
+
+    def _fill(self, missed: Mapping[str, Sequence[Any]], tables: Mapping[str, CachedRows]) -> None:
+        wanted = {}
+        for name, repeated in missed.items():
+            keys = list(dict.fromkeys(repeated))
+            if old := self._cache.old.get(self.cache_keys[name]):
+                keys = tables[name].adopt(old, keys)
+            if keys:
+                wanted[name] = keys
+                self._missed += len(keys)
+        start = time.perf_counter()
+        try:
+            fetched = self._source.fetch(wanted) if wanted else {}
+        finally:
+            self._fetch_s += time.perf_counter() - start
+        for name, rows in fetched.items():
+            try:
+                tables[name].add(wanted[name], rows)
+            except Exception:
+                # Some of its columns may have grown and others not.
+                self._cache.young.pop(self.cache_keys[name], None)
+                raise

@@ -1,0 +1,1 @@
+"""Algorithms as users declare them, and the loader of their code."""

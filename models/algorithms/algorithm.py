@@ -1,0 +1,200 @@
+"""An algorithm: feature code, models and a reward, under a name and a version."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from rankstream.features.compiler.plan import FIRST_STAGE, Plan
+from rankstream.features.compiler.planner import check_graph, compile_plan
+from rankstream.features.errors import GraphError, RankstreamError, suggest
+from rankstream.features.graph.counters import CounterTable
+from rankstream.features.graph.feature_graph import FeatureGraph
+from rankstream.features.graph.functions import PlainCall
+from rankstream.features.graph.inclusion import Included, including
+from rankstream.features.graph.nodes import Expression
+from rankstream.models.algorithms.blend import blend_expression, blend_of, term
+from rankstream.models.algorithms.fallback_order import Fallback
+from rankstream.models.algorithms.hyperparameters import MAIN_MODEL, Hyperparameters, check_patterns, switches
+from rankstream.models.algorithms.model import CatBoost, Model, Reward, total_value
+from rankstream.models.slate.policy import Policy
+from rankstream.models.slate.rules import Rule
+
+_NAME = re.compile(r"\w[\w.+-]{0,99}")
+
+
+class Resolved(NamedTuple):
+    """A declared model, under some hyperparameters."""
+
+    model: Model
+    features: list[str]
+    options: dict[str, Any]
+    reward: Reward
+    owner: "Algorithm"
+
+
+class Algorithm:
+    """`reward` turns one action's outcomes into its label; an action with none earned 0.
+
+    `model` is short for `models={"main": Model(model)}`. `uses` names other algorithms, whose models are trained
+    into this one's package, and whose scores are `graph.score(NAME)`. `score` is what actions are ranked by: a
+    model, a value, or weights by such names.
+
+    `fallback` orders a degraded response by a numerical field of the action: `"relevance"` for highest
+    first, `"-price"` for lowest first. By default it keeps input order. `policies` are the rules of
+    `rankstream.policies`, which stand between the scores and the ranking.
+
+    Changed feature code needs a new `version`: a worker refuses a package that other code computed.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        version: str,
+        features: FeatureGraph,
+        model: CatBoost | None = None,
+        models: Mapping[str, Model] | None = None,
+        uses: Sequence["Algorithm"] = (),
+        score: str | Mapping[str, float] | None = None,
+        reward: Reward = total_value,
+        fallback: str | None = None,
+        policies: Sequence[Rule] = (),
+        hyperparameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        for part in (name, version, *(models or ())):
+            check_name(part)
+        if (model and MAIN_MODEL in (models or ())) or not all(isinstance(m, Model) for m in (models or {}).values()):
+            raise RankstreamError(
+                '`models` holds a Model for each name, such as {"clicks": Model(CatBoost())}, and `model` is "main"'
+            )
+        self.name = name
+        self.version = version
+        self.reward = reward
+        self.uses = tuple(uses)
+        self.fallback = Fallback(fallback, features.action_type)
+        self._models = {
+            **(models or {}),
+            **({MAIN_MODEL: Model(model or CatBoost())} if model or models is None else {}),
+        }
+        self._own, self._rules = features, tuple(policies)
+        self._changes = ({} if score is None else {"score": score}) | dict(hyperparameters or {})
+        self.graph = including(features, [other._as_included() for other in uses]) if uses else features
+        # What it is to an algorithm that uses it, and may go on adding to the same graph.
+        self._declared = list(self.graph.definitions)
+
+    def __repr__(self) -> str:
+        return f"{self.name} version {self.version}"
+
+    @property
+    def feature_names(self) -> list[str]:
+        """With those of the algorithms that it uses."""
+        return [definition.name for definition in self.graph.definitions if definition.is_feature]
+
+    @property
+    def counter_tables(self) -> list[CounterTable]:
+        return [table for table in self.graph.tables.values() if isinstance(table, CounterTable)]
+
+    def hyperparameters(self, overrides: Mapping[str, Any] | None = None) -> Hyperparameters:
+        """The defaults, then the algorithm's own settings, then `overrides`. Checks the graph too."""
+        functions, resolved = self._plain_functions(), self._settings(overrides or {})
+        check_patterns("features", resolved.features, self.feature_names)
+        check_patterns("memoize", resolved.memoize, functions)
+        models = self.models(resolved)
+        for key in (key for key in resolved.models if key.rpartition(".")[0] not in self._models):
+            raise RankstreamError(f"hyperparameter models.{key} is of no model; {suggest(key, self._models)}")
+        named = [*(name for own in models.values() for name in own.features)]
+        self.plan(
+            named, resolved, extra=self.policy(resolved).inputs, models={n: own.features for n, own in models.items()}
+        )
+        return resolved
+
+    def features_on(self, hyperparameters: Hyperparameters) -> list[str]:
+        own = [definition.name for definition in self._own.definitions if definition.is_feature]
+        settings = switches(hyperparameters.features, own)
+        return [name for name in own if settings.get(name, True)]
+
+    def features_used(self, hyperparameters: Hyperparameters) -> list[str]:
+        """Those that are on, and those of the algorithms that it uses."""
+        used = (name for model in self.models(hyperparameters).values() for name in model.features)
+        return list(dict.fromkeys([*self.features_on(hyperparameters), *used]))
+
+    def models(self, hyperparameters: Hyperparameters, known: Collection[str] | None = None) -> dict[str, Resolved]:
+        """In an order in which they can be trained. Only features that are `known` count."""
+        found = {}
+        for other in self.uses:
+            declared = {definition.name for definition in other._declared}
+            for name, own in other.models(other._settings({}), declared).items():
+                found[f"{other.name}.{name}"] = own._replace(features=[f"{other.name}.{one}" for one in own.features])
+        on = [name for name in self.features_on(hyperparameters) if known is None or name in known]
+        for position, (name, model) in enumerate(self._models.items()):
+            prefix, has_main = f"{name}.", MAIN_MODEL in self._models
+            options = (model.scorer.options if isinstance(model.scorer, CatBoost) else {}) | (
+                hyperparameters.model if name == MAIN_MODEL or not has_main else {}
+            )
+            options |= {k.removeprefix(prefix): v for k, v in hyperparameters.models.items() if k.startswith(prefix)}
+            features = self._features_of(name, model, on, list(self._models)[position:])
+            found[name] = Resolved(model, features, options, model.reward or self.reward, self)
+        return found
+
+    def policy(self, hyperparameters: Hyperparameters) -> Policy:
+        return Policy(self.graph, (*self._rules, *hyperparameters.policies), hyperparameters.exploration)
+
+    def plan(
+        self,
+        features: Iterable[str],
+        hyperparameters: Hyperparameters,
+        volatile: Collection[str] = (),
+        extra: Mapping[str, Expression] | None = None,
+        models: Mapping[str, Sequence[str]] | None = None,
+        staged: bool = False,
+    ) -> Plan:
+        """`models` gives each one's features. With `staged`, the first stage picks the actions, if there is one."""
+        memoize = switches(hyperparameters.memoize, self._plain_functions())
+        plan = compile_plan(self.graph, features, memoize=memoize, volatile=volatile, extra=extra, models=models)
+        if not (staged and (stage := hyperparameters.first_stage).score):
+            return plan
+        outputs = {FIRST_STAGE: term(self.graph, stage.score, models or ())}
+        return replace(plan, first=self.plan((), hyperparameters, volatile, outputs, models), shortlist=stage.top)
+
+    def _settings(self, overrides: Mapping[str, Any]) -> Hyperparameters:
+        if reserved := set(self.graph.hyperparameters) & set(Hyperparameters.__struct_fields__):
+            raise RankstreamError(f"the hyperparameter name {reserved.pop()!r} is reserved")
+        main = self._models.get(MAIN_MODEL, Model()).scorer
+        defaults = Hyperparameters(
+            model=main.options if isinstance(main, CatBoost) else {}, values=self.graph.hyperparameters
+        )
+        return defaults.override(self._changes).override(overrides)
+
+    def _features_of(self, name: str, model: Model, on: list[str], untrained: Collection[str]) -> list[str]:
+        if model.features is None:
+            is_stacked = self.graph.scored & set(untrained)
+            return [one for one in on if not (is_stacked and compile_plan(self.graph, [one]).models.keys() & untrained)]
+        off = {one.name for one in self._own.definitions} - set(on)
+        return [one for one in matching_features(name, model.features, self.feature_names) if one not in off]
+
+    def _as_included(self) -> Included:
+        settings = self._settings({})
+        if settings.first_stage.score:
+            raise GraphError(f"{self} has a first stage, so it does not score every action, and cannot be used")
+        names = self.models(settings, {definition.name for definition in self._declared})
+        score = blend_expression(self.graph, blend_of(settings, names, self), names)
+        return Included(self.name, self.graph, self._declared, settings.values, score)
+
+    def _plain_functions(self) -> list[str]:
+        return [step.op.name for step in check_graph(self.graph).steps if isinstance(step.op, PlainCall)]
+
+
+def check_name(name: object) -> None:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise RankstreamError(f"a name or version is a string of letters, digits and _.+-, not {name!r}")
+
+
+def matching_features(model: str, patterns: Sequence[str], known: Sequence[str]) -> list[str]:
+    if isinstance(patterns, str) or not patterns:
+        raise GraphError(f"model {model!r} names no list of features; {suggest('', known)}")
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in known):
+            raise GraphError(f"model {model!r} names {pattern!r}, which is no feature; {suggest(pattern, known)}")
+    return list(dict.fromkeys(name for pattern in patterns for name in known if fnmatchcase(name, pattern)))

@@ -1,0 +1,123 @@
+"""An algorithm's settings: small JSON, fixed for a version, and stored in its packages."""
+
+import json
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+import msgspec
+
+from rankstream.features.errors import RankstreamError, suggest
+from rankstream.models.slate.exploration import Exploration
+from rankstream.models.slate.rules import DeclaredRule
+
+MAIN_MODEL = "main"
+
+
+class FirstStage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    score: str | None = None
+    """A cheap model or value, which chooses the actions that the others score."""
+    top: Annotated[int, msgspec.Meta(ge=1)] = 100
+
+
+class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    model: dict[str, Any] = {}
+    """CatBoost's own parameters."""
+    models: dict[str, Any] = {}
+    """The same for one of several models, each as `MODEL.PARAMETER`."""
+    score: str | dict[str, float] | None = None
+    first_stage: FirstStage = FirstStage()
+    features: dict[str, bool] = {}
+    """Patterns that switch features on and off. The last one that matches wins."""
+    memoize: dict[str, bool] = {}
+    """The same, for the caches of plain functions."""
+    parallel: bool = True
+    """Off: one process and one thread, for a debugger or a profiler."""
+    validation: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.15
+    """The latest share of the examples, held out for early stopping."""
+    policies: tuple[DeclaredRule, ...] = ()
+    """Rules, which follow those in the algorithm's code."""
+    exploration: Exploration = Exploration()
+    values: dict[str, Any] = {}
+    """Those that the feature graph declares."""
+
+    def override(self, changes: Mapping[str, Any]) -> "Hyperparameters":
+        """Keys are dotted (`model.depth`) or nested. A graph's own hyperparameter goes by its name."""
+        merged = msgspec.to_builtins(self)
+        for key, value in changes.items():
+            section, _, name = key.partition(".")
+            if key in self.values:
+                _check_like_default(key, value, self.values[key])
+                merged["values"][key] = value
+            elif section in ("model", "models", "first_stage", "features", "memoize", "exploration") and (
+                name or isinstance(value, Mapping)
+            ):
+                for entry, setting in ({name: value} if name else value).items():
+                    merged[section].pop(entry, None)  # So that it counts as the last pattern.
+                    merged[section][entry] = setting
+            elif key in ("parallel", "validation", "policies", "score"):
+                merged[key] = value
+            else:
+                known = ["model.NAME", "features.PATTERN", "memoize.PATTERN", "parallel", "validation"]
+                known += ["models.MODEL.NAME", "score", "first_stage.score", "first_stage.top"]
+                known += ["policies", "exploration.policy", "exploration.epsilon", "exploration.temperature"]
+                raise RankstreamError(f"unknown hyperparameter {key!r}; {suggest(key, [*known, *self.values])}")
+        try:
+            return msgspec.json.decode(
+                json.dumps(merged, allow_nan=False, default=msgspec.to_builtins), type=Hyperparameters
+            )
+        except (TypeError, ValueError, msgspec.ValidationError) as error:
+            raise RankstreamError(f"invalid hyperparameters: {error}") from None
+
+    def adjusted(self, changes: Mapping[str, Any]) -> "Hyperparameters":
+        """`override`, for a model that is trained already."""
+        for key in changes:
+            if key.partition(".")[0] not in ("policies", "exploration", "score", "first_stage", "memoize"):
+                raise RankstreamError(
+                    f"{key} takes training; policies, exploration, score, first_stage and memoize do not"
+                )
+        return self.override(changes)
+
+    def as_changes(self) -> dict[str, Any]:
+        """What `override` needs to arrive at these."""
+        changes: dict[str, Any] = msgspec.to_builtins(self)
+        return changes.pop("values") | changes  # type: ignore[no-any-return]
+
+
+def _check_like_default(name: str, value: Any, default: Any) -> None:
+    kinds = [
+        float if type(given) is int else list if type(given) is tuple else type(given) for given in (value, default)
+    ]
+    if value is not None and default is not None and kinds[0] is not kinds[1]:
+        raise RankstreamError(f"hyperparameter {name!r} is {value!r}, but should be like its default, {default!r}")
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` pairs."""
+    changes: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise RankstreamError(f"{assignment!r} should be KEY=VALUE, such as model.depth=4")
+        changes.pop(key, None)
+        changes[key] = parse_value(text)
+    return changes
+
+
+def parse_value(text: str) -> Any:
+    """JSON where it can be, and text otherwise."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
+
+
+def switches(patterns: Mapping[str, bool], names: Iterable[str]) -> dict[str, bool]:
+    """The setting of each name that some pattern matches."""
+    return {name: on for name in names for pattern, on in patterns.items() if fnmatchcase(name, pattern)}
+
+
+def check_patterns(section: str, patterns: Iterable[str], names: list[str]) -> None:
+    for pattern in patterns:
+        if not switches({pattern: True}, names):
+            raise RankstreamError(f"hyperparameter {section}.{pattern} matches nothing; {suggest(pattern, names)}")

@@ -1,0 +1,1 @@
+"""The model libraries, each behind the `ModelBackend` interface."""

@@ -1,0 +1,320 @@
+"""Everything that touches CatBoost: fitting a model, and scoring with one."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import catboost
+import numpy as np
+import pandas
+
+from rankstream.features.columns.types import Array, Floats
+from rankstream.features.columns.values import as_text
+from rankstream.features.errors import RankstreamError
+from rankstream.features.graph.feature_types import FeatureSpec, FeatureType
+from rankstream.features.runtime.encoder import Encoder, ModelInput, flag_name
+from rankstream.models.backends.flat_model import CategoryColumns, FlatColumn, flatten
+from rankstream.models.errors import PackageError
+from rankstream.models.packages.manifest import Meaning
+
+_DEFAULTS: dict[str, Any] = {
+    "random_seed": 0,
+    # Combinations of categories make scoring several times slower.
+    "max_ctr_complexity": 1,
+    # The default adds nearest neighbours, which copies the training vectors into the model.
+    "embedding_calcers": ["LDA"],
+}
+# The encoder has split the text already. CatBoost's default drops rare tokens, and fails if all are.
+_TEXT_PROCESSING = {
+    "tokenizers": [{"tokenizer_id": "Space", "separator_type": "ByDelimiter", "delimiter": " "}],
+    "dictionaries": [{"dictionary_id": "Word", "gram_order": "1", "occurrence_lower_bound": "1"}],
+    "feature_processing": {
+        "default": [{"dictionaries_names": ["Word"], "feature_calcers": ["BoW"], "tokenizers_names": ["Space"]}]
+    },
+}
+_TEXT_OPTIONS = {"tokenizers", "dictionaries", "feature_calcers", "text_processing"}
+_ITERATIONS = ("iterations", "n_estimators", "num_boost_round", "num_trees")
+_FLAT_LIMIT_BYTES = 8 * 2**20
+_LIST_ROWS = 400
+"""Up to here, lists cost less than making and reading a DataFrame."""
+_PROBABILITY_LOSSES = ("Logloss", "CrossEntropy")
+_CLASS_LOSSES = ("MultiClass", "MultiClassOneVsAll")
+_REGRESSION_LOSSES = ("RMSE", "MAE", "MAPE", "Quantile", "Expectile", "Huber", "Lq", "LogCosh")
+
+
+class Labelled(NamedTuple):
+    inputs: ModelInput
+    labels: Floats
+    groups: Array
+    """The request of each row. A request's rows are together."""
+
+
+def _loss(options: Mapping[str, Any]) -> str:
+    return str(options.get("loss_function", "")).partition(":")[0]
+
+
+def compares_actions(options: Mapping[str, Any]) -> bool:
+    """Whether the loss learns only from the differences within a request."""
+    return _loss(options).startswith(("QueryRMSE", "Pair", "Yeti", "Stochastic", "Lambda", "GroupQuantile"))
+
+
+def _pool(encoder: Encoder, inputs: ModelInput, named: bool, **options: Any) -> Any:
+    if not (encoder.text or encoder.embedding):
+        data = catboost.FeaturesData(
+            inputs.numbers if encoder.number_names else None,
+            inputs.categories if encoder.categorical else None,
+            encoder.number_names if named and encoder.number_names else None,
+            encoder.categorical if named and encoder.categorical else None,
+        )
+        return catboost.Pool(data, **options)
+    # FeaturesData, which is several times faster, takes no text or embeddings.
+    if len(inputs.numbers) <= _LIST_ROWS:
+        return _pool_from_lists(encoder, inputs, **options)
+    return _pool_from_frame(encoder, inputs, None, **options)
+
+
+def _pool_from_frame(encoder: Encoder, inputs: ModelInput, order: Sequence[str] | None, **options: Any) -> Any:
+    columns: dict[str, Any] = dict(zip(encoder.number_names, inputs.numbers.T, strict=True))
+    for names, values in ((encoder.categorical, inputs.categories), (encoder.text, inputs.texts)):
+        columns |= {name: pandas.Series(values[:, i], dtype=object) for i, name in enumerate(names)}
+    columns |= {name: list(rows) for name, rows in zip(encoder.embedding, inputs.embeddings, strict=True)}
+    return catboost.Pool(
+        pandas.DataFrame({name: columns[name] for name in order or columns}),
+        cat_features=encoder.categorical,
+        text_features=encoder.text,
+        embedding_features=encoder.embedding,
+        **options,
+    )
+
+
+def _pool_from_lists(encoder: Encoder, inputs: ModelInput, **options: Any) -> Any:
+    embeddings = map(np.array, inputs.embeddings)  # CatBoost refuses read-only ones here.
+    parts = zip(inputs.numbers.tolist(), inputs.categories.tolist(), inputs.texts.tolist(), *embeddings, strict=True)
+    return catboost.Pool(
+        [[*numbers, *categories, *texts, *vectors] for numbers, categories, texts, *vectors in parts],
+        feature_names=[*encoder.number_names, *encoder.categorical, *encoder.text, *encoder.embedding],
+        cat_features=encoder.categorical,
+        text_features=encoder.text,
+        embedding_features=encoder.embedding,
+        **options,
+    )
+
+
+def check_parameters(options: Mapping[str, Any]) -> None:
+    """Find a misspelt setting now, not after the features of a long log are computed."""
+    if _loss(options).startswith("Multi") and _loss(options) not in _CLASS_LOSSES:
+        raise RankstreamError(f"the loss {_loss(options)} needs several labels an action; a reward gives one")
+    trial = {key: value for key, value in options.items() if key not in _ITERATIONS}
+    try:
+        model = catboost.CatBoost(trial | {"iterations": 1, "allow_writing_files": False})
+        model.fit(catboost.Pool([[0], [1]], [0, 1], group_id=[0, 0]), log_cout=_Silent(), log_cerr=_Silent())
+    except catboost.CatBoostError as error:
+        if "Unknown option" in str(error) or "not found in enum" in str(error):
+            raise RankstreamError(f"CatBoost refuses the model's settings: {_cause(error)}") from None
+
+
+def fit(
+    encoder: Encoder,
+    training: Labelled,
+    validation: Labelled | None,
+    options: Mapping[str, Any],
+    threads: int,
+    progress: Callable[[int, int], None],
+) -> bytes:
+    """Stops early on `validation`, if there is one, and returns the model's file."""
+    settings = _DEFAULTS | {"thread_count": threads}
+    if not _TEXT_OPTIONS & set(options):
+        settings["text_processing"] = _TEXT_PROCESSING
+    if validation and not any(key.startswith("od_") for key in options):
+        settings["early_stopping_rounds"] = 50
+    if "random_state" in options:
+        del settings["random_seed"]
+    settings |= {**options, "allow_writing_files": False}
+    iterations = next((settings[key] for key in _ITERATIONS if key in settings), 1000)
+
+    def pool(rows: Labelled) -> Any:
+        labels = (rows.labels > 0).astype(np.float32) if _loss(settings) == "Logloss" else rows.labels
+        return _pool(encoder, rows.inputs, True, label=labels, group_id=rows.groups, thread_count=threads)
+
+    class Progress:
+        def after_iteration(self, info: Any) -> bool:
+            progress(info.iteration, iterations)
+            return True
+
+    try:
+        model = catboost.CatBoost(settings).fit(
+            pool(training),
+            eval_set=pool(validation) if validation else None,
+            callbacks=None if settings.get("task_type") == "GPU" else [Progress()],
+            log_cout=_Silent(),
+        )
+    except catboost.CatBoostError as error:
+        raise RankstreamError(f"CatBoost could not train: {_cause(error)}") from None
+    return _saved(model, "cbm")
+
+
+class _Silent:
+    def write(self, text: str) -> None:
+        pass
+
+
+def _cause(error: Exception) -> str:
+    """CatBoost's message, without its place in CatBoost's source."""
+    return str(error).rpartition(".cpp:")[2].rpartition(".h:")[2].lstrip("0123456789: ")
+
+
+def _saved(model: Any, file_format: str) -> bytes:
+    with tempfile.NamedTemporaryFile() as file:
+        model.save_model(file.name, file_format)
+        return Path(file.name).read_bytes()
+
+
+def is_catboost(content: bytes) -> bool:
+    return content.startswith(b"CBM1")
+
+
+def _loaded(content: bytes) -> Any:
+    try:
+        return catboost.CatBoost().load_model(blob=content)
+    except catboost.CatBoostError as error:
+        raise PackageError(f"not a CatBoost model: {_cause(error)}") from None
+
+
+class _FloatPools:
+    """Pools of float columns. Making one takes as long as scoring 150 rows, so small ones are refilled.
+
+    CatBoost reads a Fortran-order array in place. That is not documented, so each pool is tested for it.
+    """
+
+    _ROWS_STEP, _MOST_ROWS = 16, 512
+
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[Array, Any] | None] = {}
+
+    def holding(self, numbers: Array) -> Any:
+        """A pool whose first rows are these. It is valid until the next call."""
+        rows = -(-len(numbers) // self._ROWS_STEP) * self._ROWS_STEP
+        if rows <= self._MOST_ROWS and rows not in self._kept:
+            array = np.zeros((rows, numbers.shape[1]), np.float32, order="F")
+            pool = catboost.Pool(array.view(), thread_count=1)  # A view, which CatBoost makes read-only.
+            array += 1
+            self._kept[rows] = (array, pool) if pool.get_features().all() else None
+        if kept := self._kept.get(rows):
+            kept[0][: len(numbers)] = numbers
+            return kept[1]
+        return catboost.Pool(numbers, thread_count=1)
+
+
+def _sigmoid(raw: Floats) -> Floats:
+    chances: Floats = 1 / (1 + np.exp(np.minimum(-raw, 700)))
+    return chances
+
+
+class CatBoostScorer:
+    def __init__(self, content: bytes) -> None:
+        self._model, self._size = _loaded(content), len(content)
+        has_settings = "params" in self._model.get_metadata()
+        loss = _loss(self._model.get_all_params()) if has_settings else ""
+        meanings: dict[Meaning, Sequence[str]] = {
+            "probability": _PROBABILITY_LOSSES,
+            "classes": _CLASS_LOSSES,
+            "regression": _REGRESSION_LOSSES,
+        }
+        self.meaning: Meaning = next((name for name, losses in meanings.items() if loss in losses), "raw")
+        self.classes = (
+            [as_text(one) or "" for one in self._model.classes_.tolist()] if self.meaning == "classes" else None
+        )
+        self.binary_classes: list[str] = []
+        """Of a classifier that gives one number, which is the chance of the second."""
+        if self.meaning == "probability" and self._model.classes_ is not None:
+            self.binary_classes = [str(one).removesuffix(".0") for one in self._model.classes_.tolist()]
+        self._one_against_all = loss == "MultiClassOneVsAll"
+        self._names: list[str] = self._model.feature_names_
+        self.trees: int = self._model.tree_count_
+
+    @property
+    def columns(self) -> dict[str, FeatureType]:
+        """The features that the model was trained on."""
+        kinds: dict[FeatureType, Sequence[int]] = {
+            "categorical": self._model.get_cat_feature_indices(),
+            "text": self._model.get_text_feature_indices(),
+            "embedding": self._model.get_embedding_feature_indices(),
+        }
+        flags = {flag_name(self._names[position]) for position in kinds["embedding"]}
+        special = {position: kind for kind, positions in kinds.items() for position in positions}
+        return {name: special.get(i, "numerical") for i, name in enumerate(self._names) if name not in flags}
+
+    @property
+    def importance(self) -> dict[str, float]:
+        """Each feature's share, in percent, of how much the predictions move."""
+        shares = dict(
+            zip(self._names, self._model.get_feature_importance(type="PredictionValuesChange").tolist(), strict=True)
+        )
+        return {name: shares[name] + shares.get(flag_name(name), 0) for name in self.columns}
+
+    def contributions(self, encoder: Encoder, inputs: ModelInput) -> tuple[float, dict[str, Floats]]:
+        """SHAP values. An embedding's includes that of its missing flag."""
+        pool = _pool_from_frame(encoder, inputs, self._names, thread_count=1)
+        *columns, baseline = self._model.get_feature_importance(pool, type="ShapValues", thread_count=1).T
+        by_name = dict(zip(self._names, columns, strict=True))
+        return float(baseline[0]), {name: by_name[name] + by_name.get(flag_name(name), 0) for name in self.columns}
+
+    def flattened(self) -> tuple[bytes, tuple[FlatColumn, ...]] | None:
+        """The model's file as `flat_model` rewrites it, if it can."""
+        # A large model has many categories, and most of those in a batch would be new to the process.
+        if self.classes or self._size > _FLAT_LIMIT_BYTES or {"text", "embedding"} & set(self.columns.values()):
+            return None
+        flat = flatten(_saved(self._model, "json"))
+        if flat is None or not (flat[1] or "numerical" in self.columns.values()):
+            return None
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(flat[0])
+            model = catboost.CatBoost().load_model(file.name, "json")
+        # CatBoost's JSON reader can be off in a double's last bit.
+        model.set_leaf_values(self._model.get_leaf_values())
+        model.set_scale_and_bias(*self._model.get_scale_and_bias())
+        return _saved(model, "cbm"), flat[1]
+
+    def scoring(
+        self, features: Sequence[FeatureSpec], flat: tuple[bytes, Sequence[FlatColumn]] | None = None
+    ) -> tuple[Encoder, Callable[[ModelInput], Floats]]:
+        """An encoder for these features, and a function from its output to a score a row."""
+        if self.columns != {feature.name: feature.type for feature in features}:
+            raise PackageError("the model's columns are not the features that the manifest lists")
+        layout = encoder = Encoder(features)
+        # Unnamed columns are cheaper, but CatBoost takes them by position, in a wrong order too.
+        named = self._names != layout.number_names + layout.categorical
+        model = self._model
+
+        def leaves_of(position: int, categories: Array) -> Any:
+            cells = np.full((len(categories), len(layout.categorical)), b"", object)
+            cells[:, position] = categories
+            numbers = np.zeros((len(categories), len(layout.numerical)), np.float32, order="F")
+            pool = _pool(layout, ModelInput(numbers, cells, cells[:, :0], ()), named, thread_count=1)
+            return self._model.calc_leaf_indexes(pool, thread_count=1)
+
+        if flat:
+            model = _loaded(flat[0])
+            expansions = [
+                CategoryColumns([column for column in flat[1] if column.feature == name], partial(leaves_of, position))
+                for position, name in enumerate(layout.categorical)
+            ]
+            encoder = Encoder(features, expansions)
+
+        pools = _FloatPools() if flat or not (named or layout.categorical) else None
+
+        def score(inputs: ModelInput) -> Floats:
+            pool = pools.holding(inputs.numbers) if pools else _pool(layout, inputs, named, thread_count=1)
+            raw: Floats = model.predict(pool, "RawFormulaVal", thread_count=1)[: len(inputs.numbers)]
+            if self._one_against_all:
+                return _sigmoid(raw)
+            if self.classes:
+                weights = np.exp(raw - raw.max(axis=1, keepdims=True))
+                return weights / weights.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
+            if raw.ndim != 1:
+                raise PackageError("the model gives several numbers an action, and they are not classes")
+            return _sigmoid(raw) if self.meaning == "probability" else raw
+
+        return encoder, score

@@ -1,0 +1,41 @@
+"""A package as a ranker reads it, wherever it is kept."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+from rankstream.features.graph.tables import Key
+from rankstream.features.runtime.row_cache import Row
+from rankstream.models.errors import PackageError
+from rankstream.models.packages.manifest import Manifest, decode_manifest, package_id
+
+
+class PackageReader(ABC):
+    def __init__(self, manifest: bytes) -> None:
+        self.manifest_bytes = manifest
+        self.id = package_id(manifest)
+        self.manifest: Manifest = decode_manifest(manifest)
+
+    def read(self, member: str) -> bytes:
+        """A model, a blob or the goldens, checked against the manifest."""
+        if member not in self.manifest.members:
+            raise PackageError(f"package {self.id} has no {member}")
+        content = self._read(member)
+        self._check(member, hashlib.sha256(content).hexdigest())
+        return content
+
+    def _check(self, member: str, sha256: str) -> None:
+        if sha256 != self.manifest.members[member].sha256:
+            raise PackageError(f"package {self.id} is damaged: the checksum of {member} is wrong")
+
+    @abstractmethod
+    def _read(self, member: str) -> bytes: ...
+
+    @abstractmethod
+    def fetch(
+        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
+    ) -> Mapping[str, Sequence[Row | None]]:
+        """Rows by table. `None` only where the table has no such key: a lost row raises.
+
+        A store that has to be waited for raises Late at `deadline`, which is by `time.time`.
+        """

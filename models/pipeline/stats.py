@@ -1,0 +1,25 @@
+"""What ranking one batch took and saw, for the worker's metrics."""
+
+import time
+
+import msgspec
+
+
+class BatchStats(msgspec.Struct, array_like=True, gc=False):
+    seconds: dict[str, float] = {}
+    """By stage: decode, fetch, features, score, encode."""
+    keys_asked: int = 0
+    keys_missed: int = 0
+    """Those that the cache did not have."""
+    values: list[tuple[str, int, dict[str, int]]] = []
+    """An algorithm, a number of actions, and for how many of them each feature was missing."""
+    since: float = msgspec.field(default_factory=time.perf_counter)
+
+    def lap(self, stage: str) -> None:
+        """The time since the last lap went to this stage."""
+        now = time.perf_counter()
+        self.add(stage, now - self.since)
+        self.since = now
+
+    def add(self, stage: str, seconds: float) -> None:
+        self.seconds[stage] = self.seconds.get(stage, 0) + seconds

@@ -1,1 +1,0 @@
-"""What stands between the scores and the ranking: business rules, slots and exploration."""

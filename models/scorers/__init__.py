@@ -1,1 +1,0 @@
-"""CatBoost, ONNX Runtime and plain functions, behind one interface."""

@@ -1,0 +1,166 @@
+"""Business rules, as an algorithm or its hyperparameters declare them."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from rankstream.features.columns.layouts import object_array
+from rankstream.features.columns.types import Array
+from rankstream.features.columns.values import to_floats
+from rankstream.features.errors import BadValue
+from rankstream.features.graph.nodes import Node
+from rankstream.models.slate.builder import FrequencyCap, MarginalRelevance, SlateBuilder
+from rankstream.models.wire.messages import Id
+
+# A node in code. In code or hyperparameters: the name of a value or a feature, or a path such as "action.brand".
+if TYPE_CHECKING:
+    Value = str | Node
+else:
+    Value = str
+
+_LARGEST = 1e100
+
+Positive = Annotated[int, Meta(ge=1)]
+Values = Sequence[Any]
+"""One for each row of a board."""
+
+
+class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, tag_field="rule"):
+    @property
+    def reads(self) -> Sequence[Value]:
+        raise NotImplementedError
+
+    def apply(self, builder: SlateBuilder, *values: Values) -> None:
+        raise NotImplementedError
+
+
+def _one_of(rule: Rule, first: str, second: str) -> None:
+    if (getattr(rule, first) is None) == (getattr(rule, second) is None):
+        raise ValueError(f"{type(rule).__name__} takes either `{first}` or `{second}`")
+
+
+def _true(values: Values, builder: SlateBuilder) -> Array:
+    """Text is refused, since "false" would count as true."""
+    return np.nan_to_num(to_floats(values)).astype(bool).reshape(builder.utility.shape)
+
+
+class Filter(Rule, frozen=True, tag="filter"):
+    """Shows only the actions for which `keep` is true, or all but those for which `drop` is. Missing is not true."""
+
+    keep: Value | None = None
+    drop: Value | None = None
+
+    def __post_init__(self) -> None:
+        _one_of(self, "keep", "drop")
+
+    @property
+    def reads(self) -> Sequence[Value]:
+        return [value for value in (self.keep, self.drop) if value is not None]
+
+    def apply(self, builder: SlateBuilder, *values: Values) -> None:
+        builder.utility[_true(values[0], builder) == (self.keep is None)] = np.nan
+
+
+class Boost(Rule, frozen=True, tag="boost"):
+    """Adds `by` times the value to the score. True is 1, and missing is 0."""
+
+    value: Value
+    by: float = 1.0
+
+    @property
+    def reads(self) -> Sequence[Value]:
+        return [self.value]
+
+    def apply(self, builder: SlateBuilder, *values: Values) -> None:
+        given = np.nan_to_num(to_floats(values[0]), posinf=0, neginf=0)
+        if (largest := float(np.abs(given).max(initial=0))) * abs(self.by) > _LARGEST:
+            raise BadValue(largest, f"a boost of at most {_LARGEST:g}")
+        builder.utility += self.by * given.reshape(builder.utility.shape)
+
+
+class Pin(Rule, frozen=True, tag="pin"):
+    """Holds a position, from 1, for the best action for which `when` is true, or for the action with this id."""
+
+    when: Value | None = None
+    position: Positive = 1
+    action: Id | None = None
+
+    def __post_init__(self) -> None:
+        _one_of(self, "when", "action")
+
+    @property
+    def reads(self) -> Sequence[Value]:
+        return [] if self.when is None else [self.when]
+
+    def apply(self, builder: SlateBuilder, *values: Values) -> None:
+        matches = _true(values[0], builder) if values else builder.among([self.action])
+        builder.claims.append((self.position - 1, np.broadcast_to(matches, builder.utility.shape)))
+
+
+class AtMost(Rule, frozen=True, tag="at-most"):
+    """At most `count` actions with one value `of` something, in any `window` in a row, or else in the whole ranking.
+
+    Where only such actions are left, the ranking ends. With `relax`, they follow instead.
+    """
+
+    count: Positive
+    of: Value
+    window: Positive | None = None
+    relax: bool = False
+
+    @property
+    def reads(self) -> Sequence[Value]:
+        return [self.of]
+
+    def apply(self, builder: SlateBuilder, *values: Values) -> None:
+        builder.caps.append(FrequencyCap(values[0][: builder.size], self.count, self.window, self.relax))
+
+
+class Diversify(Rule, frozen=True, tag="diversify"):
+    """Maximal marginal relevance: `weight` trades score against likeness to the actions above.
+
+    Likeness is the cosine of embeddings, the Jaccard index of lists, or the equality of other values.
+    """
+
+    by: Value
+    weight: Annotated[float, Meta(ge=0, lt=1)] = 0.3
+
+    @property
+    def reads(self) -> Sequence[Value]:
+        return [self.by]
+
+    def apply(self, builder: SlateBuilder, *values: Values) -> None:
+        builder.diversifiers.append(MarginalRelevance(values[0][: builder.size], self.weight))
+
+
+class Adjust(Rule, frozen=True):
+    """Your own rule: `function(scores, *values)` gets arrays over one request's actions, and returns new scores.
+
+    NaN removes an action. One that an earlier rule removed has the score NaN, and stays removed.
+    """
+
+    function: Callable[..., Any]
+    values: Sequence[Value] = ()
+
+    @property
+    def reads(self) -> Sequence[Value]:
+        return self.values
+
+    def apply(self, builder: SlateBuilder, *values: Values) -> None:
+        arrays = [_array(own).reshape(builder.utility.shape) for own in values]
+        for layer, scores in enumerate(builder.utility):
+            result = self.function(scores.copy(), *(array[layer] for array in arrays))
+            if np.shape(result) != scores.shape or (np.abs(adjusted := np.asarray(result, float)) > _LARGEST).any():
+                raise BadValue(result, f"a finite score or NaN for each of {builder.size} actions")
+            scores[:] = np.where(np.isnan(scores), np.nan, adjusted)
+
+
+def _array(values: Values) -> Array:
+    is_numbers = all(value is None or isinstance(value, int | float) for value in values)
+    return to_floats(values) if is_numbers else object_array(values)
+
+
+DeclaredRule = Filter | Boost | Pin | AtMost | Diversify
+"""Those that JSON can hold."""

@@ -1,0 +1,186 @@
+"""A whole backtest, from what was asked to its report."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from rankstream.features.errors import RankstreamError
+from rankstream.offline.backtest.comparison import Comparison, Difference, Gate, Segment, gate_failures, joined
+from rankstream.offline.backtest.contenders import POPULARITY, SHOWN, Contender
+from rankstream.offline.backtest.measurement import Measured, MetricSettings
+from rankstream.offline.backtest.window_runner import WindowRunner
+from rankstream.offline.backtest.windows import Schedule, Window, plan_windows
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.remote import Location, is_url, local_copy
+from rankstream.offline.materialize.code import Code
+from rankstream.offline.materialize.runners import Runner
+from rankstream.offline.metrics import calibration_error, mean_of
+from rankstream.offline.progress import Progress, no_progress
+from rankstream.offline.training.diagnosis import Leak
+
+
+class Backtest(Struct, frozen=True):
+    """The first contender is the incumbent, which the others are compared with."""
+
+    contenders: list[Contender]
+    metric_settings: MetricSettings
+    schedule: Schedule = Schedule()
+    metric: str | None = None
+    gate: Gate = Gate()
+
+
+class WindowInfo(Struct):
+    trained_until: str
+    tested_from: str
+    tested_until: str
+    train_examples: int
+    test_examples: int
+
+
+class Result(Struct):
+    name: str
+    metrics: dict[str, float]
+    by_window: list[float | None]
+    cost_us: float | None
+    calibration: list[tuple[float, float, int]]
+    """For each bin: the mean score, the share that was rewarded, and how many actions."""
+    warnings: list[str]
+    leaks: list[Leak]
+
+
+class Report(Struct):
+    metric: str
+    requests: int
+    """That have the main metric."""
+    left_out: int
+    unit: str
+    windows: list[WindowInfo]
+    results: list[Result]
+    differences: list[Difference]
+    segments: list[Segment]
+    failures: list[str]
+    """Why the gate would stop a candidate."""
+    passed: bool
+    reused: int
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(dict.fromkeys(name for result in reversed(self.results) for name in result.metrics))
+
+
+def contenders_of(
+    references: Sequence[str | os.PathLike[str]], common: Mapping[str, Any], tries: Mapping[str, Mapping[str, Any]]
+) -> list[Contender]:
+    """Each algorithm, and then the last one with each of the `tries`, which are hyperparameters by name."""
+    codes = list(map(Code.of, references))
+    names = [code.load().name for code in codes]
+    for fuller in ([str(code.load()) for code in codes], list(map(str, references))):
+        if len({*names, SHOWN.name, POPULARITY.name}) < len(names) + 2:
+            names = fuller
+    names = [name + f" ({position + 1})" * (name in names[:position]) for position, name in enumerate(names)]
+    found = [Contender(name, code, dict(common)) for name, code in zip(names, codes, strict=True)]
+    return found + [Contender(name, codes[-1], {**common, **changes}) for name, changes in tries.items()]
+
+
+@contextmanager
+def open_window_runner(
+    data: Location, metric_settings: MetricSettings, runner: Runner, cache: Path | None, progress: Progress
+) -> Iterator[WindowRunner]:
+    with local_copy(data) as path:
+        place = os.fspath(data) if is_url(data) and runner.remote else str(path.absolute())
+        yield WindowRunner(Log(path), place, metric_settings, runner, cache, progress)
+
+
+def backtest(
+    asked: Backtest,
+    data: Location,
+    runner: Runner | None = None,
+    cache: Path | None = None,
+    progress: Progress = no_progress,
+) -> Report:
+    contenders = [SHOWN, POPULARITY, *asked.contenders]
+    with open_window_runner(data, asked.metric_settings, runner or Runner(), cache, progress) as window_runner:
+        windows = plan_windows(window_runner.log, asked.schedule)
+        rows = window_runner.measure(contenders, windows, keep_packages=True)
+        measured = {contender.name: row for contender, row in zip(contenders, rows, strict=True)}
+        packages = [measured[contender.name][-1].package or b"" for contender in asked.contenders]
+        costs = window_runner.costs_us(asked.contenders, packages, windows[-1])
+        return _report(asked, window_runner, windows, measured, costs)
+
+
+def _report(
+    asked: Backtest,
+    window_runner: WindowRunner,
+    windows: Sequence[Window],
+    measured: dict[str, list[Measured]],
+    costs_us: Sequence[float],
+) -> Report:
+    shown, names = measured[SHOWN.name], [contender.name for contender in asked.contenders]
+    fields = sorted({field for one in shown for field in one.user_fields})
+    if asked.metric_settings.user and not fields:
+        raise RankstreamError(f"--user: no test example has the shared field {asked.metric_settings.user!r}")
+    comparison, costs = Comparison(measured, shown, asked.metric), dict(zip(names, costs_us, strict=True))
+    metric = comparison.metric
+    baseline = SHOWN.name if metric in comparison.values[SHOWN.name] else POPULARITY.name
+    judged = [(name, names[0]) for name in names[1:]] or [(names[0], baseline)]
+    pairs = dict.fromkeys([*judged, *((name, other.name) for name in names for other in (POPULARITY, SHOWN))])
+    differences = (comparison.difference(*pair, own) for pair in pairs for own in comparison.values[pair[0]])
+    failures = [
+        failure
+        for name, other in judged
+        for failure in gate_failures(
+            asked.gate,
+            name,
+            comparison.difference(name, other, metric),
+            costs[name] / costs[other] if other in costs else None,
+        )
+    ]
+    failures += [
+        f"in {name}, {leak}; remove it, or add --allow-leaks"
+        for name, _ in (() if asked.gate.allows_leaks else judged)
+        for leak in _leaks(measured[name])
+    ]
+    main, moment = mean_of(comparison.values[names[-1]][metric]), window_runner.log.moment
+    return Report(
+        metric,
+        main.counted,
+        main.left_out,
+        " or ".join(fields) or "request",
+        [
+            WindowInfo(moment(train.until or 0), moment(test.since or 0), moment(test.until or 0), trained, tested)
+            for train, test, trained, tested in windows
+        ],
+        [_result(name, own, metric, costs.get(name)) for name, own in measured.items()],
+        list(filter(None, differences)),
+        [segment for field in asked.metric_settings.segments for segment in comparison.segments(field, judged)],
+        failures,
+        not failures,
+        window_runner.reused,
+    )
+
+
+def _result(name: str, windows: Sequence[Measured], metric: str, cost_us: float | None) -> Result:
+    means = {own: mean_of(values).value for own, values in joined(windows).items()}
+    metrics = {own: value for own, value in means.items() if value is not None}
+    calibration = []
+    if "log_loss" in metrics:
+        bins = np.sum([one.calibration for one in windows if one.calibration], axis=0)
+        metrics["calibration_error"] = calibration_error(bins)
+        calibration = [(total / count, hits / count, int(count)) for count, total, hits in bins.T.tolist() if count]
+    for own in ("coverage", "evenness"):
+        metrics[own] = float(np.mean([one.overall[own] for one in windows if one.overall]))
+    by_window = [mean_of(np.frombuffer(one.metrics.get(metric, b""), np.float32)).value for one in windows]
+    # The latest window's wording stands for all that warn of the same thing.
+    texts = (str(text) for one in windows for text in (*one.warnings, *one.findings))
+    warnings = {text.partition(" (")[0].lstrip("0123456789"): text for text in texts}
+    return Result(name, metrics, by_window, cost_us, calibration, list(warnings.values()), _leaks(windows))
+
+
+def _leaks(windows: Sequence[Measured]) -> list[Leak]:
+    leaks = (finding for window in windows for finding in window.findings if isinstance(finding, Leak))
+    return list({leak.feature: leak for leak in leaks}.values())

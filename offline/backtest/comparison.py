@@ -1,0 +1,122 @@
+"""From measurements to means, paired differences and a verdict."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from rankstream.features.columns.layouts import Vocabulary
+from rankstream.features.columns.types import Array, Floats
+from rankstream.features.errors import RankstreamError, suggest
+from rankstream.offline.backtest.measurement import Measured
+from rankstream.offline.intervals import LEAST_UNITS, Verdict, mean_interval, verdict_of
+from rankstream.offline.metrics import mean_of
+
+_SEGMENTS = 12
+
+
+class Difference(Struct):
+    """`candidate` less `against`, on the same requests, with a 95% interval."""
+
+    candidate: str
+    against: str
+    metric: str
+    value: float
+    low: float
+    high: float
+    units: int
+    verdict: Verdict
+
+    @property
+    def text(self) -> str:
+        return f"{self.value:+.4f} [{self.low:+.4f}, {self.high:+.4f}]"
+
+
+class Segment(Struct):
+    field: str
+    value: str
+    requests: int
+    means: dict[str, float | None]
+    differences: list[Difference]
+
+
+class Gate(Struct, frozen=True):
+    allowed_drop: float = 0.0
+    allowed_slowdown: float = 2.0
+    allows_leaks: bool = False
+
+
+def sign_of(metric: str) -> int:
+    """Which way is better."""
+    return -1 if metric == "log_loss" else 1
+
+
+def joined(windows: Sequence[Measured]) -> dict[str, Floats]:
+    """The metrics that every window has."""
+    filled = [one for one in windows if one.metrics]
+    names = [name for name in (filled[0].metrics if filled else ()) if all(name in one.metrics for one in filled)]
+    return {name: np.frombuffer(b"".join(one.metrics[name] for one in filled), np.float32) for name in names}
+
+
+class Comparison:
+    """`measured` is by name, then by window. `shown` is the shown order's, which describes the requests."""
+
+    def __init__(self, measured: dict[str, list[Measured]], shown: Sequence[Measured], metric: str | None) -> None:
+        self.values = {name: joined(windows) for name, windows in measured.items()}
+        self._shown = shown
+        self._units = np.frombuffer(b"".join(one.units for one in shown), np.int64)
+        known = [name for name, own in list(self.values.values())[-1].items() if mean_of(own).counted]
+        if not known:
+            raise RankstreamError(
+                "no test example has a reward and two actions shown, so no order is better than another; "
+                "test on more of the log, or train with the loss Logloss and compare log losses"
+            )
+        if metric and metric not in known:
+            raise RankstreamError(f"there is no metric {metric!r} here; {suggest(metric, known)}")
+        self.metric = metric or known[0]
+
+    def difference(
+        self, candidate: str, against: str, metric: str, rows: Array | slice = slice(None)
+    ) -> Difference | None:
+        own, other = (self.values[name].get(metric) for name in (candidate, against))
+        if own is None or other is None:
+            return None
+        if (estimate := mean_interval(own[rows].astype(float) - other[rows], self._units[rows])) is None:
+            return None
+        numbers = estimate.value, estimate.low, estimate.high, estimate.units
+        return Difference(candidate, against, metric, *numbers, verdict_of(estimate, sign_of(metric)))
+
+    def segments(self, field: str, pairs: Sequence[tuple[str, str]]) -> list[Segment]:
+        """The commonest values, and then all the others together."""
+        values = Vocabulary()
+        parts = (one.segments[field] for one in self._shown)
+        codes = np.concatenate([values.encode(words).codes[np.frombuffer(own, np.int32)] for words, own in parts])
+        if not codes.any():
+            raise RankstreamError(f"--segment: no test example has one value in the shared field {field!r}")
+        counts = np.bincount(codes)
+        common = [code for code in (-counts).argsort(kind="stable")[:_SEGMENTS] if counts[code]]
+        parts_by_name = [(values.words[code] if code else "(missing)", codes == code) for code in common]
+        return [
+            Segment(
+                field,
+                name,
+                int(rows.sum()),
+                {who: mean_of(own[self.metric][rows]).value for who, own in self.values.items() if self.metric in own},
+                list(filter(None, (self.difference(*pair, self.metric, rows) for pair in pairs))),
+            )
+            for name, rows in (*parts_by_name, ("(others)", ~np.isin(codes, common)))
+            if rows.any()
+        ]
+
+
+def gate_failures(gate: Gate, name: str, difference: Difference | None, slowdown: float | None) -> list[str]:
+    """A candidate fails if its whole interval is worse than allowed, so an equal one passes 97.5% of the time."""
+    failures = []
+    if difference is None or difference.units < LEAST_UNITS:
+        units = difference.units if difference else 0
+        failures.append(f"{name} can be compared on {units} users or requests, and a verdict needs {LEAST_UNITS}")
+    elif max(sign_of(difference.metric) * end for end in (difference.low, difference.high)) < -gate.allowed_drop:
+        failures.append(f"{name} is worse than {difference.against}: {difference.metric} {difference.text}")
+    if slowdown and slowdown > gate.allowed_slowdown:
+        failures.append(f"{name} costs {slowdown:.2f} times as much a request; {gate.allowed_slowdown:g} is allowed")
+    return failures

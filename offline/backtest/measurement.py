@@ -1,0 +1,169 @@
+"""One contender in one window: trained, tested and measured. Any process can do it."""
+
+import hashlib
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rankstream.features.columns.layouts import Vocabulary
+from rankstream.features.columns.types import Array
+from rankstream.features.errors import RankstreamError, suggest
+from rankstream.offline.backtest.contenders import SHOWN, Contender, fit, shown_ids
+from rankstream.offline.backtest.windows import Window
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import ExampleReader, Log, Logged
+from rankstream.offline.data.remote import local_copy
+from rankstream.offline.data.shown import rewards
+from rankstream.offline.data.tables import find_table, table_batches
+from rankstream.offline.data.visitors import shared_text, unit_of
+from rankstream.offline.materialize.code import Code
+from rankstream.offline.metrics import Rankings, evenness
+from rankstream.offline.training.diagnosis import Finding
+
+
+class MetricSettings(msgspec.Struct, frozen=True):
+    judge: Code
+    """Its reward labels the test examples, for every contender alike."""
+    k: int = 10
+    user: str | None = None
+    """The shared field that names a user. By default, one with a usual name."""
+    segments: tuple[str, ...] = ()
+    diverse_by: str | None = None
+    """`TABLE.COLUMN`, of a table that the action's id is the key of."""
+
+
+class Task(msgspec.Struct, frozen=True):
+    contender: Contender
+    window: Window
+    keep_package: bool
+
+    def key(self, metric_settings: MetricSettings, environment: str) -> str:
+        """Of all that the result depends on."""
+        contender, code = self.contender, self.contender.code
+        what = (
+            (code.digest, code.surroundings, code.load().hyperparameters(contender.overrides))
+            if code
+            else contender.name
+        )
+        ruler = msgspec.structs.replace(
+            metric_settings, judge=(metric_settings.judge.digest, metric_settings.judge.surroundings)
+        )
+        parts = (environment, what, contender.package, self.window, self.keep_package, ruler)
+        return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]
+
+
+class Measured(msgspec.Struct):
+    """Arrays have an entry for each test example that showed something."""
+
+    metrics: dict[str, bytes]
+    """float32."""
+    overall: dict[str, float]
+    calibration: list[list[float]] | None
+    warnings: list[str]
+    findings: list[Finding]
+    package: bytes | None
+    units: bytes
+    """int64. This and what follows come with the shown order alone."""
+    user_fields: list[str]
+    segments: dict[str, tuple[list[str | None], bytes]]
+    """For each field: its values, and each example's as an int32 index."""
+
+
+def measuring_job(
+    data: str, metric_settings: MetricSettings, threads: int
+) -> Callable[[Path], Callable[[Task], Measured]]:
+    return lambda _: partial(_measure, data, metric_settings, threads)
+
+
+def _measure(data: str, metric_settings: MetricSettings, threads: int, task: Task) -> Measured:
+    with local_copy(data) as path, tempfile.TemporaryDirectory() as folder:
+        log, package, reward = Log(path), Path(folder, "package.zip"), metric_settings.judge.load().reward
+        warnings, findings = list[str](), list[Finding]()
+        try:
+            scorer = fit(
+                task.contender, log, task.window.train, reward, package, threads, warnings.append, findings.append
+            )
+        except RankstreamError as error:
+            start = log.moment(task.window.test.since or 0)
+            raise type(error)(f"{task.contender.name}, training for the window from {start}: {error}") from error
+        read, meter = ExampleReader(scorer.graph), _Meter(metric_settings, log.folder, scorer.gives_probabilities)
+        for chunk in log.chunks(task.window.test):
+            if batch := [logged for logged in map(read, chunk) if logged.outcomes]:
+                meter.add(batch, np.array([r for one in batch for r in rewards(reward, one)]), scorer.score(batch))
+                if task.contender == SHOWN:
+                    meter.describe(batch)
+        return meter.result(
+            warnings, findings, package.read_bytes() if task.keep_package and package.exists() else None
+        )
+
+
+class _Meter:
+    def __init__(self, metric_settings: MetricSettings, data: Path, probabilities: bool) -> None:
+        self._settings, self._probabilities = metric_settings, probabilities
+        self._attribute = _attribute(data, metric_settings.diverse_by) if metric_settings.diverse_by else None
+        self._metrics: dict[str, bytearray] = defaultdict(bytearray)
+        self._calibration: Any = None
+        self._exposures: Counter[str] = Counter()
+        self._units, self._user_fields = bytearray(), set[str]()
+        self._segments = {name: (Vocabulary(), bytearray()) for name in metric_settings.segments}
+
+    def add(self, batch: Sequence[Logged], gains: Array, scores: Array) -> None:
+        k, ids = self._settings.k, [action for logged in batch for action in shown_ids(logged)]
+        ranked = Rankings(gains, scores, np.arange(len(batch)).repeat([len(one.outcomes) for one in batch]))
+        values = {
+            f"ndcg@{k}": ranked.ndcg(k),
+            "map": ranked.average_precision(),
+            "mrr": ranked.reciprocal_rank(),
+            "auc": ranked.auc(),
+        }
+        if self._probabilities:
+            values["log_loss"] = ranked.log_loss()
+            self._calibration = ranked.calibration() + (0 if self._calibration is None else self._calibration)
+        if self._attribute is not None:
+            values["diversity"] = ranked.diversity(np.array([self._attribute.get(action, 0) for action in ids]), k)
+        for name, own in values.items():
+            self._metrics[name] += own.astype(np.float32).tobytes()
+        self._exposures.update(dict.fromkeys(ids, 0))
+        self._exposures.update(ids[row] for row in ranked.order[ranked.ranks < k].tolist())
+
+    def describe(self, batch: Sequence[Logged]) -> None:
+        fields, units = zip(*(unit_of(logged, self._settings.user) for logged in batch), strict=True)
+        self._units += np.array(units, np.int64).tobytes()
+        self._user_fields.update(filter(None, fields))
+        for name, (values, codes) in self._segments.items():
+            own = [shared_text(logged.example.shared or {}, name) for logged in batch]
+            codes += values.encode(own).codes.astype(np.int32).tobytes()
+
+    def result(self, warnings: list[str], findings: list[Finding], package: bytes | None) -> Measured:
+        exposures = np.array(list(self._exposures.values()))
+        overall = {"coverage": float((exposures > 0).mean()), "evenness": evenness(exposures)} if len(exposures) else {}
+        return Measured(
+            {name: bytes(values) for name, values in self._metrics.items()},
+            overall,
+            None if self._calibration is None else self._calibration.tolist(),
+            warnings,
+            findings,
+            package,
+            bytes(self._units),
+            sorted(self._user_fields),
+            {name: (values.words, bytes(codes)) for name, (values, codes) in self._segments.items()},
+        )
+
+
+def _attribute(data: Path, reference: str) -> dict[str, int]:
+    """Each key's value in the column, as a code."""
+    table, _, column = reference.rpartition(".")
+    if not table:
+        raise DataError(f"--diverse-by takes TABLE.COLUMN, not {reference!r}")
+    values, codes = Vocabulary(), {}
+    for row in (row for batch in table_batches(find_table(data, table)) for row in batch.to_pylist()):
+        if column not in row:
+            raise DataError(f"table {table!r} has no column {column!r}; {suggest(column, row)}")
+        codes[next(iter(row.values()))] = values[None if row[column] is None else str(row[column])]
+    return codes

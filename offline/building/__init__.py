@@ -1,1 +1,0 @@
-"""Makes packages, and the data for models that are trained elsewhere."""

@@ -1,0 +1,144 @@
+"""Why a request was ranked as it was: each feature's value, and its SHAP contribution to each score."""
+
+from itertools import pairwise
+from typing import Any
+
+from msgspec import Struct
+
+from rankstream.features.columns.types import Floats
+from rankstream.features.errors import RankstreamError, brief, suggest
+from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.models.clock import unix_ms
+from rankstream.models.ranker import Ranker
+from rankstream.models.slate.exploration import Exploration
+from rankstream.models.slate.policy import Policy, Slate, place
+from rankstream.models.slate.rules import AtMost, Diversify, Pin
+from rankstream.models.wire.messages import Audit, Id
+from rankstream.models.wire.responses import ranked
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import Entry, ExampleReader, Log
+from rankstream.offline.learning.replay import Replay, compare
+
+
+class Move(Struct):
+    """A rank is `None` outside the ranking."""
+
+    by: str
+    before: int | None
+    after: int | None
+
+
+class Explained(Struct):
+    id: Id
+    rank: int | None
+    input_rank: int
+    score: float
+    features: dict[str, Any]
+    contributions: dict[str, float]
+    """With `baseline`, they add up to the raw score. For a probability, that is its log-odds."""
+    moves: list[Move]
+
+
+class Reason(Struct):
+    feature: str
+    higher: Any
+    lower: Any
+    """The two actions' values."""
+    contribution: float
+    """To the gap between their scores."""
+
+
+class Contrast(Struct):
+    higher: Id
+    lower: Id
+    gap: float
+    reasons: list[Reason]
+    """The weightiest first."""
+
+
+class Explanation(Struct):
+    id: Id
+    parameters: str
+    baseline: float
+    actions: list[Explained]
+    """In the order of the ranking, and then those that are not in it."""
+    replay: Replay | None
+
+    def action(self, action_id: Id) -> Explained:
+        name, by_id = str(action_id), {str(action.id): action for action in self.actions}
+        if name not in by_id:
+            raise RankstreamError(f"request {brief(self.id)} has no action {name!r}; {suggest(name, by_id)}")
+        return by_id[name]
+
+    def contrast(self, first: Id, second: Id) -> Contrast:
+        higher, lower = sorted(map(self.action, (first, second)), key=self.actions.index)
+        reasons = [
+            Reason(name, higher.features.get(name), lower.features.get(name), own - lower.contributions[name])
+            for name, own in higher.contributions.items()
+        ]
+        reasons.sort(key=lambda reason: -abs(reason.contribution))
+        return Contrast(higher.id, lower.id, sum(reason.contribution for reason in reasons), reasons)
+
+
+def find_entry(log: Log, request_id: str | None) -> Entry:
+    """With no id, the first."""
+    for entry in log.entries(failures=True):
+        if request_id in (None, str(entry.id)):
+            return entry
+    raise DataError(f"{log.path} has no request" + ("" if request_id is None else f" with the id {request_id!r}"))
+
+
+def explain(ranker: Ranker, entry: Entry, logged_audit: Audit | None) -> Explanation:
+    """A collected example that this package answered is compared with what was logged."""
+    example, scoring = ExampleReader(ranker.algorithm.graph)(entry).example, ranker.scoring
+    if example.timestamp is None:
+        example.timestamp = unix_ms()
+    if not example.actions:
+        raise DataError(f"{entry.place}: the request has no actions")
+    batch, scores = scoring.score([example])
+    was = {action.id: rank for rank, action in enumerate(example.actions, 1)}
+    passed = batch.frame.requests[0].actions
+    baseline, contributions = scoring.contributions(batch)
+    slate, moves = _slates(scoring.policy, batch, scores)
+    rows = batch.frame.action_rows(0, dict(zip(slate.actions, slate.layers, strict=True))).tolist()
+    values = {name: batch.values(name) for name in batch.names}
+    ranks = {action: rank for rank, action in enumerate(slate.actions, 1)}
+    order = sorted(range(len(rows)), key=lambda action: (ranks.get(action, len(rows) + 1), -scores[rows[action]]))
+    actions = [
+        Explained(
+            passed[action].id,
+            ranks.get(action),
+            was[passed[action].id],
+            float(scores[rows[action]]),
+            {name: own[rows[action]] for name, own in values.items()},
+            {name: float(own[rows[action]]) for name, own in contributions.items()},
+            moves[action],
+        )
+        for action in order
+    ]
+    replay = None
+    if (example.parameters, example.status) == (ranker.parameters.id, "ok"):
+        ((response, audit),) = ranked(ranker.algorithm, ranker.parameters.id, ["plain"], batch, scores, scoring.policy)
+        assert audit
+        replay = compare(example, logged_audit, response, audit)
+    return Explanation(example.id, ranker.parameters.id, baseline, actions, replay)
+
+
+def _slates(policy: Policy, batch: FeatureBatch, scores: Floats) -> tuple[Slate, list[list[Move]]]:
+    """The ranking, and for each action what every rule in turn, and then exploration, did to its rank."""
+    request, none = batch.frame.requests[0], Exploration()
+    # Wherever they are listed, rules on positions act on the scores that the others have left.
+    titles = [one.title for one in sorted(policy.rules, key=lambda one: isinstance(one.rule, Pin | AtMost | Diversify))]
+    steps = [(title, titles[:count], none) for count, title in enumerate(["", *titles])]
+    steps += [("exploration", titles, policy.exploration)] * policy.exploration.is_on
+    slates = [place(next(policy.builders(batch, scores, only)), own, request.id) for _, only, own in steps]
+    ranks = [{action: rank for rank, action in enumerate(slate.actions, 1)} for slate in slates]
+    changes = [(title, *pair) for (title, _, _), pair in zip(steps[1:], pairwise(ranks), strict=True)]
+    return slates[-1], [
+        [
+            Move(title, old.get(action), new.get(action))
+            for title, old, new in changes
+            if old.get(action) != new.get(action)
+        ]
+        for action in range(len(request.actions))
+    ]

@@ -1,0 +1,46 @@
+"""Profiles an algorithm's features on logged requests, in batches as a worker would have them."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import TypeVar
+
+from rankstream.features.columns.frame import Request
+from rankstream.features.runtime.profiler import NodeCost, profile
+from rankstream.models.ranker import Ranker
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import ExampleReader, Log, Logged
+from rankstream.offline.materialize.materializer import Materializer
+
+T = TypeVar("T")
+
+_BATCH = 32
+
+
+def profile_as_trained(materializer: Materializer, count: int) -> list[NodeCost]:
+    """With the data directory's tables."""
+    evaluator = materializer.evaluator()
+    batches = _batches(_first(materializer.log, evaluator.read, count))
+    inputs = [([logged.example for logged in batch], evaluator.lookups(batch)) for batch in batches]
+    return profile(materializer.algorithm.graph, evaluator.plan, evaluator.constants, inputs)
+
+
+def profile_as_served(ranker: Ranker, requests: Sequence[Request]) -> list[NodeCost]:
+    """With the package's tables."""
+    scoring = ranker.scoring
+    batches = [(batch, scoring.lookups) for batch in _batches(requests)]
+    return profile(ranker.algorithm.graph, scoring.ranking_plan, scoring.constants, batches)
+
+
+def first_requests(ranker: Ranker, log: Log, count: int) -> list[Request]:
+    return [logged.example for logged in _first(log, ExampleReader(ranker.algorithm.graph), count)]
+
+
+def _first(log: Log, read: ExampleReader, count: int) -> list[Logged]:
+    examples = list(map(read, islice(log.entries(), count)))
+    if not examples:
+        raise DataError(f"{log.path} has no request")
+    return examples
+
+
+def _batches(items: Sequence[T]) -> list[Sequence[T]]:
+    return [items[start : start + _BATCH] for start in range(0, len(items), _BATCH)]

@@ -1,0 +1,222 @@
+"""Collects a data directory from the topics.
+
+    DIR/examples/day=2026-12-30/part-N.jsonl.gz   by the request's day in UTC
+    DIR/audits/day=2026-12-30/part-N.jsonl.gz     their audits, for replays
+    DIR/.collect/state.db                         the offsets, and the messages whose window is still open
+
+Offsets are committed with the messages that they cover. A part is written before the commit that releases its
+messages and counts its number, so after a kill a part with an uncounted number is deleted, and written again.
+"""
+
+import hashlib
+import logging
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+
+from rankstream.models.clock import unix_ms
+from rankstream.models.errors import InvalidMessage
+from rankstream.models.wire.codec import read_envelope
+from rankstream.models.wire.feedback import read_feedback
+from rankstream.models.wire.messages import LOAD_TEST_PREFIX, Arrival
+from rankstream.offline.data.files import DataError, replacing
+from rankstream.offline.data.visitors import shared_text
+from rankstream.offline.learning import joiner
+from rankstream.offline.learning.joiner import HeldMessage, Joined
+
+log = logging.getLogger(__name__)
+
+Read = Callable[[Mapping[tuple[str, int], int]], Iterable[Arrival]]
+"""All that the topics hold now, from these offsets on."""
+
+_DAY_MS = 86_400_000
+_UNANSWERED_MS, _REMEMBERED_MS = _DAY_MS, 7 * _DAY_MS
+_SETTLE_MS = 2_000
+"""For a record's way to its topic, after its time."""
+_MESSAGES_A_COMMIT, _BYTES_A_PART = 5_000, 64 * 2**20
+_SCHEMA = """
+PRAGMA secure_delete = ON;
+CREATE TABLE IF NOT EXISTS offsets (topic TEXT, partition INTEGER, next INTEGER, PRIMARY KEY (topic, partition));
+CREATE TABLE IF NOT EXISTS held (request TEXT, kind TEXT, time INTEGER, value BLOB);
+CREATE INDEX IF NOT EXISTS held_by_request ON held (request, kind, time);
+CREATE TABLE IF NOT EXISTS closed (request BLOB PRIMARY KEY, time INTEGER) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS closed_by_time ON closed (time);
+CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value);
+CREATE TABLE IF NOT EXISTS forgotten (field TEXT, value BLOB, time INTEGER, PRIMARY KEY (field, value));
+"""
+
+
+def digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=12).digest()
+
+
+@contextmanager
+def open_state(folder: Path, wait_s: float = 600) -> Iterator[sqlite3.Connection]:
+    """One holder at a time. What it has not committed is rolled back."""
+    (own := folder / ".collect").mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(own / "lock", wait_s), closing(sqlite3.connect(own / "state.db")) as state:
+            state.executescript(_SCHEMA)
+            yield state
+    except filelock.Timeout:
+        raise DataError(f"another `collect` or `forget` is still working in {folder}") from None
+    except sqlite3.Error as error:
+        raise DataError(f"cannot use {own / 'state.db'}: {error}") from None
+
+
+def collect(
+    folder: Path, read: Read, window_ms: int, *, algorithm: str | None = None, flush: bool = False
+) -> Counter[str]:
+    """One round. An example is written once its response is `window_ms` old, or with `flush` at once."""
+    with open_state(folder) as state:
+        collector = _Collector(folder, state, window_ms, algorithm)
+        now_ms = unix_ms()
+        offsets = {(topic, partition): at for topic, partition, at in state.execute("SELECT * FROM offsets")}
+        collector.take(iter(read(offsets)), now_ms)
+        collector.close_windows(now_ms, flush)
+        (collector.counts["requests still open"],) = state.execute(
+            "SELECT count(DISTINCT request) FROM held"
+        ).fetchone()
+        return Counter({"examples": collector.counts["examples"], **+collector.counts})
+
+
+class _Collector:
+    def __init__(self, folder: Path, state: sqlite3.Connection, window_ms: int, algorithm: str | None) -> None:
+        self.counts: Counter[str] = Counter()
+        self._folder, self._state, self._window_ms, self._only = folder, state, window_ms, algorithm
+        self._facts: dict[str, Any] = dict(state.execute("SELECT * FROM facts"))
+        self._forgotten = {(field, value): at for field, value, at in state.execute("SELECT * FROM forgotten")}
+        parts = [path for name in ("examples", "audits") for path in (folder / name).glob("day=*/*part-*.jsonl.gz")]
+        if parts and "parts" not in self._facts:
+            raise DataError(
+                f"{folder} has collected examples but not their state, so they would double; use a new folder"
+            )
+        for path in parts:
+            if path.name.startswith(".") or int(path.name.partition("-")[2].partition(".")[0]) >= self._facts["parts"]:
+                path.unlink()
+        if algorithm and self._facts.get("algorithm", algorithm) != algorithm:
+            raise DataError(f"{folder} holds the examples of {self._facts['algorithm']}; use another folder")
+        self._facts.setdefault("parts", 0)
+        self._commit()
+
+    def take(self, arrivals: Iterator[Arrival], now_ms: int) -> None:
+        while batch := list(islice(arrivals, _MESSAGES_A_COMMIT)):
+            for one in batch:
+                if (request := self._request_of(one)) is not None:
+                    self._hold(request, one, min(one.time_ms or now_ms, unix_ms()))
+            ends = {(one.topic, one.partition): one.offset + 1 for one in batch}
+            self._state.executemany("REPLACE INTO offsets VALUES (?, ?, ?)", [(*at, end) for at, end in ends.items()])
+            self._commit()
+
+    def _request_of(self, one: Arrival) -> str | None:
+        try:
+            if one.kind == "feedback":
+                return str(read_feedback(one.value, one.time_ms).request)
+            if one.kind == "responses":
+                return str(joiner.responses.decode(one.value).id)
+            if one.kind == "audits":
+                return None if (audit := joiner.audits.decode(one.value)).shadow else str(audit.id)
+            if (request := read_envelope(one.value).id) is None:
+                raise InvalidMessage("it has no readable id")
+        except InvalidMessage as error:
+            self.counts[reason := f"unreadable {one.kind}"] += 1
+            if self.counts[reason] == 1:
+                log.warning(
+                    "warning: %s, partition %d, offset %d: %r", one.topic, one.partition, one.offset, str(error)
+                )
+            return None
+        return str(request)
+
+    def _hold(self, request: str, one: Arrival, time_ms: int) -> None:
+        if request.startswith(LOAD_TEST_PREFIX):
+            self.counts["requests of load tests"] += one.kind == "requests"
+        elif self._state.execute("SELECT 1 FROM closed WHERE request = ?", (digest(request),)).fetchone():
+            reasons = {"feedback": "feedback after the window", "requests": "requests with an id that was collected"}
+            self.counts[reasons.get(one.kind, f"repeated {one.kind}")] += 1
+        else:
+            self._state.execute("INSERT INTO held VALUES (?, ?, ?, ?)", (request, one.kind, time_ms, one.value))
+
+    def close_windows(self, now_ms: int, flush: bool) -> None:
+        """A request that has no response yet may be in a backlog, so it waits for longer."""
+        cutoff = 2**62 if flush else now_ms - self._window_ms - _SETTLE_MS
+        self._state.execute("DROP TABLE IF EXISTS temp.due")
+        self._state.execute(
+            """CREATE TEMP TABLE due AS SELECT request FROM held GROUP BY request HAVING CASE
+                WHEN NOT max(kind = 'requests') THEN min(time) <= :cutoff
+                WHEN max(kind = 'responses') THEN min(time) FILTER (WHERE kind = 'responses') <= :cutoff
+                ELSE min(time) <= :given_up END
+            ORDER BY min(time), request""",
+            {"cutoff": cutoff, "given_up": now_ms - max(_UNANSWERED_MS, self._window_ms)},
+        )
+        due = self._state.execute("SELECT request FROM due ORDER BY rowid")
+        while self._write_part((request for (request,) in due), now_ms):
+            pass
+        self._state.execute("DELETE FROM closed WHERE time < ?", (now_ms - _REMEMBERED_MS,))
+        self._commit()
+
+    def _write_part(self, requests: Iterator[str], now_ms: int) -> bool:
+        """False when no request is left."""
+        files: dict[str, list[bytes]] = defaultdict(list)
+        size = 0
+        for request in requests:
+            rows = self._state.execute(
+                "SELECT kind, time, value FROM held WHERE request = ? ORDER BY time, rowid", (request,)
+            )
+            messages = list(map(HeldMessage._make, rows))
+            self._state.execute("DELETE FROM held WHERE request = ?", (request,))
+            if not (joined := joiner.join(messages, self._window_ms, self._spelt, self.counts)):
+                continue
+            self._state.execute("INSERT INTO closed VALUES (?, ?)", (digest(request), now_ms))
+            if self._is_wanted(joined, messages[0].time_ms):
+                self.counts["examples"] += 1
+                day = datetime.fromtimestamp(joined.example["timestamp"] / 1000, UTC).strftime("day=%Y-%m-%d")
+                for name, line in (("examples", joined.line), ("audits", msgspec.json.encode(joined.audit))):
+                    if line != b"null":
+                        files[f"{name}/{day}"].append(line + b"\n")
+                        size += len(line)
+            if size > _BYTES_A_PART:
+                break
+        for place, lines in files.items():
+            with replacing(self._folder / place / f"part-{self._facts['parts']:08}.jsonl.gz") as file:
+                file.write(b"".join(lines))
+        self._facts["parts"] += bool(files)
+        self._commit()
+        return size > _BYTES_A_PART
+
+    def _is_wanted(self, joined: Joined, time_ms: int) -> bool:
+        name = joined.addressed_to or self._facts.get("algorithm") or self._only
+        if self._only and name != self._only:
+            self.counts["requests for other algorithms"] += 1
+            return False
+        if name and (first := self._facts.setdefault("algorithm", name)) != name:
+            raise DataError(f"the topics have requests for {first} and for {name}; give each a folder, and --algorithm")
+        for field in {field for field, _ in self._forgotten}:
+            if any(
+                self._forgotten.get((field, digest(value)), 0) >= time_ms for value in values_of(joined.example, field)
+            ):
+                self.counts["requests of forgotten users"] += 1
+                return False
+        return True
+
+    def _spelt(self, event: str) -> str:
+        """As it was first, since a log may spell an event only one way."""
+        return str(self._facts.setdefault(f"event {event.casefold()}", event))
+
+    def _commit(self) -> None:
+        self._state.executemany("REPLACE INTO facts VALUES (?, ?)", self._facts.items())
+        self._state.commit()
+
+
+def values_of(example: Mapping[str, Any], field: str) -> set[str]:
+    """Of an example, a request or feedback: in its `shared`, its `keys` and its outcomes' `keys`."""
+    outcomes = given if isinstance(given := example.get("outcomes"), list) else []
+    places = [example.get("shared"), *(one.get("keys") for one in (example, *outcomes) if isinstance(one, dict))]
+    return {value for place in places if isinstance(place, dict) and (value := shared_text(place, field))}

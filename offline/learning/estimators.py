@@ -1,0 +1,171 @@
+"""Off-policy estimates: what a candidate would have earned, from a log that explored."""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from rankstream.features.columns.types import Array, Floats
+from rankstream.models.algorithms.model import Reward
+from rankstream.models.slate.builder import SlateBuilder
+from rankstream.models.slate.exploration import Exploration
+from rankstream.models.slate.policy import chances_of, place
+from rankstream.models.wire.messages import Shown
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import Logged
+from rankstream.offline.data.shown import rewards
+from rankstream.offline.data.visitors import unit_of
+from rankstream.offline.intervals import Estimate, bootstrap
+
+LEAST_SAMPLE, LEAST_REWARDED = 100, 10
+_LEAST_MEAN_WEIGHT = 0.7
+_DRAWS = 100
+
+Builders = Callable[[Sequence[Logged]], Iterable[SlateBuilder]]
+"""The candidate's, one for each example, with its rules applied."""
+
+
+class Evaluation(Struct):
+    """Each estimate is of the reward for a request, in the positions that were evaluated."""
+
+    weighting: Literal["prefix", "position"]
+    top: int
+    examples: int
+    skipped: dict[str, int]
+    logged: Estimate
+    ips: Estimate
+    snips: Estimate
+    difference: Estimate
+    """`snips` less `logged`."""
+    effective_sample_size: float
+    effective_rewarded: float
+    mean_weight: float
+    refusal: str | None
+
+
+def evaluate(
+    batches: Iterable[tuple[Sequence[Logged], Sequence[Logged]]],
+    builders: Builders,
+    exploration: Exploration,
+    reward: Reward,
+    top: int,
+    user: str | None = None,
+) -> Evaluation:
+    """Each batch comes twice: in the algorithm's types, and with `shared` as it was logged."""
+    numbers, units, skipped, weighting = array("d"), array("q"), Counter[str](), None
+    for typed, plain in batches:
+        usable = [pair for pair in zip(typed, plain, strict=True) if _weighting(pair[0])]
+        skipped["examples with no probabilities"] += len(typed) - len(usable)
+        for (logged, raw), builder in zip(usable, builders([one for one, _ in usable]) if usable else (), strict=True):
+            if (weighting := weighting or _weighting(logged)) != _weighting(logged):
+                raise DataError(
+                    f"{logged.place}: some rankings have `probability` and some `propensity`; evaluate them apart"
+                )
+            shown = logged.example.ranking or ()
+            ids = (str(logged.example.actions[row].id) for row in logged.outcomes)
+            earned = dict(zip(ids, rewards(reward, logged), strict=True))
+            weigh = _by_prefix if weighting == "prefix" else _by_position
+            # For each position: whether it was logged, its weight, and its reward.
+            cells = np.zeros((3, top))
+            for position, weight, entry in weigh(builder, exploration, shown, top):
+                cells[:, position] = 1, weight, earned.get(str(entry.id), 0)
+            numbers.extend(cells.ravel().tolist())
+            units.append(unit_of(raw, user)[1])
+    if weighting is None:
+        raise DataError(
+            f"none of the {skipped.total():,} examples has a ranking with `probability` or `propensity`; "
+            "collect a log with exploration.policy set"
+        )
+    present, weights, earned_at = np.reshape(numbers, (-1, 3, top)).transpose(1, 2, 0)
+    return _estimates(weighting, present, weights, earned_at, np.array(units), +skipped)
+
+
+def _weighting(logged: Logged) -> Literal["prefix", "position"] | None:
+    shown = logged.example.ranking or ()
+    if shown and all(entry.propensity for entry in shown):
+        return "position"
+    return "prefix" if shown and all(entry.probability for entry in shown) else None
+
+
+def _by_prefix(
+    builder: SlateBuilder, exploration: Exploration, shown: Sequence[Shown], top: int
+) -> Iterator[tuple[int, float, Shown]]:
+    """How much likelier the candidate is than the log to show this entry and all above it."""
+    weight = 1.0
+    for position, (entry, chance) in enumerate(zip(shown, chances_of(builder, exploration, shown[:top]), strict=False)):
+        yield position, (weight := weight * chance / (entry.probability or 1)), entry
+
+
+def _by_position(
+    builder: SlateBuilder, exploration: Exploration, shown: Sequence[Shown], top: int
+) -> Iterator[tuple[int, float, Shown]]:
+    """How much likelier it is to show this entry at this position."""
+    ids = [str(action.id) for action in builder.request.actions]
+    builder.request = copy(builder.request)
+    builder.request.top_k = top
+    if exploration.epsilon == 1 and exploration.policy == "epsilon-greedy" and builder.is_static:
+        present = (~np.isnan(builder.utility[0])).nonzero()[0]
+        rankings = [np.roll(present, -shift)[:top].tolist() for shift in range(len(present))] or [[]]
+    else:
+        # An exploring candidate's chance is its share of some draws, which leaves the estimate unbiased.
+        seeds = (f"{builder.request.id}/{draw}" for draw in range(_DRAWS if exploration.is_on else 1))
+        rankings = [place(builder.copy(), exploration, seed).actions for seed in seeds]
+    for number, entry in enumerate(shown, 1):
+        if (position := (entry.position or number) - 1) < top:
+            hits = sum(len(own) > position and ids[own[position]] == str(entry.id) for own in rankings)
+            yield position, hits / len(rankings) / (entry.propensity or 1), entry
+
+
+def _estimates(
+    weighting: Literal["prefix", "position"],
+    present: Floats,
+    weights: Floats,
+    earned: Floats,
+    units: Array,
+    skipped: dict[str, int],
+) -> Evaluation:
+    """The arrays have a row for each position, and a column for each example."""
+    top = int(np.flatnonzero(present.sum(axis=1)).max(initial=0)) + 1
+    parts = np.array([present, weights, weights * earned])[:, :top]
+    # A prefix's weights spread out as it grows, so each position is normalised by itself.
+    groups = parts if weighting == "prefix" else parts.sum(axis=1, keepdims=True)
+    columns = np.vstack([np.ones(len(units)), earned.sum(axis=0), *groups])
+
+    def snips(count: Floats, _: Floats, *totals: Floats) -> Floats:
+        entries, weight, weighted = np.reshape(totals, (3, -1, *np.shape(count)))
+        return (entries * weighted / np.maximum(weight, 1e-300)).sum(axis=0) / count  # type: ignore[no-any-return]
+
+    last = weights[top - 1][present[top - 1] > 0] if weighting == "prefix" else weights[present > 0]
+    sample, rewarded = _effective(last), _effective(np.abs(parts[2].sum(axis=0)))
+    mean_weight = float(last.mean()) if len(last) else 0.0
+    refusal = None
+    if sample < LEAST_SAMPLE or rewarded < LEAST_REWARDED:
+        refusal = (
+            f"the log overlaps the candidate too little: its effective size is {sample:.0f} examples and "
+            f"{rewarded:.0f} rewards, and it needs {LEAST_SAMPLE} and {LEAST_REWARDED}; "
+            "log or explore more, or lower --top"
+        )
+    elif mean_weight < _LEAST_MEAN_WEIGHT:
+        refusal = f"the mean weight is {mean_weight:.2f} and not 1: the candidate often shows what the log never could"
+    return Evaluation(
+        weighting,
+        top,
+        len(units),
+        skipped,
+        bootstrap(units, columns[:2], lambda count, total: total / count),
+        bootstrap(units, np.array([parts[2].sum(axis=0), columns[0]]), np.divide),
+        bootstrap(units, columns, snips),
+        bootstrap(units, columns, lambda count, total, *rest: snips(count, total, *rest) - total / count),
+        sample,
+        rewarded,
+        mean_weight,
+        refusal,
+    )
+
+
+def _effective(weights: Floats) -> float:
+    return float(weights.sum() ** 2 / (weights**2).sum()) if weights.any() else 0.0

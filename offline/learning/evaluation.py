@@ -1,0 +1,65 @@
+"""Runs an off-policy evaluation of an algorithm, with a package or with none, on a log."""
+
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.packages.package import Package
+from rankstream.models.ranker import Ranker
+from rankstream.models.slate.builder import SlateBuilder
+from rankstream.models.unscored import Unscored
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
+from rankstream.offline.learning.estimators import Evaluation, evaluate
+from rankstream.offline.materialize.chunks import located
+from rankstream.offline.materialize.counters import rebuild_counters
+from rankstream.offline.progress import Progress, no_progress
+
+
+def evaluate_candidate(
+    algorithm: Algorithm,
+    package: Package | None,
+    log: Log,
+    span: Span,
+    *,
+    changes: Mapping[str, Any] | None = None,
+    top: int | None = None,
+    user: str | None = None,
+    progress: Progress = no_progress,
+) -> Evaluation:
+    """`changes` are to rules and exploration. Unless `span` has a start, the training period is left out."""
+    settings = (package.manifest.hyperparameters if package else algorithm.hyperparameters()).adjusted(changes or {})
+    if (
+        span.since is None
+        and package
+        and log.timed
+        and (trained := package.manifest.training)
+        and trained.last_timestamp
+    ):
+        span = span._replace(since=trained.last_timestamp + 1)
+    if (first := next(log.entries(span), None)) is None:
+        since = "" if span.since is None else f" from {log.moment(span.since)} on"
+        raise DataError(f"{log.path} has no example{since}; those that the package was trained on do not count")
+    typed, plain = ExampleReader(algorithm.graph), ExampleReader(None)
+    if top is None:
+        top = 10 if any(entry.propensity for entry in plain(first).example.ranking or ()) else 1
+    with tempfile.TemporaryDirectory() as folder:
+        counters = rebuild_counters(algorithm, package, log, Path(folder))
+        ranker = Ranker(algorithm, package, counters=counters, hyperparameters=settings) if package else None
+        unscored = Unscored(algorithm, settings)
+
+        def builders(batch: Sequence[Logged]) -> Iterable[SlateBuilder]:
+            if ranker is None:
+                return (unscored.builder(logged.example) for logged in batch)
+            scoring = ranker.scoring
+            return scoring.policy.builders(*located(lambda some: scoring.score([one.example for one in some]), batch))
+
+        def batches() -> Iterable[tuple[list[Logged], list[Logged]]]:
+            done = 0
+            for chunk in log.chunks(span):
+                yield list(map(typed, chunk)), list(map(plain, chunk))
+                progress("weighing examples", done := done + len(chunk), None)
+
+        return evaluate(batches(), builders, settings.exploration, algorithm.reward, top, user)

@@ -1,0 +1,162 @@
+"""Joins one request's messages into an example."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rankstream.features.graph.counters import IMPRESSION
+from rankstream.models.errors import InvalidMessage
+from rankstream.models.wire.audits import join_audit
+from rankstream.models.wire.codec import Decoder, RequestDecoder, to_milliseconds
+from rankstream.models.wire.feedback import CLOCK_SKEW_MS, Feedback, read_feedback
+from rankstream.models.wire.messages import Audit, Example, Id, Response, Timestamp
+
+
+class HeldMessage(NamedTuple):
+    """A message that waits for the others of its request."""
+
+    kind: str
+    time_ms: int
+    value: bytes
+
+
+class _Request(msgspec.Struct, omit_defaults=True):
+    """What an example keeps of it."""
+
+    id: Id
+    actions: list[dict[str, Any]]
+    shared: dict[str, Any] | None = None
+    timestamp: Timestamp = None
+    algorithm: str | None = None
+    top_k: int | None = None
+    slots: list[dict[str, Any]] | None = None
+
+
+class Joined(NamedTuple):
+    example: dict[str, Any]
+    line: bytes
+    audit: Audit | None
+    addressed_to: str | None
+    """The algorithm, if that is known."""
+
+
+responses, audits, _requests = Decoder(Response), Decoder(Audit), Decoder(_Request)
+_examples: RequestDecoder[Example[Any, Any, Any]] = RequestDecoder(Example, dict[str, Any])
+
+
+def join(
+    messages: Sequence[HeldMessage], window_ms: int, spelt: Callable[[str], str], counts: Counter[str]
+) -> Joined | None:
+    """`messages` are in the order of their times. Whatever is left out is counted, by reason."""
+    by_kind = {
+        kind: [one for one in messages if one.kind == kind] for kind in ("requests", "responses", "audits", "feedback")
+    }
+    events = [(one.time_ms, read_feedback(one.value, one.time_ms)) for one in by_kind["feedback"]]
+    answers = [(one.time_ms, responses.decode(one.value)) for one in by_kind["responses"]]
+    # The first response counts, unless the client says that it showed another.
+    named = {event.attempt for _, event in events}
+    answers.sort(key=lambda answer: (answer[1].status == "error", answer[1].attempt not in named))
+    found = _request_of(answers, by_kind["requests"]) if answers else None
+    if not found or answers[0][1].status == "error":
+        counts["feedback for an unknown request"] += len(events)
+        if answers or by_kind["requests"]:
+            reason = (
+                "with no response" if not answers else "that were invalid" if answers[0][1].error else "that are gone"
+            )
+            counts[f"requests {reason}"] += 1
+        return None
+    (answered_ms, response), (asked_ms, request) = answers[0], found
+    if (request.timestamp or 0) > asked_ms + CLOCK_SKEW_MS:
+        counts["requests dated over an hour after their arrival"] += 1
+        return None
+    counts["repeated responses"] += len(answers) - 1
+    outcomes = _outcomes(events, response, asked_ms - window_ms, answered_ms + window_ms, counts)
+    kept = {id(one) for one in outcomes}
+    counts["outcomes that came before their request"] += sum(at < asked_ms and id(one) in kept for at, one in events)
+    impressions = any(one.event.casefold() == IMPRESSION for one in outcomes)
+    touched, audit = {str(one.action) for one in outcomes}, _audit_of(response, by_kind["audits"])
+    optional = {
+        "degraded": response.error and response.error.code,
+        "variant": response.variant,
+        "experiment": response.experiment,
+        "counters": audit and audit.counters,
+    }
+    example = msgspec.to_builtins(request) | {
+        "timestamp": request.timestamp or asked_ms,
+        **{name: getattr(response, name) for name in ("attempt", "status", "algorithm", "version", "parameters")},
+        **{name: value for name, value in optional.items() if value},
+        "ranking": [
+            msgspec.to_builtins(entry) | ({"seen": False} if impressions and str(entry.id) not in touched else {})
+            for entry in response.ranking
+        ],
+        "outcomes": [
+            {
+                "action": one.action,
+                "event": spelt(one.event),
+                "value": one.value,
+                "timestamp": one.timestamp,
+                "keys": one.keys,
+            }
+            for one in outcomes
+        ],
+    }
+    try:
+        line = _line(example)
+        _examples.decode(line)
+    except InvalidMessage:
+        counts["requests past a limit of the log"] += 1
+        return None
+    counts["degraded examples"] += response.status == "degraded"
+    return Joined(example, line, audit, request.algorithm or (None if response.variant else response.algorithm))
+
+
+def _line(example: dict[str, Any]) -> bytes:
+    """NaN stays NaN. As null it would become a field's default, or make the example unreadable."""
+    line = msgspec.json.encode(example)
+    return json.dumps(msgspec.to_builtins(example), separators=(",", ":")).encode() if b"null" in line else line
+
+
+def _request_of(
+    answers: Sequence[tuple[int, Response]], candidates: Sequence[HeldMessage]
+) -> tuple[int, _Request] | None:
+    """The first of this id that the first answer can be to. A refused one may have been mended since."""
+    answered_ms, response = answers[0]
+    refused = sum(one.status == "error" and at <= answered_ms for at, one in answers[1:])
+    for held in candidates[min(refused, max(0, len(candidates) - 1)) :]:
+        try:
+            request = _requests.decode(held.value)
+            request.timestamp = to_milliseconds(request.timestamp)
+            msgspec.json.encode(request)
+        except (InvalidMessage, TypeError, ValueError, RecursionError):
+            continue
+        ids = {str(action.get("id")) for action in request.actions}
+        if len(ids) == len(request.actions) and all(str(entry.id) in ids for entry in response.ranking):
+            return held.time_ms, request
+    return None
+
+
+def _outcomes(
+    events: Sequence[tuple[int, Feedback]], response: Response, first_ms: int, last_ms: int, counts: Counter[str]
+) -> list[Feedback]:
+    shown, kept = {str(entry.id) for entry in response.ranking}, dict[bytes, Feedback]()
+    # Of an event's deliveries, the one with the earliest time counts, as in the live counters.
+    for arrival_ms, event in sorted(events, key=lambda pair: pair[1].timestamp or 0):
+        if not first_ms <= arrival_ms <= last_ms:
+            counts["feedback after the window" if arrival_ms > last_ms else "feedback for an unknown request"] += 1
+        elif str(event.action) not in shown:
+            counts["feedback for an unknown action"] += 1
+        elif kept.setdefault(event.identity, event) is not event:
+            counts["repeated feedback"] += 1
+        else:
+            counts["outcomes"] += 1
+    return list(kept.values())
+
+
+def _audit_of(response: Response, held: Sequence[HeldMessage]) -> Audit | None:
+    parts = {one.part: one for one in (audits.decode(own.value) for own in held) if one.attempt == response.attempt}
+    if not parts or len(parts) != (next(iter(parts.values())).parts or 1):
+        return None
+    return join_audit(list(parts.values()))

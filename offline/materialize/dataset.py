@@ -1,0 +1,177 @@
+"""Labelled features from a log, computed by the code that serves."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from rankstream.features.columns.layouts import Numbers
+from rankstream.features.columns.types import Array, Floats
+from rankstream.features.errors import FeatureError, brief
+from rankstream.features.graph.feature_types import FeatureSpec
+from rankstream.features.graph.tables import Key
+from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.encoder import Encoder, ModelInput
+from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
+from rankstream.models.algorithms.model import Reward
+from rankstream.models.packages.goldens import close
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import Entry, Logged, Spellings
+from rankstream.offline.data.shown import kept_rows, narrowed, rewards, shown_rows
+from rankstream.offline.materialize.chunks import ChunkEvaluator
+from rankstream.offline.materialize.materializer import Materializer
+
+_SAMPLE_SIZE = 64
+
+Case = tuple[str, str]
+"""A feature, and `missing` or `present`."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A row for each action that was shown, in the order of the log."""
+
+    features: list[FeatureSpec]
+    inputs: ModelInput
+    labels: Floats
+    groups: Array
+    """Each row's example."""
+    clocks: Array
+    """Each example's place in time."""
+    sample: list[Logged]
+    """Some examples at random, and those that first showed a feature present or missing."""
+    ids: list[tuple[str, str]]
+    """Each row's request and action, if they were asked for."""
+    unmatched: dict[str, Key]
+    """The tables that have none of the keys that were asked for, each with one such key."""
+
+
+class _Part(NamedTuple):
+    inputs: ModelInput
+    labels: Floats
+    sizes: Array
+    firsts: dict[Case, int]
+    """The first example of the chunk to show each case."""
+    spellings: Spellings
+    unmatched: dict[str, Key | None]
+    ids: list[tuple[str, str]]
+
+
+def build_dataset(
+    materializer: Materializer, warn: Callable[[str], None], model: str | None = None, with_ids: bool = False
+) -> Dataset:
+    """With a model's features, label and rows, or else with all features and the algorithm's reward."""
+    inputs, labels, sizes, clocks, identities, ids = [], [], [], [], [], []
+    sampler, spellings = _Sampler(), Spellings()
+    unmatched: dict[str, Key | None] = {}
+    for chunk, part in materializer.run("computing features", partial(_compute, model, with_ids), model):
+        ids += part.ids
+        inputs.append(part.inputs)
+        labels.append(part.labels)
+        sizes.append(part.sizes)
+        clocks.append(np.array([entry.clock for entry in chunk]))
+        identities.append(np.array([hash((entry.id, materializer.log.timed and entry.clock)) for entry in chunk]))
+        sampler.offer(chunk, part)
+        spellings.merge(part.spellings)
+        unmatched |= {table: key for table, key in part.unmatched.items() if key is None or table not in unmatched}
+    if not sampler.random:
+        before = (
+            "" if materializer.span.until is None else f" before {materializer.log.moment(materializer.span.until)}"
+        )
+        raise DataError(
+            f"{materializer.log.path} has no example with actions{before}"
+            + f" for model {model!r}" * (model not in (None, MAIN_MODEL))
+        )
+    evaluator = materializer.evaluator(model)
+    features = _labelling(evaluator, model)[0]
+    sample = list(map(evaluator.read, sampler.random))
+    check_independence(evaluator, sample)
+    if blank := [one.name for one in features if (one.name, "present") not in sampler.telling]:
+        warn(f"missing or 0 in every example: {', '.join(blank)}; check the names of their fields, columns and events")
+    if repeats := sum(map(len, identities)) - len(np.unique(np.concatenate(identities))):
+        warn(f"{repeats} of the examples repeat another's id and time, and count again")
+    sample += map(evaluator.read, {entry.place: entry for entry in sampler.telling.values()}.values())
+    evaluated = evaluator.evaluate(sample)
+    for number, logged in enumerate(sample):
+        logged.example.counters = evaluated.readings(number)  # For the golden requests.
+    groups = np.arange(sum(map(len, sizes)), dtype=np.int32).repeat(np.concatenate(sizes))
+    absent = {table: key for table, key in unmatched.items() if key is not None}
+    return Dataset(
+        features, ModelInput.join(inputs), np.concatenate(labels), groups, np.concatenate(clocks), sample, ids, absent
+    )
+
+
+def _labelling(evaluator: ChunkEvaluator, model: str | None) -> tuple[list[FeatureSpec], Reward, Reward | None]:
+    if model is None:
+        return (
+            list(map(evaluator.plan.spec, evaluator.algorithm.features_on(evaluator.hyperparameters))),
+            evaluator.algorithm.reward,
+            None,
+        )
+    own = evaluator.models[model]
+    return list(map(evaluator.plan.spec, own.features)), own.reward, own.model.rows
+
+
+def _compute(model: str | None, with_ids: bool, evaluator: ChunkEvaluator, chunk: Sequence[Entry]) -> _Part:
+    (features, reward, keeps), batch = _labelling(evaluator, model), list(map(evaluator.read, chunk))
+    evaluated = evaluator.evaluate(batch)
+    shown = [kept_rows(keeps, logged) if keeps else logged for logged in narrowed(batch, evaluated)]
+    return _Part(
+        Encoder(features).encode(evaluated).take(shown_rows(shown, evaluated.frame)),
+        np.array([earned for logged in shown for earned in rewards(reward, logged)]),
+        np.array([len(logged.outcomes) for logged in shown]),
+        _firsts(evaluated),
+        evaluator.read.spellings,
+        evaluator.unmatched,
+        [(str(one.example.id), str(one.example.actions[at].id)) for one in shown if with_ids for at in one.outcomes],
+    )
+
+
+def _firsts(evaluated: FeatureBatch) -> dict[Case, int]:
+    firsts = {}
+    for name in evaluated.names:
+        column = evaluated.column(name)
+        missing = column.missing()
+        filled = ~missing & (column.values != 0) if isinstance(column, Numbers) else ~missing
+        for case, rows in (("missing", missing), ("present", filled)):
+            if rows.any():
+                firsts[name, case] = int(evaluated.frame.requests_of(evaluated.scope(name))[rows.argmax()])
+    return firsts
+
+
+def check_independence(evaluator: ChunkEvaluator, sample: Sequence[Logged]) -> None:
+    evaluator.evaluator.forget_rows()
+    together = evaluator.evaluate(sample)
+    values = {name: together.values(name) for name in together.names}
+    for logged, (start, end) in zip(sample, pairwise(together.frame.bounds), strict=True):
+        evaluator.evaluator.forget_rows()
+        alone = evaluator.evaluate([logged])
+        for name in values:
+            if not close(values[name][start:end], alone.values(name)):
+                raise FeatureError(
+                    f"feature {name!r} depends on its batch mates or on chance: request "
+                    f"{logged.example.id!r} gets {brief(values[name][start:end])} in a batch and "
+                    f"{brief(alone.values(name))} alone; for a mean or a rank, use per_request=True"
+                )
+
+
+class _Sampler:
+    def __init__(self) -> None:
+        self.random: list[Entry] = []
+        self.telling: dict[Case, Entry] = {}
+        self._generator = random.Random(0)
+        self._offered = 0
+
+    def offer(self, chunk: Sequence[Entry], part: _Part) -> None:
+        for row in part.sizes.nonzero()[0].tolist():
+            self._offered += 1
+            if len(self.random) < _SAMPLE_SIZE:
+                self.random.append(chunk[row])
+            elif (position := self._generator.randrange(self._offered)) < _SAMPLE_SIZE:
+                self.random[position] = chunk[row]
+        for case, row in part.firsts.items():
+            self.telling.setdefault(case, chunk[row])

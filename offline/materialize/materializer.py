@@ -1,0 +1,179 @@
+"""Passes over a log with an algorithm's features: stages what they read, and spreads the chunks over a runner."""
+
+import os
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rankstream.features.compiler.plan import Plan
+from rankstream.features.compiler.planner import compile_keys
+from rankstream.features.errors import RankstreamError
+from rankstream.features.graph.tables import LogTable
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.algorithms.blend import blend_of, term
+from rankstream.models.algorithms.hyperparameters import Hyperparameters
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import WHOLE, Entry, Log, Span
+from rankstream.offline.data.remote import Location, local_copy
+from rankstream.offline.data.tables import find_table
+from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup, model_plan
+from rankstream.offline.materialize.code import Code
+from rankstream.offline.materialize.log_events import Counted, Events, events_of
+from rankstream.offline.materialize.log_tables import History, HistoryWriter
+from rankstream.offline.materialize.package_builder import PackageBuilder
+from rankstream.offline.materialize.runners import Runner, open_runner
+from rankstream.offline.progress import Progress, no_progress
+
+R = TypeVar("R")
+Source = Algorithm | Code | str | os.PathLike[str]
+
+
+class Materializer:
+    """An `Algorithm` object cannot be sent to another process, so its features are computed in this one."""
+
+    def __init__(
+        self,
+        source: Source,
+        log: Log,
+        folder: Path,
+        *,
+        span: Span = WHOLE,
+        overrides: Mapping[str, Any] | None = None,
+        runner: Runner | None = None,
+        progress: Progress = no_progress,
+    ) -> None:
+        self._source = source if isinstance(source, Algorithm | Code) else Code.of(source)
+        self.algorithm = self._source.load() if isinstance(self._source, Code) else self._source
+        self.hyperparameters = self.algorithm.hyperparameters(overrides)
+        if not self.algorithm.features_used(self.hyperparameters):
+            raise RankstreamError(f"{self.algorithm} has no feature that is switched on")
+        self.folds: dict[str, list[Fold]] = {}
+        """Of the models whose scores features read. Any other's score is missing."""
+        self.log, self.span, self.builder = log, span, PackageBuilder(folder)
+        self._runner = (
+            runner if runner and isinstance(self._source, Code) and self.hyperparameters.parallel else Runner()
+        )
+        self._folder, self.progress = folder, progress
+        self._prepared = False
+
+    def run(
+        self, stage: str, work: Callable[[ChunkEvaluator, Sequence[Entry]], R], model: str | None = None
+    ) -> Iterator[tuple[list[Entry], R]]:
+        """Each chunk of the span, with what `work` made of it, from a model's features or from all."""
+        self.prepare()
+        return self._pass(stage, partial(model_plan, model), work, self.span)
+
+    def evaluator(self, model: str | None = None) -> ChunkEvaluator:
+        """One in this process."""
+        self.prepare()
+        return ChunkEvaluator(self._setup(), partial(model_plan, model), self._folder)
+
+    def prepare(self) -> None:
+        """Stages the tables and blobs."""
+        if self._prepared:
+            return
+        self._prepared = True
+        whole = _whole_plan(self.algorithm, self.hyperparameters)
+        if whole.counter_tables and not self.log.timed:
+            raise DataError(f"the counter {whole.counter_tables[0].name!r} needs examples with a timestamp")
+        self._stage(whole)
+        if tables := _counted_tables(self.algorithm, self.hyperparameters):
+            self._stage(_key_plan(self.algorithm, self.hyperparameters))
+            writers = [HistoryWriter(table, self._folder) for table in tables]
+            # From the log's start, so that the first examples of a window do not find the tables empty.
+            for _, events in self._pass(
+                "computing tables from the log", _key_plan, _events, Span(None, self.span.until)
+            ):
+                for writer, own in zip(writers, events, strict=True):
+                    writer.add(own)
+            for writer, table in zip(writers, tables, strict=True):
+                writer.finish()
+                if isinstance(table, LogTable):
+                    self.builder.add_table(table, History(table, self._folder).latest(self.span.until))
+
+    def _stage(self, plan: Plan) -> None:
+        data = self.log.folder
+        for name, table in plan.tables.items():
+            if not isinstance(table, LogTable) and name not in self.builder.tables:
+                self.builder.add_table_file(table, find_table(data, name))
+        for name in plan.blobs:
+            self.builder.add_blob(name, data / "blobs" / name)
+
+    def _setup(self) -> Setup:
+        builder = self.builder
+        return Setup(
+            self._source,
+            self.hyperparameters,
+            dict(builder.tables),
+            builder.file_names,
+            self.span.known_by,
+            dict(self.folds),
+        )
+
+    def _pass(
+        self,
+        stage: str,
+        plan: Callable[[Algorithm, Hyperparameters], Plan],
+        work: Callable[[ChunkEvaluator, Sequence[Entry]], R],
+        span: Span,
+    ) -> Iterator[tuple[list[Entry], R]]:
+        sent: deque[list[Entry]] = deque()
+
+        def chunks() -> Iterator[list[Entry]]:
+            for chunk in self.log.chunks(span):
+                sent.append(chunk)
+                yield chunk
+
+        done = 0
+        for result in self._runner.map(self._setup().job(plan, work), chunks(), self._folder, light=True):
+            done += len(sent[0])
+            self.progress(stage, done, None)
+            yield sent.popleft(), result
+
+
+def _whole_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
+    """All that the package must hold tables for: every feature that is on, the models, the score and the rules."""
+    models = algorithm.models(hyperparameters)
+    terms = {f"<{name}>": term(algorithm.graph, name, models) for name in (*models, *blend_of(hyperparameters, models))}
+    return model_plan(None, algorithm, hyperparameters, terms | algorithm.policy(hyperparameters).inputs)
+
+
+def _counted_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[Counted]:
+    plan = _whole_plan(algorithm, hyperparameters)
+    return [*(table for table in plan.tables.values() if isinstance(table, LogTable)), *plan.counter_tables]
+
+
+def _key_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
+    return compile_keys(algorithm.graph, _counted_tables(algorithm, hyperparameters))
+
+
+@lru_cache(1)
+def _counted_by(evaluator: ChunkEvaluator) -> list[Counted]:
+    return _counted_tables(evaluator.algorithm, evaluator.hyperparameters)
+
+
+def _events(evaluator: ChunkEvaluator, chunk: Sequence[Entry]) -> list[Events]:
+    batch = list(map(evaluator.read, chunk))
+    evaluated = evaluator.evaluate(batch)
+    return [events_of(table, batch, evaluated) for table in _counted_by(evaluator)]
+
+
+@contextmanager
+def open_materializer(
+    source: Source,
+    data: Location,
+    span: Span,
+    overrides: Mapping[str, Any] | None,
+    processes: int | None,
+    cluster: str | None,
+    progress: Progress,
+) -> Iterator[Materializer]:
+    """With a local copy of the data, a scratch folder and processes of their own."""
+    with local_copy(data) as path, tempfile.TemporaryDirectory() as folder, open_runner(processes, cluster) as runner:
+        log = Log(path)
+        log.require_times(since=span.since, until=span.until)
+        yield Materializer(source, log, Path(folder), span=span, overrides=overrides, runner=runner, progress=progress)

@@ -1,0 +1,135 @@
+"""A package's members, gathered in a scratch folder until it can be written."""
+
+import hashlib
+import shutil
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from rankstream.features.columns.frame import REVISION
+from rankstream.features.graph.tables import Table
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.algorithms.hyperparameters import Hyperparameters
+from rankstream.models.clock import unix_ms
+from rankstream.models.packages import goldens
+from rankstream.models.packages.manifest import (
+    GOLDENS,
+    Manifest,
+    ModelInfo,
+    Origin,
+    TableInfo,
+    TrainingInfo,
+    blob_member,
+    table_member,
+)
+from rankstream.models.packages.package import Draft, Package, describe
+from rankstream.models.scoring import Scoring
+from rankstream.offline.data.files import DataError, parts_of
+from rankstream.offline.data.tables import convert_table, write_table
+
+
+class PackageBuilder:
+    def __init__(self, folder: Path) -> None:
+        self.tables: dict[str, TableInfo] = {}
+        self.models: dict[str, ModelInfo] = {}
+        self.origins: dict[str, Origin] = {}
+        self._folder = folder
+        self._files: dict[str, Path] = {}
+
+    def add_table_file(self, table: Table, source: Path) -> None:
+        self._note_origin(table_member(table.name), source)
+        self.tables[table.name] = convert_table(source, table, self._path(table_member(table.name)))
+
+    def add_table(self, table: Table, chunks: Iterable[list[Any]]) -> None:
+        self.tables[table.name] = write_table(chunks, table, self._path(table_member(table.name)))
+
+    def add_blob(self, name: str, source: Path) -> None:
+        if not source.is_file():
+            raise DataError(f"blob {name!r} needs the file {source}")
+        self._note_origin(blob_member(name), source)
+        shutil.copyfile(source, self._path(blob_member(name)))
+
+    def _note_origin(self, member: str, source: Path) -> None:
+        if source.exists():
+            self.origins[member] = Origin(
+                min(unix_ms(), max(part.stat().st_mtime_ns for part in parts_of(source)) // 10**6)
+            )
+
+    def add_model(self, name: str, info: ModelInfo, members: Mapping[str, bytes]) -> None:
+        self.models[name] = info
+        for member, content in members.items():
+            self._path(member).write_bytes(content)
+
+    def add_scratch(self, content: bytes) -> str:
+        """A file for other processes, which is no member. Returns its name in the folder."""
+        path = self._folder / hashlib.sha256(content).hexdigest()
+        path.write_bytes(content)
+        return path.name
+
+    def add_member(self, member: str, source: IO[bytes]) -> None:
+        with self._path(member).open("wb") as target:
+            shutil.copyfileobj(source, target)
+
+    def open(self, member: str) -> IO[bytes]:
+        return self._files[member].open("rb")
+
+    def __contains__(self, member: str) -> bool:
+        return member in self._files
+
+    @property
+    def file_names(self) -> dict[str, str]:
+        """Each member's name in the folder."""
+        return {member: path.name for member, path in self._files.items()}
+
+    def write(
+        self,
+        output: Path,
+        algorithm: Algorithm,
+        make_goldens: Callable[[Scoring], Sequence[goldens.Golden]],
+        *,
+        hyperparameters: Hyperparameters,
+        label: str | None,
+        training: TrainingInfo | None,
+        metrics: dict[str, Any],
+        trained: int | None = None,
+        retrained: bool = False,
+        revision: int = REVISION,
+    ) -> Package:
+        """Compute the goldens from the finished members, check that they replay, and save."""
+        manifest = Manifest(
+            algorithm=algorithm.name,
+            version=algorithm.version,
+            label=label or time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            created=unix_ms(),
+            hyperparameters=hyperparameters,
+            models=self.models,
+            tables=self.tables,
+            members={},
+            training=training,
+            metrics=metrics,
+            origins=self.origins,
+            trained=trained or unix_ms(),
+            retrained=retrained,
+            revision=revision,
+        )
+        # From the original model, so that each replay also checks the flat one.
+        scoring = Scoring(algorithm, self._draft(manifest), flat=False)
+        self._path(GOLDENS).write_bytes(msgspec.msgpack.encode(make_goldens(scoring)))
+        draft = self._draft(manifest)
+        goldens.verify(Scoring(algorithm, draft))
+        draft.save(output)
+        return Package(output)
+
+    def _draft(self, manifest: Manifest) -> Draft:
+        members = {}
+        for member, path in sorted(self._files.items()):
+            with path.open("rb") as file:
+                members[member] = describe(file)
+        return Draft(msgspec.structs.replace(manifest, members=members), self._files)
+
+    def _path(self, member: str) -> Path:
+        # Numbered, so that a member's name never becomes a path.
+        return self._files.setdefault(member, self._folder / str(len(self._files)))

@@ -1,0 +1,1 @@
+"""The training of models, and the making of packages and datasets."""

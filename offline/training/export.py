@@ -1,0 +1,124 @@
+"""Labelled features for training elsewhere: as Arrow, NumPy or a PyTorch dataset."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow
+
+from rankstream.features.columns.types import Array, Floats, Index
+from rankstream.features.errors import RankstreamError, suggest
+from rankstream.features.graph.feature_types import FeatureSpec
+from rankstream.features.runtime.encoder import Encoder, ModelInput
+from rankstream.models.extras import require
+from rankstream.offline.data.log import Span
+from rankstream.offline.data.remote import Location
+from rankstream.offline.materialize.materializer import Source, open_materializer
+from rankstream.offline.progress import Progress, no_progress
+from rankstream.offline.training.fitter import Fitter
+from rankstream.offline.training.trainer import log_warning
+
+
+@dataclass(frozen=True)
+class LabelledFeatures:
+    """A row for each action that was shown, in the order of the log."""
+
+    features: Sequence[FeatureSpec]
+    inputs: ModelInput
+    labels: Floats
+    requests: Array
+    actions: Array
+    clocks: Array
+    """Each row's timestamp, or in a log with none its example's number."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Index) -> "LabelledFeatures":
+        parts = {name: getattr(self, name)[rows] for name in ("labels", "requests", "actions", "clocks")}
+        return replace(self, inputs=self.inputs.take(rows), **parts)
+
+    def split(
+        self, test_share: float = 0.2, by: Literal["time", "stratified"] = "time", seed: int = 0
+    ) -> tuple["LabelledFeatures", "LabelledFeatures"]:
+        """Training and test. By time, the test is the latest rows, and no request is in both.
+
+        `stratified` is scikit-learn's `train_test_split` of the rows, by label unless there is only one.
+        """
+        if by == "time":
+            is_test = self.clocks >= np.sort(self.clocks)[min(len(self) - 1, round(len(self) * (1 - test_share)))]
+            if is_test.all():
+                raise RankstreamError("no example is earlier than the test part; try a stratified split")
+            return self.take((~is_test).nonzero()[0]), self.take(is_test.nonzero()[0])
+        if by != "stratified":
+            raise RankstreamError(f"a split is by 'time' or 'stratified', not {by!r}")
+        splitter = require("sklearn.model_selection", "dataset").train_test_split
+        stratify = self.labels if len(np.unique(self.labels)) > 1 else None
+        try:
+            training, test = splitter(np.arange(len(self)), test_size=test_share, random_state=seed, stratify=stratify)
+        except ValueError as error:
+            raise RankstreamError(f"the rows cannot be split by label: {error}") from None
+        return self.take(training), self.take(test)
+
+    def complete(self, *names: str) -> "LabelledFeatures":
+        """Without the rows that miss one of these features, or any."""
+        columns = self._columns()
+        for name in set(names) - columns.keys():
+            raise RankstreamError(f"the dataset has no feature {name!r}; {suggest(name, columns)}")
+        return self.take((~np.logical_or.reduce([columns[name][1] for name in names or columns])).nonzero()[0])
+
+    def to_arrow(self) -> Any:
+        """`<request>`, `<action>`, `<time>` and `<label>`, then the features.
+
+        A missing number or vector is null. Categories and text are spelt as a model gets them, missing ones too.
+        """
+        columns = {"<request>": self.requests, "<action>": self.actions, "<time>": self.clocks, "<label>": self.labels}
+        for name, (values, missing) in self._columns().items():
+            if values.ndim == 2:
+                offsets = pyarrow.array(np.arange(len(values) + 1) * values.shape[1])
+                columns[name] = pyarrow.LargeListArray.from_arrays(offsets, values.ravel(), mask=pyarrow.array(missing))
+            elif values.dtype == object:
+                columns[name] = pyarrow.array(values, pyarrow.string())
+            else:
+                columns[name] = pyarrow.array(values, mask=missing)
+        return pyarrow.table(columns)
+
+    def to_numpy(self) -> tuple[Array, Array]:
+        """A float32 matrix as an ONNX model would get it, and the labels."""
+        if others := [one.name for one in self.features if one.type in ("categorical", "text")]:
+            raise RankstreamError(f"{', '.join(others)} are not numbers; switch them off, or export Parquet")
+        matrix = np.column_stack([values for values, _ in self._columns().values()])
+        return np.ascontiguousarray(matrix, np.float32), self.labels.astype(np.float32)
+
+    def to_torch(self) -> Any:
+        """A `torch.utils.data.Dataset` of that matrix's rows, each with a float label of the shape (1,)."""
+        torch, (matrix, labels) = require("torch", "torch"), self.to_numpy()
+        return torch.utils.data.TensorDataset(torch.from_numpy(matrix), torch.from_numpy(labels[:, None]))
+
+    def _columns(self) -> dict[str, tuple[Array, Array]]:
+        columns = Encoder(self.features).columns(self.inputs)
+        return {one.name: columns[one.name] for one in self.features}
+
+
+def dataset(
+    algorithm: Source,
+    data: Location,
+    model: str | None = None,
+    *,
+    since: int | None = None,
+    until: int | None = None,
+    hyperparameters: Mapping[str, Any] | None = None,
+    processes: int | None = None,
+    cluster: str | None = None,
+    progress: Progress = no_progress,
+) -> LabelledFeatures:
+    """What training would see: a model's features, label and rows, or with no model all features and the reward."""
+    with open_materializer(
+        algorithm, data, Span(since, until), hyperparameters, processes, cluster, progress
+    ) as materializer:
+        if model is not None and model not in (known := materializer.algorithm.models(materializer.hyperparameters)):
+            raise RankstreamError(f"{materializer.algorithm} has no model {model!r}; {suggest(model, known)}")
+        built = Fitter(materializer, processes or -1, log_warning).dataset(model, with_ids=True)
+    requests, actions = np.array(built.ids, object).reshape(-1, 2).T
+    return LabelledFeatures(built.features, built.inputs, built.labels, requests, actions, built.clocks[built.groups])

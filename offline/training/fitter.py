@@ -1,0 +1,207 @@
+"""Fits an algorithm's models, one after another, into a staged package.
+
+A model whose score others learn from is also fitted to each first part of the log. An example then gets the score
+of the latest of those that has seen only earlier examples, so no score knows its own label.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from rankstream.features.columns.types import Array
+from rankstream.features.errors import RankstreamError, brief
+from rankstream.features.graph.feature_types import FeatureSpec
+from rankstream.features.runtime.encoder import Encoder
+from rankstream.models.algorithms.blend import blend_of
+from rankstream.models.algorithms.model import CatBoost
+from rankstream.models.backends import catboost
+from rankstream.models.backends.catboost import CatBoostScorer, Labelled
+from rankstream.models.packages.manifest import ModelInfo, TrainingInfo
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import Logged
+from rankstream.offline.materialize.chunks import Fold, model_plan
+from rankstream.offline.materialize.dataset import Dataset, build_dataset
+from rankstream.offline.materialize.materializer import Materializer
+from rankstream.offline.metrics import ndcg
+from rankstream.offline.training.diagnosis import Finding, UnmatchedTable, can_leak, constant_features, find_leaks
+from rankstream.offline.training.model_files import describe_catboost
+
+_PARTS = 5
+_LEAST_HELD_OUT = 10
+"""With fewer examples than this to judge by, early stopping would follow noise."""
+
+
+class Fitter:
+    """`report` gets each finding before any tree is fitted, and may raise."""
+
+    def __init__(
+        self,
+        materializer: Materializer,
+        threads: int,
+        warn: Callable[[str], None],
+        report: Callable[[Finding], None] | None = None,
+    ) -> None:
+        self._materializer, self._warn = materializer, warn
+        self._report = report or (lambda finding: warn(str(finding)))
+        self._threads = threads if materializer.hyperparameters.parallel else 1
+        self._models = materializer.algorithm.models(materializer.hyperparameters)
+        self._plans = {
+            name: model_plan(name, materializer.algorithm, materializer.hyperparameters) for name in self._models
+        }
+        self._stacked = {one for plan in self._plans.values() for one in plan.models}
+        self.sample: list[Logged] = []
+        self.metrics: dict[str, Any] = {}
+        self.training: TrainingInfo | None = None
+        for own in self._models.values():
+            if isinstance(own.model.scorer, CatBoost):
+                catboost.check_parameters(own.options)
+
+    def fit_all(self) -> None:
+        for name, own in self._models.items():
+            if own.model.scorer:
+                self.fit(name)
+
+    def dataset(self, name: str | None, with_ids: bool = False) -> Dataset:
+        """Of a model, or of all features. The models that it needs are fitted first."""
+        plan = model_plan(name, self._materializer.algorithm, self._materializer.hyperparameters)
+        self._stacked.update(plan.models)
+        for needed in plan.models:
+            if not self._models[needed].model.scorer:
+                raise RankstreamError(f"model {needed!r} is trained elsewhere, so its scores may know their labels")
+            self.fit(needed)
+        dataset = build_dataset(self._materializer, self._warn, name, with_ids)
+        for table, key in dataset.unmatched.items():
+            self._report(UnmatchedTable(table, brief(key)))
+        return dataset
+
+    def fit(self, name: str) -> None:
+        own, builder = self._models[name], self._materializer.builder
+        if name in builder.models:
+            return
+        if not own.features:
+            raise RankstreamError(f"model {name!r} of {own.owner} has no feature that is switched on")
+        features = list(map(self._plans[name].spec, own.features))
+        if isinstance(own.model.scorer, CatBoost):
+            info, members = describe_catboost(name, self._fit_trees(name, features), features, own.model.classes)
+        else:
+            classes = tuple(own.model.classes or ())
+            info, members = (
+                ModelInfo(
+                    tuple(features), "classes" if classes else "raw", 0, kind="function", classes=classes or None
+                ),
+                {},
+            )
+            self._materializer.folds[name] = [Fold(0, info, None)]
+        builder.add_model(
+            name, replace(info, owner=None if own.owner is self._materializer.algorithm else str(own.owner)), members
+        )
+
+    def _fit_trees(self, name: str, features: list[FeatureSpec]) -> bytes:
+        materializer, encoder, dataset = self._materializer, Encoder(features), self.dataset(name)
+        if constant := constant_features(dataset, encoder):
+            self._warn(f"the same in every example: {', '.join(constant)}")
+        # A feature may well tell classes apart.
+        for leak in () if self._models[name].model.classes else find_leaks(dataset, encoder):
+            plan = materializer.algorithm.plan([leak.feature], materializer.hyperparameters)
+            if can_leak(plan, plan.outputs[leak.feature]):
+                self._report(leak)
+        self.sample += dataset.sample
+        missing = {one: float(absent.mean()) for one, (_, absent) in encoder.columns(dataset.inputs).items()}
+        self.metrics["missing"] = self.metrics.get("missing", {}) | missing
+        clocks = dataset.clocks
+        window = (
+            (int(clocks.min()), int(clocks.max()), materializer.span.until)
+            if materializer.log.timed
+            else (None, None, None)
+        )
+        self.training = TrainingInfo(len(clocks), len(dataset.labels), *window)
+        if name in self._stacked:
+            self._fit_folds(name, features, dataset)
+        training, validation = _split(dataset, materializer.hyperparameters.validation)
+        del dataset
+        model = self._fitted(
+            name, encoder, training, validation, "fitting trees" if len(self._models) == 1 else f"fitting {name}"
+        )
+        scorer = CatBoostScorer(model)
+        self.metrics.setdefault("importance", {})[name] = scorer.importance
+        # The held-out figure is for the model that ranks alone. Positions or a first stage would flatter it.
+        ranks_alone = (
+            blend_of(materializer.hyperparameters, self._models) == {name: 1}
+            and not materializer.hyperparameters.first_stage.score
+        )
+        if validation and ranks_alone and not (scorer.classes or self._plans[name].reads_position):
+            scores = scorer.scoring(features)[1](validation.inputs)
+            quality = ndcg(validation.labels, scores, validation.groups)
+            self.metrics["validation"] = {
+                "ndcg@10": quality.value,
+                "ndcg@10_input_order": ndcg(
+                    validation.labels, -np.arange(len(scores), dtype=float), validation.groups
+                ).value,
+                "examples": quality.counted,
+                "examples_without_reward": quality.left_out,
+            }
+        return model
+
+    def _fit_folds(self, name: str, features: list[FeatureSpec], dataset: Dataset) -> None:
+        materializer, folds = self._materializer, []
+        starts = np.unique(np.quantile(dataset.clocks, np.arange(1, _PARTS) / _PARTS, method="lower")).tolist()
+        for number, start in enumerate(starts, 1):
+            training, validation = _split(dataset, materializer.hyperparameters.validation, dataset.clocks < start)
+            try:
+                model = self._fitted(name, Encoder(features), training, validation, f"fitting {name} to part {number}")
+            except RankstreamError:
+                continue  # It is too small to learn from, so the score is missing for longer.
+            info, _ = describe_catboost(name, model, features, self._models[name].model.classes)
+            folds.append(Fold(start, info, materializer.builder.add_scratch(model)))
+        materializer.folds[name] = folds
+
+    def _fitted(
+        self, name: str, encoder: Encoder, training: Labelled, validation: Labelled | None, stage: str
+    ) -> bytes:
+        options = self._models[name].options
+        _check_learnable(training, encoder, options)
+        return catboost.fit(
+            encoder,
+            training,
+            validation,
+            options,
+            self._threads,
+            lambda done, total: self._materializer.progress(stage, done, total),
+        )
+
+
+def _split(dataset: Dataset, share: float, examples: Array | None = None) -> tuple[Labelled, Labelled | None]:
+    """Hold out the latest of the examples, unless either side would have nothing to tell apart."""
+    order = dataset.clocks.argsort(kind="stable")
+    order = order if examples is None else order[examples[order]]
+    count, used = int(len(order) * share), np.isin(dataset.groups, order)
+    if count >= _LEAST_HELD_OUT:
+        latest = np.isin(dataset.groups, order[-count:])
+        if all(len(np.unique(dataset.labels[side])) > 1 for side in (latest, used & ~latest)):
+            return _rows(dataset, used & ~latest), _rows(dataset, latest)
+    return Labelled(dataset.inputs, dataset.labels, dataset.groups) if used.all() else _rows(dataset, used), None
+
+
+def _rows(dataset: Dataset, chosen: Array) -> Labelled:
+    rows = chosen.nonzero()[0]
+    return Labelled(dataset.inputs.take(rows), dataset.labels[rows], dataset.groups[rows])
+
+
+def _check_learnable(rows: Labelled, encoder: Encoder, model: Mapping[str, Any]) -> None:
+    if not len(rows.labels):
+        raise DataError("there is no row to learn from")
+    if rows.labels.min() == rows.labels.max():
+        raise DataError(
+            f"every action's reward is {rows.labels[0]:g}, so there is nothing to learn; "
+            "check the examples' `outcomes` and the algorithm's reward"
+        )
+    if catboost.compares_actions(model) and not (np.diff(rows.labels) != 0)[np.diff(rows.groups) == 0].any():
+        raise DataError(
+            f"the loss {model['loss_function']} compares a request's actions, but no request shows two with "
+            "different rewards; check the request ids, or use --set model.loss_function=Logloss"
+        )
+    for position, name in enumerate(encoder.text):
+        if not any(rows.inputs.texts[:, position]):
+            raise DataError(f"text feature {name!r} has no token in any example; fix it, or switch it off")

@@ -1,0 +1,228 @@
+"""Chooses a new package's golden requests: some ordinary ones, and any that show a feature present or missing."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import msgspec
+
+from rankstream.features.columns.types import DataType, field_types
+from rankstream.features.errors import BadValue
+from rankstream.features.graph.tables import Key
+from rankstream.features.runtime.evaluator import isolating
+from rankstream.features.runtime.row_cache import Row
+from rankstream.models.errors import PackageError
+from rankstream.models.packages import goldens
+from rankstream.models.packages.goldens import Golden, Inputs, MadeUpRow
+from rankstream.models.packages.manifest import table_member
+from rankstream.models.packages.package import LocalPackage
+from rankstream.models.packages.table_file import row_groups
+from rankstream.models.scoring import Scoring
+from rankstream.offline.data.log import Logged
+from rankstream.offline.data.visitors import unit_of
+from rankstream.offline.training.recombination import Likeness, Recombiner, fits
+
+_ORDINARY_REQUESTS = 16
+_ACTIONS = 16
+_SAMPLED_ROWS = 200
+_TRIES = 16
+"""To show a case that a logged request shows."""
+_UNKNOWN = "<unknown>"
+
+Case = tuple[str, int]
+"""A feature, and whether it is missing, zero or empty, or anything else."""
+
+
+def from_logged(scoring: Scoring, sample: Iterable[Logged]) -> list[Golden]:
+    """Goldens that are made up from these examples. Raises what the feature code raises on one of these."""
+    sample = [logged for logged in sample if logged.example.actions]
+    requests = [goldens.inputs_of(scoring, logged.example) for logged in sample]
+    return _made_up(scoring, requests, [unit_of(logged, None)[1] for logged in sample])
+
+
+def _made_up(scoring: Scoring, logged: list[Inputs], users: Sequence[int] = ()) -> list[Golden]:
+    unknown = set[tuple[str, Key]]()
+    with scoring.completed_by(lambda table, key: unknown.add((table, key))):
+        real = _all_computed(scoring, logged)
+    recombiner = Recombiner(logged, goldens.input_types(scoring), _catalogue(scoring, logged), users)
+    rows = _MadeUpRows(scoring, lambda table, key: (table, key) not in unknown and _UNKNOWN not in key)
+    with scoring.completed_by(rows.get):
+        made: list[Golden] = []
+        failure: Exception | None = None
+        for likeness in Likeness:
+            covered = {case for golden in made for case, _ in _cases(golden)}
+            lacking = {case: golden.inputs for golden in real for case, _ in _cases(golden) if case not in covered}
+            if made and likeness == Likeness.SAME_VALUES:
+                break
+            patterns = list({id(one): one for one in lacking.values()}.values()) * _TRIES if made else logged * 2
+            requests = _with_counters(scoring, [recombiner.like(inputs, likeness) for inputs in patterns], logged)
+            results = isolating(partial(goldens.compute, scoring), requests)
+            failure = next((result for result in results if isinstance(result, Exception)), failure)
+            passed = [result for result in results if isinstance(result, Golden)]
+            made += _telling(passed, covered) if made else passed
+        if failure and not made:
+            raise PackageError(
+                f"golden requests get made-up ids, and on each of them {failure}; the code must accept a new user"
+            )
+        return _chosen(scoring, made, rows)
+
+
+def from_goldens(scoring: Scoring, earlier: Sequence[Golden]) -> list[Golden]:
+    """Goldens from another package's, with results and made-up rows from this one's tables."""
+    requests = [goldens.without_unread(scoring, golden.inputs) for golden in earlier]
+    if any(golden.rows is None for golden in earlier):
+        return _made_up(scoring, [inputs for inputs in requests if inputs["action"]])
+    keys = {(row.table, row.key) for golden in earlier for row in golden.rows or ()}
+    rows = _MadeUpRows(scoring, lambda table, key: (table, key) in keys)
+    with scoring.completed_by(rows.get):
+        return _chosen(scoring, _all_computed(scoring, requests), rows)
+
+
+class _MadeUpRows:
+    """Gives a made-up key the cells of one of the table's rows, which the package holds anyway."""
+
+    def __init__(self, scoring: Scoring, is_made_up: Callable[[str, Key], bool]) -> None:
+        self._scoring, self._is_made_up = scoring, is_made_up
+        self._sample = cache(self._read_sample)
+        self.given: dict[tuple[str, Key], Row] = {}
+
+    def get(self, table: str, key: Key) -> Row | None:
+        if not (self._is_made_up(table, key) and self._sample(table)):
+            return None
+        self.given[table, key] = row = random.Random(repr(key)).choice(self._sample(table))
+        return row
+
+    def _read_sample(self, table: str) -> list[Row]:
+        package = self._scoring.parameters
+        assert isinstance(package, LocalPackage)
+        with package.open(table_member(table)) as file:
+            info = package.manifest.tables[table]
+            group = next(row_groups(file, info), None)
+        if group is None:
+            return []
+        positions = random.Random(0).sample(range(len(group)), min(len(group), _SAMPLED_ROWS))
+        return list(group.select(list(info.columns)).take(positions).to_pylist())
+
+
+def _catalogue(scoring: Scoring, logged: Sequence[Inputs]) -> Iterator[Any]:
+    """The keys and rows that were read of each table that has the actions' ids."""
+    ids = {str(action.get("id")) for inputs in logged for action in inputs["action"]}
+    lists = (
+        value for inputs in logged for value in (inputs.get("shared") or {}).values() if isinstance(value, list | tuple)
+    )
+    keys = sorted(ids | {str(item) for items in lists for item in items if isinstance(item, str | int)})
+    for name in (
+        name for name, table in scoring.plan.tables.items() if name in scoring.plan.columns and table.key_size == 1
+    ):
+        found = {key: row for key, row in zip(keys, scoring.fetch({name: keys})[name], strict=True) if row is not None}
+        if not ids.isdisjoint(found):
+            yield from found
+            yield from (
+                [row[column] for column, kind in scoring.plan.columns[name].items() if not kind.size]
+                for row in found.values()
+            )
+
+
+def _with_counters(scoring: Scoring, requests: list[Inputs], logged: Sequence[Inputs]) -> list[Inputs]:
+    """Each key that a request reads gets one of the counter's logged counts, or a list of its logged actions."""
+    seen: dict[str, list[Any]] = defaultdict(list)
+    for inputs in logged:
+        for name, reading in inputs.get("counters", {}).items():
+            seen[name] += reading["rows"]
+    generator, lists = random.Random(0), {table.id for table in scoring.plan.counter_tables if table.size}
+    actions = {name: [action for row in seen[name] for action in row] for name in lists & seen.keys()}
+
+    def made_up_row(name: str) -> Any:
+        row = generator.choice(seen[name])
+        return generator.choices(actions[name], k=len(row)) if name in lists else row
+
+    def keys_read(some: Sequence[Inputs]) -> list[dict[str, Any]]:
+        batch = goldens.replay(scoring, some)[0]
+        return [batch.readings(number) or {} for number in range(len(some))]
+
+    for _ in range(2 * any(seen.values())):  # One counter's row can be the key of another.
+        for inputs, readings in zip(requests, isolating(keys_read, requests), strict=True):
+            for name, reading in readings.items() if isinstance(readings, dict) else ():
+                known = inputs.setdefault("counters", {}).setdefault(name, {"keys": [], "rows": []})
+                for key in sorted(set(reading.keys) - set(known["keys"])) if seen[name] else ():
+                    known["keys"].append(key)
+                    known["rows"].append(made_up_row(name))
+    return requests
+
+
+def _all_computed(scoring: Scoring, requests: Sequence[Inputs]) -> list[Golden]:
+    try:
+        return goldens.compute(scoring, requests) if requests else []
+    except BadValue as error:
+        raise PackageError(str(error)) from None
+
+
+def _telling(candidates: Sequence[Golden], covered: set[Case]) -> list[Golden]:
+    """Those that add a case."""
+    kept = []
+    for golden in candidates:
+        if cases := {case for case, _ in _cases(golden)} - covered:
+            covered = covered | cases
+            kept.append(golden)
+    return kept
+
+
+def _chosen(scoring: Scoring, candidates: Sequence[Golden], rows: _MadeUpRows) -> list[Golden]:
+    types = goldens.input_types(scoring)
+    blanks = [
+        {name: blank(value, types[name]) for name, value in golden.inputs.items() if name != "counters"}
+        for golden in candidates[:1]
+        for blank in (_unknown_keys, _empty_fields)
+    ]
+    # The code need not accept a request that never occurred.
+    accepted = [one for one in isolating(partial(goldens.compute, scoring), blanks) if isinstance(one, Golden)]
+    stride = max(1, len(candidates) // _ORDINARY_REQUESTS)
+    covered: set[Case] = set()
+    requests = []
+    for position, golden in enumerate([*candidates, *accepted]):
+        actions, kept = golden.inputs["action"], set()
+        for case, row in _cases(golden):
+            if case not in covered:
+                covered.add(case)
+                kept.add(row % len(actions))
+        if kept or position % stride == 0:
+            kept.update(range(min(_ACTIONS, len(actions))))
+            requests.append(golden.inputs | {"action": [actions[row] for row in sorted(kept)]})
+    rows.given.clear()
+    with scoring.completed_by(rows.get):
+        chosen = [one for one in isolating(partial(goldens.compute, scoring), requests) if isinstance(one, Golden)]
+    read = scoring.plan.columns
+    made_up = [
+        MadeUpRow(table, key, {name: row[name] for name in read[table]}) for (table, key), row in rows.given.items()
+    ]
+    # A replay takes all the goldens' rows together, so the first carries them.
+    return [msgspec.structs.replace(golden, rows=[] if number else made_up) for number, golden in enumerate(chosen)]
+
+
+def _cases(golden: Golden) -> Iterator[tuple[Case, int]]:
+    """Each with a row that shows it."""
+    for name, values in golden.features.items():
+        for row, value in enumerate(values):
+            yield (name, 0 if value is None else 1 + bool(value)), row
+
+
+def _unknown_keys(value: Any, declared: DataType) -> Any:
+    """The same inputs, with keys that no table has."""
+    if isinstance(value, list | tuple):
+        return [_unknown_keys(item, declared.item or declared) for item in value]
+    if isinstance(value, dict) and declared.kind == "struct":
+        types = field_types(declared.owner)
+        return {name: _unknown_keys(item, types.get(name, declared)) for name, item in value.items()}
+    return _UNKNOWN if fits(_UNKNOWN, declared) else value
+
+
+def _empty_fields(value: Any, declared: DataType) -> Any:
+    """The same inputs, with nothing in each field that allows it."""
+    if isinstance(value, list | tuple) and declared.item and declared.item.kind == "struct":
+        return [_empty_fields(item, declared.item) for item in value]
+    if isinstance(value, dict) and declared.kind == "struct":
+        types = field_types(declared.owner)
+        return {name: _empty_fields(item, types.get(name, declared)) for name, item in value.items()}
+    return None if fits(None, declared) else [] if fits([], declared) else value

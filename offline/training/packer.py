@@ -1,0 +1,194 @@
+"""A new package from an old one, with some members replaced and no training."""
+
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet
+from msgspec.structs import replace
+
+from rankstream.features.columns.frame import REVISION
+from rankstream.features.errors import RankstreamError, brief, suggest
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.algorithms.blend import blend_of
+from rankstream.models.clock import unix_ms
+from rankstream.models.errors import PackageError
+from rankstream.models.packages import goldens
+from rankstream.models.packages.lineage import origin_of
+from rankstream.models.packages.manifest import GOLDENS, Origin, table_member
+from rankstream.models.packages.package import Package
+from rankstream.models.scoring import Scoring
+from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.materialize.materializer import Materializer
+from rankstream.offline.materialize.package_builder import PackageBuilder
+from rankstream.offline.training.diagnosis import UnmatchedTable
+from rankstream.offline.training.fitter import Fitter
+from rankstream.offline.training.golden_requests import from_goldens, from_logged
+from rankstream.offline.training.model_files import ModelFile, check_ranked_classes, describe_file, ranked_terms
+from rankstream.offline.training.trainer import GOLDEN_CANDIDATES, log_warning, write_package
+
+
+def pack(
+    algorithm: Algorithm,
+    source: Package,
+    output: Path,
+    *,
+    tables: Mapping[str, Path],
+    blobs: Mapping[str, Path],
+    models: Mapping[str, ModelFile],
+    without: Collection[str] = (),
+    changes: Mapping[str, Any] | None = None,
+    data: Path | None = None,
+    label: str | None = None,
+    taken: Mapping[str, Package] | None = None,
+    retrained: bool = False,
+    force: bool = False,
+) -> Package:
+    """The golden requests are the old package's, or else made from the first examples in `data`.
+
+    `taken` names the tables and blobs to take from other packages. `retrained` marks the models as `retrain`'s.
+    Without `force`, it refuses a table that loses most of its keys, and a new model under a stacked one.
+    """
+    manifest, graph = source.manifest, algorithm.graph
+    for kind, given, known in (
+        ("table", tables, graph.tables),
+        ("blob", blobs, graph.blobs),
+        ("model", dict.fromkeys(without), manifest.models),
+    ):
+        for name in given.keys() - set(known):
+            raise RankstreamError(f"{algorithm} has no {kind} {name!r}; {suggest(name, known)}")
+    source.check_members()
+    # New goldens would vouch for any code, so the old ones must vouch for this code first.
+    goldens.verify(Scoring(algorithm, source, rules=False))
+    # A second model must not take the ranking from the one that has it by being the only one.
+    if len(manifest.models) == 1 and models.keys() - manifest.models.keys() and not manifest.hyperparameters.score:
+        ((only, info),) = manifest.models.items()
+        changes = ({} if len(info.classes or ()) > 2 or only in without else {"score": only}) | dict(changes or {})
+    recorded = goldens.read_goldens(source)
+
+    def make_goldens(scoring: Scoring) -> Sequence[goldens.Golden]:
+        if data:
+            examples = map(ExampleReader(graph), islice(Log(data).entries(), GOLDEN_CANDIDATES))
+            return from_logged(scoring, examples)
+        try:
+            return from_goldens(scoring, recorded)
+        except PackageError as error:
+            raise PackageError(f"{error}; give --data, for new ones") from None
+
+    with tempfile.TemporaryDirectory() as folder:
+        builder = PackageBuilder(Path(folder))
+        builder.tables |= manifest.tables
+        builder.models |= {name: info for name, info in manifest.models.items() if name not in without}
+        for name, path in tables.items():
+            builder.add_table_file(graph.tables[name], path)
+            if name in manifest.tables and (loss := _loss(source, builder, name)):
+                _refuse(f"{path} {loss}; check the file and its key column", force)
+        for name, path in blobs.items():
+            builder.add_blob(name, path)
+        for member in list(builder.origins):
+            before = manifest.members[member].sha256 if member in manifest.members else None
+            builder.origins[member] = Origin(unix_ms(), origin_of(manifest, member).trained_with or before)
+        for member, other in (taken or {}).items():
+            builder.tables |= {
+                name: info for name, info in other.manifest.tables.items() if table_member(name) == member
+            }
+            builder.origins[member] = replace(
+                origin_of(other.manifest, member), trained_with=manifest.members[member].sha256
+            )
+            with other.open(member) as content:
+                builder.add_member(member, content)
+        builder.origins = manifest.origins | builder.origins
+        for name, file in models.items():
+            builder.add_model(name, *describe_file(algorithm, manifest.hyperparameters, name, file))
+        gone = (
+            own for name, info in manifest.models.items() if name in (*models, *without) for own in info.members(name)
+        )
+        for member in manifest.members.keys() - {GOLDENS, *gone}:
+            if member not in builder:
+                with source.open(member) as content:
+                    builder.add_member(member, content)
+        replaced, settings = models.keys() & manifest.models.keys(), manifest.hyperparameters.adjusted(changes or {})
+        for name in manifest.models.keys() - {*models, *without} if replaced else ():
+            read = algorithm.plan([one.name for one in manifest.models[name].features], settings).models
+            for base in sorted(replaced & read.keys()):
+                _refuse(f"model {name!r} has learnt from the scores of the old {base!r}; train it again", force)
+        ranked = ranked_terms(algorithm, manifest.hyperparameters, manifest.models)
+        check_ranked_classes(algorithm, settings, builder.models, [term for term in ranked if term.model not in models])
+        metrics = {} if replaced else dict(manifest.metrics)
+        if blend_of(settings, builder.models) != blend_of(manifest.hyperparameters, manifest.models):
+            metrics.pop("validation", None)
+        if "importance" in metrics:
+            metrics["importance"] = {name: own for name, own in metrics["importance"].items() if name not in without}
+        packed = builder.write(
+            output,
+            algorithm,
+            make_goldens,
+            hyperparameters=settings,
+            label=label,
+            training=None if replaced else manifest.training,
+            metrics=metrics,
+            trained=None if models else manifest.trained or manifest.created,
+            revision=manifest.revision if manifest.models.keys() - {*models, *without} else REVISION,
+            retrained=retrained or (manifest.retrained and not models),
+        )
+    if not (models or without) and (lost := _present(recorded) - _present(goldens.read_goldens(packed))):
+        log_warning(f"now missing in every golden request: {', '.join(sorted(lost))}; check the new keys")
+    return packed
+
+
+def _refuse(cause: str, force: bool) -> None:
+    if not force:
+        raise PackageError(f"{cause}, or add --force")
+    log_warning(cause)
+
+
+def _loss(source: Package, builder: PackageBuilder, name: str) -> str | None:
+    """Says so, if the staged table lacks most of the keys that the package's has."""
+    with source.open(table_member(name)) as old_file, builder.open(table_member(name)) as new_file:
+        keys = [
+            f"<key {part + 1}>"
+            for part in range(min(source.manifest.tables[name].key_size, builder.tables[name].key_size))
+        ]
+        old, new = (pyarrow.parquet.read_table(file, columns=keys) for file in (old_file, new_file))
+    lost = old.join(new, keys, join_type="left anti", use_threads=False)
+    if 2 * len(lost) <= len(old):
+        return None
+    return (
+        f"lacks {len(lost):,} of the {len(old):,} keys that table {name!r} has now, such as {brief(lost[0][0].as_py())}"
+    )
+
+
+def _present(recorded: Sequence[goldens.Golden]) -> set[str]:
+    return {name for one in recorded for name, values in one.features.items() if any(v is not None for v in values)}
+
+
+def first_package(
+    algorithm: Algorithm,
+    data: Path,
+    output: Path,
+    models: Mapping[str, ModelFile],
+    changes: Mapping[str, Any],
+    label: str | None,
+    force: bool = False,
+) -> Package:
+    """Of models that were trained elsewhere, with the data directory's tables."""
+    with tempfile.TemporaryDirectory() as folder:
+        materializer = Materializer(algorithm, Log(data), Path(folder), overrides=changes)
+        for name, file in models.items():
+            materializer.builder.add_model(name, *describe_file(algorithm, materializer.hyperparameters, name, file))
+        check_ranked_classes(algorithm, materializer.hyperparameters, materializer.builder.models)
+        evaluator = materializer.evaluator()
+        for chunk in materializer.log.chunks():
+            evaluator.evaluate(list(map(evaluator.read, chunk)))
+            if not any(evaluator.unmatched.values()):
+                break
+        for table, key in evaluator.unmatched.items():
+            if key is not None:
+                _refuse(f"{UnmatchedTable(table, brief(key))}; check its key column", force)
+        fitter = Fitter(materializer, 1, log_warning)
+        for name, own in algorithm.models(materializer.hyperparameters).items():
+            if callable(own.model.scorer):
+                fitter.fit(name)
+        return write_package(materializer, output, (), label, None, {})

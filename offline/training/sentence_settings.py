@@ -1,0 +1,81 @@
+"""How sentence-transformers would turn a model's token vectors into one vector, as the model's folder says."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankstream.features.columns.types import Array
+from rankstream.features.errors import RankstreamError
+
+FILES = ("modules.json", "*config*.json")
+"""The patterns of the files that are read."""
+_MOST_TOKENS = 512
+_OLDER_NAMES = {
+    "cls_token": "cls",
+    "mean_tokens": "mean",
+    "max_tokens": "max",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+}
+
+POOLINGS: dict[str, Callable[[Array, Array], Array]] = {
+    "cls": lambda states, mask: states[:, 0],
+    "max": lambda states, mask: np.where(mask[..., None], states, -np.inf).max(axis=1),
+    "lasttoken": lambda states, mask: states[np.arange(len(mask)), mask.sum(axis=1) - 1],
+    # These are sums, since the vector is then scaled to length 1.
+    "mean": lambda states, mask: (states * mask[..., None]).sum(axis=1),
+    "mean_sqrt_len_tokens": lambda states, mask: (states * mask[..., None]).sum(axis=1),
+    "weightedmean": lambda states, mask: (states * (mask * mask.cumsum(axis=1))[..., None]).sum(axis=1),
+}
+
+
+class SentenceSettings(NamedTuple):
+    pooling: str
+    max_tokens: int
+    lower_case: bool
+    later_modules: list[str]
+    """Those after the pooling that change a vector's direction, such as `Dense`."""
+
+
+def read_json(path: Path) -> Any:
+    """Empty if there is no such file."""
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise RankstreamError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_settings(folder: Path) -> SentenceSettings:
+    """Raises for settings that cannot be followed."""
+    modules = [(one["type"].rpartition(".")[2], folder / one["path"]) for one in read_json(folder / "modules.json")]
+    places = {"Transformer": folder, "Pooling": folder / "1_Pooling"} | dict(modules)
+    pooling, own = (
+        read_json(places["Pooling"] / "config.json"),
+        read_json(places["Transformer"] / "sentence_bert_config.json"),
+    )
+    flags = [
+        name.removeprefix("pooling_mode_") for name, on in pooling.items() if name.startswith("pooling_mode_") and on
+    ]
+    modes = (
+        pooling.get("pooling_mode")
+        or [_OLDER_NAMES.get(flag, flag.removesuffix("_tokens")) for flag in flags]
+        or "mean"
+    )
+    modes = [modes] if isinstance(modes, str) else modes
+    if len(modes) > 1 or modes[0] not in POOLINGS:
+        raise RankstreamError(
+            f"the model pools by {' and '.join(modes)}; only one of {', '.join(POOLINGS)} can be done"
+        )
+    general = read_json(folder / "config_sentence_transformers.json")
+    if general.get("prompts", {}).get(general.get("default_prompt_name")):
+        raise RankstreamError("the model puts a prompt before each text, which is not supported")
+    limits = (
+        read_json(folder / "tokenizer_config.json").get("model_max_length"),
+        read_json(folder / "config.json").get("max_position_embeddings", _MOST_TOKENS),
+    )
+    later = [kind for kind, _ in modules if kind not in ("Transformer", "Pooling", "Normalize")]
+    later = later or ["Dense"] * any(folder.glob("*_Dense"))
+    longest = own.get("max_seq_length") or min(filter(None, limits))
+    return SentenceSettings(modes[0], int(longest), bool(own.get("do_lower_case")), later)

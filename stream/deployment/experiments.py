@@ -1,0 +1,87 @@
+"""Starts, ramps and stops an algorithm's experiment. Each is a new desired state, which the workers must accept."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import ValidationError, convert, to_builtins
+from msgspec.structs import replace
+
+from rankstream.features.errors import RankstreamError, suggest
+from rankstream.models.experiments import with_shares
+from rankstream.models.packages.package import Package
+from rankstream.models.wire.messages import CONTROL, DesiredState, Variant
+from rankstream.stream.deployment.publisher import Change, Publisher, succeeded_by
+
+
+class VariantSpec(NamedTuple):
+    name: str
+    package: Package
+    percent: float
+    shadow: bool = False
+
+
+def start(
+    publisher: Publisher, algorithm: str, version: str | None, name: str, by: str, specs: Sequence[VariantSpec]
+) -> Change:
+    """`name` salts the assignment, so each experiment divides the units anew."""
+    names = [CONTROL, *(spec.name for spec in specs)]
+    for own in (name, *names):
+        if not re.fullmatch(r"\w[\w.+-]{0,59}", own) or names.count(own) > 1:
+            raise RankstreamError(
+                f"{own!r} cannot be a name: use letters, digits and _.+-, each name once, and not control"
+            )
+
+    def decide(state: DesiredState) -> DesiredState:
+        if state.variants:
+            raise RankstreamError(f"experiment {state.experiment} is running on {algorithm}; stop it first")
+        variants = [
+            Variant(
+                one.name, one.package.manifest.algorithm, one.package.manifest.version, one.package.id, (), one.shadow
+            )
+            for one in specs
+        ]
+        shared = with_shares(variants, {spec.name: spec.percent for spec in specs})
+        try:
+            state = convert(to_builtins(replace(state, variants=shared, experiment=name, by=by)), DesiredState)
+        except ValidationError as error:
+            raise RankstreamError(f"an experiment has at most 20 variants, and is by a shared field: {error}") from None
+        for spec in specs:
+            publisher.stores.put(spec.package)
+        return state
+
+    return publisher.amend(algorithm, version, decide)
+
+
+def ramp(publisher: Publisher, algorithm: str, version: str | None, percents: Mapping[str, float]) -> Change:
+    def decide(state: DesiredState) -> DesiredState:
+        for name in percents:
+            _variant(state, name)
+        return replace(state, variants=with_shares(state.variants, percents))
+
+    return publisher.amend(algorithm, version, decide)
+
+
+def stop(publisher: Publisher, algorithm: str, version: str | None, keep: str = CONTROL) -> Change:
+    """Everyone gets the package of the variant that is kept."""
+
+    def decide(state: DesiredState) -> DesiredState:
+        if keep != CONTROL or not state.variants:
+            winner = _variant(state, keep)
+            if winner.algorithm != algorithm:
+                raise RankstreamError(
+                    f"{keep} is a package of {winner.algorithm}: publish it, and have clients ask for that"
+                )
+            state = succeeded_by(state, winner.parameters)
+        return DesiredState(state.algorithm, state.version, state.parameters, state.previous)
+
+    return publisher.amend(algorithm, version, decide)
+
+
+def _variant(state: DesiredState, name: str) -> Variant:
+    variants = {variant.name: variant for variant in state.variants}
+    if not variants:
+        raise RankstreamError(f"no experiment is running on {state.algorithm}")
+    if name not in variants:
+        raise RankstreamError(f"experiment {state.experiment} has no variant {name!r}; {suggest(name, variants)}")
+    return variants[name]

@@ -1,0 +1,98 @@
+"""What each worker tells publishers and `status`. A heartbeat also carries the worker's verdicts."""
+
+from collections.abc import Iterable, Set
+from contextlib import suppress
+
+import msgspec
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.stores.package_store import ServingStore
+from rankstream.models.wire.messages import DesiredState, Experiment, Variant
+from rankstream.stream.deployment.state_log import Event
+from rankstream.stream.pool.executor import Refusal
+from rankstream.stream.telemetry.traffic import Traffic
+
+INTERVAL_S = 1.0
+TTL_S = 10.0
+_EARLIER_REFUSALS = 9
+
+
+class Serving(msgspec.Struct, frozen=True):
+    algorithm: str
+    version: str
+    parameters: str | None = None
+    offset: int = -1
+    """Of the last event that the worker has acted on, by swapping or by refusing."""
+    refusal: Refusal | None = None
+    """The last one."""
+    experiment: Experiment | None = None
+    earlier_refusals: tuple[Refusal, ...] = ()
+    store_trouble: str | None = None
+    """Why the worker could not put its packages back into Redis, if that lost them."""
+
+    @property
+    def refusals(self) -> tuple[Refusal, ...]:
+        """The latest first."""
+        return (self.refusal, *self.earlier_refusals) if self.refusal else ()
+
+    def refusing(self, refusal: Refusal) -> "Serving":
+        earlier = tuple(one for one in self.refusals if one.parameters != refusal.parameters)
+        return msgspec.structs.replace(self, refusal=refusal, earlier_refusals=earlier[:_EARLIER_REFUSALS])
+
+    def accepting(self, package_id: str | None) -> "Serving":
+        """It forgets that it once refused this package."""
+        others = tuple(one for one in self.refusals if one.parameters != package_id)
+        return msgspec.structs.replace(self, refusal=next(iter(others), None), earlier_refusals=others[1:])
+
+    def follows(self, state: DesiredState) -> bool:
+        return (self.parameters, self.experiment) == (state.parameters, state.running)
+
+    def has_judged(self, event: Event) -> bool:
+        """Whether it has swapped or refused. An offset alone could be one from before the topic was emptied."""
+        refuses = self.refusal is not None and self.refusal.parameters in event.state.wanted
+        return self.offset == event.offset and (self.follows(event.state) or refuses)
+
+
+class Heartbeat(msgspec.Struct, frozen=True):
+    worker: str
+    group: str
+    ready: bool
+    partitions: list[int]
+    serving: list[Serving]
+    trouble: str | None = None
+    traffic: Traffic = Traffic()
+    lag: int | None = None
+    """Of its partitions. `status` asks the brokers for it."""
+
+
+def read_heartbeats(store: ServingStore) -> list[Heartbeat]:
+    heartbeats = []
+    for content in store.heartbeats():
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            heartbeats.append(msgspec.msgpack.decode(content, type=Heartbeat))
+    return sorted(heartbeats, key=lambda heartbeat: heartbeat.worker)
+
+
+def check_group(others: Iterable[Heartbeat], group: str, algorithms: Set[str]) -> None:
+    """Workers of a group share its requests. Some difference is allowed, so that a rollout can add an algorithm."""
+    for other in others:
+        names = [entry.algorithm for entry in other.serving]
+        if other.group == group and other.partitions and algorithms.isdisjoint(names):
+            raise RankstreamError(
+                f"worker {other.worker} serves {', '.join(names)} in the group {group}, and would share its requests "
+                "with this one; stop it, serve both algorithms from each worker, or use another --prefix"
+            )
+
+
+def needed_packages(events: Iterable[Event], store: ServingStore) -> set[str]:
+    """Whatever a state or a heartbeat names."""
+    states = [event.state for event in events]
+    served = [entry for heartbeat in read_heartbeats(store) for entry in heartbeat.serving]
+    experiments = filter(None, [*(state.running for state in states), *(entry.experiment for entry in served)])
+    named: list[Serving | Variant] = [
+        *served,
+        *(variant for experiment in experiments for variant in experiment.variants),
+    ]
+    return {package for state in states for package in state.packages} | {
+        one.parameters for one in named if one.parameters
+    }

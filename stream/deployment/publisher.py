@@ -1,0 +1,223 @@
+"""Changes what workers serve, and waits for their verdicts: publish, rollback, retire."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rankstream.features.errors import RankstreamError, suggest
+from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.packages.lineage import check_keeps_model
+from rankstream.models.packages.package import Package
+from rankstream.models.wire.messages import DesiredState
+from rankstream.stream.deployment.heartbeats import INTERVAL_S, Serving, needed_packages, read_heartbeats
+from rankstream.stream.deployment.state_log import Event, StateLog, Version
+from rankstream.stream.kafka.cluster import Kafka
+from rankstream.stream.settings import Settings
+from rankstream.stream.stores import Stores
+
+KEPT_FOR_ROLLBACK = 3
+_REBUILDS = 5
+_OUTAGE_S = 15.0
+"""How long a worker may go on trying, where an outage keeps it from loading a package."""
+
+
+class Change(NamedTuple):
+    """A state that the workers have accepted."""
+
+    state: DesiredState
+    workers: list[str]
+    """Those that have accepted it: all the live ones that run this algorithm version."""
+
+
+class Superseded(RankstreamError):
+    """The state has changed since the package was built from it."""
+
+
+class Publisher:
+    """`timeout_s` bounds the wait for another publisher, and again the wait for the verdicts."""
+
+    def __init__(self, settings: Settings, timeout_s: float = 300.0) -> None:
+        self._timeout_s = timeout_s
+        self.stores = Stores(settings)
+        self._kafka = Kafka(settings)
+
+    def state(self, name: str, version: str) -> DesiredState:
+        with self._states() as states:
+            return _state(states, (name, version))
+
+    def package_of(self, state: DesiredState) -> Package | None:
+        """From the package store."""
+        return self.stores.source.open(state.parameters) if state.parameters else None
+
+    def publish(self, package: Package, replacing: DesiredState | None = None, force: bool = False) -> Change:
+        """The package is complete in both stores before any worker hears of it.
+
+        Raises Superseded unless the state is still `replacing`. With `force`, it may undo a retraining.
+        """
+
+        def decide(states: StateLog) -> list[DesiredState]:
+            state = _state(states, (package.manifest.algorithm, package.manifest.version))
+            if replacing not in (None, state):
+                raise Superseded(f"package {state.parameters} was published meanwhile, so this one is not")
+            if not force and state.parameters and self.stores.serving.has(state.parameters):
+                check_keeps_model(package, self.stores.serving.open(state.parameters))
+            self.stores.put(package)
+            return [succeeded_by(state, package.id, self._refused(state))]
+
+        return self._change(decide)
+
+    def publish_over(self, name: str, version: str, build: Callable[[DesiredState], Package]) -> Change:
+        """Publish what `build` makes from the present state, and build again if that changes meanwhile."""
+        for _ in range(_REBUILDS):
+            with suppress(Superseded):
+                return self.publish(build(state := self.state(name, version)), replacing=state)
+        raise Superseded(f"{name} was published {_REBUILDS} times while this package was built, so this one is not")
+
+    def rollback(self, name: str, version: str | None = None) -> Change:
+        """Go back to the latest earlier package that the workers accept."""
+
+        def decide(states: StateLog) -> Iterator[DesiredState]:
+            state = _state(states, self._find(states, name, version))
+            earlier = [one for one in state.previous if one not in self._refused(state)]
+            if not earlier:
+                raise RankstreamError(f"{name} version {state.version} has no earlier package to go back to")
+            for position, package_id in enumerate(earlier, 1):
+                self.stores.refill(package_id)
+                yield replace(state, parameters=package_id, previous=tuple(earlier[position:]))
+
+        return self._change(decide)
+
+    def amend(self, name: str, version: str | None, decide: Callable[[DesiredState], DesiredState]) -> Change:
+        """Change the state of an algorithm that has a package."""
+        return self._change(lambda states: [decide(_state(states, self._find(states, name, version)))])
+
+    def retire(self, name: str, version: str) -> Change:
+        """Let the packages of a version that no worker runs leave Redis."""
+
+        def decide(states: StateLog) -> list[DesiredState]:
+            if workers := self._workers(self._find(states, name, version)):
+                raise RankstreamError(f"{name} version {version} still runs on {', '.join(workers)}")
+            return [DesiredState(name, version, None)]
+
+        return self._change(decide)
+
+    @contextmanager
+    def _states(self) -> Iterator[StateLog]:
+        with StateLog(self._kafka, self.stores.serving) as states:
+            if states.outage:
+                raise Unavailable(states.outage)
+            yield states
+
+    def _change(self, decide: Callable[[StateLog], Iterable[DesiredState]]) -> Change:
+        """Try the states that `decide` gives, until one is accepted. If none is, the old one is restored."""
+        with self.stores.serving.lock(self._timeout_s) as confirm_lock, self._states() as states:
+            published = filter(None, (event.state.parameters for event in states.latest.values()))
+            if not all(map(self.stores.serving.has, published)):
+                time.sleep(2 * INTERVAL_S)  # What lost a package lost the heartbeats too, and they must be back.
+            self._check_heard()
+
+            def attempt(state: DesiredState) -> dict[str, Serving]:
+                return self._verdicts(states, states.emit(state, confirm_lock), confirm_lock)
+
+            before, objection, change = None, None, None
+            for state in decide(states):
+                before = before or _state(states, (state.algorithm, state.version))
+                for lost in (event for event in states.lost if event.state != before):
+                    states.emit(lost.state, confirm_lock)
+                if not (objection := _objection(before, state, verdicts := attempt(state))):
+                    change = Change(state, list(verdicts))
+                    break
+                attempt(before)
+            needed = needed_packages(states.latest.values(), self.stores.serving)
+            needed |= self.stores.stateless(states).keys()
+            confirm_lock()
+            self.stores.retain(needed)
+        if change is None:
+            kept = f"package {before.parameters}" if before and before.parameters else "no package"
+            raise PackageError(f"{objection}. The state is restored to {kept}")
+        return change
+
+    def _check_heard(self) -> None:
+        """Workers on another Redis would follow the event, and their refusal would go unheard."""
+        group, store = self._kafka.settings.default_group, self.stores.serving
+        deadline = time.monotonic() + _OUTAGE_S  # Longer than a killed worker stays in its group.
+        while not store.heartbeats() and self._kafka.has_members(group):
+            if time.monotonic() > deadline:
+                raise Unavailable(f"the group {group} has workers, but {store} has no heartbeat; use their --redis")
+            time.sleep(0.2)
+
+    def _verdicts(self, states: StateLog, event: Event, confirm_lock: Callable[[], None]) -> dict[str, Serving]:
+        deadline, grace = (time.monotonic() + limit for limit in (self._timeout_s, min(self._timeout_s, _OUTAGE_S)))
+        while True:
+            workers = self._workers(event.version)
+            confirm_lock()
+            event = states.latest[event.version] if states.latest[event.version].state == event.state else event
+            silent = [worker for worker, entry in workers.items() if not entry.has_judged(event)]
+            refusals = (entry.refusal for entry in workers.values() if not entry.follows(event.state))
+            retrying = any(one and one.passing and one.parameters in event.state.wanted for one in refusals)
+            if not silent and not (retrying and time.monotonic() < grace):
+                return workers
+            if states.latest[event.version] != event:
+                raise Superseded("the event is published, but a later one has replaced it; see `rankstream status`")
+            if silent and time.monotonic() > deadline:
+                raise Unavailable(
+                    f"the event is published, but {', '.join(silent)} gave no verdict in {self._timeout_s:g} s; "
+                    "see `rankstream status`"
+                )
+            states.poll(0.05)
+
+    def _workers(self, version: Version) -> dict[str, Serving]:
+        return {
+            heartbeat.worker: entry
+            for heartbeat in read_heartbeats(self.stores.serving)
+            for entry in heartbeat.serving
+            if (entry.algorithm, entry.version) == version
+        }
+
+    def _refused(self, state: DesiredState) -> set[str]:
+        """The packages that every live worker has refused for good."""
+        refusals = [
+            {one.parameters for one in entry.refusals if not one.passing} - {entry.parameters or ""}
+            for entry in self._workers((state.algorithm, state.version)).values()
+        ]
+        return set.intersection(*refusals) if refusals else set()
+
+    def _find(self, states: StateLog, name: str, version: str | None) -> Version:
+        published = [key for key, event in states.latest.items() if event.state.parameters]
+        versions = [key for key in published if key[0] == name and version in (None, key[1])]
+        if not versions:
+            if version and (others := [key[1] for key in published if key[0] == name]):
+                raise RankstreamError(f"nothing is published for {name} version {version}; {suggest(version, others)}")
+            raise RankstreamError(f"nothing is published for {name}; {suggest(name, {key[0] for key in published})}")
+        if len(versions) > 1 and len(live := list(filter(self._workers, versions))) == 1:
+            return live[0]
+        if len(versions) > 1:
+            raise RankstreamError(f"{name} has the versions {', '.join(v for _, v in versions)}; add --version")
+        return versions[0]
+
+
+def _state(states: StateLog, version: Version) -> DesiredState:
+    event = states.latest.get(version)
+    return event.state if event else DesiredState(*version, None)
+
+
+def _objection(before: DesiredState, state: DesiredState, verdicts: Mapping[str, Serving]) -> str | None:
+    """Why the state may not stand. A lost package store stops only new packages, and never a rollback."""
+    for worker, entry in verdicts.items():
+        if entry.refusal and not entry.follows(state):
+            return f"worker {worker} refuses package {entry.refusal.parameters}: {entry.refusal.reason}"
+    troubles = [entry.store_trouble for entry in verdicts.values()]
+    if troubles and all(troubles) and state.wanted - {*before.wanted, *before.previous}:
+        return (
+            f"no worker could put the package back if Redis lost it: for them, {troubles[0]}. "
+            "Give the workers and this command one --packages, which all can read"
+        )
+    return None
+
+
+def succeeded_by(state: DesiredState, package_id: str, refused: Set[str] = frozenset()) -> DesiredState:
+    previous = [earlier for earlier in state.packages if earlier != package_id and earlier not in refused]
+    return replace(state, parameters=package_id, previous=tuple(previous[:KEPT_FOR_ROLLBACK]))

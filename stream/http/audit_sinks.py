@@ -1,0 +1,132 @@
+"""What came over HTTP goes to Kafka, so that it is audited and collected like the rest. With no broker, to a file."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import msgspec
+
+from rankstream.features.graph.counters import CounterTable
+from rankstream.models.errors import Contradiction, Unavailable
+from rankstream.models.stores.counters import RedisCounters
+from rankstream.models.wire.codec import is_json, read_envelope
+from rankstream.models.wire.feedback import read_feedback
+from rankstream.models.wire.messages import Answer, Record
+from rankstream.stream.http.audit_file import AuditFile
+from rankstream.stream.http.loss_counter import LossCounter
+from rankstream.stream.kafka.cluster import TIMEOUT_S
+from rankstream.stream.kafka.consumer import MAX_UNCONFIRMED, MAX_UNCONFIRMED_BYTES
+from rankstream.stream.kafka.producer import OutputProducer
+from rankstream.stream.kafka.routing import Output
+from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, Settings
+from rankstream.stream.telemetry.logs import Throttle
+
+log = logging.getLogger(__name__)
+
+_FULL = "Kafka does not confirm the records of earlier requests"
+
+
+class KafkaSink:
+    """Sends the records of HTTP requests to Kafka. No response waits for that, so what is lost is counted."""
+
+    trouble = None
+
+    def __init__(self, settings: Settings, producer: OutputProducer, max_bytes: int, losses: LossCounter) -> None:
+        self._topic, self._producer, self._max_bytes, self._losses = settings.topic, producer, max_bytes, losses
+        self._loop = asyncio.get_running_loop()
+        self._changed = threading.Condition()
+        self._count = self._bytes = self._unnoted = 0
+        self._warnings = Throttle(log)
+
+    async def expect(self, count: int) -> None:
+        self._unnoted += count
+        await self._losses.cover(self._count + self._unnoted)
+
+    async def settle(self, *, at_once: bool = False) -> None:
+        await self._losses.settle(self._count + self._unnoted, at_once=at_once)
+
+    def note(self, record: Record, answer: Answer | None) -> None:
+        self._unnoted -= answer is None or answer.status != "shadow"
+        if answer is None:
+            return
+        parts = [("audits", audit) for audit in answer.audits]
+        if answer.status in ("ok", "degraded") and record[0] and answer.response:
+            parts += [(HTTP_REQUESTS, record[0]), (HTTP_RESPONSES, answer.response)]
+        is_ranking = len(parts) > len(answer.audits)
+        if parts and self._is_full():
+            self._warnings.warning("records_dropped", f"{_FULL}, so HTTP requests go unrecorded")
+            self._lose(is_ranking)
+        elif parts:
+            key = str(read_envelope(answer.response or answer.audits[0]).id).encode()
+            outputs = [
+                Output("record", self._topic(name), key, part, [], time_ms=record[1] or 0) for name, part in parts
+            ]
+            on_loss = partial(self._loop.call_soon_threadsafe, self._lose, is_ranking)
+            self._producer.record(outputs, self._held(sum(len(part) for _, part in parts)), on_loss)
+
+    def _lose(self, is_ranking: bool) -> None:
+        self._losses.lost += is_ranking
+
+    def _is_full(self) -> bool:
+        return self._count > 10 * MAX_UNCONFIRMED or self._bytes > MAX_UNCONFIRMED_BYTES
+
+    async def feedback(self, value: bytes) -> None:
+        key, loop = str(read_feedback(value, None).request).encode(), self._loop
+        too_large = Contradiction(f"it has {len(value)} bytes, which is more than Kafka takes")
+        if len(value) > self._max_bytes:
+            raise too_large
+        if self._is_full():
+            raise Unavailable(_FULL)
+        ended, refused, release = asyncio.Event(), threading.Event(), self._held(len(value))
+
+        def done() -> None:
+            release()
+            loop.call_soon_threadsafe(ended.set)
+
+        self._producer.record([Output("record", self._topic("feedback"), key, value, [])], done, refused.set)
+        try:
+            await asyncio.wait_for(ended.wait(), TIMEOUT_S)
+        except TimeoutError:
+            raise Unavailable("Kafka has not confirmed the event; sending it again is harmless") from None
+        if refused.is_set():
+            raise too_large
+
+    def wait(self, timeout_s: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._count, timeout_s)
+
+    def _held(self, size: int) -> Callable[[], None]:
+        def change(sign: int) -> None:
+            with self._changed:
+                self._count, self._bytes = self._count + sign, self._bytes + sign * size
+                self._changed.notify_all()
+
+        change(1)
+        return partial(change, -1)
+
+
+class FileSink:
+    """Audits as JSON Lines, if there is a file. Feedback goes straight to the live counters."""
+
+    def __init__(self, file: AuditFile | None, tables: Sequence[CounterTable], counters: RedisCounters | None) -> None:
+        self._file, self._tables, self._counters = file, tables, counters
+
+    @property
+    def trouble(self) -> str | None:
+        return self._file.trouble if self._file else None
+
+    async def expect(self, count: int) -> None:
+        pass
+
+    def note(self, record: Record, answer: Answer | None) -> None:
+        if self._file and answer:
+            for audit in answer.audits:
+                self._file.append(audit if is_json(audit) else msgspec.json.encode(msgspec.msgpack.decode(audit)))
+
+    async def feedback(self, value: bytes) -> None:
+        event = read_feedback(value, None)
+        if not (self._tables and self._counters):
+            raise Contradiction("with no Kafka, feedback goes only to live counters, and no algorithm here has one")
+        await asyncio.to_thread(self._counters.add, self._tables, [event])

@@ -1,0 +1,89 @@
+"""The count of rankings that were returned over HTTP and never reached Kafka. It outlives a worker that is killed.
+
+A response does not wait for the broker. Instead the worker keeps a note in Redis of how many may be unconfirmed,
+which it raises before it answers and lowers once a second. Under steady traffic no request waits for that.
+"""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import msgspec
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.clock import unix_ms
+from rankstream.models.stores.package_store import ServingStore
+from rankstream.stream.deployment.heartbeats import Heartbeat
+
+_KIND = "losses"
+_KEPT_MS = 7 * 86_400_000
+_WAIT_S = 0.05
+
+
+class Loss(msgspec.Struct, frozen=True):
+    """One worker's note."""
+
+    worker: str
+    time_ms: int
+    lost: int
+    unconfirmed: int
+    """At most this many more are lost, if the worker has ended."""
+
+
+class LossCounter:
+    """Keeps one worker's note. Use it on the event loop."""
+
+    def __init__(self, store: ServingStore, worker: str) -> None:
+        self.lost = 0
+        self._store, self._worker = store, worker
+        self._peak = self._earlier_peak = self._covered = 0
+        self._has_note = self._is_behind = False
+        self._writing = asyncio.Lock()
+
+    async def cover(self, unconfirmed: int) -> None:
+        """Raise the note to this many. A Redis that is slow is not waited for again until it has answered."""
+        self._peak = max(self._peak, unconfirmed)
+        if unconfirmed > self._covered and not self._is_behind:
+            done, _ = await asyncio.wait([asyncio.create_task(self._write())], timeout=_WAIT_S)
+            self._is_behind |= not done
+
+    async def settle(self, unconfirmed: int, *, at_once: bool = False) -> None:
+        """Lower the note to the most that were unconfirmed since the last call, or else to this many."""
+        self._earlier_peak, self._peak = 0 if at_once else self._peak, unconfirmed
+        if self._has_note or self._earlier_peak or self._peak or self.lost:
+            await self._write()
+
+    async def _write(self) -> None:
+        async with self._writing:
+            loss = Loss(self._worker, unix_ms(), self.lost, max(self._earlier_peak, self._peak))
+            content = msgspec.msgpack.encode(loss) if loss.lost or loss.unconfirmed else None
+            self._covered = min(self._covered, loss.unconfirmed)
+            try:
+                await asyncio.to_thread(self._store.write_note, _KIND, self._worker, content)
+                self._covered, self._has_note, self._is_behind = loss.unconfirmed, content is not None, False
+            except (RankstreamError, OSError):
+                self._is_behind = True
+
+
+def losses(store: ServingStore, workers: Iterable[Heartbeat]) -> Iterator[str]:
+    """A sentence for each loss of the last seven days."""
+    running, consequence = {heartbeat.worker for heartbeat in workers}, "so `collect` has no example of them"
+    for loss in (loss for loss in _read(store) if loss.time_ms > unix_ms() - _KEPT_MS):
+        if loss.lost:
+            yield f"worker {loss.worker} could not record {loss.lost:,} of its HTTP rankings, {consequence}"
+        if loss.unconfirmed and loss.worker not in running:
+            yield f"worker {loss.worker} ended with up to {loss.unconfirmed:,} HTTP rankings unrecorded, {consequence}"
+
+
+def remove_old_losses(store: ServingStore) -> None:
+    for loss in _read(store):
+        if loss.time_ms <= unix_ms() - _KEPT_MS:
+            store.write_note(_KIND, loss.worker, None)
+
+
+def _read(store: ServingStore) -> list[Loss]:
+    found = []
+    for content in store.notes(_KIND):
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            found.append(msgspec.msgpack.decode(content, type=Loss))
+    return sorted(found, key=lambda loss: loss.time_ms)

@@ -1,0 +1,1 @@
+"""The consumers that keep live data in Redis current."""

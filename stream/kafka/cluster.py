@@ -1,0 +1,286 @@
+"""Everything that touches confluent-kafka: clients with our settings, and topics."""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from operator import methodcaller
+from typing import Any, NamedTuple, Protocol
+
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewTopic,
+)
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.errors import Denied, Unavailable
+from rankstream.stream.settings import DEFAULT_PARTITIONS, HTTP_REQUESTS, TOPICS, Settings
+from rankstream.stream.telemetry.logs import Throttle
+
+__all__ = ["OFFSET_BEGINNING", "OFFSET_END", "Kafka", "KafkaError", "KafkaException", "Message", "TopicPartition"]
+
+log = logging.getLogger(__name__)
+
+TIMEOUT_S = 10.0
+REPLICAS = 3
+"""Of a topic that we create, where the cluster has that many brokers."""
+Headers = list[tuple[str, bytes]]
+_NO_CREATION = {"allow.auto.create.topics": False}
+
+
+class Message(Protocol):
+    def topic(self) -> str: ...
+    def partition(self) -> int: ...
+    def offset(self) -> int: ...
+    def key(self) -> bytes | None: ...
+    def value(self) -> bytes | None: ...
+    def headers(self) -> Headers | None: ...
+    def set_headers(self, headers: Headers) -> None: ...
+    def timestamp(self) -> tuple[int, int]: ...
+    def error(self) -> Any: ...
+
+
+class Partition(NamedTuple):
+    """What the cluster's metadata says of one partition."""
+
+    replicas: int
+    has_leader: bool
+
+
+def headers_of(message: Message) -> Headers:
+    """Empty if a name is not UTF-8, which confluent-kafka cannot read."""
+    try:
+        # It returns a list and sets an error at once. A plain call, once Python has specialised it, misses that.
+        return methodcaller("headers")(message) or []
+    except (SystemError, UnicodeError):
+        message.set_headers([])  # It has kept a half-made list, and reading that would crash the interpreter.
+        return []
+
+
+def arrival_ms(message: Message) -> int | None:
+    """A record has no time if its producer gave it none."""
+    return max(message.timestamp()[1], 0) or None
+
+
+class _LibraryLog:
+    """librdkafka repeats an error at each reconnection. It shows only where logging is set up."""
+
+    def __init__(self) -> None:
+        logger = logging.getLogger("rankstream.librdkafka")
+        logger.addHandler(logging.NullHandler())
+        self._throttle = Throttle(logger)
+
+    def log(self, level: int, template: str, facility: str, client: str, text: str) -> None:
+        if level >= logging.ERROR:
+            self._throttle.warning(f"kafka_{facility.lower()}", text.partition("]: ")[2] or text)
+
+
+_library_log = _LibraryLog()
+
+
+class Kafka:
+    """One cluster. Raises Unavailable, naming the address and the cause, if it does not answer."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._last_error = "no answer"
+        self._admin = self._client(AdminClient, {"error_cb": self._note_error, "log_level": 0}, _NO_CREATION)
+        # librdkafka's test cluster, which the demo embeds, has no admin API and holds every fetch.
+        self.is_embedded = str(self._metadata().cluster_id).startswith("mockCluster")
+
+    def producer(self, defaults: dict[str, Any] | None = None, /, **properties: Any) -> Any:
+        # The Java client's partitioner, so that a key has one partition number in every topic.
+        usual = {"linger.ms": 0, "partitioner": "murmur2_random"}
+        return self._client(
+            Producer, usual | (defaults or {}), {"enable.idempotence": True} | _NO_CREATION | properties
+        )
+
+    def consumer(self, **properties: Any) -> Any:
+        """With no `group.id` it is for `assign()` alone, and commits nothing."""
+        defaults: dict[str, Any] = {
+            "fetch.wait.max.ms": 5 if self.is_embedded else 500,
+            # By default a consumer whose queue was full waits a second before it fetches again.
+            "fetch.queue.backoff.ms": 10,
+            "queued.max.messages.kbytes": 16_384,
+        }
+        # Under the newer protocol these are the broker's to set, and librdkafka refuses them.
+        if self.settings.kafka.get("group.protocol", "classic").lower() == "classic":
+            defaults |= {
+                "session.timeout.ms": 6_000 if self.is_embedded else 10_000,
+                "heartbeat.interval.ms": 1_000,
+                "partition.assignment.strategy": "cooperative-sticky",
+            }
+        fixed = {
+            "group.id": f"{self.settings.prefix}.readers",
+            "enable.auto.commit": False,
+            "auto.offset.reset": "earliest",
+        }
+        return self._client(Consumer, defaults, fixed | _NO_CREATION | properties)
+
+    def layout(self, topic: str) -> dict[int, Partition]:
+        """A topic's partitions by number: none if there is no such topic. Raises Denied if we may not know."""
+        found = self._metadata(topic).topics[topic]
+        if found.error and found.error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            raise Denied(f"cannot use {topic}: {found.error.str()}")
+        return {
+            number: Partition(len(one.replicas), one.leader >= 0) for number, one in sorted(found.partitions.items())
+        }
+
+    def partitions(self, topic: str) -> list[int]:
+        """Empty if there is no such topic."""
+        return list(self.layout(topic))
+
+    def available_partitions(self, topic: str) -> list[int]:
+        """Those that have a leader."""
+        return [number for number, partition in self.layout(topic).items() if partition.has_leader]
+
+    def require(self, topic: str) -> list[int]:
+        """The partitions of a topic that must exist."""
+        if partitions := self.partitions(topic):
+            return partitions
+        raise Unavailable(
+            f"there is no topic {topic}; check --prefix, or start a worker, which creates {', '.join(TOPICS)}"
+        )
+
+    def broker_count(self) -> int:
+        """Of those that are running."""
+        return len(self._metadata().brokers)
+
+    def kinds(self) -> dict[str, str]:
+        """The topics that hold `requests`, `audits`, `feedback` and `responses`, in that order, with HTTP's copies."""
+        topic = self.settings.topic
+        kinds = {topic(HTTP_REQUESTS): "requests"} | {topic(kind): kind for kind in ("requests", "audits", "feedback")}
+        replies = (name for name in sorted(self._metadata().topics) if name.startswith(topic("responses")))
+        # Kafka does not list a topic that we may not describe, and reading this one must then fail.
+        return kinds | dict.fromkeys([topic("responses"), *replies], "responses")
+
+    def ensure_topics(self, topics: Iterable[str], partitions: int = DEFAULT_PARTITIONS) -> None:
+        """Create those that are missing, with up to three replicas and the broker's own retention."""
+        topics, state_topic = list(topics), self.settings.topic("parameters")
+        missing = [topic for topic in topics if not self.partitions(topic)]
+        if missing and self.is_embedded:
+            creator = self.producer(**{"allow.auto.create.topics": True})
+            for topic in missing:
+                creator.list_topics(topic, TIMEOUT_S)
+        elif missing:
+            self._create(missing, partitions, REPLICAS)
+        deadline = time.monotonic() + TIMEOUT_S
+        while missing := [topic for topic in missing if not self.partitions(topic)]:
+            if time.monotonic() > deadline:
+                raise Unavailable(f"topic {missing[0]} was created, but does not appear")
+            time.sleep(0.05)
+        if state_topic in topics and not self.is_embedded:
+            self._ensure_compacted(state_topic)
+
+    def _create(self, topics: list[str], partitions: int, replicas: int) -> None:
+        """It asks for fewer replicas only when it is refused, since the metadata leaves out a broker that is down."""
+        state_topic, config = self.settings.topic("parameters"), {"min.insync.replicas": str(max(1, replicas - 1))}
+        new = [
+            NewTopic(topic, 1, replicas, config=config | {"cleanup.policy": "compact"})
+            if topic == state_topic
+            else NewTopic(topic, partitions, replicas, config=config)
+            for topic in topics
+        ]
+        too_many = []
+        for topic, future in self._admin.create_topics(new, request_timeout=TIMEOUT_S).items():
+            code = (error := future.exception()) and error.args[0].code()
+            if code == KafkaError.INVALID_REPLICATION_FACTOR and replicas > 1:
+                too_many.append(topic)
+            elif error and code != KafkaError.TOPIC_ALREADY_EXISTS:
+                raise Unavailable(f"topic {topic} is missing, and cannot be created: {error.args[0].str()}")
+        if too_many:
+            self._create(too_many, partitions, replicas - 1)
+
+    def committed(self, topic: str, groups: Collection[str]) -> dict[str, list[Any]]:
+        """The offsets in this topic of these groups, and of every other that we may see, as `TopicPartition`s."""
+        partitions = [TopicPartition(topic, number) for number in self.partitions(topic)]
+        try:
+            listed = self._admin.list_consumer_groups(request_timeout=TIMEOUT_S).result().valid
+            futures = {
+                group: self._admin.list_consumer_group_offsets(
+                    [ConsumerGroupTopicPartitions(group, partitions)], request_timeout=3 * TIMEOUT_S
+                )[group]
+                for group in {*groups, *(listing.group_id for listing in listed)}
+            }
+        except KafkaException as error:
+            raise Unavailable(f"cannot list the consumer groups: {error.args[0].str()}") from None
+        offsets = {}
+        for group, future in futures.items():
+            try:
+                offsets[group] = [entry for entry in future.result().topic_partitions if entry.offset >= 0]
+            except KafkaException as error:
+                if group in groups and error.args[0].code() != KafkaError.GROUP_AUTHORIZATION_FAILED:
+                    raise Unavailable(f"cannot read the offsets of group {group}: {error.args[0].str()}") from None
+        return offsets
+
+    def has_members(self, group: str) -> bool:
+        """False also where we may not know."""
+        if not self.is_embedded:
+            with suppress(KafkaException):
+                return bool(
+                    self._admin.describe_consumer_groups([group], request_timeout=TIMEOUT_S)[group].result().members
+                )
+        return False
+
+    def max_message_bytes(self, topics: Iterable[str]) -> int:
+        """The lowest limit of our producer and of these topics, as far as we may read theirs."""
+        limits = [int(self.settings.kafka.get("message.max.bytes", 1_000_000))]
+        if not self.is_embedded:
+            resources = [ConfigResource("topic", topic) for topic in topics]
+            for future in self._admin.describe_configs(resources, request_timeout=TIMEOUT_S).values():
+                with suppress(KafkaException):
+                    limits.append(int(future.result()["max.message.bytes"].value))
+        return min(limits)
+
+    def _ensure_compacted(self, topic: str) -> None:
+        """A topic that some client created by using it would forget the state after a week."""
+        try:
+            described = self._admin.describe_configs([ConfigResource("topic", topic)], request_timeout=TIMEOUT_S)
+            if next(iter(described.values())).result()["cleanup.policy"].value != "compact":
+                entry = ConfigEntry("cleanup.policy", "compact", incremental_operation=AlterConfigOpType.SET)
+                change = ConfigResource("topic", topic, incremental_configs=[entry])
+                next(iter(self._admin.incremental_alter_configs([change]).values())).result()
+        except KafkaException as error:
+            log.warning("make sure that %s has cleanup.policy=compact: %s", topic, error.args[0].str())
+
+    def _metadata(self, topic: str | None = None) -> Any:
+        try:
+            return self._admin.list_topics(topic, TIMEOUT_S / 2)
+        except KafkaException:
+            self._admin.poll(0)
+            raise Unavailable(f"cannot reach Kafka at {self.settings.brokers}: {self._last_error}") from None
+
+    def _note_error(self, error: Any) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self._last_error = error.str()
+
+    def _client(self, kind: Callable[..., Any], defaults: dict[str, Any], fixed: dict[str, Any] | None = None) -> Any:
+        """The user's properties replace our defaults, but not what the guarantees rest on."""
+        common = {"bootstrap.servers": self.settings.brokers, "client.id": "rankstream", "logger": _library_log}
+        common |= {"reconnect.backoff.max.ms": 1_000, "socket.keepalive.enable": True, "socket.nagle.disable": True}
+        try:
+            return kind(common | defaults | dict(self.settings.kafka) | (fixed or {}))
+        except KafkaException as error:
+            raise RankstreamError(f"invalid Kafka settings: {error.args[0].str()}") from None
+
+
+class EmbeddedBroker:
+    """librdkafka's test cluster, on loopback, for as long as this object lives. It keeps little."""
+
+    def __init__(self) -> None:
+        self._owner = Producer({"test.mock.num.brokers": 1, "log_level": 0})
+        (broker,) = self._owner.list_topics(timeout=TIMEOUT_S).brokers.values()
+        self.address = f"{broker.host}:{broker.port}"

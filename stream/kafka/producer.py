@@ -1,0 +1,220 @@
+"""Sends each request's outputs, and tells the ledger when the broker has confirmed them all."""
+
+import logging
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from rankstream.models.errors import Unavailable
+from rankstream.models.wire.messages import Answer, Problem
+from rankstream.stream.kafka.cluster import Kafka, KafkaError, KafkaException, Message
+from rankstream.stream.kafka.routing import ANY_PARTITION, Output, OutputRouter, cut_to_fit
+from rankstream.stream.telemetry.logs import Throttle, facts
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 1.0
+_AUDIT_LINGER_MS = 20
+"""Nobody waits for an audit, and fewer writes leave the broker more time for responses."""
+_SMALLEST_CUT = 256
+_TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
+_OUTAGES = (
+    KafkaError._QUEUE_FULL,
+    KafkaError._MSG_TIMED_OUT,
+    KafkaError.NOT_ENOUGH_REPLICAS,
+    KafkaError.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.KAFKA_STORAGE_ERROR,
+)
+
+
+class _Trouble(NamedTuple):
+    cause: str
+    is_outage: bool
+
+
+class _Pending:
+    """Counts a request's unconfirmed outputs."""
+
+    __slots__ = ("audit_lost", "count", "done", "on_loss", "request", "timed")
+
+    def __init__(self, request: Message | None, count: int, done: Callable[[], None], timed: bool = False) -> None:
+        self.timed = timed
+        self.request = request
+        self.count = count
+        self.done = done
+        self.audit_lost = False
+        self.on_loss: Callable[[], object] | None = None
+
+
+class OutputProducer:
+    """`run` serves the broker's confirmations on a thread of its own, and all retries happen there."""
+
+    def __init__(self, kafka: Kafka, max_bytes: int, on_latency: Callable[[float], None]) -> None:
+        self._on_latency, self._feedback = on_latency, kafka.settings.topic("feedback")
+        self._kafka = kafka
+        self._router = OutputRouter(kafka.settings, max_bytes)
+        common = {
+            "error_cb": self._note_error,
+            "message.timeout.ms": 30_000,
+            "topic.metadata.propagation.max.ms": 2_000,
+        }
+        self._producer = kafka.producer(**common, **{"batch.size": max_bytes})
+        # Only audits are compressed: they are large, and several popular clients lack LZ4 unless it is added.
+        self._audit_producer = kafka.producer(
+            {"compression.type": "lz4", "linger.ms": _AUDIT_LINGER_MS}, **common, **{"batch.size": max_bytes}
+        )
+        self._new_solo_producer = partial(kafka.producer, **common, **{"batch.num.messages": 1})
+        self._solo_producer: Any = None
+        self._failed: deque[tuple[Output, _Pending, Any]] = deque()
+        self._retries: deque[tuple[float, Output, _Pending]] = deque()
+        self._stopping = threading.Event()
+        self._fatal: str | None = None
+        self._troubles: dict[Output, _Trouble] = {}
+        self._available: Mapping[str, Sequence[int]] = {}
+        self._warnings = Throttle(log)
+
+    @property
+    def trouble(self) -> str | None:
+        """Why an output that is still waiting has failed, if one has."""
+        return self.refusal or next((trouble.cause for trouble in self._troubles.copy().values()), None)
+
+    @property
+    def refusal(self) -> str | None:
+        """The same, where a topic refuses it and no broker is away."""
+        return next((trouble.cause for trouble in self._troubles.copy().values() if not trouble.is_outage), None)
+
+    def find_leaders(self, topics: Sequence[str]) -> None:
+        """From now on, an output that may go to any partition avoids those that no running broker has."""
+        layouts = {topic: self._kafka.layout(topic) for topic in topics}
+        available = {topic: [n for n, one in layout.items() if one.has_leader] for topic, layout in layouts.items()}
+        self._available = {topic: own for topic, own in available.items() if 0 < len(own) < len(layouts[topic])}
+
+    def send(self, request: Message, answer: Answer, done: Callable[[], None], timed: bool) -> None:
+        """If `timed`, the seconds until the broker confirms the response go to `on_latency`."""
+        outputs = self._router.of(request, answer)
+        pending = _Pending(request, len(outputs), done, timed)
+        for output in outputs:
+            self._produce(output, pending)
+
+    def reject(self, message: Message, cause: Problem, done: Callable[[], None] = lambda: None) -> None:
+        """A dead letter for a message that is no request."""
+        self._produce(self._router.dead_letter(message, cause), _Pending(message, 1, done))
+
+    def record(self, outputs: Sequence[Output], done: Callable[[], None], on_loss: Callable[[], object]) -> None:
+        """Outputs that no message from Kafka led to. `on_loss` is called once if any is too large."""
+        pending = _Pending(None, len(outputs), done)
+        pending.on_loss = on_loss
+        for output in outputs:
+            self._produce(output, pending)
+
+    def run(self) -> None:
+        while not self._stopping.is_set():
+            self._producer.poll(0.1)
+            self._audit_producer.poll(0)
+            if self._solo_producer is not None:
+                self._solo_producer.poll(0)
+            if self._fatal:
+                raise Unavailable(f"the Kafka producer has failed: {self._fatal}")
+            for _ in range(len(self._failed)):
+                self._recover(*self._failed.popleft())
+            while self._retries and self._retries[0][0] <= time.monotonic():
+                self._produce(*self._retries.popleft()[1:])
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _produce(self, output: Output, pending: _Pending) -> None:
+        usual = (
+            self._audit_producer
+            if output.kind in ("audit", "record") and output.topic != self._feedback
+            else self._producer
+        )
+        partition = output.partition
+        if partition == ANY_PARTITION and (available := self._available.get(output.topic)):
+            partition = available[zlib.crc32(output.key or output.value or b"") % len(available)]
+        try:
+            (self._solo_producer if output.alone else usual).produce(
+                output.topic,
+                output.value,
+                output.key,
+                partition,
+                partial(self._delivered, output, pending),
+                timestamp=output.time_ms,
+                headers=output.headers,
+            )
+        except BufferError:
+            self._failed.append((output, pending, KafkaError(KafkaError._QUEUE_FULL)))
+        except KafkaException as error:
+            self._failed.append((output, pending, error.args[0]))
+
+    def _delivered(self, output: Output, pending: _Pending, error: Any, message: Any) -> None:
+        if error is not None:
+            self._failed.append((output, pending, error))
+            return
+        if self._troubles.pop(output, None) and not self._troubles:
+            log.info("%s accepts writes again", output.topic, extra=facts("writable", topic=output.topic))
+        if output.kind == "response" and pending.timed:
+            self._on_latency(message.latency())
+        self._settle(pending)
+
+    def _settle(self, pending: _Pending) -> None:
+        pending.count -= 1
+        if not pending.count:
+            pending.done()
+
+    def _recover(self, output: Output, pending: _Pending, error: Any) -> None:
+        """Only a configured topic's failure may hold a partition back, never one request's wishes."""
+        code, cause = error.code(), f"cannot write to {output.topic}: {error.str()}"
+        passing = code in _OUTAGES
+        default = self._router.responses
+        if code in _TOO_LARGE and not output.alone:
+            # The broker's limit is on a whole batch, and librdkafka does not split one.
+            if self._solo_producer is None:
+                self._solo_producer = self._new_solo_producer()
+            self._produce(replace(output, alone=True), pending)
+        elif output.kind == "response" and code in _TOO_LARGE:
+            shorter = cut_to_fit(output, self._kafka.max_message_bytes([output.topic]))
+            self._produce(shorter or self._router.short(output, Problem("too_large", cause)), pending)
+        elif code == KafkaError._UNKNOWN_PARTITION and output.partition != ANY_PARTITION:
+            self._produce(self._router.short(output, Problem("undeliverable", cause)), pending)
+        elif output.kind == "response" and output.topic != default:
+            # A timeout may be the whole broker's fault, so the ranking is kept.
+            moved = replace(output, topic=default, partition=ANY_PARTITION)
+            self._produce(moved if passing else self._router.short(output, Problem("undeliverable", cause)), pending)
+        elif passing and output.partition not in (
+            ANY_PARTITION,
+            *self._available.get(output.topic, [output.partition]),
+        ):
+            self._produce(replace(output, partition=ANY_PARTITION), pending)
+        elif output.kind == "dead letter" and code in _TOO_LARGE and len(output.value or b"") > _SMALLEST_CUT:
+            self._produce(replace(output, value=output.value and output.value[: len(output.value) // 2]), pending)
+        elif output.kind == "record" and code in _TOO_LARGE:
+            self._warnings.warning("record_too_large", f"{cause}; an HTTP request goes unrecorded")
+            if on_loss := pending.on_loss:
+                pending.on_loss = None
+                on_loss()
+            self._settle(pending)
+        elif output.kind == "audit" and code in _TOO_LARGE and pending.request:
+            self._warnings.warning("audit_too_large", f"{cause}; its request becomes a dead letter")
+            if pending.audit_lost:
+                self._settle(pending)
+            else:
+                pending.audit_lost = True
+                self._produce(self._router.dead_letter(pending.request, Problem("audit_too_large", cause)), pending)
+        else:
+            self._warnings.warning("write_failed", f"{cause}; retrying, and holding the offsets back")
+            self._troubles[output] = _Trouble(cause, passing)
+            self._retries.append((time.monotonic() + _RETRY_S, output, pending))
+            return
+        self._troubles.pop(output, None)
+
+    def _note_error(self, error: Any) -> None:
+        if error.fatal():
+            self._fatal = error.str()

@@ -1,0 +1,130 @@
+"""What is sent for a request, and where: its response, audits and dead letter."""
+
+import re
+from bisect import bisect
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import msgspec
+
+from rankstream.models.wire import codec
+from rankstream.models.wire.messages import Answer, Problem, Response
+from rankstream.stream.kafka.cluster import Headers, Message, headers_of
+from rankstream.stream.settings import Settings
+
+CORRELATION, REPLY_TOPIC, REPLY_PARTITION = "kafka_correlationId", "kafka_replyTopic", "kafka_replyPartition"
+ECHOED = (CORRELATION, "traceparent")
+FACT = "rankstream."
+"""Starts the names of a dead letter's own headers."""
+ANY_PARTITION = -1
+
+_SHORT_BYTES = 256
+_MAX_NAME_BYTES = 4096
+_FRAMING_BYTES = 200
+"""More than a record and its batch add to the key, the value and the headers."""
+
+
+@dataclass(slots=True, eq=False)
+class Output:
+    kind: Literal["response", "short response", "audit", "dead letter", "record"]
+    topic: str
+    key: bytes | None
+    value: bytes | None
+    headers: Headers
+    partition: int = ANY_PARTITION
+    time_ms: int = 0
+    """0 is now."""
+    alone: bool = False
+    """To be sent in a batch of its own."""
+
+
+class OutputRouter:
+    def __init__(self, settings: Settings, max_bytes: int) -> None:
+        self.responses, self._audits, self._dead_letters = map(settings.topic, ("responses", "audits", "dead-letters"))
+        self._reply_topics = re.compile(re.escape(self.responses).encode() + rb"[A-Za-z0-9._-]*")
+        self._max_bytes = max_bytes
+
+    def of(self, request: Message, answer: Answer) -> list[Output]:
+        key, headers = request.key(), headers_of(request)
+        given = dict(headers) if headers else {}
+        echoed = [(name, given[name]) for name in ECHOED if name in given] if given else []
+        outputs = [Output("audit", self._audits, key, audit, echoed) for audit in answer.audits]
+        if answer.response is not None:
+            response = Output("response", self.responses, key, answer.response, echoed)
+            outputs.insert(0, self._addressed(response, given) if given else response)
+        if answer.status == "error" and answer.problem:
+            outputs.append(self.dead_letter(request, answer.problem))
+        return outputs
+
+    def _addressed(self, response: Output, headers: dict[str, bytes]) -> Output:
+        topic, partition = headers.get(REPLY_TOPIC), headers.get(REPLY_PARTITION)
+        if topic is not None:
+            if not (len(topic) < 250 and self._reply_topics.fullmatch(topic)):
+                return response
+            response.topic = topic.decode()
+        if partition is not None:
+            # Spring sends four bytes. People at a terminal type digits.
+            number = int(partition[:10]) if partition.isdigit() else int.from_bytes(partition[:5])
+            response.partition = min(number, 2**31 - 1)
+        return response
+
+    def dead_letter(self, message: Message, cause: Problem) -> Output:
+        value, key = message.value(), message.key()
+        facts = {
+            "code": cause.code,
+            "message": cause.message,
+            "topic": message.topic(),
+            "partition": message.partition(),
+            "offset": message.offset(),
+            "size": len(value or b""),
+        }
+        headers = [(FACT + name, str(fact).encode()) for name, fact in facts.items()]
+        given = dict(headers_of(message))
+        headers += _short([(name, given[name]) for name in (*ECHOED, REPLY_TOPIC, REPLY_PARTITION) if name in given])
+        return Output(
+            "dead letter",
+            self._dead_letters,
+            key and key[:_MAX_NAME_BYTES],
+            value and value[: self._max_bytes],
+            headers,
+        )
+
+    def short(self, response: Output, cause: Problem) -> Output:
+        """In place of a response that can never be delivered."""
+        whole, as_json = _decoded(response)
+        record = msgspec.structs.replace(whole, status="error", ranking=[], error=cause, cut=0)
+        same_place = response.topic == self.responses and cause.code == "too_large"
+        return Output(
+            "short response",
+            self.responses,
+            response.key and response.key[:_MAX_NAME_BYTES],
+            codec.encode(record, as_json),
+            _short(response.headers),
+            response.partition if same_place else ANY_PARTITION,
+        )
+
+
+def cut_to_fit(response: Output, max_bytes: int) -> Output | None:
+    """A response that Kafka has refused as too large, with as many of its first entries as fit. None if none does."""
+    (whole, as_json), size = _decoded(response), len(response.value or b"")
+    headers = sum(len(name) + len(value or b"") for name, value in response.headers)
+    room = max_bytes - _FRAMING_BYTES - len(response.key or b"") - headers
+    if room >= size:  # The true limit is one that we may not read.
+        room = size * 3 // 4
+
+    def with_first(count: int) -> bytes:
+        cut = whole.cut + len(whole.ranking) - count
+        return codec.encode(msgspec.structs.replace(whole, ranking=whole.ranking[:count], cut=cut), as_json)
+
+    count = bisect(range(1, len(whole.ranking)), room, key=lambda count: len(with_first(count)))
+    return replace(response, value=with_first(count)) if count else None
+
+
+def _decoded(response: Output) -> tuple[Response, bool]:
+    """With whether it is JSON."""
+    as_json = codec.is_json(response.value)
+    return (msgspec.json if as_json else msgspec.msgpack).decode(response.value or b"", type=Response), as_json
+
+
+def _short(headers: Headers) -> Headers:
+    return [(name, value) for name, value in headers if len(value or b"") <= _SHORT_BYTES]

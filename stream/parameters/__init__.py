@@ -1,1 +1,0 @@
-"""What should be served, and how a change reaches the workers."""

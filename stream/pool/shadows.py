@@ -1,0 +1,25 @@
+"""Shadow variants run after their batch has been answered, and only with time to spare."""
+
+import math
+from collections.abc import Sequence
+
+from rankstream.models.wire.messages import Answer, Record
+from rankstream.stream.kafka.consumer import BATCH_SIZE
+from rankstream.stream.pool.executor import Reply, Task
+from rankstream.stream.pool.supervisor import Pool
+from rankstream.stream.telemetry.metrics import Metrics
+
+_LONGEST_WAIT_S = 0.1
+
+
+async def shadow_audits(pool: Pool, metrics: Metrics, records: Sequence[Record], started: float) -> Sequence[Answer]:
+    """One for each record, or none. A batch that is full, or that had to wait, means that the worker is behind."""
+    waited_s = started - min(arrival or math.inf for _, arrival in records) / 1000
+    reply = (
+        await pool.attempt(records, Task("shadow"))
+        if len(records) < BATCH_SIZE and waited_s < _LONGEST_WAIT_S
+        else None
+    )
+    answers = reply.answers if isinstance(reply, Reply) else ()
+    metrics.shadows["scored" if answers else "shed"] += len(records)
+    return answers

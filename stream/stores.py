@@ -1,0 +1,103 @@
+"""The package store and Redis, used together."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from rankstream.features.errors import RankstreamError
+from rankstream.features.graph.counters import CounterTable
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.packages.package import Package
+from rankstream.models.stores.counters import RedisCounters
+from rankstream.models.stores.folder import FolderStore
+from rankstream.models.stores.package_store import ServingStore
+from rankstream.models.stores.redis import RedisStore
+from rankstream.models.stores.url import UrlStore
+from rankstream.stream.deployment.state_log import StateLog, Version
+from rankstream.stream.settings import Settings
+
+
+class PackageLost(Unavailable):
+    """A package is in neither Redis nor the package store."""
+
+
+def open_counters(settings: Settings) -> RedisCounters | None:
+    return RedisCounters(RedisStore(settings.redis, settings.prefix)) if settings.redis else None
+
+
+class Stores:
+    def __init__(self, settings: Settings) -> None:
+        place = settings.packages
+        self.source = UrlStore(place) if "://" in place else FolderStore(Path(place), settings.prefix)
+        self.cache = RedisStore(settings.redis, settings.prefix) if settings.redis else None
+        self.counters = RedisCounters(self.cache) if self.cache else None
+        serving = self.cache or self.source
+        if not isinstance(serving, ServingStore):
+            raise RankstreamError("with --redis none, --packages must be a folder")
+        self.serving = serving
+        """What workers read, and where the lock and the heartbeats are."""
+
+    def check_counters(self, algorithms: Iterable[Algorithm]) -> list[CounterTable]:
+        """Returns theirs."""
+        tables = [table for algorithm in algorithms for table in algorithm.counter_tables]
+        if tables and not self.counters:
+            raise RankstreamError(f"the counter {tables[0].name!r} is kept in Redis, so --redis cannot be none")
+        return tables
+
+    def put(self, package: Package) -> None:
+        package.check_members()
+        self.source.put(package)
+        if self.cache:
+            self.cache.put(package)
+
+    def refill(self, package_id: str) -> bool:
+        """Put back what Redis has lost of a package, and say whether there was any. Hold the lock."""
+        if self.serving.has(package_id):
+            return False
+        if not self.source.has(package_id):
+            places = f"{self.cache} or " if self.cache else ""
+            raise PackageLost(
+                f"package {package_id} is not in {places}{self.source}; run `rankstream publish` on its file"
+            )
+        package = self.source.open(package_id)
+        package.check_members()
+        self.serving.put(package)
+        return True
+
+    def why_no_refill(self, package_ids: Iterable[str]) -> str | None:
+        """The reason that these packages could not be put back into Redis from here, if there is one."""
+        try:
+            absent = next((one for one in package_ids if not self.source.has(one)), None) if self.cache else None
+        except (RankstreamError, OSError) as error:
+            return str(error)
+        return absent and f"package {absent} is not in {self.source}"
+
+    def cached(self) -> set[str]:
+        """The ids of the packages in Redis."""
+        return self.cache.ids() if self.cache else set()
+
+    def stateless(self, states: StateLog) -> dict[str, Version]:
+        """The packages in Redis whose algorithm version has no known state. They were published, so that is lost."""
+        versions = {}
+        unnamed = self.cached().difference(*(event.state.packages for event in states.latest.values()))
+        for package_id in filter(self.serving.has, unnamed):
+            with suppress(PackageError):  # A damaged one could not serve anyway.
+                manifest = self.serving.open(package_id).manifest
+                versions[package_id] = manifest.algorithm, manifest.version
+        return {package_id: version for package_id, version in versions.items() if version not in states.latest}
+
+    def unexplained(self, states: StateLog, version: Version | None = None) -> str | None:
+        """A message, if there are such packages, of this version or else of any."""
+        found = sorted(one for one, own in self.stateless(states).items() if version in (None, own))
+        if states.outage or not found:
+            return None
+        return (
+            f"{self.cache} has the packages {', '.join(found)}, but no state of their algorithm is published: the "
+            "parameters topic was emptied, or a first publish has not finished; `rankstream publish` the one to serve"
+        )
+
+    def retain(self, needed: Iterable[str]) -> None:
+        """Let all other packages leave Redis. The package store keeps them. Hold the lock."""
+        if self.cache:
+            self.cache.retain(set(needed))

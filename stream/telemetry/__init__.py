@@ -1,0 +1,1 @@
+"""A worker's logs, metrics and traffic figures."""

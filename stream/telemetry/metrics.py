@@ -1,0 +1,144 @@
+"""A worker's Prometheus metrics. Each pool process sends its tally with a batch's answers."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from rankstream.models.packages.manifest import Manifest
+from rankstream.models.pipeline.stats import BatchStats
+from rankstream.models.wire.messages import Answer
+from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow
+
+CONTENT_TYPE = prometheus_client.CONTENT_TYPE_LATEST
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+
+
+class WorkerStatus(NamedTuple):
+    """What is read off the worker when Prometheus asks."""
+
+    ready: bool
+    lag: Mapping[int, int]
+    packages: Mapping[str, Manifest]
+    refusals: Mapping[str, int]
+    restarts: int
+    unrecorded: int = 0
+    has_state_trouble: bool = False
+
+
+class Metrics:
+    """Counts are plain numbers, which cost a batch less than the library's do. Use it on one thread."""
+
+    def __init__(self, algorithms: Sequence[str]) -> None:
+        self._registry = CollectorRegistry(auto_describe=False)
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        stages = Histogram(
+            "rankstream_stage_seconds",
+            "A batch's time in a stage.",
+            ["stage"],
+            registry=self._registry,
+            buckets=_SECONDS,
+        )
+        self._stage: Callable[[str], Histogram] = cache(stages.labels)
+        self._batch_size = Histogram(
+            "rankstream_batch_size", "Requests in a batch.", registry=self._registry, buckets=(1, 2, 4, 8, 16, 31, 32)
+        )
+        self._latency = Histogram(
+            "rankstream_request_seconds",
+            "From a request's Kafka time until its response is handed to the producer.",
+            registry=self._registry,
+            buckets=_SECONDS,
+        )
+        self._requests = Counter({(algorithm, "ok", ""): 0 for algorithm in algorithms})
+        self.shadows = Counter[str]()
+        self.http_requests = Counter({"shed": 0, "abandoned": 0})
+        self._keys_asked = self._keys_missed = 0
+        self._actions = Counter[str]()
+        self._missing = defaultdict[str, Counter[str]](Counter)
+        self._status = WorkerStatus(False, {}, {}, {}, 0)
+        self._window = TrafficWindow()
+
+    def count(
+        self, arrivals_ms: Sequence[int | None], started: float, answers: Sequence[Answer], stats: BatchStats
+    ) -> None:
+        """One batch, which was taken up at `started`, by `time.time`."""
+        now, arrivals = time.time(), [arrival / 1000 for arrival in arrivals_ms if arrival]
+        for arrival in arrivals:
+            self._latency.observe(max(0, now - arrival))
+        self._requests.update((a.algorithm or "", a.status, a.problem.code if a.problem else "") for a in answers)
+        self._batch_size.observe(len(answers))
+        self.time("queue", max(0, started - min(arrivals, default=started)))
+        for stage, seconds in stats.seconds.items():
+            self.time(stage, seconds)
+        self._keys_asked += stats.keys_asked
+        self._keys_missed += stats.keys_missed
+        for algorithm, actions, missing in stats.values:
+            self._actions[algorithm] += actions
+            self._missing[algorithm].update(missing)
+
+    def time(self, stage: str, seconds: float) -> None:
+        """This one may be called from any thread."""
+        self._stage(stage).observe(seconds)
+
+    def traffic(self) -> Traffic:
+        statuses = Counter[str]()
+        for (_, status, _), count in self._requests.items():
+            statuses[status] += count
+        (family,) = self._latency.collect()
+        within = [0, *(int(one.value) for one in family.samples if "le" in one.labels)]
+        counts = (high - low for low, high in pairwise(within))
+        return self._window.advance(statuses, {limit * 1000: next(counts) for limit in _SECONDS})
+
+    def render(self, status: WorkerStatus) -> bytes:
+        self._status = status
+        return prometheus_client.generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        now, packages = self._status, self._status.packages
+        missing = {(name, feature): n for name, counts in self._missing.items() for feature, n in counts.items()}
+        yield _counter("requests", "Requests answered.", "algorithm status cause", self._requests)
+        yield _counter("cache_keys", "Table keys looked up.", "", {(): self._keys_asked})
+        yield _counter("cache_misses", "Table keys that had to be fetched.", "", {(): self._keys_missed})
+        yield _counter("actions", "Actions scored.", "algorithm", {(name,): n for name, n in self._actions.items()})
+        yield _counter("missing_values", "Actions scored with this feature missing.", "algorithm feature", missing)
+        yield _counter(
+            "shadow_requests",
+            "Requests that came while shadows ran.",
+            "fate",
+            {(k,): n for k, n in self.shadows.items()},
+        )
+        fates = {(fate,): n for fate, n in (*self.http_requests.items(), ("unrecorded", now.unrecorded))}
+        yield _counter("http_requests", "HTTP requests that were not both answered and recorded.", "fate", fates)
+        yield _gauge(
+            "state_trouble", "Whether the parameters topic is away or lacks a state.", "", {(): now.has_state_trouble}
+        )
+        yield _counter("refusals", "Packages refused.", "algorithm", {(name,): n for name, n in now.refusals.items()})
+        yield _counter("process_restarts", "Pool processes replaced.", "", {(): now.restarts})
+        yield _gauge("ready", "Whether it is ready, and Kafka is not away.", "", {(): now.ready})
+        yield _gauge(
+            "lag", "Requests past the committed offset.", "partition", {(str(p),): n for p, n in now.lag.items()}
+        )
+        serving = {(one.algorithm, one.version, package, one.label): 1 for package, one in packages.items()}
+        yield _gauge("package_info", "The package that serves.", "algorithm version parameters label", serving)
+        ages = {(one.algorithm,): time.time() - one.created / 1000 for one in packages.values()}
+        yield _gauge("package_age_seconds", "Since the package that serves was built.", "algorithm", ages)
+
+
+def _family(kind: type[CounterMetricFamily | GaugeMetricFamily]) -> Callable[..., Metric]:
+    def build(name: str, meaning: str, labels: str, values: Mapping[tuple[str, ...], float]) -> Metric:
+        family = kind(f"rankstream_{name}", meaning, labels=labels.split())
+        for key, value in values.items():
+            family.add_metric(key, value)
+        return family
+
+    return build
+
+
+_counter, _gauge = _family(CounterMetricFamily), _family(GaugeMetricFamily)

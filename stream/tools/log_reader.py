@@ -1,0 +1,36 @@
+"""Reads the topics of the learning loop, from offsets that the caller keeps up to their present ends."""
+
+import logging
+from collections.abc import Iterator, Mapping
+
+from rankstream.models.errors import Unavailable
+from rankstream.models.wire.messages import Arrival
+from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms
+from rankstream.stream.kafka.reader import Reader
+
+log = logging.getLogger(__name__)
+
+
+def read_new(kafka: Kafka, offsets: Mapping[tuple[str, int], int]) -> Iterator[Arrival]:
+    """Responses come from every reply topic. It needs no consumer group."""
+    kinds = kafka.kinds()
+    kafka.require(kafka.settings.topic("requests"))
+    with Reader(kafka, kafka.settings.topic("*"), bounded=True, fetch_wait_ms=20) as reader:
+        # Requests first: whatever answers one of them then has a later end, or comes in a later round.
+        spans = reader.spans(kinds)
+        for place, span in spans.items():
+            start = offsets.get(place, span.start)
+            if start > span.stop:
+                raise Unavailable(
+                    f"{place.topic} is shorter than when it was last read: is this another cluster? Use a new folder"
+                )
+            if start < span.start:
+                lost = span.start - start
+                log.warning("warning: Kafka deleted %d messages of %s before they were collected", lost, place.topic)
+            spans[place] = range(max(start, span.start), span.stop)
+        for message in reader.read(spans):
+            yield as_arrival(kinds[message.topic()], message)
+
+
+def as_arrival(kind: str, message: Message) -> Arrival:
+    return Arrival(kind, message.topic(), message.partition(), message.offset(), arrival_ms(message), message.value())
