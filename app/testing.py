@@ -18,7 +18,7 @@ from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.packages.goldens import close
+from rankstream.models.goldens.records import close
 from rankstream.models.wire.audits import AuditValues
 from rankstream.offline.debugging.audit_diff import AuditDiff, Features
 from rankstream.offline.debugging.literals import Literals, Tables

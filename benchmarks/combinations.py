@@ -21,9 +21,9 @@ def measure(workload: Workload, rounds: int) -> dict[str, Any]:
     for size in ("1", "2", "4"):
         settings = {"model.max_ctr_complexity": int(size)}
         package = train(shop.algorithm, folder, folder / f"{size}.zip", hyperparameters=settings)
-        ranker = workload.ranker(shop.algorithm, package)
+        ranker = Ranker(shop.algorithm, package)
         qualities[size] = np.array([_quality(ranker, example) for example in later])
-        sides[size] = Side(in_batches(ranker, 32), partial(workload.requests, 256))
+        sides[size] = Side(in_batches(workload.context(shop.algorithm, package), 32), partial(workload.requests, 256))
     return {
         size: {
             "cpu_us": cpu,

@@ -13,7 +13,7 @@ from benchmarks.measuring import Side, check_equal, cpu_us, in_batches, one_by_o
 from benchmarks.workload import ALL_TREES, Workload
 from rankstream import train
 from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
-from rankstream.models.packages.manifest import model_member
+from rankstream.models.backends.info import model_member
 
 
 def measure(workload: Workload, rounds: int) -> dict[str, float]:
@@ -31,11 +31,11 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     (folder / "model.cbm").write_bytes(package.read(model_member(MAIN_MODEL)))
     plain = PlainWithContent(str(folder / "model.cbm"), workload.redis_url)
 
-    ranker = workload.ranker(content_algorithm.algorithm, package)
+    context = workload.context(content_algorithm.algorithm, package)
     sides = {
         "plain": Side(one_by_one(plain.answer), partial(workload.requests, 32)),
-        "batch_1": Side(in_batches(ranker, 1), partial(workload.requests, 32)),
-        "batch_32": Side(in_batches(ranker, 32), partial(workload.requests, 128)),
+        "batch_1": Side(in_batches(context, 1), partial(workload.requests, 32)),
+        "batch_32": Side(in_batches(context, 32), partial(workload.requests, 128)),
     }
     check_equal(sides, workload.requests(64))
     return cpu_us(sides, rounds)

@@ -1,7 +1,6 @@
 """What each part of the learning loop adds to a request's CPU time, in batches of 32. Redis's own is counted too."""
 
 import time
-from functools import partial
 from pathlib import Path
 
 import msgpack
@@ -9,11 +8,12 @@ import redis
 
 from benchmarks.measuring import Side, cpu_us, in_batches
 from benchmarks.workload import ALL_TREES, Workload
-from rankstream import Ranker, train
+from rankstream import train
 from rankstream.demo.shop import algorithm as shop
 from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.experiments import assigner_of, with_shares
-from rankstream.models.responder import Responder, Trial
+from rankstream.models.experiments import Assigner, with_shares
+from rankstream.models.pipeline.context import Context
+from rankstream.models.pipeline.routes import ActiveExperiment
 from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.wire.feedback import read_feedback
@@ -43,21 +43,17 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     def requests() -> list[bytes]:
         return [msgpack.packb(workload.shop.request() | {"top_k": 10}) for _ in range(160)]
 
-    plain = workload.ranker(shop.algorithm)
-    rankers = {"none": plain} | {
-        name: workload.ranker(shop.algorithm, hyperparameters=workload.package.manifest.hyperparameters.adjusted(own))
+    plain = workload.context(shop.algorithm)
+    contexts = {"none": plain} | {
+        name: workload.context(shop.algorithm, hyperparameters=workload.package.manifest.hyperparameters.adjusted(own))
         for name, own in _SETTINGS.items()
     }
     store = RedisCounters(RedisStore(workload.redis_url, "rank"))
-    rankers["counters"] = counting = _with_counters(workload, store)
-    sides = {name: Side(in_batches(ranker, 32), requests) for name, ranker in rankers.items()}
-    variants = with_shares([Variant("b", "shop", "1", plain.parameters.id)], {"b": 50})
-    trials = {"shop": Trial(assigner_of(Experiment("e", "user", variants)), {"b": workload.ranker(shop.algorithm)})}
-    answer = partial(Responder([shop.algorithm], 0).answer, rankers={"shop": plain}, trials=trials)
-    sides["experiment"] = Side(
-        lambda values: [answer([(one, None) for one in values[at : at + 32]]) for at in range(0, len(values), 32)],
-        requests,
-    )
+    contexts["counters"] = counting = _with_counters(workload, store)
+    sides = {name: Side(in_batches(context, 32), requests) for name, context in contexts.items()}
+    variants = with_shares([Variant("b", "shop", "1", plain.package_id)], {"b": 50})
+    experiment = ActiveExperiment(Assigner(Experiment("e", "user", variants)), {"b": workload.context(shop.algorithm)})
+    sides["experiment"] = Side(in_batches(plain, 32, experiments={"shop": experiment}), requests)
 
     events = [
         read_feedback(
@@ -83,8 +79,8 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
         }
 
 
-def _with_counters(workload: Workload, store: RedisCounters) -> Ranker:
+def _with_counters(workload: Workload, store: RedisCounters) -> Context:
     source = workload.folder / "counting.py"
     source.write_text(Path(shop.__file__).read_text().replace("\nalgorithm = ", _COUNTERS))
     package = train(source, workload.folder, workload.folder / "counting.zip", hyperparameters=ALL_TREES)
-    return workload.ranker(load_algorithm(source), package, counters=store.read)
+    return workload.context(load_algorithm(source), package, counters=store)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import msgpack
 
-from rankstream.models.ranker import Ranker
-from rankstream.models.responder import Responder
+from rankstream.models.pipeline import runner
+from rankstream.models.pipeline.context import Context
+from rankstream.models.pipeline.routes import ActiveExperiment, Routes
 
 Answering = Callable[[Sequence[bytes]], Sequence[bytes]]
 
@@ -24,15 +25,17 @@ def one_by_one(answer: Callable[[bytes], bytes]) -> Answering:
     return lambda requests: list(map(answer, requests))
 
 
-def in_batches(ranker: Ranker, size: int, audit_rate: float = 0) -> Answering:
+def in_batches(
+    context: Context, size: int, audit_rate: float = 0, experiments: Mapping[str, ActiveExperiment] | None = None
+) -> Answering:
     """As a pool process runs it."""
-    responder, rankers = Responder([ranker.algorithm], audit_rate), {ranker.algorithm.name: ranker}
+    routes = Routes({context.algorithm.name: context}, experiments or {}, audit_rate)
 
     def answer(requests: Sequence[bytes]) -> list[bytes]:
         return [
             answer.response or b""
             for start in range(0, len(requests), size)
-            for answer in responder.answer([(value, None) for value in requests[start : start + size]], rankers)
+            for answer in runner.answer([(value, None) for value in requests[start : start + size]], routes)
         ]
 
     return answer

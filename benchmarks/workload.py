@@ -7,12 +7,15 @@ from typing import Any
 import msgpack
 import redis
 
-from rankstream import Algorithm, Ranker
+from benchmarks.measuring import in_batches
+from rankstream import Algorithm
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
 from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
-from rankstream.models.packages.manifest import model_member
+from rankstream.models.backends.info import model_member
+from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.package import Package
+from rankstream.models.pipeline.context import Context, package_context
 from rankstream.models.stores.redis import RedisStore
 from rankstream.offline.training.trainer import train
 
@@ -41,14 +44,13 @@ class Workload:
         chunks = (ids[start : start + 1000] for start in range(0, len(ids), 1000))
         return [msgpack.packb({"id": 0, "actions": [{"id": item} for item in chunk]}) for chunk in chunks]
 
-    def ranker(self, algorithm: Algorithm, package: Package | None = None, **options: Any) -> Ranker:
+    def context(self, algorithm: Algorithm, package: Package | None = None, **options: Any) -> Context:
         """As a pool process has it: on Redis, with a warm cache."""
         store, package = RedisStore(self.redis_url, "rank"), package or self.package
         store.put(package)
-        ranker = Ranker(algorithm, store.open(package.id), **options)
-        for request in self.every_item():
-            ranker.rank(request)
-        return ranker
+        context = verified(package_context(algorithm, store.open(package.id), **options))
+        in_batches(context, 1)(self.every_item())
+        return context
 
     def store_for_plain(self, rows: dict[str, dict[str, Any]], prefix: str) -> None:
         with redis.Redis.from_url(self.redis_url) as client:

@@ -1,8 +1,9 @@
 """Errors whose message is complete: the command line prints them without a traceback."""
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
+from typing import TypeVar
 
 _REPR = reprlib.Repr()
 _REPR.maxstring = _REPR.maxother = 60
@@ -39,3 +40,23 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"did you mean {' or '.join(map(repr, close))}?"
     listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
     return f"known: {listed or 'none'}"
+
+
+def describe_output(name: str) -> str:
+    """A plan's output as a message names it. Those of rules and scores are in angle brackets already."""
+    return name.strip("<>") if name.startswith("<") else f"feature {name!r}"
+
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def isolating(work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R | Exception]:
+    """The results of `work(items)`, with an exception in place of each item that makes it fail."""
+    try:
+        return list(work(items)) if items else []
+    except Exception as error:
+        if len(items) == 1:
+            return [error]
+    middle = len(items) // 2
+    return isolating(work, items[:middle]) + isolating(work, items[middle:])

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, reduce
+from contextlib import suppress
+from functools import reduce
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +12,8 @@ from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.codec import Decoder
+from rankstream.models.wire.codec import Document
+from rankstream.models.wire.decoder import Decoder, load
 from rankstream.models.wire.messages import BUCKETS, CONTROL, Experiment, Split, Variant
 
 
@@ -55,15 +57,10 @@ class Assigner:
         shares = {one.name: one.percent for one in experiment.variants if not one.shadow}
         self.split = Split(experiment.name, experiment.by, {CONTROL: round(100 - sum(shares.values()), 2), **shares})
 
-    def mark(self, value: bytes | None) -> tuple[str, Split] | None:
-        """The variant that answers the request, with the split."""
-        own = self.variants_of(value)
-        return None if own is None else (next((one.name for one in own if not one.shadow), CONTROL), self.split)
-
-    def variants_of(self, value: bytes | None) -> list[Variant] | None:
-        """Those that the request's unit is in, shadows too. `None` if it names no unit."""
+    def variants_of(self, request: Document) -> list[Variant] | None:
+        """The variants that a request's unit is in, shadows too, or `None` if it names no unit."""
         try:
-            unit = reduce(lambda part, _: part and part.inner, self._path, self._decoder.decode(value))
+            unit = reduce(lambda part, _: part and part.inner, self._path, self._decoder.read(request))
         except InvalidMessage:
             return None
         if unit in (None, ""):
@@ -71,5 +68,8 @@ class Assigner:
         bucket = bucket_of(self._experiment.name, str(unit))
         return [one for one in self._experiment.variants if any(low <= bucket < high for low, high in one.buckets)]
 
-
-assigner_of = lru_cache(16)(Assigner)
+    def names_unit(self, value: bytes | None) -> bool:
+        """Whether a message has the field that the experiment assigns by."""
+        with suppress(InvalidMessage):
+            return self.variants_of(load(value)) is not None
+        return False

@@ -11,17 +11,20 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
+import msgspec
+
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import InvalidMessage, Unavailable
-from rankstream.models.wire import codec
+from rankstream.models.wire.decoder import Decoder, read_envelope
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.messages import RawRequest, Response
+from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException, Message, headers_of
 from rankstream.stream.kafka.reader import PartitionId, Reader, check_readable
-from rankstream.stream.kafka.routing import CORRELATION, REPLY_PARTITION
+from rankstream.stream.kafka.routing import CORRELATION, REPLY_PARTITION, UNKNOWN_FIELDS
 from rankstream.stream.settings import Settings
 
-_responses = codec.Decoder(Response)
+_responses = Decoder(Response)
 
 
 class NoResponse(Unavailable, TimeoutError):
@@ -54,6 +57,8 @@ class Client:
         self._responses = Reader(cluster, responses)
         # A fixed offset: "latest" is looked up later, and a quick response would be missed.
         self._responses.assign({place: self._responses.span(place).stop})
+        self.unknown_fields: set[str] = set()
+        """The first hundred fields of this client's requests that a worker has ignored, as its algorithm lacks them."""
         self._failure: RankstreamError | None = None
         self._name = os.urandom(8).hex()
         self._numbers = itertools.count()
@@ -72,8 +77,8 @@ class Client:
             raise Unavailable("the client is closed")
         if self._failure:
             raise self._failure.with_traceback(None)
-        value = request if isinstance(request, bytes) else codec.encode(request)
-        request_id = codec.read_envelope(value).id
+        value = request if isinstance(request, bytes) else MSGPACK.encode(request)
+        request_id = read_envelope(value).id
         if request_id is None:
             raise InvalidMessage("a request is a map with an `id`, which is a string or a 64-bit integer")
         token = f"{self._name}-{next(self._numbers)}".encode()
@@ -93,7 +98,7 @@ class Client:
 
     def feedback(self, *events: RawRequest) -> None:
         """Returns once the broker has them all. Raises InvalidMessage before it sends any."""
-        values = [event if isinstance(event, bytes) else codec.encode(event) for event in events]
+        values = [event if isinstance(event, bytes) else MSGPACK.encode(event) for event in events]
         keys = [str(read_feedback(value, None).request) for value in values]
         topic, receipts = self._feedback_topic, [Future[None]() for _ in values]
         for key, value, receipt in zip(keys, values, receipts, strict=True):
@@ -146,7 +151,13 @@ class Client:
         while not self._closing.is_set():
             try:
                 for message in self._responses.take(0.1):
-                    if future := self._waiting.get(dict(headers_of(message)).get(CORRELATION, b"")):
+                    headers = dict(headers_of(message))
+                    if future := self._waiting.get(headers.get(CORRELATION, b"")):
+                        if UNKNOWN_FIELDS in headers and len(self.unknown_fields) < 100:
+                            with suppress(msgspec.DecodeError):
+                                self.unknown_fields |= msgspec.json.decode(
+                                    headers[UNKNOWN_FIELDS] or b"", type=set[str]
+                                )
                         _settle(future, _decoded(message))
             except RankstreamError as error:
                 self._failure = error

@@ -1,20 +1,16 @@
 """The package store and Redis, used together."""
 
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
 
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.counters import CounterTable
 from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.errors import Unavailable
 from rankstream.models.packages.package import Package
 from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.folder import FolderStore
-from rankstream.models.stores.package_store import ServingStore
 from rankstream.models.stores.redis import RedisStore
-from rankstream.models.stores.url import UrlStore
-from rankstream.stream.deployment.state_log import StateLog, Version
+from rankstream.models.stores.registry import open_package_store
 from rankstream.stream.settings import Settings
 
 
@@ -28,12 +24,11 @@ def open_counters(settings: Settings) -> RedisCounters | None:
 
 class Stores:
     def __init__(self, settings: Settings) -> None:
-        place = settings.packages
-        self.source = UrlStore(place) if "://" in place else FolderStore(Path(place), settings.prefix)
+        self.source = open_package_store(settings.packages, settings.prefix)
         self.cache = RedisStore(settings.redis, settings.prefix) if settings.redis else None
         self.counters = RedisCounters(self.cache) if self.cache else None
         serving = self.cache or self.source
-        if not isinstance(serving, ServingStore):
+        if not isinstance(serving, RedisStore | FolderStore):
             raise RankstreamError("with --redis none, --packages must be a folder")
         self.serving = serving
         """What workers read, and where the lock and the heartbeats are."""
@@ -51,6 +46,12 @@ class Stores:
         if self.cache:
             self.cache.put(package)
 
+    def package(self, package_id: str) -> Package:
+        """A package's whole file, from the package store."""
+        package = self.source.open(package_id)
+        assert isinstance(package, Package)
+        return package
+
     def refill(self, package_id: str) -> bool:
         """Put back what Redis has lost of a package, and say whether there was any. Hold the lock."""
         if self.serving.has(package_id):
@@ -60,7 +61,7 @@ class Stores:
             raise PackageLost(
                 f"package {package_id} is not in {places}{self.source}; run `rankstream publish` on its file"
             )
-        package = self.source.open(package_id)
+        package = self.package(package_id)
         package.check_members()
         self.serving.put(package)
         return True
@@ -76,26 +77,6 @@ class Stores:
     def cached(self) -> set[str]:
         """The ids of the packages in Redis."""
         return self.cache.ids() if self.cache else set()
-
-    def stateless(self, states: StateLog) -> dict[str, Version]:
-        """The packages in Redis whose algorithm version has no known state. They were published, so that is lost."""
-        versions = {}
-        unnamed = self.cached().difference(*(event.state.packages for event in states.latest.values()))
-        for package_id in filter(self.serving.has, unnamed):
-            with suppress(PackageError):  # A damaged one could not serve anyway.
-                manifest = self.serving.open(package_id).manifest
-                versions[package_id] = manifest.algorithm, manifest.version
-        return {package_id: version for package_id, version in versions.items() if version not in states.latest}
-
-    def unexplained(self, states: StateLog, version: Version | None = None) -> str | None:
-        """A message, if there are such packages, of this version or else of any."""
-        found = sorted(one for one, own in self.stateless(states).items() if version in (None, own))
-        if states.outage or not found:
-            return None
-        return (
-            f"{self.cache} has the packages {', '.join(found)}, but no state of their algorithm is published: the "
-            "parameters topic was emptied, or a first publish has not finished; `rankstream publish` the one to serve"
-        )
 
     def retain(self, needed: Iterable[str]) -> None:
         """Let all other packages leave Redis. The package store keeps them. Hold the lock."""

@@ -20,7 +20,8 @@ from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import InvalidMessage, Unavailable
-from rankstream.models.wire import codec, responses
+from rankstream.models.wire.msgpack_codec import MSGPACK
+from rankstream.models.wire.problems import problem
 from rankstream.stream.agents import Agents
 from rankstream.stream.deployment import heartbeats
 from rankstream.stream.deployment.redis_maintenance import RedisMaintenance
@@ -41,7 +42,7 @@ from rankstream.stream.kafka.offsets import InFlight, OffsetLedger
 from rankstream.stream.kafka.producer import OutputProducer
 from rankstream.stream.kafka.reader import check_readable
 from rankstream.stream.lifecycle import Lifecycle
-from rankstream.stream.pool.executor import ProcessConfig, Reply
+from rankstream.stream.pool.protocol import ProcessConfig, Reply
 from rankstream.stream.pool.shadows import shadow_audits
 from rankstream.stream.pool.supervisor import new_pool
 from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS, WorkerOptions
@@ -78,12 +79,12 @@ class Worker:
         self._resuming = asyncio.Lock()
         self._awake_at = 0.0
 
-        (config, responder), settings = config.frozen(), config.settings
+        by_name, settings = config.algorithms(), config.settings
         self._group = options.group or settings.default_group
-        algorithms = responder.algorithms.values()
+        algorithms = by_name.values()
         self._stores = Stores(settings)
         others = heartbeats.read_heartbeats(self._stores.serving)
-        heartbeats.check_group(others, self._group, responder.algorithms.keys())
+        heartbeats.check_group(others, self._group, by_name.keys())
         self._kafka = Kafka(settings)
         counter_tables = self._stores.check_counters(algorithms)
         access = options.http and AccessControl(options.http[0], options.token)
@@ -101,8 +102,8 @@ class Worker:
         )
         config = replace(config, max_audit_bytes=max_bytes)
 
-        self._pool = new_pool(config, responder, options)
-        self._metrics = Metrics(list(responder.algorithms))
+        self._pool = new_pool(config, options)
+        self._metrics = Metrics(list(by_name))
         self._producer = OutputProducer(self._kafka, max_bytes, partial(self._metrics.time, "deliver"))
         self._ledger = OffsetLedger()
         self._states = StateLog(self._kafka, self._stores.serving, self._reject_event)
@@ -114,9 +115,7 @@ class Worker:
         self._batcher = RequestBatcher(
             self._pool, self._metrics, self._sink, self._why_not_serving, self._catch_up_after_pause
         )
-        self._routes = (
-            Api(self._batcher, list(algorithms), lambda: self._reloader.packages, access).routes() if access else []
-        )
+        self._routes = Api(self._batcher, list(algorithms), access).routes() if access else []
 
         self._agents = Agents(self._life.fail)
         put_batch = self._agents.agent("rank", self._rank, self._pool.size)
@@ -213,7 +212,7 @@ class Worker:
         status = WorkerStatus(
             not self._trouble(),
             lag,
-            reloader.packages,
+            self._pool.packages,
             reloader.refusals,
             self._pool.restarts,
             self._losses.lost,
@@ -245,7 +244,7 @@ class Worker:
 
     def _reject_event(self, message: Message, error: InvalidMessage) -> None:
         self._warnings.warning("invalid_event", f"{message.topic()} offset {message.offset()}: {error}")
-        self._producer.reject(message, responses.problem("invalid_event", error))
+        self._producer.reject(message, problem("invalid_event", error))
 
     def _why_not_serving(self) -> str | None:
         if self._life.stopping.is_set():
@@ -278,7 +277,7 @@ class Worker:
                 reason,
                 self._metrics.traffic(),
             )
-            await self._tolerating(self._stores.serving.announce, self.name, codec.encode(heartbeat), ttl_s)
+            await self._tolerating(self._stores.serving.announce, self.name, MSGPACK.encode(heartbeat), ttl_s)
 
     async def _maintain(self) -> None:
         self._wake_reload("upkeep")

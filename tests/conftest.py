@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 from playwright.sync_api import sync_playwright
 
 from rankstream import train
+from rankstream.models.packages.package import Package
+from rankstream.models.stores.redis import RedisStore
 from rankstream.stream.kafka.cluster import EmbeddedBroker
 from tests.support import toy
 from tests.support.cluster import Cluster
@@ -23,6 +25,18 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 DATA = os.environ.get("RANKSTREAM_DATA")
 for name in [name for name in os.environ if name.startswith("RANKSTREAM_") and name != "RANKSTREAM_DATA"]:
     del os.environ[name]
+
+
+SERVERS = {"apache_kafka", "brokers", "redis_server", "s3", "browser"}
+
+
+def pytest_collection_modifyitems(items):
+    """`scripts/test` leaves out what is marked `server` or `slow`."""
+    for item in items:
+        if SERVERS & set(item.fixturenames):
+            item.add_marker(pytest.mark.server)
+        if {"public_data", "promtool"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -138,3 +152,13 @@ def page(browser):
         page.on("console", lambda message: "Content Security" in message.text and errors.append(message.text))
         yield page
     assert not errors
+
+
+@pytest.fixture
+def package(toy_package):
+    return Package(toy_package)
+
+
+@pytest.fixture
+def redis_store(redis_server):
+    return RedisStore(redis_server.url, "rank")

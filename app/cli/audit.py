@@ -47,10 +47,10 @@ def audit(
     Example: rankstream audit algorithm.py --data data/shop -o before.jsonl.gz
     """
     from rankstream.models.algorithms.hyperparameters import parse_assignments
+    from rankstream.models.algorithms.loader import Code
     from rankstream.offline.data.files import replacing
     from rankstream.offline.data.log import Span
     from rankstream.offline.debugging import audits
-    from rankstream.offline.materialize.code import Code
     from rankstream.offline.materialize.materializer import Materializer
     from rankstream.offline.materialize.runners import open_runner
 

@@ -68,7 +68,7 @@ def start(
     name = name or time.strftime("%Y-%m-%d-%H%M%S", time.gmtime())
     print_change(experiments.start(publisher, algorithm, version, name, by, specs), json)
     latest, assigner = search.latest(Kafka(settings), "requests", 100), Assigner(Experiment(name, by, ()))
-    if latest and not any(assigner.mark(one.value) for one in latest):
+    if latest and not any(assigner.names_unit(arrival.value) for arrival in latest):
         warning = f"none of the latest {len(latest)} requests has shared.{by}, without which it takes no part"
         print(printable(f"warning: {warning}; see --by"), file=sys.stderr)
 

@@ -40,11 +40,11 @@ def explain(
 
     from rankstream.models.algorithms.loader import load_algorithm
     from rankstream.models.packages.package import Package
-    from rankstream.models.ranker import Ranker
+    from rankstream.models.pipeline.context import package_context
     from rankstream.offline.data.log import ExampleReader
     from rankstream.offline.debugging import explanation
     from rankstream.offline.learning.replay import logged_audit
-    from rankstream.offline.materialize.counters import rebuild_counters
+    from rankstream.offline.materialize.counters import context_for_log
     from rankstream.stream.stores import Stores
 
     algorithm = load_algorithm(algo)
@@ -55,10 +55,11 @@ def explain(
             raise BadParameter(f"no package answered request {entry.id!r}, so name one", param_hint="--parameters")
         package = Package(parameters) if parameters else Stores(settings).source.open(logged.parameters or "")
         is_replay = (package.id, logged.status) == (logged.parameters, "ok")
-        counters = None if is_replay else rebuild_counters(algorithm, package, log, Path(folder))
         # A replay is there to find what changed, so it runs code that a worker would refuse.
-        ranker = Ranker(algorithm, package, verify=not is_replay, counters=counters)
-        found = explanation.explain(ranker, entry, logged_audit(log, entry) if is_replay else None)
+        context = (
+            package_context(algorithm, package) if is_replay else context_for_log(algorithm, package, log, Path(folder))
+        )
+        found = explanation.explain(context, entry, logged_audit(log, entry) if is_replay else None)
     pair = why or [one.id for one in found.actions[:2]]
     contrast = found.contrast(*pair) if len(pair) == 2 else None
     if json:
@@ -130,7 +131,7 @@ def profile(
     with one_log(file, data) as log, tempfile.TemporaryDirectory() as folder, progress() as tell:
         if parameters:
             ranker = Ranker(algo, parameters)
-            costs = profiles.profile_as_served(ranker, profiles.first_requests(ranker, log, requests))
+            costs = profiles.profile_as_served(ranker.context, profiles.first_requests(ranker, log, requests))
         else:
             materializer = Materializer(algo, log, Path(folder), overrides=parse_assignments(set_ or ()), progress=tell)
             costs = profiles.profile_as_trained(materializer, requests)

@@ -90,7 +90,7 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
 
 
 def milliseconds(time: str | None, option: str) -> int | None:
-    from rankstream.models.wire.codec import to_milliseconds
+    from rankstream.models.wire.messages import to_milliseconds
 
     if time is None:
         return None

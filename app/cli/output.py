@@ -59,3 +59,12 @@ def progress() -> Iterator[Callable[[str, int, int | None], None]]:
             bars.update(tasks[stage], completed=done)
 
         yield move_bar
+
+
+def warn_of_unknown_fields(names: Iterable[str]) -> None:
+    """Tell the user which of their requests' fields were ignored, if any were."""
+    if listed := ", ".join(sorted(names)):
+        print(
+            printable(f"warning: the algorithm does not declare these fields, so they were ignored: {listed}"),
+            file=sys.stderr,
+        )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from rankstream.cli.options import Algo, Json, PackageOption, Requests, Set, check_output
-from rankstream.cli.output import print_json, print_table, printable
+from rankstream.cli.output import print_json, print_table, printable, warn_of_unknown_fields
 
 if TYPE_CHECKING:
     from rankstream.features.compiler.outline import Entry
@@ -75,24 +75,27 @@ def rank(
     Example: rankstream rank algorithm.py --parameters shop.zip requests.jsonl
     """
     from rankstream.models.clock import unix_ms
+    from rankstream.models.pipeline import runner
+    from rankstream.models.pipeline.routes import Routes
     from rankstream.models.ranker import Ranker
-    from rankstream.models.responder import Responder
-    from rankstream.models.wire.codec import is_json
+    from rankstream.models.wire.json_codec import JSON
     from rankstream.offline.data.files import read_records
 
-    ranker = Ranker(algo, parameters)
-    responder = Responder([ranker.algorithm], audit_rate=audit, max_audit_bytes=sys.maxsize)
+    ranker, unknown_fields = Ranker(algo, parameters), set[str]()
+    routes = Routes({ranker.algorithm.name: ranker.context}, audit_rate=audit, max_audit_bytes=sys.maxsize)
     lines, failed = ((f"{file}:{number}", text.encode()) for number, text in read_records(file)), False
     # Someone who types or pipes a request at a time expects its answer at once.
     while batch := list(islice(lines, 32 if file.is_file() else 1)):
         now_ms = unix_ms()
-        records = [(line if is_json(line) else b" " + line, now_ms) for _, line in batch]
-        answers = responder.answer(records, {ranker.algorithm.name: ranker})
+        records = [(line if JSON.recognises(line) else b" " + line, now_ms) for _, line in batch]
+        answers = runner.answer(records, routes)
         for (place, _), answer in zip(batch, answers, strict=True):
             for output in answer.audits if audit else filter(None, [answer.response]):
                 sys.stdout.buffer.write(output + b"\n")
+            unknown_fields.update(answer.unknown_fields if len(unknown_fields) < 100 else ())
             if answer.problem:
                 print(f"{place}: {printable(answer.problem.message)}", file=sys.stderr)
                 failed = True
         sys.stdout.buffer.flush()
+    warn_of_unknown_fields(unknown_fields)
     raise Exit(failed)

@@ -107,10 +107,10 @@ def retrain(
     Example: rankstream retrain algorithm.py --data data/shop --train 30d
     """
     from rankstream.models.algorithms.hyperparameters import parse_assignments
+    from rankstream.models.algorithms.loader import Code
     from rankstream.offline.backtest.comparison import Gate
     from rankstream.offline.data.remote import local_copy
     from rankstream.offline.learning import retrainer
-    from rankstream.offline.materialize.code import Code
     from rankstream.stream.deployment.publisher import Publisher
 
     code, publisher = Code.of(algo), Publisher(settings, timeout)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, BadParameter, Exit, Option
 
 from rankstream.cli.options import Json, Requests, with_settings
-from rankstream.cli.output import print_json, print_table, printable, progress
+from rankstream.cli.output import print_json, print_table, printable, progress, warn_of_unknown_fields
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -80,8 +80,9 @@ def serve(
 
     Example: rankstream serve algorithm.py --processes 4
     """
+    from rankstream.models.algorithms.loader import Code
     from rankstream.stream.http.server import TOKEN_VARIABLE, parse_address
-    from rankstream.stream.pool.executor import ProcessConfig
+    from rankstream.stream.pool.protocol import ProcessConfig
     from rankstream.stream.settings import WorkerOptions
     from rankstream.stream.telemetry import logs
 
@@ -95,7 +96,12 @@ def serve(
     logs.configure(log_format)
     address = parse_address(http) if http else None
     config = ProcessConfig(
-        tuple(algos), settings, 0 if no_kafka and not audit_file else audit_rate, cache_mb, timeout_ms, log_format
+        tuple(map(Code.of, algos)),
+        settings,
+        0 if no_kafka and not audit_file else audit_rate,
+        cache_mb,
+        timeout_ms,
+        log_format,
     )
     options = WorkerOptions(
         processes, group, partitions, stall_timeout, progress_timeout, address, os.environ.get(TOKEN_VARIABLE)
@@ -160,6 +166,7 @@ def send(
             if cause:
                 print(f"{place}: {printable(cause)}", file=sys.stderr)
                 failed = True
+        warn_of_unknown_fields(client.unknown_fields)
     raise Exit(failed)
 
 

@@ -65,7 +65,7 @@ def train(
     }
     with progress() as report:
         if sagemaker:
-            from rankstream.offline.materialize.code import Code
+            from rankstream.models.algorithms.loader import Code
             from rankstream.offline.sagemaker.submission import Account, train_remotely
 
             package = train_remotely(Code.of(algo), data, output, settings, Account.from_environment(), report)
@@ -111,9 +111,9 @@ def pack(
     """
     from rankstream.models.algorithms.hyperparameters import parse_assignments
     from rankstream.models.algorithms.loader import load_algorithm
+    from rankstream.models.backends.backend import ModelFile
     from rankstream.models.packages.package import Package
     from rankstream.offline.training import packer
-    from rankstream.offline.training.model_files import ModelFile
 
     check_output(output)
     if (features, classes) != (None, None) and len(model or ()) != 1:

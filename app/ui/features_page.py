@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from rankstream.features.compiler.diagram import draw
 from rankstream.features.compiler.outline import Entry, list_definitions
-from rankstream.features.errors import RankstreamError
-from rankstream.features.runtime.evaluator import isolating
+from rankstream.features.errors import RankstreamError, isolating
 from rankstream.features.runtime.profiler import NodeCost
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.clock import unix_ms
-from rankstream.models.ranker import Ranker
-from rankstream.models.wire.codec import RequestDecoder
-from rankstream.models.wire.messages import AnyRequest
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.context import Context
+from rankstream.models.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
+from rankstream.models.wire.messages import AnyRequest, Example
+from rankstream.models.wire.requests import RequestDecoder
 from rankstream.offline.debugging.profiles import profile_as_served
 
 
@@ -48,15 +49,15 @@ def of_code(algorithm: Algorithm) -> dict[str, Any]:
     return {"algorithm": algorithm, "rows": list(map(Row, entries)), "graph": draw(entries)} | unmeasured
 
 
-def of_package(ranker: Ranker, records: Iterable[bytes | dict[str, Any]]) -> dict[str, Any]:
-    manifest, requests = ranker.parameters.manifest, list(_readable(ranker, records))
-    counted = isolating(lambda batch: _count_missing(ranker, batch), requests) if requests else []
+def of_package(context: Context, records: Iterable[bytes | dict[str, Any]]) -> dict[str, Any]:
+    manifest, requests = context.manifest, list(_readable(context, records))
+    counted = isolating(lambda batch: _count_missing(context, batch), requests) if requests else []
     scored = [request for request, own in zip(requests, counted, strict=True) if not isinstance(own, Exception)]
     absent = sum((own for own in counted if not isinstance(own, Exception)), Counter[str | None]())
-    costs = {cost.name: cost for cost in profile_as_served(ranker, scored)} if scored else {}
+    costs = {cost.name: cost for cost in profile_as_served(context, scored)} if scored else {}
     importances = manifest.metrics.get("importance", {})
     used = [feature.name for model in manifest.models.values() for feature in model.features]
-    entries, computed = list_definitions(ranker.algorithm.graph, used), ranker.scoring.ranking_plan.names
+    entries, computed = list_definitions(context.algorithm.graph, used), context.features.plan.names
     rows = [
         Row(
             entry,
@@ -68,7 +69,7 @@ def of_package(ranker: Ranker, records: Iterable[bytes | dict[str, Any]]) -> dic
         for entry in entries
     ]
     return {
-        "algorithm": ranker.algorithm,
+        "algorithm": context.algorithm,
         "rows": sorted(rows, key=lambda row: -(row.importance or 0)),
         "graph": draw(entries, {row.entry.name: row.note for row in rows}),
         "models": list(importances),
@@ -77,19 +78,19 @@ def of_package(ranker: Ranker, records: Iterable[bytes | dict[str, Any]]) -> dic
     }
 
 
-def _readable(ranker: Ranker, records: Iterable[bytes | dict[str, Any]]) -> Iterable[AnyRequest]:
-    decoder = RequestDecoder.for_examples(ranker.algorithm.graph)
+def _readable(context: Context, records: Iterable[bytes | dict[str, Any]]) -> Iterable[AnyRequest]:
+    decoder = RequestDecoder(Example, context.algorithm.graph)
     for record in records:
         with suppress(RankstreamError):
             request = decoder.decode(record) if isinstance(record, bytes) else decoder.convert(record)
             request.timestamp = request.timestamp or unix_ms()
-            if request.actions and request.algorithm in (None, ranker.algorithm.name):
+            if request.actions and request.algorithm in (None, context.algorithm.name):
                 yield request
 
 
-def _count_missing(ranker: Ranker, requests: Any) -> list[Counter[str | None]]:
+def _count_missing(context: Context, requests: Any) -> list[Counter[str | None]]:
     """The batch's counts go with its first request. `None` counts the actions."""
-    batch = (ranker.scoring.score if ranker.scoring.ranks else ranker.scoring.replay)(requests)[0]
+    batch = run(Batch.of(context, requests), THROUGH_SCORE if context.terms else THROUGH_FEATURES).features
     counts = Counter[str | None]({name: list(batch.values(name)).count(None) for name in batch.names})
     counts[None] = len(batch.frame.owner)
     return [counts, *(Counter() for _ in requests[1:])]

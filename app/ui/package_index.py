@@ -1,20 +1,23 @@
 """The packages that the page can rank with, each paired with the code that fits it."""
 
+import dataclasses
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from rankstream.features.errors import RankstreamError
+from rankstream.features.runtime.counters import CounterStore
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.packages.package import Package
 from rankstream.models.packages.reader import PackageReader
-from rankstream.models.ranker import Ranker
-from rankstream.models.scoring import ReadCounters
+from rankstream.models.pipeline.context import Context, package_context
 from rankstream.models.stores.package_store import PackageStore
 from rankstream.offline.materialize.counters import rebuild_counters
 from rankstream.ui.request_source import log_in
@@ -25,7 +28,7 @@ _NO_COUNTERS = "Live counters that a request did not log are empty here. They ne
 
 
 class Loaded(NamedTuple):
-    ranker: Ranker
+    context: Context
     warnings: list[str]
 
 
@@ -38,7 +41,7 @@ class PackageIndex:
         files: Sequence[Path],
         package_stores: Sequence[PackageStore],
         data: Path | None,
-        live_counters: ReadCounters | None,
+        live_counters: CounterStore | None,
         folder: Path,
     ) -> None:
         self.algorithms = algorithms
@@ -80,9 +83,10 @@ class PackageIndex:
         algorithms = self._code_for(package.id, package.manifest)
 
         def loaded(algorithm: Algorithm, *warnings: str) -> Loaded:
-            counters = (None if for_log else self._live_counters) or self._rebuilding(algorithm, package)
-            ranker = Ranker(algorithm, package, verify=not warnings, counters=counters)
-            return Loaded(ranker, [*warnings, *([_NO_COUNTERS] if algorithm.counter_tables and not counters else [])])
+            context = package_context(algorithm, package)
+            counters = (None if for_log else self._live_counters) or self._rebuilding(context)
+            context = dataclasses.replace(context if warnings else verified(context), counters=counters)
+            return Loaded(context, [*warnings, *([_NO_COUNTERS] if algorithm.counter_tables and not counters else [])])
 
         for algorithm in algorithms:
             try:
@@ -91,15 +95,9 @@ class PackageIndex:
                 refusals.append(str(error))
         return loaded(algorithms[0], f"A worker with this code would refuse the package: {refusals[0]}.")
 
-    def _rebuilding(self, algorithm: Algorithm, package: PackageReader) -> ReadCounters | None:
-        """It reads the whole log, so it waits for the first request that needs it."""
-        if not (algorithm.counter_tables and (log := log_in(self._data)) and log.timed):
+    def _rebuilding(self, context: Context) -> CounterStore | None:
+        """Counters from the log. That reads all of it, so it waits for the first request that needs them."""
+        if not (context.reads_counters and (log := log_in(self._data)) and log.timed):
             return None
-
-        @cache
-        def rebuilt() -> ReadCounters:
-            read = rebuild_counters(algorithm, package, log, Path(mkdtemp(dir=self._folder)))
-            assert read
-            return read
-
-        return lambda wanted, deadline: rebuilt()(wanted, deadline)
+        rebuilt: Any = cache(lambda: rebuild_counters(context, log, Path(mkdtemp(dir=self._folder))))
+        return SimpleNamespace(read=lambda *arguments: rebuilt().read(*arguments))

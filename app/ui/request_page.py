@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from rankstream.features.errors import RankstreamError
 from rankstream.models.clock import unix_ms
 from rankstream.models.packages.manifest import Manifest
-from rankstream.models.ranker import Ranker
+from rankstream.models.pipeline.context import Context
+from rankstream.models.prediction import model_features
 from rankstream.models.wire.messages import Id
 from rankstream.offline.data.log import ExampleReader
 from rankstream.offline.debugging.explanation import Contrast, Explained, Explanation, explain
@@ -39,8 +40,8 @@ class Side(NamedTuple):
 
 def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, y: str | None) -> Side:
     """`x` is the action to look at, by default the first. It is set against `y`, by default its neighbour."""
-    ranker, warnings = loaded.ranker, list(loaded.warnings)
-    explanation = explain(ranker, case.entry, case.audit)
+    context, warnings = loaded.context, list(loaded.warnings)
+    explanation = explain(context, case.entry, case.audit)
     by_id = {str(action.id): action for action in explanation.actions}
     if dropped := [str(action["id"]) for action in case.record["actions"] if str(action["id"]) not in by_id]:
         listed = ", ".join(dropped[:_NAMED]) + (", …" if dropped[_NAMED:] else ".")
@@ -51,21 +52,21 @@ def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, 
     neighbours = explanation.actions[max(0, place - 1) : place + 2]
     other = next((one for one in (by_id.get(y or ""), *neighbours) if one and one is not chosen), None)
     try:
-        named = titles.of(ranker, case.record["actions"])
+        named = titles.of(context, case.record["actions"])
     except RankstreamError as error:
         named = {}
         warnings.append(str(error))
     contrast = explanation.contrast(chosen.id, other.id) if other else None
-    return Side(ranker.parameters.manifest, explanation, named, chosen, contrast, warnings)
+    return Side(context.manifest, explanation, named, chosen, contrast, warnings)
 
 
-def predictions_of(case: RequestRecord, ranker: Ranker) -> list[tuple[Id, dict[str, Any]]]:
+def predictions_of(case: RequestRecord, context: Context) -> list[tuple[Id, dict[str, Any]]]:
     """For a package that does not rank: each action with each model's score, or its classes' probabilities."""
-    request = ExampleReader(ranker.algorithm.graph)(case.entry).example
+    request = ExampleReader(context.algorithm.graph)(case.entry).example
     request.timestamp = request.timestamp or unix_ms()
     rows: list[tuple[Id, dict[str, Any]]] = [(action.id, {}) for action in request.actions]
-    for name, model in ranker.scoring.models.items():
-        for (_, row), own in zip(rows, ranker.scoring.predict(name, [request]).tolist(), strict=False):
+    for name, model in context.models.items():
+        for (_, row), own in zip(rows, model.predict(model_features(context, name, [request])).tolist(), strict=False):
             labels = [f"{name}: {label}" for label in model.info.classes or ()]
             row |= dict(zip(labels, own, strict=True)) if labels else {name: own}
     return rows

@@ -15,7 +15,7 @@ import msgspec
 
 from rankstream.features.errors import RankstreamError, brief
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.codec import decode_map
+from rankstream.models.wire.decoder import decode_map
 from rankstream.models.wire.messages import Audit, Request
 from rankstream.offline.data.log import Entry, Log, example_files
 from rankstream.offline.learning import joiner

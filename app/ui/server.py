@@ -16,7 +16,7 @@ from rankstream.models.errors import Unavailable
 from rankstream.stream.http.server import AccessControl, Handler, listening
 from rankstream.ui import formats
 from rankstream.ui.request_source import NotFound
-from rankstream.ui.site import Context, Query, Site
+from rankstream.ui.site import PageData, Query, Site
 
 HOST = "127.0.0.1"
 _ASSETS = {"style.css": "text/css", "page.js": "text/javascript"}
@@ -57,7 +57,7 @@ def _routes(site: Site, watching: Executor, ranking: Executor) -> list[web.Route
         name: getattr(formats, name) for name in ("moment", "percent", "number", "value", "by_weight")
     }
 
-    def render(name: str, read: Callable[[Query], Context], query: Query) -> web.Response:
+    def render(name: str, read: Callable[[Query], PageData], query: Query) -> web.Response:
         common = {"site": site, "page": name, "query": query, "link": partial(_link, query)}
         try:
             text, status = templates.get_template(f"{name}.html").render(read(query) | common), 200
@@ -67,7 +67,7 @@ def _routes(site: Site, watching: Executor, ranking: Executor) -> list[web.Route
         body = text.encode(errors="backslashreplace")
         return web.Response(body=body, status=status, content_type="text/html", charset="utf-8", headers=_HEADERS)
 
-    def page(name: str, read: Callable[[Query], Context], thread: Executor = ranking) -> Handler:
+    def page(name: str, read: Callable[[Query], PageData], thread: Executor = ranking) -> Handler:
         return lambda request: asyncio.wrap_future(thread.submit(render, name, read, dict(request.query)))
 
     def asset(name: str) -> Handler:

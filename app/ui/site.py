@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.models.algorithms.loader import Code, load_together
 from rankstream.models.algorithms.model import total_value
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.stores.package_store import PackageStore
@@ -25,7 +25,7 @@ from rankstream.ui.request_source import NotFound, RequestRecord, RequestSource
 from rankstream.ui.titles import Titles
 
 Query = Mapping[str, str]
-Context = dict[str, Any]
+PageData = dict[str, Any]
 
 
 @contextmanager
@@ -44,8 +44,10 @@ def open_site(
         stores, kafka = Stores(settings), Kafka(settings) if live else None
         package_stores: list[PackageStore] = [stores.source, *([stores.cache] if live and stores.cache else [])]
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="rankstream-")))
-        counters = stores.counters.read if live and stores.counters else None
-        packages = PackageIndex(list(map(load_algorithm, algorithms)), files, package_stores, data, counters, folder)
+        counters = stores.counters if live else None
+        packages = PackageIndex(
+            load_together(list(map(Code.of, algorithms))), files, package_stores, data, counters, folder
+        )
         watched = Live(stack.enter_context(closing(StatusReader(kafka, stores))), packages) if kafka else None
         yield Site(packages, RequestSource(data, kafka), Titles(titles, data), watched, data)
 
@@ -57,36 +59,36 @@ class Site:
         self.source, self.live, self.data = source, live, data
         self._packages, self._titles = packages, titles
 
-    def overview(self, query: Query) -> Context:
+    def overview(self, query: Query) -> PageData:
         assert self.live
         return self.live.read()
 
-    def requests(self, query: Query) -> Context:
+    def requests(self, query: Query) -> PageData:
         return {"answered": self.source.answered(), "logged": self.source.logged()}
 
-    def request(self, query: Query) -> Context:
+    def request(self, query: Query) -> PageData:
         """Whatever goes wrong with ranking it, the request is there to edit."""
         draft = self.source.draft(query["draft"]) if "draft" in query else None
         case = None if draft is not None else self.source.find(query.get("id", ""), "log" in query)
-        context: Context = {"text": case.text if case else draft, "record": {}, "choices": {}}
-        context |= {"sides": [], "predictions": []}
+        page: PageData = {"text": case.text if case else draft, "record": {}, "choices": {}}
+        page |= {"sides": [], "predictions": []}
         try:
             case = case or RequestRecord.edited(draft or "")
             choices = self._choices(case.record.get("parameters"), case.record.get("algorithm"))
-            context |= {"record": case.record, "choices": choices}
+            page |= {"record": case.record, "choices": choices}
             x, y = query.get("x"), query.get("y")
             for package in filter(None, (self._chosen(query, choices), query.get("versus"))):
                 loaded = self._packages.load(package, case.from_log or "log" in query)
-                if not loaded.ranker.scoring.ranks:
-                    context["predictions"] = predictions_of(case, loaded.ranker)
+                if not loaded.context.terms:
+                    page["predictions"] = predictions_of(case, loaded.context)
                     continue
-                context["sides"].append(side := side_of(case, loaded, self._titles, x, y))
+                page["sides"].append(side := side_of(case, loaded, self._titles, x, y))
                 x, y = str(side.chosen.id), side.rival
-            return context | {"outcomes": outcomes_of(case), "trouble": None}
+            return page | {"outcomes": outcomes_of(case), "trouble": None}
         except RankstreamError as error:
-            return context | {"outcomes": {}, "trouble": str(error)}
+            return page | {"outcomes": {}, "trouble": str(error)}
 
-    def features(self, query: Query) -> Context:
+    def features(self, query: Query) -> PageData:
         choices = self._choices()
         if not choices and self._packages.algorithms:
             return features_page.of_code(self._packages.algorithms[0]) | {
@@ -95,10 +97,14 @@ class Site:
                 "warnings": [],
             }
         package, (sample, from_log) = self._chosen(query, choices), self.source.sample()
-        ranker, warnings = self._packages.load(package, from_log)
-        return features_page.of_package(ranker, sample) | {"choices": choices, "package": package, "warnings": warnings}
+        context, warnings = self._packages.load(package, from_log)
+        return features_page.of_package(context, sample) | {
+            "choices": choices,
+            "package": package,
+            "warnings": warnings,
+        }
 
-    def experiment(self, query: Query) -> Context:
+    def experiment(self, query: Query) -> PageData:
         if not self.data:
             raise NotFound("an experiment's report needs the collected log: give --data")
         named = [one for one in self._packages.algorithms if query.get("algorithm") in (None, one.name)]

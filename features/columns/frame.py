@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rankstream.features.columns.layouts import Column, Lists
-from rankstream.features.columns.types import Array, Floats, Index, Scope
-
-if TYPE_CHECKING:
-    from rankstream.features.compiler.plan import Step
-    from rankstream.features.graph.sources import ModelScore
-    from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.columns.types import Array, DataType, Floats, Index, Scope
 
 
 class Request(Protocol):
@@ -51,11 +46,20 @@ class Constants:
 
     hyperparameters: Mapping[str, Any] = field(default_factory=dict)
     read_blob: Callable[[str], bytes] = dict[str, bytes]().__getitem__
-    score: Callable[[ModelScore, FeatureBatch], Floats] = lambda op, batch: np.full(len(batch.frame.owner), np.nan)
-    """With no package, a model's score is missing."""
-    parsed: dict[Any, Any] = field(default_factory=dict)
-    """The blobs, which all the evaluators of a package share."""
+    computed: dict[Any, Column] = field(default_factory=dict)
+    """The results of constant steps, such as parsed blobs, which all the evaluators of a package share."""
     revision: int = REVISION
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The inputs and the result of a step, with the types and scopes that the compiler has settled."""
+
+    inputs: tuple[int, ...]
+    input_types: tuple[DataType, ...]
+    input_scopes: tuple[Scope, ...]
+    type: DataType
+    scope: Scope
 
 
 class Frame:
@@ -75,10 +79,13 @@ class Frame:
         self.constants = constants
         self.columns = columns
         self._compute = compute
+        self.failed_rows: list[int] = []
+        """The action rows that an error has been traced to, so that a caller can go on without them."""
         counts = [len(request.actions) for request in requests]
         if layers:
             counts = [count * len(own.kinds) for count, own in zip(counts, layers, strict=True)]
         self.counts: Index = np.array(counts, np.intp)
+        self.most_rows = max(counts, default=0)
         self.bounds = [0, *accumulate(counts)]
         """Request `i` has the action rows from `bounds[i]` up to `bounds[i + 1]`."""
         self.owner: Index = np.arange(len(requests)).repeat(self.counts)
@@ -125,12 +132,17 @@ class Arguments:
 
     __slots__ = ("frame", "rows", "size", "step", "types")
 
-    def __init__(self, frame: Frame, step: Step, rows: Index | None = None) -> None:
+    def __init__(self, frame: Frame, step: Signature, rows: Index | None = None) -> None:
         self.frame = frame
         self.step = step
         self.rows = rows
         self.types = step.input_types
         self.size = frame.sizes[step.scope] if rows is None else len(rows)
+
+    def blame(self, rows: Sequence[int] | Index) -> None:
+        """Record that these rows of the result are the cause of the error that is about to be raised."""
+        if self.step.scope.per_action:
+            self.frame.failed_rows.extend(rows if self.rows is None else self.rows[rows])
 
     def column(self, position: int) -> Column:
         """The input with the rows of its own scope."""

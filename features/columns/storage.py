@@ -137,10 +137,3 @@ def storage_for(column_type: DataType) -> Storage:
     if column_type.size:
         return VectorStorage(column_type.size)
     return NumberStorage() if column_type.kind == "float" else CodeStorage()
-
-
-def storage_like(column: Column) -> Storage:
-    """For a function's results, which may be of any type."""
-    if isinstance(column, Vectors):
-        return VectorStorage(column.matrix.shape[1])
-    return NumberStorage() if isinstance(column, Numbers) else ObjectStorage()

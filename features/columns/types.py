@@ -89,7 +89,7 @@ def data_type(annotation: Any) -> DataType:
     """Classify a type annotation. `None` is left out: every value may be missing."""
     if isinstance(annotation, Embedding):
         return DataType("embedding", annotation, size=annotation.size)
-    options = list(_options(annotation))
+    options = [member for member in union_members(annotation) if member is not types.NoneType]
     if not options:
         return ANY
     if all(option in (int, bool) for option in options):
@@ -120,21 +120,18 @@ def field_types(struct: type) -> Mapping[str, DataType]:
     return {name: data_type(hints[name]) for name in names}
 
 
-def _options(annotation: Any) -> Iterator[Any]:
+def union_members(annotation: Any) -> Iterator[Any]:
+    """The plain types that an annotation allows, without its aliases, constraints and literals."""
     origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        yield from _options(arguments[0])
-    elif origin in (Union, types.UnionType):
-        for argument in arguments:
-            yield from _options(argument)
+    if origin in (Union, types.UnionType, Annotated):
+        for argument in arguments[:1] if origin is Annotated else arguments:
+            yield from union_members(argument)
     elif origin is Literal:
-        yield from (type(argument) for argument in arguments if argument is not None)
-    elif hasattr(annotation, "__supertype__"):
-        yield from _options(annotation.__supertype__)
-    elif hasattr(annotation, "__value__"):
-        yield from _options(annotation.__value__)
-    elif annotation not in (None, types.NoneType):
-        yield annotation
+        yield from map(type, arguments)
+    elif aliased := getattr(annotation, "__supertype__", None) or getattr(annotation, "__value__", None):
+        yield from union_members(aliased)
+    else:
+        yield types.NoneType if annotation is None else annotation
 
 
 def _is_subclass(annotation: Any, base: type) -> bool:

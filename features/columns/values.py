@@ -4,10 +4,11 @@ import enum
 import math
 import numbers
 import sys
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
 from types import MappingProxyType, NoneType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -60,6 +61,32 @@ def check_unicode(text: str) -> str:
     return text
 
 
+class _Defaults(dict[Any, Any]):
+    """A copy of a `defaultdict` that gives a missing key its default without storing it."""
+
+    def __init__(self, source: defaultdict[Any, Any]) -> None:
+        super().__init__(freeze(dict(source)))
+        self._factory = source.default_factory
+
+    def __missing__(self, key: Any) -> Any:
+        return freeze(defaultdict(self._factory)[key])
+
+
+class _FrozenCounter(Counter[Any]):
+    """A `Counter` that cannot be changed. Its copies, and the results of arithmetic on it, are ordinary ones."""
+
+    def __init__(self, counts: Counter[Any]) -> None:
+        dict.__init__(self, counts)
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TypeError("a value is read-only; change a copy of this Counter")
+
+    __setitem__ = __delitem__ = clear = pop = popitem = setdefault = subtract = update = _refuse
+
+    def copy(self) -> Any:
+        return Counter(self)
+
+
 def freeze(value: Any) -> Any:
     """A read-only copy of built-in containers and arrays. Other objects pass as they are."""
     kind = type(value)
@@ -67,8 +94,12 @@ def freeze(value: Any) -> Any:
         return value
     if kind is tuple or isinstance(value, list):
         return tuple(freeze_all(value))
-    if isinstance(value, dict):
+    if kind in (dict, OrderedDict):
         return MappingProxyType({key: freeze(item) for key, item in value.items()})
+    if kind is defaultdict:
+        return MappingProxyType(_Defaults(value))
+    if kind is Counter:
+        return _FrozenCounter(value)
     if isinstance(value, set):
         return frozenset(value)
     if isinstance(value, np.generic):
@@ -88,3 +119,6 @@ def rough_size(value: Any) -> int:
     if isinstance(value, tuple | frozenset) and value:
         return sys.getsizeof(value) + len(value) * rough_size(next(iter(value)))
     return sys.getsizeof(value)
+
+
+YES, NO = ("true", "yes", "1", "t", "y", "on"), ("false", "no", "0", "f", "n", "off")

@@ -5,28 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rankstream.features.columns.types import DataType, Scope
+from rankstream.features.columns.frame import Signature
+from rankstream.features.columns.types import DataType
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.feature_types import AsFeature, AsNumerical, AsText, FeatureSpec
 from rankstream.features.graph.functions import Call
 from rankstream.features.graph.nodes import Expression, Field, Op
-from rankstream.features.graph.sources import Blob, ModelScore, Position
+from rankstream.features.graph.sources import Blob, ModelScore
 from rankstream.features.graph.tables import Lookup, Table
-
-FIRST_STAGE = "<first stage>"
 
 Path = tuple[str, ...]
 """A part of the request, such as `("shared", "user", "age")`."""
 
 
 @dataclass(frozen=True)
-class Step:
+class Step(Signature):
+    """One operation of a plan."""
+
     op: Op
-    inputs: tuple[int, ...]
-    input_types: tuple[DataType, ...]
-    input_scopes: tuple[Scope, ...]
-    type: DataType
-    scope: Scope
     level: int
     """How many lookups, one after another, it waits for."""
     anchors: frozenset[int]
@@ -51,17 +47,10 @@ class Plan:
     outputs: Mapping[str, int]
     step_ids: Mapping[Expression, int]
     """The declarations that the steps came from."""
-    first: Plan | None = None
-    shortlist: int = 0
-    """The steps get only this many of a request's actions: the best by the one output of `first`."""
-
-    @property
-    def _all_steps(self) -> list[Step]:
-        return [*(self.first.steps if self.first else ()), *self.steps]
 
     @property
     def scores(self) -> list[ModelScore]:
-        return [step.op for step in self._all_steps if isinstance(step.op, ModelScore)]
+        return [step.op for step in self.steps if isinstance(step.op, ModelScore)]
 
     @property
     def models(self) -> dict[str, None]:
@@ -75,22 +64,22 @@ class Plan:
 
     @property
     def blobs(self) -> list[str]:
-        return [step.op.name for step in self._all_steps if isinstance(step.op, Blob)]
+        return [step.op.name for step in self.steps if isinstance(step.op, Blob)]
 
     @property
     def tables(self) -> dict[str, Table]:
         """Those that a package holds."""
-        tables = (step.op.table for step in self._all_steps if isinstance(step.op, Lookup))
+        tables = (step.op.table for step in self.steps if isinstance(step.op, Lookup))
         return {table.name: table for table in tables if not isinstance(table, CounterTable)}
 
     @property
     def counter_tables(self) -> list[CounterTable]:
-        tables = (step.op.table for step in self._all_steps if isinstance(step.op, Lookup))
+        tables = (step.op.table for step in self.steps if isinstance(step.op, Lookup))
         return list(dict.fromkeys(table for table in tables if isinstance(table, CounterTable)))
 
-    @property
-    def reads_position(self) -> bool:
-        return any(isinstance(step.op, Position) for step in self._all_steps)
+    def has(self, *kinds: type) -> bool:
+        """Whether any step is an operation of one of these kinds."""
+        return any(isinstance(step.op, kinds) for step in self.steps)
 
     @property
     def names(self) -> list[str]:
@@ -101,7 +90,7 @@ class Plan:
     def columns(self) -> dict[str, dict[str, DataType]]:
         """The columns that are read, by table."""
         read: dict[str, set[str]] = {name: set() for name in self.tables}
-        for step in self._all_steps:
+        for step in self.steps:
             for given in step.input_types:
                 if given.leaf.kind == "row" and given.leaf.owner.name in read:
                     table = given.leaf.owner

@@ -178,4 +178,4 @@ class _Compiler:
             for step in given:
                 if step.scope and step.type.leaf.kind in ("embedding", "row"):
                     raise GraphError(f"memoize cannot use {step.type} as a key: pass ids or columns")
-        return Step(op, inputs, types, scopes, result, scope, level, anchors, path, needed_by)
+        return Step(inputs, types, scopes, result, scope, op, level, anchors, path, needed_by)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankstream.features.columns.frame import Arguments
-from rankstream.features.columns.layouts import Column, Numbers, Objects, Vectors, object_array
+from rankstream.features.columns.layouts import Column, Numbers, Objects, Vectors, concatenated, object_array
 from rankstream.features.columns.types import ANY, STRING, Array, DataType, Scope, data_type
 from rankstream.features.columns.values import freeze_all, rough_size
 from rankstream.features.errors import BadValue, GraphError, brief
@@ -61,6 +61,7 @@ class PlainCall(Call):
         try:
             results.extend(starmap(call, zip(*columns, strict=True) if columns else [()] * arguments.size))
         except Exception as error:
+            arguments.blame([len(results)])
             values = ", ".join(brief(column[len(results)]) for column in columns)
             raise CallFailed(f"{self.name}({values}) raised {type(error).__name__}: {error}") from error
         return typed(Objects(freeze_all(results)), arguments.step.type)
@@ -146,8 +147,8 @@ class PerRequestCall(VectorizedCall):
                     for given, scope in zip(inputs, scopes, strict=True)
                 ]
                 results.append(self._result(values, end - start))
-        if len({result.dtype for result in results}) > 1:
-            results = [result.astype(object) for result in results]
+        if len({(result.dtype, result.shape[1:]) for result in results}) > 1:
+            return Objects(concatenated(_column(result).objects() for result in results))
         return _column(np.concatenate(results) if results else np.empty(0))
 
 
@@ -156,7 +157,7 @@ def _array(arguments: Arguments, position: int) -> Array:
     column, column_type = arguments.column(position), arguments.types[position]
     if column_type.kind == "embedding" or isinstance(column, Vectors):
         return column.vectors(column_type.size)
-    if column_type.kind in ("float", "int") or isinstance(column, Numbers):
+    if column_type.kind in ("float", "int"):
         return column.floats()
     if column_type == ANY:
         try:

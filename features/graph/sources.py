@@ -84,10 +84,7 @@ class Blob(Op):
         return ANY
 
     def run(self, arguments: Arguments) -> Column:
-        constants = arguments.frame.constants
-        if self not in constants.parsed:
-            constants.parsed[self] = freeze(self.parse(constants.read_blob(self.name)))
-        return Objects([constants.parsed[self]])
+        return Objects([freeze(self.parse(arguments.frame.constants.read_blob(self.name)))])
 
 
 @dataclass(frozen=True)

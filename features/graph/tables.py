@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import NamedTuple, Protocol
 
 from rankstream.features.columns.frame import Arguments
-from rankstream.features.columns.layouts import Column, Rows
+from rankstream.features.columns.layouts import Column, Lists, Rows
 from rankstream.features.columns.types import DataType, Index, list_of
 from rankstream.features.columns.values import to_texts
 from rankstream.features.errors import BadValue, GraphError
@@ -64,10 +63,22 @@ class LogTable(Table):
 
 
 class Query(NamedTuple):
+    """The keys that one lookup needs for a batch."""
+
     table: Table
     keys: Sequence[Key | None]
-    requests: Callable[[], Index]
-    """For each key, the position in the batch of the request that asks for it."""
+    arguments: Arguments
+    lists: Lists | None = None
+    """The lists that the keys came from, where each row has several."""
+
+    def requests(self) -> Index:
+        """The position in the batch of the request that asks for each key."""
+        requests = self.arguments.frame.requests_of(self.arguments.step.scope)
+        return requests if self.lists is None else requests[self.lists.owner]
+
+    def blame(self, positions: Sequence[int]) -> None:
+        """Record that the rows of these keys cannot be had."""
+        self.arguments.blame(positions if self.lists is None else self.lists.owner[positions])
 
 
 class Lookups(Protocol):
@@ -84,7 +95,7 @@ def join_key(parts: Sequence[Sequence[str | None]]) -> Sequence[Key | None]:
 
 @dataclass(frozen=True)
 class Lookup(Op):
-    """The evaluator runs these itself, a level at a time: first `query`, then `result`."""
+    """The evaluator runs these itself, a level at a time: from the keys that `query` gives."""
 
     table: Table
 
@@ -101,18 +112,14 @@ class Lookup(Op):
         return row
 
     def query(self, arguments: Arguments) -> Query:
-        requests = partial(arguments.frame.requests_of, arguments.step.scope)
         if arguments.step.type.item:
             lists = arguments.lists(0)
-            return Query(self.table, to_texts(lists.items.objects()), lambda: requests()[lists.owner])
+            return Query(self.table, to_texts(lists.items.objects()), arguments, lists)
         parts = [to_texts(arguments.objects(position)) for position in range(len(arguments.types))]
         # A shared part is repeated in the key of every action.
         if len(parts) > 1 and len(longest := max(filter(None, chain(*parts)), key=len, default="")) > MAX_KEY_PART:
             raise BadValue(longest, f"at most {MAX_KEY_PART} characters in a part of a key")
-        return Query(self.table, join_key(parts), requests)
-
-    def result(self, arguments: Arguments, rows: Rows) -> Column:
-        return arguments.lists(0).with_items(rows) if arguments.step.type.item else rows
+        return Query(self.table, join_key(parts), arguments)
 
     def run(self, arguments: Arguments) -> Column:
         raise AssertionError("lookups are resolved before anything reads them")

@@ -9,11 +9,9 @@ import numpy as np
 
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.layouts import Column, Numbers, Vectors, floats_or_none
-from rankstream.features.columns.types import Index, Scope
+from rankstream.features.columns.types import Scope
 from rankstream.features.compiler.fusion import Pick
 from rankstream.features.compiler.plan import Plan
-from rankstream.features.graph.counters import Reading
-from rankstream.features.runtime.counters import CounterLookups
 
 
 class Layout:
@@ -36,12 +34,7 @@ class Layout:
 class FeatureBatch:
     """The outputs of one evaluation."""
 
-    def __init__(
-        self, layout: Layout, frame: Frame, live: CounterLookups | None = None, kept: Sequence[Index] | None = None
-    ) -> None:
-        self.kept = kept
-        """After a first stage: which of each request's actions its frame has."""
-        self._live, self.is_live = live, live is not None
+    def __init__(self, layout: Layout, frame: Frame) -> None:
         self.layout = layout
         self.plan = layout.plan
         self.frame: Frame = frame
@@ -61,10 +54,6 @@ class FeatureBatch:
         if isinstance(column, Vectors):
             return [None if vector is None else vector.tolist() for vector in column.objects()]
         return column.objects()
-
-    def readings(self, request: int) -> dict[str, Reading] | None:
-        """The counter values that it read, if the plan reads any."""
-        return self._live.readings(request) if self._live else None
 
     def objects(self, name: str) -> Sequence[Any]:
         """One for each action, as a plain function would get them."""

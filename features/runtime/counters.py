@@ -16,8 +16,10 @@ CounterKeys = Mapping[CounterTable, Sequence[tuple[Key, int]]]
 
 
 class CounterStore(Protocol):
-    def read(self, wanted: CounterKeys) -> Sequence[Sequence[CounterRow]]:
-        """All at once, in the order asked."""
+    """A source of counters' rows."""
+
+    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
+        """The rows of all these keys, in the order asked. It raises `Late` at `deadline`, which is by `time.time`."""
 
 
 class CounterLookups:

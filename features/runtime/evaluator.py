@@ -1,78 +1,102 @@
-"""Computes a plan's outputs for a batch. Serving, training and replays all come through here."""
-
-from __future__ import annotations
+"""The evaluator, which computes a plan's outputs for a batch of requests."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from rankstream.features.columns.frame import Arguments, Constants, Frame, Layers, Request
-from rankstream.features.columns.layouts import Buffer, Column, Numbers, Rows, RowsById
-from rankstream.features.columns.storage import Storage, storage_like
-from rankstream.features.columns.types import Index
+from rankstream.features.columns.layouts import Column, Numbers
+from rankstream.features.columns.types import Floats, Scope
 from rankstream.features.compiler.fusion import Pick, fuse
-from rankstream.features.compiler.plan import FIRST_STAGE, Plan, Step
-from rankstream.features.errors import BadValue, FeatureError, RankstreamError
-from rankstream.features.graph.functions import CallFailed
+from rankstream.features.compiler.plan import Plan, Step
+from rankstream.features.errors import BadValue, FeatureError, RankstreamError, describe_output
+from rankstream.features.graph.feature_types import Tokens
+from rankstream.features.graph.functions import Call, CallFailed, PerRequestCall
 from rankstream.features.graph.sources import Blob, ModelScore
 from rankstream.features.graph.tables import Lookup, Lookups, Query
 from rankstream.features.runtime.batch import FeatureBatch, Layout
-from rankstream.features.runtime.counters import CounterLookups, CounterStore
+from rankstream.features.runtime.row_memo import RowMemo
 
-Run = Callable[[Arguments], Column]
-T = TypeVar("T")
-R = TypeVar("R")
+MAX_COST = 10_000_000
+"""The limit on a request's actions times the length of a shared string or list that each of them is given."""
+_FEW_ACTIONS = 100
+"""With no more actions than this, the limit on a message's strings and lists keeps a request within `MAX_COST`."""
+
+Score = Callable[[ModelScore, FeatureBatch], Floats]
+"""A function that gives a model's score for each action row."""
+
+
+def _no_score(op: ModelScore, batch: FeatureBatch) -> Floats:
+    return np.full(len(batch.frame.owner), np.nan)
 
 
 class Evaluator:
-    """Holds what is memoized across requests, so it lives as long as one package. Not thread-safe."""
+    """A plan that is ready to run, with what it has memoized across requests. It is not thread-safe."""
 
-    def __init__(self, plan: Plan, constants: Constants | None = None, counters: CounterStore | None = None) -> None:
-        self.plan = plan
-        self._counters, self._is_live = counters, bool(plan.counter_tables)
+    def __init__(self, plan: Plan, constants: Constants | None = None, score: Score = _no_score) -> None:
+        self.plan, self.constants, self.score = plan, constants or Constants(), score
         self._slot_fields = [path[1:] for path in plan.reads if path[0] == "slot"]
         self.reads_slots = bool(self._slot_fields)
-        self._fused = plan = fuse(plan)
-        self._layout = Layout(plan)
-        outputs = ((slot, plan.steps[slot]) for slot in plan.outputs.values())
-        self._roots = list(dict.fromkeys(s.inputs[0] if isinstance(s.op, Pick) else slot for slot, s in outputs))
-        self._constants = constants or Constants()
-        self._kept: list[Column | None] = [None] * len(plan.steps)
-        self._first = self.plan.first and Evaluator(self.plan.first, self._constants)
-        self.forget_rows()
-        lookups = [(slot, s, s.op) for slot, s in enumerate(plan.steps) if isinstance(s.op, Lookup)]
+        self._layout = Layout(fused := fuse(plan))
+        self.steps = steps = fused.steps
+        outputs = ((step_id, steps[step_id]) for step_id in fused.outputs.values())
+        self._roots = list(dict.fromkeys(step.inputs[0] if isinstance(step.op, Pick) else at for at, step in outputs))
+        calls = (step for step in steps if isinstance(step.op, Call) and not isinstance(step.op, PerRequestCall))
+        repeated = {*self._roots, *(given for step in calls if step.scope.per_action for given in step.inputs)}
+        self._repeated = {at for at in repeated if steps[at].scope is Scope.SHARED}
+        """The shared steps whose value a function or a model gets once for each action."""
+        self._constant_columns: list[Column | None] = [None] * len(steps)
+        lookups = [(step_id, step, step.op) for step_id, step in enumerate(steps) if isinstance(step.op, Lookup)]
         self._levels = [
             [lookup for lookup in lookups if lookup[1].level == level]
             for level in sorted({step.level for _, step, _ in lookups})
         ]
+        self.forget_rows()
 
-    def evaluate(
-        self, requests: Sequence[Request], lookups: Lookups, positions: Sequence[Sequence[int]] | None = None
-    ) -> FeatureBatch:
-        """Raises FeatureError if any request fails; `isolating` finds out which. Only training gives `positions`."""
-        live = CounterLookups(lookups, self._counters, requests) if self._is_live else None
-        lookups, kept = live or lookups, None
-        if self._first:
-            kept = _shortlists(
-                FeatureBatch(self._first._layout, self._first._frame(requests, lookups, None)), self.plan.shortlist
-            )
-            requests = list(map(_narrowed, requests, kept))
-            positions = positions and [[own[row] for row in rows] for own, rows in zip(positions, kept, strict=True)]
-        return FeatureBatch(self._layout, self._frame(requests, lookups, positions), live, kept)
+    def evaluate(self, requests: Sequence[Request], lookups: Lookups) -> FeatureBatch:
+        """The outputs for these requests: `start`, `fetch` and `compute` in one call."""
+        self.fetch(batch := self.start(requests), lookups)
+        self.compute(batch)
+        return batch
 
-    def _frame(self, requests: Sequence[Request], lookups: Lookups, positions: Sequence[Sequence[int]] | None) -> Frame:
+    def start(self, requests: Sequence[Request], positions: Sequence[Sequence[int]] | None = None) -> FeatureBatch:
+        """A batch in which nothing is computed yet. Only training knows the `positions` that actions were shown in."""
         layers = list(map(self._layers, requests)) if self.reads_slots else None
-        frame = Frame(requests, self._constants, list(self._kept), self._compute, layers, positions)
-        with np.errstate(all="ignore"):
-            for level in self._levels:
-                queries = [_query(op, step, frame) for _, step, op in level]
-                for (slot, step, op), rows in zip(level, lookups.resolve(queries), strict=True):
-                    frame.columns[slot] = op.result(Arguments(frame, step), rows)
-            for slot in self._roots:
-                frame.column(slot)
-        return frame
+        frame = Frame(requests, self.constants, list(self._constant_columns), self._compute, layers, positions)
+        return FeatureBatch(self._layout, frame)
+
+    @np.errstate(all="ignore")
+    def fetch(self, batch: FeatureBatch, lookups: Lookups) -> None:
+        """Look up the batch's rows, with one call to `lookups` for each level of keys that depend on other rows."""
+        frame = batch.frame
+        for level in self._levels:
+            queries = [_query(op, step, frame) for _, step, op in level]
+            for (step_id, _, _), query, rows in zip(level, queries, lookups.resolve(queries), strict=True):
+                frame.columns[step_id] = rows if query.lists is None else query.lists.with_items(rows)
+
+    @np.errstate(all="ignore")
+    def compute(self, batch: FeatureBatch) -> None:
+        """Compute the outputs from the rows that were fetched. It raises `FeatureError` if any request fails."""
+        for step_id in self._roots:
+            batch.frame.column(step_id)
+
+    @np.errstate(all="ignore")
+    def compute_constants(self) -> None:
+        """Compute the constants that need no table, which would otherwise delay the first batch."""
+        frame = self.start(()).frame
+        for step_id, step in enumerate(self.steps):
+            if not step.scope and not step.level:
+                frame.column(step_id)
+
+    def forget_rows(self) -> None:
+        """Drop what was memoized, apart from the constants."""
+        self._runs = list(map(self._runner, self.steps))
+
+    def _runner(self, step: Step) -> Callable[[Arguments], Column]:
+        if isinstance(op := step.op, ModelScore):
+            return lambda arguments: Numbers(self.score(op, FeatureBatch(self._layout, arguments.frame)))
+        return op.runner() if step.memo_anchor is None else RowMemo(op.runner(), step).run
 
     def _layers(self, request: Request) -> Layers:
         """Slots are of one kind if they agree in every field that is read."""
@@ -83,52 +107,39 @@ class Evaluator:
             of_slots.append(kinds.setdefault(read, (len(kinds), slot))[0])
         return Layers([slot for _, slot in kinds.values()] or [None], of_slots)
 
-    def compute_constants(self) -> None:
-        """Those that need no table. Otherwise the first batch computes them."""
-        frame = Frame((), self._constants, list(self._kept), self._compute)
-        with np.errstate(all="ignore"):
-            for slot, step in enumerate(self._fused.steps):
-                if not step.scope and not step.level:
-                    frame.column(slot)
-
-    def forget_rows(self) -> None:
-        """Drop what was memoized on table rows, and keep the constants, which may be slow to parse."""
-        self._runs = [self._score if isinstance(s.op, ModelScore) else _runner(s) for s in self._fused.steps]
-        if self._first:
-            self._first.forget_rows()
-
-    def _score(self, arguments: Arguments) -> Column:
-        op = arguments.step.op
-        assert isinstance(op, ModelScore)
-        return Numbers(self._constants.score(op, FeatureBatch(self._layout, arguments.frame)))
-
-    def _compute(self, frame: Frame, slot: int) -> Column:
-        step = self._fused.steps[slot]
+    def _compute(self, frame: Frame, step_id: int) -> Column:
+        step = self.steps[step_id]
         try:
-            column = self._runs[slot](Arguments(frame, step))
+            column = self._runs[step_id](Arguments(frame, step)) if step.scope else self._constant(frame, step_id)
+            if step_id in self._repeated and frame.most_rows > _FEW_ACTIONS:
+                _check_cost(column, frame)
         except RankstreamError:
             raise
         except Exception as error:
             raise _failure(error, step, frame) from error
-        if not step.scope:
-            self._kept[slot] = column
         return column
 
+    def _constant(self, frame: Frame, step_id: int) -> Column:
+        step = self.steps[step_id]
+        computed, key = {} if step.level else self.constants.computed, self._key(step)
+        if key not in computed:
+            computed[key] = self._runs[step_id](Arguments(frame, step))
+        column = self._constant_columns[step_id] = computed[key]
+        return column
 
-def _shortlists(batch: FeatureBatch, size: int) -> list[Index]:
-    """In input order. Where no action has a score, as early in a training log, all pass."""
-    scores = batch.by_action(FIRST_STAGE).floats()
-    each = (
-        scores[start : start + len(own.actions)]
-        for own, start in zip(batch.frame.requests, batch.frame.bounds, strict=False)
-    )
-    return [np.sort((-own).argsort(kind="stable")[: None if np.isnan(own).all() else size]) for own in each]
+    def _key(self, step: Step) -> object:
+        """What identifies a step in any plan of the same graph."""
+        return step.op, *(self._key(self.steps[given]) for given in step.inputs)
 
 
-def _narrowed(request: Request, rows: Index) -> Request:
-    narrowed: Any = copy(request)
-    narrowed.actions = tuple(map(request.actions.__getitem__, rows.tolist()))
-    return narrowed  # type: ignore[no-any-return]
+def _check_cost(column: Column, frame: Frame) -> None:
+    for value, rows in zip(column.objects(), frame.counts.tolist(), strict=True):
+        length = len(value.joined if isinstance(value, Tokens) else value) if isinstance(value, str | tuple) else 0
+        if length * rows > MAX_COST:
+            raise CallFailed(
+                f"each of {rows:,} actions would be given a shared value of length {length:,}; the limit on their "
+                f"product is {MAX_COST:,}"
+            )
 
 
 def _field(value: Any, path: Sequence[str]) -> Any:
@@ -139,11 +150,6 @@ def _field(value: Any, path: Sequence[str]) -> Any:
         if isinstance(value, tuple | frozenset)
         else _field(getattr(value, path[0]), path[1:])
     )
-
-
-def _runner(step: Step) -> Run:
-    run = step.op.runner()
-    return run if step.memo_anchor is None else _RowMemo(run, step.memo_anchor).run
 
 
 def _query(lookup: Lookup, step: Step, frame: Frame) -> Query:
@@ -158,56 +164,4 @@ def _failure(error: Exception, step: Step, frame: Frame) -> FeatureError:
     if isinstance(step.op, Blob):
         cause = f"blob {step.op.name!r} could not be parsed: {cause}"
     request = f" on request {frame.requests[0].id!r}" if len(frame.requests) == 1 else ""
-    return FeatureError(f"feature {step.needed_by!r} failed{request}: {cause}")
-
-
-class _RowMemo:
-    """Runs a step once for each cached table row, however many requests name that row."""
-
-    def __init__(self, run: Run, anchor: int) -> None:
-        self._run = run
-        self._anchor = anchor
-        self._reset(None)
-
-    def _reset(self, store: RowsById | None) -> None:
-        self._store = store
-        self._positions = Buffer(np.intp)
-        self._results: Storage | None = None
-        self._count = 0
-
-    def run(self, arguments: Arguments) -> Column:
-        rows = arguments.frame.column(self._anchor)
-        assert isinstance(rows, Rows)
-        if not len(rows.ids):
-            return self._run(arguments)
-        if rows.store is not self._store:
-            self._reset(rows.store)
-        if (short := rows.ids.max() + 1 - self._positions.size) > 0:
-            self._positions.extend(np.full(short, -1))
-        positions = self._positions.data
-        unknown = (positions[rows.ids] < 0).nonzero()[0]
-        if len(unknown):
-            slots, first = np.unique(rows.ids[unknown], return_index=True)
-            column = self._run(Arguments(arguments.frame, arguments.step, unknown[first]))
-            self._results = self._results or storage_like(column)
-            before = self._results.nbytes()
-            self._results.append(column)
-            rows.store.memo_bytes += self._results.nbytes() - before + positions.itemsize * len(slots)
-            positions[slots] = self._count + np.arange(len(slots))
-            self._count += len(slots)
-        assert self._results is not None
-        return self._results.take(positions[rows.ids])
-
-
-def isolating(work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R | Exception]:
-    """`work(items)`, with an exception in place of each item that makes it fail.
-
-    The others get the result that they would have had alone.
-    """
-    try:
-        return list(work(items)) if items else []
-    except Exception as error:
-        if len(items) == 1:
-            return [error]
-    middle = len(items) // 2
-    return isolating(work, items[:middle]) + isolating(work, items[middle:])
+    return FeatureError(f"{describe_output(step.needed_by)} failed{request}: {cause}")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rankstream.features.columns.frame import Constants, Frame, Request
+from rankstream.features.columns.frame import Frame, Request
 from rankstream.features.columns.layouts import Column
 from rankstream.features.compiler.fusion import Pick
 from rankstream.features.compiler.plan import Plan, Step
@@ -34,14 +34,15 @@ class NodeCost:
     advice: str | None
 
 
-def profile(graph: FeatureGraph, plan: Plan, constants: Constants, batches: Batches) -> list[NodeCost]:
+def profile(graph: FeatureGraph, source: Evaluator, batches: Batches) -> list[NodeCost]:
     """The costliest first. One pass counts calls and fetches the rows; a second, which starts cold too, is timed."""
-    spies = {step_id: _Spy(step) for step_id, step in enumerate(plan.steps) if isinstance(step.op, Call)}
-    steps = [spies[step_id].step if step_id in spies else step for step_id, step in enumerate(plan.steps)]
-    counted, timed = _Watched(replace(plan, steps=steps), constants), _Watched(plan, constants)
+    plan = source.plan
+    counters = {step_id: _CallCounter(step) for step_id, step in enumerate(plan.steps) if isinstance(step.op, Call)}
+    steps = [counters[step_id].step if step_id in counters else step for step_id, step in enumerate(plan.steps)]
+    counted, timed = _TimedEvaluator(replace(plan, steps=steps), source), _TimedEvaluator(plan, source)
     for evaluator in (counted, timed):
         for requests, lookups in batches:
-            evaluator.watch(requests, lookups)
+            evaluator.run(requests, lookups)
 
     owners, seconds = _owners(graph, plan), defaultdict[str, float](float)
     for step_id, own in timed.seconds.items():
@@ -53,12 +54,14 @@ def profile(graph: FeatureGraph, plan: Plan, constants: Constants, batches: Batc
     actions = sum(len(request.actions) for requests, _ in batches for request in requests)
     sizes, costs = (1, requests_seen, actions, actions), []
     for name in {*seconds, *plan.outputs} - (set() if plan.tables else {LOOKUPS}):
-        own_spies = {step_id: spy for step_id, spy in spies.items() if owners[step_id] == name}
-        plain = {step_id: spy for step_id, spy in own_spies.items() if isinstance(spy.step.op, PlainCall)}
-        rows = sum(sizes[spy.step.scope] for spy in plain.values())
+        calls_of_node = {step_id: counter for step_id, counter in counters.items() if owners[step_id] == name}
+        plain = {
+            step_id: counter for step_id, counter in calls_of_node.items() if isinstance(counter.step.op, PlainCall)
+        }
+        rows = sum(sizes[counter.step.scope] for counter in plain.values())
         advice = (
-            spy.advice(timed.seconds[step_id])
-            for step_id, spy in plain.items()
+            counter.advice(timed.seconds[step_id])
+            for step_id, counter in plain.items()
             if timed.seconds[step_id] > _WORTH_SHARE * total
         )
         costs.append(
@@ -66,8 +69,8 @@ def profile(graph: FeatureGraph, plan: Plan, constants: Constants, batches: Batc
                 name,
                 seconds[name] / requests_seen * 1e6,
                 seconds[name] / total,
-                sum(spy.calls for spy in own_spies.values()) if own_spies else None,
-                1 - sum(spy.calls for spy in plain.values()) / rows if rows else None,
+                sum(counter.calls for counter in calls_of_node.values()) if calls_of_node else None,
+                1 - sum(counter.calls for counter in plain.values()) / rows if rows else None,
                 next(filter(None, advice), None),
             )
         )
@@ -86,18 +89,17 @@ def _owners(graph: FeatureGraph, plan: Plan) -> dict[int, str]:
     return owners
 
 
-class _Watched(Evaluator):
+class _TimedEvaluator(Evaluator):
     """Times each step, without the steps that it waits for."""
 
-    def __init__(self, plan: Plan, constants: Constants) -> None:
+    def __init__(self, plan: Plan, source: Evaluator) -> None:
         self.seconds: dict[int, float] = defaultdict(float)
         self.other_s = self._inner_s = 0.0
-        super().__init__(plan, constants)
-        self.steps = self._fused.steps
+        super().__init__(plan, source.constants, source.score)
         self.compute_constants()
         self.seconds.clear()
 
-    def watch(self, requests: Sequence[Request], lookups: Lookups) -> None:
+    def run(self, requests: Sequence[Request], lookups: Lookups) -> None:
         self._inner_s, start = 0.0, time.perf_counter()
         self.evaluate(requests, lookups)
         self.other_s += time.perf_counter() - start - self._inner_s
@@ -111,7 +113,7 @@ class _Watched(Evaluator):
         return column
 
 
-class _Spy:
+class _CallCounter:
     """Counts a function's calls, and those that repeat earlier arguments."""
 
     def __init__(self, step: Step) -> None:

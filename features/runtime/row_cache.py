@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, compress, islice, repeat
 from operator import itemgetter
 from typing import Any, Protocol
@@ -27,8 +26,16 @@ _BYTES_PER_KEY = 100
 
 
 class RowStore(Protocol):
-    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
-        """The rows of several tables in one round trip. `None` only where the table has no such key."""
+    """A source of tables' rows."""
+
+    def fetch(
+        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
+    ) -> Mapping[str, Sequence[Row | None]]:
+        """The rows of several tables, in one round trip.
+
+        A row is `None` only where the table has no such key: a lost row raises `Unavailable`. A store that has to be
+        waited for raises `Late` at `deadline`, which is by `time.time`.
+        """
 
 
 class CachedRows:
@@ -168,30 +175,22 @@ class RowCache:
         self.young, self.old = ({key: one[key] for key in one.keys() & kept} for one in (self.young, self.old))
 
 
-class CachedLookups:
-    """Answers from the cache, and fetches all of a level's misses together."""
+class CachedTables:
+    """The tables of one package, read through a row cache. Tables with the same `digest` share their rows."""
 
     def __init__(
         self,
-        source: RowStore,
         columns: Mapping[str, Mapping[str, DataType]],
-        digests: Mapping[str, str],
-        cache: RowCache,
+        cache: RowCache | None = None,
+        digest: Callable[[str], str] = str,
     ) -> None:
-        self._source = source
         self._columns = columns
-        self._cache = cache
+        self._cache = cache or RowCache()
         self._warmed: dict[str, CachedRows] = {}
-        self.cache_keys = {name: (digests[name], tuple(columns[name])) for name in columns}
-        self._asked, self._missed, self._fetch_s = 0, 0, 0.0
+        self.cache_keys = {name: (digest(name), tuple(columns[name])) for name in columns}
 
-    def take_counts(self) -> tuple[int, int, float]:
-        """Since the last call: the keys asked for, those fetched, and the seconds spent fetching them."""
-        counts = self._asked, self._missed, self._fetch_s
-        self._asked, self._missed, self._fetch_s = 0, 0, 0.0
-        return counts
-
-    def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
+    def resolve(self, queries: Sequence[Query], store: RowStore) -> Sequence[Rows]:
+        """The rows for these queries. Those that are not cached are fetched together."""
         keys: dict[str, list[Key | None]] = {}
         spans = []
         for query in queries:
@@ -201,16 +200,20 @@ class CachedLookups:
         tables = {name: self._rows(name) for name in keys}
         found = {name: rows.find(keys[name]) for name, rows in tables.items()}
         missed = {name: [keys[name][position] for position in misses] for name, (_, misses) in found.items() if misses}
-        self._asked += sum(map(len, keys.values()))
         if missed:
-            self._fill(missed, tables)
+            try:
+                self._fill(missed, tables, store)
+            except Exception:
+                for query in queries:
+                    query.blame(tables[query.table.name].find(query.keys)[1])
+                raise
             for name, keys_missed in missed.items():
                 ids, misses = found[name]
                 ids[misses], _ = tables[name].find(keys_missed)
             self._cache.trim()
         return [Rows(found[name][0][start:end], tables[name]) for name, start, end in spans]
 
-    def warm_from(self, serving: CachedLookups) -> Iterator[None]:
+    def warm_from(self, serving: CachedTables, store: RowStore) -> Iterator[None]:
         """Fetch the changed tables' rows that `serving` has used lately, yielding after each small step.
 
         It may run beside `serving`, on another thread: the rows join the cache when they are first asked for.
@@ -222,7 +225,7 @@ class CachedLookups:
                 rows, used = CachedRows(self._columns[name]), chain(*map(CachedRows.known_keys, generations))
                 while rows.nbytes < room and (keys := list(islice(used, _ROWS_PER_WARMING))):
                     if keys := list({keys[position]: None for position in rows.find(keys)[1]}):
-                        rows.add(keys, self._source.fetch({name: keys})[name])
+                        rows.add(keys, store.fetch({name: keys})[name])
                     yield
                 self._warmed[name] = rows
                 room -= rows.nbytes
@@ -234,7 +237,7 @@ class CachedLookups:
             self._cache.young[self.cache_keys[table]] = rows
         return rows
 
-    def _fill(self, missed: Mapping[str, Sequence[Any]], tables: Mapping[str, CachedRows]) -> None:
+    def _fill(self, missed: Mapping[str, Sequence[Any]], tables: Mapping[str, CachedRows], store: RowStore) -> None:
         wanted = {}
         for name, repeated in missed.items():
             keys = list(dict.fromkeys(repeated))
@@ -242,13 +245,7 @@ class CachedLookups:
                 keys = tables[name].adopt(old, keys)
             if keys:
                 wanted[name] = keys
-                self._missed += len(keys)
-        start = time.perf_counter()
-        try:
-            fetched = self._source.fetch(wanted) if wanted else {}
-        finally:
-            self._fetch_s += time.perf_counter() - start
-        for name, rows in fetched.items():
+        for name, rows in store.fetch(wanted).items() if wanted else ():
             try:
                 tables[name].add(wanted[name], rows)
             except Exception:

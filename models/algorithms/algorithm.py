@@ -1,12 +1,12 @@
 """An algorithm: feature code, models and a reward, under a name and a version."""
 
+import copy
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from rankstream.features.compiler.plan import FIRST_STAGE, Plan
+from rankstream.features.compiler.plan import Plan
 from rankstream.features.compiler.planner import check_graph, compile_plan
 from rankstream.features.errors import GraphError, RankstreamError, suggest
 from rankstream.features.graph.counters import CounterTable
@@ -14,8 +14,8 @@ from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.features.graph.functions import PlainCall
 from rankstream.features.graph.inclusion import Included, including
 from rankstream.features.graph.nodes import Expression
-from rankstream.models.algorithms.blend import blend_expression, blend_of, term
-from rankstream.models.algorithms.fallback_order import Fallback
+from rankstream.models.algorithms.blend import blend_expression, blend_of
+from rankstream.models.algorithms.fallback_order import FallbackOrder
 from rankstream.models.algorithms.hyperparameters import MAIN_MODEL, Hyperparameters, check_patterns, switches
 from rankstream.models.algorithms.model import CatBoost, Model, Reward, total_value
 from rankstream.models.slate.policy import Policy
@@ -24,7 +24,7 @@ from rankstream.models.slate.rules import Rule
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
-class Resolved(NamedTuple):
+class ResolvedModel(NamedTuple):
     """A declared model, under some hyperparameters."""
 
     model: Model
@@ -73,12 +73,12 @@ class Algorithm:
         self.version = version
         self.reward = reward
         self.uses = tuple(uses)
-        self.fallback = Fallback(fallback, features.action_type)
+        self.fallback = FallbackOrder(fallback, features.action_type)
         self._models = {
             **(models or {}),
             **({MAIN_MODEL: Model(model or CatBoost())} if model or models is None else {}),
         }
-        self._own, self._rules = features, tuple(policies)
+        self._own, self.rules = features, tuple(policies)
         self._changes = ({} if score is None else {"score": score}) | dict(hyperparameters or {})
         self.graph = including(features, [other._as_included() for other in uses]) if uses else features
         # What it is to an algorithm that uses it, and may go on adding to the same graph.
@@ -120,7 +120,9 @@ class Algorithm:
         used = (name for model in self.models(hyperparameters).values() for name in model.features)
         return list(dict.fromkeys([*self.features_on(hyperparameters), *used]))
 
-    def models(self, hyperparameters: Hyperparameters, known: Collection[str] | None = None) -> dict[str, Resolved]:
+    def models(
+        self, hyperparameters: Hyperparameters, known: Collection[str] | None = None
+    ) -> dict[str, ResolvedModel]:
         """In an order in which they can be trained. Only features that are `known` count."""
         found = {}
         for other in self.uses:
@@ -135,11 +137,17 @@ class Algorithm:
             )
             options |= {k.removeprefix(prefix): v for k, v in hyperparameters.models.items() if k.startswith(prefix)}
             features = self._features_of(name, model, on, list(self._models)[position:])
-            found[name] = Resolved(model, features, options, model.reward or self.reward, self)
+            found[name] = ResolvedModel(model, features, options, model.reward or self.reward, self)
         return found
 
+    def without_rules(self) -> "Algorithm":
+        """A copy that has none of the rules in the code."""
+        algorithm = copy.copy(self)
+        algorithm.rules = ()
+        return algorithm
+
     def policy(self, hyperparameters: Hyperparameters) -> Policy:
-        return Policy(self.graph, (*self._rules, *hyperparameters.policies), hyperparameters.exploration)
+        return Policy(self.graph, (*self.rules, *hyperparameters.policies), hyperparameters.exploration)
 
     def plan(
         self,
@@ -148,15 +156,10 @@ class Algorithm:
         volatile: Collection[str] = (),
         extra: Mapping[str, Expression] | None = None,
         models: Mapping[str, Sequence[str]] | None = None,
-        staged: bool = False,
     ) -> Plan:
-        """`models` gives each one's features. With `staged`, the first stage picks the actions, if there is one."""
-        memoize = switches(hyperparameters.memoize, self._plain_functions())
-        plan = compile_plan(self.graph, features, memoize=memoize, volatile=volatile, extra=extra, models=models)
-        if not (staged and (stage := hyperparameters.first_stage).score):
-            return plan
-        outputs = {FIRST_STAGE: term(self.graph, stage.score, models or ())}
-        return replace(plan, first=self.plan((), hyperparameters, volatile, outputs, models), shortlist=stage.top)
+        """The plan of these features and `extra` outputs. `models` gives the features of each model."""
+        memoize = hyperparameters.memoize and switches(hyperparameters.memoize, self._plain_functions())
+        return compile_plan(self.graph, features, memoize=memoize, volatile=volatile, extra=extra, models=models)
 
     def _settings(self, overrides: Mapping[str, Any]) -> Hyperparameters:
         if reserved := set(self.graph.hyperparameters) & set(Hyperparameters.__struct_fields__):

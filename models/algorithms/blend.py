@@ -29,7 +29,7 @@ def model_term(name: str, models: Collection[str]) -> ModelScore | None:
     return ModelScore(model, class_name or None) if model in models else None
 
 
-def term(graph: FeatureGraph, name: str, models: Collection[str]) -> Expression:
+def score_expression(graph: FeatureGraph, name: str, models: Collection[str]) -> Expression:
     if op := model_term(name, models):
         return Expression(op, where="the score")
     known = [*models, *graph.aliases, *(definition.name for definition in graph.definitions)]
@@ -39,7 +39,7 @@ def term(graph: FeatureGraph, name: str, models: Collection[str]) -> Expression:
 
 
 def blend_expression(graph: FeatureGraph, weights: Mapping[str, float], models: Collection[str]) -> Expression:
-    pairs = (part for name, weight in weights.items() for part in (Node(term(graph, name, models)), weight))
+    pairs = (part for name, weight in weights.items() for part in (Node(score_expression(graph, name, models)), weight))
     return expression_of(apply(Elementwise("the score", _weighted_sum), *pairs))
 
 

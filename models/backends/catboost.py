@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import catboost
+import msgspec
 import numpy as np
 import pandas
 
@@ -14,10 +15,12 @@ from rankstream.features.columns.types import Array, Floats
 from rankstream.features.columns.values import as_text
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.feature_types import FeatureSpec, FeatureType
+from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import Encoder, ModelInput, flag_name
+from rankstream.models.backends.backend import Described, NewModel, Predictor, is_no_and_yes, named_classes
 from rankstream.models.backends.flat_model import CategoryColumns, FlatColumn, flatten
+from rankstream.models.backends.info import Meaning, ModelInfo, flat_model_member, model_member
 from rankstream.models.errors import PackageError
-from rankstream.models.packages.manifest import Meaning
 
 _DEFAULTS: dict[str, Any] = {
     "random_seed": 0,
@@ -102,17 +105,16 @@ def _pool_from_lists(encoder: Encoder, inputs: ModelInput, **options: Any) -> An
     )
 
 
-def check_parameters(options: Mapping[str, Any]) -> None:
+def check_options(options: Mapping[str, Any]) -> None:
     """Find a misspelt setting now, not after the features of a long log are computed."""
     if _loss(options).startswith("Multi") and _loss(options) not in _CLASS_LOSSES:
         raise RankstreamError(f"the loss {_loss(options)} needs several labels an action; a reward gives one")
-    trial = {key: value for key, value in options.items() if key not in _ITERATIONS}
+    # These are the checks that `fit` starts with. CatBoost has no public way to run them without data.
     try:
-        model = catboost.CatBoost(trial | {"iterations": 1, "allow_writing_files": False})
-        model.fit(catboost.Pool([[0], [1]], [0, 1], group_id=[0, 0]), log_cout=_Silent(), log_cerr=_Silent())
+        catboost.core._process_synonyms(checked := dict(options))
+        catboost.core._check_train_params(catboost.core._params_type_cast(checked))
     except catboost.CatBoostError as error:
-        if "Unknown option" in str(error) or "not found in enum" in str(error):
-            raise RankstreamError(f"CatBoost refuses the model's settings: {_cause(error)}") from None
+        raise RankstreamError(f"CatBoost refuses the model's settings: {_cause(error)}") from None
 
 
 def fit(
@@ -171,10 +173,6 @@ def _saved(model: Any, file_format: str) -> bytes:
         return Path(file.name).read_bytes()
 
 
-def is_catboost(content: bytes) -> bool:
-    return content.startswith(b"CBM1")
-
-
 def _loaded(content: bytes) -> Any:
     try:
         return catboost.CatBoost().load_model(blob=content)
@@ -212,7 +210,7 @@ def _sigmoid(raw: Floats) -> Floats:
     return chances
 
 
-class CatBoostScorer:
+class CatBoostModel:
     def __init__(self, content: bytes) -> None:
         self._model, self._size = _loaded(content), len(content)
         has_settings = "params" in self._model.get_metadata()
@@ -254,9 +252,9 @@ class CatBoostScorer:
         )
         return {name: shares[name] + shares.get(flag_name(name), 0) for name in self.columns}
 
-    def contributions(self, encoder: Encoder, inputs: ModelInput) -> tuple[float, dict[str, Floats]]:
+    def contributions(self, encoder: Encoder, batch: FeatureBatch) -> tuple[float, dict[str, Floats]]:
         """SHAP values. An embedding's includes that of its missing flag."""
-        pool = _pool_from_frame(encoder, inputs, self._names, thread_count=1)
+        pool = _pool_from_frame(encoder, encoder.encode(batch), self._names, thread_count=1)
         *columns, baseline = self._model.get_feature_importance(pool, type="ShapValues", thread_count=1).T
         by_name = dict(zip(self._names, columns, strict=True))
         return float(baseline[0]), {name: by_name[name] + by_name.get(flag_name(name), 0) for name in self.columns}
@@ -318,3 +316,51 @@ class CatBoostScorer:
             return _sigmoid(raw) if self.meaning == "probability" else raw
 
         return encoder, score
+
+
+def describe_trees(
+    name: str, content: bytes, features: Sequence[FeatureSpec], classes: Sequence[str] | None
+) -> Described:
+    """What a package holds of a CatBoost model: its file, and the same model on floats where that can be made."""
+    model = CatBoostModel(content)
+    flat, classes = model.flattened(), named_classes(name, model.classes, classes)
+    info = ModelInfo(tuple(features), model.meaning, model.trees, flat[1] if flat else None, classes=classes)
+    return info, {model_member(name): content} | ({flat_model_member(name): flat[0]} if flat else {})
+
+
+class CatBoostBackend:
+    """The `ModelBackend` of CatBoost."""
+
+    kind, tolerance = "catboost", 0.0
+
+    def recognises(self, content: bytes) -> bool:
+        return content.startswith(b"CBM1")
+
+    def describe(self, model: NewModel) -> Described:
+        trees, file = CatBoostModel(model.content), model.file
+        if any(column.isdigit() and column not in model.known_features for column in trees.columns):
+            raise PackageError(f"{file.path} has columns that are no features; train it with named columns")
+        features = model.specs(list(columns := trees.columns))
+        if file.features is not None and set(model.specs(file.features)) != set(features):
+            raise PackageError(
+                f"{file.path} was trained on {', '.join(columns)}, and not on the features that are given"
+            )
+        for feature in (feature for feature in features if feature.type != columns[feature.name]):
+            raise PackageError(
+                f"feature {feature.name!r} is {columns[feature.name]} in the model, but {feature.type} in the code"
+            )
+        info, members = describe_trees(model.name, model.content, features, file.classes)
+        if len(trees.binary_classes) == 2 and not is_no_and_yes(trees.binary_classes):
+            info = msgspec.structs.replace(info, score="classes", classes=tuple(trees.binary_classes))
+        return info, members
+
+    def load(self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any) -> Predictor:
+        trees = CatBoostModel(read(model_member(name)))
+        flat = None if info.flat_columns is None else (read(flat_model_member(name)), info.flat_columns)
+        encoder, score = trees.scoring(info.features, flat)
+
+        def predict(batch: FeatureBatch, inputs: ModelInput) -> Floats:
+            scores = score(inputs)
+            return np.column_stack([1 - scores, scores]) if info.classes and not trees.classes else scores
+
+        return Predictor(encoder, predict, partial(trees.contributions, Encoder(info.features)), is_trusted=True)

@@ -1,7 +1,7 @@
 """Everything that touches ONNX Runtime. An ONNX file holds no code, so scikit-learn and PyTorch need no pickle."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ from rankstream.features.columns.layouts import object_array
 from rankstream.features.columns.types import Array
 from rankstream.features.errors import suggest
 from rankstream.features.graph.feature_types import FeatureSpec
-from rankstream.features.runtime.encoder import ModelInput
+from rankstream.features.runtime.encoder import Encoder, ModelInput
+from rankstream.models.backends.backend import Described, ModelFile, NewModel, Predictor, named_classes
+from rankstream.models.backends.info import ModelInfo, model_member
 from rankstream.models.errors import PackageError
 from rankstream.models.extras import require
 
@@ -31,7 +33,7 @@ def open_session(model: bytes | str, threads: int = 1) -> Any:
         raise PackageError(f"not an ONNX model in one file: {str(error).rpartition(' : ')[2].strip()}") from None
 
 
-def class_names(content: bytes, count: int) -> tuple[str, ...] | None:
+def _class_names(content: bytes, count: int) -> tuple[str, ...] | None:
     """Those that a classifier's graph has for its columns: as an operator's labels, or as a table to look up."""
     onnx = require("onnx", "onnx")
     graph = onnx.load_model_from_string(content).graph
@@ -45,7 +47,7 @@ def class_names(content: bytes, count: int) -> tuple[str, ...] | None:
     return None
 
 
-class OnnxScorer:
+class OnnxModel:
     """The model takes one matrix of all its features side by side, or else one input for each, by its name."""
 
     def __init__(self, content: bytes, output: str | None = None) -> None:
@@ -121,3 +123,52 @@ class OnnxScorer:
             given = self._inputs[name]
             feed[name] = np.ascontiguousarray(values if len(given.shape) == 2 else values[:, 0], _TYPES[given.type])
         return self._session.run([self._output], feed)[0]
+
+
+class OnnxBackend:
+    """The `ModelBackend` of ONNX Runtime, which computes in single precision."""
+
+    kind, tolerance = "onnx", 1e-4
+
+    def recognises(self, content: bytes) -> bool:
+        return True
+
+    def describe(self, model: NewModel) -> Described:
+        content, file = model.content, model.file
+        session = OnnxModel(content, output := file.output or _only_output(file, OnnxModel(content).outputs))
+        session.check(features := model.specs(_columns(file, session, model.known_features, model.declared_features)))
+        found = session.classes(features)
+        classes = named_classes(model.name, found and (_class_names(content, len(found)) or found), file.classes)
+        meaning = "classes" if classes else file.meaning or "raw"
+        info = ModelInfo(tuple(features), meaning, 0, kind=self.kind, classes=classes, output=output)
+        return info, {model_member(model.name, self.kind): content}
+
+    def load(self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any) -> Predictor:
+        session = OnnxModel(read(model_member(name, self.kind)), info.output)
+        session.check(info.features)
+        return Predictor(Encoder(info.features), lambda _, inputs: session.predict(info.features, inputs))
+
+
+def _only_output(file: ModelFile, outputs: Mapping[str, str]) -> str:
+    """A classifier's labels are no score, so its probabilities are the only one."""
+    scores = [name for name, kind in outputs.items() if "float" in kind or "double" in kind] or list(outputs)
+    if len(scores) > 1:
+        raise PackageError(f"{file.path} has the outputs {', '.join(scores)}; say which counts, with --onnx-output")
+    return scores[0]
+
+
+def _columns(
+    file: ModelFile, session: OnnxModel, known: Sequence[str], declared: Sequence[str] | None
+) -> Sequence[str]:
+    """An ONNX model's features in order, from the option, the file, or a `Model` that names each one."""
+    listed = [name.strip("[]\"' ") for name in session.metadata.get("feature_names", "").split(",")]
+    inputs = session.input_names if len(session.input_names) > 1 or session.input_names[0] in known else None
+    named = declared if declared and set(declared) <= set(known) else known if len(known) == 1 else None
+    if file.features is not None:
+        return file.features
+    if columns := inputs or list(filter(None, listed)) or named:
+        return columns
+    raise PackageError(
+        f"{file.path} takes one matrix and does not name its columns; list them in order with --features, "
+        f"from {', '.join(known)}"
+    )

@@ -1,56 +1,34 @@
-"""One interface over CatBoost, ONNX Runtime and plain functions: a batch in, a prediction for each row out."""
+"""A package's model, whatever its library, with a check on what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rankstream.features.columns.layouts import object_array
 from rankstream.features.columns.types import Array, Floats
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.features.runtime.batch import FeatureBatch
-from rankstream.features.runtime.encoder import Encoder, ModelInput
-from rankstream.models.backends.catboost import CatBoostScorer
-from rankstream.models.backends.onnx import OnnxScorer
+from rankstream.features.runtime.encoder import ModelInput
+from rankstream.models.backends.info import ModelInfo
+from rankstream.models.backends.registry import BACKENDS
 from rankstream.models.errors import PackageError
-from rankstream.models.packages.manifest import ModelInfo, flat_model_member, model_member
 
 _SLACK = 1e-4
-"""A sum of float32 votes can pass 1."""
+"""How far a probability may be out of range. A sum of float32 votes can pass 1."""
 
 
 class Scorer:
-    """A prediction is one number, or for a model with `classes` a probability for each.
+    """A loaded model. `read` gives a member of the package, and `declared` is what the code has under its name."""
 
-    `read` gives a member of the package, and `function` is what the code declares under the model's name.
-    """
-
-    def __init__(
-        self, name: str, info: ModelInfo, read: Callable[[str], bytes], function: Any, flat: bool = True
-    ) -> None:
-        self.name, self.info = name, info
-        self._catboost: CatBoostScorer | None = None
-        self.encoder = Encoder(info.features)
-        self._predict: Callable[[FeatureBatch, ModelInput], Any]
-        if info.kind == "catboost":
-            self._catboost = CatBoostScorer(read(model_member(name)))
-            columns = info.flat_columns if flat else None
-            rewritten = None if columns is None else (read(flat_model_member(name)), columns)
-            self.encoder, score = self._catboost.scoring(info.features, rewritten)
-            self._predict = lambda _, inputs: score(inputs)
-            if info.classes and not self._catboost.classes:
-                self._predict = lambda _, inputs: np.column_stack([1 - (chances := score(inputs)), chances])
-        elif info.kind == "onnx":
-            session = OnnxScorer(read(model_member(name, "onnx")), info.output)
-            session.check(info.features)
-            self._predict = lambda _, inputs: session.predict(info.features, inputs)
-        elif callable(function):
-            self._predict = lambda batch, _: function(*(_array(batch, one.name, one.type) for one in info.features))
-        else:
-            raise PackageError(f"model {name!r} is a function in the package, but not in the code")
+    def __init__(self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any) -> None:
+        if info.kind not in BACKENDS:
+            raise PackageError(f"model {name!r} is of the kind {brief(info.kind)}, which this release cannot serve")
+        self.name, self.info, self.backend = name, info, BACKENDS[info.kind]
+        self.encoder, self._predict, contributions, self._is_trusted = self.backend.load(name, info, read, declared)
+        self.contributions = None if info.classes else contributions
 
     def predict(self, batch: FeatureBatch, inputs: ModelInput | None = None) -> Array:
-        """`inputs` are the encoder's, if the caller has them already."""
+        """A number for each row, or a probability for each class. `inputs` are the encoder's, if they are at hand."""
         rows, classes = len(batch.frame.owner), self.info.classes
         shape = (rows, len(classes)) if classes else (rows,)
         if not rows:
@@ -61,20 +39,22 @@ class Scorer:
         except RankstreamError:
             raise
         except Exception as error:
-            names = brief(", ".join(one.name for one in self.info.features))
+            names = brief(", ".join(feature.name for feature in self.info.features))
             raise RankstreamError(f"model {self.name!r} failed on {names}: {type(error).__name__}: {error}") from error
-        if result.shape != shape or (self._catboost is None and not np.isfinite(result).all()):
+        if result.shape != shape or not (self._is_trusted or np.isfinite(result).all()):
             raise self._refusal(result, f"finite numbers of the shape {shape}")
-        is_chance = self._catboost is None and self.info.score in ("classes", "probability")
+        is_chance = not self._is_trusted and self.info.score in ("classes", "probability")
         if is_chance and not -_SLACK <= result.min() <= result.max() <= 1 + _SLACK:
             raise self._refusal(result, "probabilities, as after a softmax or a sigmoid,")
         return result
 
-    def _refusal(self, result: Array, wanted: str) -> RankstreamError:
-        return RankstreamError(f"expected {wanted} from model {self.name!r}, and got {brief(result.tolist())}")
+    def score(self, batch: FeatureBatch, class_name: str | None = None, inputs: ModelInput | None = None) -> Floats:
+        """One number for each row: the prediction, or the probability of one class."""
+        predictions, column = self.predict(batch, inputs), self.column(class_name)
+        return predictions if column is None else predictions[:, column]
 
     def column(self, class_name: str | None) -> int | None:
-        """Where a class is in a prediction. Of two classes, the second is the score."""
+        """The place of a class in a prediction. Of two classes, the second is the score."""
         classes = self.info.classes or ()
         if class_name in classes:
             return classes.index(class_name)
@@ -84,25 +64,5 @@ class Scorer:
             f"a score from model {self.name!r} must name one of its classes; {suggest(class_name or '', classes)}"
         )
 
-    def score(self, batch: FeatureBatch, class_name: str | None = None, inputs: ModelInput | None = None) -> Floats:
-        predictions, column = self.predict(batch, inputs), self.column(class_name)
-        return predictions if column is None else predictions[:, column]
-
-    def contributions(self, batch: FeatureBatch) -> tuple[float, Mapping[str, Floats]] | None:
-        """SHAP values, where the model has them."""
-        if self._catboost is None or self.info.classes:
-            return None
-        encoder = Encoder(self.info.features)
-        return self._catboost.contributions(encoder, encoder.encode(batch))
-
-
-def _array(batch: FeatureBatch, name: str, kind: str) -> Array:
-    """As a vectorized function would get it."""
-    column = batch.by_action(name)
-    return (
-        column.floats().copy()
-        if kind == "numerical"
-        else column.vectors()
-        if kind == "embedding"
-        else object_array(column.objects())
-    )
+    def _refusal(self, result: Array, wanted: str) -> RankstreamError:
+        return RankstreamError(f"expected {wanted} from model {self.name!r}, and got {brief(result.tolist())}")

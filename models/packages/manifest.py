@@ -1,27 +1,18 @@
 """What a package says about itself."""
 
 import hashlib
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.models.algorithms.hyperparameters import Hyperparameters
-from rankstream.models.backends.flat_model import FlatColumn
+from rankstream.models.backends.info import ModelInfo
 from rankstream.models.errors import PackageError
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 GOLDENS = "goldens.msgpack"
-
-
-def model_member(name: str, suffix: str = "cbm") -> str:
-    return f"models/{name}.{suffix}"
-
-
-def flat_model_member(name: str) -> str:
-    return f"models/{name}.flat.cbm"
 
 
 def table_member(name: str) -> str:
@@ -35,30 +26,6 @@ def blob_member(name: str) -> str:
 class Member(Struct, frozen=True):
     sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
     size: int
-
-
-Meaning = Literal["probability", "regression", "classes", "raw"]
-"""Of a prediction: a chance, the label's expected value, a chance for each class, or only an order."""
-
-
-class ModelInfo(Struct, frozen=True):
-    features: tuple[FeatureSpec, ...]
-    score: Meaning
-    trees: int
-    flat_columns: tuple[FlatColumn, ...] | None = None
-    """Set if the package also holds the model as `flat_model` rewrites it."""
-    kind: Literal["catboost", "onnx", "function"] = "catboost"
-    classes: tuple[str, ...] | None = None
-    owner: str | None = None
-    """The algorithm and version that it is from, where that is another."""
-    output: str | None = None
-    """The name of an ONNX model's output that counts. By default its last."""
-
-    def members(self, name: str) -> list[str]:
-        if self.kind == "function":
-            return []
-        own = model_member(name, "onnx" if self.kind == "onnx" else "cbm")
-        return [own] if self.flat_columns is None else [own, flat_model_member(name)]
 
 
 class TableInfo(Struct, frozen=True):

@@ -1,16 +1,14 @@
 """A package as a ranker reads it, wherever it is kept."""
 
 import hashlib
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
 
-from rankstream.features.graph.tables import Key
-from rankstream.features.runtime.row_cache import Row
+from rankstream.features.runtime.row_cache import RowStore
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import Manifest, decode_manifest, package_id
 
 
-class PackageReader(ABC):
+class PackageReader(RowStore):
     def __init__(self, manifest: bytes) -> None:
         self.manifest_bytes = manifest
         self.id = package_id(manifest)
@@ -30,12 +28,3 @@ class PackageReader(ABC):
 
     @abstractmethod
     def _read(self, member: str) -> bytes: ...
-
-    @abstractmethod
-    def fetch(
-        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
-    ) -> Mapping[str, Sequence[Row | None]]:
-        """Rows by table. `None` only where the table has no such key: a lost row raises.
-
-        A store that has to be waited for raises Late at `deadline`, which is by `time.time`.
-        """

@@ -18,8 +18,5 @@ class BatchStats(msgspec.Struct, array_like=True, gc=False):
     def lap(self, stage: str) -> None:
         """The time since the last lap went to this stage."""
         now = time.perf_counter()
-        self.add(stage, now - self.since)
+        self.seconds[stage] = self.seconds.get(stage, 0) + now - self.since
         self.since = now
-
-    def add(self, stage: str, seconds: float) -> None:
-        self.seconds[stage] = self.seconds.get(stage, 0) + seconds

@@ -109,13 +109,13 @@ class SlateBuilder:
     def choices(self) -> Iterator[Choice]:
         """`take` one of each turn's candidates before asking for the next. A slot that nothing fits gets no turn."""
         slots, taken, limit = self.request.slots, 0, self.request.top_k
-        present, pins = ~np.isnan(self.utility), self._pins()
+        present, pins = ~np.isnan(self.utility), self.pins()
         scale = np.ptp(self.utility[present]) or 1 if self.diversifiers and present.any() else 0
         for position in range(self.size if slots is None else len(slots)):
             if taken == limit:
                 return
             layer, slot = self._layer(position), slots[position] if slots else None
-            candidates = self._candidates(position, self._left & present[layer] & self._allowed(position), pins)
+            candidates = self._candidates(position, self._left & (self.fits(position) if slot else present[0]), pins)
             if len(candidates):
                 utilities = self.utility[layer, candidates]
                 for diversifier in self.diversifiers:
@@ -135,11 +135,13 @@ class SlateBuilder:
     def _layer(self, position: int) -> int:
         return self._layers[position] if position < len(self._layers) else 0
 
-    def _allowed(self, position: int) -> Array | bool:
+    def fits(self, position: int) -> Array:
+        """Which actions the filters and the slot allow in this position."""
         slots = self.request.slots
-        return self.among(slots[position].allowed) if slots and slots[position].allowed is not None else True
+        fits: Array = ~np.isnan(self.utility[self._layer(position)])
+        return fits & self.among(slots[position].allowed) if slots and slots[position].allowed is not None else fits
 
-    def _pins(self) -> dict[int, int]:
+    def pins(self) -> dict[int, int]:
         """By position. The first claim on a position or an action wins."""
         pins: dict[int, int] = {}
         for position, matches in self.claims:
@@ -147,7 +149,7 @@ class SlateBuilder:
             if places is not None and position >= places:
                 continue
             layer = self._layer(position)
-            fits = matches[layer] & ~np.isnan(self.utility[layer]) & self._allowed(position)
+            fits = matches[layer] & self.fits(position)
             fits[list(pins.values())] = False
             if fits.any() and position not in pins:
                 pins[position] = int(np.where(fits, self.utility[layer], -np.inf).argmax())

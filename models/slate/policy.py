@@ -1,6 +1,6 @@
 """Rules and exploration together: from a request's scores to its ranking, with each entry's exact probability."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
@@ -9,9 +9,13 @@ import msgspec
 import numpy as np
 
 from rankstream.features.columns.types import Floats
+from rankstream.features.compiler.plan import Plan
+from rankstream.features.compiler.planner import compile_plan
 from rankstream.features.errors import BadValue, FeatureError, GraphError
 from rankstream.features.graph.feature_graph import FeatureGraph
+from rankstream.features.graph.functions import PerRequestCall
 from rankstream.features.graph.nodes import Expression, Node, expression_of
+from rankstream.features.graph.sources import ModelScore
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.models.slate.builder import SlateBuilder
 from rankstream.models.slate.exploration import Exploration, uniforms
@@ -24,9 +28,10 @@ class Slate(NamedTuple):
 
     actions: list[int]
     """By their positions in the request."""
-    probabilities: Sequence[float | None]
-    slots: Sequence[Id | None]
-    layers: Sequence[int]
+    probabilities: Sequence[float | None] = ()
+    """This and what follows are empty where no entry has one."""
+    slots: Sequence[Id | None] = ()
+    layers: Sequence[int] = ()
 
 
 class BoundRule(NamedTuple):
@@ -35,9 +40,31 @@ class BoundRule(NamedTuple):
     inputs: Mapping[str, Expression]
     """By the names that they have as a plan's outputs."""
 
+    plan: Plan
+    """The plan of those inputs alone."""
+
+    @property
+    def precedes_shortlist(self) -> bool:
+        """Whether a first stage heeds the rule. It cannot if the rule needs a score, or compares the actions."""
+        return self.rule.precedes_shortlist and not self.plan.has(ModelScore, PerRequestCall)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The rule's fields that are set, with a placeholder for each value or function, however it was written."""
+        fields = {name: value for name, value in msgspec.structs.asdict(self.rule).items() if value is not None}
+        reads = [*self.rule.reads, self.rule.reads]
+        return {
+            name: "..."
+            if callable(value) or any(value is read for read in reads)
+            else msgspec.to_builtins(value, enc_hook=_as_name)
+            for name, value in fields.items()
+        }
+
     def apply(self, builder: SlateBuilder, values: Iterable[Sequence[Any]]) -> None:
+        """Apply the rule to one request. It raises a `FeatureError` that names the rule."""
+        types = (self.plan.steps[self.plan.outputs[name]].type for name in self.inputs)
         try:
-            self.rule.apply(builder, *values)
+            self.rule.apply(builder, *map(self.rule.convert, values, types))
         except Exception as error:
             cause = str(error) if isinstance(error, BadValue) else f"{type(error).__name__}: {error}"
             raise FeatureError(f"{self.title} failed on request {builder.request.id!r}: {cause}") from error
@@ -51,18 +78,16 @@ class Policy:
         self.is_plain = not (rules or exploration.is_on)
         """Whether a request without slots is simply sorted."""
 
-    def builders(
-        self, batch: FeatureBatch, scores: Floats, only: Collection[str] | None = None
-    ) -> Iterator[SlateBuilder]:
-        """One a request, with all the rules applied, or `only` those of these titles."""
-        frame, values = batch.frame, {name: batch.objects(name) for name in self.inputs}
-        rules = self.rules if only is None else [rule for rule in self.rules if rule.title in only]
-        for position, request in enumerate(frame.requests):
-            rows = slice(frame.bounds[position], frame.bounds[position + 1])
-            builder = SlateBuilder(request, scores[rows], frame.layers_of_slots(position))  # type: ignore[arg-type]
-            for rule in rules if request.actions else ():
-                rule.apply(builder, (values[name][rows] for name in rule.inputs))
-            yield builder
+
+def apply_rules(batch: FeatureBatch, scores: Floats, rules: Sequence[BoundRule]) -> Iterator[SlateBuilder]:
+    """A builder for each request of a batch, with these rules applied."""
+    frame, values = batch.frame, {name: batch.objects(name) for rule in rules for name in rule.inputs}
+    for position, request in enumerate(frame.requests):
+        rows = slice(frame.bounds[position], frame.bounds[position + 1])
+        builder = SlateBuilder(request, scores[rows], frame.layers_of_slots(position))  # type: ignore[arg-type]
+        for rule in rules if request.actions else ():
+            rule.apply(builder, (values[name][rows] for name in rule.inputs))
+        yield builder
 
 
 def place(builder: SlateBuilder, exploration: Exploration, seed: Id) -> Slate:
@@ -71,8 +96,7 @@ def place(builder: SlateBuilder, exploration: Exploration, seed: Id) -> Slate:
         (present,) = (~np.isnan(builder.utility[0])).nonzero()
         limit = builder.size if builder.request.top_k is None else builder.request.top_k
         order, chances = exploration.order(builder.utility[0, present], limit, seed)
-        blank = [None] * len(order)
-        return Slate(present[order].tolist(), blank if chances is None else chances.tolist(), blank, [0] * len(order))
+        return Slate(present[order].tolist(), () if chances is None else chances.tolist())
     entries = []
     draws = uniforms(seed, builder.size if exploration.is_on else 0).tolist()
     for number, choice in enumerate(builder.choices()):
@@ -81,7 +105,7 @@ def place(builder: SlateBuilder, exploration: Exploration, seed: Id) -> Slate:
         )
         builder.take(action := int(choice.candidates[chosen]))
         entries.append((action, chance, choice.slot, choice.layer))
-    return Slate(*(map(list, zip(*entries, strict=True)) if entries else ([], [], [], [])))
+    return Slate(*(map(list, zip(*entries, strict=True)) if entries else [[]]))
 
 
 def chances_of(builder: SlateBuilder, exploration: Exploration, shown: Sequence[Shown]) -> list[float]:
@@ -108,7 +132,7 @@ def _bound(graph: FeatureGraph, number: int, rule: Rule) -> BoundRule:
         except (msgspec.ValidationError, TypeError) as error:
             raise GraphError(f"{title}: {error}") from None
     inputs = {f"<{title}, value {at}>": _expression(graph, value, title) for at, value in enumerate(rule.reads, 1)}
-    return BoundRule(title, rule, inputs)
+    return BoundRule(title, rule, inputs, compile_plan(graph, (), extra=inputs))
 
 
 def _as_name(value: object) -> Any:

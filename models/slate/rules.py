@@ -1,13 +1,13 @@
 """Business rules, as an algorithm or its hyperparameters declare them."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
 
 from rankstream.features.columns.layouts import object_array
-from rankstream.features.columns.types import Array
+from rankstream.features.columns.types import Array, DataType
 from rankstream.features.columns.values import to_floats
 from rankstream.features.errors import BadValue
 from rankstream.features.graph.nodes import Node
@@ -28,11 +28,27 @@ Values = Sequence[Any]
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, tag_field="rule"):
+    """The base of the rules. A rule names the values that it reads, and applies them to a `SlateBuilder`."""
+
+    precedes_shortlist: ClassVar[bool] = False
+    """Whether a first stage must heed the rule when it chooses the actions to score."""
+
     @property
     def reads(self) -> Sequence[Value]:
+        """The values that `apply` is given."""
         raise NotImplementedError
 
+    @property
+    def stand_in(self) -> bool | None:
+        """The value for an action whose own cannot be had. With `None`, the whole rule is skipped instead."""
+        return None
+
+    def convert(self, values: Values, value_type: DataType) -> Any:
+        """One of the values that it reads, in the form that `apply` takes."""
+        return values
+
     def apply(self, builder: SlateBuilder, *values: Values) -> None:
+        """Change one request's builder."""
         raise NotImplementedError
 
 
@@ -47,10 +63,24 @@ def _true(values: Values, builder: SlateBuilder) -> Array:
 
 
 class Filter(Rule, frozen=True, tag="filter"):
-    """Shows only the actions for which `keep` is true, or all but those for which `drop` is. Missing is not true."""
+    """A rule that shows only the actions for which `keep` is true, or all but those for which `drop` is.
 
+    A missing value is not true. Where the value cannot be had at all, as in an outage, the action is left out, unless
+    `on_failure` is `"keep"`.
+
+    >>> from rankstream.policies import Filter
+    >>> Filter(drop="action.banned").reads
+    ['action.banned']
+    """
+
+    precedes_shortlist = True
     keep: Value | None = None
     drop: Value | None = None
+    on_failure: Literal["drop", "keep"] = "drop"
+
+    @property
+    def stand_in(self) -> bool:
+        return (self.on_failure == "keep") == (self.keep is not None)
 
     def __post_init__(self) -> None:
         _one_of(self, "keep", "drop")
@@ -83,6 +113,7 @@ class Boost(Rule, frozen=True, tag="boost"):
 class Pin(Rule, frozen=True, tag="pin"):
     """Holds a position, from 1, for the best action for which `when` is true, or for the action with this id."""
 
+    precedes_shortlist = True
     when: Value | None = None
     position: Positive = 1
     action: Id | None = None
@@ -148,18 +179,17 @@ class Adjust(Rule, frozen=True):
     def reads(self) -> Sequence[Value]:
         return self.values
 
-    def apply(self, builder: SlateBuilder, *values: Values) -> None:
-        arrays = [_array(own).reshape(builder.utility.shape) for own in values]
+    def convert(self, values: Values, value_type: DataType) -> Array:
+        is_untyped = value_type.kind == "any" and all(isinstance(value, int | float | None) for value in values)
+        return to_floats(values) if is_untyped or value_type.kind in ("float", "int") else object_array(values)
+
+    def apply(self, builder: SlateBuilder, *values: Any) -> None:
+        arrays = [array.reshape(builder.utility.shape) for array in values]
         for layer, scores in enumerate(builder.utility):
             result = self.function(scores.copy(), *(array[layer] for array in arrays))
             if np.shape(result) != scores.shape or (np.abs(adjusted := np.asarray(result, float)) > _LARGEST).any():
                 raise BadValue(result, f"a finite score or NaN for each of {builder.size} actions")
             scores[:] = np.where(np.isnan(scores), np.nan, adjusted)
-
-
-def _array(values: Values) -> Array:
-    is_numbers = all(value is None or isinstance(value, int | float) for value in values)
-    return to_floats(values) if is_numbers else object_array(values)
 
 
 DeclaredRule = Filter | Boost | Pin | AtMost | Diversify

@@ -13,7 +13,7 @@ import filelock
 from rankstream.models.atomic import replacement_for
 from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.packages.package import Package
-from rankstream.models.stores.package_store import ServingStore
+from rankstream.models.stores.package_store import ServingStore, checked
 
 
 class FolderStore(ServingStore):
@@ -36,7 +36,7 @@ class FolderStore(ServingStore):
     def open(self, package_id: str) -> Package:
         if not self.has(package_id):
             raise Unavailable(f"package {package_id} is not in {self}")
-        return self._checked(Package(self._path(package_id)), package_id)
+        return checked(Package(self._path(package_id)), package_id, self)
 
     @contextmanager
     def lock(self, wait_s: float) -> Iterator[Callable[[], None]]:

@@ -34,7 +34,7 @@ from rankstream.models.packages.manifest import MANIFEST, Manifest, TableInfo, t
 from rankstream.models.packages.package import Package
 from rankstream.models.packages.reader import PackageReader
 from rankstream.models.packages.table_file import keys_of, row_groups
-from rankstream.models.stores.package_store import ServingStore
+from rankstream.models.stores.package_store import ServingStore, checked
 
 ROW_TIMEOUT_S = 1.0
 """How long a batch waits for rows. Later batches then fail at once, until Redis answers again."""
@@ -109,7 +109,7 @@ class RedisStore(ServingStore):
         return bool(self._client.hlen(self.key("table", manifest.digest(name))) == manifest.tables[name].rows + 1)
 
     def open(self, package_id: str) -> PackageReader:
-        return self._checked(_RedisPackage(self, self.read_member(package_id, MANIFEST)), package_id)
+        return checked(_RedisPackage(self, self.read_member(package_id, MANIFEST)), package_id, self)
 
     def ids(self) -> set[str]:
         with self._reaching():

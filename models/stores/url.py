@@ -16,7 +16,7 @@ import fsspec
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.packages.package import Package
-from rankstream.models.stores.package_store import PackageStore
+from rankstream.models.stores.package_store import PackageStore, checked
 
 _SECRETS = re.compile(r"(?<=://).*@|\?.*")
 """A URL's user and password, and its query, which may be a signature."""
@@ -60,7 +60,7 @@ class UrlStore(PackageStore):
             shutil.copyfileobj(file, copy)
         package = Package(f"{package_id}.zip in {self}", copy)
         weakref.finalize(package, copy.close)
-        return self._checked(package, package_id)
+        return checked(package, package_id, self)
 
     @contextmanager
     def _reaching(self, package_id: str) -> Iterator[tuple[Any, str]]:

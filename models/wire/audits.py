@@ -13,8 +13,9 @@ from rankstream.features.columns.layouts import Block, Numbers, Vectors, floats_
 from rankstream.features.columns.types import Array, Index, Scope
 from rankstream.features.graph.counters import Reading
 from rankstream.features.runtime.batch import FeatureBatch
-from rankstream.models.wire.codec import encode
+from rankstream.models.wire.codec import Codec
 from rankstream.models.wire.messages import Audit
+from rankstream.models.wire.msgpack_codec import MSGPACK
 
 _DOUBLE = np.dtype([("tag", "u1"), ("value", ">f8")])
 _SINGLE = np.dtype([("tag", "u1"), ("value", ">f4")])
@@ -88,17 +89,17 @@ class AuditValues:
         return features
 
 
-def encode_audit(audit: Audit, as_json: bool, max_bytes: int) -> list[bytes]:
+def encode_audit(audit: Audit, codec: Codec, max_bytes: int) -> list[bytes]:
     """One message, or numbered parts that each hold some of the actions."""
-    encoded = [encode(audit, as_json)]
+    encoded = [codec.encode(audit)]
     count = len(audit.actions)
-    if len(encoded[0]) > max_bytes and not as_json:
+    if len(encoded[0]) > max_bytes and codec is MSGPACK:
         audit = msgspec.msgpack.decode(encoded[0], type=Audit)  # Packed values cannot be sliced.
     while (largest := max(map(len, encoded))) > max_bytes and len(encoded) < count:
         parts = min(count, len(encoded) * (largest // max_bytes + 1))
         bounds = pairwise(count * part // parts for part in range(parts + 1))
         encoded = [
-            encode(
+            codec.encode(
                 msgspec.structs.replace(
                     audit,
                     actions=audit.actions[start:end],
@@ -110,7 +111,6 @@ def encode_audit(audit: Audit, as_json: bool, max_bytes: int) -> list[bytes]:
                     part=part,
                     parts=parts,
                 ),
-                as_json,
             )
             for part, (start, end) in enumerate(bounds)
         ]

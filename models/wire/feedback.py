@@ -8,9 +8,9 @@ import msgspec
 from rankstream.features.columns.values import as_text
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Contradiction, InvalidMessage
-from rankstream.models.wire.codec import Decoder, is_id, to_milliseconds
+from rankstream.models.wire.decoder import Decoder
 from rankstream.models.wire.limits import MAX_ID_LENGTH
-from rankstream.models.wire.messages import Id, Timestamp
+from rankstream.models.wire.messages import Id, Timestamp, is_id, to_milliseconds
 
 IDENTITY_BYTES = 12
 _MOST_KEYS, _LARGEST_VALUE = 32, 1e12

@@ -1,5 +1,6 @@
 """The records on the wire and in logs."""
 
+import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, TypeVar
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, 
 from msgspec import Meta, Struct
 
 from rankstream.features.graph.counters import Reading
+from rankstream.models.errors import Contradiction, InvalidMessage
+from rankstream.models.wire.limits import MAX_ID_LENGTH
 
 Id = str | int
 
@@ -217,7 +220,8 @@ class Answer(NamedTuple):
     problem: Problem | None
     algorithm: str | None = None
     contradicts: bool = False
-    """Of an invalid request: its form was right."""
+    """Whether an invalid request had the right form, and only its parts disagreed."""
+    unknown_fields: Sequence[str] = ()
 
 
 class Arrival(NamedTuple):
@@ -230,3 +234,28 @@ class Arrival(NamedTuple):
     offset: int
     time_ms: int | None
     value: bytes | None
+
+
+def to_milliseconds(time: float | datetime | None, field: str = "timestamp") -> int | None:
+    if time is None:
+        return None
+    if isinstance(time, datetime):
+        if not 1974 <= time.year < 5000:
+            raise Contradiction(f"`{field}` is {time.isoformat()}, which is out of range")
+        return round(time.timestamp() * 1000)
+    if 1e8 <= time < 1e11:
+        raise InvalidMessage(f"`{field}` is {time}, which looks like seconds; send Unix milliseconds")
+    if not 0 <= time < 1e14:
+        raise InvalidMessage(f"`{field}` is {time}, which is out of range; send Unix milliseconds")
+    return int(time)
+
+
+def is_id(value: Any) -> bool:
+    if type(value) is int:
+        return -(2**63) <= value < 2**64
+    return type(value) is str and len(value) <= MAX_ID_LENGTH
+
+
+def new_attempt() -> str:
+    """A random name for one answer to a request."""
+    return os.urandom(8).hex()

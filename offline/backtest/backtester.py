@@ -12,12 +12,12 @@ from msgspec import Struct
 from rankstream.features.errors import RankstreamError
 from rankstream.offline.backtest.comparison import Comparison, Difference, Gate, Segment, gate_failures, joined
 from rankstream.offline.backtest.contenders import POPULARITY, SHOWN, Contender
+from rankstream.offline.backtest.fingerprint import code_with_surroundings
 from rankstream.offline.backtest.measurement import Measured, MetricSettings
 from rankstream.offline.backtest.window_runner import WindowRunner
 from rankstream.offline.backtest.windows import Schedule, Window, plan_windows
 from rankstream.offline.data.log import Log
 from rankstream.offline.data.remote import Location, is_url, local_copy
-from rankstream.offline.materialize.code import Code
 from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.metrics import calibration_error, mean_of
 from rankstream.offline.progress import Progress, no_progress
@@ -77,7 +77,7 @@ def contenders_of(
     references: Sequence[str | os.PathLike[str]], common: Mapping[str, Any], tries: Mapping[str, Mapping[str, Any]]
 ) -> list[Contender]:
     """Each algorithm, and then the last one with each of the `tries`, which are hyperparameters by name."""
-    codes = list(map(Code.of, references))
+    codes = list(map(code_with_surroundings, references))
     names = [code.load().name for code in codes]
     for fuller in ([str(code.load()) for code in codes], list(map(str, references))):
         if len({*names, SHOWN.name, POPULARITY.name}) < len(names) + 2:

@@ -9,14 +9,14 @@ import numpy as np
 
 from rankstream.features.columns.types import Floats
 from rankstream.features.graph.feature_graph import FeatureGraph
+from rankstream.models.algorithms.loader import Code
 from rankstream.models.algorithms.model import Reward
 from rankstream.models.packages.package import Package
-from rankstream.models.ranker import Ranker
+from rankstream.models.pipeline.score import sole_model
 from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.data.shown import narrowed, rewards, shown_rows
-from rankstream.offline.materialize.chunks import located
-from rankstream.offline.materialize.code import Code
-from rankstream.offline.materialize.counters import rebuild_counters
+from rankstream.offline.materialize.chunks import scored
+from rankstream.offline.materialize.counters import context_for_log
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.training.diagnosis import Finding
 from rankstream.offline.training.trainer import fit_package
@@ -37,7 +37,7 @@ class Contender(msgspec.Struct, frozen=True):
 SHOWN, POPULARITY = Contender("shown order"), Contender("popularity")
 
 
-class Scorer(NamedTuple):
+class FittedContender(NamedTuple):
     score: Callable[[Sequence[Logged]], Floats]
     """For the actions that were shown."""
     graph: FeatureGraph | None = None
@@ -53,23 +53,24 @@ def fit(
     threads: int,
     warn: Callable[[str], None],
     report: Callable[[Finding], None],
-) -> Scorer:
+) -> FittedContender:
     """An algorithm is trained as `train` would, into the file `package`, and is then asked as a worker would."""
     if contender.code is None:
-        in_order = Scorer(lambda batch: np.concatenate([-np.arange(len(one.outcomes), dtype=float) for one in batch]))
+        in_order = FittedContender(
+            lambda batch: np.concatenate([-np.arange(len(one.outcomes), dtype=float) for one in batch])
+        )
         return _popularity(log, span, reward) if contender == POPULARITY else in_order
     if contender.package:
         package.write_bytes(contender.package)
     else:
         materializer = Materializer(contender.code, log, package.parent, span=span, overrides=contender.overrides)
         fit_package(materializer, package, threads=threads, warn=warn, report=report)
-    algorithm, trained, own = contender.code.load(), Package(package), package.with_name("counters")
-    own.mkdir()
-    ranker = Ranker(algorithm, trained, counters=rebuild_counters(algorithm, trained, log, own))
+    (counters := package.with_name("counters")).mkdir()
+    context = context_for_log(contender.code.load(), Package(package), log, counters)
 
     def score(batch: Sequence[Logged]) -> Floats:
-        evaluated, scores = located(lambda some: ranker.scoring.score([one.example for one in some]), batch)
-        scores = scores[shown_rows(narrowed(batch, evaluated), evaluated.frame)]
+        evaluated = scored(context, batch)
+        scores = evaluated.scores[shown_rows(narrowed(batch, evaluated), evaluated.features.frame)]
         if evaluated.kept is None:
             return scores
         # What the first stage drops comes last.
@@ -80,14 +81,17 @@ def fit(
         whole[passed] = scores
         return whole
 
-    return Scorer(score, ranker.algorithm.graph, ranker.scoring.gives_probabilities)
+    model = context.terms and not context.shortlister and sole_model(context)
+    return FittedContender(
+        score, context.algorithm.graph, bool(model and model.info.score in ("probability", "classes"))
+    )
 
 
 def shown_ids(logged: Logged) -> list[str]:
     return [str(logged.example.actions[row].id) for row in logged.outcomes]
 
 
-def _popularity(log: Log, span: Span, reward: Reward) -> Scorer:
+def _popularity(log: Log, span: Span, reward: Reward) -> FittedContender:
     """Each action's mean reward, smoothed towards the mean of all. For clicks, that is the click rate."""
     read, binary = ExampleReader(None, span.known_by), True
     totals: dict[str, list[float]] = {}
@@ -100,4 +104,6 @@ def _popularity(log: Log, span: Span, reward: Reward) -> Scorer:
             total[1] += 1
     prior = sum(total[0] for total in totals.values()) / max(1, sum(total[1] for total in totals.values()))
     rates = {action: (sum_ + prior * _PRIOR_WEIGHT) / (n + _PRIOR_WEIGHT) for action, (sum_, n) in totals.items()}
-    return Scorer(lambda batch: np.array([rates.get(a, prior) for one in batch for a in shown_ids(one)]), None, binary)
+    return FittedContender(
+        lambda batch: np.array([rates.get(a, prior) for one in batch for a in shown_ids(one)]), None, binary
+    )

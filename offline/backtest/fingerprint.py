@@ -10,7 +10,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from rankstream.models.algorithms.loader import Code
+
 _watching: list[set[str]] = []
+_read: dict[str, set[str]] = {}
 
 
 @cache
@@ -23,7 +28,7 @@ def _watch_opens() -> None:
 
 
 @contextmanager
-def files_read() -> Iterator[set[str]]:
+def _files_read() -> Iterator[set[str]]:
     """Gives a set that afterwards has the files that were opened or imported meanwhile, apart from installed ones."""
     _watch_opens()
     opened, found, before = set[str](), set[str](), set(sys.modules)
@@ -38,7 +43,7 @@ def files_read() -> Iterator[set[str]]:
     found.update(path for path in paths if not path.startswith(ignored) and os.path.isfile(path))
 
 
-def surroundings(root: Path, sources: Iterable[bytes], files: Iterable[str]) -> str:
+def _digest(root: Path, sources: Iterable[bytes], files: Iterable[str]) -> str:
     """A digest of these files, and of the variables and files that the sources name in quotes."""
     text = b"\n".join(sources).decode(errors="replace")
     quoted = {"".join(pair) for pair in re.findall(r'"([^"\n]{1,200})"|\'([^\'\n]{1,200})\'', text)}
@@ -48,3 +53,13 @@ def surroundings(root: Path, sources: Iterable[bytes], files: Iterable[str]) -> 
         with open(path, "rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
+
+
+def code_with_surroundings(reference: str | os.PathLike[str]) -> Code:
+    """A snapshot of an algorithm, with a hash of what it reads apart from its source files."""
+    with _files_read() as read:
+        code = Code.of(reference)
+    # A module is run once, so a second call sees it read nothing.
+    others = _read.setdefault(code.digest, read - {source.path for source in code.sources.values()})
+    texts = [source.text for source in code.sources.values()]
+    return msgspec.structs.replace(code, surroundings=_digest(Path(code.root), texts, others))

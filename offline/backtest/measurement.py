@@ -14,6 +14,7 @@ import numpy as np
 from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array
 from rankstream.features.errors import RankstreamError, suggest
+from rankstream.models.algorithms.loader import Code
 from rankstream.offline.backtest.contenders import SHOWN, Contender, fit, shown_ids
 from rankstream.offline.backtest.windows import Window
 from rankstream.offline.data.files import DataError
@@ -22,7 +23,6 @@ from rankstream.offline.data.remote import local_copy
 from rankstream.offline.data.shown import rewards
 from rankstream.offline.data.tables import find_table, table_batches
 from rankstream.offline.data.visitors import shared_text, unit_of
-from rankstream.offline.materialize.code import Code
 from rankstream.offline.metrics import Rankings, evenness
 from rankstream.offline.training.diagnosis import Finding
 

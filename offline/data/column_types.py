@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 
 from dateutil import parser
 
+from rankstream.features.columns.values import NO, YES
 from rankstream.features.errors import brief
 from rankstream.offline.data.database import literal
 from rankstream.offline.data.files import DataError
@@ -19,7 +20,6 @@ from rankstream.offline.data.sheet import Column, Sheet, milliseconds
 Kind = Literal["text", "number", "boolean", "time", "nested"]
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "inf", "-inf", "infinity", "-infinity")
-YES, NO = ("true", "yes", "1", "t", "y", "on"), ("false", "no", "0", "f", "n", "off")
 
 _ID_NAME = re.compile(
     r"(^|[\W_])(?i:id|sku|key|code|zip5?|uid|uuid|plz|postal)$|[a-z0-9](Id|ID|Code)$|(?i:(post|postal|zip)code)$"

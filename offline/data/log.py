@@ -16,8 +16,9 @@ import pyarrow.parquet
 from rankstream.features.errors import brief
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.codec import Decoder, RequestDecoder, to_milliseconds
-from rankstream.models.wire.messages import Example, Id, Outcome, Timestamp
+from rankstream.models.wire.decoder import Decoder
+from rankstream.models.wire.messages import Example, Id, Outcome, Timestamp, to_milliseconds
+from rankstream.models.wire.requests import RequestDecoder
 from rankstream.offline.data.files import DataError, read_lines
 
 DEFAULTS = "defaults.json"
@@ -180,7 +181,7 @@ class ExampleReader:
 
     def __init__(self, graph: FeatureGraph | None, known_by: int | None = None) -> None:
         self.spellings = Spellings()
-        self._decoder = RequestDecoder.for_examples(graph) if graph else RequestDecoder(Example, dict[str, Any])
+        self._decoder = RequestDecoder(Example, graph)
         self._known_by = math.inf if known_by is None else known_by
 
     def __call__(self, entry: Entry) -> Logged:
@@ -193,8 +194,6 @@ class ExampleReader:
 
     def _outcomes(self, example: Example[Any, Any, Any], place: str) -> dict[int, list[Outcome]]:
         positions = {str(action.id): position for position, action in enumerate(example.actions)}
-        if len(positions) < len(example.actions):
-            raise InvalidMessage("an action's id is there both as a number and as text")
 
         def position_of(action: str | int, field: str) -> int:
             if str(action) not in positions:

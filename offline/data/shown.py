@@ -9,8 +9,8 @@ import numpy as np
 
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.types import Index
-from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.models.algorithms.model import Reward
+from rankstream.models.pipeline.batch import Batch
 from rankstream.models.wire.messages import Shown
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Logged
@@ -35,12 +35,12 @@ def kept_rows(keeps: Reward, logged: Logged) -> Logged:
         raise DataError(f"{logged.place}: a model's `rows` raised {type(error).__name__}: {error}") from error
 
 
-def narrowed(batch: Sequence[Logged], evaluated: FeatureBatch) -> Sequence[Logged]:
+def narrowed(batch: Sequence[Logged], evaluated: Batch) -> Sequence[Logged]:
     """With only the actions that passed the first stage, as the batch has them."""
     if evaluated.kept is None:
         return batch
     results = []
-    for logged, request, rows in zip(batch, evaluated.frame.requests, evaluated.kept, strict=True):
+    for logged, request, rows in zip(batch, evaluated.requests, evaluated.kept, strict=True):
         places, ids = {old: new for new, old in enumerate(rows.tolist())}, {str(one.id) for one in request.actions}
         ranking = logged.example.ranking and tuple(one for one in logged.example.ranking if str(one.id) in ids)
         example = msgspec.structs.replace(logged.example, actions=request.actions, ranking=ranking)

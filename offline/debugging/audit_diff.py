@@ -10,9 +10,9 @@ import msgspec
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.features.graph.counters import Reading
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.packages.goldens import close
+from rankstream.models.goldens.records import close
 from rankstream.models.wire.audits import join_audit
-from rankstream.models.wire.codec import Decoder
+from rankstream.models.wire.decoder import Decoder
 from rankstream.models.wire.messages import Id
 from rankstream.offline.data.database import scratch_database
 from rankstream.offline.data.files import DataError, read_lines

@@ -6,18 +6,16 @@ from pathlib import Path
 
 import msgspec
 
-from rankstream.features.columns.types import Floats
-from rankstream.features.runtime.batch import FeatureBatch
-from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.algorithms.loader import Code
 from rankstream.models.packages.package import Package
-from rankstream.models.ranker import Ranker
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.context import package_context
 from rankstream.models.wire.audits import AuditValues
 from rankstream.models.wire.messages import Audit
 from rankstream.offline.data.log import Entry, ExampleReader, Log, Logged, Span
 from rankstream.offline.data.shown import action_rows, narrowed
-from rankstream.offline.materialize.chunks import ChunkEvaluator, located
-from rankstream.offline.materialize.code import Code
-from rankstream.offline.materialize.counters import rebuild_counters
+from rankstream.offline.materialize.chunks import ChunkEvaluator, scored
+from rankstream.offline.materialize.counters import context_for_log
 from rankstream.offline.materialize.log_tables import RebuiltCounters
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.materialize.runners import Runner
@@ -36,8 +34,7 @@ def audits_as_served(
     code: Code, package: Path, log: Log, span: Span, folder: Path, runner: Runner, progress: Progress
 ) -> Iterator[bytes]:
     """JSON Lines, as a worker with this package would write them. `folder` is empty, for scratch files."""
-    Ranker(code.load(), opened := Package(package))
-    rebuilt = rebuild_counters(code.load(), opened, log, folder) is not None
+    rebuilt = context_for_log(code.load(), Package(package), log, folder).counters is not None
     (folder / _PACKAGE).symlink_to(package.absolute())
     done = 0
     for lines in runner.map(partial(_serving, code, rebuilt), log.chunks(span), folder, light=True):
@@ -46,46 +43,32 @@ def audits_as_served(
 
 
 def _as_trained(evaluator: ChunkEvaluator, chunk: Sequence[Entry]) -> bytes:
-    batch = list(map(evaluator.read, chunk))
-    return _lines(evaluator.algorithm, None, batch, evaluator.evaluate(batch), None)
+    examples = list(map(evaluator.read, chunk))
+    return _lines(examples, evaluator.evaluate(examples))
 
 
 def _serving(code: Code, rebuilt: bool, folder: Path) -> Callable[[Sequence[Entry]], bytes]:
-    ranker = Ranker(code.load(), Package(folder / _PACKAGE), counters=RebuiltCounters(folder).read if rebuilt else None)
-    read = ExampleReader(ranker.algorithm.graph)
+    counters = RebuiltCounters(folder) if rebuilt else None
+    context = package_context(code.load(), Package(folder / _PACKAGE), counters=counters)
+    read = ExampleReader(context.algorithm.graph)
 
     def work(chunk: Sequence[Entry]) -> bytes:
-        batch = list(map(read, chunk))
-        evaluated, scores = located(lambda some: ranker.scoring.score([one.example for one in some]), batch)
-        return _lines(ranker.algorithm, ranker.parameters.id, batch, evaluated, scores)
+        examples = list(map(read, chunk))
+        return _lines(examples, scored(context, examples))
 
     return work
 
 
-def _lines(
-    algorithm: Algorithm,
-    parameters: str | None,
-    batch: Sequence[Logged],
-    evaluated: FeatureBatch,
-    scores: Floats | None,
-) -> bytes:
-    batch = narrowed(batch, evaluated)
-    values = AuditValues(evaluated, packed=False)
-    rows = [action_rows(logged, number, evaluated.frame) for number, logged in enumerate(batch)]
-    audits = (
-        Audit(
-            request.id,
-            _ATTEMPT,
-            request.timestamp,
-            algorithm.name,
-            algorithm.version,
-            parameters,
+def _lines(examples: Sequence[Logged], batch: Batch) -> bytes:
+    """The audits, with each action's values in the slot where it was shown."""
+    context, values, audits = batch.context, AuditValues(batch.features, packed=False), []
+    name, version, package_id = context.algorithm.name, context.algorithm.version, context.package_id
+    for number, logged in enumerate(narrowed(examples, batch)):
+        request, rows = logged.example, action_rows(logged, number, batch.features.frame)
+        ids, scores = (
             [action.id for action in request.actions],
-            values.shared(row),
-            values.features(rows[row]),
-            [None] * len(rows[row]) if scores is None else scores[rows[row]].tolist(),
-            evaluated.readings(row),
+            batch.scores[rows].tolist() if context.package else [None] * len(rows),
         )
-        for row, request in enumerate(logged.example for logged in batch)
-    )
+        content = (ids, values.shared(number), values.features(rows), scores, batch.readings(number))
+        audits.append(Audit(request.id, _ATTEMPT, request.timestamp, name, version, package_id, *content))
     return msgspec.json.Encoder().encode_lines(audits)

@@ -9,12 +9,15 @@ from rankstream.features.columns.types import Floats
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.models.clock import unix_ms
-from rankstream.models.ranker import Ranker
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.context import Context
+from rankstream.models.pipeline.encode import results
+from rankstream.models.pipeline.runner import THROUGH_SLATE, run
+from rankstream.models.pipeline.score import sole_model, weighted_terms
 from rankstream.models.slate.exploration import Exploration
-from rankstream.models.slate.policy import Policy, Slate, place
+from rankstream.models.slate.policy import Policy, apply_rules, place
 from rankstream.models.slate.rules import AtMost, Diversify, Pin
 from rankstream.models.wire.messages import Audit, Id
-from rankstream.models.wire.responses import ranked
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Entry, ExampleReader, Log
 from rankstream.offline.learning.replay import Replay, compare
@@ -88,19 +91,22 @@ def find_entry(log: Log, request_id: str | None) -> Entry:
     raise DataError(f"{log.path} has no request" + ("" if request_id is None else f" with the id {request_id!r}"))
 
 
-def explain(ranker: Ranker, entry: Entry, logged_audit: Audit | None) -> Explanation:
+def explain(context: Context, entry: Entry, logged_audit: Audit | None) -> Explanation:
     """A collected example that this package answered is compared with what was logged."""
-    example, scoring = ExampleReader(ranker.algorithm.graph)(entry).example, ranker.scoring
+    example = ExampleReader(context.algorithm.graph)(entry).example
     if example.timestamp is None:
         example.timestamp = unix_ms()
     if not example.actions:
         raise DataError(f"{entry.place}: the request has no actions")
-    batch, scores = scoring.score([example])
+    ranked = run(Batch.of(context, [example], is_audited=True), THROUGH_SLATE)
+    batch, scores, (slate,), model = ranked.features, ranked.scores, ranked.slates, sole_model(context)
     was = {action.id: rank for rank, action in enumerate(example.actions, 1)}
     passed = batch.frame.requests[0].actions
-    baseline, contributions = scoring.contributions(batch)
-    slate, moves = _slates(scoring.policy, batch, scores)
-    rows = batch.frame.action_rows(0, dict(zip(slate.actions, slate.layers, strict=True))).tolist()
+    baseline, contributions = (
+        model.contributions(batch) if model and model.contributions else (0.0, weighted_terms(ranked))
+    )
+    moves = _moves(context.policy, batch, scores)
+    rows = batch.frame.action_rows(0, dict(zip(slate.actions, slate.layers, strict=False))).tolist()
     values = {name: batch.values(name) for name in batch.names}
     ranks = {action: rank for rank, action in enumerate(slate.actions, 1)}
     order = sorted(range(len(rows)), key=lambda action: (ranks.get(action, len(rows) + 1), -scores[rows[action]]))
@@ -117,24 +123,24 @@ def explain(ranker: Ranker, entry: Entry, logged_audit: Audit | None) -> Explana
         for action in order
     ]
     replay = None
-    if (example.parameters, example.status) == (ranker.parameters.id, "ok"):
-        ((response, audit),) = ranked(ranker.algorithm, ranker.parameters.id, ["plain"], batch, scores, scoring.policy)
+    if (example.parameters, example.status) == (context.package_id, "ok"):
+        ((response, audit),) = results(ranked)
         assert audit
         replay = compare(example, logged_audit, response, audit)
-    return Explanation(example.id, ranker.parameters.id, baseline, actions, replay)
+    return Explanation(example.id, str(context.package_id), baseline, actions, replay)
 
 
-def _slates(policy: Policy, batch: FeatureBatch, scores: Floats) -> tuple[Slate, list[list[Move]]]:
-    """The ranking, and for each action what every rule in turn, and then exploration, did to its rank."""
+def _moves(policy: Policy, batch: FeatureBatch, scores: Floats) -> list[list[Move]]:
+    """For each action, what every rule in turn, and then exploration, did to its rank."""
     request, none = batch.frame.requests[0], Exploration()
     # Wherever they are listed, rules on positions act on the scores that the others have left.
-    titles = [one.title for one in sorted(policy.rules, key=lambda one: isinstance(one.rule, Pin | AtMost | Diversify))]
-    steps = [(title, titles[:count], none) for count, title in enumerate(["", *titles])]
-    steps += [("exploration", titles, policy.exploration)] * policy.exploration.is_on
-    slates = [place(next(policy.builders(batch, scores, only)), own, request.id) for _, only, own in steps]
+    rules = sorted(policy.rules, key=lambda bound: isinstance(bound.rule, Pin | AtMost | Diversify))
+    steps = [("", [], none), *((bound.title, rules[:count], none) for count, bound in enumerate(rules, 1))]
+    steps += [("exploration", rules, policy.exploration)] * policy.exploration.is_on
+    slates = [place(next(apply_rules(batch, scores, some)), exploration, request.id) for _, some, exploration in steps]
     ranks = [{action: rank for rank, action in enumerate(slate.actions, 1)} for slate in slates]
     changes = [(title, *pair) for (title, _, _), pair in zip(steps[1:], pairwise(ranks), strict=True)]
-    return slates[-1], [
+    return [
         [
             Move(title, old.get(action), new.get(action))
             for title, old, new in changes

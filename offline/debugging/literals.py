@@ -1,6 +1,7 @@
 """Computes features from requests and tables that are written out in Python, for tests."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from rankstream.features.columns.frame import Constants
@@ -11,9 +12,11 @@ from rankstream.features.graph.tables import Key
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.counters import CounterKeys
 from rankstream.features.runtime.evaluator import Evaluator
-from rankstream.features.runtime.row_cache import CachedLookups, Row, RowCache
+from rankstream.features.runtime.row_cache import CachedTables, Row
 from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.wire.codec import RequestDecoder
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.context import bare_context
+from rankstream.models.pipeline.runner import THROUGH_FEATURES, run
 from rankstream.models.wire.messages import AnyRequest
 
 Tables = Mapping[str, Mapping[Any, Mapping[str, Any]]]
@@ -44,33 +47,34 @@ class Literals:
         self.plan = algorithm.plan(algorithm.features_on(settings) if names is None else names, settings)
         if lacking := set(self.plan.blobs) - set(blobs or ()):
             raise RankstreamError(f"give the blob {lacking.pop()!r}, as blobs={{NAME: bytes}}")
-        self._constants = Constants(settings.values, dict(blobs or {}).__getitem__)
-        self._decoder = RequestDecoder.for_requests(algorithm.graph)
+        self._constants = partial(Constants, settings.values, dict(blobs or {}).__getitem__)
+        self._context = bare_context(algorithm, settings, self)
         self.restart()
 
     def restart(self) -> None:
-        """With nothing memoized."""
-        self._evaluator = Evaluator(self.plan, self._constants, self)
-        columns = self.plan.columns
-        self._lookups = CachedLookups(self, columns, {name: name for name in columns}, RowCache())
+        """Drop all that was memoized."""
+        evaluator, tables = Evaluator(self.plan, self._constants()), CachedTables(self.plan.columns)
+        self._context = self._context.computing(evaluator, tables=tables, rows=self)
 
     def decode(self, request: Mapping[str, Any]) -> AnyRequest:
-        return self._decoder.convert({"id": 1, "timestamp": TIMESTAMP, "actions": [{"id": "a"}], **request})
+        return self._context.decoder.convert({"id": 1, "timestamp": TIMESTAMP, "actions": [{"id": "a"}], **request})
 
     def evaluate(self, requests: Sequence[AnyRequest]) -> FeatureBatch:
-        return self._evaluator.evaluate(requests, self._lookups)
+        return run(Batch.of(self._context, requests), THROUGH_FEATURES).features
 
     def values(self, name: str, request: Mapping[str, Any]) -> list[Any]:
         return list(self.evaluate([self.decode(request)]).values(name))
 
-    def read(self, wanted: CounterKeys) -> Sequence[Sequence[CounterRow]]:
+    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
         def counter_row(table: CounterTable, key: Key) -> CounterRow:
             row = self._tables.get(table.name, {}).get(key, {})
             return row.get("actions") or () if table.size else [row.get(name) or 0 for name in table.columns]
 
         return [[counter_row(table, key) for key, _ in keys] for table, keys in wanted.items()]
 
-    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
+    def fetch(
+        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
+    ) -> Mapping[str, Sequence[Row | None]]:
         return {name: list(map(self._tables.get(name, {}).get, keys)) for name, keys in wanted.items()}
 
 

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 from rankstream.features.columns.frame import Request
 from rankstream.features.runtime.profiler import NodeCost, profile
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.context import Context
 from rankstream.models.ranker import Ranker
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged
@@ -20,15 +22,14 @@ def profile_as_trained(materializer: Materializer, count: int) -> list[NodeCost]
     """With the data directory's tables."""
     evaluator = materializer.evaluator()
     batches = _batches(_first(materializer.log, evaluator.read, count))
-    inputs = [([logged.example for logged in batch], evaluator.lookups(batch)) for batch in batches]
-    return profile(materializer.algorithm.graph, evaluator.plan, evaluator.constants, inputs)
+    inputs = [([logged.example for logged in batch], evaluator.batch_of(batch).lookups) for batch in batches]
+    return profile(materializer.algorithm.graph, evaluator.context.features, inputs)
 
 
-def profile_as_served(ranker: Ranker, requests: Sequence[Request]) -> list[NodeCost]:
+def profile_as_served(context: Context, requests: Sequence[Request]) -> list[NodeCost]:
     """With the package's tables."""
-    scoring = ranker.scoring
-    batches = [(batch, scoring.lookups) for batch in _batches(requests)]
-    return profile(ranker.algorithm.graph, scoring.ranking_plan, scoring.constants, batches)
+    batches = [(batch, Batch.of(context, batch).lookups) for batch in _batches(requests)]
+    return profile(context.algorithm.graph, context.features, batches)
 
 
 def first_requests(ranker: Ranker, log: Log, count: int) -> list[Request]:

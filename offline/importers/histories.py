@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rankstream.features.graph.counters import IMPRESSION
-from rankstream.models.wire.codec import decode_map
+from rankstream.models.wire.decoder import decode_map
 from rankstream.offline.data.column_types import MISSING
 from rankstream.offline.data.database import Database
 

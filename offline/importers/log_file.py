@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from rankstream.features.columns.values import NO, YES
 from rankstream.features.graph.counters import IMPRESSION
-from rankstream.offline.data.column_types import MISSING, NO, YES, Kind, Types, is_among
+from rankstream.offline.data.column_types import MISSING, Kind, Types, is_among
 from rankstream.offline.data.database import literal
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.sheet import Column, Sheet

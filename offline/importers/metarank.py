@@ -14,8 +14,7 @@ from msgspec import Struct
 
 from rankstream.features.errors import brief
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.codec import to_milliseconds
-from rankstream.models.wire.messages import Id
+from rankstream.models.wire.messages import Id, to_milliseconds
 from rankstream.offline.data.database import scratch_database
 from rankstream.offline.data.files import DataError, parts_of, read_records
 from rankstream.offline.importers.histories import is_like, user_of, with_histories

@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Iterable, Mapping, Set
 from difflib import get_close_matches
 
+from rankstream.features.columns.values import NO, YES
 from rankstream.features.graph.counters import IMPRESSION
-from rankstream.offline.data.column_types import MISSING, NO, YES
+from rankstream.offline.data.column_types import MISSING
 from rankstream.offline.data.files import DataError
 
 _ENGAGEMENT = re.compile(

@@ -24,7 +24,7 @@ import msgspec
 
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.codec import read_envelope
+from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.messages import LOAD_TEST_PREFIX, Arrival
 from rankstream.offline.data.files import DataError, replacing

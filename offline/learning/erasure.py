@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.codec import decode_map
+from rankstream.models.wire.decoder import decode_map
 from rankstream.offline.data.files import DataError, read_lines, replacing
 from rankstream.offline.data.log import example_files
 from rankstream.offline.learning.collector import digest, open_state, values_of

@@ -7,14 +7,17 @@ from typing import Any
 
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.packages.package import Package
-from rankstream.models.ranker import Ranker
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.context import bare_context
+from rankstream.models.pipeline.fallback import fall_back
+from rankstream.models.pipeline.runner import run
 from rankstream.models.slate.builder import SlateBuilder
-from rankstream.models.unscored import Unscored
+from rankstream.models.slate.policy import apply_rules
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.learning.estimators import Evaluation, evaluate
-from rankstream.offline.materialize.chunks import located
-from rankstream.offline.materialize.counters import rebuild_counters
+from rankstream.offline.materialize.chunks import scored
+from rankstream.offline.materialize.counters import context_for_log
 from rankstream.offline.progress import Progress, no_progress
 
 
@@ -46,15 +49,18 @@ def evaluate_candidate(
     if top is None:
         top = 10 if any(entry.propensity for entry in plain(first).example.ranking or ()) else 1
     with tempfile.TemporaryDirectory() as folder:
-        counters = rebuild_counters(algorithm, package, log, Path(folder))
-        ranker = Ranker(algorithm, package, counters=counters, hyperparameters=settings) if package else None
-        unscored = Unscored(algorithm, settings)
+        context = (
+            context_for_log(algorithm, package, log, Path(folder), settings)
+            if package
+            else bare_context(algorithm, settings)
+        )
 
-        def builders(batch: Sequence[Logged]) -> Iterable[SlateBuilder]:
-            if ranker is None:
-                return (unscored.builder(logged.example) for logged in batch)
-            scoring = ranker.scoring
-            return scoring.policy.builders(*located(lambda some: scoring.score([one.example for one in some]), batch))
+        def builders(examples: Sequence[Logged]) -> Iterable[SlateBuilder]:
+            if package is None:
+                batches = (run(Batch.of(context, [logged.example]), [fall_back]) for logged in examples)
+                return (builder for batch in batches for builder in batch.builders or ())
+            batch = scored(context, examples)
+            return apply_rules(batch.features, batch.scores, context.policy.rules)
 
         def batches() -> Iterable[tuple[list[Logged], list[Logged]]]:
             done = 0

@@ -10,9 +10,10 @@ import msgspec
 from rankstream.features.graph.counters import IMPRESSION
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.audits import join_audit
-from rankstream.models.wire.codec import Decoder, RequestDecoder, to_milliseconds
+from rankstream.models.wire.decoder import Decoder
 from rankstream.models.wire.feedback import CLOCK_SKEW_MS, Feedback, read_feedback
-from rankstream.models.wire.messages import Audit, Example, Id, Response, Timestamp
+from rankstream.models.wire.messages import Audit, Example, Id, Response, Timestamp, to_milliseconds
+from rankstream.models.wire.requests import RequestDecoder
 
 
 class HeldMessage(NamedTuple):
@@ -44,7 +45,7 @@ class Joined(NamedTuple):
 
 
 responses, audits, _requests = Decoder(Response), Decoder(Audit), Decoder(_Request)
-_examples: RequestDecoder[Example[Any, Any, Any]] = RequestDecoder(Example, dict[str, Any])
+_examples: RequestDecoder[Example[Any, Any, Any]] = RequestDecoder(Example)
 
 
 def join(

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import brief
-from rankstream.models.packages.goldens import close
-from rankstream.models.wire.codec import read_envelope
+from rankstream.models.goldens.records import close
+from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.messages import Audit, Example, Response
 from rankstream.offline.data.files import read_lines
 from rankstream.offline.data.log import Entry, Log

@@ -9,6 +9,7 @@ import numpy as np
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.algorithms.loader import Code
 from rankstream.models.clock import unix_ms
 from rankstream.models.packages.lineage import have_same_models, newer_members, origin_of
 from rankstream.models.packages.package import Package
@@ -19,7 +20,6 @@ from rankstream.offline.backtest.measurement import MetricSettings
 from rankstream.offline.backtest.windows import Schedule
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Log, Span
-from rankstream.offline.materialize.code import Code
 from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.training.packer import pack

@@ -1,34 +1,40 @@
 """The work on one chunk of a log, with each example seeing the past alone. Any process can do it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 
 from rankstream.features.columns.frame import Constants
-from rankstream.features.columns.types import Floats
+from rankstream.features.columns.types import DataType, Floats
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.errors import FeatureError
 from rankstream.features.graph.nodes import Expression
-from rankstream.features.graph.sources import ModelScore
+from rankstream.features.graph.sources import ModelScore, Position
 from rankstream.features.graph.tables import Key, LogTable
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.evaluator import Evaluator
-from rankstream.features.runtime.row_cache import CachedLookups, Row, RowCache
+from rankstream.features.runtime.row_cache import CachedTables, Row
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.hyperparameters import Hyperparameters
+from rankstream.models.algorithms.loader import Code
+from rankstream.models.backends.info import ModelInfo, model_member
 from rankstream.models.backends.scorer import Scorer
-from rankstream.models.packages.manifest import ModelInfo, TableInfo, blob_member, model_member, table_member
+from rankstream.models.packages.manifest import TableInfo, blob_member, table_member
 from rankstream.models.packages.table_file import LoadedTable
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.context import Context, bare_context, shortlister_of
+from rankstream.models.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
 from rankstream.offline.data.log import Entry, ExampleReader, Logged
 from rankstream.offline.data.shown import shown_positions
-from rankstream.offline.materialize.code import Code
 from rankstream.offline.materialize.log_tables import History, LookupsAsOf, RebuiltCounters
 
 R = TypeVar("R")
+PlanOf = Callable[[Algorithm, Hyperparameters], Plan]
 
 
 class Fold(NamedTuple):
@@ -52,58 +58,81 @@ class Setup:
     folds: Mapping[str, Sequence[Fold]]
 
     def job(
-        self, plan: Callable[[Algorithm, Hyperparameters], Plan], work: Callable[["ChunkEvaluator", Sequence[Entry]], R]
+        self, work: Callable[["ChunkEvaluator", Sequence[Entry]], R], model: str | None, plan: PlanOf | None
     ) -> Callable[[Path], Callable[[Sequence[Entry]], R]]:
-        return lambda folder: partial(work, ChunkEvaluator(self, plan, folder))
+        """A runner's job, which does `work` on each chunk."""
+        return lambda folder: partial(work, ChunkEvaluator(self, folder, model, plan))
 
 
-def model_plan(
-    model: str | None,
-    algorithm: Algorithm,
-    hyperparameters: Hyperparameters,
-    extra: Mapping[str, Expression] | None = None,
+def training_plan(
+    algorithm: Algorithm, hyperparameters: Hyperparameters, names: Iterable[str], extra: Mapping[str, Expression]
 ) -> Plan:
-    """A model's features, or with no model all that are on. Only the first stage's own models see every action."""
-    models = {name: own.features for name, own in algorithm.models(hyperparameters).items()}
-    names = algorithm.features_on(hyperparameters) if model is None else models[model]
+    """The plan of these features and outputs, in which a log table's rows differ from one example to the next."""
+    models = {name: model.features for name, model in algorithm.models(hyperparameters).items()}
     volatile = [name for name, table in algorithm.graph.tables.items() if isinstance(table, LogTable)]
-    plan = algorithm.plan(names, hyperparameters, volatile, extra, models, staged=True)
-    return replace(plan, first=None) if plan.first and model in plan.first.models else plan
+    return algorithm.plan(names, hyperparameters, volatile, extra, models)
+
+
+def features_of(algorithm: Algorithm, hyperparameters: Hyperparameters, model: str | None) -> list[str]:
+    """The features of a model, or with no model all that are on."""
+    return (
+        algorithm.features_on(hyperparameters) if model is None else algorithm.models(hyperparameters)[model].features
+    )
 
 
 class ChunkEvaluator:
-    def __init__(self, setup: Setup, plan: Callable[[Algorithm, Hyperparameters], Plan], folder: Path) -> None:
-        self.algorithm = setup.source.load() if isinstance(setup.source, Code) else setup.source
-        self.hyperparameters = setup.hyperparameters
-        self.plan = plan(self.algorithm, setup.hyperparameters)
-        self.models = self.algorithm.models(setup.hyperparameters)
-        self.read = ExampleReader(self.algorithm.graph, setup.known_by)
+    """The pipeline's first stages, on chunks of a log. It computes `plan`, or else the features of `model`."""
+
+    def __init__(self, setup: Setup, folder: Path, model: str | None, plan: PlanOf | None = None) -> None:
+        algorithm = self.algorithm = setup.source.load() if isinstance(setup.source, Code) else setup.source
+        settings = self.hyperparameters = setup.hyperparameters
+        self.models = algorithm.models(settings)
+        self.read = ExampleReader(algorithm.graph, setup.known_by)
         self.unmatched: dict[str, Key | None] = {}
         """For each table that was asked: `None` once it has had a key, and until then one that it lacked."""
         self._setup, self._folder = setup, folder
-        self.constants = Constants(
-            setup.hyperparameters.values, lambda name: self._member(blob_member(name)), self._score
-        )
         self._scorers: dict[tuple[str, int], Scorer] = {}
-        self._clocks = np.empty(0, int)
-        self.evaluator = Evaluator(self.plan, self.constants, RebuiltCounters(folder))
-        self._histories = {n: History(t, folder) for n, t in self.plan.tables.items() if isinstance(t, LogTable)}
-        columns = {name: read for name, read in self.plan.columns.items() if name not in self._histories}
-        self._fixed = CachedLookups(self, columns, {name: name for name in columns}, RowCache())
         self._loaded: dict[str, LoadedTable] = {}
+        self._clocks = np.empty(0, int)
+        constants = Constants(settings.values, lambda name: self._member(blob_member(name)))
 
-    def lookups(self, batch: Sequence[Logged]) -> LookupsAsOf:
-        return LookupsAsOf(self._fixed, self._histories, batch)
+        def evaluator(extra: Mapping[str, Expression], names: Iterable[str] = ()) -> Evaluator:
+            return Evaluator(training_plan(algorithm, settings, names, extra), constants, self._score)
 
-    def evaluate(self, batch: Sequence[Logged]) -> FeatureBatch:
-        def work(some: Sequence[Logged]) -> FeatureBatch:
-            self._clocks = np.array([one.clock for one in some])
-            positions = list(map(shown_positions, some)) if self.plan.reads_position else None
-            return self.evaluator.evaluate([one.example for one in some], self.lookups(some), positions)
+        context = bare_context(algorithm, settings, RebuiltCounters(folder))
+        shortlister = None if plan else shortlister_of(context, self.models, evaluator)
+        if shortlister and model in shortlister.scores.plan.models:  # The first stage's own models see every action.
+            shortlister = None
+        features = (
+            evaluator({}, features_of(algorithm, settings, model))
+            if plan is None
+            else Evaluator(plan(algorithm, settings), constants)
+        )
+        plans = [features.plan, *((shortlister.scores.plan, shortlister.rule_values.plan) if shortlister else ())]
+        tables = {name: table for part in plans for name, table in part.tables.items()}
+        self._histories = {name: History(t, folder) for name, t in tables.items() if isinstance(t, LogTable)}
+        columns: dict[str, dict[str, DataType]] = {name: {} for name in tables.keys() - self._histories.keys()}
+        for name, read in (pair for part in plans for pair in part.columns.items()):
+            columns.get(name, {}).update(read)
+        self.plan, self.needed_models = features.plan, [name for part in plans[::-1] for name in part.models]
+        self.context = context.computing(features, shortlister=shortlister, tables=CachedTables(columns), rows=self)
 
-        return located(work, batch)
+    def batch_of(self, examples: Sequence[Logged]) -> Batch:
+        """A batch in which each example sees the log tables as they stood at its time."""
+        self._clocks = np.array([logged.clock for logged in examples])
+        batch = Batch.of(self.context, (logged.example for logged in examples))
+        batch.lookups = LookupsAsOf(batch.lookups, self._histories, examples)
+        batch.positions = list(map(shown_positions, examples)) if self.plan.has(Position) else None
+        return batch
 
-    def fetch(self, wanted: Mapping[str, Sequence[Key]]) -> Mapping[str, Sequence[Row | None]]:
+    def evaluate(self, examples: Sequence[Logged]) -> Batch:
+        """The examples with their features."""
+        return located(lambda some: run(self.batch_of(some), THROUGH_FEATURES), examples)
+
+    def fetch(
+        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
+    ) -> Mapping[str, Sequence[Row | None]]:
+        """The rows of the staged tables, as a `RowStore` gives them."""
         for name in wanted.keys() - self._loaded.keys():
             self._loaded[name] = LoadedTable(self._member(table_member(name)), self._setup.tables[name])
         tables = {name: self._loaded[name].rows(keys) for name, keys in wanted.items()}
@@ -120,11 +149,9 @@ class ChunkEvaluator:
         for number in np.unique(chosen[chosen >= 0]).tolist():
             if (op.model, number) not in self._scorers:
                 _, info, file = folds[number]
-                function = self.models[op.model].model.scorer
-                content = (self._folder / file).read_bytes() if file else b""
-                self._scorers[op.model, number] = Scorer(
-                    op.model, info, {model_member(op.model): content}.__getitem__, function, flat=False
-                )
+                read = {model_member(op.model): (self._folder / file).read_bytes() if file else b""}.__getitem__
+                plain = msgspec.structs.replace(info, flat_columns=None)
+                self._scorers[op.model, number] = Scorer(op.model, plain, read, self.models[op.model].model.scorer)
             scorer = self._scorers[op.model, number]
             # An early part of the log may not have had the class yet.
             if op.class_name is None or op.class_name in (scorer.info.classes or ()):
@@ -133,6 +160,11 @@ class ChunkEvaluator:
 
     def _member(self, member: str) -> bytes:
         return (self._folder / self._setup.files[member]).read_bytes()
+
+
+def scored(context: Context, examples: Sequence[Logged]) -> Batch:
+    """The examples with the scores that a worker would give them."""
+    return located(lambda some: run(Batch.of(context, (logged.example for logged in some)), THROUGH_SCORE), examples)
 
 
 def located(work: Callable[[Sequence[Logged]], R], batch: Sequence[Logged]) -> R:

@@ -18,7 +18,7 @@ from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import Encoder, ModelInput
 from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
 from rankstream.models.algorithms.model import Reward
-from rankstream.models.packages.goldens import close
+from rankstream.models.goldens.records import close
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Entry, Logged, Spellings
 from rankstream.offline.data.shown import kept_rows, narrowed, rewards, shown_rows
@@ -121,10 +121,10 @@ def _compute(model: str | None, with_ids: bool, evaluator: ChunkEvaluator, chunk
     evaluated = evaluator.evaluate(batch)
     shown = [kept_rows(keeps, logged) if keeps else logged for logged in narrowed(batch, evaluated)]
     return _Part(
-        Encoder(features).encode(evaluated).take(shown_rows(shown, evaluated.frame)),
+        Encoder(features).encode(evaluated.features).take(shown_rows(shown, evaluated.features.frame)),
         np.array([earned for logged in shown for earned in rewards(reward, logged)]),
         np.array([len(logged.outcomes) for logged in shown]),
-        _firsts(evaluated),
+        _firsts(evaluated.features),
         evaluator.read.spellings,
         evaluator.unmatched,
         [(str(one.example.id), str(one.example.actions[at].id)) for one in shown if with_ids for at in one.outcomes],
@@ -144,12 +144,12 @@ def _firsts(evaluated: FeatureBatch) -> dict[Case, int]:
 
 
 def check_independence(evaluator: ChunkEvaluator, sample: Sequence[Logged]) -> None:
-    evaluator.evaluator.forget_rows()
-    together = evaluator.evaluate(sample)
+    evaluator.context.features.forget_rows()
+    together = evaluator.evaluate(sample).features
     values = {name: together.values(name) for name in together.names}
     for logged, (start, end) in zip(sample, pairwise(together.frame.bounds), strict=True):
-        evaluator.evaluator.forget_rows()
-        alone = evaluator.evaluate([logged])
+        evaluator.context.features.forget_rows()
+        alone = evaluator.evaluate([logged]).features
         for name in values:
             if not close(values[name][start:end], alone.values(name)):
                 raise FeatureError(

@@ -5,7 +5,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,18 +14,19 @@ from rankstream.features.compiler.planner import compile_keys
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.tables import LogTable
 from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.blend import blend_of, term
+from rankstream.models.algorithms.blend import blend_of, score_expression
 from rankstream.models.algorithms.hyperparameters import Hyperparameters
+from rankstream.models.algorithms.loader import Code
+from rankstream.models.pipeline.context import first_stage_value
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import WHOLE, Entry, Log, Span
 from rankstream.offline.data.remote import Location, local_copy
 from rankstream.offline.data.tables import find_table
-from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup, model_plan
-from rankstream.offline.materialize.code import Code
+from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup, training_plan
 from rankstream.offline.materialize.log_events import Counted, Events, events_of
 from rankstream.offline.materialize.log_tables import History, HistoryWriter
 from rankstream.offline.materialize.package_builder import PackageBuilder
-from rankstream.offline.materialize.runners import Runner, open_runner
+from rankstream.offline.materialize.runners import Job, Runner, open_runner
 from rankstream.offline.progress import Progress, no_progress
 
 R = TypeVar("R")
@@ -65,12 +66,12 @@ class Materializer:
     ) -> Iterator[tuple[list[Entry], R]]:
         """Each chunk of the span, with what `work` made of it, from a model's features or from all."""
         self.prepare()
-        return self._pass(stage, partial(model_plan, model), work, self.span)
+        return self._pass(stage, self._setup().job(work, model, None), self.span)
 
     def evaluator(self, model: str | None = None) -> ChunkEvaluator:
         """One in this process."""
         self.prepare()
-        return ChunkEvaluator(self._setup(), partial(model_plan, model), self._folder)
+        return ChunkEvaluator(self._setup(), self._folder, model)
 
     def prepare(self) -> None:
         """Stages the tables and blobs."""
@@ -85,9 +86,8 @@ class Materializer:
             self._stage(_key_plan(self.algorithm, self.hyperparameters))
             writers = [HistoryWriter(table, self._folder) for table in tables]
             # From the log's start, so that the first examples of a window do not find the tables empty.
-            for _, events in self._pass(
-                "computing tables from the log", _key_plan, _events, Span(None, self.span.until)
-            ):
+            job = self._setup().job(_events, None, _key_plan)
+            for _, events in self._pass("computing tables from the log", job, Span(None, self.span.until)):
                 for writer, own in zip(writers, events, strict=True):
                     writer.add(own)
             for writer, table in zip(writers, tables, strict=True):
@@ -114,13 +114,7 @@ class Materializer:
             dict(self.folds),
         )
 
-    def _pass(
-        self,
-        stage: str,
-        plan: Callable[[Algorithm, Hyperparameters], Plan],
-        work: Callable[[ChunkEvaluator, Sequence[Entry]], R],
-        span: Span,
-    ) -> Iterator[tuple[list[Entry], R]]:
+    def _pass(self, stage: str, job: Job[Sequence[Entry], R], span: Span) -> Iterator[tuple[list[Entry], R]]:
         sent: deque[list[Entry]] = deque()
 
         def chunks() -> Iterator[list[Entry]]:
@@ -129,7 +123,7 @@ class Materializer:
                 yield chunk
 
         done = 0
-        for result in self._runner.map(self._setup().job(plan, work), chunks(), self._folder, light=True):
+        for result in self._runner.map(job, chunks(), self._folder, light=True):
             done += len(sent[0])
             self.progress(stage, done, None)
             yield sent.popleft(), result
@@ -138,8 +132,12 @@ class Materializer:
 def _whole_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
     """All that the package must hold tables for: every feature that is on, the models, the score and the rules."""
     models = algorithm.models(hyperparameters)
-    terms = {f"<{name}>": term(algorithm.graph, name, models) for name in (*models, *blend_of(hyperparameters, models))}
-    return model_plan(None, algorithm, hyperparameters, terms | algorithm.policy(hyperparameters).inputs)
+    terms = {
+        f"<{name}>": score_expression(algorithm.graph, name, models)
+        for name in (*models, *blend_of(hyperparameters, models))
+    }
+    extra = terms | algorithm.policy(hyperparameters).inputs | first_stage_value(algorithm, hyperparameters, models)
+    return training_plan(algorithm, hyperparameters, algorithm.features_on(hyperparameters), extra)
 
 
 def _counted_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[Counted]:
@@ -158,7 +156,7 @@ def _counted_by(evaluator: ChunkEvaluator) -> list[Counted]:
 
 def _events(evaluator: ChunkEvaluator, chunk: Sequence[Entry]) -> list[Events]:
     batch = list(map(evaluator.read, chunk))
-    evaluated = evaluator.evaluate(batch)
+    evaluated = evaluator.evaluate(batch).features
     return [events_of(table, batch, evaluated) for table in _counted_by(evaluator)]
 
 

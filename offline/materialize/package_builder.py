@@ -13,12 +13,13 @@ from rankstream.features.columns.frame import REVISION
 from rankstream.features.graph.tables import Table
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.hyperparameters import Hyperparameters
+from rankstream.models.backends.info import ModelInfo
 from rankstream.models.clock import unix_ms
-from rankstream.models.packages import goldens
+from rankstream.models.goldens.records import Golden
+from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.manifest import (
     GOLDENS,
     Manifest,
-    ModelInfo,
     Origin,
     TableInfo,
     TrainingInfo,
@@ -26,7 +27,7 @@ from rankstream.models.packages.manifest import (
     table_member,
 )
 from rankstream.models.packages.package import Draft, Package, describe
-from rankstream.models.scoring import Scoring
+from rankstream.models.pipeline.context import Context, package_context
 from rankstream.offline.data.files import DataError, parts_of
 from rankstream.offline.data.tables import convert_table, write_table
 
@@ -88,7 +89,7 @@ class PackageBuilder:
         self,
         output: Path,
         algorithm: Algorithm,
-        make_goldens: Callable[[Scoring], Sequence[goldens.Golden]],
+        make_goldens: Callable[[Context], Sequence[Golden]],
         *,
         hyperparameters: Hyperparameters,
         label: str | None,
@@ -116,10 +117,11 @@ class PackageBuilder:
             revision=revision,
         )
         # From the original model, so that each replay also checks the flat one.
-        scoring = Scoring(algorithm, self._draft(manifest), flat=False)
-        self._path(GOLDENS).write_bytes(msgspec.msgpack.encode(make_goldens(scoring)))
+        models = {name: msgspec.structs.replace(info, flat_columns=None) for name, info in self.models.items()}
+        context = package_context(algorithm, self._draft(msgspec.structs.replace(manifest, models=models)))
+        self._path(GOLDENS).write_bytes(msgspec.msgpack.encode(make_goldens(context)))
         draft = self._draft(manifest)
-        goldens.verify(Scoring(algorithm, draft))
+        verified(package_context(algorithm, draft))
         draft.save(output)
         return Package(output)
 

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError
+from rankstream.models.algorithms.loader import Code
 from rankstream.offline.backtest.backtester import Backtest, backtest
-from rankstream.offline.materialize.code import Code
 from rankstream.offline.materialize.runners import open_runner
 from rankstream.offline.training.trainer import train
 

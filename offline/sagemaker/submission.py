@@ -13,12 +13,12 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError
+from rankstream.models.algorithms.loader import Code
 from rankstream.models.extras import require
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.backtester import Backtest, Report
 from rankstream.offline.data.log import Log
 from rankstream.offline.data.remote import Location, local_copy
-from rankstream.offline.materialize.code import Code
 from rankstream.offline.progress import Progress
 from rankstream.offline.sagemaker.job import ORDER, RESULT, Order, Training
 

@@ -13,7 +13,7 @@ import msgspec
 
 from rankstream.models.algorithms.model import total_value
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.codec import Decoder
+from rankstream.models.wire.decoder import Decoder
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import DEFAULTS, ExampleReader, Log
 from rankstream.offline.data.shown import rewards

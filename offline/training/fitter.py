@@ -5,6 +5,7 @@ of the latest of those that has seen only earlier examples, so no score knows it
 """
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,22 @@ from msgspec.structs import replace
 from rankstream.features.columns.types import Array
 from rankstream.features.errors import RankstreamError, brief
 from rankstream.features.graph.feature_types import FeatureSpec
+from rankstream.features.graph.sources import Position
 from rankstream.features.runtime.encoder import Encoder
 from rankstream.models.algorithms.blend import blend_of
 from rankstream.models.algorithms.model import CatBoost
 from rankstream.models.backends import catboost
-from rankstream.models.backends.catboost import CatBoostScorer, Labelled
-from rankstream.models.packages.manifest import ModelInfo, TrainingInfo
+from rankstream.models.backends.backend import ModelFile, NewModel
+from rankstream.models.backends.catboost import CatBoostModel, Labelled, describe_trees
+from rankstream.models.backends.function import FunctionBackend
+from rankstream.models.packages.manifest import TrainingInfo
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Logged
-from rankstream.offline.materialize.chunks import Fold, model_plan
+from rankstream.offline.materialize.chunks import Fold
 from rankstream.offline.materialize.dataset import Dataset, build_dataset
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.metrics import ndcg
 from rankstream.offline.training.diagnosis import Finding, UnmatchedTable, can_leak, constant_features, find_leaks
-from rankstream.offline.training.model_files import describe_catboost
 
 _PARTS = 5
 _LEAST_HELD_OUT = 10
@@ -47,16 +50,13 @@ class Fitter:
         self._report = report or (lambda finding: warn(str(finding)))
         self._threads = threads if materializer.hyperparameters.parallel else 1
         self._models = materializer.algorithm.models(materializer.hyperparameters)
-        self._plans = {
-            name: model_plan(name, materializer.algorithm, materializer.hyperparameters) for name in self._models
-        }
-        self._stacked = {one for plan in self._plans.values() for one in plan.models}
         self.sample: list[Logged] = []
         self.metrics: dict[str, Any] = {}
         self.training: TrainingInfo | None = None
         for own in self._models.values():
             if isinstance(own.model.scorer, CatBoost):
-                catboost.check_parameters(own.options)
+                catboost.check_options(own.options)
+        self._stacked = {needed for name in self._models for needed in materializer.evaluator(name).needed_models}
 
     def fit_all(self) -> None:
         for name, own in self._models.items():
@@ -65,9 +65,9 @@ class Fitter:
 
     def dataset(self, name: str | None, with_ids: bool = False) -> Dataset:
         """Of a model, or of all features. The models that it needs are fitted first."""
-        plan = model_plan(name, self._materializer.algorithm, self._materializer.hyperparameters)
-        self._stacked.update(plan.models)
-        for needed in plan.models:
+        needed_models = self._materializer.evaluator(name).needed_models
+        self._stacked.update(needed_models)
+        for needed in needed_models:
             if not self._models[needed].model.scorer:
                 raise RankstreamError(f"model {needed!r} is trained elsewhere, so its scores may know their labels")
             self.fit(needed)
@@ -82,17 +82,12 @@ class Fitter:
             return
         if not own.features:
             raise RankstreamError(f"model {name!r} of {own.owner} has no feature that is switched on")
-        features = list(map(self._plans[name].spec, own.features))
+        features = list(map(self._materializer.evaluator(name).plan.spec, own.features))
         if isinstance(own.model.scorer, CatBoost):
-            info, members = describe_catboost(name, self._fit_trees(name, features), features, own.model.classes)
+            info, members = describe_trees(name, self._fit_trees(name, features), features, own.model.classes)
         else:
-            classes = tuple(own.model.classes or ())
-            info, members = (
-                ModelInfo(
-                    tuple(features), "classes" if classes else "raw", 0, kind="function", classes=classes or None
-                ),
-                {},
-            )
+            function = NewModel(name, b"", ModelFile(Path(), classes=own.model.classes), (), None, lambda _: features)
+            info, members = FunctionBackend().describe(function)
             self._materializer.folds[name] = [Fold(0, info, None)]
         builder.add_model(
             name, replace(info, owner=None if own.owner is self._materializer.algorithm else str(own.owner)), members
@@ -124,14 +119,14 @@ class Fitter:
         model = self._fitted(
             name, encoder, training, validation, "fitting trees" if len(self._models) == 1 else f"fitting {name}"
         )
-        scorer = CatBoostScorer(model)
+        scorer = CatBoostModel(model)
         self.metrics.setdefault("importance", {})[name] = scorer.importance
         # The held-out figure is for the model that ranks alone. Positions or a first stage would flatter it.
         ranks_alone = (
             blend_of(materializer.hyperparameters, self._models) == {name: 1}
             and not materializer.hyperparameters.first_stage.score
         )
-        if validation and ranks_alone and not (scorer.classes or self._plans[name].reads_position):
+        if validation and ranks_alone and not (scorer.classes or materializer.evaluator(name).plan.has(Position)):
             scores = scorer.scoring(features)[1](validation.inputs)
             quality = ndcg(validation.labels, scores, validation.groups)
             self.metrics["validation"] = {
@@ -153,7 +148,7 @@ class Fitter:
                 model = self._fitted(name, Encoder(features), training, validation, f"fitting {name} to part {number}")
             except RankstreamError:
                 continue  # It is too small to learn from, so the score is missing for longer.
-            info, _ = describe_catboost(name, model, features, self._models[name].model.classes)
+            info, _ = describe_trees(name, model, features, self._models[name].model.classes)
             folds.append(Fold(start, info, materializer.builder.add_scratch(model)))
         materializer.folds[name] = folds
 

@@ -9,17 +9,17 @@ from typing import Any
 import msgspec
 
 from rankstream.features.columns.types import DataType, field_types
-from rankstream.features.errors import BadValue
+from rankstream.features.errors import BadValue, isolating
 from rankstream.features.graph.tables import Key
-from rankstream.features.runtime.evaluator import isolating
 from rankstream.features.runtime.row_cache import Row
 from rankstream.models.errors import PackageError
-from rankstream.models.packages import goldens
-from rankstream.models.packages.goldens import Golden, Inputs, MadeUpRow
+from rankstream.models.goldens.inputs import input_types, inputs_of, without_unread
+from rankstream.models.goldens.records import Golden, Inputs, MadeUpRow
+from rankstream.models.goldens.replay import completed, compute, golden_context, replay
 from rankstream.models.packages.manifest import table_member
 from rankstream.models.packages.package import LocalPackage
 from rankstream.models.packages.table_file import row_groups
-from rankstream.models.scoring import Scoring
+from rankstream.models.pipeline.context import Context
 from rankstream.offline.data.log import Logged
 from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.training.recombination import Likeness, Recombiner, fits
@@ -35,56 +35,60 @@ Case = tuple[str, int]
 """A feature, and whether it is missing, zero or empty, or anything else."""
 
 
-def from_logged(scoring: Scoring, sample: Iterable[Logged]) -> list[Golden]:
+def from_logged(context: Context, sample: Iterable[Logged]) -> list[Golden]:
     """Goldens that are made up from these examples. Raises what the feature code raises on one of these."""
     sample = [logged for logged in sample if logged.example.actions]
-    requests = [goldens.inputs_of(scoring, logged.example) for logged in sample]
-    return _made_up(scoring, requests, [unit_of(logged, None)[1] for logged in sample])
+    context = golden_context(context, with_rules=True)
+    requests = [inputs_of(context, logged.example) for logged in sample]
+    return _made_up(context, requests, [unit_of(logged, None)[1] for logged in sample])
 
 
-def _made_up(scoring: Scoring, logged: list[Inputs], users: Sequence[int] = ()) -> list[Golden]:
+def _made_up(context: Context, logged: list[Inputs], users: Sequence[int] = ()) -> list[Golden]:
     unknown = set[tuple[str, Key]]()
-    with scoring.completed_by(lambda table, key: unknown.add((table, key))):
-        real = _all_computed(scoring, logged)
-    recombiner = Recombiner(logged, goldens.input_types(scoring), _catalogue(scoring, logged), users)
-    rows = _MadeUpRows(scoring, lambda table, key: (table, key) not in unknown and _UNKNOWN not in key)
-    with scoring.completed_by(rows.get):
-        made: list[Golden] = []
-        failure: Exception | None = None
-        for likeness in Likeness:
-            covered = {case for golden in made for case, _ in _cases(golden)}
-            lacking = {case: golden.inputs for golden in real for case, _ in _cases(golden) if case not in covered}
-            if made and likeness == Likeness.SAME_VALUES:
-                break
-            patterns = list({id(one): one for one in lacking.values()}.values()) * _TRIES if made else logged * 2
-            requests = _with_counters(scoring, [recombiner.like(inputs, likeness) for inputs in patterns], logged)
-            results = isolating(partial(goldens.compute, scoring), requests)
-            failure = next((result for result in results if isinstance(result, Exception)), failure)
-            passed = [result for result in results if isinstance(result, Golden)]
-            made += _telling(passed, covered) if made else passed
-        if failure and not made:
-            raise PackageError(
-                f"golden requests get made-up ids, and on each of them {failure}; the code must accept a new user"
-            )
-        return _chosen(scoring, made, rows)
+    real = _all_computed(completed(context, lambda table, key: unknown.add((table, key))), logged)
+    recombiner = Recombiner(logged, input_types(context), _catalogue(context, logged), users)
+    rows = _MadeUpRows(context, lambda table, key: (table, key) not in unknown and _UNKNOWN not in key)
+    context = completed(context, rows.get)
+    made: list[Golden] = []
+    failure: Exception | None = None
+    for likeness in Likeness:
+        covered = {case for golden in made for case, _ in _cases(golden)}
+        lacking = {case: golden.inputs for golden in real for case, _ in _cases(golden) if case not in covered}
+        if made and likeness == Likeness.SAME_VALUES:
+            break
+        patterns = list({id(one): one for one in lacking.values()}.values()) * _TRIES if made else logged * 2
+        requests = _with_counters(context, [recombiner.like(inputs, likeness) for inputs in patterns], logged)
+        results = isolating(partial(compute, context), requests)
+        failure = next((result for result in results if isinstance(result, Exception)), failure)
+        passed = [result for result in results if isinstance(result, Golden)]
+        made += _telling(passed, covered) if made else passed
+    if failure and not made:
+        raise PackageError(
+            f"golden requests get made-up ids, and on each of them {failure}; the code must accept a new user"
+        )
+    return _chosen(context, made, rows)
 
 
-def from_goldens(scoring: Scoring, earlier: Sequence[Golden]) -> list[Golden]:
+def from_goldens(context: Context, earlier: Sequence[Golden], *, with_rules: bool) -> list[Golden]:
     """Goldens from another package's, with results and made-up rows from this one's tables."""
-    requests = [goldens.without_unread(scoring, golden.inputs) for golden in earlier]
+    goldens = _recomputed(golden_context(context, with_rules=with_rules), earlier)
+    return goldens if with_rules else [msgspec.structs.replace(golden, rules=None) for golden in goldens]
+
+
+def _recomputed(context: Context, earlier: Sequence[Golden]) -> list[Golden]:
+    requests = [without_unread(context, golden.inputs) for golden in earlier]
     if any(golden.rows is None for golden in earlier):
-        return _made_up(scoring, [inputs for inputs in requests if inputs["action"]])
+        return _made_up(context, [inputs for inputs in requests if inputs["action"]])
     keys = {(row.table, row.key) for golden in earlier for row in golden.rows or ()}
-    rows = _MadeUpRows(scoring, lambda table, key: (table, key) in keys)
-    with scoring.completed_by(rows.get):
-        return _chosen(scoring, _all_computed(scoring, requests), rows)
+    rows = _MadeUpRows(context, lambda table, key: (table, key) in keys)
+    return _chosen(context, _all_computed(completed(context, rows.get), requests), rows)
 
 
 class _MadeUpRows:
     """Gives a made-up key the cells of one of the table's rows, which the package holds anyway."""
 
-    def __init__(self, scoring: Scoring, is_made_up: Callable[[str, Key], bool]) -> None:
-        self._scoring, self._is_made_up = scoring, is_made_up
+    def __init__(self, context: Context, is_made_up: Callable[[str, Key], bool]) -> None:
+        self._context, self._is_made_up = context, is_made_up
         self._sample = cache(self._read_sample)
         self.given: dict[tuple[str, Key], Row] = {}
 
@@ -95,7 +99,7 @@ class _MadeUpRows:
         return row
 
     def _read_sample(self, table: str) -> list[Row]:
-        package = self._scoring.parameters
+        package = self._context.package
         assert isinstance(package, LocalPackage)
         with package.open(table_member(table)) as file:
             info = package.manifest.tables[table]
@@ -106,7 +110,7 @@ class _MadeUpRows:
         return list(group.select(list(info.columns)).take(positions).to_pylist())
 
 
-def _catalogue(scoring: Scoring, logged: Sequence[Inputs]) -> Iterator[Any]:
+def _catalogue(context: Context, logged: Sequence[Inputs]) -> Iterator[Any]:
     """The keys and rows that were read of each table that has the actions' ids."""
     ids = {str(action.get("id")) for inputs in logged for action in inputs["action"]}
     lists = (
@@ -114,24 +118,28 @@ def _catalogue(scoring: Scoring, logged: Sequence[Inputs]) -> Iterator[Any]:
     )
     keys = sorted(ids | {str(item) for items in lists for item in items if isinstance(item, str | int)})
     for name in (
-        name for name, table in scoring.plan.tables.items() if name in scoring.plan.columns and table.key_size == 1
+        name
+        for name, table in context.features.plan.tables.items()
+        if name in context.features.plan.columns and table.key_size == 1
     ):
-        found = {key: row for key, row in zip(keys, scoring.fetch({name: keys})[name], strict=True) if row is not None}
+        found = {
+            key: row for key, row in zip(keys, context.rows.fetch({name: keys})[name], strict=True) if row is not None
+        }
         if not ids.isdisjoint(found):
             yield from found
             yield from (
-                [row[column] for column, kind in scoring.plan.columns[name].items() if not kind.size]
+                [row[column] for column, kind in context.features.plan.columns[name].items() if not kind.size]
                 for row in found.values()
             )
 
 
-def _with_counters(scoring: Scoring, requests: list[Inputs], logged: Sequence[Inputs]) -> list[Inputs]:
+def _with_counters(context: Context, requests: list[Inputs], logged: Sequence[Inputs]) -> list[Inputs]:
     """Each key that a request reads gets one of the counter's logged counts, or a list of its logged actions."""
     seen: dict[str, list[Any]] = defaultdict(list)
     for inputs in logged:
         for name, reading in inputs.get("counters", {}).items():
             seen[name] += reading["rows"]
-    generator, lists = random.Random(0), {table.id for table in scoring.plan.counter_tables if table.size}
+    generator, lists = random.Random(0), {table.id for table in context.features.plan.counter_tables if table.size}
     actions = {name: [action for row in seen[name] for action in row] for name in lists & seen.keys()}
 
     def made_up_row(name: str) -> Any:
@@ -139,7 +147,7 @@ def _with_counters(scoring: Scoring, requests: list[Inputs], logged: Sequence[In
         return generator.choices(actions[name], k=len(row)) if name in lists else row
 
     def keys_read(some: Sequence[Inputs]) -> list[dict[str, Any]]:
-        batch = goldens.replay(scoring, some)[0]
+        batch = replay(context, some)
         return [batch.readings(number) or {} for number in range(len(some))]
 
     for _ in range(2 * any(seen.values())):  # One counter's row can be the key of another.
@@ -152,9 +160,9 @@ def _with_counters(scoring: Scoring, requests: list[Inputs], logged: Sequence[In
     return requests
 
 
-def _all_computed(scoring: Scoring, requests: Sequence[Inputs]) -> list[Golden]:
+def _all_computed(context: Context, requests: Sequence[Inputs]) -> list[Golden]:
     try:
-        return goldens.compute(scoring, requests) if requests else []
+        return compute(context, requests) if requests else []
     except BadValue as error:
         raise PackageError(str(error)) from None
 
@@ -169,15 +177,15 @@ def _telling(candidates: Sequence[Golden], covered: set[Case]) -> list[Golden]:
     return kept
 
 
-def _chosen(scoring: Scoring, candidates: Sequence[Golden], rows: _MadeUpRows) -> list[Golden]:
-    types = goldens.input_types(scoring)
+def _chosen(context: Context, candidates: Sequence[Golden], rows: _MadeUpRows) -> list[Golden]:
+    types, context = input_types(context), completed(context, rows.get)
     blanks = [
         {name: blank(value, types[name]) for name, value in golden.inputs.items() if name != "counters"}
         for golden in candidates[:1]
         for blank in (_unknown_keys, _empty_fields)
     ]
     # The code need not accept a request that never occurred.
-    accepted = [one for one in isolating(partial(goldens.compute, scoring), blanks) if isinstance(one, Golden)]
+    accepted = [one for one in isolating(partial(compute, context), blanks) if isinstance(one, Golden)]
     stride = max(1, len(candidates) // _ORDINARY_REQUESTS)
     covered: set[Case] = set()
     requests = []
@@ -191,9 +199,9 @@ def _chosen(scoring: Scoring, candidates: Sequence[Golden], rows: _MadeUpRows) -
             kept.update(range(min(_ACTIONS, len(actions))))
             requests.append(golden.inputs | {"action": [actions[row] for row in sorted(kept)]})
     rows.given.clear()
-    with scoring.completed_by(rows.get):
-        chosen = [one for one in isolating(partial(goldens.compute, scoring), requests) if isinstance(one, Golden)]
-    read = scoring.plan.columns
+    results = isolating(partial(compute, completed(context, rows.get)), requests)
+    chosen = [result for result in results if isinstance(result, Golden)]
+    read = context.features.plan.columns
     made_up = [
         MadeUpRow(table, key, {name: row[name] for name in read[table]}) for (table, key), row in rows.given.items()
     ]
@@ -206,6 +214,8 @@ def _cases(golden: Golden) -> Iterator[tuple[Case, int]]:
     for name, values in golden.features.items():
         for row, value in enumerate(values):
             yield (name, 0 if value is None else 1 + bool(value)), row
+    for effect in golden.rules or ():
+        yield from (((effect.title, utility is None), row) for row, utility in enumerate(effect.utilities))
 
 
 def _unknown_keys(value: Any, declared: DataType) -> Any:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,20 +14,22 @@ from rankstream.features.columns.frame import REVISION
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.blend import blend_of
+from rankstream.models.backends.backend import ModelFile
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import PackageError
-from rankstream.models.packages import goldens
+from rankstream.models.goldens.records import Golden, read_goldens
+from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.lineage import origin_of
 from rankstream.models.packages.manifest import GOLDENS, Origin, table_member
 from rankstream.models.packages.package import Package
-from rankstream.models.scoring import Scoring
+from rankstream.models.pipeline.context import Context, package_context
 from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.materialize.package_builder import PackageBuilder
 from rankstream.offline.training.diagnosis import UnmatchedTable
 from rankstream.offline.training.fitter import Fitter
 from rankstream.offline.training.golden_requests import from_goldens, from_logged
-from rankstream.offline.training.model_files import ModelFile, check_ranked_classes, describe_file, ranked_terms
+from rankstream.offline.training.model_files import check_ranked_classes, describe_file, ranked_terms
 from rankstream.offline.training.trainer import GOLDEN_CANDIDATES, log_warning, write_package
 
 
@@ -61,20 +64,24 @@ def pack(
             raise RankstreamError(f"{algorithm} has no {kind} {name!r}; {suggest(name, known)}")
     source.check_members()
     # New goldens would vouch for any code, so the old ones must vouch for this code first.
-    goldens.verify(Scoring(algorithm, source, rules=False))
+    without_rules = manifest.hyperparameters.adjusted({"policies": []})
+    verified(package_context(algorithm.without_rules(), source, hyperparameters=without_rules), with_rules=False)
     # A second model must not take the ranking from the one that has it by being the only one.
     if len(manifest.models) == 1 and models.keys() - manifest.models.keys() and not manifest.hyperparameters.score:
         ((only, info),) = manifest.models.items()
         changes = ({} if len(info.classes or ()) > 2 or only in without else {"score": only}) | dict(changes or {})
-    recorded = goldens.read_goldens(source)
+    recorded = read_goldens(source)
 
-    def make_goldens(scoring: Scoring) -> Sequence[goldens.Golden]:
+    def make_goldens(context: Context) -> Sequence[Golden]:
         if data:
             examples = map(ExampleReader(graph), islice(Log(data).entries(), GOLDEN_CANDIDATES))
-            return from_logged(scoring, examples)
+            return from_logged(context, examples)
         try:
-            return from_goldens(scoring, recorded)
+            return from_goldens(context, recorded, with_rules=True)
         except PackageError as error:
+            if recorded[0].rules is None and algorithm.rules:  # Its goldens may lack the fields that the rules read.
+                with suppress(PackageError):
+                    return from_goldens(context, recorded, with_rules=False)
             raise PackageError(f"{error}; give --data, for new ones") from None
 
     with tempfile.TemporaryDirectory() as folder:
@@ -133,7 +140,7 @@ def pack(
             revision=manifest.revision if manifest.models.keys() - {*models, *without} else REVISION,
             retrained=retrained or (manifest.retrained and not models),
         )
-    if not (models or without) and (lost := _present(recorded) - _present(goldens.read_goldens(packed))):
+    if not (models or without) and (lost := _present(recorded) - _present(read_goldens(packed))):
         log_warning(f"now missing in every golden request: {', '.join(sorted(lost))}; check the new keys")
     return packed
 
@@ -160,7 +167,7 @@ def _loss(source: Package, builder: PackageBuilder, name: str) -> str | None:
     )
 
 
-def _present(recorded: Sequence[goldens.Golden]) -> set[str]:
+def _present(recorded: Sequence[Golden]) -> set[str]:
     return {name for one in recorded for name, values in one.features.items() if any(v is not None for v in values)}
 
 

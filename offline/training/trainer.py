@@ -94,7 +94,7 @@ def write_package(
     return materializer.builder.write(
         output,
         materializer.algorithm,
-        lambda scoring: from_logged(scoring, sample),
+        lambda context: from_logged(context, sample),
         hyperparameters=materializer.hyperparameters,
         label=label,
         training=training,

@@ -1,15 +1,14 @@
 """What each worker tells publishers and `status`. A heartbeat also carries the worker's verdicts."""
 
 from collections.abc import Iterable, Set
-from contextlib import suppress
 
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.stores.package_store import ServingStore
+from rankstream.models.stores.package_store import ServingStore, read_notes
 from rankstream.models.wire.messages import DesiredState, Experiment, Variant
 from rankstream.stream.deployment.state_log import Event
-from rankstream.stream.pool.executor import Refusal
+from rankstream.stream.pool.protocol import Refusal
 from rankstream.stream.telemetry.traffic import Traffic
 
 INTERVAL_S = 1.0
@@ -66,11 +65,7 @@ class Heartbeat(msgspec.Struct, frozen=True):
 
 
 def read_heartbeats(store: ServingStore) -> list[Heartbeat]:
-    heartbeats = []
-    for content in store.heartbeats():
-        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            heartbeats.append(msgspec.msgpack.decode(content, type=Heartbeat))
-    return sorted(heartbeats, key=lambda heartbeat: heartbeat.worker)
+    return sorted(read_notes(store.heartbeats(), Heartbeat), key=lambda heartbeat: heartbeat.worker)
 
 
 def check_group(others: Iterable[Heartbeat], group: str, algorithms: Set[str]) -> None:

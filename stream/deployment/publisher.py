@@ -13,7 +13,7 @@ from rankstream.models.packages.lineage import check_keeps_model
 from rankstream.models.packages.package import Package
 from rankstream.models.wire.messages import DesiredState
 from rankstream.stream.deployment.heartbeats import INTERVAL_S, Serving, needed_packages, read_heartbeats
-from rankstream.stream.deployment.state_log import Event, StateLog, Version
+from rankstream.stream.deployment.state_log import Event, StateLog, Version, stateless_packages
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import Settings
 from rankstream.stream.stores import Stores
@@ -50,7 +50,7 @@ class Publisher:
 
     def package_of(self, state: DesiredState) -> Package | None:
         """From the package store."""
-        return self.stores.source.open(state.parameters) if state.parameters else None
+        return self.stores.package(state.parameters) if state.parameters else None
 
     def publish(self, package: Package, replacing: DesiredState | None = None, force: bool = False) -> Change:
         """The package is complete in both stores before any worker hears of it.
@@ -132,7 +132,7 @@ class Publisher:
                     break
                 attempt(before)
             needed = needed_packages(states.latest.values(), self.stores.serving)
-            needed |= self.stores.stateless(states).keys()
+            needed |= stateless_packages(self.stores, states).keys()
             confirm_lock()
             self.stores.retain(needed)
         if change is None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from rankstream.models.errors import Unavailable
 from rankstream.stream.deployment.heartbeats import needed_packages
 from rankstream.stream.deployment.reloader import Reloader
-from rankstream.stream.deployment.state_log import StateLog
+from rankstream.stream.deployment.state_log import StateLog, stateless_packages
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.stores import PackageLost, Stores
 
@@ -43,4 +43,4 @@ class RedisMaintenance:
         if not states.latest or states.troubles:
             return set()
         needed = needed_packages(states.latest.values(), self._stores.serving)
-        return self._stores.cached() - needed - self._stores.stateless(states).keys()
+        return self._stores.cached() - needed - stateless_packages(self._stores, states).keys()

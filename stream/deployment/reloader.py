@@ -10,12 +10,10 @@ from msgspec.structs import replace
 from rankstream.features.errors import RankstreamError
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.errors import Unavailable
-from rankstream.models.packages.manifest import Manifest
 from rankstream.models.wire.messages import Experiment
 from rankstream.stream.deployment.heartbeats import Serving
-from rankstream.stream.deployment.state_log import Event, StateLog
-from rankstream.stream.pool.executor import Refusal
-from rankstream.stream.pool.protocol import Deployment
+from rankstream.stream.deployment.state_log import Event, StateLog, missing_state
+from rankstream.stream.pool.protocol import Deployment, Refusal
 from rankstream.stream.pool.supervisor import Pool
 from rankstream.stream.stores import Stores
 from rankstream.stream.telemetry.logs import Throttle, facts
@@ -35,18 +33,12 @@ class Reloader:
         """Why it cannot tell whether an algorithm should have a package."""
         self._applied: dict[str, Event] = {}
         self._warnings = Throttle(log)
-        self._manifests: dict[str, Manifest] = {}
         self._states, self._stores, self._pool = states, stores, pool
         self._waiting = set(self.serving)
         self._retry: set[str] = set()
         self._reported: set[tuple[str, int, str | None]] = set()
         """A refusal counts once for each event, however often it is tried again."""
         self._lock = asyncio.Lock()
-
-    @property
-    def packages(self) -> dict[str, Manifest]:
-        """Those that serve, by id."""
-        return {package: self._manifests[package] for package in self._pool.deployment.active.values()}
 
     async def reconcile(self) -> None:
         """Act on the latest events, and try again what an outage held up."""
@@ -57,7 +49,7 @@ class Reloader:
                     await self._start_without_package(name, serving.version)
                 elif event and (event != self._applied.get(name) or name in self._retry):
                     await self._apply(name, event)
-            self._manifests = self.packages
+            self._pool.forget_unused()
             if not self._waiting:
                 self.ready.set()
 
@@ -77,7 +69,7 @@ class Reloader:
     async def _start_without_package(self, name: str, version: str) -> None:
         """Only if it is certain that none was ever published."""
         try:
-            unexplained = partial(self._stores.unexplained, self._states, (name, version))
+            unexplained = partial(missing_state, self._stores, self._states, (name, version))
             self.doubt = self._states.outage or await asyncio.to_thread(unexplained)
         except Unavailable as error:
             self.doubt = str(error)
@@ -135,7 +127,7 @@ class Reloader:
         for own in Deployment({}, {}).changed(name, package_id, experiment).ids:
             try:
                 await asyncio.to_thread(self.refill, own, _LOCK_WAIT_S)
-                self._manifests[own] = (await asyncio.to_thread(self._stores.serving.open, own)).manifest
+                self._pool.manifests[own] = (await asyncio.to_thread(self._stores.serving.open, own)).manifest
             except (RankstreamError, OSError) as error:
                 return Refusal.because(own, error, isinstance(error, Unavailable | OSError))
         return await self._pool.swap(name, package_id, experiment)

@@ -10,14 +10,14 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
-import msgspec
-
-from rankstream.models.errors import Denied, InvalidMessage, Unavailable
-from rankstream.models.stores.package_store import ServingStore
-from rankstream.models.wire import codec
+from rankstream.models.errors import Denied, InvalidMessage, PackageError, Unavailable
+from rankstream.models.stores.package_store import ServingStore, read_notes
+from rankstream.models.wire.decoder import Decoder
 from rankstream.models.wire.messages import DesiredState
+from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, Message, arrival_ms
 from rankstream.stream.kafka.reader import PartitionId, Reader
+from rankstream.stream.stores import Stores
 
 Version = tuple[str, str]
 """An algorithm's name and version."""
@@ -26,7 +26,7 @@ _HISTORY = 100
 _COPIES = "states"
 _ATTEMPT_MS, _ATTEMPTS = 5_000, 6
 """An attempt to write ends well before the lock could expire."""
-_states = codec.Decoder(DesiredState)
+_states = Decoder(DesiredState)
 
 
 class Event(NamedTuple):
@@ -91,7 +91,7 @@ class StateLog:
         """Read to the topic's end. If it is away, `outage` says so, and the copies stand in."""
         earlier = self._copies
         with suppress(Unavailable):  # Before the topic, so that no copy is ahead of what is read.
-            self._copies = {event.version: event for event in _decoded(self._store.notes(_COPIES))}
+            self._copies = {event.version: event for event in read_notes(self._store.notes(_COPIES), Event)}
         try:
             self._read_to_end()
             # A topic that was emptied and has grown again may look as if it had nothing new.
@@ -125,7 +125,7 @@ class StateLog:
         """Those that are missing or out of date. A version that serves nothing has none."""
         for version, event in self.latest.items():
             if self._copies.get(version) != (copy := event if event.state.parameters else None):
-                self._store.write_note(_COPIES, "/".join(version), copy and codec.encode(copy))
+                self._store.write_note(_COPIES, "/".join(version), copy and MSGPACK.encode(copy))
 
     def _restore_overwritten(self, between: range, state: DesiredState, confirm_lock: Callable[[], None]) -> None:
         try:
@@ -144,7 +144,7 @@ class StateLog:
         key = f"{state.algorithm}/{state.version}"
         for _ in range(_ATTEMPTS):
             confirm_lock()
-            producer.produce(self._place.topic, codec.encode(state), key, 0, lambda *result: results.append(result))
+            producer.produce(self._place.topic, MSGPACK.encode(state), key, 0, lambda *result: results.append(result))
             producer.flush()
             error, message = results.pop()
             if not error:
@@ -188,9 +188,23 @@ class StateLog:
         self.lost = [event for event in events if event.state.parameters and self._on_topic.get(event.version) != event]
 
 
-def _decoded(copies: Iterable[bytes]) -> list[Event]:
-    events = []
-    for content in copies:
-        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            events.append(msgspec.msgpack.decode(content, type=Event))
-    return events
+def stateless_packages(stores: Stores, states: StateLog) -> dict[str, Version]:
+    """The packages in Redis whose algorithm version has no known state. They were published, so that is lost."""
+    versions = {}
+    unnamed = stores.cached().difference(*(event.state.packages for event in states.latest.values()))
+    for package_id in filter(stores.serving.has, unnamed):
+        with suppress(PackageError):  # A damaged one could not serve anyway.
+            manifest = stores.serving.open(package_id).manifest
+            versions[package_id] = manifest.algorithm, manifest.version
+    return {package_id: version for package_id, version in versions.items() if version not in states.latest}
+
+
+def missing_state(stores: Stores, states: StateLog, version: Version | None = None) -> str | None:
+    """A message, if there are such packages, of this version or else of any."""
+    found = sorted(one for one, own in stateless_packages(stores, states).items() if version in (None, own))
+    if states.outage or not found:
+        return None
+    return (
+        f"{stores.cache} has the packages {', '.join(found)}, but no state of their algorithm is published: the "
+        "parameters topic was emptied, or a first publish has not finished; `rankstream publish` the one to serve"
+    )

@@ -1,7 +1,7 @@
 """The HTTP routes that rank, predict and take feedback. None of them changes parameters."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import msgspec
@@ -10,14 +10,14 @@ from aiohttp import web
 from rankstream.features.errors import brief, suggest
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.errors import Contradiction, InvalidMessage, Unavailable
-from rankstream.models.packages.manifest import Manifest
-from rankstream.models.wire.codec import encode, is_json
+from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
 from rankstream.models.wire.messages import Answer, Problem
+from rankstream.models.wire.registry import codec_of
 from rankstream.stream.http.batcher import Overloaded, RequestBatcher
-from rankstream.stream.http.openapi import JSON, MSGPACK, ServedModel, describe
+from rankstream.stream.http.openapi import ServedModel, describe
 from rankstream.stream.http.server import AccessControl, failure
-from rankstream.stream.pool.executor import Task
+from rankstream.stream.pool.protocol import Task
 
 _WAITING_A_PROCESS, _WAITING_BYTES = 256, 256 * 2**20
 _BODY_TIMEOUT_S = 10
@@ -30,10 +30,9 @@ class Api:
         self,
         batcher: RequestBatcher,
         algorithms: Sequence[Algorithm],
-        packages: Callable[[], Mapping[str, Manifest]],
         access: AccessControl,
     ) -> None:
-        self._batcher, self._algorithms, self._packages, self._access = batcher, algorithms, packages, access
+        self._batcher, self._algorithms, self._access = batcher, algorithms, access
         self._count = self._bytes = 0
 
     def routes(self) -> list[web.RouteDef]:
@@ -86,7 +85,7 @@ class Api:
 
     async def _predict(self, request: web.Request, body: bytes) -> web.Response:
         model, named = request.match_info["model"], request.query.get("algorithm")
-        served = [one for one in self._packages().values() if named in (None, one.algorithm)]
+        served = [one for one in self._batcher.pool.packages.values() if named in (None, one.algorithm)]
         owners = [one.algorithm for one in served if model in one.models]
         if len(owners) > 1:
             return failure(409, "ambiguous_model", f"add ?algorithm= one of {', '.join(owners)}")
@@ -110,15 +109,15 @@ class Api:
                 info.classes,
                 [feature.name for feature in info.features],
             )
-            for package, one in self._packages().items()
+            for package, one in self._batcher.pool.packages.items()
             for name, info in one.models.items()
         ]
-        return web.Response(body=encode(models, as_json=True), content_type=JSON)
+        return web.Response(body=JSON.encode(models), content_type=JSON.content_type)
 
     async def _schema(self, request: web.Request) -> web.Response:
-        models = sorted({name for one in self._packages().values() for name in one.models})
+        models = sorted({name for one in self._batcher.pool.packages.values() for name in one.models})
         schema = describe(self._algorithms, models, self._access.needs_token)
-        return web.Response(body=msgspec.json.encode(schema), content_type=JSON)
+        return web.Response(body=msgspec.json.encode(schema), content_type=JSON.content_type)
 
 
 def _is_connected(request: web.Request) -> bool:
@@ -137,4 +136,4 @@ def _sent(answer: Answer) -> web.Response:
         status = 200 if answer.response else _STATUSES.get(cause.code, 409 if cause.code == "feature_failed" else 500)
     if answer.response is None:
         return failure(status, cause.code, cause.message)
-    return web.Response(status=status, body=answer.response, content_type=JSON if is_json(answer.response) else MSGPACK)
+    return web.Response(status=status, body=answer.response, content_type=codec_of(answer.response).content_type)

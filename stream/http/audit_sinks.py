@@ -5,15 +5,16 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-
-import msgspec
+from typing import Any
 
 from rankstream.features.graph.counters import CounterTable
 from rankstream.models.errors import Contradiction, Unavailable
 from rankstream.models.stores.counters import RedisCounters
-from rankstream.models.wire.codec import is_json, read_envelope
+from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.feedback import read_feedback
+from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Answer, Record
+from rankstream.models.wire.registry import codec_of
 from rankstream.stream.http.audit_file import AuditFile
 from rankstream.stream.http.loss_counter import LossCounter
 from rankstream.stream.kafka.cluster import TIMEOUT_S
@@ -123,7 +124,9 @@ class FileSink:
     def note(self, record: Record, answer: Answer | None) -> None:
         if self._file and answer:
             for audit in answer.audits:
-                self._file.append(audit if is_json(audit) else msgspec.json.encode(msgspec.msgpack.decode(audit)))
+                self._file.append(
+                    audit if JSON.recognises(audit) else JSON.encode(codec_of(audit).load(audit).read(Any))
+                )
 
     async def feedback(self, value: bytes) -> None:
         event = read_feedback(value, None)

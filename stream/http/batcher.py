@@ -11,7 +11,7 @@ from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire.messages import Answer, Record
 from rankstream.stream.kafka.consumer import BATCH_BYTES, BATCH_SIZE
-from rankstream.stream.pool.executor import RANK, Reply, Task
+from rankstream.stream.pool.protocol import RANK, Reply, Task
 from rankstream.stream.pool.shadows import shadow_audits
 from rankstream.stream.pool.supervisor import Pool
 from rankstream.stream.telemetry.metrics import Metrics

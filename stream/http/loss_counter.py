@@ -6,13 +6,12 @@ which it raises before it answers and lowers once a second. Under steady traffic
 
 import asyncio
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 import msgspec
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.clock import unix_ms
-from rankstream.models.stores.package_store import ServingStore
+from rankstream.models.stores.package_store import ServingStore, read_notes
 from rankstream.stream.deployment.heartbeats import Heartbeat
 
 _KIND = "losses"
@@ -82,8 +81,4 @@ def remove_old_losses(store: ServingStore) -> None:
 
 
 def _read(store: ServingStore) -> list[Loss]:
-    found = []
-    for content in store.notes(_KIND):
-        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            found.append(msgspec.msgpack.decode(content, type=Loss))
-    return sorted(found, key=lambda loss: loss.time_ms)
+    return sorted(read_notes(store.notes(_KIND), Loss), key=lambda loss: loss.time_ms)

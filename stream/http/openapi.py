@@ -9,10 +9,12 @@ import msgspec
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.prediction import Prediction
 from rankstream.models.wire.feedback import Feedback
+from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.limits import MAX_ACTIONS, MAX_ID_LENGTH, MAX_SLOTS
 from rankstream.models.wire.messages import NoShared, Problem, Request, Response, Slot
+from rankstream.models.wire.msgpack_codec import MSGPACK
 
-JSON, MSGPACK = "application/json", "application/msgpack"
+_JSON = JSON.content_type
 
 Schema = dict[str, Any]
 _NULL = {"type": "null"}
@@ -74,12 +76,13 @@ def describe(algorithms: Sequence[Algorithm], models: Sequence[str], needs_token
 
     def operation(summary: str, body: Schema | None, status: int, result: Schema | None) -> Schema:
         responses = {
-            str(code): {"description": text, "content": {JSON: {"schema": failure}}} for code, text in _FAILURES.items()
+            str(code): {"description": text, "content": {_JSON: {"schema": failure}}}
+            for code, text in _FAILURES.items()
         }
-        responses[str(status)] = {"description": summary} | ({"content": {JSON: {"schema": result}}} if result else {})
-        note = f"A body may also be MessagePack, and is then answered as {MSGPACK}."
+        responses[str(status)] = {"description": summary} | ({"content": {_JSON: {"schema": result}}} if result else {})
+        note = f"A body may also be MessagePack, and is then answered as {MSGPACK.content_type}."
         given = (
-            {"requestBody": {"description": note, "required": True, "content": {JSON: {"schema": body}}}}
+            {"requestBody": {"description": note, "required": True, "content": {_JSON: {"schema": body}}}}
             if body
             else {}
         )

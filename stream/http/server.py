@@ -10,9 +10,9 @@ from aiohttp import web
 from yarl import URL
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.wire.codec import encode
+from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
-from rankstream.models.wire.responses import problem
+from rankstream.models.wire.problems import problem
 from rankstream.stream.telemetry.metrics import CONTENT_TYPE
 
 TOKEN_VARIABLE = "RANKSTREAM_HTTP_TOKEN"
@@ -38,7 +38,7 @@ def is_loopback(host: str | None) -> bool:
 
 def failure(status: int, code: str, message: str) -> web.Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
-    body = encode({"error": problem(code, message)}, as_json=True)
+    body = JSON.encode({"error": problem(code, message)})
     return web.Response(status=status, body=body, content_type="application/json", headers=headers)
 
 

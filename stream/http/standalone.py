@@ -15,7 +15,6 @@ import uvloop
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import PackageError
-from rankstream.models.packages.manifest import Manifest
 from rankstream.models.packages.package import Package
 from rankstream.stream.http.api import Api
 from rankstream.stream.http.audit_file import AuditFile
@@ -23,7 +22,7 @@ from rankstream.stream.http.audit_sinks import FileSink
 from rankstream.stream.http.batcher import RequestBatcher
 from rankstream.stream.http.server import TOKEN_VARIABLE, AccessControl, health_routes, listening
 from rankstream.stream.lifecycle import Lifecycle
-from rankstream.stream.pool.executor import ProcessConfig
+from rankstream.stream.pool.protocol import ProcessConfig
 from rankstream.stream.pool.supervisor import new_pool
 from rankstream.stream.settings import WorkerOptions
 from rankstream.stream.stores import Stores
@@ -53,17 +52,12 @@ class _Server:
         self._address, self._access = options.http, AccessControl(options.http[0], options.token)
         if self._access.needs_token and not options.token:
             raise RankstreamError(f"--http beyond loopback needs a bearer token in {TOKEN_VARIABLE}")
-        config, responder = config.frozen()
-        self._algorithms, self._stores, self._folder = (
-            responder.algorithms,
-            Stores(config.settings),
-            Path(config.settings.packages),
-        )
+        self._algorithms, self._stores = config.algorithms(), Stores(config.settings)
+        self._folder = Path(config.settings.packages)
         self._stores.check_counters(self._algorithms.values())
         self._life, self._metrics = Lifecycle(), Metrics(list(self._algorithms))
-        self._pool = new_pool(config, responder, options)
+        self._pool = new_pool(config, options)
         self._stamps: dict[Path, object] = dict.fromkeys(files)
-        self._manifests: dict[str, Manifest] = {}
         self._refusals = dict.fromkeys(self._algorithms, 0)
         self._loaded = False
 
@@ -77,7 +71,6 @@ class _Server:
             api = Api(
                 RequestBatcher(self._pool, self._metrics, sink, self._why_not_ready),
                 algorithms,
-                self._packages,
                 self._access,
             )
 
@@ -116,10 +109,10 @@ class _Server:
         await asyncio.to_thread(package.check_members)
         await asyncio.to_thread(self._stores.source.put, package)
         name = package.manifest.algorithm
-        self._manifests[package.id] = package.manifest
+        self._pool.manifests[package.id] = package.manifest
         refusal = await self._pool.swap(name, package.id)
-        self._manifests = self._packages()
-        for copy in (copy for copy in self._folder.glob("*.zip") if copy.stem not in self._manifests):
+        self._pool.forget_unused()
+        for copy in (copy for copy in self._folder.glob("*.zip") if copy.stem not in self._pool.manifests):
             copy.unlink()
         if refusal:
             self._refusals[name] = self._refusals.get(name, 0) + 1
@@ -128,15 +121,12 @@ class _Server:
             "%s now serves package %s", name, package.id, extra=facts("swapped", algorithm=name, parameters=package.id)
         )
 
-    def _packages(self) -> dict[str, Manifest]:
-        return {package: self._manifests[package] for package in self._pool.deployment.active.values()}
-
     def _why_not_ready(self) -> str | None:
         return "stopping" if self._life.stopping.is_set() else None if self._loaded else "no verified package yet"
 
     async def _scrape(self, why_not_ready: Callable[[], str | None]) -> bytes:
         return self._metrics.render(
-            WorkerStatus(not why_not_ready(), {}, self._packages(), self._refusals, self._pool.restarts)
+            WorkerStatus(not why_not_ready(), {}, self._pool.packages, self._refusals, self._pool.restarts)
         )
 
 

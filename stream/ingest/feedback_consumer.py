@@ -16,7 +16,7 @@ from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.stores.counters import GRACE_MS, RedisCounters
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.messages import Problem
-from rankstream.models.wire.responses import problem
+from rankstream.models.wire.problems import problem
 from rankstream.stream.agents import Agents
 from rankstream.stream.kafka.cluster import Kafka, KafkaException, Message, TopicPartition, arrival_ms
 from rankstream.stream.kafka.reader import Reader

@@ -98,19 +98,12 @@ class RequestConsumer:
             self._paused = set()
 
     def _poll(self, timeout_s: float) -> None:
-        if (message := self._consumer.poll(timeout_s)) is not None:
-            self._gathered += filter(self._reader.is_record, [message])
-        self._reader.check()
+        messages = self._reader.take(timeout_s, max(1, BATCH_SIZE - len(self._gathered)))
+        self._gathered += messages  # A rebalance during the call may have replaced the list.
 
     def _gather(self) -> list[Delivery]:
-        # consume(n, timeout) would wait to fill n, so only the first message is waited for.
-        if not self._gathered:
-            self._poll(_POLL_S)
-        if not self._gathered:
-            return []
-        if (room := BATCH_SIZE - len(self._gathered)) > 0:
-            rest = self._consumer.consume(room, 0)  # A rebalance in it may replace `_gathered`.
-            self._gathered += filter(self._reader.is_record, rest)
+        if len(self._gathered) < BATCH_SIZE:
+            self._poll(0 if self._gathered else _POLL_S)
         count = 1 + bisect(list(accumulate(len(message.value() or b"") for message in self._gathered)), BATCH_BYTES)
         messages, self._gathered = self._gathered[:count], self._gathered[count:]
         return [

@@ -11,7 +11,7 @@ from rankstream.stream.kafka.cluster import (
     KafkaException,
     TopicPartition,
 )
-from rankstream.stream.kafka.reader import refresh_leaders
+from rankstream.stream.kafka.reader import Reader, refresh_leaders
 
 _ATTEMPT_S = 2.0
 
@@ -21,7 +21,7 @@ class LagReader:
 
     def __init__(self, kafka: Kafka, group: str, timeout_s: float) -> None:
         self._topic, self._group, self._timeout_s = kafka.settings.topic("requests"), group, timeout_s
-        self._consumer = kafka.consumer(**{"group.id": group})
+        self._consumer = Reader(kafka, self._topic, group=group).consumer
 
     def read(self, partitions: list[int]) -> dict[int, int]:
         if not partitions:

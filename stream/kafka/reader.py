@@ -91,10 +91,10 @@ class Reader:
         first = self.consumer.poll(timeout_s)
         records = []
         for message in [] if first is None else [first, *self.consumer.consume(count - 1, 0)]:
-            if self.is_record(message):
+            if self._is_record(message):
                 self.positions[PartitionId(message.topic(), message.partition())] = message.offset() + 1
                 records.append(message)
-        self.check()
+        self._check()
         return records
 
     def read(self, spans: Mapping[PartitionId, range], silence_s: float = 6 * TIMEOUT_S) -> Iterator[Message]:
@@ -113,7 +113,7 @@ class Reader:
             if unread and time.monotonic() - heard > silence_s:
                 raise Unavailable(f"cannot read {next(iter(unread)).topic} to its end")
 
-    def is_record(self, message: Message) -> bool:
+    def _is_record(self, message: Message) -> bool:
         """Whether the message is no error. librdkafka reports refused access in this way, and only once."""
         if (error := message.error()) is None:
             self._failed_logins = 0
@@ -123,13 +123,13 @@ class Reader:
             self._warnings.warning("read_failed", f"{message.topic() or self._subject}: {error.str()}")
         return error is None
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Raises what the consumer has reported, if it cannot go on."""
         if self._failure:
             raise self._failure
 
     def _note(self, error: Any, topic: str | None = None) -> bool:
-        """Keeps an error for `check`, and says whether it is dealt with."""
+        """Keeps an error for `_check`, and says whether it is dealt with."""
         code, subject = error.code(), topic or self._subject
         if code != KafkaError._ALL_BROKERS_DOWN:
             self._failed_logins = self._failed_logins + 1 if code == KafkaError._AUTHENTICATION else 0

@@ -7,8 +7,10 @@ from typing import Literal
 
 import msgspec
 
-from rankstream.models.wire import codec
+from rankstream.models.wire.codec import Codec
+from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Answer, Problem, Response
+from rankstream.models.wire.registry import codec_of
 from rankstream.stream.kafka.cluster import Headers, Message, headers_of
 from rankstream.stream.settings import Settings
 
@@ -16,6 +18,8 @@ CORRELATION, REPLY_TOPIC, REPLY_PARTITION = "kafka_correlationId", "kafka_replyT
 ECHOED = (CORRELATION, "traceparent")
 FACT = "rankstream."
 """Starts the names of a dead letter's own headers."""
+UNKNOWN_FIELDS = FACT + "unknown-fields"
+"""The header in which a response lists the ignored fields of a request that has a correlation id, as JSON."""
 ANY_PARTITION = -1
 
 _SHORT_BYTES = 256
@@ -51,6 +55,8 @@ class OutputRouter:
         outputs = [Output("audit", self._audits, key, audit, echoed) for audit in answer.audits]
         if answer.response is not None:
             response = Output("response", self.responses, key, answer.response, echoed)
+            if answer.unknown_fields and CORRELATION in given:
+                response.headers = [*echoed, (UNKNOWN_FIELDS, JSON.encode(answer.unknown_fields))]
             outputs.insert(0, self._addressed(response, given) if given else response)
         if answer.status == "error" and answer.problem:
             outputs.append(self.dead_letter(request, answer.problem))
@@ -91,14 +97,14 @@ class OutputRouter:
 
     def short(self, response: Output, cause: Problem) -> Output:
         """In place of a response that can never be delivered."""
-        whole, as_json = _decoded(response)
+        whole, codec = _decoded(response)
         record = msgspec.structs.replace(whole, status="error", ranking=[], error=cause, cut=0)
         same_place = response.topic == self.responses and cause.code == "too_large"
         return Output(
             "short response",
             self.responses,
             response.key and response.key[:_MAX_NAME_BYTES],
-            codec.encode(record, as_json),
+            codec.encode(record),
             _short(response.headers),
             response.partition if same_place else ANY_PARTITION,
         )
@@ -106,7 +112,7 @@ class OutputRouter:
 
 def cut_to_fit(response: Output, max_bytes: int) -> Output | None:
     """A response that Kafka has refused as too large, with as many of its first entries as fit. None if none does."""
-    (whole, as_json), size = _decoded(response), len(response.value or b"")
+    (whole, codec), size = _decoded(response), len(response.value or b"")
     headers = sum(len(name) + len(value or b"") for name, value in response.headers)
     room = max_bytes - _FRAMING_BYTES - len(response.key or b"") - headers
     if room >= size:  # The true limit is one that we may not read.
@@ -114,16 +120,15 @@ def cut_to_fit(response: Output, max_bytes: int) -> Output | None:
 
     def with_first(count: int) -> bytes:
         cut = whole.cut + len(whole.ranking) - count
-        return codec.encode(msgspec.structs.replace(whole, ranking=whole.ranking[:count], cut=cut), as_json)
+        return codec.encode(msgspec.structs.replace(whole, ranking=whole.ranking[:count], cut=cut))
 
     count = bisect(range(1, len(whole.ranking)), room, key=lambda count: len(with_first(count)))
     return replace(response, value=with_first(count)) if count else None
 
 
-def _decoded(response: Output) -> tuple[Response, bool]:
-    """With whether it is JSON."""
-    as_json = codec.is_json(response.value)
-    return (msgspec.json if as_json else msgspec.msgpack).decode(response.value or b"", type=Response), as_json
+def _decoded(response: Output) -> tuple[Response, Codec]:
+    codec = codec_of(response.value)
+    return codec.load(response.value or b"").read(Response), codec
 
 
 def _short(headers: Headers) -> Headers:

@@ -12,8 +12,7 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.stream.pool.executor import ProcessConfig, Refusal, Reply
-from rankstream.stream.pool.main import LENGTH_BYTES, Prepare, Retain, Work, frame
+from rankstream.stream.pool.protocol import LENGTH_BYTES, Prepare, ProcessConfig, Refusal, Reply, Retain, Work, frame
 
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"

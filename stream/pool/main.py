@@ -12,38 +12,11 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models import frozen_code
-from rankstream.models.wire.messages import Experiment, Record
-from rankstream.stream.pool.executor import Executor, ProcessConfig, Task
+from rankstream.stream.pool.executor import Executor
+from rankstream.stream.pool.protocol import LENGTH_BYTES, Prepare, ProcessConfig, Retain, Work, frame
 from rankstream.stream.telemetry import logs
 
-LENGTH_BYTES = 8
 _PR_SET_PDEATHSIG = 1
-
-
-class Prepare(msgspec.Struct, tag=True):
-    algorithm: str
-    parameters: str
-
-
-class Retain(msgspec.Struct, tag=True):
-    parameters: list[str]
-
-
-class Work(msgspec.Struct, array_like=True):
-    records: list[Record]
-    active: dict[str, str]
-    experiments: dict[str, Experiment]
-    task: Task
-
-
-_encoder = msgspec.msgpack.Encoder()
-
-
-def frame(message: Any, buffer: bytearray) -> bytearray:
-    _encoder.encode_into(message, buffer, LENGTH_BYTES)
-    buffer[:LENGTH_BYTES] = (len(buffer) - LENGTH_BYTES).to_bytes(LENGTH_BYTES)
-    return buffer
 
 
 class _Link:
@@ -93,7 +66,6 @@ def main() -> None:
     batches, orders = map(_Link, sys.argv[1:])
     config = orders.receive(ProcessConfig)
     logs.configure(config.log_format)
-    frozen_code.restore(config.sources)
     try:
         executor = Executor(config)
     except RankstreamError as error:
@@ -106,8 +78,7 @@ def main() -> None:
     orders.send(None)
     threading.Thread(target=_follow_orders, args=(orders, executor), daemon=True).start()
     while True:
-        work = batches.receive(Work)
-        batches.send(executor.answer(work.records, work.active, work.experiments, work.task))
+        batches.send(executor.execute(batches.receive(Work)))
 
 
 if __name__ == "__main__":

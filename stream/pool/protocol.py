@@ -1,11 +1,55 @@
-"""What a worker serves now: each algorithm's package, and its experiment."""
+"""The messages between the supervisor and a pool process. Each is a length and then MessagePack."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
 
-from rankstream.models.wire.messages import Experiment, Record
-from rankstream.stream.pool.executor import Task
-from rankstream.stream.pool.main import Work
+import msgspec
+
+from rankstream.features.errors import RankstreamError
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.algorithms.loader import Code, load_together
+from rankstream.models.experiments import Assigner
+from rankstream.models.pipeline.context import Context
+from rankstream.models.pipeline.routes import MAX_AUDIT_BYTES, ActiveExperiment, Routes
+from rankstream.models.pipeline.stats import BatchStats
+from rankstream.models.wire.messages import Answer, Experiment, Record
+from rankstream.models.wire.problems import problem
+from rankstream.stream.settings import Settings
+from rankstream.stream.telemetry.logs import LogFormat
+
+
+class ProcessConfig(msgspec.Struct, frozen=True):
+    """All that a pool process needs in order to start. The code is a snapshot, so a later process runs the same."""
+
+    codes: tuple[Code, ...]
+    settings: Settings
+    audit_rate: float = 1.0
+    cache_mb: float = 256
+    timeout_ms: float | None = None
+    log_format: LogFormat = "text"
+    max_audit_bytes: int = MAX_AUDIT_BYTES
+    from_redis: bool = True
+    """Whether packages are read from Redis, where there is one."""
+
+    def algorithms(self) -> dict[str, Algorithm]:
+        """The algorithms by name."""
+        algorithms = {algorithm.name: algorithm for algorithm in load_together(self.codes)}
+        if len(algorithms) < len(self.codes):
+            raise RankstreamError("two of the algorithms have the same name")
+        return algorithms
+
+    def routes(
+        self, deployment: "Deployment", names: Iterable[str], context_of: Callable[[str, str | None], Context]
+    ) -> Routes:
+        """The routes of a deployment. `context_of` takes an algorithm's name and a package's id."""
+        experiments = {
+            name: ActiveExperiment(
+                Assigner(experiment), {v.name: context_of(v.algorithm, v.parameters) for v in experiment.variants}
+            )
+            for name, experiment in deployment.experiments.items()
+        }
+        contexts = {name: context_of(name, deployment.active.get(name)) for name in names}
+        return Routes(contexts, experiments, self.audit_rate, self.max_audit_bytes, self.timeout_ms)
 
 
 class Deployment(NamedTuple):
@@ -32,5 +76,56 @@ class Deployment(NamedTuple):
             active, {name: own for name, own in (self.experiments | {algorithm: experiment}).items() if own}
         )
 
-    def work(self, records: Sequence[Record], task: Task) -> Work:
-        return Work(list(records), self.active, self.experiments, task)
+
+class Refusal(msgspec.Struct, frozen=True):
+    parameters: str
+    reason: str
+    passing: bool = False
+    """The cause is an outage, so it is worth trying again."""
+
+    @staticmethod
+    def because(parameters: str, cause: object, passing: bool = False) -> "Refusal":
+        return Refusal(parameters, problem("refused", cause).message, passing)
+
+
+class Task(msgspec.Struct, frozen=True, array_like=True):
+    """What to do with a batch."""
+
+    kind: Literal["rank", "shadow", "predict"] = "rank"
+    algorithm: str = ""
+    model: str = ""
+
+
+RANK = Task()
+
+
+class Reply(msgspec.Struct, array_like=True):
+    answers: list[Answer]
+    stats: BatchStats
+
+
+LENGTH_BYTES = 8
+
+
+class Prepare(msgspec.Struct, tag=True):
+    algorithm: str
+    parameters: str
+
+
+class Retain(msgspec.Struct, tag=True):
+    parameters: list[str]
+
+
+class Work(msgspec.Struct, array_like=True):
+    records: list[Record]
+    deployment: Deployment
+    task: Task
+
+
+_encoder = msgspec.msgpack.Encoder()
+
+
+def frame(message: Any, buffer: bytearray) -> bytearray:
+    _encoder.encode_into(message, buffer, LENGTH_BYTES)
+    buffer[:LENGTH_BYTES] = (len(buffer) - LENGTH_BYTES).to_bytes(LENGTH_BYTES)
+    return buffer

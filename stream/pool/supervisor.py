@@ -9,12 +9,15 @@ from itertools import starmap
 import loky
 
 from rankstream.features.errors import RankstreamError
+from rankstream.models.packages.manifest import Manifest
+from rankstream.models.pipeline.context import Context, crash_safe_context
+from rankstream.models.pipeline.routes import Routes
+from rankstream.models.pipeline.runner import answer
 from rankstream.models.pipeline.stats import BatchStats
-from rankstream.models.responder import Responder
 from rankstream.models.wire.messages import Experiment, Problem, Record
-from rankstream.stream.pool.executor import RANK, Executor, ProcessConfig, Refusal, Reply, Task
+from rankstream.stream.pool.executor import Executor
 from rankstream.stream.pool.handle import Process, ProcessDied
-from rankstream.stream.pool.protocol import Deployment
+from rankstream.stream.pool.protocol import RANK, Deployment, ProcessConfig, Refusal, Reply, Task, Work
 from rankstream.stream.settings import WorkerOptions
 from rankstream.stream.telemetry.logs import Throttle
 
@@ -28,14 +31,32 @@ Deliver = Callable[[int, Reply], None]
 """Gets the answers to some of a batch's records, from this position on."""
 
 
-class ProcessPool:
+class _Pool:
+    size, restarts = 1, 0
+
+    def __init__(self) -> None:
+        self.deployment = Deployment({}, {})
+        self.manifests: dict[str, Manifest] = {}
+        """The manifests of the deployment's packages by id. Add a package's before `swap`."""
+
+    @property
+    def packages(self) -> dict[str, Manifest]:
+        """The manifest of each algorithm's published package, by id."""
+        return {package_id: self.manifests[package_id] for package_id in self.deployment.active.values()}
+
+    def forget_unused(self) -> None:
+        """Drop the manifests of packages that do not serve."""
+        self.manifests = {package_id: self.manifests[package_id] for package_id in self.deployment.ids}
+
+
+class ProcessPool(_Pool):
     """A process that dies or stalls is replaced, and its batch is tried again one request at a time."""
 
-    def __init__(self, config: ProcessConfig, responder: Responder, size: int, stall_timeout_s: float) -> None:
+    def __init__(self, config: ProcessConfig, size: int, stall_timeout_s: float) -> None:
+        super().__init__()
         self.size = size
-        self.restarts = 0
-        self.deployment = Deployment({}, {})
-        self._config, self._responder, self._stall_timeout_s = config, responder, stall_timeout_s
+        self._config, self._stall_timeout_s, self._algorithms = config, stall_timeout_s, config.algorithms()
+        self._crash_safe: tuple[Deployment, Routes] | None = None
         self._ready: set[Process] = set()
         self._idle: list[Process] = []
         self._changed = asyncio.Condition()
@@ -66,7 +87,7 @@ class ProcessPool:
         for position, record in enumerate(records):
             result = await self.attempt([record])
             if isinstance(result, Problem):
-                result = Reply([self._responder.give_up(record, result, *self.deployment)], BatchStats())
+                result = Reply(answer([record], self._crash_safe_routes(), failure=result), BatchStats())
             deliver(position, result)
 
     async def swap(
@@ -81,6 +102,17 @@ class ProcessPool:
                     # Nothing can load the old package, so the next process may as well start without it.
                     self.deployment = self.deployment.changed(algorithm, None)
             await asyncio.sleep(0.05)
+
+    def _crash_safe_routes(self) -> Routes:
+        """The routes on which this process itself answers a request that no pool process could."""
+
+        def context_of(name: str, package_id: str | None) -> Context:
+            settings = self.manifests[package_id].hyperparameters if package_id else None
+            return crash_safe_context(self._algorithms[name], package_id, settings)
+
+        if self._crash_safe is None or self._crash_safe[0] != self.deployment:
+            self._crash_safe = self.deployment, self._config.routes(self.deployment, self._algorithms, context_of)
+        return self._crash_safe[1]
 
     async def _swap(self, wanted: Deployment) -> Refusal | None:
         processes, refusal = list(self._ready), None
@@ -104,7 +136,7 @@ class ProcessPool:
         process = self._idle.pop()
         try:
             async with asyncio.timeout(self._stall_timeout_s):
-                reply = await process.answer(self.deployment.work(records, task))
+                reply = await process.answer(Work(list(records), self.deployment, task))
         except (ProcessDied, TimeoutError) as error:
             self._ready.discard(process)
             if isinstance(error, TimeoutError):
@@ -192,14 +224,11 @@ async def _prepare(process: Process, algorithm: str, package_id: str) -> Refusal
         return death
 
 
-class InlinePool:
+class InlinePool(_Pool):
     """Ranks on the worker's main thread, where a debugger or a profiler sees it."""
 
-    size = 1
-    restarts = 0
-
     def __init__(self, config: ProcessConfig) -> None:
-        self.deployment = Deployment({}, {})
+        super().__init__()
         self._executor = Executor(config)
 
     async def run(self) -> None:
@@ -209,10 +238,10 @@ class InlinePool:
         pass
 
     async def answer(self, records: Sequence[Record], deliver: Deliver) -> None:
-        deliver(0, self._executor.answer(records, *self.deployment))
+        deliver(0, await self.attempt(records, RANK))
 
-    async def attempt(self, records: Sequence[Record], task: Task) -> Reply | Problem:
-        return self._executor.answer(records, *self.deployment, task)
+    async def attempt(self, records: Sequence[Record], task: Task) -> Reply:
+        return self._executor.execute(Work(list(records), self.deployment, task))
 
     async def swap(
         self, algorithm: str, package_id: str | None, experiment: Experiment | None = None
@@ -227,8 +256,8 @@ class InlinePool:
 Pool = ProcessPool | InlinePool
 
 
-def new_pool(config: ProcessConfig, responder: Responder, options: WorkerOptions) -> Pool:
+def new_pool(config: ProcessConfig, options: WorkerOptions) -> Pool:
     size = options.processes
     if size is None:
-        size = loky.cpu_count() if all(one.hyperparameters().parallel for one in responder.algorithms.values()) else 0
-    return ProcessPool(config, responder, size, options.stall_timeout_s) if size else InlinePool(config)
+        size = loky.cpu_count() if all(one.hyperparameters().parallel for one in config.algorithms().values()) else 0
+    return ProcessPool(config, size, options.stall_timeout_s) if size else InlinePool(config)

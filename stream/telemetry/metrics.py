@@ -17,6 +17,7 @@ from rankstream.models.wire.messages import Answer
 from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow
 
 CONTENT_TYPE = prometheus_client.CONTENT_TYPE_LATEST
+_MOST_UNKNOWN_FIELDS = 100
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
@@ -61,6 +62,7 @@ class Metrics:
         self.http_requests = Counter({"shed": 0, "abandoned": 0})
         self._keys_asked = self._keys_missed = 0
         self._actions = Counter[str]()
+        self._unknown_fields = Counter[tuple[str, str]]()
         self._missing = defaultdict[str, Counter[str]](Counter)
         self._status = WorkerStatus(False, {}, {}, {}, 0)
         self._window = TrafficWindow()
@@ -73,6 +75,9 @@ class Metrics:
         for arrival in arrivals:
             self._latency.observe(max(0, now - arrival))
         self._requests.update((a.algorithm or "", a.status, a.problem.code if a.problem else "") for a in answers)
+        for key in ((answer.algorithm or "", name) for answer in answers for name in answer.unknown_fields):
+            has_room = key in self._unknown_fields or len(self._unknown_fields) < _MOST_UNKNOWN_FIELDS
+            self._unknown_fields[key if has_room else (key[0], "(other)")] += 1
         self._batch_size.observe(len(answers))
         self.time("queue", max(0, started - min(arrivals, default=started)))
         for stage, seconds in stats.seconds.items():
@@ -104,6 +109,9 @@ class Metrics:
         now, packages = self._status, self._status.packages
         missing = {(name, feature): n for name, counts in self._missing.items() for feature, n in counts.items()}
         yield _counter("requests", "Requests answered.", "algorithm status cause", self._requests)
+        yield _counter(
+            "unknown_fields", "Requests with this undeclared field.", "algorithm field", self._unknown_fields
+        )
         yield _counter("cache_keys", "Table keys looked up.", "", {(): self._keys_asked})
         yield _counter("cache_misses", "Table keys that had to be fetched.", "", {(): self._keys_missed})
         yield _counter("actions", "Actions scored.", "algorithm", {(name,): n for name, n in self._actions.items()})

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from rankstream.models.errors import Unavailable
-from rankstream.models.wire import codec
+from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.messages import Id
+from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException, Message, headers_of
 from rankstream.stream.kafka.routing import FACT
 from rankstream.stream.tools.tail import dead_letter_facts, read_topic
@@ -35,7 +36,7 @@ def read_letters(kafka: Kafka) -> Iterator[tuple[Letter, Message]]:
         elif facts.get("size") != len(value or b""):
             unsendable = "it was cut to fit"
         place = f"{message.partition()}:{message.offset()}"
-        request_id = codec.read_envelope(value).id
+        request_id = read_envelope(value).id
         yield (
             Letter(place, message.timestamp()[1], facts.get("code"), facts.get("message"), request_id, unsendable),
             message,
@@ -54,7 +55,7 @@ def resend(kafka: Kafka, letters: Iterable[Message]) -> int:
 
     for letter in letters:
         headers = [(name, value) for name, value in headers_of(letter) if not name.startswith(FACT)]
-        identity = hashlib.sha256(codec.encode([letter.key(), letter.value(), headers])).digest()
+        identity = hashlib.sha256(MSGPACK.encode([letter.key(), letter.value(), headers])).digest()
         if identity not in seen and not errors:
             seen.add(identity)
             try:

@@ -15,8 +15,9 @@ import numpy as np
 
 from rankstream.features.columns.types import Floats
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire import codec
+from rankstream.models.wire.decoder import Decoder, decode_map
 from rankstream.models.wire.messages import LOAD_TEST_PREFIX
+from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import Reader, check_readable
 from rankstream.stream.settings import Settings
@@ -33,14 +34,14 @@ class _Status(msgspec.Struct):
 
 def template(request: dict[str, Any]) -> Template:
     """Each field is encoded once, so that sending under a new id costs little."""
-    return {name: msgspec.Raw(codec.encode(value)) for name, value in request.items() if name != "outcomes"}
+    return {name: msgspec.Raw(MSGPACK.encode(value)) for name, value in request.items() if name != "outcomes"}
 
 
 def read_requests(lines: Iterable[tuple[str, bytes]]) -> list[Template]:
     requests = []
     for place, line in lines:
         try:
-            requests.append(template(codec.decode_map(line)))
+            requests.append(template(decode_map(line)))
         except (InvalidMessage, OverflowError) as error:
             raise InvalidMessage(f"{place}: {error}") from None
     if not requests:
@@ -102,7 +103,7 @@ class LoadTest:
         deadline = math.inf
 
         def receive() -> None:
-            waiting, decoder = count, codec.Decoder(_Status)
+            waiting, decoder = count, Decoder(_Status)
             while waiting and time.perf_counter() < deadline:
                 messages, now = self._reader.take(0.05), time.perf_counter()
                 for message in messages:
@@ -118,7 +119,7 @@ class LoadTest:
         try:
             for number, moment in enumerate(due.tolist()):
                 key = f"{prefix}{number}"
-                value = codec.encode(requests[number % len(requests)] | {"id": key})
+                value = MSGPACK.encode(requests[number % len(requests)] | {"id": key})
                 if (early := moment - time.perf_counter()) > 0:
                     time.sleep(early)
                 self._produce(key, value)

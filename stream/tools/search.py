@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from rankstream.models.errors import Unavailable
-from rankstream.models.wire.codec import read_envelope
+from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.messages import Arrival
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException, TopicPartition
 from rankstream.stream.kafka.reader import PartitionId, Reader

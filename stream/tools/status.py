@@ -11,7 +11,7 @@ from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Denied, Unavailable
 from rankstream.models.wire.messages import DesiredState, Experiment
 from rankstream.stream.deployment.heartbeats import Heartbeat, read_heartbeats
-from rankstream.stream.deployment.state_log import StateLog
+from rankstream.stream.deployment.state_log import StateLog, missing_state
 from rankstream.stream.http.loss_counter import losses
 from rankstream.stream.kafka.cluster import REPLICAS, TIMEOUT_S, Kafka
 from rankstream.stream.kafka.lag import LagReader
@@ -65,7 +65,10 @@ class StatusReader:
         published = [self._published(state, workers, bool(outage)) for state in states if state.parameters]
         warnings = [*self.states.troubles, *self._topic_warnings()]
         if not outage:
-            warnings += [*filter(None, [self._stores.unexplained(self.states)]), *losses(self._stores.serving, workers)]
+            warnings += [
+                *filter(None, [missing_state(self._stores, self.states)]),
+                *losses(self._stores.serving, workers),
+            ]
         lags = {}
         for group in sorted({worker.group for worker in workers}) or [settings.default_group]:
             try:

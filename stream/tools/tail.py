@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire import codec
 from rankstream.models.wire.audits import join_audit
+from rankstream.models.wire.decoder import decode_map
+from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Audit
 from rankstream.stream.kafka.cluster import Kafka, Message, headers_of
 from rankstream.stream.kafka.reader import Reader, check_readable
@@ -42,8 +43,8 @@ def read_topic(kafka: Kafka, topic: str, from_beginning: bool, follow: bool) -> 
 
 def _record(message: Message) -> Any:
     try:
-        record = codec.decode_map(message.value())
-        codec.encode(record, as_json=True)
+        record = decode_map(message.value())
+        JSON.encode(record)
     except (InvalidMessage, TypeError, RecursionError) as error:
         place = {"partition": message.partition(), "offset": message.offset()}
         return place | {"unreadable": str(error), "value": _text(message.value())}

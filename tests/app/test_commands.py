@@ -73,6 +73,7 @@ def test_a_mistake_gives_one_line(tmp_path, arguments, message):
 
 
 @pytest.mark.parametrize("redis", ["none", "redis://127.0.0.1:{}"])
+@pytest.mark.slow
 def test_an_unreachable_server_at_start_gives_one_line_with_its_address(redis, tmp_path):
     port = free_port()
     options = ("--brokers", f"127.0.0.1:{port}", "--redis", redis.format(port), "--packages", tmp_path)
@@ -81,6 +82,7 @@ def test_an_unreachable_server_at_start_gives_one_line_with_its_address(redis, t
 
 
 @pytest.mark.parametrize("with_redis", [True, False])
+@pytest.mark.slow
 def test_the_demo(request, with_redis, tmp_path):
     if with_redis:
         request.getfixturevalue("redis_server")
@@ -92,6 +94,7 @@ def test_the_demo(request, with_redis, tmp_path):
     assert output.count("sku-") == 10
 
 
+@pytest.mark.slow
 def test_the_learning_demo_plots_a_rising_click_rate(tmp_path):
     rounds = [line.split() for line in run("demo", "--learn", cwd=tmp_path).stdout.splitlines() if line.endswith("#")]
     assert (len(rounds), rounds[0][1]) == (5, "none")

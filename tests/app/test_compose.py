@@ -16,6 +16,8 @@ from rankstream import Client
 from rankstream.demo.simulator import Shop
 from tests.support.servers import ROOT, KafkaServer, RedisServer, Server, free_port
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def services():

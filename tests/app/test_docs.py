@@ -81,6 +81,7 @@ def shop(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "written"), [("training", "shop.zip"), ("backtesting", "report.html"), ("debugging", "after.jsonl.gz")]
 )
+@pytest.mark.slow
 def test_a_page_s_commands_run_on_the_shop(shop, name, written):
     commands = "".join(blocks(f"docs/{name}.md", "sh")).replace("DIR", "data")
     quicker = commands.replace("--space", "--trials 2 --space", 1).replace("tune ", "tune --windows 2 --processes 1 ")
@@ -89,6 +90,7 @@ def test_a_page_s_commands_run_on_the_shop(shop, name, written):
     assert (shop / written).exists()
 
 
+@pytest.mark.slow
 def test_the_models_page(shop, tmp_path):
     (tmp_path / "algorithm.py").write_text("\n".join(blocks("docs/models.md", "python")))
     shutil.copytree(shop / "data", tmp_path / "data/shop")
@@ -101,6 +103,7 @@ def test_the_models_page(shop, tmp_path):
         assert {(one["status"], len(one["ranking"])) for one in ranked} == {("ok", count)}
 
 
+@pytest.mark.slow
 def test_the_importing_page(tmp_path):
     clicks = [int(n % 7 > 4 or n % 13 == 0) for n in range(1200)]  # With no exceptions, the stars would be a leak.
     rows = (f"s{n // 4},k{n * 7 % 11},{1_700_000_000 + n // 4},{n % 7},{click}\n" for n, click in enumerate(clicks))
@@ -108,6 +111,7 @@ def test_the_importing_page(tmp_path):
     assert "better" in shell(blocks("docs/importing.md", "sh")[0], tmp_path)
 
 
+@pytest.mark.slow
 def test_the_page_for_metarank_s_users(public_data, tmp_path):
     with gzip.open(public_data / "ranklens/events.jsonl.gz") as events:
         (tmp_path / "events.jsonl.gz").write_bytes(gzip.compress(b"".join(islice(events, 4_500)), 1))
@@ -120,6 +124,7 @@ def test_the_readme_s_algorithm_loads(tmp_path):
     assert load_algorithm(tmp_path / "algorithm.py").feature_names
 
 
+@pytest.mark.slow
 def test_the_unit_tests_of_the_debugging_page_pass_on_the_readme_s_algorithm(tmp_path):
     (tmp_path / "algorithm.py").write_text(blocks("README.md", "python")[0])
     (tmp_path / "test_it.py").write_text(blocks("docs/debugging.md", "python")[0])

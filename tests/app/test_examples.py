@@ -9,10 +9,13 @@ import pytest
 from sklearn.model_selection import train_test_split
 
 import rankstream
+from tests.support import pipeline
 from tests.support.cluster import json_lines, run
 from tests.support.docs import blocks, shell
 from tests.support.http import HttpServer
 from tests.support.servers import ROOT, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def test_iris(tmp_path):
@@ -82,9 +85,11 @@ def test_articles(public_data, cluster, tmp_path):
 
     cluster.worker(source).ready()
     response = json.loads(shell(sending, tmp_path, **cluster.env).splitlines()[-1])
-    scoring = (ranker := rankstream.Ranker(source, tmp_path / "articles.zip")).scoring
-    request = ranker.decode({"id": 1, "actions": [{"id": entry["id"]} for entry in response["ranking"]]})
-    blend = 0.6 * scoring.predict("clicked", [request]) + 0.4 * scoring.predict("favoured", [request])
+    ranker = rankstream.Ranker(source, tmp_path / "articles.zip")
+    request = {"id": 1, "actions": [{"id": entry["id"]} for entry in response["ranking"]]}
+    blend = 0.6 * pipeline.predictions(ranker, "clicked", request) + 0.4 * pipeline.predictions(
+        ranker, "favoured", request
+    )
     assert [entry["score"] for entry in response["ranking"]] == pytest.approx(sorted(blend, reverse=True))
     titles = np.array(articles.title_embedding.dropna().tolist())
     football = articles.content[articles.title_embedding.notna()].fillna("").str.contains("football").to_numpy(bool)

@@ -6,7 +6,11 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.support.servers import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_wheel_installs_only_rankstream_and_its_demo_runs_outside_the_checkout(tmp_path):

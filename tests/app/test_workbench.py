@@ -12,6 +12,8 @@ from tests.support import toy
 from tests.support.cluster import json_lines, run
 from tests.support.servers import ROOT
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "<img src=x onerror=alert(1)>$\\frac{$"
 
 

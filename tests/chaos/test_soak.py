@@ -3,6 +3,8 @@ import pytest
 from tests.chaos.faults import NAMES
 from tests.chaos.soak import soak
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(600)
 def test_each_fault_once(apache_kafka, redis_server, tmp_path):

@@ -4,8 +4,9 @@ from rankstream import Action, FeatureGraph, Struct
 from rankstream.features.columns.frame import Constants
 from rankstream.features.compiler.planner import check_graph, compile_plan
 from rankstream.features.runtime.evaluator import Evaluator
-from rankstream.features.runtime.row_cache import CachedLookups, RowCache
-from rankstream.models.wire.codec import RequestDecoder
+from rankstream.features.runtime.row_cache import CachedTables, RowCache
+from rankstream.models.wire.messages import Request
+from rankstream.models.wire.requests import RequestDecoder
 
 
 class Visit(Struct, frozen=True):
@@ -38,15 +39,18 @@ class Engine:
         self.plan = compile_plan(graph, outputs or [definition.name for definition in graph.definitions], **options)
         self.tables, self.fetches, self.cache = tables or {}, [], RowCache(cache_mb)
         self._evaluator = Evaluator(self.plan, Constants(values or {}, (blobs or {}).__getitem__))
-        self._lookups = CachedLookups(self, self.plan.columns, {name: name for name in self.plan.tables}, self.cache)
-        self._decoder = RequestDecoder.for_requests(graph)
+        self._tables = CachedTables(self.plan.columns, self.cache)
+        self._decoder = RequestDecoder(Request, graph)
+
+    def resolve(self, queries):
+        return self._tables.resolve(queries, self)
 
     def fetch(self, wanted):
         self.fetches.append({name: set(keys) for name, keys in wanted.items()})
         return {name: [self.tables[name].get(key) for key in keys] for name, keys in wanted.items()}
 
     def batch(self, *requests):
-        return self._evaluator.evaluate(list(map(self._decoder.convert, requests)), self._lookups)
+        return self._evaluator.evaluate(list(map(self._decoder.convert, requests)), self)
 
     def each(self, *requests):
         """For each request, each output's value for each action."""

@@ -110,21 +110,19 @@ def test_memoize_caches_on_the_arguments_and_can_be_switched(declared, switched,
     assert len(counted.calls) == calls
 
 
-def test_memoize_forgets_the_oldest_results(monkeypatch):
-    monkeypatch.setattr(functions, "MEMO_SIZE", 2)
-    graph, counted = new_graph(), Counted()
+def test_memoize_forgets_the_oldest_results():
+    graph, counted, ids = new_graph(), Counted(), list(map(str, range(functions.MEMO_SIZE)))
     graph.numerical(graph.action.id, name="x", memoize=True)(counted)
-    Engine(graph).each(request("a", "b", "c"), request("c", "a"))
-    assert counted.calls == [("a",), ("b",), ("c",), ("a",)]
+    Engine(graph).each(request("first"), request(*ids), request(ids[-1], "first"))
+    assert counted.calls == [(key,) for key in ("first", *ids, "first")]
 
 
-def test_memoize_is_bounded_in_bytes_too(monkeypatch):
-    monkeypatch.setattr(functions, "MEMO_BYTES", 2_500)
+def test_memoize_is_bounded_in_bytes_too():
     graph, counted = new_graph(), Counted()
     graph.numerical(graph.action.id, name="x", memoize=True)(counted)
-    a, b, c = (letter * 1_000 for letter in "abc")
+    a, b, c = (letter * (functions.MEMO_BYTES * 2 // 5) for letter in "abc")
     Engine(graph).each(request(a, b), request(a, c), request(a))
-    assert counted.calls == [(a,), (b,), (c,), (a,)]
+    assert [key[0] for (key,) in counted.calls] == list("abca")
 
 
 def test_a_blob_is_parsed_once():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rankstream import FeatureError
 from rankstream import features as f
-from rankstream.features.runtime.evaluator import isolating
+from rankstream.features.errors import isolating
 from tests.features.harness import Engine, new_graph, request
 
 keys = st.sampled_from("abcdefgh")

@@ -10,11 +10,13 @@ import msgpack
 from rankstream import InvalidMessage, Ranker, RankstreamError
 from rankstream.models.packages.manifest import MANIFEST
 from rankstream.models.packages.package import Package, describe
-from rankstream.models.responder import Responder
-from rankstream.models.wire import codec
+from rankstream.models.pipeline.context import crash_safe_context
+from rankstream.models.wire.decoder import Decoder
+from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import DesiredState
-from rankstream.models.wire.responses import problem
-from tests.support import toy
+from rankstream.models.wire.msgpack_codec import MSGPACK
+from rankstream.models.wire.problems import problem
+from tests.support import pipeline, toy
 
 
 class Targets:
@@ -22,14 +24,14 @@ class Targets:
         self._content = package_path.read_bytes()
         harmless = toy.variant(package_path.parent, ("def fragile(trouble):", "def fragile(trouble):\n    return 1"))
         self._ranker = Ranker(harmless, package_path)
-        self._responder = Responder([self._ranker.algorithm])
-        self._states = codec.Decoder(DesiredState)
+        self._crash_safe = crash_safe_context(self._ranker.algorithm, None, None)
+        self._states = Decoder(DesiredState)
         with zipfile.ZipFile(package_path) as archive:
             self._members = {name: archive.read(name) for name in archive.namelist()}
         # CatBoost's own reader is out of scope: a model that crashes it ends one pool process, and is refused.
         self._mutable = [name for name in self._members if not name.endswith(".cbm")]
         self._mate = msgpack.packb(toy.request("mate"))
-        self._mate_ranking = self._ranking(self._responder.answer([(self._mate, 1)], {"toy": self._ranker})[0])
+        self._mate_ranking = self._ranking(pipeline.answers(self._ranker.context, self._mate, arrival_ms=1)[0])
 
     def seeds(self, target):
         if target == "package":
@@ -45,24 +47,24 @@ class Targets:
 
     def request(self, data):
         """It gets an answer that others can read, and its batch mate gets the usual one."""
-        answer, mate = self._responder.answer([(data, 1), (self._mate, 1)], {"toy": self._ranker})
+        answer, mate = pipeline.answers(self._ranker.context, data, self._mate, arrival_ms=1)
         assert self._ranking(mate) == self._mate_ranking
         assert answer.status != "degraded" or answer.problem.code == "timeout", answer.problem
-        last_resort = self._responder.give_up((data, 1), problem("crashed", ""), {})
+        (last_resort,) = pipeline.answers(self._crash_safe, data, arrival_ms=1, failure=problem("crashed", ""))
         for one in (answer, last_resort):
-            codec.encode(one)
+            MSGPACK.encode(one)
             assert one.response or one.status == "error"
             for value in filter(None, (one.response, *one.audits)):
-                assert "id" in (json.loads(value) if codec.is_json(data) else msgpack.unpackb(value))
+                assert "id" in (json.loads(value) if JSON.recognises(data) else msgpack.unpackb(value))
 
     def event(self, data):
         try:
             state = self._states.decode(data)
         except InvalidMessage as error:
-            codec.encode(problem("invalid_event", error))
+            MSGPACK.encode(problem("invalid_event", error))
         else:
             assert all(len(bytes.fromhex(package)) == 8 for package in state.packages)
-            assert self._states.decode(codec.encode(state)) == state
+            assert self._states.decode(MSGPACK.encode(state)) == state
 
     def package(self, data):
         """It loads or is refused. The first byte picks a member, whose checksum is then made right."""

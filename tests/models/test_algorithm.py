@@ -2,7 +2,7 @@ import pytest
 
 from rankstream import RankstreamError
 from rankstream.models.algorithms.hyperparameters import parse_assignments
-from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.models.algorithms.loader import Code, load_algorithm, load_together
 from tests.support import toy
 
 
@@ -68,4 +68,4 @@ def test_two_folders_cannot_silently_share_a_helper_s_name(tmp_path):
         )
     assert load_algorithm(paths[0]).name == "first"
     with pytest.raises(RankstreamError, match="same module name"):
-        load_algorithm(paths[1])
+        load_together(list(map(Code.of, paths)))

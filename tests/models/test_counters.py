@@ -11,14 +11,13 @@ from hypothesis import strategies as st
 
 from rankstream import InvalidMessage, PackageError, Ranker, train
 from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.responder import Responder
 from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.offline.data.log import Log
 from rankstream.offline.debugging.audits import audits_as_trained
 from rankstream.offline.materialize.materializer import Materializer
-from tests.support import live, toy
+from tests.support import live, pipeline, toy
 
 ALGORITHM = load_algorithm(live.SOURCE)
 ACTIVITY, TASTE, LATEST = ALGORITHM.counter_tables
@@ -120,7 +119,7 @@ def test_values_are_logged_whatever_the_audit_rate_and_goldens_notice_another_wi
         msgspec.json.encode(live.request(1, "ann") | {"counters": {LATEST.id: {"keys": ["ann"], "rows": [["i1"]]}}}),
         1,
     )
-    (answer,) = Responder([ALGORITHM], audit_rate=0).answer([record], {"live": Ranker(ALGORITHM, package)})
+    (answer,) = pipeline.answers(Ranker(ALGORITHM, package).context, record[0], arrival_ms=record[1], audit_rate=0)
     audit = msgspec.json.decode(*answer.audits)
     assert (audit["features"], audit["counters"][LATEST.id]) == ({}, {"keys": ["ann"], "rows": [[]]})
     (tmp_path / "other.py").write_text(live.SOURCE.read_text().replace('"1h"', '"2h"'))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from rankstream import RankstreamError
 from rankstream.models.experiments import Assigner, with_shares
+from rankstream.models.wire.decoder import load
 from rankstream.models.wire.messages import Experiment, Variant
 
 VARIANTS = [Variant(name, "toy", "1", "0" * 16, shadow=name == "s") for name in "abs"]
@@ -37,7 +38,7 @@ def test_assignment_is_by_the_unit_in_the_stated_shares_and_differs_between_expe
 
     def assigned(name, user):
         found = Assigner(Experiment(name, "who.id", variants)).variants_of(
-            json.dumps({"shared": {"who": {"id": user}}}).encode()
+            load(json.dumps({"shared": {"who": {"id": user}}}).encode())
         )
         return found if found is None else "".join(one.name for one in found)
 

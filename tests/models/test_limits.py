@@ -18,7 +18,7 @@ from tests.support import toy
 CAPPED = """
 import resource, sys, time, psutil
 from rankstream import Ranker, RankstreamError
-from rankstream.models.responder import Responder
+from rankstream.models.pipeline import routes, runner
 source, good, *files = sys.argv[1:]
 ranker = Ranker(source, good)
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29,) * 2)
@@ -28,7 +28,7 @@ for file in files:
         if file.endswith(".zip"):
             print(Ranker(source, file))
         else:
-            (answer,) = Responder([ranker.algorithm]).answer([(open(file, "rb").read(), 1)], {"toy": ranker})
+            (answer,) = runner.answer([(open(file, "rb").read(), 1)], routes.Routes({"toy": ranker.context}))
             print(answer.status, "answered" if answer.response else "unanswered", answer.problem)
     except RankstreamError as error:
         print(error)
@@ -97,6 +97,7 @@ def test_requests(toy_package, tmp_path):
         ("list", f"the limit is {limits.MAX_ROW_GROUP_BYTES}"),
     ],
 )
+@pytest.mark.slow
 def test_packages(toy_package, tmp_path, bomb, refusal):
     path = tmp_path / "bomb.zip"
     with zipfile.ZipFile(toy_package) as archive:

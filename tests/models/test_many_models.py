@@ -11,11 +11,11 @@ from sklearn.metrics import roc_auc_score
 from rankstream import Action, Algorithm, CatBoost, FeatureGraph, Model, Ranker, RankstreamError, Struct, dataset, train
 from rankstream.features import rank_in_request
 from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.models.backends.backend import ModelFile
 from rankstream.models.packages.package import Package
 from rankstream.offline.materialize import chunks
-from rankstream.offline.training.model_files import ModelFile
 from rankstream.offline.training.packer import pack
-from tests.support import toy
+from tests.support import pipeline, toy
 from tests.support.cluster import run
 
 QUICK = CatBoost("RMSE", iterations=30, learning_rate=0.3)
@@ -51,14 +51,14 @@ def test_only_the_features_of_the_models_in_use_are_computed_and_scores_blend(to
     }
     algorithm = Algorithm("many", version="1", features=counted(calls), models=models, score={"small": 2, "formula": 3})
     ranker = ranker_of(algorithm, toy_data, tmp_path, **{"models.large.iterations": 7})
-    request = ranker.decode(toy.request(1))
+    request = toy.request(1)
     calls.clear()
     audit = ranker.audit(toy.request(1))
     assert (calls, set(audit.features)) == ({"cheap": 8}, {"cheap", "price"})
-    small, formula = (ranker.scoring.predict(name, [request]) for name in ("small", "formula"))
+    small, formula = (pipeline.predictions(ranker, name, request) for name in ("small", "formula"))
     assert audit.scores == pytest.approx(2 * small + 3 * formula)
     calls.clear()
-    ranker.scoring.predict("large", [request])
+    pipeline.predictions(ranker, "large", request)
     assert (calls, ranker.parameters.manifest.models["large"].trees) == ({"costly": 8}, 7)
     changed = Algorithm(
         "many",
@@ -171,7 +171,7 @@ def test_a_multi_class_model_is_trained_and_ranks_by_one_class(toy_data, tmp_pat
     )
     algorithm = Algorithm("c", version="1", features=counted(Counter()), models={"kind": model}, score="kind:none")
     ranker = ranker_of(algorithm, toy_data, tmp_path)
-    chances = ranker.scoring.predict("kind", [ranker.decode(toy.request(1))])
+    chances = pipeline.predictions(ranker, "kind", toy.request(1))
     info = ranker.parameters.manifest.models["kind"]
     assert (info.score, info.classes, chances.sum(axis=1).tolist()) == (
         "classes",

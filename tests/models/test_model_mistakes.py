@@ -22,12 +22,12 @@ from rankstream import (
     train,
 )
 from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.models.backends.backend import ModelFile
 from rankstream.models.packages.package import Package
 from rankstream.models.prediction import predict
-from rankstream.offline.training.model_files import ModelFile
 from rankstream.offline.training.packer import pack
 from tests.models.test_many_models import QUICK, counted, ranker_of
-from tests.support import toy
+from tests.support import pipeline, toy
 
 SMALL = {"iterations": 20, "verbose": False, "allow_writing_files": False}
 
@@ -57,7 +57,7 @@ def test_a_model_of_an_export_is_served_with_its_own_probabilities(toy_data, toy
     model = catboost.CatBoostClassifier(loss_function=loss, cat_features=["brand"], **SMALL)
     model.fit(columns, np.where(unknown, 2, frame["<label>"])).save_model(tmp_path / "m.cbm")
     ranker = Ranker(algorithm, repacked(algorithm, Package(toy_package), tmp_path, m=ModelFile(tmp_path / "m.cbm")))
-    served = ranker.scoring.predict("m", [ranker.decode(toy.request(number)) for number in range(200)])
+    served = pipeline.predictions(ranker, "m", *map(toy.request, range(200)))
     assert unknown.any()
     assert served == pytest.approx(model.predict_proba(columns))
 
@@ -116,7 +116,7 @@ def test_a_record_needs_no_id_where_ids_are_numbers(tmp_path):
     graph.numerical("size", graph.action.size)
     algorithm = Algorithm("a", version="1", features=graph, models={"f": Model(lambda size: 2 * size)})
     ranker = ranker_of(algorithm, toy.write_data(tmp_path, [{"id": 1, "actions": [{"id": 1}]}]), tmp_path)
-    assert json.loads(predict(ranker, "f", (b'{"size": 4}', 0)).response)["score"] == 8
+    assert json.loads(predict(ranker.context, "f", (b'{"size": 4}', 0)).response)["score"] == 8
 
 
 def test_a_mistyped_split_is_refused(toy_data):

@@ -1,4 +1,3 @@
-import json
 from collections import Counter
 from itertools import pairwise
 
@@ -12,14 +11,14 @@ from rankstream import Action, Algorithm, CatBoost, FeatureGraph, Ranker, Rankst
 from rankstream.features import rank_in_request
 from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
-from rankstream.models.responder import Responder
-from rankstream.models.slate.policy import chances_of, place
-from rankstream.models.wire.codec import RequestDecoder
-from rankstream.models.wire.messages import Shown
+from rankstream.models.pipeline.context import bare_context
+from rankstream.models.slate.policy import apply_rules, chances_of, place
+from rankstream.models.wire.messages import Request, Shown
+from rankstream.models.wire.requests import RequestDecoder
 from rankstream.offline.debugging.literals import Literals
 from rankstream.offline.training.packer import pack
 from rankstream.policies import Adjust, AtMost, Boost, Diversify, Filter, Pin
-from tests.support import toy
+from tests.support import pipeline, toy
 
 
 class Sku(Action, frozen=True):
@@ -54,7 +53,7 @@ def builder(rules, actions=SKUS, **fields):
     literals.plan = algorithm.plan(["score"], hyperparameters, extra=policy.inputs)
     literals.restart()
     batch = literals.evaluate([literals.decode({"actions": actions} | fields)])
-    return next(policy.builders(batch, np.array(batch.values("score"), float)))
+    return next(apply_rules(batch, np.array(batch.values("score"), float), policy.rules))
 
 
 def exploring(**settings):
@@ -163,15 +162,10 @@ def test_a_mistake_shows_when_the_algorithm_loads(options, message):
         Algorithm("a", version="1", features=GRAPH, **options).hyperparameters()
 
 
-def answered(algorithm, request, rankers=None):
-    (answer,) = Responder([algorithm]).answer([(json.dumps(request).encode(), 1)], rankers or {})
-    return json.loads(answer.response)
-
-
 def test_with_no_package_it_explores_under_the_rules_that_need_none():
     explore = {"exploration.policy": "epsilon-greedy", "exploration.epsilon": 1}
     algorithm = Algorithm("a", version="1", features=GRAPH, policies=RULES[:1], hyperparameters=explore)
-    responses = [answered(algorithm, {"id": number, "actions": SKUS}) for number in range(40)]
+    responses = [pipeline.response(bare_context(algorithm), {"id": number, "actions": SKUS}) for number in range(40)]
     assert {response["ranking"][0]["id"] for response in responses} == set("ace")
     assert [entry["probability"] for entry in responses[0]["ranking"]] == pytest.approx([1 / 3, 1 / 2, 1])
     assert responses[0]["error"]["code"] == "no_parameters"
@@ -191,11 +185,13 @@ def test_rules_are_set_on_a_package_without_training_and_hold_for_a_degraded_res
         pack(algorithm, ruled, tmp_path / "q.zip", tables={}, blobs={}, models={}, changes={"model.depth": 2})
 
 
-def test_a_rule_that_fails_degrades_its_request_by_name(toy_package):
+def test_a_rule_that_fails_degrades_its_request_by_name(toy_data, tmp_path):
     algorithm = Algorithm(
         "toy", version="1", features=load_algorithm(toy.SOURCE).graph, policies=[Filter(keep="shared.trouble")]
     )
-    failed, fine = Ranker(algorithm, toy_package).rank_many([toy.request(1, trouble="false"), toy.request(2)])
+    failed, fine = Ranker(algorithm, train(algorithm, toy_data, tmp_path / "p.zip")).rank_many(
+        [toy.request(1, trouble="false"), toy.request(2)]
+    )
     assert "rule 1 (Filter) failed on request 1: got 'false', expected a number" in failed.error.message
     assert (fine.status, fine.ranking) == ("ok", [])
 
@@ -228,7 +224,7 @@ def test_a_model_learns_what_suits_each_slot(tmp_path):
     assert (audit.features["order"], sum(audit.features["wide"])) == ([1, 2, 3, 4], 1)
     assert ranker.rank({"id": 2, "actions": actions}).status == "ok"
     with pytest.raises(RankstreamError, match="the limits are 1000 slots"):
-        RequestDecoder.for_requests(graph).convert(request | {"slots": [{}] * 1001})
+        RequestDecoder(Request, graph).convert(request | {"slots": [{}] * 1001})
 
 
 def test_position_as_a_feature_takes_the_position_bias_out(tmp_path):

@@ -8,9 +8,9 @@ import pytest
 
 from rankstream import FeatureError, InvalidMessage, Ranker, RankstreamError, train
 from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.responder import Responder
+from rankstream.models.pipeline.context import bare_context, crash_safe_context
 from rankstream.models.wire.messages import Problem
-from tests.support import toy
+from tests.support import pipeline, toy
 
 
 @pytest.fixture(scope="module")
@@ -18,10 +18,8 @@ def ranker(toy_package):
     return Ranker(toy.SOURCE, toy_package)
 
 
-def answers(ranker, *requests, others=(), arrival_ms=None, **options):
-    responder = Responder([ranker.algorithm, *others], **options)
-    records = [(msgpack.packb(one) if isinstance(one, dict) else one, arrival_ms) for one in requests]
-    return responder.answer(records, {"toy": ranker})
+def answers(ranker, *requests, others=(), **options):
+    return pipeline.answers([ranker.context, *map(bare_context, others)], *requests, **options)
 
 
 def test_scores_are_catboost_s_own_on_the_audited_features(ranker):
@@ -38,7 +36,7 @@ def test_scores_are_catboost_s_own_on_the_audited_features(ranker):
 
 
 def test_ties_keep_input_order_and_ids_keep_their_type(ranker):
-    ids = [*range(40, 0, -1), "7", 2**63 - 1]
+    ids = [*range(40, 0, -1), "77", 2**63 - 1]
     response = ranker.rank({"id": 2**63 - 1, "actions": [{"id": one} for one in ids]})
     assert (response.status, response.id) == ("ok", 2**63 - 1)
     assert [entry.id for entry in response.ranking] == ids
@@ -108,8 +106,9 @@ def test_the_fallback_order(tmp_path, fallback, order):
     actions = [
         {"id": key, "relevance": value} for key, value in zip("abcde", (None, 1, float("nan"), 2, 1), strict=True)
     ]
-    record, responder = (msgpack.packb({"id": 1, "actions": actions, "top_k": 4}), 1), Responder([algorithm])
-    for answer in (*responder.answer([record], {}), responder.give_up(record, Problem("crashed", ""), {})):
+    request, crash = {"id": 1, "actions": actions, "top_k": 4}, Problem("crashed", "")
+    unpublished = pipeline.answers(bare_context(algorithm), request)
+    for answer in (*unpublished, *pipeline.answers(crash_safe_context(algorithm, None, None), request, failure=crash)):
         assert msgpack.unpackb(answer.response)["ranking"] == [{"id": key, "score": None} for key in order[:4]]
         assert msgpack.unpackb(answer.audits[0])["actions"] == list("abcde")
 

@@ -1,72 +1,16 @@
-"""One contract for all stores, then what is particular to Redis."""
+"""What is particular to Redis and to S3. `tests/contracts` has what holds for every store."""
+
+import io
 
 import pyarrow.parquet
 import pytest
 
 from rankstream import Algorithm, CatBoost, GraphError, Ranker, Unavailable, train
 from rankstream.models.packages.package import Package
-from rankstream.models.stores import redis as redis_module
-from rankstream.models.stores.folder import FolderStore
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.stores.url import UrlStore
 from tests.features.harness import new_graph, request
 from tests.support import toy
-from tests.support.servers import wait_until
-
-
-@pytest.fixture
-def package(toy_package):
-    return Package(toy_package)
-
-
-@pytest.fixture
-def redis_store(redis_server):
-    return RedisStore(redis_server.url, "rank")
-
-
-@pytest.fixture(params=["folder", "redis"])
-def store(request, tmp_path):
-    if request.param in ("file", "s3"):
-        return UrlStore(tmp_path.as_uri() + "/new" if request.param == "file" else request.getfixturevalue("s3"))
-    return FolderStore(tmp_path, "rank") if request.param == "folder" else request.getfixturevalue("redis_store")
-
-
-@pytest.mark.parametrize("store", ["folder", "redis", "file", "s3"], indirect=True)
-def test_what_is_put_can_be_read(store, package):
-    assert not store.has(package.id)
-    with pytest.raises(Unavailable, match=package.id):
-        store.open(package.id)
-    store.put(package)
-    store.put(package)
-    opened = store.open(package.id)
-    assert store.has(package.id)
-    assert (opened.id, opened.manifest) == (package.id, package.manifest)
-    assert opened.read("models/main.cbm") == package.read("models/main.cbm")
-    stored = Ranker(toy.SOURCE, opened).audit({"id": 1, "actions": [{"id": key} for key in ("i1", "", "*", "i0")]})
-    assert (stored.features["brand"], stored.features["price"]) == (["b1", None, None, "b0"], [47, None, None, 10])
-
-
-def test_the_lock_excludes_others_until_it_is_released(store):
-    with store.lock(0), pytest.raises(Unavailable, match="holds the lock"), store.lock(0):
-        pass
-    with store.lock(0):
-        pass
-
-
-def test_notes_are_replaced_and_removed_and_kept_apart_by_kind(store):
-    for kind, name, content in [("a", "x/..", b"old"), ("a", "x/..", b"new"), ("a", "y", b"gone"), ("a", "y", None)]:
-        store.write_note(kind, name, content)
-    store.write_note("b", "x/..", b"other")
-    assert (store.notes("a"), store.notes("b"), store.notes("c")) == ([b"new"], [b"other"], [])
-
-
-def test_heartbeats_are_replaced_withdrawn_and_expire(store):
-    store.announce("a/..", b"old", 60)
-    store.announce("a/..", b"new", 60)
-    store.announce("b", b"gone", 60)
-    store.announce("b", b"", 0)
-    store.announce("c", b"brief", 0.05)
-    wait_until(lambda: store.heartbeats() == [b"new"])
 
 
 def test_a_lost_table_never_passes_for_unknown_keys(redis_server, redis_store, package):
@@ -83,19 +27,18 @@ def test_a_lost_table_never_passes_for_unknown_keys(redis_server, redis_store, p
     assert ranker.audit(uncached).features["price"] == [toy.price(2)]
 
 
-def test_a_table_that_is_evicted_while_it_is_written_is_never_served(redis_server, redis_store, package, monkeypatch):
-    monkeypatch.setattr(redis_module, "_ROWS_PER_WRITE", 25)
-    keys_of, calls = redis_module.keys_of, []
-
-    def evicting(*arguments):
-        calls.append(1)
-        if len(calls) == 2:
+def test_a_table_that_is_evicted_while_it_is_written_is_never_served(redis_server, redis_store, toy_package):
+    class Evicting(io.BytesIO):
+        def read(self, *size):
             redis_server.client.flushall()
-        return keys_of(*arguments)
+            return super().read(*size)
 
-    monkeypatch.setattr(redis_module, "keys_of", evicting)
-    with pytest.raises(Unavailable, match="short of memory"):
-        redis_store.put(package)
+    class EvictedPackage(Package):
+        def open(self, member):
+            return Evicting(super().open(member).read())
+
+    with pytest.raises(Unavailable, match=r"dropped rank:table:.* short of memory"):
+        redis_store.put(EvictedPackage(toy_package))
     assert redis_server.client.keys() == []
 
 

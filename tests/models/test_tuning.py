@@ -11,8 +11,7 @@ import pytest
 from rankstream import Algorithm, CatBoost, Ranker, train
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
-from rankstream.models.responder import Responder
-from tests.support import toy
+from tests.support import pipeline, toy
 
 
 def catboost_scores(ranker, audit):
@@ -54,17 +53,14 @@ def test_a_packed_audit_reads_as_the_json_one(toy_package):
     ranker, generator = Ranker(toy.SOURCE, toy_package), random.Random(0)
     requests = [toy.request(number, actions=generator.choice([0, 1, 20, 65])) for number in range(40)]
     forms = (msgpack.packb, lambda request: json.dumps(request).encode())
-    packed, plain = (
-        Responder([ranker.algorithm]).answer([(form(request), 1) for request in requests], {"toy": ranker})
-        for form in forms
-    )
+    packed, plain = (pipeline.answers(ranker.context, *map(form, requests), arrival_ms=1) for form in forms)
     for one, other in zip(packed, plain, strict=True):
         assert msgpack.unpackb(one.audits[0]) | {"attempt": ""} == json.loads(other.audits[0]) | {"attempt": ""}
 
 
 def test_a_batch_of_many_actions_is_ranked_in_parts_with_the_same_results(toy_package):
     ranker, requests = Ranker(toy.SOURCE, toy_package), [toy.request(number, actions=4_000) for number in range(5)]
-    answers = Responder([ranker.algorithm], 0).answer([(msgpack.packb(one), 1) for one in requests], {"toy": ranker})
+    answers = pipeline.answers(ranker.context, *requests, audit_rate=0)
     for request, answer in zip(requests, answers, strict=True):
         expected = [{"id": entry.id, "score": entry.score} for entry in ranker.rank(request).ranking]
         assert msgpack.unpackb(answer.response)["ranking"] == expected

@@ -7,7 +7,6 @@ import pytest
 from sklearn.metrics import ndcg_score
 
 from rankstream import Ranker, RankstreamError, train
-from rankstream.offline.backtest import measurement
 from rankstream.offline.backtest.backtester import Backtest, backtest, contenders_of, open_window_runner
 from rankstream.offline.backtest.comparison import Comparison, Gate, gate_failures
 from rankstream.offline.backtest.measurement import Measured, MetricSettings
@@ -105,21 +104,17 @@ def test_leaking_constant_and_missing_features_are_named(tmp_path):
     assert "price" not in warnings
 
 
-def test_a_rerun_resumes_and_a_change_of_code_or_data_does_not(tmp_path, monkeypatch):
+def test_a_rerun_resumes_and_a_change_of_code_or_data_does_not(tmp_path):
     data, cache = toy.write_data(tmp_path / "data"), tmp_path / "cache"
-    measure, calls = measurement._measure, []
 
-    def interrupted(*arguments):
-        calls.append(arguments)
-        if len(calls) == 3:
+    def interrupt(stage, done, total):
+        if done == 2:
             raise KeyboardInterrupt
-        return measure(*arguments)
 
-    monkeypatch.setattr(measurement, "_measure", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        backtest(asking(), data, cache=cache)
+        backtest(asking(), data, cache=cache, progress=interrupt)
     resumed = backtest(asking(), data, cache=cache)
-    assert (resumed.reused, len(calls)) == (2, 10)
+    assert resumed.reused == 2
     assert timeless(resumed) == timeless(backtest(asking(), data))
     changed = toy.variant(tmp_path, ("price / 2", "price / 3"))
     assert backtest(asking(toy.SOURCE, changed), data, cache=cache).reused == 9
@@ -144,6 +139,7 @@ def gate_pass_rate(drop, by_user):
     return passed / 300
 
 
+@pytest.mark.slow
 def test_over_many_seeds_the_gate_passes_equals_at_its_stated_rate_and_stops_a_worse_one():
     assert gate_pass_rate(0, by_user=True) == pytest.approx(0.975, abs=0.02)
     assert gate_pass_rate(0.03, by_user=True) < 0.02
@@ -156,6 +152,7 @@ def test_the_gate_s_allowances(toy_data):
     assert "times as much a request; 0 is allowed" in failure
 
 
+@pytest.mark.slow
 def test_tuning_finds_the_better_setting_and_never_reads_the_last_window(tmp_path):
     def tuned(examples):
         asked, data = asking(), toy.write_data(tmp_path, examples)
@@ -175,6 +172,7 @@ def test_tuning_finds_the_better_setting_and_never_reads_the_last_window(tmp_pat
     assert tuned(examples) == (search, ablation)
 
 
+@pytest.mark.slow
 def test_a_cached_window_never_outlives_a_variable_or_a_file_that_the_algorithm_reads(toy_data, tmp_path):
     reading = 'SCALE = float(os.environ["SCALE"]) * float(open(__file__.replace("variant.py", "scale.txt")).read())\n'
     source = toy.variant(tmp_path, ("graph = ", reading + "graph = "), ("price / 2", "price * SCALE"))

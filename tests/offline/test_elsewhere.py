@@ -16,6 +16,7 @@ import pytest
 from moto import mock_aws
 
 from rankstream import Ranker, RankstreamError, train
+from rankstream.models.algorithms.loader import Code
 from rankstream.offline.backtest.backtester import Backtest, backtest, open_window_runner
 from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.backtest.measurement import MetricSettings
@@ -24,13 +25,14 @@ from rankstream.offline.backtest.windows import Schedule
 from rankstream.offline.data import log
 from rankstream.offline.debugging.audits import audits_as_trained
 from rankstream.offline.materialize import runners
-from rankstream.offline.materialize.code import Code
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.progress import no_progress
 from rankstream.offline.sagemaker import submission
 from tests.offline.test_backtest import asking, timeless
 from tests.support import toy
 from tests.support.servers import free_port, wait_until
+
+pytestmark = pytest.mark.slow
 
 WITH_A_HELPER_AND_A_LOG_TABLE = (
     ("price / 2", "halved(price)"),

@@ -18,7 +18,7 @@ def test_a_boost_moves_and_a_limit_removes_in_whichever_order_they_are_listed(tm
     algorithm = Algorithm("a", version="1", features=graph, models={"f": Model(lambda worth: worth)}, policies=rules)
     data = toy.write_data(tmp_path, [{"id": 1, "actions": [{"id": "best", "worth": 2}, {"id": "paid", "paid": True}]}])
     ranker = Ranker(algorithm, train(algorithm, data, tmp_path / "p.zip"))
-    moves = explain(ranker, find_entry(Log(data), "1"), None).action("best").moves
+    moves = explain(ranker.context, find_entry(Log(data), "1"), None).action("best").moves
     assert [(one.by, one.before, one.after) for one in moves] == [
         ("rule 2 (Boost)", 1, 2),
         ("rule 1 (AtMost)", 2, None),

@@ -14,8 +14,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 
 from rankstream import PackageError, Ranker, RankstreamError
+from rankstream.models.backends.backend import ModelFile
 from rankstream.offline.training.embeddings import SentenceModel
-from rankstream.offline.training.model_files import ModelFile
 from tests.offline.test_packing import packed
 from tests.support import toy
 

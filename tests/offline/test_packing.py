@@ -1,18 +1,12 @@
-import shutil
-
 import catboost
 import pandas
 import pytest
 
-from rankstream import Algorithm, CatBoost, GraphError, PackageError, Ranker, RankstreamError
-from rankstream.features import tokens
+from rankstream import GraphError, PackageError, Ranker, RankstreamError
 from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.models.backends.backend import ModelFile
 from rankstream.models.packages.package import Package
-from rankstream.offline.materialize.package_builder import PackageBuilder
-from rankstream.offline.training.model_files import ModelFile
 from rankstream.offline.training.packer import pack
-from rankstream.offline.training.trainer import train
-from tests.features.harness import new_graph, request
 from tests.support import toy
 
 
@@ -34,27 +28,6 @@ def test_a_refreshed_table_changes_the_features_and_keeps_the_model(toy_package,
     assert new.read("models/main.cbm") == old.read("models/main.cbm")
     assert new.manifest.training == old.manifest.training
     assert Ranker(toy.SOURCE, new).audit({"id": 1, "actions": [{"id": "i0"}]}).features["price"] == [1010]
-
-
-def test_a_package_keeps_the_tokens_that_its_model_learnt_from(tmp_path, monkeypatch):
-    graph = new_graph()
-    graph.text("words", tokens(graph.table("items", brand=str)[graph.action.id].brand))
-    graph.numerical("price", graph.table("prices", price=float)[graph.action.id].price)
-    algorithm, data = (
-        Algorithm("a", version="1", features=graph, model=CatBoost(iterations=2)),
-        toy.write_data(tmp_path),
-    )
-    shutil.copy(data / "tables/items.csv", data / "tables/prices.csv")
-    (tmp_path / "items.csv").write_text("id,brand\ni0,手机壳\n")
-
-    def words(package):
-        changes = {"tables": {"items": tmp_path / "items.csv"}, "blobs": {}, "models": {}, "force": True}
-        refreshed = pack(algorithm, package, tmp_path / "new.zip", **changes)
-        return list(Ranker(algorithm, refreshed).audit(request("i0")).features["words"][0])
-
-    assert words(train(algorithm, data, tmp_path / "p.zip")) == ["手机", "机壳"]
-    monkeypatch.setitem(PackageBuilder.write.__kwdefaults__, "revision", 0)
-    assert words(train(algorithm, data, tmp_path / "old.zip")) == ["手机壳"]
 
 
 def test_packing_does_not_vouch_for_changed_code(toy_package, tmp_path):

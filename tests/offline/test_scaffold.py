@@ -100,6 +100,7 @@ fields = st.dictionaries(st.sampled_from(AWKWARD) | st.text(max_size=5), st.samp
 @settings(max_examples=25)
 @given(fields, fields)
 @example(dict(zip(AWKWARD, KINDS * 2, strict=False)), dict(zip(AWKWARD[::-1], KINDS * 2, strict=False)))
+@pytest.mark.slow
 def test_it_trains_and_ranks_whatever_the_fields_are_called(shared, action):
     generator = random.Random(0)
 

@@ -7,6 +7,7 @@ import time
 
 import msgpack
 import msgspec
+import psutil
 import pytest
 from confluent_kafka import Producer
 
@@ -21,15 +22,15 @@ PATIENT = ("--stall-timeout", 600)
 
 @pytest.mark.parametrize("used_group", [False, True])
 def test_no_offset_passes_a_stalled_request(live, gate, used_group):
-    live.partitions = 1
+    live.partitions = 2
     worker = live.worker(toy.SOURCE, "--processes", 2, *PATIENT).ready()
     if used_group:
-        live.ask(toy.request("earlier"))
+        live.ask(toy.request("earlier"), partition=0)
         wait_until(lambda: live.lag() == 0)
-    live.send(gate.request(0))
+    live.send(gate.request(0), partition=0)
     gate.wait()
-    live.ask(*map(toy.request, range(1, 5)))
-    time.sleep(3)  # Nothing shows that a commit did not happen. They are a second apart.
+    live.ask(*map(toy.request, range(1, 5)), partition=0)
+    live.commit_past(1)
     worker.kill()
     assert live.lag() == 5
     gate.open()
@@ -59,7 +60,15 @@ def test_a_worker_outlives_closed_connections_and_a_long_outage(apache_kafka, re
         cluster.publish(toy_package)
         worker = cluster.worker(toy.SOURCE).ready()
         cluster.ask(toy.request(1))
-        time.sleep(3)
+        process, port = psutil.Process(worker.process.pid), int(kafka.address.rpartition(":")[2])
+
+        def connections():
+            return {
+                one.laddr for one in process.net_connections() if one.status == "ESTABLISHED" and one.raddr[1] == port
+            }
+
+        opened = connections()
+        wait_until(lambda: opened - connections())
         cluster.ask(toy.request(2))
         kafka.stop()
         worker.wait_for(lambda heartbeat: f"{kafka.address} is away" in (heartbeat.trouble or ""))
@@ -72,11 +81,11 @@ def test_a_worker_outlives_closed_connections_and_a_long_outage(apache_kafka, re
 def test_no_offset_is_stored_while_the_response_topic_rejects_writes(live):
     worker = live.worker(toy.SOURCE).ready()
     live.configure("responses", cleanup_policy="compact")  # Which takes no record without a key.
-    live.send(*map(toy.request, range(3)), key=None)
+    live.send(*map(toy.request, range(3)), key=None, partition=0)
     heartbeat = worker.wait_for(lambda heartbeat: not heartbeat.ready)
     assert f"cannot write to {live.topic('responses')}" in heartbeat.trouble
     assert heartbeat.trouble in worker.events("write_failed")[0]["message"]
-    time.sleep(2)
+    live.commit_past(1)
     assert live.lag() == 3
     assert json.loads(live.run("status", "--json").stdout)["workers"][0]["lag"] == 3
 
@@ -99,12 +108,12 @@ def test_a_worker_that_one_request_holds_back_exits_and_says_why(live):
     assert live.lag() > 1
 
 
-def test_intake_stops_at_a_size_of_unconfirmed_outputs(live):
+def test_reading_stops_at_a_size_of_unconfirmed_outputs(live):
     worker = live.worker(toy.SOURCE).ready()
     live.configure("audits", cleanup_policy="compact")
     live.send(*(toy.request(number, padding="x" * 900_000) for number in range(200)), key=None)
     live.reader("responses").wait_for_count(140)
-    time.sleep(2)
+    worker.wait_for(lambda heartbeat: heartbeat.traffic.rates[:2] == (0, 0))
     assert len(live.reader("responses").messages()) < 160
     live.configure("audits", cleanup_policy="delete")
     assert live.statuses(range(200)) == ["ok"] * 200
@@ -179,7 +188,7 @@ def test_a_large_send_waits_for_a_paused_broker_and_fails_if_it_stays_away(apach
 
     with send() as patient:
         with apache_kafka.paused():
-            time.sleep(2)
+            time.sleep(2)  # The length of the outage.
         assert [json.loads(line)["id"] for line in patient.stdout] == list(range(1, 5_000))
     assert patient.returncode == 0
 

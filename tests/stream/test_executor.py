@@ -1,7 +1,9 @@
 """What one pool process keeps between batches and packages."""
 
 import gc
+import linecache
 import signal
+import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -9,18 +11,21 @@ from concurrent.futures import ThreadPoolExecutor
 import msgpack
 import pytest
 
-from rankstream import Ranker
+from rankstream.models.algorithms.loader import Code
 from rankstream.models.packages.package import Package
-from rankstream.stream.pool.executor import Executor, ProcessConfig
+from rankstream.models.pipeline.context import Context
+from rankstream.stream.pool.executor import Executor
+from rankstream.stream.pool.protocol import RANK, Deployment, ProcessConfig, Work
 from rankstream.stream.settings import Settings
 from rankstream.stream.stores import Stores
 from tests.support import toy
+from tests.support.servers import wait_until
 
 
 class Process:
     def __init__(self, redis_url, folder):
         settings = Settings.resolve(redis=redis_url, packages=str(folder))
-        self._stores, self._executor = Stores(settings), Executor(ProcessConfig((str(toy.SOURCE),), settings))
+        self._stores, self._executor = Stores(settings), Executor(ProcessConfig((Code.of(toy.SOURCE),), settings))
         self._active = None
 
     def swap(self, path):
@@ -36,7 +41,7 @@ class Process:
 
     def answer(self, *requests):
         records = [(msgpack.packb(request), round(time.time() * 1000)) for request in requests]
-        return self._executor.answer(records, {"toy": self._active})
+        return self._executor.execute(Work(records, Deployment({"toy": self._active}, {}), RANK))
 
 
 @pytest.fixture
@@ -72,7 +77,7 @@ def test_one_request_s_deadline_does_not_cut_another_s_wait(process, redis_serve
     process.answer(naming(0))
     with ThreadPoolExecutor(1) as thread, redis_server.paused():
         reply = thread.submit(process.answer, naming(1, timeout_ms=100), naming(2))
-        time.sleep(0.2)
+        time.sleep(0.2)  # The length of the outage, which outlasts the first request's timeout.
         redis_server.process.send_signal(signal.SIGCONT)
     assert reply.result().answers[1].status == "ok"
 
@@ -98,10 +103,10 @@ def test_200_reloads_leave_nothing_behind(process, redis_server, toy_package, tm
         assert {answer.status for answer in process.answer(*map(toy.request, range(4))).answers} == {"ok"}
 
     gc.collect()
-    rankers = sum(isinstance(one, Ranker) for one in gc.get_objects())
+    rankers = sum(isinstance(one, Context) for one in gc.get_objects())
     paths = [toy.repriced(toy_package, tmp_path, markup) for markup in range(200)]
     assert retained_bytes([lambda path=path: reload(path) for path in paths]) < 200_000
-    assert sum(isinstance(one, Ranker) for one in gc.get_objects()) <= rankers
+    assert sum(isinstance(one, Context) for one in gc.get_objects()) <= rankers
     assert len(redis_server.client.keys()) == 4
 
 
@@ -114,13 +119,17 @@ def test_100_000_distinct_categories_are_not_kept(process):
     assert retained_bytes([lambda start=start: batch(start) for start in range(0, 100_000, 500)]) < 12_000_000
 
 
+def waits_for_the_batch(frame):
+    return "with self._executing" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+
 def test_goldens_never_run_beside_a_batch(process, gate, toy_package, tmp_path):
     with ThreadPoolExecutor(2) as threads:
         batch = threads.submit(process.answer, gate.request(1))
         gate.wait()
         process.unload()  # So there are no rows to warm, and only the goldens can be waiting.
         loading = threads.submit(process.swap, toy_package)
-        time.sleep(1)
+        wait_until(lambda: loading.done() or any(map(waits_for_the_batch, sys._current_frames().values())))
         finished_early = loading.done()
         gate.open()
     assert (finished_early, loading.result(), batch.result().answers[0].status) == (False, None, "ok")

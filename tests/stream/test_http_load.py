@@ -14,7 +14,7 @@ import pytest
 from rankstream.models.pipeline.stats import BatchStats
 from rankstream.models.wire.messages import Answer
 from rankstream.stream.http.batcher import RequestBatcher
-from rankstream.stream.pool.executor import Reply
+from rankstream.stream.pool.protocol import Reply
 from tests.stream.test_observing import Scrape
 from tests.support import toy
 from tests.support.cluster import json_lines

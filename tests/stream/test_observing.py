@@ -121,3 +121,17 @@ def test_dead_letters_are_listed_and_sent_again(live, toy_data, tmp_path):
     answers = live.reader("responses").wait_for_count(4)
     (answer,) = (one for one in answers if msgpack.unpackb(one.value())["status"] == "ok")
     assert (answer.key(), answer.headers()) == (b"user", headers)
+
+
+def test_unknown_fields_are_counted_by_name_within_a_bound_and_send_and_rank_warn(live, toy_package, tmp_path):
+    live.worker(toy.SOURCE, "--http", port := free_port()).ready()
+    file = toy.write_lines(tmp_path / "requests.jsonl", [toy.request(0), *(toy.request(n, regoin="x") for n in (1, 2))])
+    for done in (live.run("send", file), live.run("rank", toy.SOURCE, "--parameters", toy_package, file)):
+        assert [response["status"] for response in json_lines(done.stdout)] == ["ok"] * 3
+        assert (
+            done.stderr == "warning: the algorithm does not declare these fields, so they were ignored: shared.regoin\n"
+        )
+    live.ask(*(toy.request(number) | {f"{NASTY}{number}": 1} for number in range(3, 153)))
+    wait_until(lambda: Scrape(port)("unknown_fields_total") == 152)
+    value = Scrape(port)
+    assert [value("unknown_fields_total", field=name) for name in ("shared.regoin", "(other)")] == [2, 51]

@@ -146,15 +146,14 @@ def test_a_publish_that_is_killed_halfway_through_a_table_changes_nothing(live, 
 
 def test_a_rollback_overtakes_a_backlog(live, gate, toy_package, tmp_path):
     live.publish(toy.repriced(toy_package, tmp_path, 1))
-    live.worker(toy.SOURCE, "--stall-timeout", 600, "--audit-rate", 0).ready()
+    worker = live.worker(toy.SOURCE, "--stall-timeout", 600, "--audit-rate", 0).ready()
     live.send(*(naming(number, *range(60)) for number in range(1_000)))
     live.send(gate.request("held"))
     gate.wait()
     live.send(*(naming(number, 1) for number in range(1_000, 51_000)))
     # The verdict waits for the batch in progress, and for nothing behind it.
     with subprocess.Popen([sys.executable, "-P", "-m", "rankstream", "rollback", "toy"], env=os.environ | live.env):
-        live.reader("parameters").wait_for_count(3)
-        time.sleep(1)
+        wait_until(lambda: len(worker.events("loading")) == 2)
         gate.open()
     answers = live.reader("responses").wait_for(range(1_000, 51_000))
     assert sum(answer["parameters"] == live.package for answer in answers) > 45_000

@@ -1,7 +1,6 @@
 """Pool processes that die, hang or are left behind."""
 
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -120,8 +119,7 @@ def test_a_process_that_dies_of_something_else_does_not_fail_a_publish(live, gat
     gate.wait()
     with ThreadPoolExecutor(1) as thread:
         publishing = thread.submit(live.publish, path)
-        live.reader("parameters").wait_for_count(2)
-        time.sleep(0.5)
+        wait_until(lambda: len(worker.events("loading")) == 2)
         worker.children()[0].kill()
         gate.open()
     assert live.ask(toy.request(2))[0]["parameters"] == publishing.result().state.parameters
@@ -138,3 +136,20 @@ def test_a_replacement_runs_the_code_that_the_worker_started_with(live, tmp_path
     helper.write_text("VALUE = 22")
     worker.children()[0].kill()
     assert live.ask(toy.request(1))[0]["status"] == "ok"
+
+
+@pytest.mark.parametrize(("trouble", "code"), [("crash", "crashed"), ("spin", "stalled")])
+def test_the_rules_of_the_code_and_of_the_package_hold_after_a_crash(live, toy_data, tmp_path, trouble, code):
+    source = toy.variant(
+        tmp_path,
+        ("import time", "import time\nfrom rankstream.policies import Filter"),
+        ("features=graph,", 'features=graph, policies=[Filter(drop="action.banned")],'),
+        ("    relevance: float", "    banned: bool = False\n    relevance: float"),
+    )
+    train(source, toy_data, tmp_path / "p.zip", hyperparameters={"policies": [{"rule": "pin", "action": "c"}]})
+    live.publish(tmp_path / "p.zip")
+    live.worker(source, "--stall-timeout", 1)
+    (response,) = live.ask(
+        toy.request(1, trouble=trouble) | {"actions": [{"id": "a", "banned": True}, {"id": "b"}, {"id": "c"}]}
+    )
+    assert (response["error"]["code"], [entry["id"] for entry in response["ranking"]]) == (code, ["c", "b"])

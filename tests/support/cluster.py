@@ -203,13 +203,18 @@ class Cluster:
         """Each first response's error code, or `ok`."""
         return [one.get("error", {}).get("code", "ok") for one in self.reader("responses").wait_for(ids)]
 
-    def lag(self):
+    def commit_past(self, partition):
+        """Returns after a commit that was made since now, which shows that what is still uncommitted is held back."""
+        self.ask({"id": uuid.uuid4().hex, "actions": []}, partition=partition)
+        wait_until(lambda: self.lag(partition) == 0)
+
+    def lag(self, only=None):
         """How many requests lie beyond the group's committed offsets."""
         group = {"group.id": f"{self.settings.prefix}.workers", "enable.auto.commit": False}
         consumer = Consumer({"bootstrap.servers": self.settings.brokers} | group)
         topic = self.topic("requests")
         partitions = [TopicPartition(topic, number) for number in consumer.list_topics(topic).topics[topic].partitions]
-        committed = consumer.committed(partitions, 30)
+        committed = consumer.committed([entry for entry in partitions if only in (None, entry.partition)], 30)
         lag = sum(consumer.get_watermark_offsets(entry, 30)[1] - max(entry.offset, 0) for entry in committed)
         consumer.close()
         return lag

@@ -82,7 +82,8 @@ class RedisServer(Server):
 
     available = shutil.which("redis-server") is not None
 
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, dump=None):
+        self._dump = dump
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis.from_url(self.url, protocol=2)
@@ -92,6 +93,9 @@ class RedisServer(Server):
 
     def start(self):
         self._snapshot.unlink(missing_ok=True)  # A replica writes one all the same.
+        if self._dump:
+            self._snapshot.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._dump, self._snapshot)
         return super().start()
 
     def answers(self):

@@ -1,0 +1,85 @@
+"""The interface of a model library."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+from rankstream.features.columns.types import Floats
+from rankstream.features.columns.values import NO, YES
+from rankstream.features.graph.feature_types import FeatureSpec
+from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.encoder import Encoder, ModelInput
+from rankstream.models.backends.info import ModelInfo
+from rankstream.models.errors import PackageError
+
+Described = tuple[ModelInfo, dict[str, bytes]]
+"""With its members."""
+
+
+class ModelFile(NamedTuple):
+    """What is not given comes from the file, and then from the code's `Model` of that name."""
+
+    path: Path
+    features: Sequence[str] | None = None
+    classes: Sequence[str] | None = None
+    meaning: Literal["probability", "regression", "raw"] | None = None
+    output: str | None = None
+
+
+class NewModel(NamedTuple):
+    """A model that is about to join a package."""
+
+    name: str
+    content: bytes
+    file: ModelFile
+    """What the user has said of it."""
+    known_features: Sequence[str]
+    declared_features: Sequence[str] | None
+    """Those that the code's `Model` of this name lists."""
+    specs: Callable[[Sequence[str]], list[FeatureSpec]]
+    """A function from names or patterns to the features that they match. It refuses an unknown one."""
+
+
+class Predictor(NamedTuple):
+    """A model that is loaded. A prediction is one number a row, or a probability for each of its classes."""
+
+    encoder: Encoder
+    predict: Callable[[FeatureBatch, ModelInput], Any]
+    """A function of a batch, and of what `encoder` has made of it."""
+    contributions: Callable[[FeatureBatch], tuple[float, Mapping[str, Floats]]] | None = None
+    """A function that gives a base value and each feature's SHAP values, where the library has them."""
+    is_trusted: bool = False
+    """Whether its predictions are always finite and in range, so that they need no check."""
+
+
+class ModelBackend(Protocol):
+    """A model library. Each is listed in `registry.py`, and none runs code from a model's file."""
+
+    kind: str
+    """Its name in a manifest, and the suffix of its file in a package."""
+    tolerance: float
+    """How far its predictions may differ between two processors, beyond the goldens' own tolerance."""
+
+    def recognises(self, content: bytes) -> bool:
+        """Whether a file is one of this library's, judging by its first bytes."""
+
+    def describe(self, model: NewModel) -> Described:
+        """What a package must hold of a model. It raises `PackageError` if the model does not fit the features."""
+
+    def load(self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any) -> Predictor:
+        """A package's model. `read` gives a member, and `declared` is what the code's `Model` of this name holds."""
+
+
+def named_classes(model: str, found: Sequence[str] | None, names: Sequence[str] | None) -> tuple[str, ...] | None:
+    """Classes that the model knows by number get their names."""
+    if names and not found:
+        raise PackageError(f"model {model!r} gives one number, and not one for each class; name no classes for it")
+    if not (found and names) or set(found) <= set(names):
+        return tuple(found) if found else None
+    if len(set(names)) < len(names) or not all(one.isdigit() and int(one) < len(names) for one in found):
+        raise PackageError(f"model {model!r} has the classes {', '.join(found)}, which {', '.join(names)} do not name")
+    return tuple(names[int(one)] for one in found)
+
+
+def is_no_and_yes(classes: Sequence[str]) -> bool:
+    return classes[0].lower() in (*NO, "-1") and classes[1].lower() in YES

@@ -1,0 +1,41 @@
+"""What a package records of a model."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from rankstream.features.graph.feature_types import FeatureSpec
+from rankstream.models.backends.flat_model import FlatColumn
+
+
+def model_member(name: str, kind: str = "catboost") -> str:
+    return f"models/{name}.{'cbm' if kind == 'catboost' else kind}"
+
+
+def flat_model_member(name: str) -> str:
+    return f"models/{name}.flat.cbm"
+
+
+Meaning = Literal["probability", "regression", "classes", "raw"]
+"""Of a prediction: a chance, the label's expected value, a chance for each class, or only an order."""
+
+
+class ModelInfo(Struct, frozen=True):
+    features: tuple[FeatureSpec, ...]
+    score: Meaning
+    trees: int
+    flat_columns: tuple[FlatColumn, ...] | None = None
+    """Set if the package also holds the model as `flat_model` rewrites it."""
+    kind: str = "catboost"
+    """The name of its backend."""
+    classes: tuple[str, ...] | None = None
+    owner: str | None = None
+    """The algorithm and version that it is from, where that is another."""
+    output: str | None = None
+    """The name of an ONNX model's output that counts. By default its last."""
+
+    def members(self, name: str) -> list[str]:
+        if self.kind == "function":
+            return []
+        own = model_member(name, self.kind)
+        return [own] if self.flat_columns is None else [own, flat_model_member(name)]

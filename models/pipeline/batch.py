@@ -1,0 +1,90 @@
+"""What the stages hand to each other: a state for each request, and a batch of those that share a context."""
+
+from collections.abc import Iterable, Sequence
+from copy import copy
+from typing import Any
+
+import msgspec
+
+from rankstream.features.columns.types import Floats, Index
+from rankstream.features.graph.counters import Reading
+from rankstream.features.graph.tables import Lookups
+from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.counters import CounterLookups
+from rankstream.models.pipeline.context import Context
+from rankstream.models.pipeline.stats import BatchStats
+from rankstream.models.pipeline.store_access import StoreAccess
+from rankstream.models.slate.builder import SlateBuilder
+from rankstream.models.slate.policy import Slate
+from rankstream.models.wire.codec import Codec, Document
+from rankstream.models.wire.messages import Answer, AnyRequest, Problem, Split
+
+
+class RequestState(msgspec.Struct, gc=False):
+    """What is known of one request on its way through the pipeline."""
+
+    request: Any
+    """The request in its algorithm's types, or `None` if the message is invalid."""
+    is_audited: bool = False
+    codec: Codec | None = None
+    """The format of the message, or `None` for a caller in this process."""
+    document: Document | None = None
+    algorithm: str = ""
+    arrival_ms: int | None = None
+    unknown_fields: Sequence[str] = ()
+    variant: str | None = None
+    split: Split | None = None
+    is_shadow: bool = False
+    answer: Answer | None = None
+
+
+class Batch:
+    """Requests that pass the stages together. Each stage reads what earlier ones have set, and sets its own part."""
+
+    filtered: Sequence[SlateBuilder]
+    """Set by `filter` where there is a first stage: each request's builder, with the rules that need no score."""
+    kept: Sequence[Index] | None = None
+    """Set by `shortlist`, which also narrows `requests`: the positions that the remaining actions had."""
+    positions: Sequence[Sequence[int]] | None = None
+    """Where each action was shown, in training."""
+    features: FeatureBatch
+    """Started by `fetch`, and completed by `features`."""
+    scores: Floats
+    """Set by `score`: one for each action row of `features`."""
+    builders: Sequence[SlateBuilder] | None = None
+    """Set by the fallback, in place of all the above."""
+    slates: Sequence[Slate]
+    """Set by `slate`."""
+
+    def __init__(
+        self, context: Context, states: Sequence[RequestState], access: StoreAccess, cause: Problem | None = None
+    ) -> None:
+        self.context, self.states, self.access, self.stats = context, states, access, access.stats
+        self.requests: Sequence[AnyRequest] = [state.request for state in states]
+        self.cause = cause
+        """The reason that the requests cannot be scored, if there is one."""
+        self._counters = None
+        if context.reads_counters:
+            self._counters = CounterLookups(access, context.counters and access, self.requests)
+        self.lookups: Lookups = self._counters or access
+
+    @staticmethod
+    def of(context: Context, requests: Iterable[Any], *, is_audited: bool = False) -> "Batch":
+        """A batch of decoded requests, with no deadline."""
+        states = [RequestState(request, is_audited) for request in requests]
+        return Batch(context, states, StoreAccess(context, BatchStats()))
+
+    def restarted(self, part: slice = slice(None), cause: Problem | None = None) -> "Batch":
+        """A new batch of some of these requests, under the same deadline."""
+        return Batch(self.context, self.states[part], self.access, cause)
+
+    def readings(self, number: int) -> dict[str, Reading] | None:
+        """The counters' rows that one request has read, if it has read any."""
+        return (self._counters and self._counters.readings(number)) or None
+
+
+def with_actions(request: AnyRequest, positions: Index) -> AnyRequest:
+    """A copy of a request that has only the actions at these positions."""
+    narrowed = copy(request)
+    narrowed.actions = tuple(map(request.actions.__getitem__, positions.tolist()))
+    return narrowed

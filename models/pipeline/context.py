@@ -1,0 +1,198 @@
+"""All that the stages need of one algorithm and one package. It is resolved once, when the package loads."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, NoReturn
+
+from rankstream.features.columns.frame import Constants
+from rankstream.features.graph.functions import Call
+from rankstream.features.graph.nodes import Expression
+from rankstream.features.graph.sources import Blob, ModelScore
+from rankstream.features.graph.tables import Key, Lookup
+from rankstream.features.runtime.counters import CounterStore
+from rankstream.features.runtime.evaluator import Evaluator
+from rankstream.features.runtime.row_cache import CachedTables, RowCache, RowStore
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.algorithms.blend import blend_of, model_term, score_expression
+from rankstream.models.algorithms.hyperparameters import Hyperparameters
+from rankstream.models.backends.scorer import Scorer
+from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.packages.compatibility import check_package, lacking
+from rankstream.models.packages.manifest import Manifest, blob_member
+from rankstream.models.packages.reader import PackageReader
+from rankstream.models.slate.policy import BoundRule, Policy
+from rankstream.models.slate.rules import Adjust
+from rankstream.models.wire.messages import AnyRequest, Request
+from rankstream.models.wire.requests import RequestDecoder
+
+FIRST_STAGE = "<first stage>"
+
+
+class Term(NamedTuple):
+    """One part of the weighted sum that actions are ranked by."""
+
+    name: str
+    weight: float
+    model: ModelScore | None
+    """The model that gives it. Without one, it is the plan's output `<name>`."""
+
+
+class Shortlister(NamedTuple):
+    """A first stage: a cheap score that chooses `size` actions, and the rules that it heeds, with their values."""
+
+    size: int
+    scores: Evaluator
+    rules: Sequence[BoundRule]
+    rule_values: Evaluator
+
+
+class _NoRows:
+    def fetch(self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None) -> NoReturn:
+        raise Unavailable("no package is published")
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """One algorithm's code, bound to a package or to none. Only the caches that it points to ever change."""
+
+    algorithm: Algorithm
+    hyperparameters: Hyperparameters
+    decoder: RequestDecoder[AnyRequest]
+    policy: Policy
+    features: Evaluator
+    """The evaluator of the features, and of the values that the score and the rules read."""
+    fallback_values: Mapping[str, Evaluator]
+    """The evaluator of each rule that a degraded response can apply, by the rule's title."""
+    tables: CachedTables
+    rows: RowStore
+    counters: CounterStore | None
+    reads_counters: bool
+    shortlister: Shortlister | None = None
+    package_id: str | None = None
+    package: PackageReader | None = None
+    models: Mapping[str, Scorer] = field(default_factory=dict)
+    terms: Sequence[Term] = ()
+    """Empty if its models only predict."""
+    model_features: Mapping[str, Evaluator] = field(default_factory=dict)
+    """The evaluator of each model's features alone."""
+
+    @property
+    def manifest(self) -> Manifest:
+        """The manifest of a context that has a package."""
+        assert self.package
+        return self.package.manifest
+
+    def computing(self, features: Evaluator, **changes: Any) -> "Context":
+        """A copy that computes other features, for every action."""
+        changes.setdefault("shortlister", None)
+        return replace(self, features=features, **changes)
+
+
+def bare_context(
+    algorithm: Algorithm,
+    hyperparameters: Hyperparameters | None = None,
+    counters: CounterStore | None = None,
+    constants: Constants | None = None,
+) -> Context:
+    """The context of an algorithm that has no package, and so no table, blob or model."""
+    hyperparameters = hyperparameters or algorithm.hyperparameters()
+    policy, constants = algorithm.policy(hyperparameters), constants or Constants(hyperparameters.values)
+    return Context(
+        algorithm,
+        hyperparameters,
+        RequestDecoder(Request, algorithm.graph),
+        policy,
+        Evaluator(algorithm.plan((), hyperparameters), constants),
+        {rule.title: Evaluator(rule.plan, constants) for rule in policy.rules if not rule.plan.has(ModelScore)},
+        CachedTables(algorithm.plan((), hyperparameters, extra=policy.inputs).columns),
+        _NoRows(),
+        counters,
+        bool(algorithm.counter_tables),
+    )
+
+
+def crash_safe_context(
+    algorithm: Algorithm, package_id: str | None, hyperparameters: Hyperparameters | None
+) -> Context:
+    """A context that runs none of the user's code and reads no store, for requests that have crashed a process."""
+    context = bare_context(algorithm, hyperparameters)
+    rules = (rule for rule in context.policy.rules if not isinstance(rule.rule, Adjust))
+    safe = (rule.title for rule in rules if not rule.plan.has(Call, Blob, Lookup, ModelScore))
+    return replace(
+        context,
+        decoder=RequestDecoder(Request, algorithm.graph, mirrored=True),
+        fallback_values={title: context.fallback_values[title] for title in safe},
+        package_id=package_id,
+    )
+
+
+def package_context(
+    algorithm: Algorithm,
+    package: PackageReader,
+    *,
+    cache: RowCache | None = None,
+    counters: CounterStore | None = None,
+    hyperparameters: Hyperparameters | None = None,
+) -> Context:
+    """The context of a package. It raises `PackageError` if the package's models, tables or blobs do not fit the code.
+
+    `hyperparameters` replace the package's rules, exploration and score. It does not replay the goldens.
+    """
+    manifest, features = package.manifest, check_package(algorithm, package.manifest)
+    settings = hyperparameters or manifest.hyperparameters
+    constants = Constants(settings.values, lambda name: package.read(blob_member(name)), revision=manifest.revision)
+    context = bare_context(algorithm, settings, counters, constants)
+    declared = {name: resolved.model.scorer for name, resolved in algorithm.models(settings).items()}
+    models = {name: Scorer(name, info, package.read, declared.get(name)) for name, info in manifest.models.items()}
+    terms = [Term(name, weight, model_term(name, models)) for name, weight in blend_of(settings, models).items()]
+    if not settings.score and any(len(models[term.name].info.classes or ()) > 2 for term in terms):
+        terms = []
+
+    def evaluator(extra: Mapping[str, Expression], of_models: Iterable[str] = ()) -> Evaluator:
+        names = dict.fromkeys(name for model in of_models for name in features[model])
+        plan = algorithm.plan(names, settings, extra=extra, models=features)
+        return Evaluator(plan, constants, lambda op, batch: models[op.model].score(batch, op.class_name))
+
+    values = term_values(algorithm, terms, models) | context.policy.inputs
+    whole = evaluator(values | first_stage_value(algorithm, settings, models), models).plan
+    if lack := lacking(whole, manifest):
+        raise PackageError(f"a rule or the score reads {lack}, which the package lacks; `rankstream pack` can add it")
+    ranked_by = [term.model for term in terms if term.model]
+    for op in (*ranked_by, *whole.scores):
+        models[op.model].column(op.class_name)
+    return replace(
+        context,
+        features=evaluator(values, [op.model for op in ranked_by] if terms else models),
+        tables=CachedTables(whole.columns, cache, manifest.digest),
+        rows=package,
+        shortlister=shortlister_of(context, models, evaluator),
+        package_id=package.id,
+        package=package,
+        models=models,
+        terms=terms,
+        model_features={name: evaluator({}, [name]) for name in models},
+    )
+
+
+def term_values(algorithm: Algorithm, terms: Iterable[Term], models: Collection[str]) -> dict[str, Expression]:
+    """The plan's outputs for those terms that are values of the graph."""
+    return {f"<{name}>": score_expression(algorithm.graph, name, models) for name, _, model in terms if not model}
+
+
+def first_stage_value(
+    algorithm: Algorithm, settings: Hyperparameters, models: Collection[str]
+) -> dict[str, Expression]:
+    """The plan's output for the score of the first stage, if there is one."""
+    name = settings.first_stage.score
+    return {FIRST_STAGE: score_expression(algorithm.graph, name, models)} if name else {}
+
+
+def shortlister_of(
+    context: Context, models: Collection[str], evaluator: Callable[[Mapping[str, Expression]], Evaluator]
+) -> Shortlister | None:
+    """The first stage that the hyperparameters ask for. `evaluator` compiles some outputs."""
+    if not (value := first_stage_value(context.algorithm, context.hyperparameters, models)):
+        return None
+    rules = [rule for rule in context.policy.rules if rule.precedes_shortlist]
+    inputs = {name: expression for rule in rules for name, expression in rule.inputs.items()}
+    return Shortlister(context.hyperparameters.first_stage.top, evaluator(value), rules, evaluator(inputs))

@@ -1,0 +1,70 @@
+"""Stage 1: a message's bytes become a request in its algorithm's types."""
+
+from rankstream.features.errors import brief
+from rankstream.models.errors import Contradiction, InvalidMessage
+from rankstream.models.pipeline.batch import RequestState
+from rankstream.models.pipeline.context import Context
+from rankstream.models.pipeline.routes import Routes
+from rankstream.models.wire.codec import Document
+from rankstream.models.wire.decoder import load, read_envelope
+from rankstream.models.wire.messages import Answer, AnyRequest, Record, Request, Response, new_attempt
+from rankstream.models.wire.problems import problem
+from rankstream.models.wire.registry import codec_of
+from rankstream.models.wire.requests import RequestDecoder
+
+_untyped: RequestDecoder[AnyRequest] = RequestDecoder(Request)
+
+
+def decode(record: Record, routes: Routes) -> RequestState:
+    """The state of one message. An invalid one has no request, and already has its answer."""
+    value, arrival_ms = record
+    try:
+        document = load(value)
+        # A message that names no algorithm may be broken in a way that is more useful to hear of.
+        named = (
+            None if len(routes.contexts) == 1 else read_envelope(value).algorithm or _untyped.read(document).algorithm
+        )
+        context = _context_named(named, routes)
+        request = read_request(context, document, arrival_ms)
+        if request.algorithm is not None:
+            _context_named(request.algorithm, routes)
+    except InvalidMessage as error:
+        return RequestState(None, answer=_refusal(value, error, routes))
+    unknown = context.decoder.unknown_fields(document)
+    return RequestState(request, False, codec_of(value), document, context.algorithm.name, arrival_ms, unknown)
+
+
+def read_request(context: Context, document: Document, arrival_ms: int | None) -> AnyRequest:
+    """A document as a request to this context. Its time of arrival is its timestamp, unless it has one."""
+    request = context.decoder.read(document)
+    if request.timestamp is None:
+        request.timestamp = arrival_ms
+    return request
+
+
+class _UnknownAlgorithm(InvalidMessage):
+    pass
+
+
+def _context_named(name: object, routes: Routes) -> Context:
+    if isinstance(name, str) and name in routes.contexts:
+        return routes.contexts[name]
+    if not isinstance(name, str) and len(routes.contexts) == 1:
+        return next(iter(routes.contexts.values()))
+    given = "is missing" if name is None else f"is {brief(name)}"
+    raise _UnknownAlgorithm(f"`algorithm` {given}; this worker serves {', '.join(routes.contexts)}")
+
+
+def _refusal(value: bytes | None, error: InvalidMessage, routes: Routes) -> Answer:
+    (request_id, named), name, version = read_envelope(value), None, None
+    try:
+        algorithm = _context_named(named, routes).algorithm
+        name, version = algorithm.name, algorithm.version
+    except _UnknownAlgorithm as unknown:
+        # A request that is meant for another algorithm has other fields, which is not what is wrong with it.
+        error = unknown if named else error
+    cause = problem("unknown_algorithm" if isinstance(error, _UnknownAlgorithm) else "invalid_request", error)
+    if request_id is None:
+        return Answer("error", None, (), cause)
+    response = codec_of(value).encode(Response(request_id, new_attempt(), "error", name, version, None, [], cause))
+    return Answer("error", response, (), cause, name, isinstance(error, Contradiction))

@@ -1,0 +1,59 @@
+"""Stage 9: each slate becomes a response and an audit, in the format that the request came in."""
+
+from collections.abc import Iterator
+from itertools import repeat
+
+from rankstream.features.columns.types import Index
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.routes import Routes
+from rankstream.models.slate.policy import Slate
+from rankstream.models.wire.audits import AuditValues, encode_audit
+from rankstream.models.wire.messages import Answer, Audit, Ranked, Response, new_attempt
+from rankstream.models.wire.msgpack_codec import MSGPACK
+
+Result = tuple[Response, Audit | None]
+
+
+def encode(batch: Batch, routes: Routes) -> None:
+    """Set each request's answer."""
+    for state, (response, audit) in zip(batch.states, results(batch), strict=True):
+        assert state.codec
+        audits = encode_audit(audit, state.codec, routes.max_audit_bytes) if audit else ()
+        encoded = state.codec.encode(response)
+        state.answer = Answer(
+            response.status, encoded, audits, response.error, response.algorithm, False, state.unknown_fields
+        )
+    batch.stats.lap("encode")
+
+
+def results(batch: Batch) -> Iterator[Result]:
+    """Each request's response, with its audit if it is sampled or has read counters."""
+    context, cause = batch.context, batch.cause
+    name, version, package_id = context.algorithm.name, context.algorithm.version, context.package_id
+    values: dict[bool, AuditValues] = {}
+    for number, (state, request, slate) in enumerate(zip(batch.states, batch.requests, batch.slates, strict=True)):
+        ids, attempt = [action.id for action in request.actions], new_attempt()
+        rows = slice(0) if cause else _rows(batch, number, slate)
+        scores = [None] * len(ids) if cause else batch.scores[rows].tolist()
+        columns = (map(column.__getitem__, slate.actions) for column in (ids, scores))
+        extras = (slate.probabilities or repeat(None), slate.slots or repeat(None))
+        ranking = list(map(Ranked, *columns, *(extras if slate.probabilities or slate.slots else ())))
+        audit, readings = None, batch.readings(number)
+        if state.is_audited or readings:
+            shared, features = {}, {}
+            if state.is_audited and not cause:
+                if (packed := state.codec is MSGPACK) not in values:
+                    values[packed] = AuditValues(batch.features, packed)
+                shared, features = values[packed].shared(number), values[packed].features(rows)
+            content = (ids, shared, features, scores, readings, state.variant, state.is_shadow)
+            audit = Audit(request.id, attempt, request.timestamp, name, version, package_id, *content)
+        ending = (ranking, cause, state.variant, state.split)
+        yield Response(request.id, attempt, "degraded" if cause else "ok", name, version, package_id, *ending), audit
+
+
+def _rows(batch: Batch, number: int, slate: Slate) -> slice | Index:
+    """Each action's row: where actions are scored for several kinds of slot, that of the slot that it has."""
+    frame = batch.features.frame
+    if frame.layers:
+        return frame.action_rows(number, dict(zip(slate.actions, slate.layers, strict=False)))
+    return slice(frame.bounds[number], frame.bounds[number + 1])

@@ -1,0 +1,29 @@
+"""What a process serves: each algorithm's context and experiment, and the settings that hold for all."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rankstream.models.experiments import Assigner
+from rankstream.models.pipeline.context import Context
+
+MAX_AUDIT_BYTES = 900_000
+"""The default size of an audit's parts, which is under Kafka's default limit of 1 MB a message."""
+
+
+class ActiveExperiment(NamedTuple):
+    """An experiment that is running, with the context of each variant by its name."""
+
+    assigner: Assigner
+    contexts: Mapping[str, Context]
+
+
+@dataclass(frozen=True)
+class Routes:
+    """The contexts that requests are routed among, by the name of the algorithm."""
+
+    contexts: Mapping[str, Context]
+    experiments: Mapping[str, ActiveExperiment] = field(default_factory=dict)
+    audit_rate: float = 1.0
+    max_audit_bytes: int = MAX_AUDIT_BYTES
+    timeout_ms: float | None = None

@@ -1,0 +1,45 @@
+"""Stage 7: the models score each action, and their weighted sum is what it is ranked by."""
+
+import numpy as np
+
+from rankstream.features.columns.types import Floats
+from rankstream.features.errors import FeatureError
+from rankstream.models.backends.scorer import Scorer
+from rankstream.models.errors import PackageError
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.context import Context
+
+
+def score(batch: Batch) -> None:
+    """Set a score for each action row."""
+    if not batch.context.terms:
+        raise PackageError(f"package {batch.context.package_id} has nothing to rank by: set the hyperparameter `score`")
+    first, *others = weighted_terms(batch).values()
+    batch.scores = sum(others, first)
+
+
+def weighted_terms(batch: Batch) -> dict[str, Floats]:
+    """Each term's part of the scores, by the term's name."""
+    context, features, stats = batch.context, batch.features, batch.stats
+    if not len(features.frame.owner):
+        return {term.name: np.empty(0) for term in context.terms}
+    parts, missing = {}, dict[str, int]()
+    for name, weight, op in context.terms:
+        if op:
+            model = context.models[op.model]
+            inputs = model.encoder.encode(features)
+            missing |= model.encoder.count_missing(features, inputs)
+            stats.lap("features")
+            values = model.score(features, op.class_name, inputs)
+        elif not np.isfinite(values := features.by_action(f"<{name}>").floats()).all():
+            raise FeatureError(f"{name!r} is part of the score, and is missing for an action")
+        parts[name] = values if weight == 1 else values * weight
+        stats.lap("score")
+    stats.values.append((context.algorithm.name, len(features.frame.owner), missing))
+    return parts
+
+
+def sole_model(context: Context) -> Scorer | None:
+    """The model whose prediction is the whole score, if there is one."""
+    (_, weight, op), *others = context.terms
+    return context.models[op.model] if op and weight == 1 and not others else None

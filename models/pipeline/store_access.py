@@ -1,0 +1,58 @@
+"""One batch's access to tables and counters, under one deadline."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+from rankstream.features.columns.layouts import Rows
+from rankstream.features.graph.counters import CounterRow
+from rankstream.features.graph.tables import Key, Query
+from rankstream.features.runtime.counters import CounterKeys
+from rankstream.features.runtime.row_cache import Row
+from rankstream.models.errors import Unavailable
+from rankstream.models.pipeline.context import Context
+from rankstream.models.pipeline.stats import BatchStats
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class StoreAccess:
+    """A reader of a context's stores. After one failure it fails at once, so the parts of a batch wait only once.
+
+    `deadline` is by `time.time`.
+    """
+
+    def __init__(self, context: Context, stats: BatchStats, deadline: float | None = None) -> None:
+        self.stats = stats
+        self._context, self._deadline = context, deadline
+        self._failure: Unavailable | None = None
+
+    def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
+        """The rows of some tables, from the cache where it has them."""
+        for query in queries:
+            self.stats.keys_asked += len(query.keys)
+        return self._context.tables.resolve(queries, self)
+
+    def fetch(
+        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
+    ) -> Mapping[str, Sequence[Row | None]]:
+        """The rows that the cache lacks."""
+        self.stats.keys_missed += sum(map(len, wanted.values()))
+        return self._wait_for(self._context.rows.fetch, wanted)
+
+    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
+        """The rows of some counters."""
+        assert self._context.counters
+        return self._wait_for(self._context.counters.read, wanted)
+
+    def _wait_for(self, ask: Callable[[T, float | None], R], wanted: T) -> R:
+        if self._failure:
+            raise type(self._failure)(*self._failure.args)
+        self.stats.lap("features")
+        try:
+            return ask(wanted, self._deadline)
+        except Unavailable as error:
+            self._failure = error
+            raise
+        finally:
+            self.stats.lap("fetch")

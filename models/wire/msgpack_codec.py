@@ -1,0 +1,34 @@
+"""MessagePack, the format of any message that is in no other."""
+
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from rankstream.models.errors import InvalidMessage
+from rankstream.models.wire.codec import Document, from_numpy
+
+_decoder = lru_cache(1024)(msgspec.msgpack.Decoder)
+
+
+class MsgpackCodec:
+    """The `Codec` of MessagePack."""
+
+    content_type = "application/msgpack"
+    encode = msgspec.msgpack.Encoder(enc_hook=from_numpy).encode
+
+    def recognises(self, value: bytes) -> bool:
+        return True
+
+    def load(self, value: bytes) -> Document:
+        if value.startswith((b"[", b"\xef\xbb\xbf")):
+            raise InvalidMessage("a JSON message is one object and starts with `{`: no array, no byte order mark")
+        # This allocates nothing, so a header that promises more than the message holds gets no memory.
+        return Document(_read(value, msgspec.Raw), _read, msgspec.Raw)
+
+
+def _read(content: Any, record_type: Any) -> Any:
+    return _decoder(record_type).decode(content)
+
+
+MSGPACK = MsgpackCodec()

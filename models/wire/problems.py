@@ -1,0 +1,23 @@
+"""The codes and messages that tell a client why a request was not ranked."""
+
+from rankstream.features.errors import FeatureError, RankstreamError
+from rankstream.models.errors import Late, Unavailable
+from rankstream.models.wire.messages import Problem
+
+_MESSAGE_LENGTH = 1000
+NO_PARAMETERS = "no_parameters"
+
+
+def problem(code: str, cause: object) -> Problem:
+    """The cause is cut to fit, and made valid Unicode: it may quote a user's exception."""
+    return Problem(code, str(cause)[:_MESSAGE_LENGTH].encode(errors="backslashreplace").decode())
+
+
+def cause_of(error: Exception) -> Problem:
+    if isinstance(error, FeatureError):
+        return problem("feature_failed", error)
+    if isinstance(error, Unavailable):
+        return problem("timeout" if isinstance(error, Late) else "lookup_failed", error)
+    return problem(
+        "scoring_failed", error if isinstance(error, RankstreamError) else f"{type(error).__name__}: {error}"
+    )

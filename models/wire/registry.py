@@ -1,0 +1,15 @@
+"""The wire formats that rankstream reads and writes."""
+
+from collections.abc import Sequence
+
+from rankstream.models.wire.codec import Codec
+from rankstream.models.wire.json_codec import JSON
+from rankstream.models.wire.msgpack_codec import MSGPACK
+
+CODECS: Sequence[Codec] = (JSON, MSGPACK)
+"""The formats, in the order in which they are tried. MessagePack takes any message, so it stays last."""
+
+
+def codec_of(value: bytes | None) -> Codec:
+    """The format that a message is in."""
+    return next(codec for codec in CODECS if codec.recognises(value or b""))

@@ -1,0 +1,1 @@
+"""One suite for each seam, which runs over all its implementations."""

@@ -1,0 +1,68 @@
+"""What release 0.1.0 stored still opens, whole. `make.py` wrote these files with that release."""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from rankstream import Ranker, train
+from rankstream.cli.explain import explain
+from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.models.goldens.replay import verified
+from rankstream.models.packages.package import Package
+from rankstream.models.pipeline.context import package_context
+from rankstream.models.stores.counters import RedisCounters
+from rankstream.models.stores.redis import RedisStore
+from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.learning.collector import collect
+from rankstream.offline.learning.replay import logged_audit
+from rankstream.offline.training.packer import pack
+from tests.support import pipeline
+from tests.support.servers import RedisServer
+
+FILES = Path(__file__).with_name("0.1.0")
+ALGORITHM = load_algorithm(Path(__file__).with_name("algorithm.py"))
+PACKAGE = Package(FILES / "package.zip")
+PROBE, AUDIT = json.loads((FILES / "probe.json").read_text())
+
+
+def test_its_package_passes_its_goldens_and_keeps_its_tokens_also_when_it_is_packed_again(tmp_path):
+    PACKAGE.check_members()
+    tables = {"items": FILES / "log/tables/items.csv"}
+    packed = pack(ALGORITHM, PACKAGE, tmp_path / "new.zip", tables=tables, blobs={}, models={})
+    request = {"id": 1, "actions": [{"id": "i1"}, {"id": "i2", "banned": True}]}
+    for ranker in (Ranker(ALGORITHM, package) for package in (PACKAGE, packed)):
+        assert ranker.audit(request).features["words"] == [1, 2]
+        assert [entry.id for entry in ranker.rank(request).ranking] == ["i1"]
+    trained = train(ALGORITHM, FILES / "log", tmp_path / "trained.zip")
+    assert Ranker(ALGORITHM, trained).audit(request).features["words"] == [2, 2]
+
+
+@pytest.mark.server
+def test_its_redis_dump_gives_the_audit_that_it_gave(tmp_path):
+    if not RedisServer.available:
+        pytest.skip("needs redis-server")
+    with RedisServer(tmp_path, dump=FILES / "dump.rdb") as server:
+        store = RedisStore(server.url, "rank")
+        assert store.has(PACKAGE.id)
+        context = verified(package_context(ALGORITHM, store.open(PACKAGE.id), counters=RedisCounters(store)))
+        (answer,) = pipeline.answers(context, json.dumps(PROBE).encode())
+    assert all(AUDIT["features"]["clicks"])
+    assert json.loads(answer.audits[0]) | {"attempt": ""} == AUDIT | {"attempt": ""}
+
+
+def test_each_example_of_its_collected_log_replays_and_collecting_goes_on(tmp_path):
+    log, context = Log(FILES / "log"), Ranker(ALGORITHM, PACKAGE).context
+    replays = [explain(context, entry, logged_audit(log, entry)).replay for entry in log.entries()]
+    assert [msgspec.structs.astuple(replay) for replay in replays] == [(True, None, True)] * 41
+    lines = b"".join(gzip.decompress(file.read_bytes()) for file in log.files)
+    outcomes = sum(len(ExampleReader(None)(entry).example.outcomes) for entry in log.entries())
+    assert outcomes == lines.count(b'"event":"click"') > 40
+
+    folder, offsets = shutil.copytree(FILES / "log", tmp_path / "log"), {}
+    collect(folder, lambda known: offsets.update(known) or (), 1000)
+    assert sum(offset for (topic, _), offset in offsets.items() if topic == "rank.requests") == 41
+    assert len(list(Log(folder).entries())) == 41
