@@ -178,4 +178,5 @@ def _column(array: Array) -> Column:
         return Vectors(array.astype(np.float32))
     if array.dtype.kind in "fb":
         return Numbers(array.astype(np.float64))
-    return Objects(freeze_all(array.tolist()))  # Integers too, since a float would round a large id.
+    values = freeze_all(array.tolist())  # Integers too, since a float would round a large id.
+    return Objects([None if isinstance(value, float) and np.isnan(value) else value for value in values])

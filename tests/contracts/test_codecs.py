@@ -105,7 +105,7 @@ def test_mending_a_request_runs_no_python_for_each_action(codec):
         sys.setprofile(None)
         return len(events)
 
-    assert calls(1) == calls(1000)
+    assert calls(1000) < calls(1) + 100  # The garbage collector's callbacks count too.
 
 
 def test_unknown_fields_are_named_at_any_depth(codec):

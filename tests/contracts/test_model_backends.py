@@ -8,10 +8,10 @@ import skl2onnx
 from sklearn.linear_model import LinearRegression
 
 from rankstream import Action, Algorithm, FeatureGraph, Model, PackageError, Ranker
-from rankstream.cli.explain import explain
-from rankstream.features.compiler.outline import Entry
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.backends.registry import BACKENDS
+from rankstream.offline.data.log import Entry
+from rankstream.offline.debugging.explanation import explain
 from rankstream.offline.training.packer import first_package
 from tests.support import toy
 

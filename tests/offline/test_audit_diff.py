@@ -3,6 +3,7 @@ import pytest
 
 from rankstream import RankstreamError
 from rankstream.models.wire.audits import encode_audit
+from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Audit
 from rankstream.offline.debugging.audit_diff import AuditDiff, compare_files
 
@@ -15,7 +16,7 @@ def audit(id=1, attempt="x", actions=("a", "b"), shared=None, scores=(None, None
 def compared(tmp_path):
     def compare(before, after, *options):
         for name, audits in (("before", before), ("after", after)):
-            lines = (line for one in audits for line in encode_audit(one, True, 250))
+            lines = (line for one in audits for line in encode_audit(one, JSON, 250))
             (tmp_path / name).write_bytes(b"\n".join(lines))
         compare_files(tmp_path / "before", tmp_path / "after", diff := AuditDiff(*options))
         return diff
@@ -25,7 +26,7 @@ def compared(tmp_path):
 
 def test_order_parts_repeats_and_degraded_requests_are_no_difference(compared):
     long = audit(2, words=["x" * 100, "y" * 100], price=[1, 2])
-    assert len(encode_audit(long, True, 250)) == 2
+    assert len(encode_audit(long, JSON, 250)) == 2
     before = [audit(price=[1.0, None]), long, audit(3, price=[1, 1]), audit(4, price=[1, 1])]
     after = [long, audit("1", actions="ba", price=[None, 1.0000001]), audit(attempt="again", price=[9, 9]), audit(3)]
     diff = compared(before, after)

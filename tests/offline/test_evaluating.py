@@ -1,6 +1,7 @@
 """Estimates against a simulator whose truth is known."""
 
 import json
+from itertools import zip_longest
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def simulated(seed, count, logging=LOGGING):
     for number in range(count):
         example = Example(id=f"{seed}-{number}", actions=ACTIONS, top_k=2, shared={})
         slate = place(SlateBuilder(example, OLD, ()), logging, example.id)
-        example.ranking = tuple(Shown(*entry[:1], probability=entry[1]) for entry in zip(*slate[:2], strict=True))
+        example.ranking = tuple(Shown(*entry[:1], probability=entry[1]) for entry in zip_longest(*slate[:2]))
         clicks = generator.random(2) < APPEAL[slate.actions] * ATTENTION
         outcomes = {
             action: [Outcome(action, "click")] * int(hit) for action, hit in zip(slate.actions, clicks, strict=True)

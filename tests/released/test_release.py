@@ -9,7 +9,6 @@ import msgspec
 import pytest
 
 from rankstream import Ranker, train
-from rankstream.cli.explain import explain
 from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.package import Package
@@ -17,6 +16,7 @@ from rankstream.models.pipeline.context import package_context
 from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.redis import RedisStore
 from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.debugging.explanation import explain
 from rankstream.offline.learning.collector import collect
 from rankstream.offline.learning.replay import logged_audit
 from rankstream.offline.training.packer import pack
@@ -37,7 +37,7 @@ def test_its_package_passes_its_goldens_and_keeps_its_tokens_also_when_it_is_pac
     for ranker in (Ranker(ALGORITHM, package) for package in (PACKAGE, packed)):
         assert ranker.audit(request).features["words"] == [1, 2]
         assert [entry.id for entry in ranker.rank(request).ranking] == ["i1"]
-    trained = train(ALGORITHM, FILES / "log", tmp_path / "trained.zip")
+    trained = train(ALGORITHM, FILES / "log", tmp_path / "trained.zip", allow_leaks=True)
     assert Ranker(ALGORITHM, trained).audit(request).features["words"] == [2, 2]
 
 

@@ -10,6 +10,8 @@ from tests.support import toy
 from tests.support.cluster import Cluster, json_lines
 from tests.support.servers import ROOT, KafkaServer, RedisServer, free_port
 
+pytestmark = pytest.mark.server
+
 KAFKA_PASSWORD, REDIS_PASSWORD, WRONG = "kafka-s3cret", "redis-s3cret", "wrong-s3cret"
 
 

@@ -15,6 +15,8 @@ from tests.support.cluster import json_lines, run
 from tests.support.http import HttpClient, HttpServer
 from tests.support.servers import free_port, wait_until
 
+pytestmark = pytest.mark.server
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, toy_package):

@@ -21,6 +21,8 @@ from tests.support.cluster import json_lines
 from tests.support.http import HttpClient, HttpServer
 from tests.support.servers import free_port, wait_until
 
+pytestmark = pytest.mark.server
+
 
 def sent(port, request):
     connection, body = socket.create_connection(("127.0.0.1", port), 60), json.dumps(request).encode()
