@@ -40,7 +40,11 @@ def feature_values(
     blobs: Mapping[str, bytes] | None = None,
     hyperparameters: Mapping[str, Any] | None = None,
 ) -> list[Any]:
-    """One feature or value, for each of the request's actions. Only what it needs is computed."""
+    """One feature or value, for each of the request's actions. Only what it needs is computed.
+
+    >>> feature_values("algorithm.py", "relevance", {"actions": [{"id": "a", "relevance": 0.5}, {"id": "b"}]})
+    [0.5, None]
+    """
     return Literals(_algorithm(algorithm), [name], tables, blobs, hyperparameters).values(name, request)
 
 
@@ -51,12 +55,14 @@ def check_algorithm(
     tables: Tables | None = None,
     blobs: Mapping[str, bytes] | None = None,
 ) -> None:
-    """Raises AssertionError, naming the feature, unless on these requests every feature
+    """Raise `AssertionError`, naming the feature, unless on these requests every feature
 
     - gives the same value each time, and whatever requests came before;
     - gives the same value in a batch as alone;
     - copes with each optional field left out, with no actions, and with unknown keys;
     - leaves the request as it was.
+
+    >>> check_algorithm("algorithm.py", [{"actions": [{"id": "a", "relevance": 0.5}]}])
     """
     if not requests:
         raise ValueError("check_algorithm needs at least one request")
@@ -107,9 +113,11 @@ def assert_snapshot(
     tables: Tables | None = None,
     blobs: Mapping[str, bytes] | None = None,
 ) -> None:
-    """Raises AssertionError if the requests' audits differ from those in the file.
+    """Raise `AssertionError` if the requests' audits differ from those in the file.
 
     With RANKSTREAM_UPDATE_SNAPSHOTS=1 in the environment, it writes the file instead.
+
+    >>> assert_snapshot("snapshot.jsonl", "algorithm.py", [{"actions": [{"id": "a", "relevance": 0.5}]}])
     """
     literals, file = Literals(_algorithm(algorithm), None, tables, blobs), Path(path)
     decoded = list(map(literals.decode, requests))

@@ -1,4 +1,26 @@
-"""The feature graph, its batch evaluator and the built-in transformations. No I/O happens here."""
+"""The feature graph, its batch evaluator and the built-in transformations. No I/O happens here.
+
+The built-ins' examples use this graph, and this function, which gives a node's value for each of two actions.
+
+>>> from rankstream import Action, Struct
+>>> from rankstream.testing import feature_values
+>>> class Visit(Struct, frozen=True):
+...     seen: tuple[str, ...] = ()
+>>> graph = FeatureGraph(shared=Visit, action=Action)
+>>> films = graph.table("films", title=str, genre=str, price=float, vector=Embedding(2))
+>>> film, seen = films[graph.action.id], films[graph.shared.seen]
+>>> rows = {
+...     "a": {"title": "Big Sleep", "genre": "noir", "price": 2.0, "vector": [1, 0]},
+...     "b": {"title": "Up", "genre": "comedy", "price": 6.0, "vector": [0, 2]},
+... }
+>>> request = {"timestamp": 48_600_000,
+...            "shared": {"seen": ["a", "a", "b", "b"]}, "actions": [{"id": "a"}, {"id": "b"}]}
+>>> def values(node):
+...     graph.value(name := f"value_{len(graph.definitions)}", node)
+...     return feature_values(graph, name, request, tables={"films": rows})
+>>> values(film.price * 2)
+[4.0, 12.0]
+"""
 
 from rankstream.features.columns.types import Embedding, Floats
 from rankstream.features.graph.feature_graph import FeatureGraph

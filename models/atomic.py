@@ -1,3 +1,5 @@
+"""The replacement of a file in one step."""
+
 import os
 import uuid
 from collections.abc import Iterator

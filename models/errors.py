@@ -1,3 +1,5 @@
+"""The errors of messages, packages and servers."""
+
 from rankstream.features.errors import RankstreamError
 
 

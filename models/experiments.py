@@ -1,4 +1,4 @@
-"""Who gets which variant. A unit's bucket follows from its value and the experiment's name, and never changes."""
+"""The assignment of units to variants. A unit's bucket follows from its value and the experiment's name."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -18,12 +18,13 @@ from rankstream.models.wire.messages import BUCKETS, CONTROL, Experiment, Split,
 
 
 def bucket_of(experiment: str, unit: str) -> int:
+    """The bucket that a unit has in an experiment."""
     digest = hashlib.blake2b(f"{experiment}\0{unit}".encode(errors="surrogatepass"), digest_size=8, salt=b"experiment")
     return int.from_bytes(digest.digest()) % BUCKETS
 
 
 def with_shares(variants: Sequence[Variant], percents: Mapping[str, float]) -> tuple[Variant, ...]:
-    """A variant that grows keeps its units, and takes more from the control. One that shrinks returns its newest."""
+    """The variants with new shares. One that grows keeps its units, and one that shrinks returns its newest."""
     held = {one.name: [bucket for low, high in one.buckets for bucket in range(low, high)] for one in variants}
     sizes = {name: round(percent * BUCKETS / 100) for name, percent in percents.items()}
     for name, size in sizes.items():
@@ -46,7 +47,7 @@ def _ranges(buckets: Sequence[int]) -> tuple[tuple[int, int], ...]:
 
 
 class Assigner:
-    """It reads the unit from the message itself, so the algorithm need not declare that field."""
+    """One experiment's assignment. It reads the unit from the message, so the algorithm need not declare that field."""
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._path = experiment, ["shared", *experiment.by.split(".")]

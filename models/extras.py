@@ -1,4 +1,4 @@
-"""Heavy or rare libraries are extras, and are imported when they are first needed."""
+"""The import of heavy or rare libraries, which are extras, when they are first needed."""
 
 import importlib
 from typing import Any
@@ -7,6 +7,7 @@ from rankstream.features.errors import RankstreamError
 
 
 def require(module: str, extra: str) -> Any:
+    """A module of an extra. If it is not installed, the error says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

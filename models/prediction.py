@@ -19,6 +19,8 @@ from rankstream.models.wire.registry import codec_of
 
 
 class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The answer to `/predict`."""
+
     model: str
     parameters: str
     meaning: str
@@ -30,6 +32,7 @@ class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def predict(context: Context, model: str, record: Record) -> Answer:
+    """One model's answer to one record. It never raises."""
     value, arrival_ms = record
     if model not in context.models:  # A swap came between.
         return Answer("error", None, (), problem("unknown_model", f"there is no model {model!r} now"))

@@ -10,7 +10,7 @@ from rankstream.features.columns.types import Array, Floats
 
 LEVEL = 0.95
 LEAST_UNITS = 30
-"""With fewer, an interval is too narrow."""
+"""The fewest units for a verdict. With fewer, an interval is too narrow."""
 _RESAMPLES = 2_000
 _MOST_UNITS = 2_000
 """More units are pooled into this many, which keeps them independent and bounds the work."""
@@ -20,6 +20,8 @@ Verdict = Literal["better", "worse", "no clear difference", "too little data"]
 
 
 class Estimate(msgspec.Struct, frozen=True):
+    """A value with its 95% interval, and the number of units that it rests on."""
+
     value: float
     low: float
     high: float
@@ -30,7 +32,7 @@ class Estimate(msgspec.Struct, frozen=True):
 
 
 def verdict_of(difference: Estimate, sign: int = 1) -> Verdict:
-    """`sign` is -1 where less is better."""
+    """The verdict on a difference. `sign` is -1 where less is better."""
     worst, best = sorted((sign * difference.low, sign * difference.high))
     if difference.units < LEAST_UNITS:
         return "too little data"
@@ -38,7 +40,7 @@ def verdict_of(difference: Estimate, sign: int = 1) -> Verdict:
 
 
 def bootstrap(units: Array, columns: Floats, statistic: Callable[..., Floats]) -> Estimate:
-    """`statistic` gets the total of each of `columns`, for all the resamples at once. The seed is fixed."""
+    """An estimate of `statistic`, which gets the total of each column for all resamples at once. The seed is fixed."""
     distinct, owner = np.unique(units, return_inverse=True)
     size = min(len(distinct), _MOST_UNITS)
     totals = np.array([np.bincount(owner % size, column, size) for column in columns])
@@ -51,7 +53,7 @@ def bootstrap(units: Array, columns: Floats, statistic: Callable[..., Floats]) -
 
 
 def mean_interval(values: Floats, units: Array) -> Estimate | None:
-    """NaN is left out. `None` if nothing else is there."""
+    """An estimate of the mean without the NaNs, or `None` if nothing else is there."""
     known = ~np.isnan(values)
     if not known.any():
         return None

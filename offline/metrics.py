@@ -28,7 +28,7 @@ class Rankings:
         self.owner: Index = owner[self.order]
         self._starts = self._sizes.cumsum() - self._sizes
         self.ranks: Index = np.arange(len(owner)) - self._starts[self.owner]
-        """From 0."""
+        """The rank of each action in `order`, from 0."""
         self._gains, self._scores = gains[self.order], scores[self.order]
         self._hits = self._gains > 0
         self._positives = self._sum(self._hits)
@@ -72,12 +72,12 @@ class Rankings:
         return self._ratio(wins, pairs)
 
     def log_loss(self) -> Floats:
-        """For scores that are chances of a reward: the mean of -ln(the chance given to what happened)."""
+        """The mean of -ln(the chance given to what happened), for scores that are chances of a reward."""
         chances = np.clip(np.where(self._hits, self._scores, 1 - self._scores), 1e-15, 1)
         return self._sum(-np.log(chances)) / self._sizes
 
     def calibration(self) -> Floats:
-        """For each bin of scores, as columns: how many actions, the sum of their scores, how many were rewarded."""
+        """The number of actions, the sum of their scores and the number rewarded, with a column for each bin."""
         bins = _EDGES.searchsorted(self._scores)
         return np.array([np.bincount(bins, weights, CALIBRATION_BINS) for weights in (None, self._scores, self._hits)])
 
@@ -111,18 +111,21 @@ def _log_choose(size: Floats, count: Floats) -> Floats:
 
 
 class Mean(NamedTuple):
+    """The mean of a metric, with the numbers of requests that count and that do not."""
+
     value: float | None
     counted: int
     left_out: int
 
 
 def mean_of(values: Floats) -> Mean:
-    """Of a metric's values. Requests that have none are left out, and counted."""
+    """The mean of a metric's values. Requests that have none are left out, and counted."""
     known = values[~np.isnan(values)]
     return Mean(float(known.mean(dtype=float)) if len(known) else None, len(known), len(values) - len(known))
 
 
 def ndcg(gains: Floats, scores: Floats, groups: Array, k: int = 10) -> Mean:
+    """The mean NDCG@k of some requests."""
     return mean_of(Rankings(gains, scores, groups).ndcg(k))
 
 

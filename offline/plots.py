@@ -21,7 +21,7 @@ _STYLE = {
 
 
 def svg(draw: Callable[[Any], None], height: float = 3.2) -> bytes:
-    """`draw` gets the axes."""
+    """The SVG of a plot. `draw` gets the axes."""
     with matplotlib.style.context(["default", _STYLE]):
         figure, file = Figure((8.5, height), layout="constrained"), io.BytesIO()
         draw(figure.subplots())

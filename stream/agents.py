@@ -23,7 +23,7 @@ class _App(faust.App):  # type: ignore[misc]
 
 
 class Agents:
-    """Faust would restart an agent that raises, and drop its event. So an exception goes to `fail`."""
+    """A Faust app. Faust would restart an agent that raises and drop its event, so an exception goes to `fail`."""
 
     def __init__(self, fail: Callable[[BaseException], None]) -> None:
         for name in ("faust", "mode", __name__):
@@ -42,7 +42,7 @@ class Agents:
         )
 
     def agent(self, name: str, handle: Callable[[T], Awaitable[None]], concurrency: int = 1) -> Callable[[T], None]:
-        """Returns a function that puts an event on the agent's channel, from any thread. Faust skips `None`."""
+        """Add an agent, and return a function that gives it an event from any thread. Faust skips `None`."""
         channel = self._app.channel()
 
         async def consume(stream: AsyncIterator[T]) -> None:
@@ -60,6 +60,8 @@ class Agents:
         return put
 
     def timer(self, interval_s: float, act: Callable[[], Awaitable[None]]) -> None:
+        """Call `act` at an interval."""
+
         async def tick(*app: Any) -> None:
             try:
                 await act()

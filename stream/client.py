@@ -1,4 +1,4 @@
-"""Sends a request and awaits its response."""
+"""The clients, which send a request over Kafka and await its response."""
 
 import asyncio
 import itertools
@@ -28,14 +28,15 @@ _responses = Decoder(Response)
 
 
 class NoResponse(Unavailable, TimeoutError):
-    """The request may still be answered later."""
+    """The error of a request that got no response in time. It may still be answered later."""
 
 
 class Client:
-    """Thread-safe. Settings that are not given come from the `RANKSTREAM_*` variables.
+    """A thread-safe client over Kafka. Settings that are not given come from the `RANKSTREAM_*` variables.
 
-        with Client("127.0.0.1:9092") as client:
-            response = client.rank({"id": 1, "actions": [{"id": "a"}, {"id": "b"}]})
+    >>> with Client() as client:
+    ...     client.rank({"id": 1, "actions": [{"id": "a"}, {"id": "b"}]}).status
+    'ok'
 
     It asks for its responses on one partition, so it reads only a share of other clients'.
     """
@@ -68,7 +69,7 @@ class Client:
         self._reader.start()
 
     def rank(self, request: RawRequest, *, timeout_s: float = 10.0, key: str | None = None) -> Response:
-        """Raises NoResponse, a TimeoutError. The Kafka `key` defaults to the request's id."""
+        """The response to a request. It raises `NoResponse`, a `TimeoutError`. The Kafka `key` defaults to the id."""
         return self.result(self.submit(request, key=key), timeout_s)
 
     def submit(self, request: RawRequest, *, key: str | None = None) -> Future[Response]:
@@ -97,7 +98,7 @@ class Client:
         return future
 
     def feedback(self, *events: RawRequest) -> None:
-        """Returns once the broker has them all. Raises InvalidMessage before it sends any."""
+        """Send events, and wait until the broker has them all. If one is invalid, it raises before it sends any."""
         values = [event if isinstance(event, bytes) else MSGPACK.encode(event) for event in events]
         keys = [str(read_feedback(value, None).request) for value in values]
         topic, receipts = self._feedback_topic, [Future[None]() for _ in values]
@@ -121,6 +122,7 @@ class Client:
         return topic
 
     def result(self, future: Future[Response], timeout_s: float) -> Response:
+        """The response of a request that was submitted. It raises `NoResponse`, which is a `TimeoutError`."""
         try:
             return future.result(timeout_s)
         except TimeoutError:
@@ -128,6 +130,7 @@ class Client:
             raise no_response(timeout_s) from None
 
     def close(self) -> None:
+        """Stop reading, and fail the requests that still wait."""
         if not self._closing.is_set():
             self._closing.set()
             self._reader.join()
@@ -189,14 +192,18 @@ def _receipt(future: Future[None], error: Any, message: object) -> None:
 
 
 def no_response(timeout_s: float) -> NoResponse:
+    """The error for a request that has waited this long."""
     return NoResponse(f"no response in {timeout_s:g} s; `rankstream status` shows whether a worker is ready")
 
 
 class AsyncClient:
-    """`Client` for asyncio. It connects on entry, off the event loop.
+    """A client for asyncio. It connects on entry, off the event loop.
 
-    async with AsyncClient("127.0.0.1:9092") as client:
-        response = await client.rank({"id": 1, "actions": [{"id": "a"}, {"id": "b"}]})
+    >>> async def ask():
+    ...     async with AsyncClient() as client:
+    ...         return await client.rank({"id": 1, "actions": [{"id": "a"}, {"id": "b"}]})
+    >>> asyncio.run(ask()).status
+    'ok'
     """
 
     def __init__(
@@ -214,12 +221,14 @@ class AsyncClient:
             await asyncio.to_thread(self._client.close)
 
     async def rank(self, request: RawRequest, *, timeout_s: float = 10.0, key: str | None = None) -> Response:
+        """The response to a request. It raises `NoResponse`, which is a `TimeoutError`."""
         try:
             return await asyncio.wait_for(asyncio.wrap_future(self._connected().submit(request, key=key)), timeout_s)
         except TimeoutError:
             raise no_response(timeout_s) from None
 
     async def feedback(self, *events: RawRequest) -> None:
+        """Send events, and wait until the broker has them all."""
         await asyncio.to_thread(self._connected().feedback, *events)
 
     def _connected(self) -> Client:

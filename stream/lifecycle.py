@@ -1,4 +1,4 @@
-"""A worker's tasks and threads fail together, and it ends in bounded time."""
+"""The lifecycle of a worker, whose tasks and threads fail together and end in bounded time."""
 
 import asyncio
 import logging
@@ -14,6 +14,8 @@ End = Callable[[], Awaitable[None]]
 
 
 class Lifecycle:
+    """The state of one server's run: whether it is stopping, and the failure that stopped it."""
+
     def __init__(self) -> None:
         self.stopping = asyncio.Event()
         self.failure: BaseException | None = None
@@ -21,10 +23,12 @@ class Lifecycle:
         self._loop = asyncio.get_running_loop()
 
     def stop_on_signals(self) -> None:
+        """Stop at SIGTERM or SIGINT."""
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self.stop)
 
     def stop(self) -> None:
+        """Start to stop. The process exits if that takes more than `EXIT_TIMEOUT_S`."""
         if not self.stopping.is_set():
             self.stopping.set()
             limit = threading.Timer(EXIT_TIMEOUT_S, self._exit)
@@ -32,6 +36,7 @@ class Lifecycle:
             limit.start()
 
     def fail(self, error: BaseException) -> None:
+        """Stop because of an error. The first error is kept."""
         self.failure = self.failure or error
         self.stop()
 
@@ -41,6 +46,7 @@ class Lifecycle:
         os._exit(bool(self.failure or self.owes_answers))
 
     async def unless_stopped(self, step: Awaitable[object]) -> bool:
+        """Await a step, or cancel it if the server stops first, and say whether the server goes on."""
         waits = [asyncio.ensure_future(step), asyncio.ensure_future(self.stopping.wait())]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:

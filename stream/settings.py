@@ -1,4 +1,4 @@
-"""Where Kafka, Redis and the packages are, and what the topics are called."""
+"""The settings of a cluster and of a worker."""
 
 import os
 import re
@@ -22,9 +22,11 @@ _SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT(_.+)?)|PORT(_\d+_(TCP|UDP|SC
 
 @dataclass(frozen=True)
 class Settings:
+    """The addresses of Kafka, Redis and the package store, and the prefix of the topics and keys."""
+
     brokers: str
     redis: str | None = field(repr=False)
-    """`None`: workers read the package folder instead."""
+    """The URL of Redis, or `None` where workers read the package folder instead."""
     packages: str = field(repr=False)
     """A folder, or an fsspec URL."""
     prefix: str
@@ -39,7 +41,7 @@ class Settings:
         prefix: str | None = None,
         kafka: Mapping[str, str] | Iterable[str] | None = None,
     ) -> "Settings":
-        """What is not given comes from `RANKSTREAM_*` variables, and then from the defaults."""
+        """The settings, in which what is not given comes from `RANKSTREAM_*` variables and then from the defaults."""
         redis = redis or os.environ.get("RANKSTREAM_REDIS") or "redis://127.0.0.1:6379"
         packages = packages or os.environ.get("RANKSTREAM_PACKAGES")
         prefix = prefix or os.environ.get("RANKSTREAM_PREFIX") or "rank"
@@ -69,17 +71,21 @@ class Settings:
         return Settings(brokers, None if redis.lower() == "none" else redis, packages, prefix, properties)
 
     def topic(self, name: str) -> str:
+        """The full name of a topic, such as `rank.requests` for `requests`."""
         return f"{self.prefix}.{name}"
 
     @property
     def default_group(self) -> str:
+        """The consumer group of workers that are given none."""
         return f"{self.prefix}.workers"
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
+    """The options of one worker."""
+
     processes: int | None = None
-    """By default one for each CPU of the quota. 0 ranks in the worker's own process."""
+    """The size of the pool, which by default has one for each CPU. With 0, the worker's own process ranks."""
     group: str | None = None
     partitions: int = DEFAULT_PARTITIONS
     stall_timeout_s: float = 10.0

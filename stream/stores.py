@@ -19,10 +19,13 @@ class PackageLost(Unavailable):
 
 
 def open_counters(settings: Settings) -> RedisCounters | None:
+    """The counters in Redis, or `None` if there is no Redis."""
     return RedisCounters(RedisStore(settings.redis, settings.prefix)) if settings.redis else None
 
 
 class Stores:
+    """The package store, which is the `source`, and Redis, which is the `cache` of it and holds the `counters`."""
+
     def __init__(self, settings: Settings) -> None:
         self.source = open_package_store(settings.packages, settings.prefix)
         self.cache = RedisStore(settings.redis, settings.prefix) if settings.redis else None
@@ -34,13 +37,14 @@ class Stores:
         """What workers read, and where the lock and the heartbeats are."""
 
     def check_counters(self, algorithms: Iterable[Algorithm]) -> list[CounterTable]:
-        """Returns theirs."""
+        """The counters of these algorithms. It raises if there are some and no Redis."""
         tables = [table for algorithm in algorithms for table in algorithm.counter_tables]
         if tables and not self.counters:
             raise RankstreamError(f"the counter {tables[0].name!r} is kept in Redis, so --redis cannot be none")
         return tables
 
     def put(self, package: Package) -> None:
+        """Check a package, and put it into both stores."""
         package.check_members()
         self.source.put(package)
         if self.cache:

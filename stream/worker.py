@@ -1,7 +1,7 @@
-"""A worker: wires intake, agents, pool and outlet together, and starts and stops them in order.
+"""A worker, which wires the consumer, the agents, the pool and the producer together, and starts and stops them.
 
-intake thread -> channel -> rank agent -> pool -> outlet -> offsets
-state thread  -> channel -> reload agent -> pool
+consumer thread -> channel -> rank agent -> pool -> producer -> offsets
+state thread    -> channel -> reload agent -> pool
 """
 
 import asyncio
@@ -60,7 +60,7 @@ _CATCH_UP_S = 15.0
 
 
 def serve(config: ProcessConfig, options: WorkerOptions) -> None:
-    """Until SIGTERM or SIGINT. Raises if the worker cannot go on, or leaves a request unanswered."""
+    """Serve until SIGTERM or SIGINT. It raises if the worker cannot go on, or leaves a request unanswered."""
     uvloop.run(_serve(config, options))
 
 
@@ -69,6 +69,8 @@ async def _serve(config: ProcessConfig, options: WorkerOptions) -> None:
 
 
 class Worker:
+    """One process that serves from Kafka, and over HTTP if it is asked to."""
+
     def __init__(self, config: ProcessConfig, options: WorkerOptions) -> None:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
         self._options = options
@@ -136,6 +138,7 @@ class Worker:
             )
 
     async def run(self) -> None:
+        """Start the parts in order, and stop them in reverse at a signal or a failure."""
         life = self._life
         life.stop_on_signals()
         # What starts last stops first: no new requests, then the drain, then what the drain needs.

@@ -90,6 +90,7 @@ def _options(
 
 
 def main() -> None:
+    """Run a command, and print an error that the user can act on as one line."""
     try:
         app(prog_name="rankstream")
     except Exception as error:

@@ -130,6 +130,7 @@ def backtest(
 
 
 def print_report(report: "Report", gate: bool) -> None:
+    """Print a backtest's report as tables, with the gate's verdict if it is asked for."""
     first, last = report.windows[0], report.windows[-1]
     print(f"{len(report.windows)} test windows, from {first.tested_from} to {last.tested_until}", end="")
     print(f" ({report.reused} results were cached)" if report.reused else "")

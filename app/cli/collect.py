@@ -1,4 +1,4 @@
-"""Commands of the learning loop: collect, forget, evaluate and retrain."""
+"""The commands `collect` and `forget`."""
 
 import signal
 import sys

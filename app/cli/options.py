@@ -70,7 +70,7 @@ Wait = Annotated[float, Option("--timeout", metavar="SECONDS", min=0, help="How 
 
 
 def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Replaces a command's parameter `settings` with these cluster options, or with all of them."""
+    """A decorator that replaces a command's parameter `settings` with these cluster options, or with all of them."""
     known = {"brokers": Brokers, "redis": Redis, "packages": Packages, "prefix": Prefix, "kafka": KafkaProperties}
     options = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=known[name]) for name in names or known]
 
@@ -90,6 +90,7 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
 
 
 def milliseconds(time: str | None, option: str) -> int | None:
+    """An option's time, in Unix milliseconds."""
     from rankstream.models.wire.messages import to_milliseconds
 
     if time is None:
@@ -104,6 +105,7 @@ def milliseconds(time: str | None, option: str) -> int | None:
 
 
 def duration_ms(text: str | None, option: str) -> int | None:
+    """An option's duration, in milliseconds."""
     from rankstream.features.graph.durations import parse_duration
 
     try:
@@ -113,13 +115,13 @@ def duration_ms(text: str | None, option: str) -> int | None:
 
 
 def named_files(entries: list[str] | None) -> dict[str, Path]:
-    """`NAME=FILE`, or a file that is named as its member."""
+    """The files by name, from `NAME=FILE` or from a file that is named as its member."""
     pairs = (entry.partition("=") for entry in entries or ())
     return {name if file else Path(name).name.partition(".")[0]: Path(file or name) for name, _, file in pairs}
 
 
 def check_output(path: Path) -> Path:
-    """Before the work, and not after it."""
+    """The path of an output, once its folder exists. A bad one is refused before the work, and not after it."""
     if path.is_dir():
         raise BadParameter(f"{path} is a folder; name a file in it", param_hint="-o")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Results go to stdout, and progress to stderr. Users' text is never read as markup."""
+"""The output of commands. Results go to stdout and progress to stderr, and users' text is never read as markup."""
 
 import sys
 import time
@@ -8,6 +8,7 @@ from typing import Any
 
 
 def print_json(record: Any) -> None:
+    """Print a record as one line of JSON."""
     import msgspec
 
     sys.stdout.buffer.write(msgspec.json.encode(record) + b"\n")
@@ -15,6 +16,7 @@ def print_json(record: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print rows under a header."""
     from rich.console import Console
     from rich.table import Column, Table
 
@@ -25,7 +27,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def printable(text: str) -> str:
-    """With no control character, which a terminal would obey."""
+    """The text with no control character, which a terminal would obey."""
     return text if text.isprintable() else repr(text)[1:-1]
 
 

@@ -182,6 +182,7 @@ def _print_status(found: "Status") -> None:
 
 
 def print_change(change: "Change", json: bool) -> None:
+    """Print what the workers serve after a change."""
     import msgspec
 
     state, count = change.state, len(change.workers)

@@ -22,13 +22,15 @@ _WINDOW_MS = 3_600_000
 
 
 class Round(NamedTuple):
+    """The result of one round of serving and retraining."""
+
     parameters: str | None
     click_rate: float
     published: bool
 
 
 def learn(shop: Shop, settings: Settings, folder: Path, rounds: int, visits: int) -> Iterator[Round]:
-    """A worker must be serving `ALGORITHM`."""
+    """Serve, collect and retrain for some rounds. A worker must be serving `ALGORITHM`."""
     shop.write_catalogue(folder)
     code, publisher, read = Code.of(ALGORITHM), Publisher(settings), partial(read_new, Kafka(settings))
     with closing(Client(settings.brokers, prefix=settings.prefix)) as client:

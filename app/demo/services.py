@@ -19,7 +19,7 @@ _START_TIMEOUT_S = 120
 
 @contextmanager
 def redis_server(folder: Path) -> Iterator[str | None]:
-    """Its URL, or `None` where redis-server is not on PATH."""
+    """A redis-server for as long as the context lasts. It gives the URL, or `None` if that is not on PATH."""
     program = shutil.which("redis-server")
     if program is None:
         yield None
@@ -33,6 +33,7 @@ def redis_server(folder: Path) -> Iterator[str | None]:
 
 @contextmanager
 def worker(algorithm: str, settings: Settings, folder: Path) -> Iterator[None]:
+    """A worker that runs for as long as the context lasts."""
     store = Stores(settings).serving
 
     def ready() -> bool:
@@ -44,6 +45,7 @@ def worker(algorithm: str, settings: Settings, folder: Path) -> Iterator[None]:
 
 
 def variables(settings: Settings) -> dict[str, str]:
+    """The `RANKSTREAM_*` variables that name these settings."""
     return {
         "RANKSTREAM_BROKERS": settings.brokers,
         "RANKSTREAM_REDIS": settings.redis or "none",

@@ -29,6 +29,8 @@ def _zipf(size: int, offset: float = 1, exponent: float = 1) -> Floats:
 
 
 class Shop:
+    """A simulated shop, with a catalogue and an endless series of visits."""
+
     def __init__(self, items: int = 50_000, seed: int = 0) -> None:
         self._random = random = np.random.default_rng(seed)
         self._ids = [f"sku-{number:06d}" for number in range(items)]
@@ -42,18 +44,19 @@ class Shop:
         self._visits = 0
 
     def catalogue(self) -> Any:
-        """As an Arrow table."""
+        """The catalogue, as an Arrow table."""
         columns: dict[str, Any] = {"id": self._ids}
         columns |= {name: [f"{name}-{code}" for code in codes.tolist()] for name, codes in self._codes.items()}
         return pyarrow.table(columns | {"price": self.prices} | dict(zip(RATES, self._rates, strict=True)))
 
     def request(self, actions: int = 100, history: int = 50) -> dict[str, Any]:
-        """A new one each time. `history` is the most items that the visitor has clicked."""
+        """The request of the next visit. `history` is the most items that the visitor has clicked."""
         request = self.example(actions, history)
         del request["outcomes"]
         return request
 
     def example(self, actions: int = 100, history: int = 50) -> dict[str, Any]:
+        """The request of the next visit, with its clicks."""
         random = self._random
         self._visits += 1
         region, device = random.integers(len(REGIONS)), random.integers(len(DEVICES))
@@ -81,17 +84,19 @@ class Shop:
         }
 
     def write(self, folder: Path, examples: int, actions: int = 20) -> None:
-        """A data directory, and some later visits as `requests.jsonl`."""
+        """Write a data directory, and some later visits as `requests.jsonl`."""
         self.write_catalogue(folder)
         with gzip.open(folder / "examples.jsonl.gz", "wb", compresslevel=1) as file:
             file.writelines(msgspec.json.encode(self.example(actions)) + b"\n" for _ in range(examples))
         self.write_requests(folder, actions)
 
     def write_requests(self, folder: Path, actions: int = 20) -> None:
+        """Write the next visits as `requests.jsonl`."""
         requests = [self.request(actions) for _ in range(10)]
         (folder / "requests.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(requests))
 
     def write_catalogue(self, folder: Path) -> None:
+        """Write the catalogue into a data directory."""
         (folder / "tables").mkdir(parents=True, exist_ok=True)
         pyarrow.parquet.write_table(self.catalogue(), folder / "tables" / "catalogue.parquet")
 

@@ -33,6 +33,7 @@ say = partial(print, flush=True)
 
 
 def run_tour(keep: bool, print_table: PrintTable) -> None:
+    """Train, serve, send and reload. With `keep`, the servers then run until Ctrl-C."""
     with _own_world() as (stack, folder):
         say("1. Training on 2,000 simulated visits to a shop")
         simulator = Shop(items=5_000)
@@ -68,6 +69,7 @@ def run_tour(keep: bool, print_table: PrintTable) -> None:
 
 
 def run_learning(keep: bool) -> None:
+    """Start with no model, and learn from simulated clicks. With `keep`, the servers then run until Ctrl-C."""
     with _own_world() as (stack, folder):
         say("1. Starting an embedded Kafka broker, and a worker that has no model")
         settings, simulator = _start_servers(stack, folder), Shop(items=1_000)

@@ -1,1 +1,1 @@
-"""`rankstream ui`: a local page that looks into rankings. It writes to no file, topic or key of the user's."""
+"""The local page of `rankstream ui`, which looks into rankings. It writes to no file, topic or key of the user's."""

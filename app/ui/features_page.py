@@ -20,19 +20,23 @@ from rankstream.offline.debugging.profiles import profile_as_served
 
 
 class Row(NamedTuple):
+    """One feature or value in the page's table."""
+
     entry: Entry
     cost: NodeCost | None = None
     importances: Mapping[str, float] = {}
-    """In percent, by model."""
+    """The feature's importance to each model, in percent."""
     missing_in_training: float | None = None
     missing: float | None = None
 
     @property
     def importance(self) -> float | None:
+        """The feature's importance to the model that it matters most to."""
         return max(self.importances.values(), default=None)
 
     @property
     def note(self) -> str:
+        """The figures that stand beside the node in the graph."""
         parts = (
             f"{self.cost.us_per_request:.1f} µs" if self.cost else None,
             None if self.importance is None else f"importance {self.importance:.1f}%",
@@ -44,12 +48,14 @@ class Row(NamedTuple):
 
 
 def of_code(algorithm: Algorithm) -> dict[str, Any]:
+    """The page's data for an algorithm that has no package."""
     entries = list_definitions(algorithm.graph, algorithm.features_used(algorithm.hyperparameters()))
     unmeasured = {"models": [], "others": [], "sampled": 0}
     return {"algorithm": algorithm, "rows": list(map(Row, entries)), "graph": draw(entries)} | unmeasured
 
 
 def of_package(context: Context, records: Iterable[bytes | dict[str, Any]]) -> dict[str, Any]:
+    """The page's data for a package, with costs and missing rates from these requests."""
     manifest, requests = context.manifest, list(_readable(context, records))
     counted = isolating(lambda batch: _count_missing(context, batch), requests) if requests else []
     scored = [request for request, own in zip(requests, counted, strict=True) if not isinstance(own, Exception)]

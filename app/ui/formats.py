@@ -7,23 +7,26 @@ _LONGEST = 80
 
 
 def moment(time_ms: object) -> str:
+    """A time in Unix milliseconds, for people."""
     if not (isinstance(time_ms, int | float) and 0 <= time_ms < 1e14):
         return "" if time_ms is None else str(time_ms)
     return datetime.fromtimestamp(time_ms / 1000, UTC).strftime("%Y-%m-%d %H:%M:%S")
 
 
 def percent(share: float | None) -> str:
+    """A share as a percentage."""
     if share is None:
         return ""
     return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
 def number(value: float | None, form: str = ",") -> str:
+    """A number in this format."""
     return "" if value is None else format(value, form)
 
 
 def value(given: Any) -> str:
-    """Of a feature."""
+    """A feature's value, for people."""
     if given is None:
         return "missing"
     if isinstance(given, float):
@@ -33,4 +36,5 @@ def value(given: Any) -> str:
 
 
 def by_weight(contributions: dict[str, float]) -> list[tuple[str, float]]:
+    """The contributions, the largest in size first."""
     return sorted(contributions.items(), key=lambda item: -abs(item[1]))

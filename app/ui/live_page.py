@@ -15,6 +15,8 @@ _LISTED = 30
 
 
 class Release(NamedTuple):
+    """One package, with what the workers say of it."""
+
     id: str
     algorithm: str
     version: str
@@ -27,13 +29,16 @@ class Release(NamedTuple):
 
 
 class Live:
+    """A reader of a running stack's status, for the page."""
+
     def __init__(self, status_reader: StatusReader, packages: PackageIndex) -> None:
         self._status_reader, self._packages = status_reader, packages
         self.package_ids: list[str] = []
-        """As of the last reading, those that are published first."""
+        """The packages of the last reading, with the published ones first."""
         self.read()
 
     def read(self) -> dict[str, Any]:
+        """The page's data now."""
         status = self._status_reader.read()
         releases = list(self._releases(status))
         published = (one.parameters for one in status.published)

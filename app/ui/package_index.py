@@ -28,12 +28,14 @@ _NO_COUNTERS = "Live counters that a request did not log are empty here. They ne
 
 
 class Loaded(NamedTuple):
+    """A package's context, with warnings on how it was loaded."""
+
     context: Context
     warnings: list[str]
 
 
 class PackageIndex:
-    """`package_stores` are asked in turn for a package that is not among the files. `folder` is for scratch files."""
+    """The packages by id: the files, and then those of `package_stores` in turn. `folder` is for scratch files."""
 
     def __init__(
         self,

@@ -20,6 +20,8 @@ _NAMED = 50
 
 
 class Side(NamedTuple):
+    """How one package ranks the request."""
+
     manifest: Manifest
     explanation: Explanation
     titles: dict[str, str]
@@ -35,11 +37,12 @@ class Side(NamedTuple):
 
     @property
     def ranks(self) -> dict[str, int | None]:
+        """The rank of each action, by id."""
         return {str(action.id): action.rank for action in self.explanation.actions}
 
 
 def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, y: str | None) -> Side:
-    """`x` is the action to look at, by default the first. It is set against `y`, by default its neighbour."""
+    """One package's side. It looks at action `x`, by default the first, against `y`, by default its neighbour."""
     context, warnings = loaded.context, list(loaded.warnings)
     explanation = explain(context, case.entry, case.audit)
     by_id = {str(action.id): action for action in explanation.actions}
@@ -61,7 +64,7 @@ def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, 
 
 
 def predictions_of(case: RequestRecord, context: Context) -> list[tuple[Id, dict[str, Any]]]:
-    """For a package that does not rank: each action with each model's score, or its classes' probabilities."""
+    """Each action with each model's score or class probabilities, for a package that does not rank."""
     request = ExampleReader(context.algorithm.graph)(case.entry).example
     request.timestamp = request.timestamp or unix_ms()
     rows: list[tuple[Id, dict[str, Any]]] = [(action.id, {}) for action in request.actions]
@@ -73,6 +76,7 @@ def predictions_of(case: RequestRecord, context: Context) -> list[tuple[Id, dict
 
 
 def outcomes_of(case: RequestRecord) -> Mapping[str, list[str]]:
+    """The events that each action had, by id."""
     events = defaultdict(list)
     for outcome in case.record.get("outcomes") or ():
         events[str(outcome["action"])].append(outcome["event"])

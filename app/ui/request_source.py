@@ -28,7 +28,7 @@ _EDITABLE = (*Request.__struct_fields__, "counters")
 
 
 class NotFound(RankstreamError):
-    pass
+    """The error of a request or a draft that is not there."""
 
 
 class RequestRecord(NamedTuple):
@@ -41,11 +41,13 @@ class RequestRecord(NamedTuple):
 
     @staticmethod
     def of(place: str, record: bytes | dict[str, Any], audit: Audit | None = None) -> "RequestRecord":
+        """The record of a request as a log or a topic has it."""
         fields = decode_map(record) if isinstance(record, bytes) else record
         return RequestRecord(fields, Entry(place, 0, fields.get("id", ""), 0, record), audit)
 
     @staticmethod
     def edited(text: str) -> "RequestRecord":
+        """The record of a request that the user has typed."""
         try:
             record = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -56,7 +58,7 @@ class RequestRecord(NamedTuple):
 
     @property
     def text(self) -> str:
-        """As JSON for editing, with a line for each action and each shared field."""
+        """The request as JSON for editing, with a line for each action and each shared field."""
 
         def dump(value: Any) -> str:
             try:
@@ -76,6 +78,8 @@ class RequestRecord(NamedTuple):
 
 
 class Listed(NamedTuple):
+    """One row of the list of requests."""
+
     id: Any
     time_ms: int | None
     status: str | None
@@ -85,18 +89,20 @@ class Listed(NamedTuple):
 
 
 def log_in(data: Path | None) -> Log | None:
-    """A collector's folder has none at first."""
+    """The log in a data directory, if it has one. A collector's folder has none at first."""
     return Log(data) if data and (data.is_file() or example_files(data)) else None
 
 
 class RequestSource:
+    """The requests of a log and of the topics, and the user's drafts."""
+
     def __init__(self, data: Path | None, kafka: Kafka | None) -> None:
         self._data, self._kafka = data, kafka
         self._drafts: dict[str, str] = {}
         self._find_logged = lru_cache(_LOGGED)(self._search_log)
 
     def answered(self) -> list[Listed]:
-        """The latest on the topics."""
+        """The latest requests on the topics."""
         listed = []
         for arrival in search.latest(self._kafka, "responses", _LISTED) if self._kafka else ():
             with suppress(InvalidMessage):
@@ -106,6 +112,7 @@ class RequestSource:
         return listed
 
     def logged(self) -> list[Listed]:
+        """The latest requests in the log."""
         return [
             Listed(
                 one["id"],
@@ -126,6 +133,7 @@ class RequestSource:
         return [entry.record for entry in self._latest_logged(_SAMPLED)], True
 
     def find(self, request_id: str, in_log: bool = False) -> RequestRecord:
+        """The request with this id. It raises `NotFound`."""
         searched = []
         if self._kafka and not in_log:
             if case := self._recall(self._kafka, request_id):
@@ -139,11 +147,13 @@ class RequestSource:
         raise NotFound(f"there is no request {brief(request_id)} {where}")
 
     def keep_draft(self, text: str) -> str:
+        """Keep an edited request in memory, and return its name."""
         self._drafts[name := secrets.token_hex(8)] = text
         self._drafts = dict(list(self._drafts.items())[-_DRAFTS:])
         return name
 
     def draft(self, name: str) -> str:
+        """The text of an edited request. It raises `NotFound`."""
         if name not in self._drafts:
             raise NotFound(f"this edit is gone: the page keeps the last {_DRAFTS}, until it stops")
         return self._drafts[name]

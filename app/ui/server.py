@@ -1,4 +1,4 @@
-"""Serves the site on loopback. Pages are made here, so the browser needs no script to show them."""
+"""The server of the site, on loopback. Pages are made here, so the browser needs no script to show them."""
 
 import asyncio
 import signal
@@ -30,7 +30,7 @@ _HEADERS = {
 
 
 def serve(site: Site, port: int, announce: Callable[[str], None]) -> None:
-    """Until SIGTERM or SIGINT. `announce` gets the address."""
+    """Serve until SIGTERM or SIGINT. `announce` gets the address."""
 
     async def run() -> None:
         stopping, loop = asyncio.Event(), asyncio.get_running_loop()

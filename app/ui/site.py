@@ -37,7 +37,7 @@ def open_site(
     settings: Settings,
     live: bool,
 ) -> Iterator["Site"]:
-    """Without `live`, it uses only the package store of `settings`."""
+    """The site of these algorithms. Without `live`, it uses only the package store of `settings`."""
     with ExitStack() as stack:
         if data and not data.exists():
             raise NotFound(f"there is no {data}")
@@ -53,6 +53,8 @@ def open_site(
 
 
 class Site:
+    """The pages, each as a method."""
+
     def __init__(
         self, packages: PackageIndex, source: RequestSource, titles: Titles, live: Live | None, data: Path | None
     ):
@@ -60,14 +62,16 @@ class Site:
         self._packages, self._titles = packages, titles
 
     def overview(self, query: Query) -> PageData:
+        """The data of the first page."""
         assert self.live
         return self.live.read()
 
     def requests(self, query: Query) -> PageData:
+        """The data of the list of requests."""
         return {"answered": self.source.answered(), "logged": self.source.logged()}
 
     def request(self, query: Query) -> PageData:
-        """Whatever goes wrong with ranking it, the request is there to edit."""
+        """The data of one request's page. Whatever goes wrong with ranking it, the request is there to edit."""
         draft = self.source.draft(query["draft"]) if "draft" in query else None
         case = None if draft is not None else self.source.find(query.get("id", ""), "log" in query)
         page: PageData = {"text": case.text if case else draft, "record": {}, "choices": {}}
@@ -89,6 +93,7 @@ class Site:
             return page | {"outcomes": {}, "trouble": str(error)}
 
     def features(self, query: Query) -> PageData:
+        """The data of the features' page."""
         choices = self._choices()
         if not choices and self._packages.algorithms:
             return features_page.of_code(self._packages.algorithms[0]) | {
@@ -105,6 +110,7 @@ class Site:
         }
 
     def experiment(self, query: Query) -> PageData:
+        """The data of an experiment's report."""
         if not self.data:
             raise NotFound("an experiment's report needs the collected log: give --data")
         named = [one for one in self._packages.algorithms if query.get("algorithm") in (None, one.name)]

@@ -20,7 +20,7 @@ _USUAL = ("title", "name")
 
 
 class Titles:
-    """`columns` are `TABLE.COLUMN`. By default, a title or name of the action, or of a table that it looks up."""
+    """A source of titles. `columns` are `TABLE.COLUMN`, by default a title or name of the action or its tables."""
 
     def __init__(self, columns: Sequence[str], data: Path | None) -> None:
         if wrong := [column for column in columns if "." not in column]:
@@ -30,7 +30,7 @@ class Titles:
         self._from_file = cache(self._read)
 
     def of(self, context: Context, actions: Sequence[dict[str, Any]]) -> dict[str, str]:
-        """By id, for those that have one."""
+        """The title of each action that has one, by id."""
         ids = [str(action["id"]) for action in actions]
         columns = [self._column(context, table, column, ids) for table, column in self._columns]
         if not self._columns:

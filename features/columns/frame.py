@@ -17,27 +17,36 @@ class Request(Protocol):
     """What features can read of a request."""
 
     @property
-    def id(self) -> str | int: ...
+    def id(self) -> str | int:
+        """The request's id."""
+
     @property
-    def shared(self) -> Any: ...
+    def shared(self) -> Any:
+        """The context that holds for all its actions."""
+
     @property
-    def actions(self) -> Sequence[Any]: ...
+    def actions(self) -> Sequence[Any]:
+        """The candidates."""
+
     @property
-    def timestamp(self) -> int | None: ...
+    def timestamp(self) -> int | None:
+        """The time of the request, in Unix milliseconds."""
+
     @property
-    def slots(self) -> Sequence[Any] | None: ...
+    def slots(self) -> Sequence[Any] | None:
+        """The places to fill, if the request lists them."""
 
 
 class Layers(NamedTuple):
-    """Where features read slots, a request's actions are computed once for each kind of slot that it has."""
+    """The kinds of slot in one request. Where features read slots, its actions are computed once for each kind."""
 
     kinds: Sequence[Any]
-    """One slot of each kind. For a request without slots, `None`."""
+    """One slot of each kind, or a single `None` for a request without slots."""
     of_slots: Sequence[int]
 
 
 REVISION = 1
-"""Of the built-ins. A package records it, and they go on computing what its models have learnt from."""
+"""The revision of the built-ins. A package records it, so they go on computing what its models learnt from."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +72,7 @@ class Signature:
 
 
 class Frame:
-    """A constant has one row, a shared value one a request, and any other value one an action."""
+    """One batch's columns. A constant has one row, a shared value one for each request, and others one an action."""
 
     def __init__(
         self,
@@ -94,12 +103,14 @@ class Frame:
         """The number of rows, by scope."""
 
     def column(self, step_id: int) -> Column:
+        """A step's column, which is computed when it is first asked for."""
         column = self.columns[step_id]
         if column is None:
             column = self.columns[step_id] = self._compute(self, step_id)
         return column
 
     def layers_of_slots(self, request: int) -> Sequence[int]:
+        """The layer of each slot of one request. It is empty where no feature reads slots."""
         return self.layers[request].of_slots if self.layers else ()
 
     def action_rows(self, request: int, layers: Mapping[int, int]) -> Index:
@@ -121,7 +132,7 @@ class Frame:
         return self.owner if scope.per_action else np.arange(self.sizes[scope])
 
     def spread(self, source: Scope, target: Scope) -> Index | None:
-        """For each row of `target`, its row in `source`. `None` where the rows are the same."""
+        """The row in `source` of each row of `target`, or `None` where the rows are the same."""
         if source is target or source.per_action:
             return None
         return self.owner if source else np.zeros(self.sizes[target], np.intp)
@@ -149,25 +160,28 @@ class Arguments:
         return self.frame.column(self.step.inputs[position])
 
     def index(self, position: int) -> Index | None:
-        """For each row of the result, its row in `column(position)`. `None` where they are the same."""
+        """The row in `column(position)` of each row of the result, or `None` where they are the same."""
         index = self.frame.spread(self.step.input_scopes[position], self.step.scope)
         if self.rows is None:
             return index
         return self.rows if index is None else index[self.rows]
 
     def aligned(self, position: int, values: Array) -> Array:
-        """`values`, which has the rows of an input, spread to the rows of the result."""
+        """An array that has the rows of an input, spread to the rows of the result."""
         index = self.index(position)
         return values if index is None else values[index]
 
     def floats(self, position: int) -> Floats:
+        """An input as numbers, with the rows of the result."""
         return self.aligned(position, self.column(position).floats())
 
     def lists(self, position: int) -> Lists:
+        """An input as lists, with the rows of the result."""
         lists, index = self.column(position).lists(), self.index(position)
         return lists if index is None else lists.take(index)
 
     def objects(self, position: int) -> Sequence[Any]:
+        """An input as Python values, with the rows of the result."""
         column, index = self.column(position), self.index(position)
         if index is None:
             return column.objects()

@@ -20,10 +20,12 @@ _SEQUENCES = (tuple, list, frozenset, np.ndarray)
 
 
 def object_array(values: Sequence[Any]) -> Array:
+    """An array of these objects, in which a tuple stays one item."""
     return np.fromiter(values, dtype=object, count=len(values))
 
 
 def concatenated(parts: Iterable[Iterable[Any]]) -> list[Any]:
+    """The items of all the parts, in one list."""
     whole: list[Any] = []
     for part in parts:
         whole.extend(part)
@@ -38,6 +40,7 @@ class Buffer:
         self.size = 0
 
     def extend(self, values: Array) -> None:
+        """Add rows at the end. This may replace `data`."""
         end = self.size + len(values)
         if end > len(self.data):
             grown = np.empty((end + end // 2, *self.data.shape[1:]), self.data.dtype)
@@ -48,7 +51,7 @@ class Buffer:
 
 
 class Vocabulary(dict[Any, int]):
-    """Numbers each distinct value on first sight. Code 0 is `None`."""
+    """A mapping that numbers each distinct value on first sight. Code 0 is `None`."""
 
     def __init__(self) -> None:
         super().__init__({None: 0})
@@ -62,10 +65,11 @@ class Vocabulary(dict[Any, int]):
         return code
 
     def encode(self, words: Sequence[Any]) -> Codes:
+        """These words as a column of codes."""
         return Codes(np.fromiter(map(self.__getitem__, words), np.intp, len(words)), self)
 
     def mapped(self, convert: Callable[[Sequence[Any]], Array]) -> Array:
-        """`convert` of every word, by code. Each word is converted once."""
+        """The result of `convert` for every word, by code. Each word is converted once."""
         buffer = self._mapped.get(convert)
         if buffer is None or buffer.size < len(self.words):
             converted = convert(self.words[buffer.size if buffer else 0 :])
@@ -75,20 +79,26 @@ class Vocabulary(dict[Any, int]):
 
 
 class Column(ABC):
+    """One value for each row of a batch. Each subclass is a layout in memory."""
+
     @abstractmethod
-    def take(self, rows: Index) -> Column: ...
+    def take(self, rows: Index) -> Column:
+        """A column of only these rows, in this order."""
 
     @abstractmethod
     def objects(self) -> Sequence[Any]:
         """Immutable Python values, `None` where missing."""
 
     def missing(self) -> Array:
+        """Whether each row is missing."""
         return np.array([value is None for value in self.objects()], dtype=bool)
 
     def floats(self) -> Floats:
+        """The values as numbers, with NaN where one is missing."""
         return to_floats(self.objects())
 
     def lists(self) -> Lists:
+        """The values as lists."""
         values = self.objects()
         absent = np.zeros(len(values), bool)
         if set(map(type, values)) != {tuple}:
@@ -115,6 +125,7 @@ class Column(ABC):
         return matrix
 
     def field(self, name: str) -> Column:
+        """One field of each struct, or one column of each table row."""
         try:
             return Objects(list(map(attrgetter(name), self.objects())))
         except AttributeError:
@@ -122,6 +133,8 @@ class Column(ABC):
 
 
 class Objects(Column):
+    """A column of Python objects."""
+
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
         self._lists: Lists | None = None
@@ -139,6 +152,8 @@ class Objects(Column):
 
 
 class Numbers(Column):
+    """A column of floats, with NaN where one is missing."""
+
     def __init__(self, values: Floats) -> None:
         self.values = values
 
@@ -169,6 +184,7 @@ class Block(Column):
 
 
 def floats_or_none(values: Floats, missing: Array) -> list[float | None]:
+    """The numbers as a list, with `None` where one is missing."""
     listed: list[float | None] = values.tolist()
     for row in missing.nonzero()[0].tolist():
         listed[row] = None
@@ -176,6 +192,8 @@ def floats_or_none(values: Floats, missing: Array) -> list[float | None]:
 
 
 class Codes(Column):
+    """A column of codes in a vocabulary."""
+
     def __init__(self, codes: Index, vocabulary: Vocabulary) -> None:
         self.codes = codes
         self.vocabulary = vocabulary
@@ -194,6 +212,8 @@ class Codes(Column):
 
 
 class Vectors(Column):
+    """A column of float32 vectors, with a row of NaN where one is missing."""
+
     def __init__(self, matrix: Array) -> None:
         matrix.flags.writeable = False
         self.matrix = matrix
@@ -219,7 +239,7 @@ def spans(starts: Index, lengths: Index) -> Index:
 
 
 class Lists(Column):
-    """A list a row: all their items end to end, and each row's length. A missing list has length 0."""
+    """A column of lists: all their items end to end, and each row's length. A missing list has length 0."""
 
     def __init__(self, items: Column, lengths: Index, absent: Array, owner: Index | None = None) -> None:
         self.items = items
@@ -235,6 +255,7 @@ class Lists(Column):
         return self._owner
 
     def with_items(self, items: Column) -> Lists:
+        """Lists of the same lengths, with other items."""
         return Lists(items, self.lengths, self.absent, self._owner)
 
     def present(self) -> Lists:
@@ -270,12 +291,14 @@ class RowsById(Protocol):
     """The rows of one table that are in memory, by row id. An id never changes, and id 0 is an unknown key's row."""
 
     memo_bytes: int
-    """Taken by values that are memoized on these rows."""
+    """The memory that is taken by values that are memoized on these rows."""
 
     @property
-    def names(self) -> Iterable[str]: ...
+    def names(self) -> Iterable[str]:
+        """The names of the columns."""
 
-    def take(self, name: str, ids: Index) -> Column: ...
+    def take(self, name: str, ids: Index) -> Column:
+        """One column of these rows."""
 
     def numbers(self, names: Sequence[str], ids: Index) -> Floats:
         """Float columns, one in each row of the result."""
@@ -285,6 +308,8 @@ class RowsById(Protocol):
 
 
 class Rows(Column):
+    """A column of table rows, by their ids in a store."""
+
     def __init__(self, ids: Index, store: RowsById) -> None:
         self.ids = ids
         self.store = store

@@ -26,17 +26,24 @@ _BYTES_PER_WORD = 160
 
 
 class Storage(ABC):
-    @abstractmethod
-    def append(self, column: Column) -> None: ...
+    """A column that grows at its end."""
 
     @abstractmethod
-    def take(self, ids: Index) -> Column: ...
+    def append(self, column: Column) -> None:
+        """Add these rows at the end."""
 
     @abstractmethod
-    def nbytes(self) -> int: ...
+    def take(self, ids: Index) -> Column:
+        """The rows at these positions."""
+
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The memory that it takes."""
 
 
 class NumberStorage(Storage):
+    """A storage of floats."""
+
     def __init__(self) -> None:
         self._values = Buffer(np.float64)
 
@@ -51,7 +58,7 @@ class NumberStorage(Storage):
 
 
 class CountedVocabulary(Vocabulary):
-    """One that knows its size in memory."""
+    """A vocabulary that knows its size in memory."""
 
     nbytes = 0
 
@@ -61,6 +68,8 @@ class CountedVocabulary(Vocabulary):
 
 
 class CodeStorage(Storage):
+    """A storage of strings or integers, as codes in a vocabulary."""
+
     def __init__(self) -> None:
         self._codes = Buffer(np.intp)
         self._vocabulary = CountedVocabulary()
@@ -76,6 +85,8 @@ class CodeStorage(Storage):
 
 
 class VectorStorage(Storage):
+    """A storage of vectors of one size."""
+
     def __init__(self, size: int) -> None:
         self._size = size
         self._matrix = Buffer(np.float32, size)
@@ -91,6 +102,8 @@ class VectorStorage(Storage):
 
 
 class ListStorage(Storage):
+    """A storage of lists, whose items are in another storage."""
+
     def __init__(self, items: Storage) -> None:
         self._items = items
         self._item_count = 0
@@ -114,6 +127,8 @@ class ListStorage(Storage):
 
 
 class ObjectStorage(Storage):
+    """A storage of any Python objects."""
+
     def __init__(self) -> None:
         self._values = Buffer(object)
         self._held_bytes = 0
@@ -131,7 +146,7 @@ class ObjectStorage(Storage):
 
 
 def storage_for(column_type: DataType) -> Storage:
-    """For a table's list or embedding column. Integers are coded like strings, since a float would round large ones."""
+    """An empty storage for a table's column. Integers are coded like strings, since a float would round large ones."""
     if column_type.item:
         return ListStorage(storage_for(column_type.item))
     if column_type.size:

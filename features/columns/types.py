@@ -40,7 +40,11 @@ class Scope(enum.IntFlag):
 
 @dataclass(frozen=True)
 class Embedding:
-    """The type of a table column that holds `size` floats a row."""
+    """The type of a table column that holds `size` floats a row.
+
+    >>> print(graph.table("posters", pixels=Embedding(64)).columns["pixels"])
+    embedding(64)
+    """
 
     size: int
 
@@ -50,18 +54,21 @@ Kind = Literal["float", "int", "str", "list", "embedding", "struct", "row", "any
 
 @dataclass(frozen=True)
 class DataType:
+    """The type of a value, as the compiler knows it."""
+
     kind: Kind
     annotation: Any = Any
     """The type as the user wrote it."""
     item: DataType | None = None
-    """Of a list."""
+    """The type of a list's items."""
     size: int | None = None
-    """Of an embedding, where it is known."""
+    """The length of an embedding, where it is known."""
     owner: Any = None
     """What has the fields: a struct's class, or a row's table."""
 
     @property
     def leaf(self) -> DataType:
+        """The type of the innermost items of a list, or else the type itself."""
         return self.item.leaf if self.item else self
 
     def __str__(self) -> str:
@@ -82,6 +89,7 @@ STRING = DataType("str", str)
 
 
 def list_of(item: DataType) -> DataType:
+    """The type of a list of such items."""
     return DataType("list", item=item)
 
 
@@ -113,6 +121,7 @@ def data_type(annotation: Any) -> DataType:
 
 @lru_cache(256)
 def field_types(struct: type) -> Mapping[str, DataType]:
+    """The type of each field of a struct or a dataclass."""
     hints = typing.get_type_hints(struct)
     names = getattr(struct, "__struct_fields__", None) or [
         field.name for field in (dataclasses.fields(struct) if dataclasses.is_dataclass(struct) else ())

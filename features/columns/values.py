@@ -21,6 +21,7 @@ _ATOMS = _NUMBERS | _STRINGS
 
 
 def to_floats(values: Sequence[Any]) -> Floats:
+    """The values as an array, with NaN for `None`. It raises `BadValue` for anything but a number."""
     # NumPy would parse the string "1.5", so the types are checked first.
     if not set(map(type, values)) <= _NUMBERS:
         for value in values:
@@ -48,6 +49,7 @@ def as_text(value: Any) -> str | None:
 
 
 def to_texts(values: Sequence[Any]) -> Sequence[str | None]:
+    """The result of `as_text` for each value."""
     return values if set(map(type, values)) <= _STRINGS else list(map(as_text, values))
 
 
@@ -111,11 +113,12 @@ def freeze(value: Any) -> Any:
 
 
 def freeze_all(values: Sequence[Any]) -> Sequence[Any]:
+    """The result of `freeze` for each value."""
     return values if set(map(type, values)) <= _ATOMS else list(map(freeze, values))
 
 
 def rough_size(value: Any) -> int:
-    """In bytes. A list's first item stands for all of them."""
+    """An estimate of a value's memory, in bytes. A list's first item stands for all of them."""
     if isinstance(value, tuple | frozenset) and value:
         return sys.getsizeof(value) + len(value) * rough_size(next(iter(value)))
     return sys.getsizeof(value)

@@ -1,4 +1,4 @@
-"""Draws a feature graph as SVG: what is read on the left, and the features on the right."""
+"""A drawing of a feature graph as SVG, with what is read on the left and the features on the right."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,10 @@ _FILLS = {"source": "#eaeef2", "value": "#fff1c2", "feature": "#d3e8ff"}
 
 
 def draw(entries: Sequence[Entry], notes: Mapping[str, str] | None = None) -> str:
-    """Each node is a group with its name in `data-name`, and its note on the right. What is switched off is pale."""
+    """The SVG of these entries.
+
+    Each node is a group with its name in `data-name`, and its note on the right. What is switched off is pale.
+    """
     named, notes = {entry.name: entry for entry in entries}, notes or {}
 
     @cache

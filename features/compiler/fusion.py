@@ -1,4 +1,4 @@
-"""Merges steps of one shape into blocks, so that a batch costs a few NumPy calls and not hundreds.
+"""The fusion of steps of one shape into blocks, so that a batch costs a few calls and not hundreds.
 
 A merged step stays in the plan as a pick of one row of its block, and runs only if something reads it.
 """
@@ -19,6 +19,8 @@ from rankstream.features.transforms.matches import Leaves, MatchBlock, MatchCoun
 
 @dataclass(frozen=True)
 class Pick(Op):
+    """An op that gives one row of a block."""
+
     row: int
 
     def result_type(self, *inputs: DataType) -> DataType:
@@ -46,7 +48,7 @@ class _NumberBlock(Op):
 
 
 def fuse(plan: Plan) -> Plan:
-    """The same outputs from fewer operations. Every step keeps its slot."""
+    """A plan that gives the same outputs from fewer operations. Every step keeps its id."""
     steps = list(plan.steps)
     _fuse_numbers(steps)
     _fuse_matches(steps)

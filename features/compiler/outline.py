@@ -1,4 +1,4 @@
-"""Describes a graph's features and values for people."""
+"""A description of a graph's features and values, for people."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from rankstream.features.graph.tables import LogTable, Lookup
 
 @dataclass(frozen=True)
 class Entry:
+    """The description of one feature or value."""
+
     name: str
     kind: str
     type: str
@@ -25,6 +27,7 @@ class Entry:
 
 
 def list_definitions(graph: FeatureGraph, switched_on: Sequence[str]) -> list[Entry]:
+    """An entry for each feature and value of a graph, in the order of their declaration."""
     plan = check_graph(graph)
     names = {step_id: name for name, step_id in reversed(list(plan.outputs.items()))}
 

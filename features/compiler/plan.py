@@ -1,4 +1,4 @@
-"""Compiles a graph into numbered steps. Names, types and scopes are settled here, once."""
+"""A plan: the numbered steps that a graph is compiled into."""
 
 from __future__ import annotations
 
@@ -50,30 +50,34 @@ class Plan:
 
     @property
     def scores(self) -> list[ModelScore]:
+        """The models' scores that its steps read."""
         return [step.op for step in self.steps if isinstance(step.op, ModelScore)]
 
     @property
     def models(self) -> dict[str, None]:
-        """Whose scores it reads, each after those that it needs."""
+        """The models whose scores it reads, each after those that it needs."""
         return dict.fromkeys(op.model for op in self.scores)
 
     def spec(self, name: str) -> FeatureSpec:
+        """The name and the type of one of its features."""
         step = self.steps[self.outputs[name]]
         assert isinstance(step.op, AsFeature)
         return FeatureSpec(name, step.op.type, step.type.size)
 
     @property
     def blobs(self) -> list[str]:
+        """The names of the blobs that it reads."""
         return [step.op.name for step in self.steps if isinstance(step.op, Blob)]
 
     @property
     def tables(self) -> dict[str, Table]:
-        """Those that a package holds."""
+        """The packaged tables that it reads, by name."""
         tables = (step.op.table for step in self.steps if isinstance(step.op, Lookup))
         return {table.name: table for table in tables if not isinstance(table, CounterTable)}
 
     @property
     def counter_tables(self) -> list[CounterTable]:
+        """The counters that it reads."""
         tables = (step.op.table for step in self.steps if isinstance(step.op, Lookup))
         return list(dict.fromkeys(table for table in tables if isinstance(table, CounterTable)))
 

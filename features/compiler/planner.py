@@ -17,6 +17,7 @@ from rankstream.features.graph.tables import LogTable, Lookup
 
 
 def definitions_by_name(graph: FeatureGraph) -> dict[str, Definition]:
+    """A graph's features and values by name. It raises `GraphError` if a name is used twice."""
     named: dict[str, Definition] = {}
     for definition in graph.definitions:
         first = named.setdefault(definition.name, definition)
@@ -65,6 +66,7 @@ def check_graph(graph: FeatureGraph) -> Plan:
 
 
 def key_outputs(table: LogTable | CounterTable) -> dict[str, Expression]:
+    """The parts of a table's key, by the names that they have as a plan's outputs."""
     return {f"{table.name} {part}": node for part, node in table.key_nodes.items()}
 
 

@@ -21,25 +21,29 @@ CounterRow = Sequence[Any]
 
 @dataclass(frozen=True, eq=False)
 class CounterTable(Table):
-    """It counts the events in the window that ends at the request's time. `key` names the feedback's keys."""
+    """A table of event counts per key, over a sliding window that ends at the request's time.
+
+    `key` names the feedback's keys.
+    """
 
     key: tuple[str, ...]
     key_nodes: Mapping[str, Expression]
-    """Where a logged request has those keys, for rebuilding the table from a log."""
+    """The node that gives each of those keys in a logged request, for rebuilding the table from a log."""
     events: tuple[str, ...]
-    """Of each column, in lower case."""
+    """The event that each column counts, in lower case."""
     window_ms: int
     size: int | None
-    """If it is set, the one column lists this many of the latest actions."""
+    """The number of latest actions that the one column lists, or `None` for a table of counts."""
 
     @cached_property
     def id(self) -> str:
-        """Changes with the meaning of a row, so that a logged row is never taken for another counter's."""
+        """A name that changes with the meaning of a row, so that a logged row is never taken for another counter's."""
         meaning = msgspec.msgpack.encode((self.key, self.events, self.window_ms, self.size))
         return f"{self.name}:{hashlib.sha256(meaning).hexdigest()[:8]}"
 
     @property
     def empty(self) -> CounterRow:
+        """The row of a key that has had no event."""
         return () if self.size else (0,) * len(self.events)
 
 

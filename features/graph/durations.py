@@ -6,7 +6,7 @@ _UNITS_MS = {"ms": 1, "s": 1000, "m": 60_000, "min": 60_000, "h": 3_600_000, "d"
 
 
 def parse_duration(text: str) -> int:
-    """`30s`, `10m`, `1.5h`, `7d` or `2w`, in milliseconds. Raises ValueError."""
+    """The milliseconds in a duration such as `30s`, `10m`, `1.5h`, `7d` or `2w`. It raises `ValueError`."""
     if text == "0":
         return 0
     if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|min|h|d|w)", text)):

@@ -35,6 +35,8 @@ _MEMBER_NAME = re.compile(r"\w[\w.-]*")
 
 @dataclass(frozen=True)
 class Definition:
+    """A named value or feature."""
+
     name: str
     expression: Expression
     is_feature: bool
@@ -46,11 +48,13 @@ class Definition:
 
 
 class Decorator(Protocol):
+    """What `graph.numerical(node, ...)` and its like return: a decorator that turns a function into a node."""
+
     def __call__(self, function: Callable[P, R], /) -> Function[P, R]: ...
 
 
 class Declare:
-    """Declares a value or a feature, from a node or from a function of nodes.
+    """The type of `graph.value`, `graph.numerical` and their like, which declare from a node or a function of nodes.
 
         graph.numerical("price", candidate["price"])
 
@@ -138,6 +142,15 @@ class FeatureGraph:
     `graph.shared`, `graph.action` and `graph.timestamp` are the request, and `graph.slot` is the place
     that an action is scored for. `graph.position` is where it was shown in training, and 1 anywhere else.
     `graph["name"]` refers to a value or a feature, also one that is declared later.
+
+    >>> from rankstream import Action, FeatureGraph
+    >>> from rankstream.testing import feature_values
+    >>> graph = FeatureGraph(action=Action)
+    >>> @graph.numerical(graph.action.id)
+    ... def id_length(action_id):
+    ...     return len(action_id)
+    >>> feature_values(graph, "id_length", {"actions": [{"id": "abc"}]})
+    [3.0]
     """
 
     __iter__ = None
@@ -215,7 +228,7 @@ class FeatureGraph:
         return self._counter_table(name, dict.fromkeys(columns, FLOAT), key, events, window, None)
 
     def recent(self, name: str, /, *, key: FeedbackKey, event: str, size: int = 20, window: str = "7d") -> Table:
-        """Like a counter, with one column, `actions`: the latest that had this event, oldest first."""
+        """A live table with one column, `actions`, which lists the latest that had this event, oldest first."""
         if not 1 <= size <= MAX_RECENT:
             raise GraphError(f"{caller()}: size must be from 1 to {MAX_RECENT}")
         return self._counter_table(name, {"actions": list_of(STRING)}, key, [event], window, size)
@@ -255,7 +268,7 @@ class FeatureGraph:
         return apply(ModelScore(model, class_name))
 
     def blob(self, name: str, parse: Callable[[bytes], Any] = bytes) -> Node:
-        """Any other parameter: a file in the package, parsed once by `parse`."""
+        """A node for a file in the package, which is parsed once by `parse`."""
         _check_member_name("blob", name, self.blobs)
         self.blobs.append(name)
         return apply(Blob(name, parse))

@@ -32,15 +32,20 @@ class FeatureSpec:
 
     @property
     def type_name(self) -> str:
+        """The type as people read it, such as `embedding(64)`."""
         return f"{self.type}({self.size})" if self.size else self.type
 
 
 class AsFeature(Op):
+    """The base of the ops that turn a value into a feature."""
+
     type: ClassVar[FeatureType]
 
 
 @dataclass(frozen=True)
 class AsNumerical(AsFeature):
+    """An op that turns a value into a number."""
+
     type = "numerical"
 
     def result_type(self, *inputs: DataType) -> DataType:
@@ -54,6 +59,8 @@ class AsNumerical(AsFeature):
 
 @dataclass(frozen=True)
 class AsCategorical(AsFeature):
+    """An op that turns a value into a category, which is text."""
+
     type = "categorical"
 
     def result_type(self, *inputs: DataType) -> DataType:
@@ -86,6 +93,8 @@ class _Categories(CountedVocabulary):
 
 @dataclass(frozen=True)
 class AsText(AsFeature):
+    """An op that turns a value into a list of tokens."""
+
     type = "text"
 
     def result_type(self, *inputs: DataType) -> DataType:
@@ -97,10 +106,11 @@ class AsText(AsFeature):
 
 
 class Tokens(tuple[str, ...]):
-    """Keeps its form for the model, so that a table row's text is joined once."""
+    """A tuple of tokens that keeps its form for the model, so that a table row's text is joined once."""
 
     @cached_property
     def joined(self) -> str:
+        """The tokens, escaped and joined by spaces."""
         if all(self) and not _SEPARATORS.search("".join(self)):
             return " ".join(self)
         return " ".join(_SEPARATORS.sub(lambda found: f"\\{ord(found[0]):x};", token) or "\\;" for token in self)
@@ -118,6 +128,8 @@ def _tokens(value: Any) -> Tokens | None:
 
 @dataclass(frozen=True)
 class AsEmbedding(AsFeature):
+    """An op that turns a value into a vector of a fixed size."""
+
     type = "embedding"
     size: int | None
 

@@ -29,6 +29,8 @@ class CallFailed(Exception):
 
 @dataclass(frozen=True)
 class Call(Op):
+    """The base of the ops that call a user's function."""
+
     function: Callable[..., Any]
     name: str
 
@@ -47,6 +49,8 @@ class Call(Op):
 
 @dataclass(frozen=True)
 class PlainCall(Call):
+    """An op that calls a function for each row."""
+
     memoize: bool = False
 
     def runner(self) -> Callable[[Arguments], Column]:
@@ -56,6 +60,7 @@ class PlainCall(Call):
         return self.call_rows(self.function, arguments, range(len(arguments.types)))
 
     def call_rows(self, call: Callable[..., Any], arguments: Arguments, inputs: Sequence[int]) -> Column:
+        """The results of `call` on each row of these inputs."""
         columns = [arguments.objects(position) for position in inputs]
         results: list[Any] = []
         try:
@@ -101,6 +106,8 @@ class _MemoizedCall:
 
 @dataclass(frozen=True)
 class VectorizedCall(Call):
+    """An op that calls a function once for a batch, with an array for each input."""
+
     def result_type(self, *inputs: DataType) -> DataType:
         # The annotation describes the array. Whether its rows are numbers or vectors shows in the result.
         annotation = super().result_type(*inputs).annotation
@@ -129,6 +136,8 @@ class VectorizedCall(Call):
 
 
 class PerRequestCall(VectorizedCall):
+    """An op that calls a function once for each request, with arrays over its actions."""
+
     scope = Scope.INTERACTION
 
     def run(self, arguments: Arguments) -> Column:

@@ -14,8 +14,10 @@ from rankstream.features.graph.tables import LogTable, Lookup, Table
 
 
 class Included(NamedTuple):
+    """An algorithm's graph, as another one includes it."""
+
     name: str
-    """Its features, values and models get this and a dot before their names."""
+    """The prefix, before a dot, of the names of its features, values and models."""
     graph: FeatureGraph
     definitions: Sequence[Definition]
     hyperparameters: Mapping[str, Any]

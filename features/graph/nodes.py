@@ -29,12 +29,13 @@ class Op(ABC):
     scope: ClassVar[Scope] = Scope.CONSTANT
     """What the op varies with, beyond its inputs."""
 
-    @abstractmethod
     def result_type(self, *inputs: DataType) -> DataType:
-        """Raises GraphError if the op cannot take these inputs."""
+        """The type of the result, which by default is a number. It raises `GraphError` if the inputs do not fit."""
+        return FLOAT
 
     @abstractmethod
-    def run(self, arguments: Arguments) -> Column: ...
+    def run(self, arguments: Arguments) -> Column:
+        """The op's column for one batch."""
 
     def runner(self) -> Callable[[Arguments], Column]:
         """What one evaluator calls for each batch. An op that remembers things returns a new one."""
@@ -42,7 +43,7 @@ class Op(ABC):
 
 
 def caller() -> str:
-    """`file:line` of the user's code that is declaring something."""
+    """The `file:line` of the user's code that is declaring something."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("rankstream.features."):
         frame = frame.f_back
@@ -51,6 +52,8 @@ def caller() -> str:
 
 @dataclass(frozen=True, eq=False)
 class Expression:
+    """An op with its inputs, and the place in the user's code that declared it."""
+
     op: Op | str
     """A string refers to the value or feature of that name."""
     inputs: tuple[Expression, ...] = ()
@@ -66,6 +69,9 @@ class Node:
 
     Arithmetic, comparisons, `&`, `|` and `~` give nodes too. It has no public attributes,
     so that none can hide a user's field.
+
+    >>> values((film["genre"] == "noir") & (film.price < 5))
+    [1.0, 0.0]
     """
 
     __iter__ = None
@@ -124,6 +130,7 @@ Input = Node | float | str
 
 
 def expression_of(value: Input) -> Expression:
+    """The expression behind a node, or a constant one for a literal."""
     if isinstance(value, Node):
         return value._expression
     value = value.item() if isinstance(value, np.generic) else value
@@ -136,11 +143,14 @@ def expression_of(value: Input) -> Expression:
 
 
 def apply(op: Op, *inputs: Input) -> Node:
+    """A node for an op on these inputs."""
     return Node(Expression(op, tuple(map(expression_of, inputs))))
 
 
 @dataclass(frozen=True)
 class Constant(Op):
+    """An op that gives a literal."""
+
     value: Any
     annotation: type
 

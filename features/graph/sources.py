@@ -1,4 +1,4 @@
-"""Where values enter the graph: the request, the hyperparameters and the package's blobs."""
+"""The ops through which values enter the graph: the request, the hyperparameters and the package's blobs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Numbers, Objects, concatenated
-from rankstream.features.columns.types import ANY, FLOAT, DataType, Scope, data_type
+from rankstream.features.columns.types import ANY, DataType, Scope, data_type
 from rankstream.features.columns.values import freeze
 from rankstream.features.graph.nodes import Op
 
@@ -25,6 +25,8 @@ class Source(Op):
 
 
 class SharedSource(Source):
+    """An op that gives one field of each request."""
+
     scope = Scope.SHARED
 
     def run(self, arguments: Arguments) -> Column:
@@ -32,6 +34,8 @@ class SharedSource(Source):
 
 
 class ActionSource(Source):
+    """An op that gives the actions."""
+
     scope = Scope.ACTION
 
     def run(self, arguments: Arguments) -> Column:
@@ -40,6 +44,8 @@ class ActionSource(Source):
 
 
 class SlotSource(Source):
+    """An op that gives the slot that each action is scored for."""
+
     scope = Scope.ACTION
 
     def run(self, arguments: Arguments) -> Column:
@@ -49,12 +55,9 @@ class SlotSource(Source):
 
 @dataclass(frozen=True)
 class Position(Op):
-    """Where an action was shown, in training. Anywhere else, every action is scored as if it were first."""
+    """An op that gives the position that an action was shown in. Outside training, it is always 1."""
 
     scope = Scope.ACTION
-
-    def result_type(self, *inputs: DataType) -> DataType:
-        return FLOAT
 
     def run(self, arguments: Arguments) -> Column:
         frame = arguments.frame
@@ -65,6 +68,8 @@ class Position(Op):
 
 @dataclass(frozen=True, eq=False)
 class Hyperparameter(Op):
+    """An op that gives the value of a hyperparameter."""
+
     name: str
     default: Any
 
@@ -77,6 +82,8 @@ class Hyperparameter(Op):
 
 @dataclass(frozen=True)
 class Blob(Op):
+    """An op that gives a parsed file of the package."""
+
     name: str
     parse: Callable[[bytes], Any]
 
@@ -89,16 +96,13 @@ class Blob(Op):
 
 @dataclass(frozen=True)
 class ModelScore(Op):
-    """Its inputs are the model's features, which the package decides. The evaluator runs it itself."""
+    """An op that gives a model's score. The package decides its inputs, and the evaluator runs it itself."""
 
     scope = Scope.INTERACTION
 
     model: str
     class_name: str | None = None
     """The class whose probability it is."""
-
-    def result_type(self, *inputs: DataType) -> DataType:
-        return FLOAT
 
     def run(self, arguments: Arguments) -> Column:
         raise AssertionError("a model scores a whole batch")

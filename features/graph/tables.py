@@ -17,26 +17,35 @@ from rankstream.features.graph.nodes import Expression, Input, Node, Op, apply, 
 MAX_KEY_PART = 4_096
 
 Key = str | tuple[str, ...]
-"""Keys are compared as text, so a table keyed by `42` answers to `"42"` too."""
+"""The key of a row. Keys are compared as text, so a table keyed by `42` answers to `"42"` too."""
 
 
 @dataclass(frozen=True)
 class Count:
-    """A column of a log table or a counter: how often this event happened. With no event: how often shown."""
+    """A column of a log table or a counter: how often this event happened. With no event: how often shown.
+
+    >>> counts = graph.log_table("counts", key=graph.action.id, shown=Count(), clicks=Count("click"))
+    >>> values(smoothed_rate(counts[graph.action.id].clicks, counts[graph.action.id].shown, prior=0.1, weight=20))
+    [0.1, 0.1]
+    """
 
     event: str | None = None
 
 
 @dataclass(frozen=True)
 class Sum:
-    """A column of a log table: the total `value` of the outcomes with this event."""
+    """A column of a log table: the total `value` of the outcomes with this event.
+
+    >>> list(graph.log_table("sales", key=film.genre, revenue=Sum("order")).columns)
+    ['revenue']
+    """
 
     event: str
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """`table[node]` is the row with that key, or a list of rows where the node is a list of keys."""
+    """A lookup table. `table[node]` is the row with that key, or a list of rows where the node is a list of keys."""
 
     name: str
     columns: Mapping[str, DataType]
@@ -48,6 +57,7 @@ class Table:
 
     @property
     def key_size(self) -> int:
+        """The number of parts in a key."""
         return len(self.key) if self.key else 1
 
     def __getitem__(self, key: Input | tuple[Input, ...]) -> Node:
@@ -82,6 +92,8 @@ class Query(NamedTuple):
 
 
 class Lookups(Protocol):
+    """A source of rows for an evaluator."""
+
     def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
         """Answer all the queries of one dependency level at once."""
 
@@ -95,7 +107,7 @@ def join_key(parts: Sequence[Sequence[str | None]]) -> Sequence[Key | None]:
 
 @dataclass(frozen=True)
 class Lookup(Op):
-    """The evaluator runs these itself, a level at a time: from the keys that `query` gives."""
+    """An op that gives a table's rows. The evaluator runs these itself, a level at a time."""
 
     table: Table
 
@@ -112,6 +124,7 @@ class Lookup(Op):
         return row
 
     def query(self, arguments: Arguments) -> Query:
+        """The keys that a batch needs."""
         if arguments.step.type.item:
             lists = arguments.lists(0)
             return Query(self.table, to_texts(lists.items.objects()), arguments, lists)

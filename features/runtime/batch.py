@@ -15,7 +15,7 @@ from rankstream.features.compiler.plan import Plan
 
 
 class Layout:
-    """Where a fused plan leaves its outputs."""
+    """The steps in which a fused plan leaves its outputs."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -24,7 +24,7 @@ class Layout:
         self.shared = [name for name, step in steps.items() if not step.scope.per_action]
         self.per_action = [name for name, step in steps.items() if step.scope.per_action]
         self.blocks: dict[int, dict[str, int]] = {}
-        """By slot: the outputs that are rows of a block, with their rows, in order."""
+        """The outputs that are rows of a block, with their rows in order, by the block's step."""
         picks = [(step.inputs[0], step.op.row, name) for name, step in steps.items() if isinstance(step.op, Pick)]
         for step_id, row, name in sorted(picks):
             self.blocks.setdefault(step_id, {})[name] = row
@@ -41,9 +41,11 @@ class FeatureBatch:
         self.names = layout.names
 
     def column(self, name: str) -> Column:
+        """An output, with the rows of its own scope."""
         return self.frame.column(self.plan.outputs[name])
 
     def scope(self, name: str) -> Scope:
+        """What an output varies with."""
         return self.plan.steps[self.plan.outputs[name]].scope
 
     def values(self, name: str, scope: Scope = Scope.ACTION) -> Sequence[Any]:
@@ -56,10 +58,11 @@ class FeatureBatch:
         return column.objects()
 
     def objects(self, name: str) -> Sequence[Any]:
-        """One for each action, as a plain function would get them."""
+        """An output's value for each action, as a plain function would get it."""
         return self.by_action(name).objects()
 
     def by_action(self, name: str) -> Column:
+        """An output, with a row for each action."""
         return self._spread(name, Scope.ACTION)
 
     def _spread(self, name: str, scope: Scope) -> Column:

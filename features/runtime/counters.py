@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rankstream.features.columns.frame import Request
-from rankstream.features.columns.layouts import Column, Numbers, Objects, Rows
+from rankstream.features.columns.layouts import Column, Numbers, Objects, Rows, RowsById
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.graph.counters import CounterRow, CounterTable, Reading
 from rankstream.features.graph.tables import Key, Lookups, Query
@@ -22,14 +22,18 @@ class CounterStore(Protocol):
         """The rows of all these keys, in the order asked. It raises `Late` at `deadline`, which is by `time.time`."""
 
 
-class CounterLookups:
-    """For one batch. A logged request gets the rows that it read then. With no `counters`, all others are empty."""
+class CounterLookups(Lookups):
+    """One batch's lookups, with counters.
+
+    A logged request gets the rows that it read then, and with no `counters` all other rows are empty.
+    """
 
     def __init__(self, fixed: Lookups, counters: CounterStore | None, requests: Sequence[Request]) -> None:
         self._fixed, self._counters, self._requests = fixed, counters, requests
         self._read: list[dict[str, dict[Any, Any]]] = [{} for _ in requests]
 
     def readings(self, request: int) -> dict[str, Reading]:
+        """The rows that one request has read, by counter."""
         return {name: Reading(list(rows), list(rows.values())) for name, rows in self._read[request].items()}
 
     def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
@@ -71,7 +75,7 @@ def _logged(request: Request, table: CounterTable) -> Mapping[Key, CounterRow]:
     return dict(zip(reading.keys, reading.rows, strict=True)) if reading else {}
 
 
-class Snapshot:
+class Snapshot(RowsById):
     """Rows that hold for one batch. The first is that of an unknown key."""
 
     memo_bytes = 0

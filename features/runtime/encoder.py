@@ -1,4 +1,4 @@
-"""Turns feature values into a model's input. Training and serving both use it."""
+"""The encoder, which turns feature values into a model's input. Training and serving both use it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.runtime.batch import FeatureBatch, Layout
 
 MISSING_CATEGORY = b"\\N"
-"""No value becomes this: one that starts with a backslash gets a second one."""
+"""The category of a missing value. No value becomes this, since one that starts with a backslash gets another."""
 
 
 def flag_name(embedding: str) -> str:
@@ -26,17 +26,18 @@ def flag_name(embedding: str) -> str:
 
 @dataclass(frozen=True)
 class ModelInput:
-    """A row for each action. Within each kind, the columns are in the order of the features."""
+    """A model's input, with a row for each action. Within each kind, the columns are in the features' order."""
 
     numbers: Array
-    """float32 in Fortran order: the numerical features, then a missing flag for each embedding."""
+    """The numerical features and then a missing flag for each embedding, as float32 in Fortran order."""
     categories: Array
-    """Bytes."""
+    """The categories, as bytes."""
     texts: Array
-    """Tokens, escaped and joined by spaces."""
+    """The tokens of each text, escaped and joined by spaces."""
     embeddings: tuple[Array, ...]
 
     def take(self, rows: Index) -> ModelInput:
+        """An input of only these rows."""
         return ModelInput(
             self.numbers.T[:, rows].T.copy(order="F"),
             self.categories[rows],
@@ -46,6 +47,7 @@ class ModelInput:
 
     @staticmethod
     def join(parts: Sequence[ModelInput]) -> ModelInput:
+        """The rows of all the parts, in one input."""
         return ModelInput(
             np.concatenate([part.numbers.T for part in parts], axis=1).T,
             np.concatenate([part.categories for part in parts]),
@@ -63,7 +65,7 @@ class Expansion(Protocol):
 
 
 class Encoder:
-    """With `expansions`, one for each categorical feature, their columns follow the other numbers."""
+    """The encoder of one model's features."""
 
     def __init__(self, features: Sequence[FeatureSpec], expansions: Sequence[Expansion] = ()) -> None:
         self.numerical, self.categorical, self.text, self.embedding = (
@@ -77,6 +79,7 @@ class Encoder:
         self._copies: list[tuple[int, Scope, Any, Any]] = []
 
     def encode(self, batch: FeatureBatch) -> ModelInput:
+        """The model's input for a batch."""
         frame, size = batch.frame, len(batch.frame.owner)
 
         def by_action(name: str, values: Array) -> Array:
@@ -120,7 +123,7 @@ class Encoder:
         }
 
     def count_missing(self, batch: FeatureBatch, inputs: ModelInput) -> dict[str, int]:
-        """For how many of the batch's actions each feature is missing."""
+        """The number of the batch's actions for which each feature is missing."""
         absent = np.isnan(inputs.numbers.T[: len(self.numerical)]).view(np.uint8)
         counts = dict(zip(self.numerical, np.add.reduce(absent, 1, np.uint32).tolist(), strict=True))
         for name in (*self.categorical, *self.text, *self.embedding):

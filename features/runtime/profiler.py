@@ -1,4 +1,4 @@
-"""Where an evaluation's time goes, by named node, and what would save some."""
+"""The profiler, which measures each named node's time and suggests what would save some."""
 
 import time
 from collections import defaultdict
@@ -24,18 +24,20 @@ Batches = Sequence[tuple[Sequence[Request], Lookups]]
 
 @dataclass(frozen=True)
 class NodeCost:
+    """The time that one feature or value takes."""
+
     name: str
     us_per_request: float
     share: float
     calls: int | None
-    """Of the user's functions in it, from cold."""
+    """The number of calls of the user's functions in it, from a cold start."""
     memo_hit_rate: float | None
     """The share of rows for which a plain function did not have to be called."""
     advice: str | None
 
 
 def profile(graph: FeatureGraph, source: Evaluator, batches: Batches) -> list[NodeCost]:
-    """The costliest first. One pass counts calls and fetches the rows; a second, which starts cold too, is timed."""
+    """The cost of each node, the costliest first. One pass counts calls, and a second, also cold, is timed."""
     plan = source.plan
     counters = {step_id: _CallCounter(step) for step_id, step in enumerate(plan.steps) if isinstance(step.op, Call)}
     steps = [counters[step_id].step if step_id in counters else step for step_id, step in enumerate(plan.steps)]

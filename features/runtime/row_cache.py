@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rankstream.features.columns.layouts import Buffer, Codes, Column, Numbers, Objects, Rows
+from rankstream.features.columns.layouts import Buffer, Codes, Column, Numbers, Objects, Rows, RowsById
 from rankstream.features.columns.storage import CountedVocabulary, storage_for
 from rankstream.features.columns.types import DataType, Floats, Index
 from rankstream.features.graph.tables import Key, Query
@@ -38,7 +38,7 @@ class RowStore(Protocol):
         """
 
 
-class CachedRows:
+class CachedRows(RowsById):
     """The rows of one table that are in memory. Rows are only ever added.
 
     A row's floats lie side by side, and so do its codes, so that reading a row costs few cache misses.
@@ -88,6 +88,7 @@ class CachedRows:
             return np.maximum(ids, 0), misses
 
     def add(self, keys: Sequence[Key], rows: Sequence[Row | None]) -> None:
+        """Keep these rows. A row that is `None` marks its key as unknown."""
         found = {key: row for key, row in zip(keys, rows, strict=True) if row is not None}
         unknown = [key for key in keys if key not in found]
         self._ids.update(dict.fromkeys(unknown, 0))
@@ -95,7 +96,7 @@ class CachedRows:
         self._append(list(found), {n: Objects([row[n] for row in found.values()]) for n in self._types})
 
     def known_keys(self) -> list[Any]:
-        """Oldest first. Another thread may go on using the rows meanwhile."""
+        """The keys that have a row, oldest first. Another thread may go on using the rows meanwhile."""
         ids = self._ids.copy()
         return list(compress(ids, ids.values()))
 
@@ -119,6 +120,7 @@ class CachedRows:
 
     @property
     def nbytes(self) -> int:
+        """The memory that the rows take, with their keys and what is memoized on them."""
         return (
             self._key_bytes
             + self.memo_bytes
@@ -155,15 +157,16 @@ class RowCache:
 
     @property
     def nbytes(self) -> int:
+        """The memory that both generations take."""
         return sum(rows.nbytes for rows in (*self.young.values(), *self.old.values()))
 
     @property
     def room_to_warm(self) -> float:
-        """For the next package's rows, until the swap frees the old ones."""
+        """The bytes that the next package's rows may take, until the swap frees the old ones."""
         return min(_GENERATION * self._limit * 0.9, self._limit - self.nbytes)
 
     def trim(self) -> None:
-        """Rows that a batch already holds stay valid."""
+        """Start a new generation if the young one is full. Rows that a batch already holds stay valid."""
         size, old = (sum(rows.nbytes for rows in own.values()) for own in (self.young, self.old))
         # Until there is an old generation, the young one has the room of both.
         room = np.clip(_BOTH_AT_MOST - old / self._limit, 0.1, _GENERATION) if old else 2 * _GENERATION
@@ -171,6 +174,7 @@ class RowCache:
             self.young, self.old = {}, self.young if size <= self._limit else {}
 
     def retain(self, keys: Iterable[CacheKey]) -> None:
+        """Drop the rows of all other tables."""
         kept = set(keys)
         self.young, self.old = ({key: one[key] for key in one.keys() & kept} for one in (self.young, self.old))
 

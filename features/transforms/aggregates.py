@@ -13,42 +13,72 @@ from rankstream.features.graph.nodes import Node, Op, apply, require
 
 
 def length(values: Node) -> Node:
-    """How many items a list has. Missing only when the list is."""
+    """How many items a list has. Missing only when the list is.
+
+    >>> values(length(graph.shared.seen))
+    [4.0, 4.0]
+    """
     return apply(Aggregate("length"), values)
 
 
 def total(values: Node) -> Node:
-    """The sum of a list's numbers: 0 for an empty list."""
+    """The sum of a list's numbers: 0 for an empty list.
+
+    >>> values(total(seen.price))
+    [16.0, 16.0]
+    """
     return apply(Aggregate("total"), values)
 
 
 def mean(values: Node) -> Node:
-    """The mean of a list's numbers, or of its embeddings. Missing for an empty list."""
+    """The mean of a list's numbers, or of its embeddings. Missing for an empty list.
+
+    >>> values(mean(seen.price))
+    [4.0, 4.0]
+    """
     return apply(Aggregate("mean"), values)
 
 
 def minimum(values: Node) -> Node:
-    """The least of a list's numbers. Missing for an empty list."""
+    """The least of a list's numbers. Missing for an empty list.
+
+    >>> values(minimum(seen.price))
+    [2.0, 2.0]
+    """
     return apply(Aggregate("minimum"), values)
 
 
 def maximum(values: Node) -> Node:
-    """The greatest of a list's numbers. Missing for an empty list."""
+    """The greatest of a list's numbers. Missing for an empty list.
+
+    >>> values(maximum(seen.price))
+    [6.0, 6.0]
+    """
     return apply(Aggregate("maximum"), values)
 
 
 def rank_in_request(values: Node, *, descending: bool = True) -> Node:
-    """1 for the request's highest value, 2 for the next, and so on. Ties share the better rank."""
+    """The rank of each action's value in its request, from 1 for the highest. Ties share the better rank.
+
+    >>> values(rank_in_request(film.price))
+    [2.0, 1.0]
+    """
     return apply(PerRequestCall(_rank, "rank_in_request"), values, descending)
 
 
 def normalised_in_request(values: Node, *, method: Literal["minmax", "zscore"] = "minmax") -> Node:
-    """Scaled to 0..1, or to standard scores, among the request's actions. 0 where all are equal."""
+    """The value scaled to 0..1, or to a standard score, among the request's actions. It is 0 where all are equal.
+
+    >>> values(normalised_in_request(film.price, method="zscore"))
+    [-1.0, 1.0]
+    """
     return apply(PerRequestCall({"minmax": _minmax, "zscore": _zscore}[method], "normalised"), values)
 
 
 @dataclass(frozen=True)
 class Aggregate(Op):
+    """An op that reduces each list to one value."""
+
     name: Literal["length", "total", "mean", "minimum", "maximum"]
 
     def result_type(self, *inputs: DataType) -> DataType:

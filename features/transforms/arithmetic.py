@@ -12,17 +12,27 @@ from rankstream.features.graph.nodes import Input, Node, Op, apply, require
 
 
 def ratio(numerator: Input, denominator: Input) -> Node:
-    """Missing when either is missing, or the denominator is 0."""
+    """The quotient of two numbers. It is missing when either is, or when the denominator is 0.
+
+    >>> values(ratio(film.price, mean(seen.price)))
+    [0.5, 1.5]
+    """
     return apply(Elementwise("ratio", divided), numerator, denominator)
 
 
 def smoothed_rate(successes: Input, trials: Input, *, prior: Input, weight: Input) -> Node:
-    """`(successes + prior * weight) / (trials + weight)`. With no counts, that is the prior."""
+    """The rate `(successes + prior * weight) / (trials + weight)`. With no counts, that is the prior.
+
+    >>> values(smoothed_rate(film.price, 10, prior=0.1, weight=10))
+    [0.15, 0.35]
+    """
     return apply(Elementwise("smoothed_rate", _smoothed_rate), successes, trials, prior, weight)
 
 
 @dataclass(frozen=True)
 class Elementwise(Op):
+    """An op that applies a NumPy function to numbers."""
+
     name: str
     function: Callable[..., Floats]
 
@@ -36,6 +46,7 @@ class Elementwise(Op):
 
 
 def divided(numerator: Floats, denominator: Floats) -> Floats:
+    """The quotients, with NaN where the denominator is 0."""
     result = numerator / denominator
     result[denominator == 0] = np.nan
     return result

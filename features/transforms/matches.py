@@ -30,12 +30,19 @@ def match_count(probe: Input, gallery: Node) -> Node:
 
     A list-valued probe, such as a film's genres, counts the matches of each of its distinct values.
     Missing when the probe is missing, or the gallery is missing or empty.
+
+    >>> values(match_count(film.genre, seen.genre))
+    [2.0, 2.0]
     """
     return apply(MatchCount(), probe, apply(Leaves(), gallery))
 
 
 def match_share(probe: Input, gallery: Node) -> Node:
-    """`match_count` over the number of values in the gallery: from 0 to 1."""
+    """The share of the gallery's values that `match_count` counts, from 0 to 1.
+
+    >>> values(match_share(film.genre, seen.genre))
+    [0.5, 0.5]
+    """
     return apply(MatchShare(), match_count(probe, gallery), apply(Leaves(), gallery))
 
 
@@ -57,6 +64,8 @@ def _leaves(column: Column, column_type: DataType) -> Lists:
 
 @dataclass(frozen=True)
 class Leaves(Op):
+    """An op that flattens each row's nested lists into one, without the missing values."""
+
     def result_type(self, *inputs: DataType) -> DataType:
         require("a match", inputs[0], ("list",), "a list as its gallery")
         return list_of(inputs[0].leaf)
@@ -67,6 +76,8 @@ class Leaves(Op):
 
 @dataclass(frozen=True)
 class MatchCount(Op):
+    """The op of `match_count`."""
+
     def result_type(self, *inputs: DataType) -> DataType:
         for given in inputs:
             require("a match", given.leaf, ("str", "int", "float"), "strings or integers")
@@ -102,8 +113,7 @@ class MatchCount(Op):
 
 @dataclass(frozen=True)
 class MatchShare(Op):
-    def result_type(self, *inputs: DataType) -> DataType:
-        return FLOAT
+    """The op of `match_share`."""
 
     def run(self, arguments: Arguments) -> Column:
         return Numbers(arguments.floats(0) / arguments.aligned(1, arguments.column(1).lists().lengths))

@@ -23,6 +23,9 @@ def tokens(text: Node) -> Node:
     """A string's words, in lower case: for a text feature, or as a probe or a gallery.
 
     Text in a script without spaces gives each pair of neighbouring characters.
+
+    >>> values(tokens(film.title))
+    [('big', 'sleep'), ('up',)]
     """
     return apply(PlainCall(_tokens, "tokens"), text, apply(_Revision()))
 

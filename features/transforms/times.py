@@ -13,17 +13,29 @@ _DAY_MS = 86_400_000
 
 
 def time_of_day(time_ms: Node, zone: Input = "UTC") -> Node:
-    """Hours since midnight on the zone's clocks: 13.5 at half past one. The zone may be a node."""
+    """The hours since midnight on the zone's clocks, such as 13.5 at half past one. The zone may be a node.
+
+    >>> values(time_of_day(graph.timestamp, "Asia/Tokyo"))
+    [22.5, 22.5]
+    """
     return apply(PlainCall(_time_of_day, "time_of_day"), time_ms, _checked(zone))
 
 
 def day_of_week(time_ms: Node, zone: Input = "UTC") -> Node:
-    """0 for Monday, up to 6 for Sunday."""
+    """The day of the week in the zone, from 0 for Monday to 6 for Sunday.
+
+    >>> values(day_of_week(graph.timestamp))
+    [3, 3]
+    """
     return apply(PlainCall(_day_of_week, "day_of_week"), time_ms, _checked(zone))
 
 
 def age_days(since_ms: Input, now_ms: Input) -> Node:
-    """The days from one time to another, such as from an article's date to `graph.timestamp`."""
+    """The days from one time to another, such as from an article's date to `graph.timestamp`.
+
+    >>> values(age_days(0, graph.timestamp))
+    [0.5625, 0.5625]
+    """
     return apply(Elementwise("age_days", _age_days), since_ms, now_ms)
 
 

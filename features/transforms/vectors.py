@@ -14,24 +14,40 @@ from rankstream.features.transforms.arithmetic import divided
 
 
 def cosine_similarity(left: Node, right: Node) -> Node:
-    """Missing when either vector is missing or all zeros."""
+    """The cosine of the angle between two vectors. It is missing when either is missing or all zeros.
+
+    >>> values(cosine_similarity(film.vector, films["a"].vector))
+    [1.0, 0.0]
+    """
     return apply(_Cosine(), left, right)
 
 
 def similarity_to_history(vector: Node, history: Node, *, how: Literal["max", "mean", "last"] = "max") -> Node:
-    """The greatest, the mean or the last of the vector's cosines with a list of vectors. Missing for an empty list."""
+    """The greatest, the mean or the last of the vector's cosines with a list of vectors. Missing for an empty list.
+
+    >>> values(similarity_to_history(film.vector, seen.vector, how="last"))
+    [0.0, 1.0]
+    """
     if how not in ("max", "mean", "last"):
         raise GraphError(f"{caller()}: how is 'max', 'mean' or 'last', not {how!r}")
     return apply(_HistoryCosine(how), vector, history)
 
 
 def concatenate(*vectors: Node) -> Node:
-    """One after another. Missing when any of them is."""
+    """One vector of these, end to end. It is missing when any of them is.
+
+    >>> values(concatenate(film.vector, film.vector))
+    [[1.0, 0.0, 1.0, 0.0], [0.0, 2.0, 0.0, 2.0]]
+    """
     return apply(_Concatenate(), *vectors)
 
 
 def l2_normalised(vector: Node) -> Node:
-    """With any NaN in it made 0, and then divided by its length plus 1e-9. A missing vector stays missing."""
+    """The vector divided by its length plus 1e-9, after any NaN in it is made 0. A missing vector stays missing.
+
+    >>> values(l2_normalised(film.vector))
+    [[1.0, 0.0], [0.0, 1.0]]
+    """
     return apply(_Normalise(), vector)
 
 

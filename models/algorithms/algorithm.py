@@ -35,7 +35,9 @@ class ResolvedModel(NamedTuple):
 
 
 class Algorithm:
-    """`reward` turns one action's outcomes into its label; an action with none earned 0.
+    """A feature graph with its models, reward and rules, under a name and a version.
+
+    `reward` turns one action's outcomes into its label; an action with none earned 0.
 
     `model` is short for `models={"main": Model(model)}`. `uses` names other algorithms, whose models are trained
     into this one's package, and whose scores are `graph.score(NAME)`. `score` is what actions are ranked by: a
@@ -46,6 +48,12 @@ class Algorithm:
     `rankstream.policies`, which stand between the scores and the ranking.
 
     Changed feature code needs a new `version`: a worker refuses a package that other code computed.
+
+    >>> from rankstream import Action, Algorithm, FeatureGraph
+    >>> graph = FeatureGraph(action=Action)
+    >>> item = graph.categorical("item", graph.action.id)
+    >>> Algorithm("shop", version="1", features=graph).feature_names
+    ['item']
     """
 
     def __init__(
@@ -89,11 +97,12 @@ class Algorithm:
 
     @property
     def feature_names(self) -> list[str]:
-        """With those of the algorithms that it uses."""
+        """The names of its features, with those of the algorithms that it uses."""
         return [definition.name for definition in self.graph.definitions if definition.is_feature]
 
     @property
     def counter_tables(self) -> list[CounterTable]:
+        """The counters that its graph declares."""
         return [table for table in self.graph.tables.values() if isinstance(table, CounterTable)]
 
     def hyperparameters(self, overrides: Mapping[str, Any] | None = None) -> Hyperparameters:
@@ -111,19 +120,20 @@ class Algorithm:
         return resolved
 
     def features_on(self, hyperparameters: Hyperparameters) -> list[str]:
+        """The names of its own features that are switched on."""
         own = [definition.name for definition in self._own.definitions if definition.is_feature]
         settings = switches(hyperparameters.features, own)
         return [name for name in own if settings.get(name, True)]
 
     def features_used(self, hyperparameters: Hyperparameters) -> list[str]:
-        """Those that are on, and those of the algorithms that it uses."""
+        """The names of the features that are on, and of those that the algorithms that it uses need."""
         used = (name for model in self.models(hyperparameters).values() for name in model.features)
         return list(dict.fromkeys([*self.features_on(hyperparameters), *used]))
 
     def models(
         self, hyperparameters: Hyperparameters, known: Collection[str] | None = None
     ) -> dict[str, ResolvedModel]:
-        """In an order in which they can be trained. Only features that are `known` count."""
+        """Its models by name, in an order in which they can be trained. Only features that are `known` count."""
         found = {}
         for other in self.uses:
             declared = {definition.name for definition in other._declared}
@@ -147,6 +157,7 @@ class Algorithm:
         return algorithm
 
     def policy(self, hyperparameters: Hyperparameters) -> Policy:
+        """The rules of the code and of the hyperparameters, with the exploration."""
         return Policy(self.graph, (*self.rules, *hyperparameters.policies), hyperparameters.exploration)
 
     def plan(
@@ -190,11 +201,13 @@ class Algorithm:
 
 
 def check_name(name: object) -> None:
+    """Refuse a name or a version that could not be part of a file's name or a key."""
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise RankstreamError(f"a name or version is a string of letters, digits and _.+-, not {name!r}")
 
 
 def matching_features(model: str, patterns: Sequence[str], known: Sequence[str]) -> list[str]:
+    """The features that a model's patterns match. It raises `GraphError` for a pattern that matches none."""
     if isinstance(patterns, str) or not patterns:
         raise GraphError(f"model {model!r} names no list of features; {suggest('', known)}")
     for pattern in patterns:

@@ -12,7 +12,7 @@ from rankstream.models.algorithms.hyperparameters import MAIN_MODEL, Hyperparame
 
 
 def blend_of(hyperparameters: Hyperparameters, models: Collection[str], needed_by: object = None) -> dict[str, float]:
-    """By default the model `main`, or the only one. Empty if there is none, unless something needs it."""
+    """The weight of each term. By default the model `main`, or the only model, has it all."""
     if score := hyperparameters.score:
         return {score: 1.0} if isinstance(score, str) else score
     if MAIN_MODEL in models or len(models) == 1:
@@ -25,11 +25,13 @@ def blend_of(hyperparameters: Hyperparameters, models: Collection[str], needed_b
 
 
 def model_term(name: str, models: Collection[str]) -> ModelScore | None:
+    """The op for a term that names a model, or `None` for one that names a value."""
     model, _, class_name = name.partition(":")
     return ModelScore(model, class_name or None) if model in models else None
 
 
 def score_expression(graph: FeatureGraph, name: str, models: Collection[str]) -> Expression:
+    """The expression of one term."""
     if op := model_term(name, models):
         return Expression(op, where="the score")
     known = [*models, *graph.aliases, *(definition.name for definition in graph.definitions)]
@@ -39,6 +41,7 @@ def score_expression(graph: FeatureGraph, name: str, models: Collection[str]) ->
 
 
 def blend_expression(graph: FeatureGraph, weights: Mapping[str, float], models: Collection[str]) -> Expression:
+    """The expression of the weighted sum of some terms."""
     pairs = (part for name, weight in weights.items() for part in (Node(score_expression(graph, name, models)), weight))
     return expression_of(apply(Elementwise("the score", _weighted_sum), *pairs))
 

@@ -15,12 +15,16 @@ MAIN_MODEL = "main"
 
 
 class FirstStage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings of a first stage, which chooses the `top` actions for the models to score."""
+
     score: str | None = None
     """A cheap model or value, which chooses the actions that the others score."""
     top: Annotated[int, msgspec.Meta(ge=1)] = 100
 
 
 class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings of an algorithm."""
+
     model: dict[str, Any] = {}
     """CatBoost's own parameters."""
     models: dict[str, Any] = {}
@@ -32,17 +36,17 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     memoize: dict[str, bool] = {}
     """The same, for the caches of plain functions."""
     parallel: bool = True
-    """Off: one process and one thread, for a debugger or a profiler."""
+    """Whether to use several processes and threads. A debugger or a profiler needs it off."""
     validation: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.15
     """The latest share of the examples, held out for early stopping."""
     policies: tuple[DeclaredRule, ...] = ()
     """Rules, which follow those in the algorithm's code."""
     exploration: Exploration = Exploration()
     values: dict[str, Any] = {}
-    """Those that the feature graph declares."""
+    """The hyperparameters that the feature graph declares."""
 
     def override(self, changes: Mapping[str, Any]) -> "Hyperparameters":
-        """Keys are dotted (`model.depth`) or nested. A graph's own hyperparameter goes by its name."""
+        """A copy with these changes. Keys are dotted (`model.depth`) or nested, and a graph's own go by their names."""
         merged = msgspec.to_builtins(self)
         for key, value in changes.items():
             section, _, name = key.partition(".")
@@ -70,7 +74,7 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise RankstreamError(f"invalid hyperparameters: {error}") from None
 
     def adjusted(self, changes: Mapping[str, Any]) -> "Hyperparameters":
-        """`override`, for a model that is trained already."""
+        """A copy with changes that need no training. It refuses any other."""
         for key in changes:
             if key.partition(".")[0] not in ("policies", "exploration", "score", "first_stage", "memoize"):
                 raise RankstreamError(
@@ -93,7 +97,7 @@ def _check_like_default(name: str, value: Any, default: Any) -> None:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` pairs."""
+    """The changes that some `KEY=VALUE` pairs ask for."""
     changes: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -105,7 +109,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_value(text: str) -> Any:
-    """JSON where it can be, and text otherwise."""
+    """A value from the command line, which is JSON where it can be and text otherwise."""
     try:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
@@ -118,6 +122,7 @@ def switches(patterns: Mapping[str, bool], names: Iterable[str]) -> dict[str, bo
 
 
 def check_patterns(section: str, patterns: Iterable[str], names: list[str]) -> None:
+    """Refuse a pattern that matches none of the names."""
     for pattern in patterns:
         if not switches({pattern: True}, names):
             raise RankstreamError(f"hyperparameter {section}.{pattern} matches nothing; {suggest(pattern, names)}")

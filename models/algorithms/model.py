@@ -16,7 +16,11 @@ def total_value(outcomes: Sequence[Outcome]) -> float:
 
 
 class CatBoost:
-    """A CatBoost model's settings: any of its training parameters, by their own names."""
+    """A CatBoost model's settings: any of its training parameters, by their own names.
+
+    >>> CatBoost("Logloss", depth=4).options
+    {'loss_function': 'Logloss', 'depth': 4}
+    """
 
     def __init__(self, loss_function: str = "QueryRMSE", **options: Any) -> None:
         self.options = {"loss_function": loss_function, **options}
@@ -24,17 +28,24 @@ class CatBoost:
 
 @dataclass(frozen=True)
 class Model:
-    """`scorer` is CatBoost's settings, which `train` fits; or a function of one array for each feature, which
-    returns a score for each row; or `None` for a model that is trained elsewhere, and added with `pack`.
+    """One model of an algorithm.
+
+    `scorer` is CatBoost's settings, which `train` fits; or a function of one array for each feature, which returns a
+    score for each row; or `None` for a model that is trained elsewhere, and added with `pack`.
+
+    >>> from rankstream import Algorithm
+    >>> price = graph.numerical("price", film.price)
+    >>> models = {"cheap": Model(lambda price: -price), "clicks": Model(CatBoost("Logloss"))}
+    >>> algorithm = Algorithm("shop", version="1", features=graph, models=models, score="clicks")
     """
 
     scorer: CatBoost | Callable[..., Any] | None = None
     _: KW_ONLY
     features: Sequence[str] | None = None
-    """Names or patterns. By default all, but for those that need this model's score or a later one's."""
+    """The names or patterns of its features. By default it has all but those that need its own or a later score."""
     reward: Reward | None = None
-    """Gives the label. By default the algorithm's."""
+    """The function that gives the label. By default it is the algorithm's."""
     rows: Callable[[Sequence[Outcome]], bool] | None = None
-    """From an action's outcomes: whether to learn from it."""
+    """A function that tells from an action's outcomes whether to learn from it."""
     classes: Sequence[str] | None = None
-    """For a multi-class model: the names of the labels 0, 1, ..."""
+    """The names of the labels 0, 1 and so on, for a model with several classes."""

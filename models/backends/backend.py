@@ -13,11 +13,11 @@ from rankstream.models.backends.info import ModelInfo
 from rankstream.models.errors import PackageError
 
 Described = tuple[ModelInfo, dict[str, bytes]]
-"""With its members."""
+"""A model's record in the manifest, and its members."""
 
 
 class ModelFile(NamedTuple):
-    """What is not given comes from the file, and then from the code's `Model` of that name."""
+    """A model's file, with what the user says of it. The rest comes from the file, and then from the code."""
 
     path: Path
     features: Sequence[str] | None = None
@@ -35,7 +35,7 @@ class NewModel(NamedTuple):
     """What the user has said of it."""
     known_features: Sequence[str]
     declared_features: Sequence[str] | None
-    """Those that the code's `Model` of this name lists."""
+    """The features that the code's `Model` of this name lists."""
     specs: Callable[[Sequence[str]], list[FeatureSpec]]
     """A function from names or patterns to the features that they match. It refuses an unknown one."""
 
@@ -56,7 +56,7 @@ class ModelBackend(Protocol):
     """A model library. Each is listed in `registry.py`, and none runs code from a model's file."""
 
     kind: str
-    """Its name in a manifest, and the suffix of its file in a package."""
+    """The backend's name in a manifest, and the suffix of its file in a package."""
     tolerance: float
     """How far its predictions may differ between two processors, beyond the goldens' own tolerance."""
 
@@ -71,7 +71,7 @@ class ModelBackend(Protocol):
 
 
 def named_classes(model: str, found: Sequence[str] | None, names: Sequence[str] | None) -> tuple[str, ...] | None:
-    """Classes that the model knows by number get their names."""
+    """A model's classes, with names in place of those that it knows by number."""
     if names and not found:
         raise PackageError(f"model {model!r} gives one number, and not one for each class; name no classes for it")
     if not (found and names) or set(found) <= set(names):
@@ -82,4 +82,5 @@ def named_classes(model: str, found: Sequence[str] | None, names: Sequence[str] 
 
 
 def is_no_and_yes(classes: Sequence[str]) -> bool:
+    """Whether two classes plainly mean no and yes, in that order."""
     return classes[0].lower() in (*NO, "-1") and classes[1].lower() in YES

@@ -17,7 +17,14 @@ from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.feature_types import FeatureSpec, FeatureType
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import Encoder, ModelInput, flag_name
-from rankstream.models.backends.backend import Described, NewModel, Predictor, is_no_and_yes, named_classes
+from rankstream.models.backends.backend import (
+    Described,
+    ModelBackend,
+    NewModel,
+    Predictor,
+    is_no_and_yes,
+    named_classes,
+)
 from rankstream.models.backends.flat_model import CategoryColumns, FlatColumn, flatten
 from rankstream.models.backends.info import Meaning, ModelInfo, flat_model_member, model_member
 from rankstream.models.errors import PackageError
@@ -48,6 +55,8 @@ _REGRESSION_LOSSES = ("RMSE", "MAE", "MAPE", "Quantile", "Expectile", "Huber", "
 
 
 class Labelled(NamedTuple):
+    """Rows to learn from, with their labels."""
+
     inputs: ModelInput
     labels: Floats
     groups: Array
@@ -125,7 +134,7 @@ def fit(
     threads: int,
     progress: Callable[[int, int], None],
 ) -> bytes:
-    """Stops early on `validation`, if there is one, and returns the model's file."""
+    """The file of a model that is fitted to `training`. It stops early on `validation`, if there is one."""
     settings = _DEFAULTS | {"thread_count": threads}
     if not _TEXT_OPTIONS & set(options):
         settings["text_processing"] = _TEXT_PROCESSING
@@ -211,6 +220,8 @@ def _sigmoid(raw: Floats) -> Floats:
 
 
 class CatBoostModel:
+    """A CatBoost model that is loaded from its file."""
+
     def __init__(self, content: bytes) -> None:
         self._model, self._size = _loaded(content), len(content)
         has_settings = "params" in self._model.get_metadata()
@@ -225,7 +236,7 @@ class CatBoostModel:
             [as_text(one) or "" for one in self._model.classes_.tolist()] if self.meaning == "classes" else None
         )
         self.binary_classes: list[str] = []
-        """Of a classifier that gives one number, which is the chance of the second."""
+        """The classes of a classifier that gives one number, which is the chance of the second."""
         if self.meaning == "probability" and self._model.classes_ is not None:
             self.binary_classes = [str(one).removesuffix(".0") for one in self._model.classes_.tolist()]
         self._one_against_all = loss == "MultiClassOneVsAll"
@@ -328,7 +339,7 @@ def describe_trees(
     return info, {model_member(name): content} | ({flat_model_member(name): flat[0]} if flat else {})
 
 
-class CatBoostBackend:
+class CatBoostBackend(ModelBackend):
     """The `ModelBackend` of CatBoost."""
 
     kind, tolerance = "catboost", 0.0

@@ -8,12 +8,12 @@ from rankstream.features.columns.types import Array
 from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import Encoder
-from rankstream.models.backends.backend import Described, NewModel, Predictor
+from rankstream.models.backends.backend import Described, ModelBackend, NewModel, Predictor
 from rankstream.models.backends.info import ModelInfo
 from rankstream.models.errors import PackageError
 
 
-class FunctionBackend:
+class FunctionBackend(ModelBackend):
     """The `ModelBackend` of a function that takes an array for each feature. A package holds no file for it."""
 
     kind, tolerance = "function", 0.0

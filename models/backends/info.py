@@ -9,18 +9,22 @@ from rankstream.models.backends.flat_model import FlatColumn
 
 
 def model_member(name: str, kind: str = "catboost") -> str:
+    """The name of a model's file in a package."""
     return f"models/{name}.{'cbm' if kind == 'catboost' else kind}"
 
 
 def flat_model_member(name: str) -> str:
+    """The name of the file in which a package holds a model on floats alone."""
     return f"models/{name}.flat.cbm"
 
 
 Meaning = Literal["probability", "regression", "classes", "raw"]
-"""Of a prediction: a chance, the label's expected value, a chance for each class, or only an order."""
+"""What a prediction is: a chance, the label's expected value, a chance for each class, or only an order."""
 
 
 class ModelInfo(Struct, frozen=True):
+    """A manifest's record of one model."""
+
     features: tuple[FeatureSpec, ...]
     score: Meaning
     trees: int
@@ -35,6 +39,7 @@ class ModelInfo(Struct, frozen=True):
     """The name of an ONNX model's output that counts. By default its last."""
 
     def members(self, name: str) -> list[str]:
+        """The names of the model's files in its package."""
         if self.kind == "function":
             return []
         own = model_member(name, self.kind)

@@ -11,7 +11,7 @@ from rankstream.features.columns.types import Array
 from rankstream.features.errors import suggest
 from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.runtime.encoder import Encoder, ModelInput
-from rankstream.models.backends.backend import Described, ModelFile, NewModel, Predictor, named_classes
+from rankstream.models.backends.backend import Described, ModelBackend, ModelFile, NewModel, Predictor, named_classes
 from rankstream.models.backends.info import ModelInfo, model_member
 from rankstream.models.errors import PackageError
 from rankstream.models.extras import require
@@ -20,7 +20,7 @@ _TYPES: dict[str, Any] = {"tensor(float)": np.float32, "tensor(double)": np.floa
 
 
 def open_session(model: bytes | str, threads: int = 1) -> Any:
-    """From bytes, a model cannot name other files for its weights."""
+    """A session of ONNX Runtime. A model that comes as bytes cannot name other files for its weights."""
     runtime = require("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 4
@@ -48,7 +48,7 @@ def _class_names(content: bytes, count: int) -> tuple[str, ...] | None:
 
 
 class OnnxModel:
-    """The model takes one matrix of all its features side by side, or else one input for each, by its name."""
+    """An ONNX model, which takes one matrix of all its features or else one input for each, by its name."""
 
     def __init__(self, content: bytes, output: str | None = None) -> None:
         self._session = open_session(content)
@@ -62,9 +62,11 @@ class OnnxModel:
 
     @property
     def input_names(self) -> list[str]:
+        """The names of its inputs."""
         return list(self._inputs)
 
     def check(self, features: Sequence[FeatureSpec]) -> None:
+        """Refuse features that do not fit its inputs."""
         if self._inputs.keys() == {one.name for one in features}:
             groups = {one.name: [one] for one in features}
         elif len(self._inputs) == 1:
@@ -89,7 +91,7 @@ class OnnxModel:
                 raise PackageError(f"the model's input {name!r} takes {columns} numbers, but its features have {width}")
 
     def classes(self, features: Sequence[FeatureSpec]) -> tuple[str, ...] | None:
-        """From a trial run: the names that it gives them, or else their numbers."""
+        """The names that it gives its classes in a trial run, or else their numbers."""
         result = self._run(
             [
                 np.zeros((1, one.size or 1)) if one.type in ("numerical", "embedding") else np.array([[""]], object)
@@ -102,7 +104,7 @@ class OnnxModel:
         return tuple(map(str, range(result.size))) if result.size > 1 else None
 
     def predict(self, features: Sequence[FeatureSpec], inputs: ModelInput) -> Array:
-        """A missing number is NaN, and a missing embedding zeros. Categories are spelt as for CatBoost."""
+        """Its predictions. A missing number is NaN, a missing embedding zeros, and categories are as for CatBoost."""
         numbers, vectors, texts = iter(inputs.numbers.T), iter(inputs.embeddings), iter(inputs.texts.T)
         categories, columns = iter(inputs.categories.T), []
         for one in features:
@@ -125,7 +127,7 @@ class OnnxModel:
         return self._session.run([self._output], feed)[0]
 
 
-class OnnxBackend:
+class OnnxBackend(ModelBackend):
     """The `ModelBackend` of ONNX Runtime, which computes in single precision."""
 
     kind, tolerance = "onnx", 1e-4

@@ -57,6 +57,7 @@ def _request(number: int, inputs: Inputs, reads: _Reads, types: Mapping[str, Dat
 
 
 def input_types(context: Context) -> dict[str, DataType]:
+    """The type of each part of a golden request."""
     graph = context.algorithm.graph
     return {
         "shared": data_type(graph.shared_type),

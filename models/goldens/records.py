@@ -42,12 +42,13 @@ class Golden(msgspec.Struct, frozen=True):
     scores: list[float]
     predictions: dict[str, list[Any]] = {}
     rows: list[MadeUpRow] | None = None
-    """None if the request is a logged one."""
+    """The rows of its made-up keys, or `None` if the request is a logged one."""
     rules: list[RuleEffect] | None = None
-    """`None` if the package does not record its rules, as those of release 0.1.0 do not."""
+    """The effect of each rule in the code, or `None` in a package of release 0.1.0."""
 
 
 def read_goldens(package: PackageReader) -> list[Golden]:
+    """A package's golden requests. It raises `PackageError` if there are none."""
     try:
         goldens = msgspec.msgpack.decode(package.read(GOLDENS), type=list[Golden])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -58,7 +59,7 @@ def read_goldens(package: PackageReader) -> list[Golden]:
 
 
 def close(left: Any, right: Any, relative: float = RELATIVE_TOLERANCE, absolute: float = ABSOLUTE_TOLERANCE) -> bool:
-    """Two integers may be ids, so they must be equal."""
+    """Whether two values or lists agree within a tolerance. Two integers may be ids, so they must be equal."""
     if isinstance(left, int | float) and isinstance(right, int | float) and isinstance(left + right, float):
         return math.isclose(left, right, rel_tol=relative, abs_tol=absolute)
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):

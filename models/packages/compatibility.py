@@ -9,7 +9,7 @@ from rankstream.models.packages.table_file import type_name
 
 
 def check_package(algorithm: Algorithm, manifest: Manifest) -> dict[str, list[str]]:
-    """Returns each model's features."""
+    """Refuse a package whose models do not fit the code, and return the names of each model's features."""
     if (manifest.algorithm, manifest.version) != (algorithm.name, algorithm.version):
         raise PackageError(
             f"the package is for {manifest.algorithm} version {manifest.version}, but the code is {algorithm}"
@@ -45,6 +45,7 @@ def check_package(algorithm: Algorithm, manifest: Manifest) -> dict[str, list[st
 
 
 def lacking(plan: Plan, manifest: Manifest) -> str | None:
+    """A description of the first table, column or blob that a plan reads and a package lacks, if there is one."""
     for name, columns in plan.columns.items():
         stored = manifest.tables.get(name)
         if stored is None or stored.key_size != plan.tables[name].key_size:

@@ -1,4 +1,4 @@
-"""Which parts of two packages are the newer ones, so that refreshing tables and retraining never undo each other."""
+"""The comparison of two packages' parts by age, so that refreshing tables and retraining never undo each other."""
 
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import Manifest, Origin
@@ -6,7 +6,7 @@ from rankstream.models.packages.reader import PackageReader
 
 
 def origin_of(manifest: Manifest, member: str) -> Origin:
-    """A member with no record of its own is as old as its package."""
+    """How recent a member is. One with no record of its own is as old as its package."""
     return manifest.origins.get(member) or Origin(manifest.created)
 
 
@@ -23,12 +23,13 @@ def newer_members(published: Manifest, trained: Manifest) -> list[str]:
 
 
 def have_same_models(left: Manifest, right: Manifest) -> bool:
+    """Whether two packages hold the same models."""
     members = (member for name, info in left.models.items() for member in info.members(name))
     return left.models == right.models and all(left.members[one] == right.members[one] for one in members)
 
 
 def check_keeps_model(package: PackageReader, published: PackageReader) -> None:
-    """Raises PackageError for new tables that were packed with a model that `retrain` has since replaced."""
+    """Refuse new tables that were packed with a model that `retrain` has since replaced."""
     new, old = package.manifest, published.manifest
     is_refresh = any(origin.updated > origin_of(old, member).updated for member, origin in new.origins.items())
     if old.retrained and is_refresh and (new.trained or new.created) < (old.trained or 0):

@@ -16,20 +16,24 @@ GOLDENS = "goldens.msgpack"
 
 
 def table_member(name: str) -> str:
+    """The name of a table's file in a package."""
     return f"tables/{name}.parquet"
 
 
 def blob_member(name: str) -> str:
+    """The name of a blob's file in a package."""
     return f"blobs/{name}"
 
 
 class Member(Struct, frozen=True):
+    """The checksum and the size of one file of a package."""
+
     sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
     size: int
 
 
 class TableInfo(Struct, frozen=True):
-    """The file has `key_size` columns of text, then `columns`."""
+    """A manifest's record of one table. Its file has `key_size` columns of text, and then `columns`."""
 
     key_size: Annotated[int, Meta(ge=1)]
     columns: dict[str, str]
@@ -37,6 +41,8 @@ class TableInfo(Struct, frozen=True):
 
 
 class TrainingInfo(Struct, frozen=True):
+    """The size and the period of the log that a package's models learnt from."""
+
     examples: int
     rows: int
     first_timestamp: int | None
@@ -50,10 +56,12 @@ class Origin(Struct, frozen=True):
     updated: int
     """The file's own time for `train`, and the time of the command for `pack`."""
     trained_with: str | None = None
-    """After `pack`: the SHA-256 of the member as the data directory had it."""
+    """The SHA-256 that the member had in the data directory, once `pack` has replaced it."""
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
+    """A package's description of itself, with the checksum of each member."""
+
     format: int = FORMAT
     algorithm: str
     version: str
@@ -66,23 +74,25 @@ class Manifest(Struct, frozen=True, kw_only=True):
     training: TrainingInfo | None = None
     metrics: dict[str, Any] = {}
     origins: dict[str, Origin] = {}
-    """By member."""
+    """How recent each table and blob is, by member."""
     trained: int | None = None
     """When the models were made. `pack` keeps it."""
     retrained: bool = False
     """Whether `retrain` made them."""
     revision: int = 0
-    """Of the built-ins that they learnt from."""
+    """The revision of the built-ins that the models learnt from."""
 
     def encode(self) -> bytes:
+        """The manifest as JSON."""
         return msgspec.json.format(msgspec.json.encode(self))
 
     def digest(self, table: str) -> str:
+        """The checksum of a table, which names it in caches and in Redis."""
         return self.members[table_member(table)].sha256
 
 
 def package_id(manifest: bytes) -> str:
-    """The manifest holds every member's hash, so its own hash covers the whole package."""
+    """The id of a package. The manifest holds every member's hash, so its own hash covers the whole package."""
     return hashlib.sha256(manifest).hexdigest()[:16]
 
 
@@ -91,6 +101,7 @@ class _Format(Struct):
 
 
 def decode_manifest(content: bytes) -> Manifest:
+    """The manifest in this JSON. It raises `PackageError` if it is invalid or of a later format."""
     try:
         version = msgspec.json.decode(content, type=_Format).format
         if version != FORMAT:

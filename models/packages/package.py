@@ -24,7 +24,7 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplemente
 
 
 class LocalPackage(PackageReader):
-    """Members in files. A table is read into memory when its first row is asked for."""
+    """A package whose members are in files. A table is read into memory when its first row is asked for."""
 
     def __init__(self, manifest: bytes) -> None:
         super().__init__(manifest)
@@ -35,7 +35,8 @@ class LocalPackage(PackageReader):
                 raise PackageError(f"{name} has {member.size} bytes; the limit is {MAX_MEMBER_BYTES}")
 
     @abstractmethod
-    def open(self, member: str) -> IO[bytes]: ...
+    def open(self, member: str) -> IO[bytes]:
+        """One member, for reading."""
 
     def _read(self, member: str) -> bytes:
         with self.reading(member), self.open(member) as file:
@@ -51,6 +52,7 @@ class LocalPackage(PackageReader):
         return {name: self._tables[name].rows(keys) for name, keys in wanted.items()}
 
     def check_members(self) -> None:
+        """Raise `PackageError` unless every member has its checksum, and every table fits the manifest."""
         for member in self.manifest.members:
             with self.reading(member), self.open(member) as file:
                 self._check(member, describe(file).sha256)
@@ -59,6 +61,7 @@ class LocalPackage(PackageReader):
                 open_table(file, info)
 
     def save(self, path: Path) -> None:
+        """Write the package as one file."""
         with replacement_for(path) as partial, zipfile.ZipFile(partial, "w") as archive:
             archive.writestr(MANIFEST, self.manifest_bytes)
             for member in self.manifest.members:
@@ -75,7 +78,7 @@ class LocalPackage(PackageReader):
 
 
 class Package(LocalPackage):
-    """Members are stored as they are, so a package unpacks to no more than its own size."""
+    """A package's file. Its members are not compressed, so it unpacks to no more than its own size."""
 
     def __init__(self, path: str | os.PathLike[str], content: IO[bytes] | None = None) -> None:
         """With `content`, `path` only names it in messages."""
@@ -109,5 +112,6 @@ class Draft(LocalPackage):
 
 
 def describe(file: IO[bytes]) -> Member:
+    """The checksum and the size of a file."""
     digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
     return Member(digest.hexdigest(), file.tell())

@@ -9,6 +9,8 @@ from rankstream.models.packages.manifest import Manifest, decode_manifest, packa
 
 
 class PackageReader(RowStore):
+    """The base of the packages that a ranker can read: a manifest, members and rows."""
+
     def __init__(self, manifest: bytes) -> None:
         self.manifest_bytes = manifest
         self.id = package_id(manifest)

@@ -29,23 +29,28 @@ def _arrow_type(name: str) -> Any:
 
 
 def type_name(column: DataType) -> str:
-    """As the manifest records it."""
+    """The name of a column's type in a manifest."""
     if column.item:
         return f"list[{type_name(column.item)}]"
     return f"embedding[{column.size}]" if column.size else str(column.annotation.__name__)
 
 
 def schema(table: Table) -> Any:
+    """The Arrow schema of a table's file."""
     keys = [(f"<key {part + 1}>", pyarrow.string()) for part in range(table.key_size)]
     return pyarrow.schema(keys + [(name, _arrow_type(type_name(column))) for name, column in table.columns.items()])
 
 
 def table_info(table: Table, rows: int) -> TableInfo:
+    """The manifest's record of a table."""
     return TableInfo(table.key_size, {name: type_name(kind) for name, kind in table.columns.items()}, rows)
 
 
 def open_table(file: IO[bytes], info: TableInfo) -> Any:
-    """Raises one of TABLE_ERRORS, in bounded memory, unless the file fits `info` and the limits."""
+    """A table's Parquet file.
+
+    It raises one of `TABLE_ERRORS`, in bounded memory, unless that fits `info` and the limits.
+    """
     parquet = pyarrow.parquet.ParquetFile(file)
     groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
     found = [(field.name, field.type) for field in parquet.schema_arrow]
@@ -70,12 +75,14 @@ def _check_sizes(groups: Sequence[int]) -> None:
 
 
 def row_groups(file: IO[bytes], info: TableInfo) -> Iterator[Any]:
+    """The rows of a table's file, as Arrow tables of one group each."""
     parquet = open_table(file, info)
     for group in range(parquet.num_row_groups):
         yield parquet.read_row_group(group, use_threads=False)
 
 
 def keys_of(rows: Any, info: TableInfo) -> Sequence[Any]:
+    """The key of each row of an Arrow table."""
     return join_key([rows.column(part).to_pylist() for part in range(info.key_size)])
 
 
@@ -89,6 +96,7 @@ class LoadedTable:
         self._values = rows.select(list(info.columns)).combine_chunks()
 
     def rows(self, keys: Sequence[Key]) -> list[Row | None]:
+        """The row of each key, or `None` where the table has none."""
         positions = [self._positions.get(key) for key in keys]
         known = pyarrow.array([position for position in positions if position is not None], pyarrow.int64())
         found = iter(self._values.take(known).to_pylist())

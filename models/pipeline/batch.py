@@ -42,19 +42,19 @@ class Batch:
     """Requests that pass the stages together. Each stage reads what earlier ones have set, and sets its own part."""
 
     filtered: Sequence[SlateBuilder]
-    """Set by `filter` where there is a first stage: each request's builder, with the rules that need no score."""
+    """Each request's builder after the rules that need no score. `filter` sets it where there is a first stage."""
     kept: Sequence[Index] | None = None
-    """Set by `shortlist`, which also narrows `requests`: the positions that the remaining actions had."""
+    """The positions that the remaining actions had. `shortlist` sets it, and narrows `requests`."""
     positions: Sequence[Sequence[int]] | None = None
-    """Where each action was shown, in training."""
+    """The position that each action was shown in, in training."""
     features: FeatureBatch
-    """Started by `fetch`, and completed by `features`."""
+    """The features, which `fetch` starts and `features` completes."""
     scores: Floats
-    """Set by `score`: one for each action row of `features`."""
+    """The score of each action row of `features`, which `score` sets."""
     builders: Sequence[SlateBuilder] | None = None
-    """Set by the fallback, in place of all the above."""
+    """Each request's builder, which the fallback sets in place of all the above."""
     slates: Sequence[Slate]
-    """Set by `slate`."""
+    """Each request's slate, which `slate` sets."""
 
     def __init__(
         self, context: Context, states: Sequence[RequestState], access: StoreAccess, cause: Problem | None = None

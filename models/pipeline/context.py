@@ -72,7 +72,7 @@ class Context:
     package: PackageReader | None = None
     models: Mapping[str, Scorer] = field(default_factory=dict)
     terms: Sequence[Term] = ()
-    """Empty if its models only predict."""
+    """The parts of the score. There are none if the models only predict."""
     model_features: Mapping[str, Evaluator] = field(default_factory=dict)
     """The evaluator of each model's features alone."""
 

@@ -65,7 +65,7 @@ def run(batch: Batch, stages: Stages) -> Batch:
 
 
 def answer_for_shadows(records: Sequence[Record], routes: Routes) -> list[Answer]:
-    """For each message, only the audits of the shadow variants that it is in."""
+    """An answer for each message that holds only the audits of the shadow variants that it is in."""
     copies = [list(route_to_shadows(decode(record, routes), routes)) for record in records]
     groups: dict[Context, list[RequestState]] = defaultdict(list)
     for context, state in chain(*copies):

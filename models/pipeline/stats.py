@@ -6,17 +6,19 @@ import msgspec
 
 
 class BatchStats(msgspec.Struct, array_like=True, gc=False):
+    """The times and counts of one batch."""
+
     seconds: dict[str, float] = {}
-    """By stage: decode, fetch, features, score, encode."""
+    """The time of each stage: decode, fetch, features, score and encode."""
     keys_asked: int = 0
     keys_missed: int = 0
-    """Those that the cache did not have."""
+    """The number of keys that the cache did not have."""
     values: list[tuple[str, int, dict[str, int]]] = []
     """An algorithm, a number of actions, and for how many of them each feature was missing."""
     since: float = msgspec.field(default_factory=time.perf_counter)
 
     def lap(self, stage: str) -> None:
-        """The time since the last lap went to this stage."""
+        """Add the time since the last lap to this stage."""
         now = time.perf_counter()
         self.seconds[stage] = self.seconds.get(stage, 0) + now - self.since
         self.since = now

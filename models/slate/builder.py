@@ -13,10 +13,12 @@ from rankstream.features.columns.values import to_texts
 from rankstream.models.wire.messages import AnyRequest, Id
 
 DIVERSIFIED = 200
-"""Only so many entries at the top count for likeness, which bounds its cost."""
+"""The number of entries at the top that count for likeness, which bounds its cost."""
 
 
 class FrequencyCap:
+    """A limit on how often one value may occur in a window of the ranking."""
+
     def __init__(self, values: Sequence[Any], count: int, window: int | None, relax: bool) -> None:
         self.relax, self._count = relax, count
         self._codes = Vocabulary().encode(to_texts(values)).codes
@@ -25,9 +27,11 @@ class FrequencyCap:
         self._looks_back = window - 1 if window else len(values)
 
     def allows(self) -> Array:
+        """Whether each action may come next."""
         return self._counts[self._codes] < self._count
 
     def note(self, action: int) -> None:
+        """Count an action that has been placed."""
         self._latest.append(code := self._codes[action])
         self._counts[code] += 1
         if len(self._latest) > self._looks_back:
@@ -36,7 +40,7 @@ class FrequencyCap:
 
 
 class MarginalRelevance:
-    """`likeness` is each action's, to the most alike of those placed."""
+    """Each action's `likeness` to the most alike of those that have been placed."""
 
     def __init__(self, values: Sequence[Any], weight: float) -> None:
         self.odds, self.likeness = weight / (1 - weight), np.zeros(len(values))
@@ -54,6 +58,7 @@ class MarginalRelevance:
         self._holders = np.split(owner[codes.argsort()], np.bincount(codes, minlength=len(words)).cumsum())
 
     def note(self, action: int) -> None:
+        """Raise the likenesses for an action that has been placed."""
         self._noted += 1
         if self._noted > DIVERSIFIED:
             return
@@ -76,7 +81,9 @@ class Choice(NamedTuple):
 
 
 class SlateBuilder:
-    """`utility` starts as the scores, and is NaN for an action that may not be shown.
+    """One request's ranking while it is built.
+
+    `utility` starts as the scores, and is NaN for an action that may not be shown.
 
     It has a layer for each kind of slot that features tell apart. `layers` gives each slot's.
     """
@@ -85,7 +92,7 @@ class SlateBuilder:
         self.request, self.size = request, len(request.actions)
         self.utility = scores.reshape(max(layers, default=0) + 1, self.size).astype(float)
         self.claims: list[tuple[int, Array]] = []
-        """Of pins: a position, and the actions that may have it."""
+        """The claims of the pins: each a position, and the actions that may have it."""
         self.caps: list[FrequencyCap] = []
         self.diversifiers: list[MarginalRelevance] = []
         self._layers = layers
@@ -97,17 +104,18 @@ class SlateBuilder:
         return not (self.claims or self.caps or self.diversifiers or self.request.slots is not None)
 
     def copy(self) -> "SlateBuilder":
-        """For another draw."""
+        """A copy for another draw."""
         twin = copy(self)
         twin._left, twin.caps, twin.diversifiers = deepcopy((self._left, self.caps, self.diversifiers))
         return twin
 
     def among(self, ids: Iterable[Id | None]) -> Array:
+        """Whether each action has one of these ids."""
         wanted = set(map(str, ids))
         return np.array([str(action.id) in wanted for action in self.request.actions], bool)
 
     def choices(self) -> Iterator[Choice]:
-        """`take` one of each turn's candidates before asking for the next. A slot that nothing fits gets no turn."""
+        """Each place to fill. Call `take` before asking for the next. A slot that nothing fits is passed over."""
         slots, taken, limit = self.request.slots, 0, self.request.top_k
         present, pins = ~np.isnan(self.utility), self.pins()
         scale = np.ptp(self.utility[present]) or 1 if self.diversifiers and present.any() else 0
@@ -126,6 +134,7 @@ class SlateBuilder:
                 return
 
     def take(self, action: int) -> None:
+        """Place an action in the position that `choices` has just given."""
         self._left[action] = False
         for cap in self.caps:
             cap.note(action)
@@ -136,13 +145,13 @@ class SlateBuilder:
         return self._layers[position] if position < len(self._layers) else 0
 
     def fits(self, position: int) -> Array:
-        """Which actions the filters and the slot allow in this position."""
+        """Whether the filters and the slot allow each action in this position."""
         slots = self.request.slots
         fits: Array = ~np.isnan(self.utility[self._layer(position)])
         return fits & self.among(slots[position].allowed) if slots and slots[position].allowed is not None else fits
 
     def pins(self) -> dict[int, int]:
-        """By position. The first claim on a position or an action wins."""
+        """The pinned action of each position. The first claim on a position or an action wins."""
         pins: dict[int, int] = {}
         for position, matches in self.claims:
             places = self.request.top_k if self.request.slots is None else len(self.request.slots)

@@ -13,12 +13,14 @@ _EPSILON = 0.05
 
 
 def uniforms(request_id: Id, count: int) -> Floats:
-    """Above 0 and below 1. They are the same in every process and every release."""
+    """Numbers between 0 and 1 that follow from a request's id, the same in every process and every release."""
     stream = hashlib.shake_128(b"exploration/" + str(request_id).encode(errors="surrogatepass")).digest(8 * count)
     return ((np.frombuffer(stream, "<u8") >> 12) + 0.5) / 2**52  # type: ignore[no-any-return]
 
 
 class Exploration(Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings by which a ranking sometimes departs from the order of the scores."""
+
     policy: Literal["none", "epsilon-greedy", "softmax"] | None = None
     epsilon: Annotated[float, Meta(ge=0, le=1)] | None = None
     """The chance, at each position, of drawing evenly from the allowed actions instead of taking the best."""
@@ -33,6 +35,7 @@ class Exploration(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def is_on(self) -> bool:
+        """Whether a ranking depends on chance."""
         return self.policy not in (None, "none")
 
     @property
@@ -40,7 +43,7 @@ class Exploration(Struct, frozen=True, forbid_unknown_fields=True):
         return 0 if not self.is_on else _EPSILON if self.epsilon is None else self.epsilon
 
     def chances(self, utilities: Floats) -> Floats:
-        """Of each of one position's candidates. The first of equals is the best."""
+        """The chance of each of one position's candidates. The first of equals is the best."""
         if self.policy == "softmax":
             weights = np.exp((utilities - utilities.max()) / self.temperature)
             return weights / weights.sum()  # type: ignore[no-any-return]
@@ -56,7 +59,7 @@ class Exploration(Struct, frozen=True, forbid_unknown_fields=True):
         return chosen, min(1.0, float(chances[chosen]))
 
     def order(self, utilities: Floats, count: int, request_id: Id) -> tuple[Index, Floats | None]:
-        """Distributed as `count` draws in a row would be, for a fraction of their cost."""
+        """An order and its chances, distributed as `count` draws in a row would be, for a fraction of their cost."""
         if self.policy == "softmax":
             # Sorting with Gumbel noise is drawing from a softmax without replacement.
             logits = (utilities - utilities.max(initial=-np.inf)) / self.temperature

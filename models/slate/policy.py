@@ -27,18 +27,20 @@ class Slate(NamedTuple):
     """A ranking, entry by entry."""
 
     actions: list[int]
-    """By their positions in the request."""
+    """The positions that the entries' actions have in the request."""
     probabilities: Sequence[float | None] = ()
-    """This and what follows are empty where no entry has one."""
+    """The chance of each entry. This and what follows are empty where no entry has one."""
     slots: Sequence[Id | None] = ()
     layers: Sequence[int] = ()
 
 
 class BoundRule(NamedTuple):
+    """A rule, with the graph's values that it reads."""
+
     title: str
     rule: Rule
     inputs: Mapping[str, Expression]
-    """By the names that they have as a plan's outputs."""
+    """The values that the rule reads, by the names that they have as a plan's outputs."""
 
     plan: Plan
     """The plan of those inputs alone."""
@@ -71,6 +73,8 @@ class BoundRule(NamedTuple):
 
 
 class Policy:
+    """The rules and the exploration of one algorithm and package."""
+
     def __init__(self, graph: FeatureGraph, rules: Sequence[Rule], exploration: Exploration) -> None:
         self.exploration = exploration
         self.rules = [_bound(graph, number, rule) for number, rule in enumerate(rules, 1)]
@@ -91,7 +95,7 @@ def apply_rules(batch: FeatureBatch, scores: Floats, rules: Sequence[BoundRule])
 
 
 def place(builder: SlateBuilder, exploration: Exploration, seed: Id) -> Slate:
-    """Each position in turn goes to one of the actions that the rules allow there."""
+    """The slate, in which each position in turn has gone to one of the actions that the rules allow there."""
     if builder.is_static:
         (present,) = (~np.isnan(builder.utility[0])).nonzero()
         limit = builder.size if builder.request.top_k is None else builder.request.top_k

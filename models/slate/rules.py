@@ -24,7 +24,7 @@ _LARGEST = 1e100
 
 Positive = Annotated[int, Meta(ge=1)]
 Values = Sequence[Any]
-"""One for each row of a board."""
+"""A value for each action of a request, in each of its layers."""
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, tag_field="rule"):
@@ -44,7 +44,7 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, 
         return None
 
     def convert(self, values: Values, value_type: DataType) -> Any:
-        """One of the values that it reads, in the form that `apply` takes."""
+        """A value that the rule reads, in the form that `apply` takes."""
         return values
 
     def apply(self, builder: SlateBuilder, *values: Values) -> None:
@@ -68,9 +68,8 @@ class Filter(Rule, frozen=True, tag="filter"):
     A missing value is not true. Where the value cannot be had at all, as in an outage, the action is left out, unless
     `on_failure` is `"keep"`.
 
-    >>> from rankstream.policies import Filter
-    >>> Filter(drop="action.banned").reads
-    ['action.banned']
+    >>> ranking(Filter(drop="action.flagged"))
+    ['a', 'b']
     """
 
     precedes_shortlist = True
@@ -94,7 +93,11 @@ class Filter(Rule, frozen=True, tag="filter"):
 
 
 class Boost(Rule, frozen=True, tag="boost"):
-    """Adds `by` times the value to the score. True is 1, and missing is 0."""
+    """A rule that adds `by` times the value to the score. True is 1, and a missing value is 0.
+
+    >>> ranking(Boost("action.flagged", by=0.75))
+    ['a', 'c', 'b']
+    """
 
     value: Value
     by: float = 1.0
@@ -111,7 +114,11 @@ class Boost(Rule, frozen=True, tag="boost"):
 
 
 class Pin(Rule, frozen=True, tag="pin"):
-    """Holds a position, from 1, for the best action for which `when` is true, or for the action with this id."""
+    """A rule that holds a position, from 1, for the best action for which `when` is true, or for one `action`.
+
+    >>> ranking(Pin(action="c", position=1))
+    ['c', 'a', 'b']
+    """
 
     precedes_shortlist = True
     when: Value | None = None
@@ -131,9 +138,12 @@ class Pin(Rule, frozen=True, tag="pin"):
 
 
 class AtMost(Rule, frozen=True, tag="at-most"):
-    """At most `count` actions with one value `of` something, in any `window` in a row, or else in the whole ranking.
+    """A rule that shows at most `count` actions with one value `of` something, in any `window` or else in all.
 
     Where only such actions are left, the ranking ends. With `relax`, they follow instead.
+
+    >>> ranking(AtMost(1, of="action.brand"))
+    ['a', 'c']
     """
 
     count: Positive
@@ -150,9 +160,12 @@ class AtMost(Rule, frozen=True, tag="at-most"):
 
 
 class Diversify(Rule, frozen=True, tag="diversify"):
-    """Maximal marginal relevance: `weight` trades score against likeness to the actions above.
+    """A rule of maximal marginal relevance: `weight` trades score against likeness to the actions above.
 
     Likeness is the cosine of embeddings, the Jaccard index of lists, or the equality of other values.
+
+    >>> ranking(Diversify(by="action.brand", weight=0.5))
+    ['a', 'c', 'b']
     """
 
     by: Value
@@ -170,6 +183,9 @@ class Adjust(Rule, frozen=True):
     """Your own rule: `function(scores, *values)` gets arrays over one request's actions, and returns new scores.
 
     NaN removes an action. One that an earlier rule removed has the score NaN, and stays removed.
+
+    >>> ranking(Adjust(lambda scores: -scores))
+    ['c', 'b', 'a']
     """
 
     function: Callable[..., Any]
@@ -193,4 +209,4 @@ class Adjust(Rule, frozen=True):
 
 
 DeclaredRule = Filter | Boost | Pin | AtMost | Diversify
-"""Those that JSON can hold."""
+"""The rules that JSON can hold."""

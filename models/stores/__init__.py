@@ -1,1 +1,1 @@
-"""Where packages are kept: a folder or a URL, which is the source of truth, and Redis, which workers read."""
+"""The stores of packages and counters. A folder or a URL is the source of truth, and Redis is a cache of it."""

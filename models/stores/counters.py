@@ -17,7 +17,7 @@ import msgpack
 
 from rankstream.features.columns.values import as_text
 from rankstream.features.graph.counters import ACTION_KEY, CounterRow, CounterTable
-from rankstream.features.runtime.counters import CounterKeys
+from rankstream.features.runtime.counters import CounterKeys, CounterStore
 from rankstream.models.clock import unix_ms
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.wire.feedback import IDENTITY_BYTES, Feedback
@@ -74,17 +74,20 @@ def _hashed(value: Any) -> str:
     return hashlib.blake2b(msgpack.packb(value), digest_size=12).hexdigest()
 
 
-class RedisCounters:
+class RedisCounters(CounterStore):
+    """The `CounterStore` in Redis."""
+
     def __init__(self, store: RedisStore) -> None:
         self._store = store
 
     def epoch(self) -> str:
+        """A random name for this Redis's counters, which changes when it loses them all."""
         key = self._store.key("counting")
         _, name = self._store.run([("SET", key, uuid.uuid4().hex[:8], "NX"), ("GET", key)])
         return str((name or b"").decode())
 
     def add(self, tables: Iterable[CounterTable], events: Sequence[Feedback]) -> None:
-        """An event that lacks one of a table's keys does not count for that table."""
+        """Count these events. One that lacks one of a table's keys does not count for that table."""
         entries = []
         for table in tables:
             columns = dict(zip(table.events, self._columns(table), strict=True))

@@ -17,6 +17,8 @@ from rankstream.models.stores.package_store import ServingStore, checked
 
 
 class FolderStore(ServingStore):
+    """A package store in a folder, which workers can also serve from."""
+
     def __init__(self, folder: Path, namespace: str) -> None:
         self.folder = folder
         self._workers = folder / "workers" / quote(namespace, safe="")

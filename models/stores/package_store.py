@@ -1,3 +1,5 @@
+"""The interfaces of a package store."""
+
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from typing import Protocol, TypeVar
@@ -13,7 +15,7 @@ P = TypeVar("P", bound=PackageReader)
 
 
 class PackageStore(Protocol):
-    """Holds packages by id. Any method raises Unavailable if it is out of reach."""
+    """A place that holds packages by id. Any method raises `Unavailable` if it is out of reach."""
 
     def put(self, package: Package) -> None:
         """Store whatever of the package is not here yet. Readers see all of it or none."""
@@ -26,10 +28,10 @@ class PackageStore(Protocol):
 
 
 class ServingStore(PackageStore, Protocol):
-    """A shelf that workers serve from. Publishers share it, so it has their lock, heartbeats and notes too."""
+    """A store that workers serve from. Publishers share it, so it has their lock, heartbeats and notes too."""
 
     def lock(self, wait_s: float) -> AbstractContextManager[Callable[[], None]]:
-        """Serialises changes. A holder that is killed loses it, and one that is paused may.
+        """The lock that serialises changes. A holder that is killed loses it, and one that is paused may.
 
         It gives a function to call before each write, which raises Unavailable if the lock is lost.
         """
@@ -38,13 +40,13 @@ class ServingStore(PackageStore, Protocol):
         """Replace a small record that outlives its writer. With no content, remove it."""
 
     def notes(self, kind: str) -> list[bytes]:
-        """All of one kind."""
+        """The notes of one kind."""
 
     def announce(self, worker: str, heartbeat: bytes, ttl_s: float) -> None:
         """Replace a worker's heartbeat. With no time to live, remove it."""
 
     def heartbeats(self) -> list[bytes]:
-        """Those that have not expired."""
+        """The heartbeats that have not expired."""
 
 
 def checked(package: P, package_id: str, store: PackageStore) -> P:

@@ -71,6 +71,8 @@ def _connect(url: str, timeout_s: float) -> Any:
 
 
 class RedisStore(ServingStore):
+    """A package store in Redis, which holds each table row by row."""
+
     def __init__(self, url: str, namespace: str) -> None:
         self._client = _connect(url, _TIMEOUT_S)
         self._row_client = _connect(url, ROW_TIMEOUT_S)
@@ -112,6 +114,7 @@ class RedisStore(ServingStore):
         return checked(_RedisPackage(self, self.read_member(package_id, MANIFEST)), package_id, self)
 
     def ids(self) -> set[str]:
+        """The ids of its packages."""
         with self._reaching():
             return {member.decode() for member in self._client.smembers(self.key("packages"))}
 
@@ -186,6 +189,7 @@ class RedisStore(ServingStore):
         return [beat for beat in found if beat is not None]
 
     def read_member(self, package_id: str, member: str) -> bytes:
+        """One member of a package. It raises `Unavailable` if Redis has lost it."""
         with self._reaching():
             content: bytes | None = self._client.hget(self.key("package", package_id), member)
         if content is None:
@@ -196,7 +200,7 @@ class RedisStore(ServingStore):
     def read_rows(
         self, manifest: Manifest, wanted: Mapping[str, Sequence[Key]], deadline: float | None
     ) -> list[list[bytes | None] | None]:
-        """For each table: its rows, or `None` if Redis has lost it. One round trip."""
+        """The rows of each table, or `None` for one that Redis has lost, in one round trip."""
         pack, commands = msgpack.Packer().pack, list[Command]()
         for name, keys in wanted.items():
             key = self.key("table", manifest.digest(name))
@@ -208,14 +212,14 @@ class RedisStore(ServingStore):
         ]
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
-        """In one round trip, for work that no request waits for."""
+        """The replies to some commands, in one round trip, for work that no request waits for."""
         with self._reaching(), self._client.pipeline(transaction=False) as pipeline:
             for command in commands:
                 pipeline.execute_command(*command)
             return list(pipeline.execute())
 
     def ask(self, commands: Sequence[Command], deadline: float | None) -> list[Any]:
-        """In one round trip, for a batch that waits."""
+        """The replies to some commands, in one round trip, for a batch that waits. In an outage it fails at once."""
         timeout_s = min(ROW_TIMEOUT_S, (deadline or math.inf) - time.time())
         if outage := self._outage:
             raise Unavailable(outage)
@@ -295,6 +299,7 @@ class RedisStore(ServingStore):
                 self._client.unlink(staging)
 
     def key(self, *parts: str) -> str:
+        """The name of a key in this store's namespace."""
         return ":".join((self._namespace, *parts))
 
     @contextmanager

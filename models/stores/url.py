@@ -23,7 +23,7 @@ _SECRETS = re.compile(r"(?<=://).*@|\?.*")
 
 
 class UrlStore(PackageStore):
-    """It connects when it is first used. Credentials come from the protocol's usual variables and files."""
+    """A package store at an fsspec URL. It connects when first used, with the protocol's usual credentials."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -52,7 +52,7 @@ class UrlStore(PackageStore):
         return True
 
     def open(self, package_id: str) -> Package:
-        """From a local copy, so that a broken connection never looks like a damaged package."""
+        """A local copy of the package, so that a broken connection never looks like a damaged package."""
         if not self.has(package_id):
             raise Unavailable(f"package {package_id} is not in {self}")
         copy = tempfile.TemporaryFile()  # noqa: SIM115
@@ -69,7 +69,7 @@ class UrlStore(PackageStore):
 
 
 def make_folder(files: Any, path: str) -> None:
-    """An object store's path starts with its bucket. It needs no folders, and `makedirs` would create the bucket."""
+    """Create a folder. An object store needs none, and `makedirs` would create the bucket, so that is checked."""
     if path.startswith("/"):
         files.makedirs(path, exist_ok=True)
     else:
@@ -81,6 +81,7 @@ def make_folder(files: Any, path: str) -> None:
 
 
 def without_secrets(url: str) -> str:
+    """A URL without its user, password and query."""
     return _SECRETS.sub("", url)
 
 

@@ -39,7 +39,7 @@ def _packed_rows(numbers: Array, form: np.dtype[Any]) -> Iterator[msgspec.Raw]:
 
 
 class AuditValues:
-    """With `packed`, numbers come as ready MessagePack: an audit has thousands, and Python floats are slow."""
+    """A batch's feature values for its audits. With `packed`, numbers come as ready MessagePack, which is faster."""
 
     def __init__(self, batch: FeatureBatch, packed: bool) -> None:
         layout, frame = batch.layout, batch.frame
@@ -68,10 +68,11 @@ class AuditValues:
         self._finite = np.isfinite(self._numbers)
 
     def shared(self, request: int) -> dict[str, Any]:
+        """The shared features of one request."""
         return {name: values[request] for name, values in self._shared.items()}
 
     def features(self, rows: slice | Index) -> dict[str, Any]:
-        """For one request's actions."""
+        """The features of one request's actions."""
         features: dict[str, Any] = dict.fromkeys(self._names)
         for name, values in self._plain.items():
             features[name] = values[rows] if isinstance(rows, slice) else [values[row] for row in rows.tolist()]

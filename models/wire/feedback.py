@@ -20,11 +20,13 @@ Text = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
 
 
 class Feedback(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One event on one action of a request, such as a click."""
+
     request: Id
     action: Id
     event: Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH, pattern=r"[^\s\x1c-\x1f\x85]")]
     id: Id | None = None
-    """Without one, an event happens at most once to an action of a request."""
+    """The event's own id. Without one, an event happens at most once to an action of a request."""
     attempt: Text | None = None
     value: Annotated[float, msgspec.Meta(ge=-_LARGEST_VALUE, le=_LARGEST_VALUE)] = 1.0
     keys: Annotated[dict[Text, Text | int | bool | None], msgspec.Meta(max_length=_MOST_KEYS)] = {}
@@ -32,7 +34,7 @@ class Feedback(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def identity(self) -> bytes:
-        """The same for each delivery of one event."""
+        """A hash that is the same for each delivery of one event."""
         parts = (self.request, self.action, self.event.casefold(), self.id)
         return hashlib.blake2b(msgspec.msgpack.encode(list(map(as_text, parts))), digest_size=IDENTITY_BYTES).digest()
 
@@ -41,7 +43,7 @@ _decoder = Decoder(Feedback)
 
 
 def read_feedback(value: bytes | None, arrival_ms: int | None) -> Feedback:
-    """Raises InvalidMessage. The result has a timestamp."""
+    """The event in a message, with a timestamp. It raises `InvalidMessage`."""
     feedback, now_ms = _decoder.decode(value), unix_ms()
     for name in ("request", "action", "id"):
         if (given := getattr(feedback, name)) is not None and not is_id(given):

@@ -9,18 +9,21 @@ from typing import Any
 import msgpack
 import msgspec
 
-from rankstream.models.wire.codec import Document, from_numpy
+from rankstream.models.wire.codec import Codec, Document, from_numpy
 from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
 from rankstream.models.wire.msgpack_codec import MSGPACK
 
+_encoder = msgspec.json.Encoder(enc_hook=from_numpy)
 _decoder = lru_cache(1024)(msgspec.json.Decoder)
 
 
-class JsonCodec:
+class JsonCodec(Codec):
     """The `Codec` of JSON."""
 
     content_type = "application/json"
-    encode = msgspec.json.Encoder(enc_hook=from_numpy).encode
+
+    def encode(self, record: Any) -> bytes:
+        return _encoder.encode(record)
 
     def recognises(self, value: bytes) -> bool:
         return value.startswith((b"{", b" ", b"\t", b"\r", b"\n"))

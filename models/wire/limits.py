@@ -7,21 +7,21 @@ from rankstream.models.errors import InvalidMessage
 MAX_MESSAGE_BYTES = 8 * 2**20
 MAX_ACTIONS = 10_000
 MAX_SLOTS, MAX_PAIRS = 1_000, 200_000
-"""The second is of slots times actions."""
+"""The limits on slots, and on slots times actions."""
 MAX_ID_LENGTH = 1_000
 MAX_LENGTH = 100_000
-"""Of a string or a list. A message of no more bytes than this need not be checked for it."""
+"""The limit on a string or a list. A message of no more bytes than this need not be checked for it."""
 
 MAX_MANIFEST_BYTES = 16 * 2**20
 MAX_MEMBER_BYTES = 512 * 2**20
-"""For all but tables: the most that Redis holds in one value."""
+"""The limit on any member but a table, which is the most that Redis holds in one value."""
 MAX_ROW_GROUP_BYTES = 2**30
 MAX_TABLE_BYTES = 64 * 2**30
-"""These two are for a table once it is unpacked."""
+"""The limit on a table once it is unpacked, as is the one on a row group."""
 
 
 def check_lengths(value: Any, place: str = "$") -> None:
-    """Of plain dicts, lists and strings."""
+    """Refuse a string or a list that is too long, anywhere in plain dicts and lists."""
     if isinstance(value, dict):
         for name, item in value.items():
             check_lengths(item, f"{place}.{name}")

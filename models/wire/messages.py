@@ -27,20 +27,32 @@ L = TypeVar("L")
 
 BUCKETS, CONTROL = 10_000, "control"
 LOAD_TEST_PREFIX = "load-test-"
-"""Starts the ids of a load test's requests, which are not collected."""
+"""The start of the ids of a load test's requests, which are not collected."""
 
 
 class Action(Struct, frozen=True, gc=False):
-    """One candidate. Derive from it to add the fields that your features read."""
+    """One candidate. Derive from it to add the fields that your features read.
+
+    >>> class Sku(Action, frozen=True):
+    ...     relevance: float | None = None
+    >>> Sku("a")
+    Sku(id='a', relevance=None)
+    """
 
     id: Id
 
 
 class Slot(Struct, frozen=True):
-    """One place where an action can be shown. Derive from it to add the fields that your features and rules read."""
+    """One place where an action can be shown. Derive from it to add the fields that your features and rules read.
+
+    >>> class Tile(Slot, frozen=True):
+    ...     wide: bool = False
+    >>> Tile("hero", wide=True)
+    Tile(id='hero', allowed=None, wide=True)
+    """
 
     id: Id | None = None
-    """By default its place in the list, from 0."""
+    """The slot's name. By default it is its place in the list, from 0."""
     allowed: tuple[Id, ...] | None = None
     """The only actions that may fill it."""
 
@@ -50,6 +62,8 @@ class NoShared(Struct, frozen=True):
 
 
 class Request(Struct, Generic[S, A, L], kw_only=True):
+    """A shared context and the actions to rank for it."""
+
     id: Id
     actions: tuple[A, ...]
     shared: S | None = None
@@ -65,14 +79,18 @@ RawRequest = Mapping[str, Any] | bytes
 
 
 class Outcome(Struct, frozen=True):
-    """Something that happened to an action: a click, an order."""
+    """Something that happened to an action: a click, an order.
+
+    >>> Outcome("a", "order", 59.9).value
+    59.9
+    """
 
     action: Id
     event: str
     value: float = 1.0
     timestamp: Timestamp = None
     keys: dict[str, str | int | bool | None] | None = None
-    """Of the feedback that it was collected from."""
+    """The keys of the feedback that it was collected from."""
 
 
 class Split(Struct, frozen=True):
@@ -88,13 +106,13 @@ class Shown(Struct, frozen=True, gc=False):
 
     id: Id
     position: Annotated[int, Meta(ge=1)] | None = None
-    """By default, its place in the ranking."""
+    """The position that it was shown in. By default it is its place in the ranking."""
     propensity: Annotated[float, Meta(gt=0, le=1)] | None = None
     """The chance of this action at this position, whatever was above it."""
     probability: Annotated[float, Meta(gt=0, le=1)] | None = None
     slot: Id | None = None
     seen: bool = True
-    """False where the request had impressions, and this entry had none."""
+    """Whether it was seen. It is false where the request had impressions, and this entry had none."""
 
 
 class Example(Request[S, A, L], kw_only=True):
@@ -104,7 +122,7 @@ class Example(Request[S, A, L], kw_only=True):
     ranking: tuple[Shown, ...] | None = None
     counters: dict[str, Reading] | None = None
     attempt: str | None = None
-    """This and what follows are the response's, in a collected log."""
+    """The response's attempt, in a collected log. The fields that follow are the response's too."""
     status: str | None = None
     parameters: str | None = None
     variant: str | None = None
@@ -112,6 +130,8 @@ class Example(Request[S, A, L], kw_only=True):
 
 
 class Ranked(Struct, frozen=True, gc=False, omit_defaults=True):
+    """One entry of a response's ranking."""
+
     id: Id
     score: float | None
     probability: float | None = None
@@ -119,11 +139,20 @@ class Ranked(Struct, frozen=True, gc=False, omit_defaults=True):
 
 
 class Problem(Struct, frozen=True):
+    """The reason that a request was refused or degraded: a code for programs, and a message for people."""
+
     code: str
     message: str
 
 
 class Response(Struct, frozen=True, omit_defaults=True):
+    """The answer to a request, which holds its ranking, best first.
+
+    >>> response = Ranker("algorithm.py", "shop.zip").rank({"id": 7, "actions": [{"id": "a"}]})
+    >>> response.id, response.status, response.ranking[0].id
+    (7, 'ok', 'a')
+    """
+
     id: Id
     attempt: str
     status: Literal["ok", "degraded", "error"]
@@ -139,6 +168,12 @@ class Response(Struct, frozen=True, omit_defaults=True):
 
 
 class Audit(Struct, frozen=True, omit_defaults=True):
+    """The feature values and the scores that one answer was made from.
+
+    >>> Ranker("algorithm.py", "shop.zip").audit({"id": 7, "actions": [{"id": "a", "relevance": 0.5}]}).features
+    {'relevance': [0.5]}
+    """
+
     id: Id
     attempt: str
     timestamp: int | None
@@ -157,6 +192,8 @@ class Audit(Struct, frozen=True, omit_defaults=True):
 
 
 class Variant(Struct, frozen=True):
+    """One arm of an experiment: a package, and the units that get it."""
+
     name: str
     algorithm: str
     version: str
@@ -167,10 +204,13 @@ class Variant(Struct, frozen=True):
 
     @property
     def percent(self) -> float:
+        """Its share of the units."""
         return sum(high - low for low, high in self.buckets) * 100 / BUCKETS
 
 
 class Experiment(Struct, frozen=True):
+    """The variants that run beside an algorithm's published package."""
+
     name: str
     by: str
     """The shared field that names the unit of assignment."""
@@ -193,6 +233,7 @@ class DesiredState(Struct, frozen=True):
 
     @property
     def running(self) -> Experiment | None:
+        """The experiment that should be running, if there is one."""
         return Experiment(self.experiment, self.by, self.variants) if self.variants and self.parameters else None
 
     @property
@@ -202,7 +243,7 @@ class DesiredState(Struct, frozen=True):
 
     @property
     def packages(self) -> tuple[str, ...]:
-        """In the order in which a starting worker tries them."""
+        """The published package and the earlier ones, in the order in which a starting worker tries them."""
         return (self.parameters, *self.previous) if self.parameters else ()
 
 
@@ -215,7 +256,7 @@ class Answer(NamedTuple):
 
     status: str
     response: bytes | None
-    """`None` where the request has no readable id."""
+    """The response, or `None` where the request has no readable id."""
     audits: Sequence[bytes]
     problem: Problem | None
     algorithm: str | None = None
@@ -228,7 +269,7 @@ class Arrival(NamedTuple):
     """A message of the learning loop, as it was read."""
 
     kind: str
-    """`requests`, `responses`, `audits` or `feedback`."""
+    """The role of its topic: `requests`, `responses`, `audits` or `feedback`."""
     topic: str
     partition: int
     offset: int
@@ -237,6 +278,7 @@ class Arrival(NamedTuple):
 
 
 def to_milliseconds(time: float | datetime | None, field: str = "timestamp") -> int | None:
+    """A time as Unix milliseconds. It raises `InvalidMessage` for one that is out of range or in seconds."""
     if time is None:
         return None
     if isinstance(time, datetime):
@@ -251,6 +293,7 @@ def to_milliseconds(time: float | datetime | None, field: str = "timestamp") -> 
 
 
 def is_id(value: Any) -> bool:
+    """Whether a value is a 64-bit integer, or a string that is short enough for an id."""
     if type(value) is int:
         return -(2**63) <= value < 2**64
     return type(value) is str and len(value) <= MAX_ID_LENGTH

@@ -6,16 +6,19 @@ from typing import Any
 import msgspec
 
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.codec import Document, from_numpy
+from rankstream.models.wire.codec import Codec, Document, from_numpy
 
+_encoder = msgspec.msgpack.Encoder(enc_hook=from_numpy)
 _decoder = lru_cache(1024)(msgspec.msgpack.Decoder)
 
 
-class MsgpackCodec:
+class MsgpackCodec(Codec):
     """The `Codec` of MessagePack."""
 
     content_type = "application/msgpack"
-    encode = msgspec.msgpack.Encoder(enc_hook=from_numpy).encode
+
+    def encode(self, record: Any) -> bytes:
+        return _encoder.encode(record)
 
     def recognises(self, value: bytes) -> bool:
         return True

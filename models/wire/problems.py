@@ -9,11 +9,12 @@ NO_PARAMETERS = "no_parameters"
 
 
 def problem(code: str, cause: object) -> Problem:
-    """The cause is cut to fit, and made valid Unicode: it may quote a user's exception."""
+    """A problem whose message is cut to fit and made valid Unicode, since it may quote a user's exception."""
     return Problem(code, str(cause)[:_MESSAGE_LENGTH].encode(errors="backslashreplace").decode())
 
 
 def cause_of(error: Exception) -> Problem:
+    """The problem that a degraded response reports for an exception."""
     if isinstance(error, FeatureError):
         return problem("feature_failed", error)
     if isinstance(error, Unavailable):

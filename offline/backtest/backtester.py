@@ -25,7 +25,7 @@ from rankstream.offline.training.diagnosis import Leak
 
 
 class Backtest(Struct, frozen=True):
-    """The first contender is the incumbent, which the others are compared with."""
+    """What a backtest is asked to do. The first contender is the incumbent, which the others are compared with."""
 
     contenders: list[Contender]
     metric_settings: MetricSettings
@@ -35,6 +35,8 @@ class Backtest(Struct, frozen=True):
 
 
 class WindowInfo(Struct):
+    """The times and sizes of one window, for the report."""
+
     trained_until: str
     tested_from: str
     tested_until: str
@@ -43,20 +45,24 @@ class WindowInfo(Struct):
 
 
 class Result(Struct):
+    """One contender's figures over all windows."""
+
     name: str
     metrics: dict[str, float]
     by_window: list[float | None]
     cost_us: float | None
     calibration: list[tuple[float, float, int]]
-    """For each bin: the mean score, the share that was rewarded, and how many actions."""
+    """The mean score, the share that was rewarded and the number of actions, for each bin."""
     warnings: list[str]
     leaks: list[Leak]
 
 
 class Report(Struct):
+    """The result of a backtest."""
+
     metric: str
     requests: int
-    """That have the main metric."""
+    """The number of requests that have the main metric."""
     left_out: int
     unit: str
     windows: list[WindowInfo]
@@ -64,12 +70,13 @@ class Report(Struct):
     differences: list[Difference]
     segments: list[Segment]
     failures: list[str]
-    """Why the gate would stop a candidate."""
+    """The reasons that the gate would stop a candidate."""
     passed: bool
     reused: int
 
     @property
     def metrics(self) -> list[str]:
+        """The names of the metrics that any contender has."""
         return list(dict.fromkeys(name for result in reversed(self.results) for name in result.metrics))
 
 
@@ -91,6 +98,7 @@ def contenders_of(
 def open_window_runner(
     data: Location, metric_settings: MetricSettings, runner: Runner, cache: Path | None, progress: Progress
 ) -> Iterator[WindowRunner]:
+    """A window runner on a local copy of the data."""
     with local_copy(data) as path:
         place = os.fspath(data) if is_url(data) and runner.remote else str(path.absolute())
         yield WindowRunner(Log(path), place, metric_settings, runner, cache, progress)
@@ -103,6 +111,7 @@ def backtest(
     cache: Path | None = None,
     progress: Progress = no_progress,
 ) -> Report:
+    """Run a backtest, and return its report."""
     contenders = [SHOWN, POPULARITY, *asked.contenders]
     with open_window_runner(data, asked.metric_settings, runner or Runner(), cache, progress) as window_runner:
         windows = plan_windows(window_runner.log, asked.schedule)

@@ -1,4 +1,4 @@
-"""From measurements to means, paired differences and a verdict."""
+"""The comparison of measurements: means, paired differences and a verdict."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _SEGMENTS = 12
 
 
 class Difference(Struct):
-    """`candidate` less `against`, on the same requests, with a 95% interval."""
+    """The mean of `candidate` less `against`, on the same requests, with a 95% interval."""
 
     candidate: str
     against: str
@@ -29,10 +29,13 @@ class Difference(Struct):
 
     @property
     def text(self) -> str:
+        """The difference and its interval, for people."""
         return f"{self.value:+.4f} [{self.low:+.4f}, {self.high:+.4f}]"
 
 
 class Segment(Struct):
+    """The figures of the requests that have one value in a shared field."""
+
     field: str
     value: str
     requests: int
@@ -41,13 +44,15 @@ class Segment(Struct):
 
 
 class Gate(Struct, frozen=True):
+    """The limits within which a candidate passes."""
+
     allowed_drop: float = 0.0
     allowed_slowdown: float = 2.0
     allows_leaks: bool = False
 
 
 def sign_of(metric: str) -> int:
-    """Which way is better."""
+    """The sign of a change in a metric that is an improvement."""
     return -1 if metric == "log_loss" else 1
 
 
@@ -59,7 +64,10 @@ def joined(windows: Sequence[Measured]) -> dict[str, Floats]:
 
 
 class Comparison:
-    """`measured` is by name, then by window. `shown` is the shown order's, which describes the requests."""
+    """The contenders' metrics side by side.
+
+    `measured` is by name and then by window, and `shown` is the shown order's.
+    """
 
     def __init__(self, measured: dict[str, list[Measured]], shown: Sequence[Measured], metric: str | None) -> None:
         self.values = {name: joined(windows) for name, windows in measured.items()}
@@ -78,6 +86,7 @@ class Comparison:
     def difference(
         self, candidate: str, against: str, metric: str, rows: Array | slice = slice(None)
     ) -> Difference | None:
+        """The paired difference on these rows, or `None` if either contender lacks the metric there."""
         own, other = (self.values[name].get(metric) for name in (candidate, against))
         if own is None or other is None:
             return None
@@ -87,7 +96,7 @@ class Comparison:
         return Difference(candidate, against, metric, *numbers, verdict_of(estimate, sign_of(metric)))
 
     def segments(self, field: str, pairs: Sequence[tuple[str, str]]) -> list[Segment]:
-        """The commonest values, and then all the others together."""
+        """The segments of a field's commonest values, and then one of all the others."""
         values = Vocabulary()
         parts = (one.segments[field] for one in self._shown)
         codes = np.concatenate([values.encode(words).codes[np.frombuffer(own, np.int32)] for words, own in parts])
@@ -110,7 +119,7 @@ class Comparison:
 
 
 def gate_failures(gate: Gate, name: str, difference: Difference | None, slowdown: float | None) -> list[str]:
-    """A candidate fails if its whole interval is worse than allowed, so an equal one passes 97.5% of the time."""
+    """The reasons to stop a candidate. Its whole interval must be worse, so an equal one passes 97.5% of the time."""
     failures = []
     if difference is None or difference.units < LEAST_UNITS:
         units = difference.units if difference else 0

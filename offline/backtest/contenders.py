@@ -25,21 +25,23 @@ _PRIOR_WEIGHT = 10
 
 
 class Contender(msgspec.Struct, frozen=True):
-    """With no code, a baseline."""
+    """One entry of a backtest: an algorithm's code, or with no code a baseline."""
 
     name: str
     code: Code | None = None
     overrides: dict[str, Any] = {}
     package: bytes | None = None
-    """One that is tested as it is, with no training."""
+    """A package that is tested as it is, with no training."""
 
 
 SHOWN, POPULARITY = Contender("shown order"), Contender("popularity")
 
 
 class FittedContender(NamedTuple):
+    """A contender that is ready to score a window's test examples."""
+
     score: Callable[[Sequence[Logged]], Floats]
-    """For the actions that were shown."""
+    """A function that gives the scores of the actions that were shown."""
     graph: FeatureGraph | None = None
     gives_probabilities: bool = False
 
@@ -54,7 +56,7 @@ def fit(
     warn: Callable[[str], None],
     report: Callable[[Finding], None],
 ) -> FittedContender:
-    """An algorithm is trained as `train` would, into the file `package`, and is then asked as a worker would."""
+    """Fit a contender. An algorithm is trained as `train` would, into `package`, and is asked as a worker would."""
     if contender.code is None:
         in_order = FittedContender(
             lambda batch: np.concatenate([-np.arange(len(one.outcomes), dtype=float) for one in batch])
@@ -88,6 +90,7 @@ def fit(
 
 
 def shown_ids(logged: Logged) -> list[str]:
+    """The ids of the actions that an example showed, as text."""
     return [str(logged.example.actions[row].id) for row in logged.outcomes]
 
 

@@ -28,23 +28,27 @@ from rankstream.offline.training.diagnosis import Finding
 
 
 class MetricSettings(msgspec.Struct, frozen=True):
+    """The settings by which every contender is measured."""
+
     judge: Code
-    """Its reward labels the test examples, for every contender alike."""
+    """The algorithm whose reward labels the test examples, for every contender alike."""
     k: int = 10
     user: str | None = None
     """The shared field that names a user. By default, one with a usual name."""
     segments: tuple[str, ...] = ()
     diverse_by: str | None = None
-    """`TABLE.COLUMN`, of a table that the action's id is the key of."""
+    """A `TABLE.COLUMN` of a table that the action's id is the key of."""
 
 
 class Task(msgspec.Struct, frozen=True):
+    """One contender to measure in one window."""
+
     contender: Contender
     window: Window
     keep_package: bool
 
     def key(self, metric_settings: MetricSettings, environment: str) -> str:
-        """Of all that the result depends on."""
+        """A hash of all that the result depends on."""
         contender, code = self.contender, self.contender.code
         what = (
             (code.digest, code.surroundings, code.load().hyperparameters(contender.overrides))
@@ -59,25 +63,26 @@ class Task(msgspec.Struct, frozen=True):
 
 
 class Measured(msgspec.Struct):
-    """Arrays have an entry for each test example that showed something."""
+    """The result of a task. Its arrays have an entry for each test example that showed something."""
 
     metrics: dict[str, bytes]
-    """float32."""
+    """The values of each metric, as float32."""
     overall: dict[str, float]
     calibration: list[list[float]] | None
     warnings: list[str]
     findings: list[Finding]
     package: bytes | None
     units: bytes
-    """int64. This and what follows come with the shown order alone."""
+    """Each example's unit, as int64. This and what follows come with the shown order alone."""
     user_fields: list[str]
     segments: dict[str, tuple[list[str | None], bytes]]
-    """For each field: its values, and each example's as an int32 index."""
+    """The values of each field, and each example's value as an int32 index."""
 
 
 def measuring_job(
     data: str, metric_settings: MetricSettings, threads: int
 ) -> Callable[[Path], Callable[[Task], Measured]]:
+    """A runner's job that measures tasks."""
     return lambda _: partial(_measure, data, metric_settings, threads)
 
 

@@ -13,6 +13,7 @@ _COLOURS = {"better": "#1a7f37", "worse": "#cf222e"}
 
 
 def render(report: Report) -> str:
+    """The HTML of a report."""
     differences = [one for one in report.differences if one.metric == report.metric]
     plots = {"windows": svg(partial(_by_window, report))}
     if differences:

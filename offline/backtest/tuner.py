@@ -1,4 +1,4 @@
-"""Searches hyperparameters, and tries features off, on a backtest's windows. The last window is never read."""
+"""The tuner, which tries hyperparameters and features on a backtest's windows. The last window is never read."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,36 +23,43 @@ _RANGE = re.compile(r"(.+?)\.\.(.+?)(:log)?")
 
 
 class Trial(Struct):
+    """The result of one set of hyperparameters."""
+
     name: str
     settings: dict[str, Any]
     value: float
     difference: Difference | None
-    """From the algorithm as it is."""
+    """Its difference from the algorithm as it is."""
 
 
 class Tuning(Struct):
+    """The result of a search or an ablation."""
+
     metric: str
     current: float
     trials: list[Trial]
-    """Best first."""
+    """The trials, best first."""
     windows: int
     held_back_from: int
     """The clock at which the last window starts."""
 
 
 class Tuner:
+    """A runner of trials, each of which is compared with the algorithm as it is."""
+
     def __init__(
         self, window_runner: WindowRunner, contender: Contender, schedule: Schedule, metric: str | None
     ) -> None:
         *self._windows, last = plan_windows(window_runner.log, schedule)
         if not self._windows:
             raise RankstreamError("tuning never reads the last window, so it needs two or more: add --windows 3")
-        self._runner, self._current, self._metric = window_runner, replace(contender, name="current"), metric
+        self._runner, self._current = window_runner, replace(contender, name="current")
         self._last: Window = last
         self._shown, self._measured = window_runner.measure([SHOWN, self._current], self._windows)
         self._comparison = Comparison({"current": self._measured}, self._shown, metric)
 
     def search(self, space: Sequence[str], trials: int, seed: int) -> Tuning:
+        """Search a space of hyperparameters with Optuna."""
         optuna = require("optuna", "tune")
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         distributions = dict(_distribution(entry, optuna.distributions) for entry in space or DEFAULT_SPACE)
@@ -67,7 +74,7 @@ class Tuner:
         return self._result(done)
 
     def ablate(self, patterns: Sequence[str]) -> Tuning:
-        """Each pattern's features off together. With no pattern, each feature by itself."""
+        """Try the algorithm without each pattern's features, or with no pattern without each feature."""
         assert self._current.code
         algorithm = self._current.code.load()
         names = algorithm.features_on(algorithm.hyperparameters(self._current.overrides))

@@ -1,4 +1,4 @@
-"""Runs contenders over windows, and keeps each finished one, so that a rerun resumes."""
+"""The running of contenders over windows. Each finished one is kept, so that a rerun resumes."""
 
 import hashlib
 import io
@@ -28,11 +28,12 @@ _TIMED_REQUESTS, _BATCH, _ROUNDS = 256, 32, 5
 
 
 def default_cache() -> Path:
+    """The folder in the user's cache that keeps finished windows."""
     return platformdirs.user_cache_path("rankstream") / "backtests"
 
 
 class WindowRunner:
-    """`data` is where other processes find the log. With no `cache`, nothing is kept."""
+    """A runner of windows. `data` is where other processes find the log. With no `cache`, nothing is kept."""
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class WindowRunner:
     def measure(
         self, contenders: Sequence[Contender], windows: Sequence[Window], *, keep_packages: bool = False
     ) -> list[list[Measured]]:
-        """By contender, then by window. Packages are kept for the last window alone."""
+        """The measurements, by contender and then by window. Packages are kept for the last window alone."""
         tasks = [Task(one, window, keep_packages and window == windows[-1]) for one in contenders for window in windows]
         keys = [task.key(self.metric_settings, self._environment) for task in tasks]
         done = {key: result for key in keys if (result := self._cached(key))}

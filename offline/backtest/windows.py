@@ -16,20 +16,22 @@ _MOST_WINDOWS = 1_000
 
 
 class Schedule(msgspec.Struct, frozen=True):
-    """By default three windows, each of which tests a tenth of the examples, at the log's end."""
+    """The layout of the windows. By default there are three at the log's end, each testing a tenth of the examples."""
 
     windows: int | None = None
     test_ms: int | None = None
     lag_ms: int | None = None
-    """Between the end of training and the start of the test, as for collecting, training and publishing."""
+    """The time from the end of training to the start of the test, as for collecting, training and publishing."""
     train_ms: int | None = None
-    """By default, all that came before."""
+    """The length of time to train on. By default it is all that came before."""
     test_from: int | None = None
-    """In a log with no times, how many examples come before the test."""
+    """The time at which the test starts, or in a log with no times the number of examples before it."""
     until: int | None = None
 
 
 class Window(NamedTuple):
+    """A span to train on, and the span to test on after it."""
+
     train: Span
     test: Span
     train_examples: int
@@ -37,7 +39,7 @@ class Window(NamedTuple):
 
 
 def plan_windows(log: Log, schedule: Schedule) -> list[Window]:
-    """Those that have nothing to test are left out."""
+    """The windows of a schedule, without those that have nothing to test."""
     times = {"test": schedule.test_ms, "lag": schedule.lag_ms, "train": schedule.train_ms, "until": schedule.until}
     log.require_times(**times)
     clocks = np.sort(np.fromiter((entry.clock for entry in log.entries(Span(None, schedule.until))), np.int64))

@@ -1,4 +1,7 @@
-"""Gives each column of a sheet one type, from all of its cells, and the SQL that converts it. Ambiguity is an error."""
+"""The type of each column of a sheet, judged from all its cells, and the SQL that converts it.
+
+Ambiguity is an error.
+"""
 
 import re
 import warnings
@@ -62,10 +65,12 @@ class _Look(NamedTuple):
 
 
 def is_id_name(name: str) -> bool:
+    """Whether a column's name marks it as an id or a code."""
     return _ID_NAME.search(name) is not None
 
 
 def is_among(cell: str, words: tuple[str, ...]) -> str:
+    """SQL for whether a cell is one of these words, in any letter case."""
     return f"(lower({cell}) IN ({', '.join(map(literal, words))}))"
 
 
@@ -91,7 +96,7 @@ def _bare(cell: str) -> str:
 
 
 class Types:
-    """`fixed` settles some columns' kinds by name. With `lenient`, a column of mixed cells or of dates is text."""
+    """The types of a sheet's columns. `fixed` settles some by name. With `lenient`, mixed cells and dates are text."""
 
     def __init__(
         self, sheet: Sheet, fixed: Mapping[str, Kind], conventions: Conventions | None = None, lenient: bool = False
@@ -102,7 +107,7 @@ class Types:
         sheet.database.first(f"SET GLOBAL TimeZone = {literal(self._conventions.zone.key)}")
 
     def kind(self, column: Column) -> Kind:
-        """Raises DataError where most cells have a type that the others lack."""
+        """A column's kind. It raises `DataError` where most cells have a type that the others lack."""
         if column.name in self._fixed:
             return self._fixed[column.name]
         if column.form not in ("written", "string"):

@@ -24,7 +24,10 @@ def literal(text: str) -> str:
 
 
 class Database:
-    """Tables and their columns have names that we make, so a user's text enters SQL only bound or as a `literal`."""
+    """A scratch DuckDB database.
+
+    We name its tables and columns, so a user's text enters SQL only bound or as a `literal`.
+    """
 
     def __init__(self, connection: Any) -> None:
         self.connection, self.names = connection, (f"t{number}" for number in count())
@@ -34,7 +37,7 @@ class Database:
         return next(iter(self.connection.execute(query, values).fetchall()), None)
 
     def rows(self, query: str, *values: Any) -> Iterator[Any]:
-        """On a cursor of its own, so that other queries can run meanwhile."""
+        """The rows of a query, on a cursor of its own, so that other queries can run meanwhile."""
         with closing(self.connection.cursor()) as cursor:
             cursor.execute(query, values)
             while batch := cursor.fetchmany(_ROWS_A_CHUNK):

@@ -1,4 +1,4 @@
-"""Reads and writes users' text files: UTF-8, plain or compressed."""
+"""The reading and writing of users' text files, which are UTF-8, plain or compressed."""
 
 import gzip
 import io
@@ -24,7 +24,7 @@ class DataError(RankstreamError):
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """`-` is standard input. A name that ends in .gz, .bz2, .lz4 or .zst is decompressed."""
+    """A text file, or standard input for `-`. A name that ends in .gz, .bz2, .lz4 or .zst is decompressed."""
     if str(path) != "-" and (not path.exists() or path.is_dir()):
         raise DataError(f"{path} is not a file")
     try:
@@ -91,7 +91,7 @@ def parts_of(path: Path) -> list[Path]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Writes a file, compressed as its name says. It takes the place of the old one only when it is whole."""
+    """A file to write, compressed as its name says. It takes the place of the old one only when it is whole."""
     with (
         replacement_for(path) as partial,
         gzip.open(partial, "wb", 3) if path.suffix == ".gz" else pyarrow.output_stream(str(partial)) as file,

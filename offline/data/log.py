@@ -1,4 +1,4 @@
-"""Streams the examples of a data directory."""
+"""The examples of a data directory, as a stream."""
 
 import math
 import re
@@ -22,7 +22,7 @@ from rankstream.models.wire.requests import RequestDecoder
 from rankstream.offline.data.files import DataError, read_lines
 
 DEFAULTS = "defaults.json"
-"""In a data directory: the value of each field of an action that examples leave out, for `init`."""
+"""The file of a data directory that gives `init` the value of each field of an action that examples leave out."""
 _ROWS_PER_CHUNK = 8_000
 
 
@@ -47,12 +47,14 @@ class Entry(NamedTuple):
     """What orders the log: the timestamp, or the position in a log that has none."""
     id: Id
     size: int
-    """Its actions times its slots."""
+    """The number of its actions times its slots."""
     record: bytes | dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Logged:
+    """A decoded example, with its place in the log and its outcomes."""
+
     example: Example[Any, Any, Any]
     place: str
     clock: int
@@ -73,7 +75,7 @@ class _Stamp(msgspec.Struct):
 
 
 class Log:
-    """Can be read many times, and never holds more than a chunk. It need not be sorted."""
+    """The examples in some files, in any order. It can be read many times, and never holds more than a chunk."""
 
     def __init__(self, path: Path, folder: Path | None = None) -> None:
         """`path` is a data directory, or one file of examples or requests. Tables are beside it, or in `folder`."""
@@ -89,12 +91,12 @@ class Log:
 
     @property
     def all_files(self) -> list[Path]:
-        """With the tables and blobs."""
+        """The files of the examples, the tables and the blobs."""
         others = (file for name in ("tables", "blobs") for file in sorted((self.folder / name).rglob("*")))
         return [*self.files, *filter(Path.is_file, others)]
 
     def entries(self, span: Span = WHOLE, *, failures: bool = False) -> Iterator[Entry]:
-        """A collected request that could not be scored might fail again, so it comes only with `failures`."""
+        """The examples of a span. A collected request that could not be scored comes only with `failures`."""
         for position, (place, stamp, record) in enumerate(self._stamped()):
             if self.timed != (stamp.timestamp is not None):
                 raise DataError(f"{place}: some examples have a timestamp and some have none")
@@ -105,6 +107,7 @@ class Log:
                 yield Entry(place, clock, stamp.id, len(stamp.actions) * (len(stamp.slots or ()) or 1), record)
 
     def chunks(self, span: Span = WHOLE) -> Iterator[list[Entry]]:
+        """The examples of a span, in lists of about 8,000 actions."""
         chunk: list[Entry] = []
         size = 0
         for entry in self.entries(span):
@@ -117,12 +120,13 @@ class Log:
             yield chunk
 
     def require_times(self, **options: object) -> None:
+        """Refuse any of these options that is given, if the log has no timestamps."""
         for name, value in options.items():
             if value is not None and not self.timed:
                 raise DataError(f"{self.path}: --{name} needs examples with a timestamp")
 
     def moment(self, clock: int) -> str:
-        """For people."""
+        """A clock value, for people."""
         if not self.timed:
             return f"example {clock + 1}"
         return datetime.fromtimestamp(clock / 1000, UTC).strftime("%Y-%m-%d %H:%M:%S")
@@ -139,6 +143,7 @@ class Log:
 
 
 def example_files(folder: Path) -> list[Path]:
+    """The files of examples in a data directory. It refuses one that looks like a copy of another."""
     entries = sorted(folder.glob("examples*"))
     nested = [file for entry in entries for file in ([entry] if entry.is_file() else sorted(entry.rglob("*")))]
     files = [file for file in nested if file.is_file() and not file.name.startswith((".", "_"))]
@@ -167,17 +172,19 @@ class Spellings(dict[str, tuple[str, str]]):
     """How each event is spelt, and where it was first, by its name in lower case."""
 
     def note(self, event: str, place: str) -> None:
+        """Record an event's spelling, and refuse a second one."""
         first, _ = self.setdefault(event.casefold(), (event, place))
         if first != event:
             raise DataError(f"{place}: the event {brief(event)} is {brief(first)} earlier in the log; spell it one way")
 
     def merge(self, other: "Spellings") -> None:
+        """Record the spellings of another part of the log."""
         for event, place in other.values():
             self.note(event, place)
 
 
 class ExampleReader:
-    """Decodes entries into an algorithm's types. With no graph, `shared` is a dict and an action has only its id."""
+    """A decoder of entries into an algorithm's types. With no graph, `shared` is a dict and an action an id."""
 
     def __init__(self, graph: FeatureGraph | None, known_by: int | None = None) -> None:
         self.spellings = Spellings()

@@ -1,4 +1,4 @@
-"""Data at an fsspec URL, such as `s3://bucket/data`, is read from a temporary copy."""
+"""The local copies through which data at an fsspec URL, such as `s3://bucket/data`, is read."""
 
 import os
 import tempfile
@@ -13,12 +13,13 @@ Location = str | os.PathLike[str]
 
 
 def is_url(location: Location) -> bool:
+    """Whether a location is a URL, and not a path."""
     return "://" in os.fspath(location)
 
 
 @contextmanager
 def local_copy(location: Location) -> Iterator[Path]:
-    """Of a file or a folder. A path is used as it is."""
+    """A temporary copy of the file or the folder at a URL. A path is used as it is."""
     if not is_url(location):
         yield Path(location)
         return

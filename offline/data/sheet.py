@@ -24,7 +24,7 @@ _FORMS |= {"NULL": "string", "TIME": "string", "INTERVAL": "string", "BLOB": "st
 
 
 class Column(NamedTuple):
-    """`sql` gives its cells: as text, unless `native` names their Parquet type."""
+    """One column of a sheet. `sql` gives its cells: as text, unless `native` names their Parquet type."""
 
     name: str
     sql: str
@@ -51,7 +51,7 @@ def milliseconds(sql: str, native: str) -> str:
 
 
 def form_of(kind: Any) -> Form:
-    """From one of DuckDB's types, or its description of JSON values."""
+    """The form of one of DuckDB's types, or of its description of JSON values."""
     if not isinstance(kind, str) or kind.endswith("]") or kind.startswith(("STRUCT", "MAP")):
         return "nested"
     return _FORMS.get(kind, "time" if kind.startswith("TIMESTAMP") else "number")
@@ -91,6 +91,7 @@ class Sheet:
             )
 
     def place(self, place: int) -> str:
+        """The file and the line of a row, for messages."""
         file, line = self._files[place >> _LINE_BITS], place % (1 << _LINE_BITS)
         return f"{file}, row {line}" if _is_parquet(file) else f"{file}:{line}"
 
@@ -115,7 +116,7 @@ class Sheet:
         return bool(self.database.first(f"SELECT 1 FROM {self.table} WHERE {condition} LIMIT 1"))
 
     def refuse(self, condition: str, column: Column, problem: str) -> None:
-        """Raises for the first row that meets the condition."""
+        """Raise `DataError` for the first row that meets the condition."""
         query = f"SELECT place, {column.sql}::VARCHAR FROM {self.table} WHERE {condition} ORDER BY place LIMIT 1"
         if bad := self.database.first(query):
             cell = f"{brief(bad[1])} in " if bad[1] else ""

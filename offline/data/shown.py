@@ -17,7 +17,7 @@ from rankstream.offline.data.log import Logged
 
 
 def rewards(reward: Reward, logged: Logged) -> list[float]:
-    """Of the actions that were shown, in that order."""
+    """The rewards of the actions that were shown, in that order."""
     try:
         earned = [float(reward(tuple(own))) if own else 0.0 for own in logged.outcomes.values()]
     except Exception as error:
@@ -28,7 +28,7 @@ def rewards(reward: Reward, logged: Logged) -> list[float]:
 
 
 def kept_rows(keeps: Reward, logged: Logged) -> Logged:
-    """Without the actions whose outcomes a model's `rows` refuses."""
+    """The example without the actions whose outcomes a model's `rows` refuses."""
     try:
         return replace(logged, outcomes={at: own for at, own in logged.outcomes.items() if keeps(tuple(own))})
     except Exception as error:
@@ -36,7 +36,7 @@ def kept_rows(keeps: Reward, logged: Logged) -> Logged:
 
 
 def narrowed(batch: Sequence[Logged], evaluated: Batch) -> Sequence[Logged]:
-    """With only the actions that passed the first stage, as the batch has them."""
+    """The examples with only the actions that passed the first stage, as the batch has them."""
     if evaluated.kept is None:
         return batch
     results = []
@@ -56,7 +56,7 @@ def _entries(logged: Logged) -> Iterator[tuple[int, int, Shown]]:
 
 
 def shown_positions(logged: Logged) -> list[int]:
-    """Where each action was shown, from 1."""
+    """The position that each action was shown in, from 1."""
     positions = list(range(1, len(logged.example.actions) + 1))
     for action, number, entry in _entries(logged):
         positions[action] = entry.position or number

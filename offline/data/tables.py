@@ -1,4 +1,4 @@
-"""Reads a user's table file: into a package's, with the declared columns in their declared types, or as it is."""
+"""The reading of a user's table file: into a package's, in the declared types, or as it is."""
 
 import json
 import re
@@ -30,10 +30,12 @@ def table_name(path: Path) -> str | None:
 
 
 def table_files(data: Path, name: str) -> list[Path]:
+    """The files of a data directory that could hold a table."""
     return [path for path in sorted((data / "tables").glob("*")) if (table_name(path) or "").lower() == name.lower()]
 
 
 def find_table(data: Path, name: str) -> Path:
+    """The one file of a data directory that holds a table."""
     if not (found := table_files(data, name)):
         raise DataError(f"table {name!r} needs {data / 'tables' / name}.parquet, .csv or .jsonl")
     if len(found) > 1:
@@ -42,6 +44,7 @@ def find_table(data: Path, name: str) -> Path:
 
 
 def convert_table(source: Path, table: Table, target: Path) -> TableInfo:
+    """Write a user's table file in a package's form, and return its record for the manifest."""
     with scratch_database() as database:
         sheet = Sheet(database, [source], (*(table.key or ()), *table.columns))
         columns = {sheet[name]: declared for name, declared in table.columns.items()}
@@ -148,7 +151,7 @@ def _items(cell: str) -> str:
 
 
 def write_table(chunks: Iterable[list[Any]], table: Table, target: Path) -> TableInfo:
-    """Each chunk holds the key's columns, then the declared ones. Only the keys stay in memory."""
+    """Write a table from chunks, each with the key's columns and then the declared ones. Only keys stay in memory."""
     layout = schema(table)
     types: list[DataType | None] = [*[None] * table.key_size, *table.columns.values()]
     keys, rows = [], 0

@@ -14,7 +14,7 @@ _USUAL_FIELDS = tuple(
 
 
 def shared_text(shared: Mapping[str, Any], field: str) -> str | None:
-    """`field` may be a path, such as `user.country`. Only a single value counts."""
+    """A shared field's value as text. `field` may be a path, such as `user.country`. Only a single value counts."""
     value: Any = shared.get(field)
     if value is None and "." in field:
         value = shared

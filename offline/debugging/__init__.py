@@ -1,1 +1,1 @@
-"""Looks into features and rankings: audits, explanations, profiles and literal inputs."""
+"""The ways to look into features and rankings: audits, explanations, profiles and literal inputs."""

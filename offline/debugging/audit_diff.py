@@ -36,6 +36,8 @@ class Features(msgspec.Struct, omit_defaults=True):
 
 
 class Example(msgspec.Struct):
+    """One value that differs."""
+
     request: Id
     action: Id | None
     before: Any
@@ -43,16 +45,21 @@ class Example(msgspec.Struct):
 
 
 class Change(msgspec.Struct):
+    """The differences in one feature."""
+
     values: int = 0
     compared: int = 0
     requests: int = 0
     largest: float | None = None
-    """Of the differences between two numbers."""
+    """The largest of the differences between two numbers."""
     examples: list[Example] = []
 
 
 class AuditDiff:
-    """Numbers are equal within `tolerance`, as a share of their size or absolutely. `renames` maps old names to new."""
+    """The differences between two sets of audits.
+
+    Numbers are equal within `tolerance`, as a share of their size or absolutely. `renames` maps old names to new.
+    """
 
     def __init__(self, tolerance: float | None = None, renames: Mapping[str, str] | None = None) -> None:
         self._tolerances = () if tolerance is None else (tolerance, tolerance)
@@ -64,14 +71,17 @@ class AuditDiff:
 
     @property
     def changed(self) -> dict[str, Change]:
+        """The features that differ, by name."""
         return {name: change for name, change in self._changes.items() if change.values}
 
     @property
     def removed(self) -> list[str]:
+        """The features that only the earlier audits have."""
         return sorted(self._renamed - self._names[1])
 
     @property
     def added(self) -> list[str]:
+        """The features that only the later audits have."""
         return sorted(self._names[1] - self._renamed)
 
     @property
@@ -80,9 +90,11 @@ class AuditDiff:
 
     @property
     def differs(self) -> bool:
+        """Whether anything differs."""
         return bool(self.changed or self.added or self.removed or self.scores.values or self.requests["other_actions"])
 
     def compare(self, before: Features, after: Features) -> None:
+        """Add the differences between one request's two audits."""
         if not before.actions and not after.actions:
             return
         if not all(one.shared or one.features for one in (before, after)):
@@ -124,13 +136,14 @@ class AuditDiff:
             change.examples.append(Example(request, *differing[0]))
 
     def check_renames(self) -> None:
+        """Refuse a rename of a feature that the audits lack."""
         for pair in self._renames.items():
             for name, known, side in zip(pair, self._names, ("first", "second"), strict=True):
                 if name not in known:
                     raise RankstreamError(f"--rename: the {side} file has no feature {name!r}; {suggest(name, known)}")
 
     def lines(self) -> Iterator[str]:
-        """For people."""
+        """The differences, as lines for people."""
         for name, change in self.changed.items():
             yield from _described(name, change)
         for heading, names in (("only before", self.removed), ("only after", self.added)):
@@ -142,6 +155,7 @@ class AuditDiff:
             yield f"{count:,} requests have other actions"
 
     def summary(self) -> dict[str, Any]:
+        """The differences, as a record for JSON."""
         parts = {"changed": self.changed, "added": self.added, "removed": self.removed, "scores": self.scores}
         return {"differs": self.differs, "requests": self.requests, **parts}
 
@@ -159,7 +173,7 @@ def _described(name: str, change: Change) -> Iterator[str]:
 
 
 def compare_files(before: Path, after: Path, diff: AuditDiff) -> None:
-    """Requests are matched by id, in any order. Of several attempts, the first counts."""
+    """Add two files' differences to `diff`. Requests are matched by id, and of several attempts the first counts."""
     decoder = Decoder(Features)
 
     def rows() -> Iterator[tuple[str, bytes]]:

@@ -1,4 +1,4 @@
-"""Why a request was ranked as it was: each feature's value, and its SHAP contribution to each score."""
+"""The explanation of a ranking: each feature's value, and its SHAP contribution to each score."""
 
 from itertools import pairwise
 from typing import Any
@@ -24,7 +24,7 @@ from rankstream.offline.learning.replay import Replay, compare
 
 
 class Move(Struct):
-    """A rank is `None` outside the ranking."""
+    """What one rule did to an action's rank. A rank is `None` outside the ranking."""
 
     by: str
     before: int | None
@@ -32,26 +32,32 @@ class Move(Struct):
 
 
 class Explained(Struct):
+    """One action's rank, score and features."""
+
     id: Id
     rank: int | None
     input_rank: int
     score: float
     features: dict[str, Any]
     contributions: dict[str, float]
-    """With `baseline`, they add up to the raw score. For a probability, that is its log-odds."""
+    """Each feature's part. With `baseline` they add up to the raw score, which for a chance is its log-odds."""
     moves: list[Move]
 
 
 class Reason(Struct):
+    """One feature's part in why an action ranks above another."""
+
     feature: str
     higher: Any
     lower: Any
     """The two actions' values."""
     contribution: float
-    """To the gap between their scores."""
+    """The feature's part of the gap between their scores."""
 
 
 class Contrast(Struct):
+    """The reasons that one action ranks above another."""
+
     higher: Id
     lower: Id
     gap: float
@@ -60,20 +66,24 @@ class Contrast(Struct):
 
 
 class Explanation(Struct):
+    """The explanation of one request's ranking."""
+
     id: Id
     parameters: str
     baseline: float
     actions: list[Explained]
-    """In the order of the ranking, and then those that are not in it."""
+    """The actions in the order of the ranking, and then those that are not in it."""
     replay: Replay | None
 
     def action(self, action_id: Id) -> Explained:
+        """The action with this id."""
         name, by_id = str(action_id), {str(action.id): action for action in self.actions}
         if name not in by_id:
             raise RankstreamError(f"request {brief(self.id)} has no action {name!r}; {suggest(name, by_id)}")
         return by_id[name]
 
     def contrast(self, first: Id, second: Id) -> Contrast:
+        """The reasons that the higher of two actions ranks above the other."""
         higher, lower = sorted(map(self.action, (first, second)), key=self.actions.index)
         reasons = [
             Reason(name, higher.features.get(name), lower.features.get(name), own - lower.contributions[name])
@@ -84,7 +94,7 @@ class Explanation(Struct):
 
 
 def find_entry(log: Log, request_id: str | None) -> Entry:
-    """With no id, the first."""
+    """The example with this id, or with no id the first."""
     for entry in log.entries(failures=True):
         if request_id in (None, str(entry.id)):
             return entry
@@ -92,7 +102,7 @@ def find_entry(log: Log, request_id: str | None) -> Entry:
 
 
 def explain(context: Context, entry: Entry, logged_audit: Audit | None) -> Explanation:
-    """A collected example that this package answered is compared with what was logged."""
+    """The explanation of a request. A collected example that this package answered is compared with the log."""
     example = ExampleReader(context.algorithm.graph)(entry).example
     if example.timestamp is None:
         example.timestamp = unix_ms()

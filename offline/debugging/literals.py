@@ -1,4 +1,4 @@
-"""Computes features from requests and tables that are written out in Python, for tests."""
+"""The computing of features from requests and tables that are written out in Python, for tests."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -20,13 +20,15 @@ from rankstream.models.pipeline.runner import THROUGH_FEATURES, run
 from rankstream.models.wire.messages import AnyRequest
 
 Tables = Mapping[str, Mapping[Any, Mapping[str, Any]]]
-"""By table, then by key: a row. What is left out is missing."""
+"""The rows of each table, by key. What is left out is missing."""
 
 TIMESTAMP = 1_767_225_600_000
-"""Of a request that gives none: 2026-01-01 UTC."""
+"""The time of a request that gives none: 2026-01-01 UTC."""
 
 
 class Literals:
+    """An evaluator whose tables, counters and blobs are given as Python values."""
+
     def __init__(
         self,
         algorithm: Algorithm,
@@ -57,15 +59,20 @@ class Literals:
         self._context = self._context.computing(evaluator, tables=tables, rows=self)
 
     def decode(self, request: Mapping[str, Any]) -> AnyRequest:
+        """A request in the graph's types."""
         return self._context.decoder.convert({"id": 1, "timestamp": TIMESTAMP, "actions": [{"id": "a"}], **request})
 
     def evaluate(self, requests: Sequence[AnyRequest]) -> FeatureBatch:
+        """The outputs for these requests."""
         return run(Batch.of(self._context, requests), THROUGH_FEATURES).features
 
     def values(self, name: str, request: Mapping[str, Any]) -> list[Any]:
+        """One output for each of a request's actions."""
         return list(self.evaluate([self.decode(request)]).values(name))
 
     def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
+        """The rows of some counters, as a `CounterStore` gives them."""
+
         def counter_row(table: CounterTable, key: Key) -> CounterRow:
             row = self._tables.get(table.name, {}).get(key, {})
             return row.get("actions") or () if table.size else [row.get(name) or 0 for name in table.columns]
@@ -75,6 +82,7 @@ class Literals:
     def fetch(
         self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
     ) -> Mapping[str, Sequence[Row | None]]:
+        """The rows of some tables, as a `RowStore` gives them."""
         return {name: list(map(self._tables.get(name, {}).get, keys)) for name, keys in wanted.items()}
 
 

@@ -1,4 +1,4 @@
-"""Profiles an algorithm's features on logged requests, in batches as a worker would have them."""
+"""The profile of an algorithm's features on logged requests, in batches as a worker would have them."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -19,7 +19,7 @@ _BATCH = 32
 
 
 def profile_as_trained(materializer: Materializer, count: int) -> list[NodeCost]:
-    """With the data directory's tables."""
+    """The cost of each node, with the data directory's tables."""
     evaluator = materializer.evaluator()
     batches = _batches(_first(materializer.log, evaluator.read, count))
     inputs = [([logged.example for logged in batch], evaluator.batch_of(batch).lookups) for batch in batches]
@@ -27,12 +27,13 @@ def profile_as_trained(materializer: Materializer, count: int) -> list[NodeCost]
 
 
 def profile_as_served(context: Context, requests: Sequence[Request]) -> list[NodeCost]:
-    """With the package's tables."""
+    """The cost of each node, with the package's tables."""
     batches = [(batch, Batch.of(context, batch).lookups) for batch in _batches(requests)]
     return profile(context.algorithm.graph, context.features, batches)
 
 
 def first_requests(ranker: Ranker, log: Log, count: int) -> list[Request]:
+    """The first requests of a log, decoded."""
     return [logged.example for logged in _first(log, ExampleReader(ranker.algorithm.graph), count)]
 
 

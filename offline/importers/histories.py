@@ -1,4 +1,4 @@
-"""Adds each user's history to their examples."""
+"""The histories that an import adds to each user's examples."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby, islice
@@ -20,11 +20,12 @@ Like = tuple[str, int, str]
 
 
 def is_like(event: str, value: float, liked_events: Collection[str]) -> bool:
+    """Whether an outcome counts as liking. With no `liked_events`, any that earns does."""
     return event.lower() in map(str.lower, liked_events) if liked_events else event.lower() != IMPRESSION and value > 0
 
 
 def user_of(shared: dict[str, Any], fields: Iterable[str]) -> str | None:
-    """From the first of the fields that has a value."""
+    """A name for the user, from the first of the fields that has a value."""
     return next((f"{field}={shared[field]}" for field in fields if str(shared.get(field)).lower() not in MISSING), None)
 
 

@@ -1,4 +1,4 @@
-"""One of a log's files, as a typed table with a row for each action or event."""
+"""A log's file as a typed table, with a row for each action or event."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +18,9 @@ _KINDS |= {"impressions": "number"}
 
 
 class LogFile:
-    """`table` has `place`, `item`, a column for each role, and the `fields` as `f0`, `f1` and so on.
+    """One file of a log.
+
+    `table` has `place`, `item`, a column for each role, and the `fields` as `f0`, `f1` and so on.
 
     It also has `event0`, `value0` and `time0` for the first outcome and so on, and `engagement`, which names the first
     that earned something. With `event`, each row of the file is such an event, and it has no fields.
@@ -27,7 +29,7 @@ class LogFile:
     def __init__(self, sheet: Sheet, options: Columns, event: str | None = None, others: Sequence[Sheet] = ()) -> None:
         self.sheet, self._options, self.counts = sheet, options, Counter[str]()
         self.words: set[str] = set()
-        """Those that `--reward` could price."""
+        """The words that `--reward` could price."""
         Roles(sheet, options, event, others)  # It opens the nested columns, which may replace some that it has found.
         (roles := Roles(sheet, options, event, others)).require("action")
         read_printed_lists(sheet, roles)

@@ -1,4 +1,4 @@
-"""Imports Metarank's events: rankings become examples, and item and user metadata become tables."""
+"""The importer of Metarank's events. Rankings become examples, and item and user metadata become tables."""
 
 import re
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""Imports MovieLens ratings. It has no rankings, so they are made of a sitting's ratings and sampled films."""
+"""The importer of MovieLens. It has no rankings, so they are made of a sitting's ratings and sampled films."""
 
 import re
 from array import array

@@ -1,4 +1,4 @@
-"""For formats whose files and columns have known names."""
+"""The reading of formats whose files and columns have known names."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from rankstream.offline.importers.roles import field_name
 
 
 def files_in(sources: Sequence[Path]) -> list[Path]:
-    """A folder stands for the CSV files in it."""
+    """The files of some sources, where a folder stands for the CSV files in it."""
     for source in sources:
         if not source.exists():
             raise DataError(f"{source} is not a file or a folder")
@@ -20,10 +20,12 @@ def files_in(sources: Sequence[Path]) -> list[Path]:
 
 
 def is_named(file: Path, name: str) -> bool:
+    """Whether a file has this name, apart from letter case and suffixes."""
     return file.name.lower().partition(".")[0] == name
 
 
 def beside(file: Path, name: str) -> Path | None:
+    """The file of this name in the same folder, if there is one."""
     return next((other for other in sorted(file.parent.iterdir()) if is_named(other, name)), None)
 
 

@@ -1,4 +1,4 @@
-"""Imports the Open Bandit Dataset. A row is one shown item, chosen from all of its campaign's."""
+"""The importer of the Open Bandit Dataset. A row is one shown item, chosen from all of its campaign's."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

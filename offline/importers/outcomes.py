@@ -1,4 +1,4 @@
-"""Joins a log's outcomes to its actions, from its own rows and from files of events."""
+"""The join of a log's outcomes to its actions, from its own rows and from files of events."""
 
 from collections import Counter
 from collections.abc import Sequence

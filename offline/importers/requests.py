@@ -1,4 +1,4 @@
-"""Groups a log's rows into actions and requests, and finds the fields that hold for a whole request."""
+"""The grouping of a log's rows into actions and requests, with the fields that hold for a whole request."""
 
 import re
 import unicodedata

@@ -19,11 +19,12 @@ _LISTED = 20
 
 
 def is_engagement(word: str) -> bool:
+    """Whether a word plainly names something good, such as a click or an order."""
     return bool(_ENGAGEMENT.fullmatch(re.sub(r"[\W_]+", "", word.lower())))
 
 
 def check_spelling(rewards: Iterable[str], words: Set[str]) -> None:
-    """A log may lack an event that has a price, but not have one that is spelled nearly like it instead."""
+    """Refuse a priced event that the log lacks, if it has one that is spelt nearly like it."""
     priced = set(map(str.lower, rewards))
     for word in sorted(priced - words):
         for meant in get_close_matches(word, words - priced, 1, 0.75):

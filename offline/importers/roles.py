@@ -1,4 +1,4 @@
-"""Which of a log's columns is what."""
+"""The roles of a log's columns: the request, the action, the time and so on."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ USUAL_NAMES = {
     "user": ("user_id user", "visitor_id visitor customer_id customer", "session_id session"),
     "outcome": ("click clicked clicks label outcome event", "event_type event_name action_name grade relevance"),
 }
-"""For each role, names in tiers. A later tier counts only where no column has a name of an earlier one."""
+"""The usual names of each role, in tiers. A later tier counts only where no column has a name of an earlier one."""
 _TIME_NAME = re.compile(r"(?i:time|date|day|when|created|(^|[\W_])(at|on|ts|dt)$)|[a-z]At$")
 
 
@@ -36,7 +36,7 @@ class Columns:
     outcomes: Sequence[str] = ()
     """Each a column, or `EVENT=COLUMN`. Its cells are numbers, booleans, times or the names of events."""
     shared: Sequence[str] = ()
-    """By default, those that never differ within a request."""
+    """The columns that hold for a whole request. By default they are those that never differ within one."""
     text: Sequence[str] = ()
     ignored: Sequence[str] = ()
     conventions: Conventions = field(default_factory=Conventions)
@@ -48,19 +48,19 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        """Those that a header may have."""
+        """The names that a header may have."""
         given = filter(None, (self.request, self.action, self.time, *self.outcomes, *self.shared))
         return [*given, *" ".join(" ".join(tiers) for tiers in USUAL_NAMES.values()).split()]
 
 
 def tier_of(role: str, column: Column) -> int | None:
-    """Which of the role's usual names the column has, if any."""
+    """The tier of the role's usual names that the column's name is in, if any."""
     tiers = (map(plain_name, tier.split()) for tier in USUAL_NAMES[role])
     return next((number for number, names in enumerate(tiers) if plain_name(column.name) in names), None)
 
 
 def field_name(column: str) -> str:
-    """`PRICE`, `Price` and `price` give one field. A name such as `userId` stays."""
+    """A column's name as a field. `PRICE`, `Price` and `price` give one field, and a name such as `userId` stays."""
     words = column.split()
     is_camel = len(words) == 1 and re.search(r"[a-z][A-Z]", column)
     return column if is_camel else "_".join(words).lower()
@@ -98,6 +98,7 @@ class Roles:
             raise DataError(f"the column {twice[0].name!r} is given two roles")
 
     def require(self, *roles: str) -> None:
+        """Raise `DataError` unless each of these roles has a column."""
         for role in (role for role in roles if role not in self.single and not (role == "outcome" and self.outcomes)):
             names = ", ".join(column.name for column in self._sheet.columns)
             raise DataError(

@@ -1,4 +1,4 @@
-"""Turns a log with a row for each slate into one with a row for each action."""
+"""The unnesting of a log with a row for each slate into one with a row for each action."""
 
 import re
 from collections import Counter

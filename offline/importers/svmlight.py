@@ -1,4 +1,4 @@
-"""Imports SVMlight files, as LETOR, MSLR, XGBoost and LightGBM have them."""
+"""The importer of SVMlight files, as LETOR, MSLR, XGBoost and LightGBM have them."""
 
 import math
 import re

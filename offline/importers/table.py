@@ -1,4 +1,4 @@
-"""Imports a log that has named columns, with a row for each action, slate or event."""
+"""The importer of a log that has named columns, with a row for each action, slate or event."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Writes a data directory."""
+"""The writing of a data directory."""
 
 import io
 import shutil
@@ -22,7 +22,10 @@ EXAMPLES, REWARDED = "examples.jsonl.gz", "share of shown actions that earned so
 def write_data(
     output: Path, examples: Iterable[dict[str, Any]], tables: Mapping[str, Any], progress: Progress
 ) -> dict[str, Any]:
-    """Returns counts of what it wrote, and the share that earned. If reading fails, the old data stays."""
+    """Write examples and tables, and return their counts and the share that earned.
+
+    If reading fails, the old data stays.
+    """
     count = shown = rewarded = 0
     with replacing(output / EXAMPLES) as file:
         lines = io.BufferedWriter(file, 2**20)
@@ -50,7 +53,7 @@ def write_data(
 
 
 def copy_table(source: Path, output: Path, name: str) -> None:
-    """Into the data directory, in place of any table of that name. Its types wait for an algorithm to declare them."""
+    """Copy a file into the data directory, in place of any table of that name. An algorithm declares its types."""
     target = output / "tables" / (name + source.name.removeprefix(table_name(source) or source.name))
     for old in (old for old in table_files(output, name) if not old.samefile(source)):
         shutil.rmtree(old) if old.is_dir() else old.unlink()

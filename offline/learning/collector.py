@@ -1,4 +1,4 @@
-"""Collects a data directory from the topics.
+"""The collector, which makes a data directory from the topics.
 
     DIR/examples/day=2026-12-30/part-N.jsonl.gz   by the request's day in UTC
     DIR/audits/day=2026-12-30/part-N.jsonl.gz     their audits, for replays
@@ -55,12 +55,13 @@ CREATE TABLE IF NOT EXISTS forgotten (field TEXT, value BLOB, time INTEGER, PRIM
 
 
 def digest(text: str) -> bytes:
+    """A short hash of an id or a value, so that the state need not hold it."""
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=12).digest()
 
 
 @contextmanager
 def open_state(folder: Path, wait_s: float = 600) -> Iterator[sqlite3.Connection]:
-    """One holder at a time. What it has not committed is rolled back."""
+    """The collector's database, for one holder at a time. What that has not committed is rolled back."""
     (own := folder / ".collect").mkdir(parents=True, exist_ok=True)
     try:
         with filelock.FileLock(own / "lock", wait_s), closing(sqlite3.connect(own / "state.db")) as state:
@@ -216,7 +217,7 @@ class _Collector:
 
 
 def values_of(example: Mapping[str, Any], field: str) -> set[str]:
-    """Of an example, a request or feedback: in its `shared`, its `keys` and its outcomes' `keys`."""
+    """The values of a field in the `shared`, the `keys` and the outcomes' `keys` of an example, request or event."""
     outcomes = given if isinstance(given := example.get("outcomes"), list) else []
     places = [example.get("shared"), *(one.get("keys") for one in (example, *outcomes) if isinstance(one, dict))]
     return {value for place in places if isinstance(place, dict) and (value := shared_text(place, field))}

@@ -1,4 +1,4 @@
-"""Deletes one user's examples from a data directory."""
+"""The deletion of one user's examples from a data directory."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from rankstream.offline.learning.collector import digest, open_state, values_of
 
 
 def forget(folder: Path, field: str, value: str) -> Counter[str]:
-    """With their audits and open requests. `collect` will pass over their earlier requests in Kafka too."""
+    """Delete a user's examples, audits and open requests. `collect` then passes over their earlier requests too."""
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
     if not (example_files(folder) or (folder / ".collect").is_dir()):

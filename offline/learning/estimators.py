@@ -30,7 +30,7 @@ Builders = Callable[[Sequence[Logged]], Iterable[SlateBuilder]]
 
 
 class Evaluation(Struct):
-    """Each estimate is of the reward for a request, in the positions that were evaluated."""
+    """The result of an off-policy evaluation. Each estimate is of a request's reward, in the `top` positions."""
 
     weighting: Literal["prefix", "position"]
     top: int
@@ -40,7 +40,7 @@ class Evaluation(Struct):
     ips: Estimate
     snips: Estimate
     difference: Estimate
-    """`snips` less `logged`."""
+    """The difference of `snips` less `logged`."""
     effective_sample_size: float
     effective_rewarded: float
     mean_weight: float
@@ -55,7 +55,7 @@ def evaluate(
     top: int,
     user: str | None = None,
 ) -> Evaluation:
-    """Each batch comes twice: in the algorithm's types, and with `shared` as it was logged."""
+    """Estimate a candidate's reward. Each batch comes twice: in the algorithm's types, and as it was logged."""
     numbers, units, skipped, weighting = array("d"), array("q"), Counter[str](), None
     for typed, plain in batches:
         usable = [pair for pair in zip(typed, plain, strict=True) if _weighting(pair[0])]

@@ -1,4 +1,4 @@
-"""Runs an off-policy evaluation of an algorithm, with a package or with none, on a log."""
+"""The off-policy evaluation of an algorithm, with a package or with none, on a log."""
 
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,7 +32,10 @@ def evaluate_candidate(
     user: str | None = None,
     progress: Progress = no_progress,
 ) -> Evaluation:
-    """`changes` are to rules and exploration. Unless `span` has a start, the training period is left out."""
+    """Evaluate an algorithm with `changes` to its rules and exploration.
+
+    Unless `span` has a start, the training period is left out.
+    """
     settings = (package.manifest.hyperparameters if package else algorithm.hyperparameters()).adjusted(changes or {})
     if (
         span.since is None

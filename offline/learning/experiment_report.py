@@ -24,6 +24,8 @@ _FACTS = 5
 
 
 class Arm(Struct):
+    """The figures of one variant in one phase."""
+
     variant: str
     percent: float
     packages: list[str]
@@ -34,7 +36,7 @@ class Arm(Struct):
     reward: Estimate | None
     """The mean for a request."""
     difference: Estimate | None
-    """From the control."""
+    """The difference from the control."""
     verdict: Verdict | None
 
 
@@ -48,19 +50,21 @@ class Phase(Struct):
     last: str
     arms: list[Arm]
     split_p_value: float
-    """Of a chi-squared test of the units' numbers against the percents."""
+    """The p-value of a chi-squared test of the units' numbers against the percents."""
     units_in_two_variants: int
     split_is_sound: bool
 
 
 class ExperimentReport(Struct):
+    """The figures of an experiment, phase by phase."""
+
     name: str
     by: str
     phases: list[Phase]
 
 
 def report_experiment(log: Log, span: Span, reward: Reward, name: str | None) -> ExperimentReport:
-    """By default, of the latest one."""
+    """The report of an experiment, by default the latest one."""
     read, splits = ExampleReader(None), dict[str, Split]()
     rows: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
     packages: dict[str | None, int] = {None: 0}

@@ -1,4 +1,4 @@
-"""Joins one request's messages into an example."""
+"""The joining of one request's messages into an example."""
 
 import json
 from collections import Counter
@@ -37,6 +37,8 @@ class _Request(msgspec.Struct, omit_defaults=True):
 
 
 class Joined(NamedTuple):
+    """An example, as a record and as a line of the log, with its audit."""
+
     example: dict[str, Any]
     line: bytes
     audit: Audit | None
@@ -51,7 +53,7 @@ _examples: RequestDecoder[Example[Any, Any, Any]] = RequestDecoder(Example)
 def join(
     messages: Sequence[HeldMessage], window_ms: int, spelt: Callable[[str], str], counts: Counter[str]
 ) -> Joined | None:
-    """`messages` are in the order of their times. Whatever is left out is counted, by reason."""
+    """The example of one request's messages, which are in order of time. Whatever is left out is counted, by reason."""
     by_kind = {
         kind: [one for one in messages if one.kind == kind] for kind in ("requests", "responses", "audits", "feedback")
     }

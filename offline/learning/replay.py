@@ -1,4 +1,4 @@
-"""Checks that a collected request, ranked again with its package and counter values, comes out as it did."""
+"""The check that a collected request, ranked again with its package and counter values, comes out as it did."""
 
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from rankstream.offline.data.log import Entry, Log
 
 
 class Changed(msgspec.Struct):
+    """One feature's value that differs from the logged one."""
+
     feature: str
     action: Any
     logged: Any
@@ -21,6 +23,8 @@ class Changed(msgspec.Struct):
 
 
 class Replay(msgspec.Struct):
+    """The comparison of a request's ranking now with the logged one."""
+
     same_ranking: bool
     first_difference: Changed | None
     audited: bool
@@ -36,6 +40,7 @@ class Replay(msgspec.Struct):
 
 
 def logged_audit(log: Log, entry: Entry) -> Audit | None:
+    """The audit that was collected with an example, if there is one."""
     parts = Path(entry.place.rpartition(":")[0]).parts
     file = log.folder.joinpath("audits", *parts[-2:])
     lines = (line for _, line in read_lines(file)) if file.is_file() else ()
@@ -44,6 +49,7 @@ def logged_audit(log: Log, entry: Entry) -> Audit | None:
 
 
 def compare(example: Example[Any, Any, Any], then: Audit | None, response: Response, now: Audit) -> Replay:
+    """The comparison of an example and its audit with the response and the audit of now."""
     logged = [[str(entry.id), entry.slot, entry.probability] for entry in example.ranking or ()]
     same = close(logged, [[str(entry.id), entry.slot, entry.probability] for entry in response.ranking])
     if not (then and (then.shared or then.features)):

@@ -1,4 +1,4 @@
-"""Decides whether the latest data gives a package that may replace the one that serves."""
+"""The retraining, which decides whether the latest data gives a package that may replace the one that serves."""
 
 import tempfile
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ _MOST_TESTED = 0.2
 
 
 class Retraining(NamedTuple):
-    """With no report, nothing was new. With no package, the gate failed."""
+    """The result of a retraining. With no report nothing was new, and with no package the gate failed."""
 
     report: Report | None
     package: Package | None
@@ -49,7 +49,9 @@ def retrain(
     allow_unmatched: bool = False,
     progress: Progress = no_progress,
 ) -> Retraining:
-    """The test is the later half of what `serving` has not seen, and at most a fifth of the log.
+    """Train on the latest data, and test the result against the package that serves.
+
+    The test is the later half of what `serving` has not seen, and at most a fifth of the log.
 
     The candidate trains on all before it. If it passes, the package is trained on everything.
     """

@@ -89,7 +89,7 @@ class ChunkEvaluator:
         self.models = algorithm.models(settings)
         self.read = ExampleReader(algorithm.graph, setup.known_by)
         self.unmatched: dict[str, Key | None] = {}
-        """For each table that was asked: `None` once it has had a key, and until then one that it lacked."""
+        """A key that each table has lacked, or `None` once the table has had one that it was asked for."""
         self._setup, self._folder = setup, folder
         self._scorers: dict[tuple[str, int], Scorer] = {}
         self._loaded: dict[str, LoadedTable] = {}
@@ -168,7 +168,7 @@ def scored(context: Context, examples: Sequence[Logged]) -> Batch:
 
 
 def located(work: Callable[[Sequence[Logged]], R], batch: Sequence[Logged]) -> R:
-    """`work(batch)`. If a feature fails, the error names the example's place in the log."""
+    """The result of `work(batch)`. If a feature fails, the error names the example's place in the log."""
     try:
         return work(batch)
     except FeatureError as error:

@@ -33,7 +33,7 @@ Case = tuple[str, str]
 
 @dataclass(frozen=True)
 class Dataset:
-    """A row for each action that was shown, in the order of the log."""
+    """The labelled features of a log, with a row for each action that was shown."""
 
     features: list[FeatureSpec]
     inputs: ModelInput
@@ -64,7 +64,7 @@ class _Part(NamedTuple):
 def build_dataset(
     materializer: Materializer, warn: Callable[[str], None], model: str | None = None, with_ids: bool = False
 ) -> Dataset:
-    """With a model's features, label and rows, or else with all features and the algorithm's reward."""
+    """The dataset of a model's features, label and rows, or with no model of all features and the reward."""
     inputs, labels, sizes, clocks, identities, ids = [], [], [], [], [], []
     sampler, spellings = _Sampler(), Spellings()
     unmatched: dict[str, Key | None] = {}
@@ -144,6 +144,7 @@ def _firsts(evaluated: FeatureBatch) -> dict[Case, int]:
 
 
 def check_independence(evaluator: ChunkEvaluator, sample: Sequence[Logged]) -> None:
+    """Refuse a feature whose value for a request depends on the other requests of its batch, or on chance."""
     evaluator.context.features.forget_rows()
     together = evaluator.evaluate(sample).features
     values = {name: together.values(name) for name in together.names}

@@ -27,16 +27,20 @@ def visible_from(logged: Logged, outcome_time: int | None = None) -> int:
 
 
 def record_type(table: Counted) -> np.dtype[Any]:
-    """Big-endian, so that records sort as plain bytes, in place."""
+    """The NumPy type of a table's events. It is big-endian, so that records sort as plain bytes, in place."""
     return np.dtype([("code", ">u4"), ("time", ">u8"), ("amounts", ">f8", (len(table.columns),))])
 
 
 def lists_actions(table: Counted) -> bool:
+    """Whether a table lists recent actions, and not counts."""
     return isinstance(table, CounterTable) and bool(table.size)
 
 
 class Events(NamedTuple):
-    """A record's code counts `keys` from 1. In a table that lists actions, its amount counts `actions` so."""
+    """One chunk's events.
+
+    A record's code counts `keys` from 1, and in a list of actions its amount counts `actions`.
+    """
 
     keys: Sequence[Key]
     actions: Sequence[str]
@@ -44,7 +48,7 @@ class Events(NamedTuple):
 
 
 def events_of(table: Counted, batch: Sequence[Logged], evaluated: FeatureBatch) -> Events:
-    """`evaluated` has the outputs of `compile_keys`."""
+    """What some examples add to a table. `evaluated` has the outputs of `compile_keys`."""
     rows, keys, actions = shown_rows(batch, evaluated.frame).tolist(), Vocabulary(), Vocabulary()
     columns = (to_texts(evaluated.values(name)) for name in key_outputs(table))
     parts = {part: [column[row] for row in rows] for part, column in zip(table.key_nodes, columns, strict=True)}

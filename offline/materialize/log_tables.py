@@ -12,7 +12,7 @@ from rankstream.features.columns.layouts import Numbers, Rows, Vocabulary
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.graph.counters import CounterRow, CounterTable
 from rankstream.features.graph.tables import Key, Lookups, Query
-from rankstream.features.runtime.counters import CounterKeys, Snapshot
+from rankstream.features.runtime.counters import CounterKeys, CounterStore, Snapshot
 from rankstream.offline.data.log import Logged
 from rankstream.offline.materialize.log_events import Counted, Events, lists_actions, record_type
 
@@ -20,7 +20,7 @@ _STEP = 2**18
 
 
 class HistoryWriter:
-    """Takes a table's events in any order, and leaves the files that `History` reads."""
+    """A writer that takes a table's events in any order, and leaves the files that `History` reads."""
 
     def __init__(self, table: Counted, folder: Path) -> None:
         self._table, self._keys, self._actions = table, Vocabulary(), Vocabulary()
@@ -29,6 +29,7 @@ class HistoryWriter:
         self._events.write_bytes(np.zeros(1, record_type(table)).tobytes())
 
     def add(self, events: Events) -> None:
+        """Append one chunk's events."""
         records = events.records.copy()
         records["code"] = self._keys.encode([None, *events.keys]).codes[records["code"]]
         if lists_actions(self._table):
@@ -67,12 +68,14 @@ class History:
         self._codes = {key: code for code, key in enumerate(self._words, 1)}
 
     def rows(self, keys: Sequence[Key | None], clocks: Array) -> Rows:
+        """The row of each key, as it stood at that key's clock."""
         known, totals = self._totals_at(self._encode(keys), clocks)
         totals = np.vstack([np.full((1, totals.shape[1]), np.nan), totals])
         columns = dict(zip(self._table.columns, map(Numbers, totals.T), strict=True))
         return Rows(np.arange(1, len(keys) + 1) * known, Snapshot(columns))
 
     def in_window(self, keys: Sequence[Key], times: Array, window_ms: int, size: int | None) -> Sequence[CounterRow]:
+        """The counter's row of each key, for the window that ends at that key's time."""
         codes, amounts = self._encode(keys), self._records["amounts"]
         starts, ends = (self._before(codes, np.maximum(times + 1 - back, 0)) * (codes > 0) for back in (window_ms, 0))
         if not size:
@@ -111,7 +114,9 @@ class History:
         return found
 
 
-class RebuiltCounters:
+class RebuiltCounters(CounterStore):
+    """The `CounterStore` of the histories in a folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._histories: dict[CounterTable, History] = {}
@@ -127,7 +132,7 @@ class RebuiltCounters:
         ]
 
 
-class LookupsAsOf:
+class LookupsAsOf(Lookups):
     """Log tables as each example of one batch found them. Other tables come from `fixed`."""
 
     def __init__(self, fixed: Lookups, histories: Mapping[str, History], batch: Sequence[Logged]) -> None:

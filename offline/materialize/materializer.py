@@ -1,4 +1,4 @@
-"""Passes over a log with an algorithm's features: stages what they read, and spreads the chunks over a runner."""
+"""The materializer, which stages what an algorithm's features read and computes them over a log's chunks."""
 
 import os
 import tempfile
@@ -34,7 +34,7 @@ Source = Algorithm | Code | str | os.PathLike[str]
 
 
 class Materializer:
-    """An `Algorithm` object cannot be sent to another process, so its features are computed in this one."""
+    """One algorithm's passes over one log. An `Algorithm` object cannot be sent, so it runs in this process."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Materializer:
         if not self.algorithm.features_used(self.hyperparameters):
             raise RankstreamError(f"{self.algorithm} has no feature that is switched on")
         self.folds: dict[str, list[Fold]] = {}
-        """Of the models whose scores features read. Any other's score is missing."""
+        """The folds of each model whose score features read. Any other model's score is missing."""
         self.log, self.span, self.builder = log, span, PackageBuilder(folder)
         self._runner = (
             runner if runner and isinstance(self._source, Code) and self.hyperparameters.parallel else Runner()
@@ -69,7 +69,7 @@ class Materializer:
         return self._pass(stage, self._setup().job(work, model, None), self.span)
 
     def evaluator(self, model: str | None = None) -> ChunkEvaluator:
-        """One in this process."""
+        """An evaluator in this process, of a model's features or of all."""
         self.prepare()
         return ChunkEvaluator(self._setup(), self._folder, model)
 
@@ -170,7 +170,7 @@ def open_materializer(
     cluster: str | None,
     progress: Progress,
 ) -> Iterator[Materializer]:
-    """With a local copy of the data, a scratch folder and processes of their own."""
+    """A materializer with a local copy of the data, a scratch folder and processes of its own."""
     with local_copy(data) as path, tempfile.TemporaryDirectory() as folder, open_runner(processes, cluster) as runner:
         log = Log(path)
         log.require_times(since=span.since, until=span.until)

@@ -33,6 +33,8 @@ from rankstream.offline.data.tables import convert_table, write_table
 
 
 class PackageBuilder:
+    """The members of a package that is being made."""
+
     def __init__(self, folder: Path) -> None:
         self.tables: dict[str, TableInfo] = {}
         self.models: dict[str, ModelInfo] = {}
@@ -41,13 +43,16 @@ class PackageBuilder:
         self._files: dict[str, Path] = {}
 
     def add_table_file(self, table: Table, source: Path) -> None:
+        """Add a table from a user's file."""
         self._note_origin(table_member(table.name), source)
         self.tables[table.name] = convert_table(source, table, self._path(table_member(table.name)))
 
     def add_table(self, table: Table, chunks: Iterable[list[Any]]) -> None:
+        """Add a table from chunks of columns."""
         self.tables[table.name] = write_table(chunks, table, self._path(table_member(table.name)))
 
     def add_blob(self, name: str, source: Path) -> None:
+        """Add a blob from a file."""
         if not source.is_file():
             raise DataError(f"blob {name!r} needs the file {source}")
         self._note_origin(blob_member(name), source)
@@ -60,21 +65,24 @@ class PackageBuilder:
             )
 
     def add_model(self, name: str, info: ModelInfo, members: Mapping[str, bytes]) -> None:
+        """Add a model with its members."""
         self.models[name] = info
         for member, content in members.items():
             self._path(member).write_bytes(content)
 
     def add_scratch(self, content: bytes) -> str:
-        """A file for other processes, which is no member. Returns its name in the folder."""
+        """Add a file for other processes, which is no member, and return its name in the folder."""
         path = self._folder / hashlib.sha256(content).hexdigest()
         path.write_bytes(content)
         return path.name
 
     def add_member(self, member: str, source: IO[bytes]) -> None:
+        """Add a member as another package has it."""
         with self._path(member).open("wb") as target:
             shutil.copyfileobj(source, target)
 
     def open(self, member: str) -> IO[bytes]:
+        """A member that has been added, for reading."""
         return self._files[member].open("rb")
 
     def __contains__(self, member: str) -> bool:

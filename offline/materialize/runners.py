@@ -1,4 +1,4 @@
-"""Where work runs: in this process, in local processes, or on a Dask cluster. The results are the same."""
+"""The runners, which do work in this process, in local processes or on a Dask cluster. The results are the same."""
 
 import tempfile
 import threading
@@ -22,7 +22,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 Job = Callable[[Path], Callable[[T], R]]
-"""Called once in each process, with a folder of files to read. What it returns is called for each item."""
+"""A function that is called once in each process, with a folder of files. Its result is called for each item."""
 
 _CONNECT_S = 30
 _RETRIES = 2
@@ -32,16 +32,19 @@ _started = SimpleNamespace(token=None)
 
 
 class Runner:
-    """Runs everything here."""
+    """The runner that does all work in this process, and the base of the others."""
 
     size = 1
     remote = False
     """Whether tasks may run on other machines."""
     threads = -1
-    """For one task that can use several: -1 is all."""
+    """The number of threads for a task that can use several, where -1 is all."""
 
     def map(self, job: Job[T, R], items: Iterable[T], folder: Path, *, light: bool = False) -> Iterator[R]:
-        """In order, reading few items ahead. `light` work may be over before other processes could start."""
+        """The job's results in order, reading few items ahead.
+
+        `light` work may be over before processes could start.
+        """
         return map(job(folder), items)
 
     def _in_order(self, futures: Iterable[Any]) -> Iterator[Any]:
@@ -120,7 +123,7 @@ def _run(token: str, job: Job[T, R], files: Path | Mapping[str, bytes], item: T)
 
 
 def open_runner(processes: int | None = None, cluster: str | None = None) -> AbstractContextManager[Runner]:
-    """By default a process for each CPU. `cluster` is a Dask scheduler's address."""
+    """A runner, by default with a process for each CPU. `cluster` is a Dask scheduler's address."""
     size = processes or loky.cpu_count()
     return _connected(cluster) if cluster else _local(size) if size > 1 else nullcontext(Runner())
 

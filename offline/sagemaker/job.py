@@ -16,6 +16,8 @@ ORDER, RESULT = "order.json", "result"
 
 
 class Training(msgspec.Struct, frozen=True):
+    """The arguments of `train`, for a job."""
+
     code: Code
     hyperparameters: dict[str, Any]
     since: int | None
@@ -26,14 +28,14 @@ class Training(msgspec.Struct, frozen=True):
 
 
 class Order(msgspec.Struct, frozen=True):
-    """One of the two."""
+    """What a job is to do: a training or a backtest."""
 
     training: Training | None = None
     backtest: Backtest | None = None
 
 
 def main(root: Path = Path("/opt/ml")) -> None:
-    """The channel `job` holds the order, and `data` the data directory. The result is a package, or a report."""
+    """Run the order in the channel `job` on the channel `data`. The result is a package or a report."""
     data, result = root / "input/data/data", root / "model" / RESULT
     try:
         order = msgspec.json.decode((root / "input/data/job" / ORDER).read_bytes(), type=Order)

@@ -1,4 +1,4 @@
-"""Submits a job, waits for it, and fetches its result."""
+"""The submission of a SageMaker job, the wait for it, and the fetching of its result."""
 
 import os
 import shutil
@@ -29,19 +29,20 @@ _VARIABLES = "RANKSTREAM_SAGEMAKER_"
 
 @dataclass(frozen=True)
 class Account:
-    """Credentials and the region come from boto3's usual variables and files."""
+    """The settings of SageMaker jobs. Credentials and the region come from boto3's usual variables and files."""
 
     role: str
     image: str
-    """One that has this release of rankstream, and whatever the algorithm imports."""
+    """An image that has this release of rankstream, and whatever the algorithm imports."""
     url: str
-    """Under which jobs keep their inputs and results: `s3://bucket/path`."""
+    """The place where jobs keep their inputs and results, as `s3://bucket/path`."""
     instance: str = "ml.m5.2xlarge"
     volume_gb: str = "100"
     hours: str = "24"
 
     @staticmethod
     def from_environment() -> "Account":
+        """The settings in the `RANKSTREAM_SAGEMAKER_*` variables."""
         given = {
             name.removeprefix(_VARIABLES).lower(): v for name, v in os.environ.items() if name.startswith(_VARIABLES)
         }
@@ -58,6 +59,7 @@ class Account:
 def train_remotely(
     code: Code, data: Location, output: Path, settings: dict[str, Any], account: Account, progress: Progress
 ) -> Package:
+    """Train in a job, and write its package to `output`."""
     code.load().hyperparameters(settings["hyperparameters"])
     with tempfile.NamedTemporaryFile() as file:
         _run_job(Order(training=Training(code, **settings)), data, account, Path(file.name), progress)
@@ -68,6 +70,7 @@ def train_remotely(
 
 
 def backtest_remotely(asked: Backtest, data: Location, account: Account, progress: Progress) -> Report:
+    """Run a backtest in a job, and return its report."""
     with tempfile.NamedTemporaryFile() as file:
         _run_job(Order(backtest=asked), data, account, Path(file.name), progress)
         return msgspec.json.decode(file.read(), type=Report)

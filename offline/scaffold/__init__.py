@@ -1,1 +1,1 @@
-"""Writes a first algorithm from what a data directory holds."""
+"""The generator of a first algorithm from what a data directory holds."""

@@ -1,4 +1,4 @@
-"""Which fields are keys of which tables."""
+"""The search for the fields that are keys of tables."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ _LEAST_SHARE = 0.3
 
 
 def share_in(given: Input, keys: set[str]) -> float:
+    """The share of a field's values that are among these keys."""
     return sum(count for value, count in given.field.values.items() if value in keys) / max(1, given.field.counted)
 
 
@@ -18,7 +19,7 @@ def _stem(name: str) -> str:
 
 
 def tables_of(given: Input, inputs: Sequence[Input], tables: Sequence[TableSurvey]) -> list[TableSurvey]:
-    """Numbers match many tables by chance, so with those the names must agree too."""
+    """The tables that a field is a key of. Numbers match many by chance, so with those the names must agree too."""
 
     def named(one: Input, table: TableSurvey) -> bool:
         return _stem(one.name) in {_stem(table.name), _stem(table.key)} - {""}

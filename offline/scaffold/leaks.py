@@ -1,4 +1,4 @@
-"""Finds the fields of a log's actions that leak the outcome, by the test that training applies to features."""
+"""The search for fields of a log's actions that leak the outcome, by the test that training applies to features."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +22,7 @@ class LeakSample:
         self._labels, self._groups, self._size = list[float](), list[int](), 0
 
     def add(self, example: int, actions: Sequence[Mapping[str, Any]], rewards: Sequence[float]) -> None:
+        """Add one example's shown actions, if there is still room."""
         for action, reward in zip(actions, rewards, strict=True) if self._size < _MOST_CELLS else ():
             for path, value in _leaves(action, ()):
                 self._cells[path][len(self._labels)] = value
@@ -30,7 +31,7 @@ class LeakSample:
             self._groups.append(example)
 
     def leaks(self) -> dict[Path, str]:
-        """Each with its evidence."""
+        """The fields that leak, each with its evidence."""
         labels, groups, found = np.array(self._labels), np.array(self._groups), {}
         for path, cells in self._cells.items():
             values = [cells.get(row) for row in range(len(labels))]

@@ -14,16 +14,18 @@ _USED_BY_THE_CODE = """
 
 
 def literal(text: str) -> str:
+    """A Python string literal for a user's text."""
     return json.dumps(text, ensure_ascii=False) if text.isprintable() else repr(text)
 
 
 class Names:
-    """Hands out identifiers, each once."""
+    """A source of identifiers, which gives each once."""
 
     def __init__(self, taken: Iterable[str] = _USED_BY_THE_CODE) -> None:
         self._taken = set(taken)
 
     def new(self, *parts: str) -> str:
+        """An unused identifier that is made of these parts."""
         text = unicodedata.normalize("NFKC", "_".join(filter(None, parts)))
         name = re.sub(r"_+", "_", "".join(c if f"a{c}".isidentifier() else "_" for c in text)).strip("_")
         if not name.isidentifier():

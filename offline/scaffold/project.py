@@ -1,4 +1,4 @@
-"""Writes an algorithm's folder."""
+"""The writing of a new algorithm's folder."""
 
 import re
 from pathlib import Path
@@ -38,6 +38,8 @@ def test_{feature}():
 
 
 class Project(msgspec.Struct, frozen=True):
+    """What `init` has written."""
+
     files: list[str]
     features: int
     notes: list[str]
@@ -46,6 +48,7 @@ class Project(msgspec.Struct, frozen=True):
 def write_project(
     folder: Path, data: Location | None = None, *, force: bool = False, progress: Progress = no_progress
 ) -> Project:
+    """Write an algorithm and its test: a starter, or one that is proposed from a data directory."""
     algorithm, test = folder / "algorithm.py", folder / "test_algorithm.py"
     if not force and (taken := next(filter(Path.exists, (algorithm, test)), None)):
         raise RankstreamError(f"{taken} is there already; choose another folder, or add --force")

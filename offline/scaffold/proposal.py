@@ -1,4 +1,4 @@
-"""Proposes features for a surveyed log, as the source of an algorithm."""
+"""The proposal of features for a surveyed log, as the source of an algorithm."""
 
 import re
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ _GAP = '''def add_gap(name: str, value: Node, others: Node) -> None:
 
 
 class Proposal:
+    """The features that are proposed for one survey."""
+
     def __init__(self, found: Survey) -> None:
         self.notes = list(found.notes)
         self._found = found
@@ -56,9 +58,11 @@ class Proposal:
 
     @property
     def has_features(self) -> bool:
+        """Whether any field gave a feature."""
         return any(line.startswith("graph.") for line in self._lines)
 
     def source(self, name: str) -> str:
+        """The source of the algorithm, under this name."""
         found, lines = self._found, self._lines
         lines = [
             line for line, after in zip(lines, [*lines[1:], "\n#"], strict=True) if not line[:2] == after[:2] == "\n#"

@@ -14,21 +14,24 @@ class Input:
     """A value that generated code can read."""
 
     name: str
-    """As the data has it."""
+    """The field's name as the data has it."""
     title: str
-    """For the names of its features."""
+    """The name that its features are named after."""
     code: str
     field: Field
     per_action: bool
 
 
 class Structs:
+    """The source of the generated types, with the inputs that they give."""
+
     def __init__(self, names: Names, notes: list[str]) -> None:
         self.classes: list[str] = []
         self.inputs: list[Input] = []
         self._names, self._notes = names, notes
 
     def add(self, name: str, base: str, found: Field, code: str, title: str = "") -> None:
+        """Add a struct for a surveyed field, with those of the structs inside it."""
         lines, attributes, per_action = [], Names(), code.startswith("graph.action")
         if base == "Action":
             self.inputs.append(Input("id", attributes.new("id"), f"{code}.id", found.children["id"], True))

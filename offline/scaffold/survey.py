@@ -30,14 +30,14 @@ _SHORTEST_VECTOR = 8
 
 @dataclass
 class Field:
-    """Types are taken from every value, and counts from the first ones."""
+    """What is known of one field. Types are taken from every value, and counts from the first ones."""
 
     types: set[type] = field(default_factory=set)
     item_types: set[type] = field(default_factory=set)
     lengths: set[int] = field(default_factory=set)
-    """At most two of them."""
+    """The lengths of its lists, of which at most two are kept."""
     values: Counter[str] = field(default_factory=Counter)
-    """Of a list, its items."""
+    """The count of each value, or for a list of each item."""
     counted: int = 0
     present: int = 0
     first: Any = None
@@ -46,6 +46,7 @@ class Field:
     children: dict[str, "Field"] = field(default_factory=dict)
 
     def see(self, value: Any, depth: int = 0) -> None:
+        """Take one more value into account."""
         if value is None:
             return
         kind = type(value)
@@ -70,6 +71,7 @@ class Field:
 
     @property
     def shape(self) -> Shape:
+        """The kind of value that the field holds."""
         types, items = self.types, self.item_types - {type(None)}
         if not types or types == {dict}:
             return "struct" if self.children else "unusable"
@@ -97,6 +99,8 @@ class Field:
 
 @dataclass
 class TableSurvey:
+    """What is known of one table."""
+
     name: str
     key: str
     keys: set[str]
@@ -105,6 +109,8 @@ class TableSurvey:
 
 @dataclass
 class Survey:
+    """What is known of a data directory."""
+
     shared: Field
     action: Field
     tables: list[TableSurvey]
@@ -116,7 +122,7 @@ class Survey:
     """Actions that were shown."""
     notes: list[str]
     totals: dict[str, float] = field(default_factory=dict)
-    """Of each event's values."""
+    """The sum of each event's values."""
 
 
 class _Parts(msgspec.Struct):
@@ -124,6 +130,7 @@ class _Parts(msgspec.Struct):
 
 
 def survey(folder: Path, progress: Progress) -> Survey:
+    """Read a data directory's log and tables."""
     found = Survey(Field(), Field(), [], Counter(), set(), 0, 0, [])
     read, parts, sample = ExampleReader(None), Decoder(_Parts), LeakSample()
     for entry in Log(folder).entries():
@@ -164,6 +171,7 @@ def survey(folder: Path, progress: Progress) -> Survey:
 
 
 def survey_table(name: str, path: Path) -> TableSurvey:
+    """Read one table's file."""
     table = TableSurvey(name, "", set(), {})
     for row in (row for batch in table_batches(path) for row in batch.to_pylist()):
         table.key = next(iter(row))

@@ -1,4 +1,4 @@
-"""Finds what would make a broken ranker: features that leak the outcome or say nothing, and unmatched tables."""
+"""The search for what would break a ranker: features that leak the outcome or say nothing, and unmatched tables."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ Finding = Leak | UnmatchedTable
 
 
 def constant_features(dataset: Dataset, encoder: Encoder) -> list[str]:
-    """Apart from those that are always missing or 0, which were named when the dataset was built."""
+    """The features that never vary, apart from those that are always missing or 0, which the dataset has named."""
     numbers = zip(encoder.numerical, dataset.inputs.numbers.T, strict=False)
     constant = [name for name, values in numbers if values.min() == values.max() != 0]
     for name, values in zip(encoder.categorical, dataset.inputs.categories.T, strict=True):
@@ -58,6 +58,7 @@ def constant_features(dataset: Dataset, encoder: Encoder) -> list[str]:
 
 
 def find_leaks(dataset: Dataset, encoder: Encoder) -> Iterator[Leak]:
+    """The features that seem to leak the outcome."""
     numbers = dict(zip(encoder.numerical, dataset.inputs.numbers.T, strict=False))
     words = dict(zip(encoder.categorical, dataset.inputs.categories.T, strict=True))
     for name, (_, missing) in encoder.columns(dataset.inputs).items():

@@ -1,4 +1,4 @@
-"""Turns a table's text columns into embedding columns, with a sentence model in ONNX."""
+"""The embedding of a table's text columns, with a sentence model in ONNX."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ _TOKENS_A_RUN = 4_096
 
 
 class SentenceModel:
-    """`source` is a folder, or a model's name on the Hugging Face Hub. None of the model's own code is run.
+    """A sentence model from a folder, or by its name on the Hugging Face Hub. None of the model's own code is run.
 
     A vector is the one that sentence-transformers gives, scaled to length 1.
     """
@@ -58,7 +58,7 @@ class SentenceModel:
         self.size = len(self.embed(["size"])[0])
 
     def embed(self, texts: Sequence[str]) -> list[Array]:
-        """Texts of a similar length run together, so that little goes to padding."""
+        """The vector of each text. Texts of a similar length run together, so that little goes to padding."""
         texts = [text.lower() for text in texts] if self._settings.lower_case else texts
         encoded = self._tokenizer.encode_batch(list(texts), padding=None, truncation=self._truncation)
         order = sorted(range(len(texts)), key=lambda row: -len(encoded[row]))

@@ -22,7 +22,7 @@ from rankstream.offline.training.trainer import log_warning
 
 @dataclass(frozen=True)
 class LabelledFeatures:
-    """A row for each action that was shown, in the order of the log."""
+    """Features and labels, with a row for each action that was shown, in the order of the log."""
 
     features: Sequence[FeatureSpec]
     inputs: ModelInput
@@ -36,13 +36,14 @@ class LabelledFeatures:
         return len(self.labels)
 
     def take(self, rows: Index) -> "LabelledFeatures":
+        """A copy with only these rows."""
         parts = {name: getattr(self, name)[rows] for name in ("labels", "requests", "actions", "clocks")}
         return replace(self, inputs=self.inputs.take(rows), **parts)
 
     def split(
         self, test_share: float = 0.2, by: Literal["time", "stratified"] = "time", seed: int = 0
     ) -> tuple["LabelledFeatures", "LabelledFeatures"]:
-        """Training and test. By time, the test is the latest rows, and no request is in both.
+        """The training part and the test part. By time, the test is the latest rows, and no request is in both.
 
         `stratified` is scikit-learn's `train_test_split` of the rows, by label unless there is only one.
         """
@@ -62,14 +63,14 @@ class LabelledFeatures:
         return self.take(training), self.take(test)
 
     def complete(self, *names: str) -> "LabelledFeatures":
-        """Without the rows that miss one of these features, or any."""
+        """A copy without the rows that miss one of these features, or with no name any feature."""
         columns = self._columns()
         for name in set(names) - columns.keys():
             raise RankstreamError(f"the dataset has no feature {name!r}; {suggest(name, columns)}")
         return self.take((~np.logical_or.reduce([columns[name][1] for name in names or columns])).nonzero()[0])
 
     def to_arrow(self) -> Any:
-        """`<request>`, `<action>`, `<time>` and `<label>`, then the features.
+        """An Arrow table of `<request>`, `<action>`, `<time>` and `<label>`, and then the features.
 
         A missing number or vector is null. Categories and text are spelt as a model gets them, missing ones too.
         """
@@ -113,7 +114,12 @@ def dataset(
     cluster: str | None = None,
     progress: Progress = no_progress,
 ) -> LabelledFeatures:
-    """What training would see: a model's features, label and rows, or with no model all features and the reward."""
+    """What training would see: a model's features, label and rows, or with no model all features and the reward.
+
+    >>> matrix, labels = dataset("algorithm.py", "data").to_numpy()
+    >>> matrix.shape
+    (400, 1)
+    """
     with open_materializer(
         algorithm, data, Span(since, until), hyperparameters, processes, cluster, progress
     ) as materializer:

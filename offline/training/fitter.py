@@ -1,4 +1,4 @@
-"""Fits an algorithm's models, one after another, into a staged package.
+"""The fitter, which fits an algorithm's models, one after another, into a staged package.
 
 A model whose score others learn from is also fitted to each first part of the log. An example then gets the score
 of the latest of those that has seen only earlier examples, so no score knows its own label.
@@ -37,7 +37,7 @@ _LEAST_HELD_OUT = 10
 
 
 class Fitter:
-    """`report` gets each finding before any tree is fitted, and may raise."""
+    """The fitter of one algorithm's models. `report` gets each finding before any tree is fitted, and may raise."""
 
     def __init__(
         self,
@@ -59,12 +59,13 @@ class Fitter:
         self._stacked = {needed for name in self._models for needed in materializer.evaluator(name).needed_models}
 
     def fit_all(self) -> None:
+        """Fit every model that is not trained elsewhere."""
         for name, own in self._models.items():
             if own.model.scorer:
                 self.fit(name)
 
     def dataset(self, name: str | None, with_ids: bool = False) -> Dataset:
-        """Of a model, or of all features. The models that it needs are fitted first."""
+        """The dataset of a model, or of all features. The models that it needs are fitted first."""
         needed_models = self._materializer.evaluator(name).needed_models
         self._stacked.update(needed_models)
         for needed in needed_models:
@@ -77,6 +78,7 @@ class Fitter:
         return dataset
 
     def fit(self, name: str) -> None:
+        """Fit one model and add it to the package, unless it is there."""
         own, builder = self._models[name], self._materializer.builder
         if name in builder.models:
             return

@@ -1,4 +1,4 @@
-"""Chooses a new package's golden requests: some ordinary ones, and any that show a feature present or missing."""
+"""The choice of a new package's golden requests: some ordinary ones, and any that show a feature present or missing."""
 
 import random
 from collections import defaultdict

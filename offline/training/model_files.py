@@ -14,6 +14,7 @@ from rankstream.models.errors import PackageError
 
 
 def describe_file(algorithm: Algorithm, settings: Hyperparameters, name: str, file: ModelFile) -> Described:
+    """What a package must hold of a model's file. It refuses a pickle."""
     check_name(name)
     content = file.path.read_bytes()
     if content.startswith((b"\x80", b"PK")):
@@ -44,7 +45,7 @@ def ranked_terms(algorithm: Algorithm, settings: Hyperparameters, models: Mappin
 def check_ranked_classes(
     algorithm: Algorithm, settings: Hyperparameters, models: Mapping[str, ModelInfo], known: Sequence[ModelScore] = ()
 ) -> None:
-    """Of two classes the second is the score, which is right only where it is plainly the yes, or is `known` to be."""
+    """Refuse to rank by the second of two classes, unless it is plainly the yes or is `known` to be."""
     for term in (term for term in ranked_terms(algorithm, settings, models) if term not in known):
         classes = models[term.model].classes or ()
         if term.class_name is None and len(classes) == 2 and not is_no_and_yes(classes):

@@ -49,7 +49,7 @@ def pack(
     retrained: bool = False,
     force: bool = False,
 ) -> Package:
-    """The golden requests are the old package's, or else made from the first examples in `data`.
+    """Write a new package from `source`. Its golden requests are the old one's, or else made from `data`.
 
     `taken` names the tables and blobs to take from other packages. `retrained` marks the models as `retrain`'s.
     Without `force`, it refuses a table that loses most of its keys, and a new model under a stacked one.
@@ -180,7 +180,7 @@ def first_package(
     label: str | None,
     force: bool = False,
 ) -> Package:
-    """Of models that were trained elsewhere, with the data directory's tables."""
+    """Write a package of models that were trained elsewhere, with the data directory's tables."""
     with tempfile.TemporaryDirectory() as folder:
         materializer = Materializer(algorithm, Log(data), Path(folder), overrides=changes)
         for name, file in models.items():

@@ -1,4 +1,4 @@
-"""Makes up requests from a sample of logged ones, so that a package holds nobody's request.
+"""The making up of requests from a sample of logged ones, so that a package holds nobody's request.
 
 Shared fields, lists and actions are mixed between requests. A value stays if it describes an action, or if
 several people have it. Any other text, and every id of a person, is replaced.
@@ -43,7 +43,10 @@ class Likeness(IntEnum):
 
 
 class Recombiner:
-    """`catalogue` holds the keys and cells of the rows that describe actions, and `users` who made each request."""
+    """A maker of requests.
+
+    `catalogue` holds the keys and cells that describe actions, and `users` who made each request.
+    """
 
     def __init__(
         self,
@@ -185,6 +188,7 @@ def _count_people(sample: Sequence[Inputs], users: Sequence[int]) -> Counter[tup
 
 
 def fits(value: Any, declared: DataType) -> bool:
+    """Whether a value is valid for a type."""
     try:
         msgspec.convert(value, declared.annotation)
     except msgspec.ValidationError:

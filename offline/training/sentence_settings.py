@@ -32,15 +32,17 @@ POOLINGS: dict[str, Callable[[Array, Array], Array]] = {
 
 
 class SentenceSettings(NamedTuple):
+    """The settings by which a sentence model's token vectors become one vector."""
+
     pooling: str
     max_tokens: int
     lower_case: bool
     later_modules: list[str]
-    """Those after the pooling that change a vector's direction, such as `Dense`."""
+    """The modules after the pooling that change a vector's direction, such as `Dense`."""
 
 
 def read_json(path: Path) -> Any:
-    """Empty if there is no such file."""
+    """The content of a JSON file, which is empty if there is no such file."""
     try:
         return json.loads(path.read_bytes()) if path.is_file() else {}
     except ValueError as error:
@@ -48,7 +50,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_settings(folder: Path) -> SentenceSettings:
-    """Raises for settings that cannot be followed."""
+    """The settings in a model's folder. It raises for those that cannot be followed."""
     modules = [(one["type"].rpartition(".")[2], folder / one["path"]) for one in read_json(folder / "modules.json")]
     places = {"Transformer": folder, "Pooling": folder / "1_Pooling"} | dict(modules)
     pooling, own = (

@@ -1,4 +1,4 @@
-"""Examples in, package out."""
+"""The training of a package from a log's examples."""
 
 import logging
 import os
@@ -24,6 +24,7 @@ GOLDEN_CANDIDATES = 200
 
 
 def log_warning(text: str) -> None:
+    """Log a warning for the user."""
     logging.getLogger(__name__).warning("warning: %s", text)
 
 
@@ -45,6 +46,9 @@ def train(
     """Train on the data directory's examples from `since` and before `until`, and write a package.
 
     It refuses a feature that seems to leak the outcome, and a table that has none of the log's keys, unless allowed.
+
+    >>> train("algorithm.py", "data", "new.zip", hyperparameters={"model.depth": 2}).manifest.algorithm
+    'shop'
     """
 
     def report(finding: Finding) -> None:
@@ -69,6 +73,7 @@ def fit_package(
     warn: Callable[[str], None] = log_warning,
     report: Callable[[Finding], None] | None = None,
 ) -> Package:
+    """Fit the materializer's models, and write their package."""
     models = materializer.algorithm.models(materializer.hyperparameters)
     if len(models) > 1 and not any(own.model.classes for own in models.values()):
         blend_of(materializer.hyperparameters, models, materializer.algorithm)
@@ -87,7 +92,7 @@ def write_package(
     training: TrainingInfo | None,
     metrics: dict[str, Any],
 ) -> Package:
-    """With no `sample` for the golden requests, the log's first examples are taken."""
+    """Write the staged package. Its golden requests are made from `sample`, or else from the log's first examples."""
     materializer.prepare()
     read = ExampleReader(materializer.algorithm.graph)
     sample = sample or list(map(read, islice(materializer.log.entries(materializer.span), GOLDEN_CANDIDATES)))

@@ -1,4 +1,4 @@
-"""Starts, ramps and stops an algorithm's experiment. Each is a new desired state, which the workers must accept."""
+"""The start, ramp and stop of an experiment. Each is a new desired state, which the workers must accept."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,8 @@ from rankstream.stream.deployment.publisher import Change, Publisher, succeeded_
 
 
 class VariantSpec(NamedTuple):
+    """A variant as the user asks for it."""
+
     name: str
     package: Package
     percent: float
@@ -24,7 +26,7 @@ class VariantSpec(NamedTuple):
 def start(
     publisher: Publisher, algorithm: str, version: str | None, name: str, by: str, specs: Sequence[VariantSpec]
 ) -> Change:
-    """`name` salts the assignment, so each experiment divides the units anew."""
+    """Start an experiment. `name` salts the assignment, so each experiment divides the units anew."""
     names = [CONTROL, *(spec.name for spec in specs)]
     for own in (name, *names):
         if not re.fullmatch(r"\w[\w.+-]{0,59}", own) or names.count(own) > 1:
@@ -54,6 +56,8 @@ def start(
 
 
 def ramp(publisher: Publisher, algorithm: str, version: str | None, percents: Mapping[str, float]) -> Change:
+    """Give some variants new shares."""
+
     def decide(state: DesiredState) -> DesiredState:
         for name in percents:
             _variant(state, name)
@@ -63,7 +67,7 @@ def ramp(publisher: Publisher, algorithm: str, version: str | None, percents: Ma
 
 
 def stop(publisher: Publisher, algorithm: str, version: str | None, keep: str = CONTROL) -> Change:
-    """Everyone gets the package of the variant that is kept."""
+    """End the experiment, and give everyone the package of the variant that is kept."""
 
     def decide(state: DesiredState) -> DesiredState:
         if keep != CONTROL or not state.variants:

@@ -17,33 +17,37 @@ _EARLIER_REFUSALS = 9
 
 
 class Serving(msgspec.Struct, frozen=True):
+    """What one worker serves for one algorithm, and what it has refused."""
+
     algorithm: str
     version: str
     parameters: str | None = None
     offset: int = -1
-    """Of the last event that the worker has acted on, by swapping or by refusing."""
+    """The offset of the last event that the worker has acted on, by swapping or by refusing."""
     refusal: Refusal | None = None
-    """The last one."""
+    """The latest refusal."""
     experiment: Experiment | None = None
     earlier_refusals: tuple[Refusal, ...] = ()
     store_trouble: str | None = None
-    """Why the worker could not put its packages back into Redis, if that lost them."""
+    """The reason that the worker could not put its packages back into Redis, if that lost them."""
 
     @property
     def refusals(self) -> tuple[Refusal, ...]:
-        """The latest first."""
+        """All its refusals, the latest first."""
         return (self.refusal, *self.earlier_refusals) if self.refusal else ()
 
     def refusing(self, refusal: Refusal) -> "Serving":
+        """A copy that has this as its latest refusal."""
         earlier = tuple(one for one in self.refusals if one.parameters != refusal.parameters)
         return msgspec.structs.replace(self, refusal=refusal, earlier_refusals=earlier[:_EARLIER_REFUSALS])
 
     def accepting(self, package_id: str | None) -> "Serving":
-        """It forgets that it once refused this package."""
+        """A copy that has forgotten any refusal of this package."""
         others = tuple(one for one in self.refusals if one.parameters != package_id)
         return msgspec.structs.replace(self, refusal=next(iter(others), None), earlier_refusals=others[1:])
 
     def follows(self, state: DesiredState) -> bool:
+        """Whether the worker serves what a state asks for."""
         return (self.parameters, self.experiment) == (state.parameters, state.running)
 
     def has_judged(self, event: Event) -> bool:
@@ -53,6 +57,8 @@ class Serving(msgspec.Struct, frozen=True):
 
 
 class Heartbeat(msgspec.Struct, frozen=True):
+    """One worker's report on itself."""
+
     worker: str
     group: str
     ready: bool
@@ -61,15 +67,16 @@ class Heartbeat(msgspec.Struct, frozen=True):
     trouble: str | None = None
     traffic: Traffic = Traffic()
     lag: int | None = None
-    """Of its partitions. `status` asks the brokers for it."""
+    """The lag of its partitions, which `status` asks the brokers for."""
 
 
 def read_heartbeats(store: ServingStore) -> list[Heartbeat]:
+    """The heartbeats of the live workers, by name."""
     return sorted(read_notes(store.heartbeats(), Heartbeat), key=lambda heartbeat: heartbeat.worker)
 
 
 def check_group(others: Iterable[Heartbeat], group: str, algorithms: Set[str]) -> None:
-    """Workers of a group share its requests. Some difference is allowed, so that a rollout can add an algorithm."""
+    """Refuse a group whose workers serve none of these algorithms. A rollout may still add an algorithm."""
     for other in others:
         names = [entry.algorithm for entry in other.serving]
         if other.group == group and other.partitions and algorithms.isdisjoint(names):
@@ -80,7 +87,7 @@ def check_group(others: Iterable[Heartbeat], group: str, algorithms: Set[str]) -
 
 
 def needed_packages(events: Iterable[Event], store: ServingStore) -> set[str]:
-    """Whatever a state or a heartbeat names."""
+    """The ids of the packages that a state or a heartbeat names."""
     states = [event.state for event in events]
     served = [entry for heartbeat in read_heartbeats(store) for entry in heartbeat.serving]
     experiments = filter(None, [*(state.running for state in states), *(entry.experiment for entry in served)])

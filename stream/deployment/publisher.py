@@ -1,4 +1,4 @@
-"""Changes what workers serve, and waits for their verdicts: publish, rollback, retire."""
+"""The publisher, which changes what workers serve and waits for their verdicts."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
@@ -29,7 +29,7 @@ class Change(NamedTuple):
 
     state: DesiredState
     workers: list[str]
-    """Those that have accepted it: all the live ones that run this algorithm version."""
+    """The workers that have accepted it, which are all the live ones that run this algorithm version."""
 
 
 class Superseded(RankstreamError):
@@ -37,7 +37,7 @@ class Superseded(RankstreamError):
 
 
 class Publisher:
-    """`timeout_s` bounds the wait for another publisher, and again the wait for the verdicts."""
+    """A writer of desired states. `timeout_s` bounds the wait for another publisher, and again that for verdicts."""
 
     def __init__(self, settings: Settings, timeout_s: float = 300.0) -> None:
         self._timeout_s = timeout_s
@@ -45,15 +45,16 @@ class Publisher:
         self._kafka = Kafka(settings)
 
     def state(self, name: str, version: str) -> DesiredState:
+        """The desired state of an algorithm version."""
         with self._states() as states:
             return _state(states, (name, version))
 
     def package_of(self, state: DesiredState) -> Package | None:
-        """From the package store."""
+        """The package that a state publishes, from the package store."""
         return self.stores.package(state.parameters) if state.parameters else None
 
     def publish(self, package: Package, replacing: DesiredState | None = None, force: bool = False) -> Change:
-        """The package is complete in both stores before any worker hears of it.
+        """Make the workers serve a package. It is complete in both stores before any of them hears of it.
 
         Raises Superseded unless the state is still `replacing`. With `force`, it may undo a retraining.
         """
@@ -219,5 +220,6 @@ def _objection(before: DesiredState, state: DesiredState, verdicts: Mapping[str,
 
 
 def succeeded_by(state: DesiredState, package_id: str, refused: Set[str] = frozenset()) -> DesiredState:
+    """The state in which a package takes the published one's place, which is kept for a rollback."""
     previous = [earlier for earlier in state.packages if earlier != package_id and earlier not in refused]
     return replace(state, parameters=package_id, previous=tuple(previous[:KEPT_FOR_ROLLBACK]))

@@ -12,14 +12,15 @@ from rankstream.stream.stores import PackageLost, Stores
 
 
 class RedisMaintenance:
-    """Its methods block, so they run on a thread."""
+    """One worker's upkeep of Redis. Its methods block, so they run on a thread."""
 
     def __init__(self, kafka: Kafka, stores: Stores, states: StateLog, reloader: Reloader) -> None:
         self.trouble: str | None = None
-        """Names a package that serves and that no store has any more."""
+        """A message that names a package that serves and that no store has any more."""
         self._kafka, self._stores, self._states, self._reloader = kafka, stores, states, reloader
 
     def refill(self, package_ids: Sequence[str]) -> None:
+        """Put back whatever Redis has lost of these packages."""
         try:
             for package_id in package_ids:
                 self._reloader.refill(package_id, 0)
@@ -29,6 +30,7 @@ class RedisMaintenance:
         self.trouble = None
 
     def clean_up(self) -> None:
+        """Delete the packages that no state and no heartbeat names."""
         if self._deletable(self._states):
             # Our view of the topic may lag behind a publish, so it is read afresh under the lock.
             store = self._stores.serving

@@ -1,4 +1,4 @@
-"""Brings a worker to the desired state of each algorithm that it serves."""
+"""The reloader, which brings a worker to the desired state of each algorithm that it serves."""
 
 import asyncio
 import logging
@@ -24,13 +24,15 @@ _LOCK_WAIT_S = 3.0
 
 
 class Reloader:
+    """One worker's record of what it serves, which swaps the pool's packages when the desired state changes."""
+
     def __init__(self, algorithms: Iterable[Algorithm], states: StateLog, stores: Stores, pool: Pool) -> None:
         self.serving = {algorithm.name: Serving(algorithm.name, algorithm.version) for algorithm in algorithms}
         self.ready = asyncio.Event()
-        """Set once each algorithm has a verified package, or none that it should have."""
+        """An event that is set once each algorithm has a verified package, or none that it should have."""
         self.refusals = dict.fromkeys(self.serving, 0)
         self.doubt: str | None = None
-        """Why it cannot tell whether an algorithm should have a package."""
+        """The reason that it cannot tell whether an algorithm should have a package."""
         self._applied: dict[str, Event] = {}
         self._warnings = Throttle(log)
         self._states, self._stores, self._pool = states, stores, pool
@@ -133,7 +135,7 @@ class Reloader:
         return await self._pool.swap(name, package_id, experiment)
 
     def refill(self, package_id: str, wait_s: float) -> None:
-        """The lock lets one worker refill Redis while the others go on."""
+        """Put a package back into Redis if it is lost. The lock lets one worker do so while the others go on."""
         if not self._stores.serving.has(package_id):
             with self._stores.serving.lock(wait_s):
                 if self._stores.refill(package_id):

@@ -18,7 +18,7 @@ _POLL_S, _CHECK_S = 0.1, 2.0
 
 
 class StateFollower:
-    """Calls `on_change` after each event. Now and then it checks that the topic and the copies still agree."""
+    """A loop that calls `on_change` after each event, and checks now and then that the topic and the copies agree."""
 
     def __init__(self, states: StateLog, on_change: Callable[[], None]) -> None:
         self._states, self._on_change = states, on_change
@@ -27,6 +27,7 @@ class StateFollower:
         self._warnings = Throttle(log)
 
     def run(self) -> None:
+        """Follow the topic until `stop` is called."""
         with self._states as states:
             due = 0.0
             while not self._stopping.is_set():
@@ -42,6 +43,7 @@ class StateFollower:
                     self._on_change()
 
     def stop(self) -> None:
+        """Make `run` return."""
         self._stopping.set()
 
     async def catch_up(self) -> None:

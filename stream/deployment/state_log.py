@@ -38,10 +38,11 @@ class Event(NamedTuple):
 
     @property
     def version(self) -> Version:
+        """The algorithm version that the state is of."""
         return self.state.algorithm, self.state.version
 
     def precedes(self, other: "Event") -> bool:
-        """Offsets start again on a topic that was emptied, which the time reveals."""
+        """Whether this event is older. Offsets start again on a topic that was emptied, which the time reveals."""
         return self.offset < other.offset and self.time_ms <= other.time_ms
 
 
@@ -53,11 +54,11 @@ class StateLog:
     ) -> None:
         self.latest: dict[Version, Event] = {}
         self.history: deque[tuple[int | None, DesiredState]] = deque(maxlen=_HISTORY)
-        """With the times, oldest first. Compaction takes old ones from the topic."""
+        """The latest states with their times, oldest first. Compaction takes old ones from the topic."""
         self.lost: list[Event] = []
         """The latest events that the topic no longer has."""
         self.outage: str | None = None
-        """Why the topic could not be read the last time."""
+        """The reason that the topic could not be read the last time."""
         self._kafka, self._store, self._on_invalid = kafka, store, on_invalid
         self._place = PartitionId(kafka.settings.topic("parameters"), 0)
         self._on_topic: dict[Version, Event] = {}
@@ -105,6 +106,7 @@ class StateLog:
         self._learn(self._copies.values(), self._on_topic.values())
 
     def poll(self, timeout_s: float) -> None:
+        """Read the events that arrive within this time."""
         self._take(timeout_s)
         self._learn(self._on_topic.values())
 
@@ -122,7 +124,7 @@ class StateLog:
         return event
 
     def write_copies(self) -> None:
-        """Those that are missing or out of date. A version that serves nothing has none."""
+        """Write the copies that are missing or out of date. A version that serves nothing has none."""
         for version, event in self.latest.items():
             if self._copies.get(version) != (copy := event if event.state.parameters else None):
                 self._store.write_note(_COPIES, "/".join(version), copy and MSGPACK.encode(copy))

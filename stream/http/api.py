@@ -26,6 +26,8 @@ Route = Callable[[web.Request, bytes], Awaitable[web.Response]]
 
 
 class Api:
+    """The handlers of the HTTP API, with the limits on what may wait."""
+
     def __init__(
         self,
         batcher: RequestBatcher,
@@ -36,6 +38,7 @@ class Api:
         self._count = self._bytes = 0
 
     def routes(self) -> list[web.RouteDef]:
+        """The routes, each behind the access control."""
         posts = {"/rank": self._rank, "/feedback": self._feedback, "/predict/{model}": self._predict}
         return [
             *(web.post(path, self._access(self._admitting(route))) for path, route in posts.items()),

@@ -18,7 +18,7 @@ class AuditFile:
 
     def __init__(self, path: Path) -> None:
         self.trouble: str | None = None
-        """Why lines are waiting, if some are."""
+        """The reason that lines are waiting, if some are."""
         self._path, self._waiting = path, deque[bytes]()
         self._file = path.open("ab", buffering=0)
         if path.is_file() and (size := path.stat().st_size):
@@ -32,6 +32,7 @@ class AuditFile:
                 self.append(b"")
 
     def append(self, line: bytes) -> None:
+        """Write a line, or keep it until there is room."""
         self._waiting.append(line + b"\n")
         if not self.trouble:
             self.flush()
@@ -53,6 +54,7 @@ class AuditFile:
         self.trouble = None
 
     def close(self) -> None:
+        """Write what can be written, and log how many lines are lost."""
         self.flush()
         if self._waiting:
             log.error("%d audits are lost: %s", len(self._waiting), self.trouble, extra=facts("write_failed"))

@@ -1,4 +1,4 @@
-"""What came over HTTP goes to Kafka, so that it is audited and collected like the rest. With no broker, to a file."""
+"""The sinks that record what came over HTTP: Kafka, so that it is collected like the rest, or else a file."""
 
 import asyncio
 import logging
@@ -16,6 +16,7 @@ from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Answer, Record
 from rankstream.models.wire.registry import codec_of
 from rankstream.stream.http.audit_file import AuditFile
+from rankstream.stream.http.batcher import AuditSink
 from rankstream.stream.http.loss_counter import LossCounter
 from rankstream.stream.kafka.cluster import TIMEOUT_S
 from rankstream.stream.kafka.consumer import MAX_UNCONFIRMED, MAX_UNCONFIRMED_BYTES
@@ -29,8 +30,8 @@ log = logging.getLogger(__name__)
 _FULL = "Kafka does not confirm the records of earlier requests"
 
 
-class KafkaSink:
-    """Sends the records of HTTP requests to Kafka. No response waits for that, so what is lost is counted."""
+class KafkaSink(AuditSink):
+    """An `AuditSink` that sends to Kafka. No response waits for that, so what is lost is counted."""
 
     trouble = None
 
@@ -46,6 +47,7 @@ class KafkaSink:
         await self._losses.cover(self._count + self._unnoted)
 
     async def settle(self, *, at_once: bool = False) -> None:
+        """Lower the worker's note of how many records may be lost."""
         await self._losses.settle(self._count + self._unnoted, at_once=at_once)
 
     def note(self, record: Record, answer: Answer | None) -> None:
@@ -95,6 +97,7 @@ class KafkaSink:
             raise too_large
 
     def wait(self, timeout_s: float) -> bool:
+        """Wait until Kafka has confirmed every record, and say whether it has."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._count, timeout_s)
 
@@ -108,8 +111,8 @@ class KafkaSink:
         return partial(change, -1)
 
 
-class FileSink:
-    """Audits as JSON Lines, if there is a file. Feedback goes straight to the live counters."""
+class FileSink(AuditSink):
+    """An `AuditSink` that writes audits as JSON Lines, if there is a file, and adds feedback to the counters."""
 
     def __init__(self, file: AuditFile | None, tables: Sequence[CounterTable], counters: RedisCounters | None) -> None:
         self._file, self._tables, self._counters = file, tables, counters

@@ -1,4 +1,4 @@
-"""The synchronous way in: HTTP requests share the pool with Kafka's, in batches of whatever is waiting."""
+"""The batcher, through which HTTP requests share the pool with Kafka's, in batches of whatever is waiting."""
 
 import asyncio
 import time
@@ -27,20 +27,20 @@ class Overloaded(Unavailable):
 
 
 class AuditSink(Protocol):
-    """Where what came over HTTP is recorded."""
+    """A place where HTTP requests, their audits and feedback are recorded."""
 
     @property
     def trouble(self) -> str | None:
         """The reason that it is refusing records, or None if it is healthy."""
 
     def expect(self, count: int) -> Awaitable[None]:
-        """Called before this many requests are ranked. Each is then noted."""
+        """Prepare for this many requests, before they are ranked. Each is then noted."""
 
     def note(self, record: Record, answer: Answer | None) -> None:
-        """With no answer, its client has left."""
+        """Record a request and its answer. There is no answer if its client has left."""
 
     def feedback(self, value: bytes) -> Awaitable[None]:
-        """Done when it is stored."""
+        """Store an event."""
 
 
 class _Call(NamedTuple):
@@ -73,11 +73,12 @@ class RequestBatcher:
         self._most = 1
 
     def check_open(self) -> None:
+        """Raise `Unavailable` if no request can be taken now."""
         if reason := self._why_closed() or self.sink.trouble:
             raise Unavailable(reason)
 
     async def answer(self, value: bytes, is_wanted: Callable[[], bool], task: Task = RANK) -> Answer:
-        """Raises Overloaded, or ConnectionResetError once `is_wanted` says that the client has left."""
+        """The answer to a message. It raises `Overloaded`, or `ConnectionResetError` once `is_wanted` is false."""
         if self._waiting and len(self._waiting) * median(self._recent_s) > MAX_WAIT_S / 2 * self.pool.size:
             raise Overloaded("more requests are waiting than can be answered in time")
         call = _Call((value, unix_ms()), task, is_wanted, self._loop.time() + MAX_WAIT_S, self._loop.create_future())
@@ -88,7 +89,7 @@ class RequestBatcher:
         return await call.answered
 
     async def finish(self) -> None:
-        """What was let in before it closed."""
+        """Wait for the answers to the requests that were let in."""
         while self._runners:
             await asyncio.wait(self._runners)
 

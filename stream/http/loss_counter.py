@@ -26,11 +26,11 @@ class Loss(msgspec.Struct, frozen=True):
     time_ms: int
     lost: int
     unconfirmed: int
-    """At most this many more are lost, if the worker has ended."""
+    """The most that may be lost beside those, if the worker has ended."""
 
 
 class LossCounter:
-    """Keeps one worker's note. Use it on the event loop."""
+    """The keeper of one worker's note. Use it on the event loop."""
 
     def __init__(self, store: ServingStore, worker: str) -> None:
         self.lost = 0
@@ -75,6 +75,7 @@ def losses(store: ServingStore, workers: Iterable[Heartbeat]) -> Iterator[str]:
 
 
 def remove_old_losses(store: ServingStore) -> None:
+    """Delete the notes that are over seven days old."""
     for loss in _read(store):
         if loss.time_ms <= unix_ms() - _KEPT_MS:
             store.write_note(_KIND, loss.worker, None)

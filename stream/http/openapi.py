@@ -41,10 +41,14 @@ _FAILURES = {
 
 
 class Failure(msgspec.Struct):
+    """The body of an HTTP error."""
+
     error: Problem
 
 
 class ServedModel(msgspec.Struct):
+    """One entry of `/models`."""
+
     model: str
     algorithm: str
     version: str
@@ -57,6 +61,7 @@ class ServedModel(msgspec.Struct):
 
 
 def describe(algorithms: Sequence[Algorithm], models: Sequence[str], needs_token: bool) -> Schema:
+    """The OpenAPI document of a server with these algorithms and models."""
     outputs = (Response, Prediction, list[ServedModel], Failure)
     (response, prediction, served, failure), components = _schemas(outputs, "")
     (feedback,), own = _schemas([Feedback], "", inputs=True)

@@ -22,7 +22,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 def parse_address(text: str) -> tuple[str, int]:
-    """`PORT` is on loopback; `HOST:PORT` is wherever it says."""
+    """The host and the port in `HOST:PORT`. A `PORT` alone is on loopback."""
     host, _, port = text.rpartition(":")
     if not (port.isdecimal() and 0 < int(port) < 2**16):
         raise RankstreamError(f"--http takes PORT or HOST:PORT, not {text!r}")
@@ -30,6 +30,7 @@ def parse_address(text: str) -> tuple[str, int]:
 
 
 def is_loopback(host: str | None) -> bool:
+    """Whether a host is this machine's loopback address."""
     try:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
@@ -37,13 +38,14 @@ def is_loopback(host: str | None) -> bool:
 
 
 def failure(status: int, code: str, message: str) -> web.Response:
+    """An error response, whose body is JSON."""
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
     body = JSON.encode({"error": problem(code, message)})
     return web.Response(status=status, body=body, content_type="application/json", headers=headers)
 
 
 class AccessControl:
-    """Beyond loopback, a request needs the token. Without one, no web page of another site may reach the server."""
+    """A decorator of handlers. Beyond loopback a request needs the token, and on it no other site's page is let in."""
 
     def __init__(self, host: str, token: str | None) -> None:
         self.needs_token = bool(token) or not is_loopback(host)
@@ -77,6 +79,8 @@ def _foreign(request: web.Request) -> web.Response | None:
 def health_routes(
     why_not_ready: Callable[[], str | None], scrape: Callable[[], Awaitable[bytes]]
 ) -> list[web.RouteDef]:
+    """The routes `/healthz`, `/readyz` and `/metrics`."""
+
     async def alive(request: web.Request) -> web.Response:
         return web.Response(text="alive\n")
 
@@ -104,7 +108,7 @@ async def _as_json(request: web.Request, handler: Any) -> Any:
 
 @asynccontextmanager
 async def listening(host: str, port: int, routes: Iterable[web.RouteDef]) -> AsyncIterator[int]:
-    """Gives the port, which the system chooses if it is 0."""
+    """A running server, which gives its port. The system chooses the port if it is 0."""
     app = web.Application(client_max_size=MAX_MESSAGE_BYTES + 1, middlewares=[_as_json])
     app.add_routes(routes)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=_SHUTDOWN_S)

@@ -35,7 +35,7 @@ _WATCH_S = 0.5
 
 
 def serve(config: ProcessConfig, options: WorkerOptions, files: Sequence[Path], audit_file: Path | None) -> None:
-    """Until SIGTERM or SIGINT. Raises if a package is refused at the start."""
+    """Serve until SIGTERM or SIGINT. It raises if a package is refused at the start."""
 
     async def run(folder: str) -> None:
         # Processes read copies, so that a file can be replaced under them.

@@ -1,4 +1,4 @@
-"""Keeps the live counters: reads feedback, and stores its offsets only once Redis has the events."""
+"""The consumer of feedback, which keeps the live counters and stores its offsets only once Redis has the events."""
 
 import asyncio
 import hashlib
@@ -28,12 +28,14 @@ _BATCH_SIZE = 200
 _POLL_S, _RETRY_S, _CHECK_S = 0.2, 0.5, 1.0
 
 Reject = Callable[[Message, Problem, Callable[[], None]], None]
-"""Sends a dead letter, and calls back when the broker has it."""
+"""A function that sends a dead letter, and calls back when the broker has it."""
 
 
 class FeedbackConsumer:
-    """The consumer group is named for the counters and for this Redis. So after a change to either, or a flush,
-    a new group counts again whatever the topic still holds. An event that is counted twice counts once.
+    """The thread and the agent that count feedback.
+
+    The consumer group is named for the counters and for this Redis. So after a change to either, or a flush, a new
+    group counts again whatever the topic still holds. An event that is counted twice counts once.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class FeedbackConsumer:
         self._warnings = Throttle(log)
 
     def run(self) -> None:
+        """Count events until `stop` is called."""
         definitions = hashlib.sha256(" ".join(sorted(table.id for table in self._tables)).encode()).hexdigest()[:8]
         while not self._stopping.is_set():
             if epoch := self._epoch(None):
@@ -61,6 +64,7 @@ class FeedbackConsumer:
                 self._stopping.wait(_RETRY_S)
 
     def stop(self) -> None:
+        """Make `run` return."""
         self._stopping.set()
 
     def _epoch(self, otherwise: str | None) -> str | None:

@@ -36,21 +36,40 @@ log = logging.getLogger(__name__)
 
 TIMEOUT_S = 10.0
 REPLICAS = 3
-"""Of a topic that we create, where the cluster has that many brokers."""
+"""The replication factor of a topic that we create, where the cluster has that many brokers."""
 Headers = list[tuple[str, bytes]]
 _NO_CREATION = {"allow.auto.create.topics": False}
 
 
 class Message(Protocol):
-    def topic(self) -> str: ...
-    def partition(self) -> int: ...
-    def offset(self) -> int: ...
-    def key(self) -> bytes | None: ...
-    def value(self) -> bytes | None: ...
-    def headers(self) -> Headers | None: ...
-    def set_headers(self, headers: Headers) -> None: ...
-    def timestamp(self) -> tuple[int, int]: ...
-    def error(self) -> Any: ...
+    """A record as confluent-kafka gives it."""
+
+    def topic(self) -> str:
+        """The record's topic."""
+
+    def partition(self) -> int:
+        """The record's partition."""
+
+    def offset(self) -> int:
+        """The record's offset."""
+
+    def key(self) -> bytes | None:
+        """The record's key."""
+
+    def value(self) -> bytes | None:
+        """The record's value."""
+
+    def headers(self) -> Headers | None:
+        """The record's headers. Read them through `headers_of`."""
+
+    def set_headers(self, headers: Headers) -> None:
+        """Replace the headers."""
+
+    def timestamp(self) -> tuple[int, int]:
+        """The kind of the record's time, and that time in Unix milliseconds."""
+
+    def error(self) -> Any:
+        """The `KafkaError` that this message reports in place of a record, if it is one."""
 
 
 class Partition(NamedTuple):
@@ -61,7 +80,7 @@ class Partition(NamedTuple):
 
 
 def headers_of(message: Message) -> Headers:
-    """Empty if a name is not UTF-8, which confluent-kafka cannot read."""
+    """A record's headers. There are none if a name is not UTF-8, which confluent-kafka cannot read."""
     try:
         # It returns a list and sets an error at once. A plain call, once Python has specialised it, misses that.
         return methodcaller("headers")(message) or []
@@ -71,7 +90,7 @@ def headers_of(message: Message) -> Headers:
 
 
 def arrival_ms(message: Message) -> int | None:
-    """A record has no time if its producer gave it none."""
+    """A record's time, or `None` if its producer gave it none."""
     return max(message.timestamp()[1], 0) or None
 
 
@@ -102,6 +121,7 @@ class Kafka:
         self.is_embedded = str(self._metadata().cluster_id).startswith("mockCluster")
 
     def producer(self, defaults: dict[str, Any] | None = None, /, **properties: Any) -> Any:
+        """An idempotent producer. The user's settings replace `defaults`, and not `properties`."""
         # The Java client's partitioner, so that a key has one partition number in every topic.
         usual = {"linger.ms": 0, "partitioner": "murmur2_random"}
         return self._client(
@@ -109,7 +129,7 @@ class Kafka:
         )
 
     def consumer(self, **properties: Any) -> Any:
-        """With no `group.id` it is for `assign()` alone, and commits nothing."""
+        """A consumer. With no `group.id` it is for `assign()` alone, and commits nothing."""
         defaults: dict[str, Any] = {
             "fetch.wait.max.ms": 5 if self.is_embedded else 500,
             # By default a consumer whose queue was full waits a second before it fetches again.
@@ -140,11 +160,11 @@ class Kafka:
         }
 
     def partitions(self, topic: str) -> list[int]:
-        """Empty if there is no such topic."""
+        """The numbers of a topic's partitions. There are none if there is no such topic."""
         return list(self.layout(topic))
 
     def available_partitions(self, topic: str) -> list[int]:
-        """Those that have a leader."""
+        """The numbers of a topic's partitions that have a leader."""
         return [number for number, partition in self.layout(topic).items() if partition.has_leader]
 
     def require(self, topic: str) -> list[int]:
@@ -156,7 +176,7 @@ class Kafka:
         )
 
     def broker_count(self) -> int:
-        """Of those that are running."""
+        """The number of brokers that are running."""
         return len(self._metadata().brokers)
 
     def kinds(self) -> dict[str, str]:
@@ -227,7 +247,7 @@ class Kafka:
         return offsets
 
     def has_members(self, group: str) -> bool:
-        """False also where we may not know."""
+        """Whether a consumer group has members. It is false also where we may not know."""
         if not self.is_embedded:
             with suppress(KafkaException):
                 return bool(

@@ -22,7 +22,7 @@ Delivery = tuple[Message, InFlight]
 BATCH_SIZE = 32
 BATCH_BYTES = 2**20
 MAX_UNCONFIRMED, MAX_UNCONFIRMED_BYTES = 2_000, 128 * 2**20
-"""Past this many requests whose outputs the broker has not confirmed, or this size, no more are read."""
+"""The number and the size of unconfirmed outputs past which no more requests are read."""
 _POLL_S = 0.2
 _REVOKE_WAIT_S = 5.0
 _MARKERS_S = 0.5
@@ -31,6 +31,8 @@ _PAUSE_AFTER_S = 2.0
 
 
 class RequestConsumer:
+    """The consumer of the requests topic. It submits a batch whenever one of `slots` processes is free."""
+
     def __init__(
         self, kafka: Kafka, group: str, ledger: OffsetLedger, slots: int, submit: Callable[[list[Delivery]], None]
     ) -> None:
@@ -54,7 +56,7 @@ class RequestConsumer:
         self.joined = self.has_joined = False
 
     def run(self) -> None:
-        """Until `stop`. It may block for room: librdkafka's own thread keeps up the heartbeats."""
+        """Read until `stop` is called. It may block for room, since librdkafka's own thread sends the heartbeats."""
         self._consumer.subscribe([self._topic], self._assigned, self._revoked, self._lost)
         had_room = time.monotonic()
         while not self._stopping.is_set():
@@ -74,9 +76,11 @@ class RequestConsumer:
                 self._stand_by()
 
     def batch_done(self) -> None:
+        """Free the process that a batch had."""
         self._free.release()
 
     def stop(self) -> None:
+        """Make `run` return."""
         self._stopping.set()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Where the workers' consumer group starts: after whatever any group of workers has answered."""
+"""The starting offsets of the workers' consumer group, which are after whatever any group of workers has answered."""
 
 from collections.abc import Set
 

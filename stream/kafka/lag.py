@@ -17,13 +17,14 @@ _ATTEMPT_S = 2.0
 
 
 class LagReader:
-    """It asks the brokers, so it is right for a worker that is stuck, or gone. Commits are a second apart."""
+    """A reader of a group's lag. It asks the brokers, so it is right for a worker that is stuck or gone."""
 
     def __init__(self, kafka: Kafka, group: str, timeout_s: float) -> None:
         self._topic, self._group, self._timeout_s = kafka.settings.topic("requests"), group, timeout_s
         self._consumer = Reader(kafka, self._topic, group=group).consumer
 
     def read(self, partitions: list[int]) -> dict[int, int]:
+        """The lag of each of these partitions. Commits are a second apart."""
         if not partitions:
             return {}
 
@@ -48,4 +49,5 @@ class LagReader:
         return {partition: max(0, end[partition] - max(first[partition], committed[partition])) for partition in end}
 
     def close(self) -> None:
+        """Close its connection."""
         self._consumer.close()

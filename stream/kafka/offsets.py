@@ -1,4 +1,4 @@
-"""Decides which offsets are safe to commit.
+"""The ledger of the offsets that are safe to commit.
 
 An offset is safe only when the broker has confirmed that request's outputs, and those of every
 request before it on its partition. Confirmations arrive in any order, on other threads.
@@ -22,6 +22,8 @@ class InFlight:
 
 
 class OffsetLedger:
+    """The requests that are in flight on each partition. It is thread-safe."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._open: dict[int, deque[InFlight]] = {}
@@ -31,7 +33,7 @@ class OffsetLedger:
         self.unconfirmed_bytes = 0
 
     def open(self, partition: int, offset: int) -> InFlight:
-        """Call it in the order in which the partition's messages were read."""
+        """Record that a request has been read. Call it in the order of the partition's messages."""
         in_flight = InFlight(partition, offset)
         with self._changed:
             self._open.setdefault(partition, deque()).append(in_flight)
@@ -40,22 +42,23 @@ class OffsetLedger:
         return in_flight
 
     def skip_to(self, partition: int, offset: int) -> None:
-        """Every request before this offset has been opened, so whatever else is there counts as answered."""
+        """Count all else before this offset as answered. Every request before it must have been opened."""
         if offset > self._next.get(partition, 0):
             self.confirm(self.open(partition, offset - 1))
 
     def weigh(self, in_flight: InFlight, output_bytes: int) -> None:
-        """Call it before the outputs are sent."""
+        """Record the size of a request's outputs, before they are sent."""
         with self._changed:
             in_flight.output_bytes, in_flight.is_answered = output_bytes, True
             self.unconfirmed_bytes += output_bytes
 
     def oldest(self) -> list[InFlight]:
-        """The one that holds each partition back."""
+        """The request that holds each partition back."""
         with self._changed:
             return [queue[0] for queue in self._open.values() if queue]
 
     def confirm(self, in_flight: InFlight) -> None:
+        """Record that the broker has all of a request's outputs."""
         with self._changed:
             in_flight.done = True
             self.unconfirmed -= 1
@@ -73,13 +76,13 @@ class OffsetLedger:
         return safe
 
     def wait(self, partitions: Iterable[int] | None, timeout_s: float) -> bool:
-        """Until these partitions, or all, have nothing in flight. False if the time ran out."""
+        """Wait until these partitions, or all, have nothing in flight, and say whether they have."""
         with self._changed:
             watched = list(self._open if partitions is None else partitions)
             return self._changed.wait_for(lambda: not any(map(self._open.get, watched)), timeout_s)
 
     def forget(self, partitions: Iterable[int]) -> None:
-        """They have another owner now, so a late confirmation must not move their offsets."""
+        """Drop partitions that have another owner now, so that a late confirmation cannot move their offsets."""
         with self._changed:
             for partition in partitions:
                 self._open.pop(partition, None)

@@ -1,4 +1,4 @@
-"""Sends each request's outputs, and tells the ledger when the broker has confirmed them all."""
+"""The producer of each request's outputs, which tells the ledger when the broker has confirmed them all."""
 
 import logging
 import threading
@@ -54,7 +54,7 @@ class _Pending:
 
 
 class OutputProducer:
-    """`run` serves the broker's confirmations on a thread of its own, and all retries happen there."""
+    """The sender of responses, audits and dead letters. It retries until the broker has them."""
 
     def __init__(self, kafka: Kafka, max_bytes: int, on_latency: Callable[[float], None]) -> None:
         self._on_latency, self._feedback = on_latency, kafka.settings.topic("feedback")
@@ -82,7 +82,7 @@ class OutputProducer:
 
     @property
     def trouble(self) -> str | None:
-        """Why an output that is still waiting has failed, if one has."""
+        """The reason that an output that is still waiting has failed, if one has."""
         return self.refusal or next((trouble.cause for trouble in self._troubles.copy().values()), None)
 
     @property
@@ -91,30 +91,31 @@ class OutputProducer:
         return next((trouble.cause for trouble in self._troubles.copy().values() if not trouble.is_outage), None)
 
     def find_leaders(self, topics: Sequence[str]) -> None:
-        """From now on, an output that may go to any partition avoids those that no running broker has."""
+        """Look up which partitions have a running broker, so that outputs that may go anywhere avoid the others."""
         layouts = {topic: self._kafka.layout(topic) for topic in topics}
         available = {topic: [n for n, one in layout.items() if one.has_leader] for topic, layout in layouts.items()}
         self._available = {topic: own for topic, own in available.items() if 0 < len(own) < len(layouts[topic])}
 
     def send(self, request: Message, answer: Answer, done: Callable[[], None], timed: bool) -> None:
-        """If `timed`, the seconds until the broker confirms the response go to `on_latency`."""
+        """Send an answer, and call `done` once it is confirmed. If it is `timed`, that wait goes to `on_latency`."""
         outputs = self._router.of(request, answer)
         pending = _Pending(request, len(outputs), done, timed)
         for output in outputs:
             self._produce(output, pending)
 
     def reject(self, message: Message, cause: Problem, done: Callable[[], None] = lambda: None) -> None:
-        """A dead letter for a message that is no request."""
+        """Send a dead letter for a message that is no request."""
         self._produce(self._router.dead_letter(message, cause), _Pending(message, 1, done))
 
     def record(self, outputs: Sequence[Output], done: Callable[[], None], on_loss: Callable[[], object]) -> None:
-        """Outputs that no message from Kafka led to. `on_loss` is called once if any is too large."""
+        """Send outputs that no message from Kafka led to. `on_loss` is called once if any is too large."""
         pending = _Pending(None, len(outputs), done)
         pending.on_loss = on_loss
         for output in outputs:
             self._produce(output, pending)
 
     def run(self) -> None:
+        """Serve the broker's confirmations until `stop` is called. All retries happen on this thread."""
         while not self._stopping.is_set():
             self._producer.poll(0.1)
             self._audit_producer.poll(0)
@@ -128,6 +129,7 @@ class OutputProducer:
                 self._produce(*self._retries.popleft()[1:])
 
     def stop(self) -> None:
+        """Make `run` return."""
         self._stopping.set()
 
     def _produce(self, output: Output, pending: _Pending) -> None:

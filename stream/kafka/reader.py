@@ -77,7 +77,7 @@ class Reader:
             time.sleep(0.05)
 
     def spans(self, topics: Iterable[str]) -> dict[PartitionId, range]:
-        """Of all their partitions, asked for in the order of the topics."""
+        """The offsets that each partition of these topics holds, asked for in the order of the topics."""
         places = [PartitionId(topic, number) for topic in topics for number in self._kafka.partitions(topic)]
         return {place: self.span(place) for place in places}
 
@@ -146,6 +146,7 @@ class Reader:
         return True
 
     def close(self) -> None:
+        """Close the consumer, which leaves its group."""
         self.consumer.close()
 
     def __enter__(self) -> Self:
@@ -156,13 +157,13 @@ class Reader:
 
 
 def refresh_leaders(consumer: Any, topic: str) -> None:
-    """A consumer that asks for offsets goes on asking a leader that has failed, until it is told to look again."""
+    """Make a consumer look for a topic's leaders again. Otherwise it goes on asking one that has failed."""
     with suppress(KafkaException):
         consumer.list_topics(topic, _LEADERLESS_S)
 
 
 def check_readable(kafka: Kafka, topic: str) -> None:
-    """Raises Denied unless we may read the topic. Only a fetch can tell."""
+    """Raise `Denied` unless we may read the topic. Only a fetch can tell."""
     with Reader(kafka, topic, bounded=True, fetch_wait_ms=5) as reader:
         reader.assign({PartitionId(topic, number): OFFSET_END for number in kafka.available_partitions(topic)})
         deadline = time.monotonic() + TIMEOUT_S

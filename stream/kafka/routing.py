@@ -17,7 +17,7 @@ from rankstream.stream.settings import Settings
 CORRELATION, REPLY_TOPIC, REPLY_PARTITION = "kafka_correlationId", "kafka_replyTopic", "kafka_replyPartition"
 ECHOED = (CORRELATION, "traceparent")
 FACT = "rankstream."
-"""Starts the names of a dead letter's own headers."""
+"""The start of the names of our own headers."""
 UNKNOWN_FIELDS = FACT + "unknown-fields"
 """The header in which a response lists the ignored fields of a request that has a correlation id, as JSON."""
 ANY_PARTITION = -1
@@ -30,6 +30,8 @@ _FRAMING_BYTES = 200
 
 @dataclass(slots=True, eq=False)
 class Output:
+    """One record to send."""
+
     kind: Literal["response", "short response", "audit", "dead letter", "record"]
     topic: str
     key: bytes | None
@@ -37,18 +39,21 @@ class Output:
     headers: Headers
     partition: int = ANY_PARTITION
     time_ms: int = 0
-    """0 is now."""
+    """The record's time, where 0 is now."""
     alone: bool = False
-    """To be sent in a batch of its own."""
+    """Whether it must be sent in a batch of its own."""
 
 
 class OutputRouter:
+    """The choice of topic, partition, key and headers for each output."""
+
     def __init__(self, settings: Settings, max_bytes: int) -> None:
         self.responses, self._audits, self._dead_letters = map(settings.topic, ("responses", "audits", "dead-letters"))
         self._reply_topics = re.compile(re.escape(self.responses).encode() + rb"[A-Za-z0-9._-]*")
         self._max_bytes = max_bytes
 
     def of(self, request: Message, answer: Answer) -> list[Output]:
+        """The outputs of one answer."""
         key, headers = request.key(), headers_of(request)
         given = dict(headers) if headers else {}
         echoed = [(name, given[name]) for name in ECHOED if name in given] if given else []
@@ -75,6 +80,7 @@ class OutputRouter:
         return response
 
     def dead_letter(self, message: Message, cause: Problem) -> Output:
+        """A copy of a message for the dead-letter topic, with the cause in its headers."""
         value, key = message.value(), message.key()
         facts = {
             "code": cause.code,
@@ -96,7 +102,7 @@ class OutputRouter:
         )
 
     def short(self, response: Output, cause: Problem) -> Output:
-        """In place of a response that can never be delivered."""
+        """An error response, in place of one that can never be delivered."""
         whole, codec = _decoded(response)
         record = msgspec.structs.replace(whole, status="error", ranking=[], error=cause, cut=0)
         same_place = response.topic == self.responses and cause.code == "too_large"

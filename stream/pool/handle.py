@@ -25,7 +25,7 @@ _FAILURE = msgspec.msgpack.Decoder(str | None)
 
 
 class ProcessDied(Exception):
-    pass
+    """The error of a call to a process that ended before it replied."""
 
 
 class _Link(asyncio.BufferedProtocol):
@@ -68,7 +68,7 @@ class _Link(asyncio.BufferedProtocol):
 
 
 class Process:
-    """Each call raises ProcessDied if the process ends before it replies."""
+    """One pool process. Each call raises `ProcessDied` if it ends before it replies."""
 
     def __init__(self, system: asyncio.subprocess.Process, batches: _Link, orders: _Link) -> None:
         self._system, self._batches, self._orders = system, batches, orders
@@ -95,35 +95,41 @@ class Process:
         return Process(system, *[(await connect(_Link, sock=end))[1] for end in ours])
 
     async def load(self, config: ProcessConfig) -> None:
+        """Give a new process its configuration, and wait until it has loaded the code."""
         if failure := await self._orders.ask(config, _FAILURE):
             raise RankstreamError(failure)
 
     async def answer(self, work: Work) -> Reply:
+        """The process's reply to a batch."""
         reply: Reply = await self._batches.ask(work, _REPLY)
         return reply
 
     async def prepare(self, algorithm: str, package_id: str) -> Refusal | None:
+        """Have the process load and verify a package, and return its refusal if there is one."""
         refusal: Refusal | None = await self._orders.ask(Prepare(algorithm, package_id), _REFUSAL)
         return refusal
 
     async def retain(self, packages: Sequence[str]) -> None:
+        """Have the process unload all other packages."""
         # A batch that is on its way may still name a package that is about to go.
         async with self._batches.turn:
             pass
         await self._orders.ask(Retain(list(packages)), _FAILURE)
 
     async def ended(self) -> str:
+        """Wait until the process ends, and say how it did."""
         code = await self._system.wait()
         return f"exit code {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
 
     async def cause_of_death(self) -> str:
-        """After ProcessDied. Killing it at once could hide its own exit code."""
+        """How the process ended, after `ProcessDied`. It waits a little, since a kill could hide its exit code."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._system.wait(), 2)
         self.kill()
         return await self.ended()
 
     def kill(self) -> None:
+        """End the process at once."""
         with suppress(ProcessLookupError):
             self._system.kill()
         self._batches.close()

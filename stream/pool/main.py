@@ -57,6 +57,7 @@ def _follow_orders(orders: _Link, executor: Executor) -> None:
 
 
 def main() -> None:
+    """Answer batches on this thread and follow orders on another, until the parent has gone."""
     # A signal to the whole group is for the parent, which needs this process until it has drained.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

@@ -53,24 +53,29 @@ class ProcessConfig(msgspec.Struct, frozen=True):
 
 
 class Deployment(NamedTuple):
+    """The package and the experiment that each algorithm serves, by the algorithm's name."""
+
     active: dict[str, str]
     experiments: dict[str, Experiment]
 
     @property
     def packages(self) -> list[tuple[str, str]]:
-        """Each after its algorithm."""
+        """Each algorithm's name with a package's id, for the published packages and the variants."""
         variants = ((one.algorithm, one.parameters) for own in self.experiments.values() for one in own.variants)
         return list(dict.fromkeys([*self.active.items(), *variants]))
 
     @property
     def ids(self) -> list[str]:
+        """The ids of those packages."""
         return [package_id for _, package_id in self.packages]
 
     @property
     def has_shadows(self) -> bool:
+        """Whether any shadow variant has units."""
         return any(one.shadow and one.buckets for own in self.experiments.values() for one in own.variants)
 
     def changed(self, algorithm: str, package_id: str | None, experiment: Experiment | None = None) -> "Deployment":
+        """A copy in which one algorithm serves this package and this experiment."""
         active = {name: own for name, own in (self.active | {algorithm: package_id}).items() if own}
         return Deployment(
             active, {name: own for name, own in (self.experiments | {algorithm: experiment}).items() if own}
@@ -78,13 +83,16 @@ class Deployment(NamedTuple):
 
 
 class Refusal(msgspec.Struct, frozen=True):
+    """The reason that a process does not serve a package."""
+
     parameters: str
     reason: str
     passing: bool = False
-    """The cause is an outage, so it is worth trying again."""
+    """Whether the cause is an outage, so that it is worth trying again."""
 
     @staticmethod
     def because(parameters: str, cause: object, passing: bool = False) -> "Refusal":
+        """A refusal whose reason is cut to fit a message."""
         return Refusal(parameters, problem("refused", cause).message, passing)
 
 
@@ -100,6 +108,8 @@ RANK = Task()
 
 
 class Reply(msgspec.Struct, array_like=True):
+    """A process's answers to a batch."""
+
     answers: list[Answer]
     stats: BatchStats
 
@@ -108,15 +118,21 @@ LENGTH_BYTES = 8
 
 
 class Prepare(msgspec.Struct, tag=True):
+    """An order to load and verify a package."""
+
     algorithm: str
     parameters: str
 
 
 class Retain(msgspec.Struct, tag=True):
+    """An order to unload all other packages."""
+
     parameters: list[str]
 
 
 class Work(msgspec.Struct, array_like=True):
+    """A batch, with the deployment that must answer it."""
+
     records: list[Record]
     deployment: Deployment
     task: Task
@@ -126,6 +142,7 @@ _encoder = msgspec.msgpack.Encoder()
 
 
 def frame(message: Any, buffer: bytearray) -> bytearray:
+    """The buffer, with a message's length and then the message in it."""
     _encoder.encode_into(message, buffer, LENGTH_BYTES)
     buffer[:LENGTH_BYTES] = (len(buffer) - LENGTH_BYTES).to_bytes(LENGTH_BYTES)
     return buffer

@@ -1,4 +1,4 @@
-"""Shadow variants run after their batch has been answered, and only with time to spare."""
+"""The scoring of shadow variants, which happens after their batch has been answered and only with time to spare."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _LONGEST_WAIT_S = 0.1
 
 
 async def shadow_audits(pool: Pool, metrics: Metrics, records: Sequence[Record], started: float) -> Sequence[Answer]:
-    """One for each record, or none. A batch that is full, or that had to wait, means that the worker is behind."""
+    """The shadows' audits for each record, or none if the batch was full or had to wait."""
     waited_s = started - min(arrival or math.inf for _, arrival in records) / 1000
     reply = (
         await pool.attempt(records, Task("shadow"))

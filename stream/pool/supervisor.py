@@ -28,7 +28,7 @@ _RETRY_S = 1.0
 _START_ATTEMPTS = 3
 
 Deliver = Callable[[int, Reply], None]
-"""Gets the answers to some of a batch's records, from this position on."""
+"""A function that takes the answers to some of a batch's records, from this position on."""
 
 
 class _Pool:
@@ -50,7 +50,7 @@ class _Pool:
 
 
 class ProcessPool(_Pool):
-    """A process that dies or stalls is replaced, and its batch is tried again one request at a time."""
+    """A pool of processes. One that dies or stalls is replaced, and its batch is tried one request at a time."""
 
     def __init__(self, config: ProcessConfig, size: int, stall_timeout_s: float) -> None:
         super().__init__()
@@ -76,10 +76,12 @@ class ProcessPool(_Pool):
             await asyncio.wait(keepers)
 
     async def started(self) -> None:
+        """Wait until every process is ready."""
         async with self._changed:
             await self._changed.wait_for(lambda: len(self._ready) == self.size)
 
     async def answer(self, records: Sequence[Record], deliver: Deliver) -> None:
+        """Deliver an answer to each record, even if a process dies."""
         result = await self.attempt(records)
         if isinstance(result, Reply):
             deliver(0, result)
@@ -127,7 +129,7 @@ class ProcessPool(_Pool):
         return refusal
 
     async def attempt(self, records: Sequence[Record], task: Task = RANK) -> Reply | Problem:
-        """Once. A shadow that crashes its process so harms no request."""
+        """The reply to one try at a batch, or the reason that there is none."""
         while not self._idle:
             if self._outage and not self._ready:
                 return Problem("lookup_failed", self._outage)
@@ -225,27 +227,31 @@ async def _prepare(process: Process, algorithm: str, package_id: str) -> Refusal
 
 
 class InlinePool(_Pool):
-    """Ranks on the worker's main thread, where a debugger or a profiler sees it."""
+    """A pool that ranks on the worker's main thread, where a debugger or a profiler sees it."""
 
     def __init__(self, config: ProcessConfig) -> None:
         super().__init__()
         self._executor = Executor(config)
 
     async def run(self) -> None:
+        """Wait until it is cancelled."""
         await asyncio.Future()
 
     async def started(self) -> None:
-        pass
+        """Return at once."""
 
     async def answer(self, records: Sequence[Record], deliver: Deliver) -> None:
+        """Deliver an answer to each record."""
         deliver(0, await self.attempt(records, RANK))
 
     async def attempt(self, records: Sequence[Record], task: Task) -> Reply:
+        """The reply to a batch."""
         return self._executor.execute(Work(list(records), self.deployment, task))
 
     async def swap(
         self, algorithm: str, package_id: str | None, experiment: Experiment | None = None
     ) -> Refusal | None:
+        """Serve this from the next batch on, if its packages can be verified."""
         wanted = self.deployment.changed(algorithm, package_id, experiment)
         if not (refusal := next(filter(None, starmap(self._executor.prepare, wanted.packages)), None)):
             self.deployment = wanted
@@ -257,6 +263,7 @@ Pool = ProcessPool | InlinePool
 
 
 def new_pool(config: ProcessConfig, options: WorkerOptions) -> Pool:
+    """The pool that the options ask for."""
     size = options.processes
     if size is None:
         size = loky.cpu_count() if all(one.hyperparameters().parallel for one in config.algorithms().values()) else 0

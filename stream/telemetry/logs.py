@@ -11,7 +11,7 @@ LogFormat = Literal["json", "text"]
 
 
 def facts(event: str, **others: Any) -> dict[str, Any]:
-    """For a logging call's `extra`: fields of the JSON record."""
+    """The fields of a JSON record, for a logging call's `extra`."""
     return {"facts": {"event": event, **others}}
 
 
@@ -34,6 +34,7 @@ class _Formatter(logging.Formatter):
 
 
 def configure(form: LogFormat) -> None:
+    """Send this process's log to standard error, in this format."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(form))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
@@ -42,13 +43,14 @@ def configure(form: LogFormat) -> None:
 
 
 class Throttle:
-    """Logs a recurring warning at most once in a while, with the number of repeats in between."""
+    """A log that writes a recurring warning at most once in a while, with the number of repeats in between."""
 
     def __init__(self, log: logging.Logger, interval_s: float = 30.0) -> None:
         self._log, self._interval_s = log, interval_s
         self._events: dict[str, tuple[float, int]] = {}
 
     def warning(self, event: str, message: str) -> None:
+        """Log a warning, unless one of this event was logged lately."""
         due, skipped = self._events.get(event, (0.0, 0))
         if time.monotonic() < due:
             self._events[event] = (due, skipped + 1)

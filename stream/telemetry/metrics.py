@@ -1,4 +1,4 @@
-"""A worker's Prometheus metrics. Each pool process sends its tally with a batch's answers."""
+"""A worker's Prometheus metrics. Each pool process sends its counts with a batch's answers."""
 
 import time
 from collections import Counter, defaultdict
@@ -34,7 +34,10 @@ class WorkerStatus(NamedTuple):
 
 
 class Metrics:
-    """Counts are plain numbers, which cost a batch less than the library's do. Use it on one thread."""
+    """The metrics of one worker, for use on one thread.
+
+    Counts are plain numbers, which cost less than the library's.
+    """
 
     def __init__(self, algorithms: Sequence[str]) -> None:
         self._registry = CollectorRegistry(auto_describe=False)
@@ -70,7 +73,7 @@ class Metrics:
     def count(
         self, arrivals_ms: Sequence[int | None], started: float, answers: Sequence[Answer], stats: BatchStats
     ) -> None:
-        """One batch, which was taken up at `started`, by `time.time`."""
+        """Count one batch, which was taken up at `started`, by `time.time`."""
         now, arrivals = time.time(), [arrival / 1000 for arrival in arrivals_ms if arrival]
         for arrival in arrivals:
             self._latency.observe(max(0, now - arrival))
@@ -89,10 +92,11 @@ class Metrics:
             self._missing[algorithm].update(missing)
 
     def time(self, stage: str, seconds: float) -> None:
-        """This one may be called from any thread."""
+        """Record the time of a stage. This method may be called from any thread."""
         self._stage(stage).observe(seconds)
 
     def traffic(self) -> Traffic:
+        """The traffic of the last minute."""
         statuses = Counter[str]()
         for (_, status, _), count in self._requests.items():
             statuses[status] += count
@@ -102,10 +106,12 @@ class Metrics:
         return self._window.advance(statuses, {limit * 1000: next(counts) for limit in _SECONDS})
 
     def render(self, status: WorkerStatus) -> bytes:
+        """The text of `/metrics`."""
         self._status = status
         return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        """The metrics that are kept as plain numbers, for the library's registry."""
         now, packages = self._status, self._status.packages
         missing = {(name, feature): n for name, counts in self._missing.items() for feature, n in counts.items()}
         yield _counter("requests", "Requests answered.", "algorithm status cause", self._requests)

@@ -12,15 +12,18 @@ _WINDOW_S = 60
 
 
 class Traffic(msgspec.Struct, frozen=True):
+    """The rate, the statuses and the latencies of the last minute's requests."""
+
     per_s: float = 0
     statuses: dict[str, int] = {}
     latencies: tuple[tuple[float, int], ...] = ()
     """A limit in milliseconds, and how many took at most that but more than the limit before."""
     rates: tuple[float, ...] = ()
-    """From one heartbeat to the next, the latest first."""
+    """The requests a second from one heartbeat to the next, the latest first."""
 
     @staticmethod
     def total(parts: Iterable["Traffic"]) -> "Traffic":
+        """The traffic of several workers together."""
         parts, statuses, latencies = list(parts), Counter[str](), Counter[float]()
         for part in parts:
             statuses.update(part.statuses)
@@ -29,6 +32,7 @@ class Traffic(msgspec.Struct, frozen=True):
         return Traffic(sum(part.per_s for part in parts), dict(statuses), tuple(sorted(latencies.items())), rates)
 
     def share(self, status: str) -> float | None:
+        """The share of the requests that had this status, or `None` if there were no requests."""
         total = sum(self.statuses.values())
         return self.statuses.get(status, 0) / total if total else None
 
@@ -45,12 +49,14 @@ class _Totals(NamedTuple):
 
 
 class TrafficWindow:
+    """The totals of the last minute's heartbeats."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._seen = deque([_Totals(clock(), Counter(), Counter())])
 
     def advance(self, statuses: Mapping[str, int], latencies: Mapping[float, int]) -> Traffic:
-        """Takes the totals since the worker's start."""
+        """The traffic of the last minute, given the totals since the worker's start."""
         now, seen = _Totals(self._clock(), Counter(statuses), Counter(latencies)), self._seen
         # A verdict is announced between two beats, and so short a time would make a spike.
         if now.time_s - seen[-1].time_s > 0.9:

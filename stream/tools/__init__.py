@@ -1,1 +1,1 @@
-"""Reads and tests a running system from outside."""
+"""The tools that read and test a running system from outside: `status`, `tail`, `dead-letters`, `load` and searches."""

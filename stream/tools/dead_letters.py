@@ -1,4 +1,4 @@
-"""Lists dead letters, and sends their requests again."""
+"""The listing of dead letters, and the resending of their requests."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -16,17 +16,20 @@ from rankstream.stream.tools.tail import dead_letter_facts, read_topic
 
 
 class Letter(msgspec.Struct, frozen=True):
+    """The description of one dead letter."""
+
     letter: str
-    """Its own place, as PARTITION:OFFSET."""
+    """The letter's own place, as PARTITION:OFFSET."""
     timestamp: int
     code: str | None
     message: str | None
     id: Id | None
     unsendable: str | None
-    """Why it cannot be sent again."""
+    """The reason that it cannot be sent again, if there is one."""
 
 
 def read_letters(kafka: Kafka) -> Iterator[tuple[Letter, Message]]:
+    """Each dead letter, with its message."""
     requests, topic = kafka.settings.topic("requests"), kafka.settings.topic("dead-letters")
     for message in read_topic(kafka, topic, from_beginning=True, follow=False):
         facts, value = dead_letter_facts(message), message.value()
@@ -44,7 +47,7 @@ def read_letters(kafka: Kafka) -> Iterator[tuple[Letter, Message]]:
 
 
 def resend(kafka: Kafka, letters: Iterable[Message]) -> int:
-    """Each distinct request once, with its key and reply headers, as a new record. Returns how many."""
+    """Send each distinct request again, with its key and reply headers, and return how many there were."""
     topic, errors = kafka.settings.topic("requests"), list[Any]()
     producer = kafka.producer(**{"message.timeout.ms": 3 * TIMEOUT_S * 1000})
     seen = set()

@@ -33,11 +33,12 @@ class _Status(msgspec.Struct):
 
 
 def template(request: dict[str, Any]) -> Template:
-    """Each field is encoded once, so that sending under a new id costs little."""
+    """A request with each field encoded once, so that sending it under a new id costs little."""
     return {name: msgspec.Raw(MSGPACK.encode(value)) for name, value in request.items() if name != "outcomes"}
 
 
 def read_requests(lines: Iterable[tuple[str, bytes]]) -> list[Template]:
+    """The templates of some lines, each of which comes with its place for messages."""
     requests = []
     for place, line in lines:
         try:
@@ -50,6 +51,8 @@ def read_requests(lines: Iterable[tuple[str, bytes]]) -> list[Template]:
 
 
 class Summary(msgspec.Struct, frozen=True):
+    """The figures of one load test."""
+
     sent: int
     sent_per_s: float
     statuses: dict[str, int]
@@ -59,19 +62,24 @@ class Summary(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Result:
+    """The latency and the status of each request of a load test."""
+
     due: Floats
-    """By `time.perf_counter`."""
+    """The time at which each request was due, by `time.perf_counter`."""
     latency_ms: Floats
     statuses: Sequence[str]
     sent_per_s: float
 
     def summary(self) -> Summary:
+        """The counts and the percentiles."""
         latencies = np.percentile(self.latency_ms, list(_PERCENTILES.values()), method="inverted_cdf").round(3).tolist()
         percentiles = dict(zip(_PERCENTILES, latencies, strict=True))
         return Summary(len(self.due), round(self.sent_per_s, 1), dict(Counter(self.statuses)), percentiles)
 
 
 class LoadTest:
+    """A producer and a consumer that send requests at a fixed rate, and time their responses."""
+
     def __init__(self, settings: Settings) -> None:
         kafka = Kafka(settings)
         self._requests, responses = settings.topic("requests"), settings.topic("responses")
@@ -98,6 +106,7 @@ class LoadTest:
         timeout_s: float = 30,
         progress: Callable[[int], None] = lambda sent: None,
     ) -> Result:
+        """Send `count` requests at `rate` a second, and await their responses."""
         prefix = f"{LOAD_TEST_PREFIX}{os.urandom(4).hex()}-"
         answered, statuses = np.full(count, np.nan), [_UNANSWERED] * count
         deadline = math.inf

@@ -1,4 +1,4 @@
-"""Reads the topics of the learning loop, from offsets that the caller keeps up to their present ends."""
+"""The reading of the learning loop's topics, from offsets that the caller keeps up to their present ends."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def read_new(kafka: Kafka, offsets: Mapping[tuple[str, int], int]) -> Iterator[Arrival]:
-    """Responses come from every reply topic. It needs no consumer group."""
+    """The messages after these offsets, with responses from every reply topic. It needs no consumer group."""
     kinds = kafka.kinds()
     kafka.require(kafka.settings.topic("requests"))
     with Reader(kafka, kafka.settings.topic("*"), bounded=True, fetch_wait_ms=20) as reader:
@@ -33,4 +33,5 @@ def read_new(kafka: Kafka, offsets: Mapping[tuple[str, int], int]) -> Iterator[A
 
 
 def as_arrival(kind: str, message: Message) -> Arrival:
+    """A record as `collect` takes it."""
     return Arrival(kind, message.topic(), message.partition(), message.offset(), arrival_ms(message), message.value())

@@ -1,4 +1,4 @@
-"""Finds recent requests on the topics. Kafka has no index by id, so it reads backwards for a limited time."""
+"""The search for recent requests on the topics. Kafka has no index by id, so it reads backwards for a limited time."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ _AUDIT_WITHIN_MS = 60_000
 
 
 def latest(kafka: Kafka, kind: str, count: int) -> list[Arrival]:
-    """Of `requests` or `responses`, the newest first."""
+    """The latest `requests` or `responses`, the newest first."""
     with closing(_BackwardReader(kafka, kind)) as topics:
         return sorted(topics.step(count), key=_recency, reverse=True)[:count]
 

@@ -20,6 +20,8 @@ from rankstream.stream.stores import Stores
 
 
 class Published(msgspec.Struct, frozen=True):
+    """The package that one algorithm version should serve."""
+
     algorithm: str
     version: str
     parameters: str
@@ -30,17 +32,20 @@ class Published(msgspec.Struct, frozen=True):
 
 
 class Status(msgspec.Struct, frozen=True):
+    """All that `rankstream status` shows."""
+
     published: list[Published]
     workers: list[Heartbeat]
     lag: dict[str, int]
-    """By consumer group, with the partitions that no worker has."""
+    """The lag of each consumer group, with that of the partitions that no worker has."""
     trouble: str | None
-    """Why the workers are unknown."""
+    """The reason that the workers are unknown, if they are."""
     warnings: list[str]
     """What is lost or at risk, although the workers may serve."""
 
 
 def read_status(settings: Settings) -> Status:
+    """The status of a cluster, read once."""
     stores = Stores(settings)
     try:
         kafka = Kafka(settings)
@@ -51,7 +56,7 @@ def read_status(settings: Settings) -> Status:
 
 
 class StatusReader:
-    """Keeps its connections, for reading the status again and again. It writes nothing."""
+    """A reader of the status that keeps its connections. It writes nothing."""
 
     def __init__(self, kafka: Kafka, stores: Stores) -> None:
         self._kafka, self._stores, self._stack = kafka, stores, ExitStack()
@@ -59,6 +64,7 @@ class StatusReader:
         self._lag_reader = cache(lambda group: self._stack.enter_context(closing(LagReader(kafka, group, TIMEOUT_S))))
 
     def read(self) -> Status:
+        """The status now."""
         settings, (workers, outage) = self._kafka.settings, _workers(self._stores)
         self.states.catch_up()
         states = (event.state for _, event in sorted(self.states.latest.items()))
@@ -82,6 +88,7 @@ class StatusReader:
         return Status(published, workers, {group: sum(lag.values()) for group, lag in lags.items()}, outage, warnings)
 
     def close(self) -> None:
+        """Close its connections."""
         self._stack.close()
 
     def _published(self, state: DesiredState, workers: list[Heartbeat], is_away: bool) -> Published:

@@ -1,4 +1,4 @@
-"""Reads a topic for people: each message as a record that JSON can hold."""
+"""The reading of a topic for people, with each message as a record that JSON can hold."""
 
 import re
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _OPEN_AUDITS = 100
 
 
 def read_records(settings: Settings, name: str, *, from_beginning: bool, follow: bool) -> Iterator[Any]:
-    """`name` may leave out the prefix. Without `follow`, it stops at what was the end when it started."""
+    """A topic's messages as records. `name` may leave out the prefix."""
     kafka = Kafka(settings)
     topic = settings.topic(name) if name in (*TOPICS, HTTP_REQUESTS, HTTP_RESPONSES) else name
     messages = read_topic(kafka, topic, from_beginning, follow)
@@ -30,6 +30,7 @@ def read_records(settings: Settings, name: str, *, from_beginning: bool, follow:
 
 
 def read_topic(kafka: Kafka, topic: str, from_beginning: bool, follow: bool) -> Iterator[Message]:
+    """A topic's messages. Without `follow`, it stops at what was the end when it started."""
     kafka.require(topic)
     check_readable(kafka, topic)
     with Reader(kafka, topic, bounded=not follow) as reader:
@@ -52,6 +53,7 @@ def _record(message: Message) -> Any:
 
 
 def dead_letter_facts(message: Message) -> dict[str, Any]:
+    """What a dead letter's headers say, by name."""
     facts: dict[str, Any] = {name.removeprefix(FACT): _text(value) for name, value in headers_of(message)}
     numbers = {
         name: int(facts[name])

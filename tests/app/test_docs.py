@@ -158,5 +158,17 @@ def test_links_lead_somewhere_and_commands_parse(page):
         commands[name].make_context(name, shlex.split(line.removeprefix(name), comments=True))
 
 
+def test_the_architecture_names_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    files = [
+        str(path)
+        for top in ("app", "features", "models", "stream", "offline", "tests")
+        for path in (ROOT / top).rglob("*.py")
+    ]
+    assert [
+        name for name in re.findall(r"`([\w/]+\.py)`", text) if not any(file.endswith(f"/{name}") for file in files)
+    ] == []
+
+
 def test_the_reference_is_up_to_date():
     assert reference.PAGE.read_text() == reference.text(), "run scripts/reference"
