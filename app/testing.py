@@ -101,7 +101,7 @@ def check_algorithm(
     together, start = computed("all the requests as one batch", decoded), 0
     for (what, _), values in zip(cases, alone, strict=True):
         rows = slice(start, start := start + max(map(len, values.values()), default=0))
-        compare("depends on its batch mates", what, values, {name: own[rows] for name, own in together.items()})
+        compare("depends on its batch mates", what, values, {name: column[rows] for name, column in together.items()})
     computed("requests whose keys are in no table", decoded, Literals(loaded, None, None, blobs))
 
 
@@ -174,5 +174,5 @@ def _lacking(request: LiteralRequest, literals: Literals) -> Iterator[tuple[str,
 
 def _without(fields: Any) -> Iterator[tuple[str, Any]]:
     for name, value in fields.items() if isinstance(fields, Mapping) else ():
-        yield name, {other: own for other, own in fields.items() if other != name}
+        yield name, {other: content for other, content in fields.items() if other != name}
         yield from ((f"{name}.{inner}", {**fields, name: less}) for inner, less in _without(value))

@@ -25,20 +25,25 @@ def bucket_of(experiment: str, unit: str) -> int:
 
 def with_shares(variants: Sequence[Variant], percents: Mapping[str, float]) -> tuple[Variant, ...]:
     """The variants with new shares. One that grows keeps its units, and one that shrinks returns its newest."""
-    held = {one.name: [bucket for low, high in one.buckets for bucket in range(low, high)] for one in variants}
+    held = {
+        variant.name: [bucket for low, high in variant.buckets for bucket in range(low, high)] for variant in variants
+    }
     sizes = {name: round(percent * BUCKETS / 100) for name, percent in percents.items()}
     for name, size in sizes.items():
         del held[name][size:]
-    shadows = {one.name for one in variants if one.shadow}
+    shadows = {variant.name for variant in variants if variant.shadow}
     for name, size in sizes.items():
         # A shadow answers nobody, so it may share anyone's units.
         taken = {
-            bucket for other, own in held.items() if other == name or not {name, other} & shadows for bucket in own
+            bucket
+            for other, buckets in held.items()
+            if other == name or not {name, other} & shadows
+            for bucket in buckets
         }
         held[name] += [bucket for bucket in range(BUCKETS) if bucket not in taken][: size - len(held[name])]
         if len(held[name]) < size:
             raise RankstreamError("the variants' shares add up to more than 100%")
-    return tuple(replace(one, buckets=_ranges(held[one.name])) for one in variants)
+    return tuple(replace(variant, buckets=_ranges(held[variant.name])) for variant in variants)
 
 
 def _ranges(buckets: Sequence[int]) -> tuple[tuple[int, int], ...]:
@@ -55,7 +60,7 @@ class Assigner:
         for name in reversed(self._path):
             leaf = msgspec.defstruct("Part", [("inner", leaf | None, msgspec.field(default=None, name=name))])
         self._decoder: Decoder[Any] = Decoder(leaf)
-        shares = {one.name: one.percent for one in experiment.variants if not one.shadow}
+        shares = {variant.name: variant.percent for variant in experiment.variants if not variant.shadow}
         self.split = Split(experiment.name, experiment.by, {CONTROL: round(100 - sum(shares.values()), 2), **shares})
 
     def variants_of(self, request: Document) -> list[Variant] | None:
@@ -67,7 +72,11 @@ class Assigner:
         if unit in (None, ""):
             return None
         bucket = bucket_of(self._experiment.name, str(unit))
-        return [one for one in self._experiment.variants if any(low <= bucket < high for low, high in one.buckets)]
+        return [
+            variant
+            for variant in self._experiment.variants
+            if any(low <= bucket < high for low, high in variant.buckets)
+        ]
 
     def names_unit(self, value: bytes | None) -> bool:
         """Whether a message has the field that the experiment assigns by."""

@@ -47,7 +47,7 @@ def predict(context: Context, model: str, record: Record) -> Answer:
     scorer = context.models[model]
     try:
         batch = model_features(context, model, [decoded])
-        names = [one.name for one in scorer.info.features]
+        names = [feature.name for feature in scorer.info.features]
         missing = tuple(name for name in names if batch.values(name) == [None])
         if len(missing) == len(names) and not is_named:
             raise FeatureError(f"the record gives none of the model's features: {', '.join(names)}")

@@ -73,7 +73,11 @@ class Stores:
     def why_no_refill(self, package_ids: Iterable[str]) -> str | None:
         """The reason that these packages could not be put back into Redis from here, if there is one."""
         try:
-            absent = next((one for one in package_ids if not self.source.has(one)), None) if self.cache else None
+            absent = (
+                next((package_id for package_id in package_ids if not self.source.has(package_id)), None)
+                if self.cache
+                else None
+            )
         except (RankstreamError, OSError) as error:
             return str(error)
         return absent and f"package {absent} is not in {self.source}"

@@ -138,15 +138,19 @@ def print_report(report: "Report", gate: bool) -> None:
     print_table(
         ("", *(name.replace("_", " ") for name in report.metrics), "µs"),
         (
-            (one.name, *(_number(one.metrics.get(name)) for name in report.metrics), one.cost_us and round(one.cost_us))
-            for one in report.results
+            (
+                result.name,
+                *(_number(result.metrics.get(name)) for name in report.metrics),
+                result.cost_us and round(result.cost_us),
+            )
+            for result in report.results
         ),
     )
     print(f"\nPaired differences in {report.metric}, with 95% intervals, resampled by {printable(report.unit)}:\n")
-    main = (one for one in report.differences if one.metric == report.metric)
+    main = (difference for difference in report.differences if difference.metric == report.metric)
     print_table(("candidate", "against", "difference", ""), ((d.candidate, d.against, d.text, d.verdict) for d in main))
     if report.segments:
-        names = [one.name for one in report.results]
+        names = [result.name for result in report.results]
         print()
         print_table(
             (f"{report.metric} by segment", "requests", *names, "differences"),
@@ -160,7 +164,7 @@ def print_report(report: "Report", gate: bool) -> None:
                 for s in report.segments
             ),
         )
-    for line in (f"{one.name}: {text}" for one in report.results for text in one.warnings):
+    for line in (f"{result.name}: {text}" for result in report.results for text in result.warnings):
         print(f"\nwarning: {printable(line)}")
     if gate:
         print(
@@ -225,8 +229,8 @@ def tune(
         print_json(found)
         return
     spelt = [
-        " ".join(f"{key}={json_module.dumps(value, separators=(',', ':'))}" for key, value in one.settings.items())
-        for one in found.trials
+        " ".join(f"{key}={json_module.dumps(value, separators=(',', ':'))}" for key, value in trial.settings.items())
+        for trial in found.trials
     ]
     print(f"{found.metric} is {found.current:.4f} as it stands, over {found.windows} windows\n")
     print_table(
@@ -234,11 +238,11 @@ def tune(
         (
             (
                 text,
-                _number(one.value),
-                one.difference and one.difference.text,
-                one.difference and one.difference.verdict,
+                _number(trial.value),
+                trial.difference and trial.difference.text,
+                trial.difference and trial.difference.verdict,
             )
-            for text, one in zip(spelt, found.trials, strict=True)
+            for text, trial in zip(spelt, found.trials, strict=True)
         ),
     )
     print("\nThe best of many looks better than it is. Judge it on the window that was held back:\n")

@@ -83,7 +83,7 @@ def dataset(
         )
         with replacing(path) as file:
             if format == "numpy":
-                (matrix, labels), names = kept.to_numpy(), [one.name for one in kept.features]
+                (matrix, labels), names = kept.to_numpy(), [feature.name for feature in kept.features]
                 ids = {"requests": kept.requests.astype(str), "actions": kept.actions.astype(str)}
                 np.savez(file, X=matrix, y=labels, features=names, **ids)  # type: ignore[arg-type]
             else:
@@ -92,4 +92,4 @@ def dataset(
     if json:
         print_json(written)
     else:
-        print_table(("file", "rows", "dropped"), (list(one.values()) for one in written))
+        print_table(("file", "rows", "dropped"), (list(summary.values()) for summary in written))

@@ -60,7 +60,9 @@ def start(
     from rankstream.stream.tools import search
 
     specs = [
-        _variant_spec(entry, is_shadow) for own, is_shadow in ((variant, False), (shadow, True)) for entry in own or ()
+        _variant_spec(entry, is_shadow)
+        for entries, is_shadow in ((variant, False), (shadow, True))
+        for entry in entries or ()
     ]
     if not specs:
         raise BadParameter("an experiment needs at least one", param_hint="--variant or --shadow")
@@ -157,7 +159,11 @@ def report(
                 for arm in phase.arms
             ),
         )
-        print(printable("packages: " + ", ".join(f"{arm.variant} {one}" for arm in phase.arms for one in arm.packages)))
+        print(
+            printable(
+                "packages: " + ", ".join(f"{arm.variant} {package}" for arm in phase.arms for package in arm.packages)
+            )
+        )
         facts = f"p = {phase.split_p_value:.2g}; {phase.units_in_two_variants} units are in two variants"
         verdict = "sound" if phase.split_is_sound else "UNSOUND, so do not trust these figures"
         print(f"\nThe split is {verdict} ({facts}).\n")

@@ -60,7 +60,7 @@ def explain(
             package_context(algorithm, package) if is_replay else context_for_log(algorithm, package, log, Path(folder))
         )
         found = explanation.explain(context, entry, logged_audit(log, entry) if is_replay else None)
-    pair = why or [one.id for one in found.actions[:2]]
+    pair = why or [explained.id for explained in found.actions[:2]]
     contrast = found.contrast(*pair) if len(pair) == 2 else None
     if json:
         print_json(msgspec.structs.asdict(found) | {"why": contrast})
@@ -73,20 +73,21 @@ def _print_explanation(found: "Explanation", contrast: "Contrast | None", detail
     if found.replay:
         print(printable(str(found.replay)))
     rows = []
-    for one in found.actions:
-        top = sorted(one.contributions.items(), key=lambda item: -abs(item[1]))[:3]
-        reasons = ", ".join(f"{name}={_short(one.features.get(name))} ({share:+.3f})" for name, share in top)
-        moves = "; ".join(f"{move.by}: {move.before or 'out'} to {move.after or 'out'}" for move in one.moves)
-        rows.append((one.rank, one.input_rank, one.id, f"{one.score:.4f}", reasons, moves))
+    for action in found.actions:
+        top = sorted(action.contributions.items(), key=lambda item: -abs(item[1]))[:3]
+        reasons = ", ".join(f"{name}={_short(action.features.get(name))} ({share:+.3f})" for name, share in top)
+        moves = "; ".join(f"{move.by}: {move.before or 'out'} to {move.after or 'out'}" for move in action.moves)
+        rows.append((action.rank, action.input_rank, action.id, f"{action.score:.4f}", reasons, moves))
     print()
     print_table(
         ("rank", "was", "action", "score", "largest contributions", "moved by" * any(row[-1] for row in rows)), rows
     )
-    for one in map(found.action, detailed):
+    for action in map(found.action, detailed):
         print()
-        shares = sorted(one.contributions.items(), key=lambda item: -abs(item[1]))
+        shares = sorted(action.contributions.items(), key=lambda item: -abs(item[1]))
         print_table(
-            (str(one.id), "value", "contribution"), ((n, _short(one.features.get(n)), f"{s:+.4f}") for n, s in shares)
+            (str(action.id), "value", "contribution"),
+            ((n, _short(action.features.get(n)), f"{s:+.4f}") for n, s in shares),
         )
     if contrast:
         print(

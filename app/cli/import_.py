@@ -86,7 +86,9 @@ def import_(
     from rankstream.offline.importers.writer import REWARDED, copy_table
 
     for option in context.command.params:
-        foreign = option.name not in _OWN_OPTIONS[format] and any(option.name in own for own in _OWN_OPTIONS.values())
+        foreign = option.name not in _OWN_OPTIONS[format] and any(
+            option.name in names for names in _OWN_OPTIONS.values()
+        )
         if foreign and context.params[option.name or ""] not in (option.default, (), []):
             raise BadParameter(f"it does not apply to {format}", param_hint=option.opts[0])
     try:
@@ -151,7 +153,9 @@ def _named(entries: list[str] | None, option: str) -> list[tuple[str, str]]:
 
 def _rewards(entries: list[str] | None) -> dict[str, float]:
     try:
-        rewards = {word.strip(): float(number) for word, _, number in (one.rpartition("=") for one in entries or ())}
+        rewards = {
+            word.strip(): float(number) for word, _, number in (entry.rpartition("=") for entry in entries or ())
+        }
     except ValueError:
         rewards = {"": 0}
     if "" in rewards or not all(map(math.isfinite, rewards.values())):

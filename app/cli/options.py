@@ -79,11 +79,11 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
         def run(**given: Any) -> None:
             from rankstream.stream.settings import Settings
 
-            command(settings=Settings.resolve(**{one.name: given.pop(one.name) for one in options}), **given)
+            command(settings=Settings.resolve(**{option.name: given.pop(option.name) for option in options}), **given)
 
-        own = [one for one in signature(command).parameters.values() if one.name != "settings"]
-        run.__signature__ = Signature([*own, *options])  # type: ignore[attr-defined]
-        run.__annotations__ = {one.name: one.annotation for one in (*own, *options)}
+        kept = [parameter for parameter in signature(command).parameters.values() if parameter.name != "settings"]
+        run.__signature__ = Signature([*kept, *options])  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*kept, *options)}
         return run
 
     return decorate

@@ -201,7 +201,7 @@ def print_change(change: "Change", json: bool) -> None:
 
 def _described(experiment: "Experiment") -> str:
     parts = (
-        f"{one.name} ({one.parameters}) {'shadows' if one.shadow else 'has'} {one.percent:g}%"
-        for one in experiment.variants
+        f"{variant.name} ({variant.parameters}) {'shadows' if variant.shadow else 'has'} {variant.percent:g}%"
+        for variant in experiment.variants
     )
     return printable(f"experiment {experiment.name}, by {experiment.by}: {', '.join(parts)}")

@@ -74,7 +74,9 @@ def evaluate(
     left_out = "".join(f"; {count:,} {reason} are left out" for reason, count in found.skipped.items())
     print(f"Reward for a request in the top {found.top}, from {found.examples:,} examples{left_out}\n")
     rows = {"logged": found.logged, "candidate, IPS": found.ips, "candidate, SNIPS": found.snips}
-    lines = [(name, f"{one:.5f}") for name, one in rows.items()] + [("SNIPS less logged", f"{found.difference:+.5f}")]
+    lines = [(name, f"{estimate:.5f}") for name, estimate in rows.items()] + [
+        ("SNIPS less logged", f"{found.difference:+.5f}")
+    ]
     print_table(("", "estimate [95% interval]"), lines)
     print(f"\nEffective sample size {found.effective_sample_size:,.0f}; mean weight {found.mean_weight:.2f}")
     if found.refusal:

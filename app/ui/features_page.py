@@ -58,8 +58,8 @@ def of_package(context: Context, records: Iterable[bytes | dict[str, Any]]) -> d
     """The page's data for a package, with costs and missing rates from these requests."""
     manifest, requests = context.manifest, list(_readable(context, records))
     counted = isolating(lambda batch: _count_missing(context, batch), requests) if requests else []
-    scored = [request for request, own in zip(requests, counted, strict=True) if not isinstance(own, Exception)]
-    absent = sum((own for own in counted if not isinstance(own, Exception)), Counter[str | None]())
+    scored = [request for request, counts in zip(requests, counted, strict=True) if not isinstance(counts, Exception)]
+    absent = sum((counts for counts in counted if not isinstance(counts, Exception)), Counter[str | None]())
     costs = {cost.name: cost for cost in profile_as_served(context, scored)} if scored else {}
     importances = manifest.metrics.get("importance", {})
     used = [feature.name for model in manifest.models.values() for feature in model.features]
@@ -68,7 +68,7 @@ def of_package(context: Context, records: Iterable[bytes | dict[str, Any]]) -> d
         Row(
             entry,
             costs.pop(entry.name, None),
-            {model: own[entry.name] for model, own in importances.items() if entry.name in own},
+            {model: shares[entry.name] for model, shares in importances.items() if entry.name in shares},
             manifest.metrics.get("missing", {}).get(entry.name),
             absent[entry.name] / absent[None] if absent[None] and entry.name in computed else None,
         )

@@ -41,10 +41,15 @@ class Live:
         """The page's data now."""
         status = self._status_reader.read()
         releases = list(self._releases(status))
-        published = (one.parameters for one in status.published)
-        self.package_ids = list(dict.fromkeys([*published, *(one.id for one in releases if one.manifest)]))
+        published = (entry.parameters for entry in status.published)
+        self.package_ids = list(dict.fromkeys([*published, *(release.id for release in releases if release.manifest)]))
         traffic = Traffic.total(worker.traffic for worker in status.workers)
-        on_trial = {own.parameters for one in status.published if one.experiment for own in one.experiment.variants}
+        on_trial = {
+            variant.parameters
+            for entry in status.published
+            if entry.experiment
+            for variant in entry.experiment.variants
+        }
         return {"status": status, "traffic": traffic, "releases": releases, "on_trial": on_trial}
 
     def _releases(self, status: Status) -> Iterator[Release]:
@@ -67,15 +72,16 @@ class Live:
         for time_ms, state in self._status_reader.states.history:
             for package in reversed(state.previous):
                 found.setdefault(package, Release(package, state.algorithm, state.version, None))
-            own = {
-                one.parameters: Release(one.parameters, one.algorithm, one.version, time_ms) for one in state.variants
+            by_id = {
+                variant.parameters: Release(variant.parameters, variant.algorithm, variant.version, time_ms)
+                for variant in state.variants
             }
             if state.parameters:
-                own[state.parameters] = Release(state.parameters, state.algorithm, state.version, time_ms)
+                by_id[state.parameters] = Release(state.parameters, state.algorithm, state.version, time_ms)
             for package in (
-                package for package in own if package not in active.get((state.algorithm, state.version), ())
+                package for package in by_id if package not in active.get((state.algorithm, state.version), ())
             ):
                 found.pop(package, None)
-                found[package] = own[package]
-            active[state.algorithm, state.version] = set(own)
+                found[package] = by_id[package]
+            active[state.algorithm, state.version] = set(by_id)
         return list(found.values())[::-1]

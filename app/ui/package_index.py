@@ -74,7 +74,9 @@ class PackageIndex:
 
     def _code_for(self, package_id: str, manifest: Manifest) -> list[Algorithm]:
         name, version = manifest.algorithm, manifest.version
-        if found := [one for one in self.algorithms if (one.name, one.version) == (name, version)]:
+        if found := [
+            algorithm for algorithm in self.algorithms if (algorithm.name, algorithm.version) == (name, version)
+        ]:
             return found
         given = ", ".join(map(str, self.algorithms)) or "none"
         raise PackageError(f"package {package_id} needs the code of {name} version {version} as ALGO; given: {given}")

@@ -53,7 +53,9 @@ def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, 
     chosen = by_id.get(x or "", explanation.actions[0])
     place = explanation.actions.index(chosen)
     neighbours = explanation.actions[max(0, place - 1) : place + 2]
-    other = next((one for one in (by_id.get(y or ""), *neighbours) if one and one is not chosen), None)
+    other = next(
+        (candidate for candidate in (by_id.get(y or ""), *neighbours) if candidate and candidate is not chosen), None
+    )
     try:
         named = titles.of(context, case.record["actions"])
     except RankstreamError as error:
@@ -69,9 +71,11 @@ def predictions_of(case: RequestRecord, context: Context) -> list[tuple[Id, dict
     request.timestamp = request.timestamp or unix_ms()
     rows: list[tuple[Id, dict[str, Any]]] = [(action.id, {}) for action in request.actions]
     for name, model in context.models.items():
-        for (_, row), own in zip(rows, model.predict(model_features(context, name, [request])).tolist(), strict=False):
+        for (_, row), predicted in zip(
+            rows, model.predict(model_features(context, name, [request])).tolist(), strict=False
+        ):
             labels = [f"{name}: {label}" for label in model.info.classes or ()]
-            row |= dict(zip(labels, own, strict=True)) if labels else {name: own}
+            row |= dict(zip(labels, predicted, strict=True)) if labels else {name: predicted}
     return rows
 
 

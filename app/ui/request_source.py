@@ -71,7 +71,7 @@ class RequestRecord(NamedTuple):
                 return dump(value)
             if isinstance(value, list):
                 return "[\n  " + ",\n  ".join(map(dump, value)) + "\n ]"
-            return "{\n  " + ",\n  ".join(f"{dump(key)}: {dump(own)}" for key, own in value.items()) + "\n }"
+            return "{\n  " + ",\n  ".join(f"{dump(key)}: {dump(item)}" for key, item in value.items()) + "\n }"
 
         names = sorted((name for name in _EDITABLE if self.record.get(name) is not None), key="actions".__eq__)
         return "{\n " + ",\n ".join(f'"{name}": {spread(self.record[name])}' for name in names) + "\n}"
@@ -106,30 +106,39 @@ class RequestSource:
         listed = []
         for arrival in search.latest(self._kafka, "responses", _LISTED) if self._kafka else ():
             with suppress(InvalidMessage):
-                one = joiner.responses.decode(arrival.value)
-                status = f"{one.status}: {one.error.code}" if one.error else one.status
-                listed.append(Listed(one.id, arrival.time_ms, status, one.parameters, one.variant, len(one.ranking)))
+                response = joiner.responses.decode(arrival.value)
+                status = f"{response.status}: {response.error.code}" if response.error else response.status
+                listed.append(
+                    Listed(
+                        response.id,
+                        arrival.time_ms,
+                        status,
+                        response.parameters,
+                        response.variant,
+                        len(response.ranking),
+                    )
+                )
         return listed
 
     def logged(self) -> list[Listed]:
         """The latest requests in the log."""
         return [
             Listed(
-                one["id"],
-                entry.clock if one.get("timestamp") is not None else None,
-                one.get("status"),
-                one.get("parameters"),
-                one.get("variant"),
-                len(one["actions"]),
+                fields["id"],
+                entry.clock if fields.get("timestamp") is not None else None,
+                fields.get("status"),
+                fields.get("parameters"),
+                fields.get("variant"),
+                len(fields["actions"]),
             )
             for entry in self._latest_logged(_LISTED)
-            for one in [RequestRecord.of(entry.place, entry.record).record]
+            for fields in [RequestRecord.of(entry.place, entry.record).record]
         ]
 
     def sample(self) -> tuple[list[bytes | dict[str, Any]], bool]:
         """The latest requests on the topics, or with none in the log; and whether they are the log's."""
         if latest := search.latest(self._kafka, "requests", _SAMPLED) if self._kafka else ():
-            return [one.value or b"" for one in latest], False
+            return [arrival.value or b"" for arrival in latest], False
         return [entry.record for entry in self._latest_logged(_SAMPLED)], True
 
     def find(self, request_id: str, in_log: bool = False) -> RequestRecord:
@@ -162,12 +171,12 @@ class RequestSource:
         arrivals = search.recall(kafka, request_id)
         if not arrivals:
             return None
-        held = [joiner.HeldMessage(one.kind, one.time_ms or 0, one.value or b"") for one in arrivals]
+        held = [joiner.HeldMessage(arrival.kind, arrival.time_ms or 0, arrival.value or b"") for arrival in arrivals]
         if joined := joiner.join(held, 0, str, Counter()):
             return RequestRecord.of(arrivals[0].topic, joined.line, joined.audit)
         response = joiner.responses.decode(arrivals[0].value)
         cause = response.error.message if response.error else "its request is no longer on the topic"
-        for request in (one for one in arrivals if one.kind == "requests" and response.error):
+        for request in (arrival for arrival in arrivals if arrival.kind == "requests" and response.error):
             with suppress(InvalidMessage):
                 case = RequestRecord.of(request.topic, request.value or b"")
                 return case._replace(record=case.record | {"status": response.status, "degraded": cause})
@@ -183,7 +192,7 @@ class RequestSource:
     def _latest_logged(self, count: int) -> Iterator[Entry]:
         """Of the log's last files."""
         files = (example_files(self._data) if self._data.is_dir() else [self._data]) if self._data else []
-        return islice((one for file in files[::-1] for one in _latest_in(file, file.stat().st_mtime)), count)
+        return islice((listed for file in files[::-1] for listed in _latest_in(file, file.stat().st_mtime)), count)
 
 
 @lru_cache(_LISTED)

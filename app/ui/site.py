@@ -113,7 +113,9 @@ class Site:
         """The data of an experiment's report."""
         if not self.data:
             raise NotFound("an experiment's report needs the collected log: give --data")
-        named = [one for one in self._packages.algorithms if query.get("algorithm") in (None, one.name)]
+        named = [
+            algorithm for algorithm in self._packages.algorithms if query.get("algorithm") in (None, algorithm.name)
+        ]
         reward = named[0].reward if named else total_value
         report = report_experiment(Log(self.data), WHOLE, reward, query.get("name"))
         return {"report": report, "rewarded_by": named[0] if named else None}
@@ -121,7 +123,11 @@ class Site:
     def _choices(self, answered_by: object = None, algorithm: object = None) -> dict[str, Manifest]:
         """The likeliest first."""
         ids = [answered_by, *self._packages.files, *(self.live.package_ids if self.live else ())]
-        found = {one: self._packages.manifest(one) for one in ids if isinstance(one, str) and self._packages.has(one)}
+        found = {
+            package_id: self._packages.manifest(package_id)
+            for package_id in ids
+            if isinstance(package_id, str) and self._packages.has(package_id)
+        }
         return dict(sorted(found.items(), key=lambda item: (item[0] != answered_by, item[1].algorithm != algorithm)))
 
     def _chosen(self, query: Query, choices: Mapping[str, Manifest]) -> str:

@@ -40,7 +40,7 @@ class Titles:
                     columns.append(self._column(context, table, column, ids))
             columns = [column for column in columns if any(column)][:1]
         parts = ([str(part) for part in row if part is not None] for row in zip(*columns, strict=True))
-        return {action: " · ".join(own) for action, own in zip(ids, parts, strict=False) if own}
+        return {action: " · ".join(words) for action, words in zip(ids, parts, strict=False) if words}
 
     def _column(self, context: Context, table: str, column: str, ids: Sequence[str]) -> list[Any]:
         packed, declared = context.manifest.tables.get(table), context.algorithm.graph.tables.get(table)

@@ -92,7 +92,7 @@ class Frame:
         """The action rows that an error has been traced to, so that a caller can go on without them."""
         counts = [len(request.actions) for request in requests]
         if layers:
-            counts = [count * len(own.kinds) for count, own in zip(counts, layers, strict=True)]
+            counts = [count * len(request_layers.kinds) for count, request_layers in zip(counts, layers, strict=True)]
         self.counts: Index = np.array(counts, np.intp)
         self.most_rows = max(counts, default=0)
         self.bounds = [0, *accumulate(counts)]
@@ -124,7 +124,12 @@ class Frame:
     def by_row(self, values: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
         """Each request's values for its actions, repeated for each of its layers."""
         return (
-            [[*own] * len(one.kinds) for own, one in zip(values, self.layers, strict=True)] if self.layers else values
+            [
+                [*request_layers] * len(of_actions.kinds)
+                for request_layers, of_actions in zip(values, self.layers, strict=True)
+            ]
+            if self.layers
+            else values
         )
 
     def requests_of(self, scope: Scope) -> Index:

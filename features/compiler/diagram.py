@@ -47,11 +47,11 @@ def draw(entries: Sequence[Entry], notes: Mapping[str, str] | None = None) -> st
                 f'data-from="{escape(source)}" data-to="{escape(entry.name)}"/>'
             )
     for name, (x, y, width) in boxes.items():
-        own = named.get(name)
-        about = f"a {own.kind}: {own.type}, {own.scope}" if own else "read from the request or the package"
-        kind, note = own.kind if own else "source", escape(notes.get(name, ""))
+        known = named.get(name)
+        about = f"a {known.kind}: {known.type}, {known.scope}" if known else "read from the request or the package"
+        kind, note = known.kind if known else "source", escape(notes.get(name, ""))
         parts.append(
-            f'<g data-name="{escape(name)}" class="{kind}" tabindex="0" opacity="{0.4 if own and not own.on else 1}">'
+            f'<g data-name="{escape(name)}" class="{kind}" tabindex="0" opacity="{0.4 if known and not known.on else 1}">'
             f"<title>{escape(name)} is {escape(about)}</title>"
             f'<rect x="{x}" y="{y - _HEIGHT // 2}" width="{width}" height="{_HEIGHT}" rx="4" '
             f'fill="{_FILLS[kind]}" stroke="#8c959f"/>'

@@ -31,17 +31,17 @@ def list_definitions(graph: FeatureGraph, switched_on: Sequence[str]) -> list[En
     plan = check_graph(graph)
     names = {step_id: name for name, step_id in reversed(list(plan.outputs.items()))}
 
-    def describe(step_id: int, own: str, apart: bool) -> list[str]:
+    def describe(step_id: int, subject: str, apart: bool) -> list[str]:
         step = plan.steps[step_id]
         if step.path:
             return [".".join(step.path) if len(step.path) > 1 or not apart else f"request.{step.path[0]}"]
-        if names.get(step_id, own) != own and step_id != plan.outputs[own]:
+        if names.get(step_id, subject) != subject and step_id != plan.outputs[subject]:
             return [names[step_id]]
         if isinstance(step.op, Blob | Hyperparameter):
             return [f"{type(step.op).__name__.lower()} {step.op.name}"]
         if isinstance(step.op, ModelScore):
             return [f"model {step.op.model}"]
-        inputs = [text for given in step.inputs for text in describe(given, own, apart)]
+        inputs = [text for given in step.inputs for text in describe(given, subject, apart)]
         if apart:
             if isinstance(step.op, Field) and (source := step.input_types[0].leaf).kind == "row":
                 return [*inputs, f"{source.owner.name}.{step.op.name}"]

@@ -34,9 +34,10 @@ def including(graph: FeatureGraph, others: Sequence[Included]) -> FeatureGraph:
     for other in others:
         moved = _Mover(other).moved
         whole.definitions += [
-            replace(one, name=f"{other.name}.{one.name}", expression=moved(one.expression)) for one in other.definitions
+            replace(definition, name=f"{other.name}.{definition.name}", expression=moved(definition.expression))
+            for definition in other.definitions
         ]
-        whole.aliases |= {f"{other.name}.{name}": moved(own) for name, own in other.graph.aliases.items()}
+        whole.aliases |= {f"{other.name}.{name}": moved(alias) for name, alias in other.graph.aliases.items()}
         whole.aliases[other.name] = moved(other.score)
         for name, table in other.graph.tables.items():
             meaning = _meaning(table)
@@ -62,14 +63,18 @@ def _shape(expression: Expression) -> object:
     return op.table.name if isinstance(op, Lookup) else op, list(map(_shape, expression.inputs))
 
 
-def _united(own: Table, other: Table) -> Table:
-    if any(own.columns.get(name, kind) != kind for name, kind in other.columns.items()):
-        raise _conflict(own, other)
-    return own if other.columns.keys() <= own.columns.keys() else replace(own, columns={**own.columns, **other.columns})
+def _united(first: Table, other: Table) -> Table:
+    if any(first.columns.get(name, kind) != kind for name, kind in other.columns.items()):
+        raise _conflict(first, other)
+    return (
+        first
+        if other.columns.keys() <= first.columns.keys()
+        else replace(first, columns={**first.columns, **other.columns})
+    )
 
 
-def _conflict(own: Table, other: Table) -> GraphError:
-    return GraphError(f"table {own.name!r} is declared differently at {own.where} and at {other.where}; rename one")
+def _conflict(first: Table, other: Table) -> GraphError:
+    return GraphError(f"table {first.name!r} is declared differently at {first.where} and at {other.where}; rename one")
 
 
 class _Mover:

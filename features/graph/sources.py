@@ -50,7 +50,9 @@ class SlotSource(Source):
 
     def run(self, arguments: Arguments) -> Column:
         pairs = zip(arguments.frame.requests, arguments.frame.layers or (), strict=True)
-        return Objects(concatenated([slot] * len(request.actions) for request, own in pairs for slot in own.kinds))
+        return Objects(
+            concatenated([slot] * len(request.actions) for request, layers in pairs for slot in layers.kinds)
+        )
 
 
 @dataclass(frozen=True)

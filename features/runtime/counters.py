@@ -47,22 +47,22 @@ class CounterLookups(Lookups):
         wanted: dict[CounterTable, list[tuple[Key, int]]] = {}
         targets: dict[CounterTable, list[dict[Key, Any]]] = {}
         for table, keys, owners in live:
-            own = [read.setdefault(table.id, {}) for read in self._read]
+            seen = [read.setdefault(table.id, {}) for read in self._read]
             logged = [_logged(request, table) for request in self._requests]
             for key, owner in zip(keys, owners, strict=True):
-                if key is not None and key not in own[owner]:
-                    own[owner][key] = logged[owner].get(key, table.empty)
+                if key is not None and key not in seen[owner]:
+                    seen[owner][key] = logged[owner].get(key, table.empty)
                     if self._counters and key not in logged[owner]:
                         wanted.setdefault(table, []).append((key, self._requests[owner].timestamp or 0))
-                        targets.setdefault(table, []).append(own[owner])
+                        targets.setdefault(table, []).append(seen[owner])
         if self._counters and wanted:
             for table, rows in zip(wanted, self._counters.read(wanted), strict=True):
                 for (key, _), target, row in zip(wanted[table], targets[table], rows, strict=True):
                     target[key] = row
 
     def _rows(self, table: CounterTable, keys: Sequence[Key | None], owners: list[int]) -> Rows:
-        own = [read[table.id] for read in self._read]
-        rows = [own[owner][key] for key, owner in zip(keys, owners, strict=True) if key is not None]
+        seen = [read[table.id] for read in self._read]
+        rows = [seen[owner][key] for key, owner in zip(keys, owners, strict=True) if key is not None]
         known = np.array([key is not None for key in keys], bool)
         columns: Iterable[Column] = [Objects([None, *map(tuple, rows)])]
         if not table.size:

@@ -116,9 +116,12 @@ class Encoder:
         """Each feature's values, and where it is missing."""
         numbers, flags = inputs.numbers.T[: len(self.numerical)], inputs.numbers.T[len(self.numerical) :] > 0
         return {
-            **{name: (own, np.isnan(own)) for name, own in zip(self.numerical, numbers, strict=True)},
-            **{n: (own, own == MISSING_CATEGORY) for n, own in zip(self.categorical, inputs.categories.T, strict=True)},
-            **{name: (own, own == "") for name, own in zip(self.text, inputs.texts.T, strict=True)},
+            **{name: (values, np.isnan(values)) for name, values in zip(self.numerical, numbers, strict=True)},
+            **{
+                n: (words, words == MISSING_CATEGORY)
+                for n, words in zip(self.categorical, inputs.categories.T, strict=True)
+            },
+            **{name: (texts, texts == "") for name, texts in zip(self.text, inputs.texts.T, strict=True)},
             **dict(zip(self.embedding, zip(inputs.embeddings, flags, strict=True), strict=True)),
         }
 
@@ -146,9 +149,9 @@ class Encoder:
                 # A single row spreads by itself.
                 index = None if frame.sizes[scope] == 1 else frame.spread(scope, Scope.ACTION)
                 numbers[positions] = values if index is None else values.take(index, axis=-1)
-        own = numbers[: len(self.numerical)]
-        if np.count_nonzero(infinite := np.isinf(own)):
-            own[infinite] = np.nan
+        numerical = numbers[: len(self.numerical)]
+        if np.count_nonzero(infinite := np.isinf(numerical)):
+            numerical[infinite] = np.nan
 
 
 def _copies(layout: Layout, names: Sequence[str]) -> list[tuple[int, Scope, Any, Any]]:
@@ -160,8 +163,8 @@ def _copies(layout: Layout, names: Sequence[str]) -> list[tuple[int, Scope, Any,
         if name in positions
     ]
     for step_id, rows in layout.blocks.items():
-        if own := [name for name in rows if name in positions]:
-            source, target = (_as_slice([at[name] for name in own]) for at in (rows, positions))
+        if copied := [name for name in rows if name in positions]:
+            source, target = (_as_slice([at[name] for name in copied]) for at in (rows, positions))
             copies.append((step_id, steps[step_id].scope, source, target))
     return copies
 

@@ -47,10 +47,10 @@ def profile(graph: FeatureGraph, source: Evaluator, batches: Batches) -> list[No
             evaluator.run(requests, lookups)
 
     owners, seconds = _owners(graph, plan), defaultdict[str, float](float)
-    for step_id, own in timed.seconds.items():
+    for step_id, spent in timed.seconds.items():
         picks = [at for at, step in enumerate(timed.steps) if isinstance(step.op, Pick) and step.inputs[0] == step_id]
         for at in picks or [step_id]:
-            seconds[owners[at]] += own / max(1, len(picks))
+            seconds[owners[at]] += spent / max(1, len(picks))
     seconds[LOOKUPS] += timed.other_s
     total, requests_seen = sum(seconds.values()), sum(len(requests) for requests, _ in batches)
     actions = sum(len(request.actions) for requests, _ in batches for request in requests)
@@ -81,7 +81,11 @@ def profile(graph: FeatureGraph, source: Evaluator, batches: Batches) -> list[No
 
 def _owners(graph: FeatureGraph, plan: Plan) -> dict[int, str]:
     """A step belongs to the first named node that needs it."""
-    named = {plan.step_ids[one.expression]: one.name for one in graph.definitions if one.expression in plan.step_ids}
+    named = {
+        plan.step_ids[definition.expression]: definition.name
+        for definition in graph.definitions
+        if definition.expression in plan.step_ids
+    }
     owners: dict[int, str] = {}
     for step_id, step in reversed(list(enumerate(plan.steps))):
         owner = owners[step_id] = named.get(step_id) or owners.get(step_id, step.needed_by)

@@ -167,7 +167,7 @@ class RowCache:
 
     def trim(self) -> None:
         """Start a new generation if the young one is full. Rows that a batch already holds stay valid."""
-        size, old = (sum(rows.nbytes for rows in own.values()) for own in (self.young, self.old))
+        size, old = (sum(rows.nbytes for rows in generation.values()) for generation in (self.young, self.old))
         # Until there is an old generation, the young one has the room of both.
         room = np.clip(_BOTH_AT_MOST - old / self._limit, 0.1, _GENERATION) if old else 2 * _GENERATION
         if size > room * self._limit:
@@ -176,7 +176,9 @@ class RowCache:
     def retain(self, keys: Iterable[CacheKey]) -> None:
         """Drop the rows of all other tables."""
         kept = set(keys)
-        self.young, self.old = ({key: one[key] for key in one.keys() & kept} for one in (self.young, self.old))
+        self.young, self.old = (
+            {key: generation[key] for key in generation.keys() & kept} for generation in (self.young, self.old)
+        )
 
 
 class CachedTables:
@@ -198,9 +200,9 @@ class CachedTables:
         keys: dict[str, list[Key | None]] = {}
         spans = []
         for query in queries:
-            own = keys.setdefault(query.table.name, [])
-            spans.append((query.table.name, len(own), len(own) + len(query.keys)))
-            own.extend(query.keys)
+            of_table = keys.setdefault(query.table.name, [])
+            spans.append((query.table.name, len(of_table), len(of_table) + len(query.keys)))
+            of_table.extend(query.keys)
         tables = {name: self._rows(name) for name in keys}
         found = {name: rows.find(keys[name]) for name, rows in tables.items()}
         missed = {name: [keys[name][position] for position in misses] for name, (_, misses) in found.items() if misses}

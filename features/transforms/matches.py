@@ -147,8 +147,8 @@ class MatchBlock(Op):
         probes, codes, sizes = [], [], []
         for name in self.names:
             items = Objects(concatenated(gallery.items.field(name).objects() for gallery in galleries))
-            own, others, size = _common_codes(probe.field(name), items)
-            probes.append(own)
+            probed, others, size = _common_codes(probe.field(name), items)
+            probes.append(probed)
             codes.append(others)
             sizes.append(size)
         return self._count(np.array(probes), np.array(codes), sizes, galleries, arguments.frame)

@@ -97,10 +97,10 @@ class _HistoryCosine(Op):
 
     def run(self, arguments: Arguments) -> Column:
         lists, result = arguments.column(1).lists(), np.full(arguments.size, np.nan)
-        own, past = arguments.aligned(0, arguments.column(0).vectors()), lists.items.vectors()
-        if not _comparable(own, past):
+        vectors, past = arguments.aligned(0, arguments.column(0).vectors()), lists.items.vectors()
+        if not _comparable(vectors, past):
             return Numbers(result)
-        own, past = (side / np.sqrt(_dot(side, side))[:, None] for side in (own, past))
+        vectors, past = (side / np.sqrt(_dot(side, side))[:, None] for side in (vectors, past))
         # The rows that share a history are together, so each history is one product of matrices.
         owners = arguments.aligned(1, np.arange(len(lists.lengths)))
         rows, ends = owners.searchsorted(np.arange(len(lists.lengths) + 1)), lists.lengths.cumsum()
@@ -110,7 +110,7 @@ class _HistoryCosine(Op):
                 mine = slice(rows[number], rows[number + 1])
                 history = {"mean": history.mean(axis=0)[None], "last": history[-1:]}.get(self.how, history)
                 for start in range(0, len(history), 1000):
-                    result[mine] = np.fmax(result[mine], (own[mine] @ history[start : start + 1000].T).max(axis=1))
+                    result[mine] = np.fmax(result[mine], (vectors[mine] @ history[start : start + 1000].T).max(axis=1))
         return Numbers(result)
 
 

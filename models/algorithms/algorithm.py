@@ -113,17 +113,20 @@ class Algorithm:
         models = self.models(resolved)
         for key in (key for key in resolved.models if key.rpartition(".")[0] not in self._models):
             raise RankstreamError(f"hyperparameter models.{key} is of no model; {suggest(key, self._models)}")
-        named = [*(name for own in models.values() for name in own.features)]
+        named = [*(name for model in models.values() for name in model.features)]
         self.plan(
-            named, resolved, extra=self.policy(resolved).inputs, models={n: own.features for n, own in models.items()}
+            named,
+            resolved,
+            extra=self.policy(resolved).inputs,
+            models={n: model.features for n, model in models.items()},
         )
         return resolved
 
     def features_on(self, hyperparameters: Hyperparameters) -> list[str]:
         """The names of its own features that are switched on."""
-        own = [definition.name for definition in self._own.definitions if definition.is_feature]
-        settings = switches(hyperparameters.features, own)
-        return [name for name in own if settings.get(name, True)]
+        declared = [definition.name for definition in self._own.definitions if definition.is_feature]
+        settings = switches(hyperparameters.features, declared)
+        return [name for name in declared if settings.get(name, True)]
 
     def features_used(self, hyperparameters: Hyperparameters) -> list[str]:
         """The names of the features that are on, and of those that the algorithms that it uses need."""
@@ -137,8 +140,10 @@ class Algorithm:
         found = {}
         for other in self.uses:
             declared = {definition.name for definition in other._declared}
-            for name, own in other.models(other._settings({}), declared).items():
-                found[f"{other.name}.{name}"] = own._replace(features=[f"{other.name}.{one}" for one in own.features])
+            for name, resolved in other.models(other._settings({}), declared).items():
+                found[f"{other.name}.{name}"] = resolved._replace(
+                    features=[f"{other.name}.{feature}" for feature in resolved.features]
+                )
         on = [name for name in self.features_on(hyperparameters) if known is None or name in known]
         for position, (name, model) in enumerate(self._models.items()):
             prefix, has_main = f"{name}.", MAIN_MODEL in self._models
@@ -184,9 +189,15 @@ class Algorithm:
     def _features_of(self, name: str, model: Model, on: list[str], untrained: Collection[str]) -> list[str]:
         if model.features is None:
             is_stacked = self.graph.scored & set(untrained)
-            return [one for one in on if not (is_stacked and compile_plan(self.graph, [one]).models.keys() & untrained)]
-        off = {one.name for one in self._own.definitions} - set(on)
-        return [one for one in matching_features(name, model.features, self.feature_names) if one not in off]
+            return [
+                feature
+                for feature in on
+                if not (is_stacked and compile_plan(self.graph, [feature]).models.keys() & untrained)
+            ]
+        off = {definition.name for definition in self._own.definitions} - set(on)
+        return [
+            feature for feature in matching_features(name, model.features, self.feature_names) if feature not in off
+        ]
 
     def _as_included(self) -> Included:
         settings = self._settings({})

@@ -76,9 +76,9 @@ def named_classes(model: str, found: Sequence[str] | None, names: Sequence[str] 
         raise PackageError(f"model {model!r} gives one number, and not one for each class; name no classes for it")
     if not (found and names) or set(found) <= set(names):
         return tuple(found) if found else None
-    if len(set(names)) < len(names) or not all(one.isdigit() and int(one) < len(names) for one in found):
+    if len(set(names)) < len(names) or not all(number.isdigit() and int(number) < len(names) for number in found):
         raise PackageError(f"model {model!r} has the classes {', '.join(found)}, which {', '.join(names)} do not name")
-    return tuple(names[int(one)] for one in found)
+    return tuple(names[int(number)] for number in found)
 
 
 def is_no_and_yes(classes: Sequence[str]) -> bool:

@@ -233,12 +233,12 @@ class CatBoostModel:
         }
         self.meaning: Meaning = next((name for name, losses in meanings.items() if loss in losses), "raw")
         self.classes = (
-            [as_text(one) or "" for one in self._model.classes_.tolist()] if self.meaning == "classes" else None
+            [as_text(name) or "" for name in self._model.classes_.tolist()] if self.meaning == "classes" else None
         )
         self.binary_classes: list[str] = []
         """The classes of a classifier that gives one number, which is the chance of the second."""
         if self.meaning == "probability" and self._model.classes_ is not None:
-            self.binary_classes = [str(one).removesuffix(".0") for one in self._model.classes_.tolist()]
+            self.binary_classes = [str(name).removesuffix(".0") for name in self._model.classes_.tolist()]
         self._one_against_all = loss == "MultiClassOneVsAll"
         self._names: list[str] = self._model.feature_names_
         self.trees: int = self._model.tree_count_

@@ -42,5 +42,5 @@ class ModelInfo(Struct, frozen=True):
         """The names of the model's files in its package."""
         if self.kind == "function":
             return []
-        own = model_member(name, self.kind)
-        return [own] if self.flat_columns is None else [own, flat_model_member(name)]
+        member = model_member(name, self.kind)
+        return [member] if self.flat_columns is None else [member, flat_model_member(name)]

@@ -37,9 +37,13 @@ def _class_names(content: bytes, count: int) -> tuple[str, ...] | None:
     """Those that a classifier's graph has for its columns: as an operator's labels, or as a table to look up."""
     onnx = require("onnx", "onnx")
     graph = onnx.load_model_from_string(content).graph
-    tables = {one.name: one for one in graph.initializer}
+    tables = {table.name: table for table in graph.initializer}
     for node in graph.node:
-        lists = [onnx.helper.get_attribute_value(one) for one in node.attribute if one.name.startswith("classlabels")]
+        lists = [
+            onnx.helper.get_attribute_value(attribute)
+            for attribute in node.attribute
+            if attribute.name.startswith("classlabels")
+        ]
         if node.op_type == "ArrayFeatureExtractor" and node.input[0] in tables and "class" in node.input[0]:
             lists.append(onnx.numpy_helper.to_array(tables[node.input[0]]).tolist())
         for names in (names for names in lists if len(names) == count):
@@ -52,8 +56,8 @@ class OnnxModel:
 
     def __init__(self, content: bytes, output: str | None = None) -> None:
         self._session = open_session(content)
-        self._inputs = {one.name: one for one in self._session.get_inputs()}
-        self.outputs: dict[str, str] = {one.name: one.type for one in self._session.get_outputs()}
+        self._inputs = {given.name: given for given in self._session.get_inputs()}
+        self.outputs: dict[str, str] = {given.name: given.type for given in self._session.get_outputs()}
         """Their types by name."""
         self._output = output or list(self.outputs)[-1]
         if self._output not in self.outputs:
@@ -67,21 +71,21 @@ class OnnxModel:
 
     def check(self, features: Sequence[FeatureSpec]) -> None:
         """Refuse features that do not fit its inputs."""
-        if self._inputs.keys() == {one.name for one in features}:
-            groups = {one.name: [one] for one in features}
+        if self._inputs.keys() == {feature.name for feature in features}:
+            groups = {feature.name: [feature] for feature in features}
         elif len(self._inputs) == 1:
             groups = {next(iter(self._inputs)): list(features)}
         else:
             raise PackageError(f"the model's inputs are {', '.join(self._inputs)}, and not one matrix or its features")
-        for name, own in groups.items():
-            given, width = self._inputs[name], sum(one.size or 1 for one in own)
+        for name, group in groups.items():
+            given, width = self._inputs[name], sum(feature.size or 1 for feature in group)
             rows, columns = (*given.shape, 1, 1)[:2]
-            for one in own:
-                if given.type not in _TYPES or (one.type in ("categorical", "text")) != (
+            for feature in group:
+                if given.type not in _TYPES or (feature.type in ("categorical", "text")) != (
                     given.type == "tensor(string)"
                 ):
                     raise PackageError(
-                        f"feature {one.name!r} is {one.type}, but the model's input {name!r} is a {given.type}"
+                        f"feature {feature.name!r} is {feature.type}, but the model's input {name!r} is a {given.type}"
                     )
             if isinstance(rows, int) or len(given.shape) > 2:
                 raise PackageError(
@@ -94,8 +98,10 @@ class OnnxModel:
         """The names that it gives its classes in a trial run, or else their numbers."""
         result = self._run(
             [
-                np.zeros((1, one.size or 1)) if one.type in ("numerical", "embedding") else np.array([[""]], object)
-                for one in features
+                np.zeros((1, feature.size or 1))
+                if feature.type in ("numerical", "embedding")
+                else np.array([[""]], object)
+                for feature in features
             ],
             features,
         )
@@ -107,17 +113,19 @@ class OnnxModel:
         """Its predictions. A missing number is NaN, a missing embedding zeros, and categories are as for CatBoost."""
         numbers, vectors, texts = iter(inputs.numbers.T), iter(inputs.embeddings), iter(inputs.texts.T)
         categories, columns = iter(inputs.categories.T), []
-        for one in features:
-            if one.type == "categorical":
+        for feature in features:
+            if feature.type == "categorical":
                 columns.append(object_array([word.decode() for word in next(categories)])[:, None])
             else:
-                columns.append(next(vectors) if one.size else next(texts if one.type == "text" else numbers)[:, None])
+                columns.append(
+                    next(vectors) if feature.size else next(texts if feature.type == "text" else numbers)[:, None]
+                )
         result = self._run(columns, features)
         result = np.array([list(row.values()) for row in result]) if isinstance(result, list) else result
         return result.reshape(-1) if result.size == len(result) else result
 
     def _run(self, columns: Sequence[Array], features: Sequence[FeatureSpec]) -> Any:
-        named = dict(zip((one.name for one in features), columns, strict=True))
+        named = dict(zip((feature.name for feature in features), columns, strict=True))
         if named.keys() != self._inputs.keys():
             named = {next(iter(self._inputs)): np.hstack(columns)}
         feed = {}

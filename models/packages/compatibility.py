@@ -15,7 +15,7 @@ def check_package(algorithm: Algorithm, manifest: Manifest) -> dict[str, list[st
             f"the package is for {manifest.algorithm} version {manifest.version}, but the code is {algorithm}"
         )
     settings, known = manifest.hyperparameters, algorithm.feature_names
-    owners = {name: str(own.owner) for name, own in algorithm.models(settings).items()}
+    owners = {name: str(model.owner) for name, model in algorithm.models(settings).items()}
     features = {name: [feature.name for feature in info.features] for name, info in manifest.models.items()}
     for name, info in manifest.models.items():
         if info.owner and owners.get(name) != info.owner:
@@ -24,7 +24,7 @@ def check_package(algorithm: Algorithm, manifest: Manifest) -> dict[str, list[st
             )
         if not info.features:
             raise PackageError(f"model {name!r} names no feature; {suggest('', known)}")
-        if gone := [one for one in features[name] if one not in known]:
+        if gone := [feature for feature in features[name] if feature not in known]:
             raise PackageError(
                 f"model {name!r} needs features that the code does not define: {', '.join(gone)}; "
                 f"{suggest(gone[0], known)}"
@@ -39,7 +39,9 @@ def check_package(algorithm: Algorithm, manifest: Manifest) -> dict[str, list[st
                     f"feature {feature.name!r} is {feature.type_name} in the package, but {now.type_name} in the code"
                 )
         if lack := lacking(plan, manifest):
-            needs = (one for one in features[name] if lacking(algorithm.plan([one], settings), manifest) == lack)
+            needs = (
+                feature for feature in features[name] if lacking(algorithm.plan([feature], settings), manifest) == lack
+            )
             raise PackageError(f"feature {next(needs, features[name][0])!r} reads {lack}, which the package lacks")
     return features
 

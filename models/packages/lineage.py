@@ -25,7 +25,7 @@ def newer_members(published: Manifest, trained: Manifest) -> list[str]:
 def have_same_models(left: Manifest, right: Manifest) -> bool:
     """Whether two packages hold the same models."""
     members = (member for name, info in left.models.items() for member in info.members(name))
-    return left.models == right.models and all(left.members[one] == right.members[one] for one in members)
+    return left.models == right.models and all(left.members[member] == right.members[member] for member in members)
 
 
 def check_keeps_model(package: PackageReader, published: PackageReader) -> None:

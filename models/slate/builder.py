@@ -53,7 +53,7 @@ class MarginalRelevance:
         sets = [{*to_texts(list(v) if isinstance(v, tuple | frozenset) else [v])} - {None} for v in values]
         self._sizes = np.array(list(map(len, sets)))
         owner = np.arange(len(sets)).repeat(self._sizes)
-        codes = words.encode([word for own in sets for word in own]).codes
+        codes = words.encode([word for members in sets for word in members]).codes
         self._codes = np.split(codes, self._sizes.cumsum())
         self._holders = np.split(owner[codes.argsort()], np.bincount(codes, minlength=len(words)).cumsum())
 

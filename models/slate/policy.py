@@ -147,6 +147,10 @@ def _expression(graph: FeatureGraph, value: Value, where: str) -> Expression:
     if isinstance(value, Node):
         return expression_of(value)
     root, *path = value.split(".")
-    if path and root in ("action", "shared", "slot") and value not in (one.name for one in graph.definitions):
+    if (
+        path
+        and root in ("action", "shared", "slot")
+        and value not in (definition.name for definition in graph.definitions)
+    ):
         return expression_of(reduce(getitem, path, getattr(graph, root)))
     return Expression(value, where=where)

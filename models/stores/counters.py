@@ -92,16 +92,16 @@ class RedisCounters(CounterStore):
         for table in tables:
             columns = dict(zip(table.events, self._columns(table), strict=True))
             life_ms, most = table.window_ms + GRACE_MS, table.size + _SPARE_ACTIONS if table.size else 0
-            for one in (one for one in events if one.event.casefold() in columns):
-                parts = [as_text(one.action if name == ACTION_KEY else one.keys.get(name)) for name in table.key]
+            for event in (event for event in events if event.event.casefold() in columns):
+                parts = [as_text(event.action if name == ACTION_KEY else event.keys.get(name)) for name in table.key]
                 if None not in parts:
-                    key = columns[one.event.casefold()] + _hashed(parts[0] if len(parts) == 1 else tuple(parts))
+                    key = columns[event.event.casefold()] + _hashed(parts[0] if len(parts) == 1 else tuple(parts))
                     # Events of one moment sort by their members, and so by action, as in a rebuilt list.
-                    member = (f"{one.action}\0".encode() if table.size else b"") + one.identity
+                    member = (f"{event.action}\0".encode() if table.size else b"") + event.identity
                     indexes = [
                         self._index(*pair) for pair in zip(table.key, parts, strict=True) if pair[0] != ACTION_KEY
                     ]
-                    entries.append((key, one.timestamp, member, life_ms, most, indexes))
+                    entries.append((key, event.timestamp, member, life_ms, most, indexes))
         if entries:
             self._store.run([("EVAL", _WRITE, 0, _for_lua(entries), unix_ms())])
 
@@ -111,10 +111,10 @@ class RedisCounters(CounterStore):
                 self._columns(table),
                 table.window_ms,
                 table.size or 0,
-                [_hashed(key) for key, _ in own],
-                [at for _, at in own],
+                [_hashed(key) for key, _ in pairs],
+                [at for _, at in pairs],
             )
-            for table, own in wanted.items()
+            for table, pairs in wanted.items()
         ]
         (replies,) = self._store.ask([("EVAL", _READ, 0, _for_lua(asked))], deadline)
         return list(map(_rows, wanted, replies))
@@ -136,7 +136,7 @@ class RedisCounters(CounterStore):
 
 def _rows(table: CounterTable, found: list[Any]) -> Sequence[CounterRow]:
     if table.size:
-        return [[member[: -1 - IDENTITY_BYTES].decode() for member in reversed(own)] for own in found]
+        return [[member[: -1 - IDENTITY_BYTES].decode() for member in reversed(members)] for members in found]
     return list(zip(*[iter(found)] * len(table.events), strict=True))
 
 

@@ -81,8 +81,8 @@ class AuditValues:
         features.update(zip(self._number_names, _packed_rows(numbers, _DOUBLE), strict=True))
         for row, count in enumerate(np.add.reduce(finite.view(np.uint8), 1, np.uint32).tolist()):
             if count < size:
-                own = floats_or_none(numbers[row], ~finite[row]) if count else [None] * size
-                features[self._number_names[row]] = own
+                listed = floats_or_none(numbers[row], ~finite[row]) if count else [None] * size
+                features[self._number_names[row]] = listed
         for name, column in self._vectors.items():
             vectors = Vectors(column.matrix[rows])
             pairs = zip(_packed_rows(vectors.matrix, _SINGLE), vectors.missing().tolist(), strict=True)
@@ -108,7 +108,7 @@ def encode_audit(audit: Audit, codec: Codec, max_bytes: int) -> list[bytes]:
                     features={name: values[start:end] for name, values in audit.features.items()},
                     scores=audit.scores[start:end],
                     counters=audit.counters
-                    and {name: _share(own, part, parts) for name, own in audit.counters.items()},
+                    and {name: _share(reading, part, parts) for name, reading in audit.counters.items()},
                     part=part,
                     parts=parts,
                 ),
@@ -124,7 +124,9 @@ def _share(reading: Reading, part: int, parts: int) -> Reading:
 
 
 def _whole(readings: Sequence[Reading]) -> Reading:
-    return Reading([key for one in readings for key in one.keys], [row for one in readings for row in one.rows])
+    return Reading(
+        [key for reading in readings for key in reading.keys], [row for reading in readings for row in reading.rows]
+    )
 
 
 def join_audit(parts: Sequence[Audit]) -> Audit:
@@ -133,7 +135,7 @@ def join_audit(parts: Sequence[Audit]) -> Audit:
     counters = [part.counters for part in parts if part.counters]
     return msgspec.structs.replace(
         parts[0],
-        counters={name: _whole([own[name] for own in counters]) for name in counters[0]} if counters else None,
+        counters={name: _whole([counter[name] for counter in counters]) for name in counters[0]} if counters else None,
         actions=[action for part in parts for action in part.actions],
         features={name: [value for part in parts for value in part.features[name]] for name in parts[0].features},
         scores=[score for part in parts for score in part.scores],

@@ -130,7 +130,7 @@ def _report(
     costs_us: Sequence[float],
 ) -> Report:
     shown, names = measured[SHOWN.name], [contender.name for contender in asked.contenders]
-    fields = sorted({field for one in shown for field in one.user_fields})
+    fields = sorted({field for window in shown for field in window.user_fields})
     if asked.metric_settings.user and not fields:
         raise RankstreamError(f"--user: no test example has the shared field {asked.metric_settings.user!r}")
     comparison, costs = Comparison(measured, shown, asked.metric), dict(zip(names, costs_us, strict=True))
@@ -138,7 +138,7 @@ def _report(
     baseline = SHOWN.name if metric in comparison.values[SHOWN.name] else POPULARITY.name
     judged = [(name, names[0]) for name in names[1:]] or [(names[0], baseline)]
     pairs = dict.fromkeys([*judged, *((name, other.name) for name in names for other in (POPULARITY, SHOWN))])
-    differences = (comparison.difference(*pair, own) for pair in pairs for own in comparison.values[pair[0]])
+    differences = (comparison.difference(*pair, compared) for pair in pairs for compared in comparison.values[pair[0]])
     failures = [
         failure
         for name, other in judged
@@ -164,7 +164,7 @@ def _report(
             WindowInfo(moment(train.until or 0), moment(test.since or 0), moment(test.until or 0), trained, tested)
             for train, test, trained, tested in windows
         ],
-        [_result(name, own, metric, costs.get(name)) for name, own in measured.items()],
+        [_result(name, results, metric, costs.get(name)) for name, results in measured.items()],
         list(filter(None, differences)),
         [segment for field in asked.metric_settings.segments for segment in comparison.segments(field, judged)],
         failures,
@@ -174,18 +174,18 @@ def _report(
 
 
 def _result(name: str, windows: Sequence[Measured], metric: str, cost_us: float | None) -> Result:
-    means = {own: mean_of(values).value for own, values in joined(windows).items()}
-    metrics = {own: value for own, value in means.items() if value is not None}
+    means = {metric_name: mean_of(values).value for metric_name, values in joined(windows).items()}
+    metrics = {metric_name: value for metric_name, value in means.items() if value is not None}
     calibration = []
     if "log_loss" in metrics:
-        bins = np.sum([one.calibration for one in windows if one.calibration], axis=0)
+        bins = np.sum([window.calibration for window in windows if window.calibration], axis=0)
         metrics["calibration_error"] = calibration_error(bins)
         calibration = [(total / count, hits / count, int(count)) for count, total, hits in bins.T.tolist() if count]
-    for own in ("coverage", "evenness"):
-        metrics[own] = float(np.mean([one.overall[own] for one in windows if one.overall]))
-    by_window = [mean_of(np.frombuffer(one.metrics.get(metric, b""), np.float32)).value for one in windows]
+    for overall in ("coverage", "evenness"):
+        metrics[overall] = float(np.mean([window.overall[overall] for window in windows if window.overall]))
+    by_window = [mean_of(np.frombuffer(window.metrics.get(metric, b""), np.float32)).value for window in windows]
     # The latest window's wording stands for all that warn of the same thing.
-    texts = (str(text) for one in windows for text in (*one.warnings, *one.findings))
+    texts = (str(text) for window in windows for text in (*window.warnings, *window.findings))
     warnings = {text.partition(" (")[0].lstrip("0123456789"): text for text in texts}
     return Result(name, metrics, by_window, cost_us, calibration, list(warnings.values()), _leaks(windows))
 

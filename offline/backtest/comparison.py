@@ -58,9 +58,9 @@ def sign_of(metric: str) -> int:
 
 def joined(windows: Sequence[Measured]) -> dict[str, Floats]:
     """The metrics that every window has."""
-    filled = [one for one in windows if one.metrics]
-    names = [name for name in (filled[0].metrics if filled else ()) if all(name in one.metrics for one in filled)]
-    return {name: np.frombuffer(b"".join(one.metrics[name] for one in filled), np.float32) for name in names}
+    filled = [window for window in windows if window.metrics]
+    names = [name for name in (filled[0].metrics if filled else ()) if all(name in window.metrics for window in filled)]
+    return {name: np.frombuffer(b"".join(window.metrics[name] for window in filled), np.float32) for name in names}
 
 
 class Comparison:
@@ -72,8 +72,8 @@ class Comparison:
     def __init__(self, measured: dict[str, list[Measured]], shown: Sequence[Measured], metric: str | None) -> None:
         self.values = {name: joined(windows) for name, windows in measured.items()}
         self._shown = shown
-        self._units = np.frombuffer(b"".join(one.units for one in shown), np.int64)
-        known = [name for name, own in list(self.values.values())[-1].items() if mean_of(own).counted]
+        self._units = np.frombuffer(b"".join(window.units for window in shown), np.int64)
+        known = [name for name, values in list(self.values.values())[-1].items() if mean_of(values).counted]
         if not known:
             raise RankstreamError(
                 "no test example has a reward and two actions shown, so no order is better than another; "
@@ -87,10 +87,10 @@ class Comparison:
         self, candidate: str, against: str, metric: str, rows: Array | slice = slice(None)
     ) -> Difference | None:
         """The paired difference on these rows, or `None` if either contender lacks the metric there."""
-        own, other = (self.values[name].get(metric) for name in (candidate, against))
-        if own is None or other is None:
+        values, other = (self.values[name].get(metric) for name in (candidate, against))
+        if values is None or other is None:
             return None
-        if (estimate := mean_interval(own[rows].astype(float) - other[rows], self._units[rows])) is None:
+        if (estimate := mean_interval(values[rows].astype(float) - other[rows], self._units[rows])) is None:
             return None
         numbers = estimate.value, estimate.low, estimate.high, estimate.units
         return Difference(candidate, against, metric, *numbers, verdict_of(estimate, sign_of(metric)))
@@ -98,8 +98,10 @@ class Comparison:
     def segments(self, field: str, pairs: Sequence[tuple[str, str]]) -> list[Segment]:
         """The segments of a field's commonest values, and then one of all the others."""
         values = Vocabulary()
-        parts = (one.segments[field] for one in self._shown)
-        codes = np.concatenate([values.encode(words).codes[np.frombuffer(own, np.int32)] for words, own in parts])
+        parts = (window.segments[field] for window in self._shown)
+        codes = np.concatenate(
+            [values.encode(words).codes[np.frombuffer(indexes, np.int32)] for words, indexes in parts]
+        )
         if not codes.any():
             raise RankstreamError(f"--segment: no test example has one value in the shared field {field!r}")
         counts = np.bincount(codes)
@@ -110,7 +112,11 @@ class Comparison:
                 field,
                 name,
                 int(rows.sum()),
-                {who: mean_of(own[self.metric][rows]).value for who, own in self.values.items() if self.metric in own},
+                {
+                    who: mean_of(metrics[self.metric][rows]).value
+                    for who, metrics in self.values.items()
+                    if self.metric in metrics
+                },
                 list(filter(None, (self.difference(*pair, self.metric, rows) for pair in pairs))),
             )
             for name, rows in (*parts_by_name, ("(others)", ~np.isin(codes, common)))

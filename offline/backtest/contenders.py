@@ -59,7 +59,7 @@ def fit(
     """Fit a contender. An algorithm is trained as `train` would, into `package`, and is asked as a worker would."""
     if contender.code is None:
         in_order = FittedContender(
-            lambda batch: np.concatenate([-np.arange(len(one.outcomes), dtype=float) for one in batch])
+            lambda batch: np.concatenate([-np.arange(len(logged.outcomes), dtype=float) for logged in batch])
         )
         return _popularity(log, span, reward) if contender == POPULARITY else in_order
     if contender.package:
@@ -77,7 +77,7 @@ def fit(
             return scores
         # What the first stage drops comes last.
         passed = np.concatenate(
-            [np.isin(list(one.outcomes), own) for one, own in zip(batch, evaluated.kept, strict=True)]
+            [np.isin(list(logged.outcomes), kept) for logged, kept in zip(batch, evaluated.kept, strict=True)]
         )
         whole = np.full(len(passed), -np.inf)
         whole[passed] = scores
@@ -108,5 +108,5 @@ def _popularity(log: Log, span: Span, reward: Reward) -> FittedContender:
     prior = sum(total[0] for total in totals.values()) / max(1, sum(total[1] for total in totals.values()))
     rates = {action: (sum_ + prior * _PRIOR_WEIGHT) / (n + _PRIOR_WEIGHT) for action, (sum_, n) in totals.items()}
     return FittedContender(
-        lambda batch: np.array([rates.get(a, prior) for one in batch for a in shown_ids(one)]), None, binary
+        lambda batch: np.array([rates.get(a, prior) for logged in batch for a in shown_ids(logged)]), None, binary
     )

@@ -100,7 +100,9 @@ def _measure(data: str, metric_settings: MetricSettings, threads: int, task: Tas
         read, meter = ExampleReader(scorer.graph), _Meter(metric_settings, log.folder, scorer.gives_probabilities)
         for chunk in log.chunks(task.window.test):
             if batch := [logged for logged in map(read, chunk) if logged.outcomes]:
-                meter.add(batch, np.array([r for one in batch for r in rewards(reward, one)]), scorer.score(batch))
+                meter.add(
+                    batch, np.array([r for logged in batch for r in rewards(reward, logged)]), scorer.score(batch)
+                )
                 if task.contender == SHOWN:
                     meter.describe(batch)
         return meter.result(
@@ -120,7 +122,7 @@ class _Meter:
 
     def add(self, batch: Sequence[Logged], gains: Array, scores: Array) -> None:
         k, ids = self._settings.k, [action for logged in batch for action in shown_ids(logged)]
-        ranked = Rankings(gains, scores, np.arange(len(batch)).repeat([len(one.outcomes) for one in batch]))
+        ranked = Rankings(gains, scores, np.arange(len(batch)).repeat([len(logged.outcomes) for logged in batch]))
         values = {
             f"ndcg@{k}": ranked.ndcg(k),
             "map": ranked.average_precision(),
@@ -132,8 +134,8 @@ class _Meter:
             self._calibration = ranked.calibration() + (0 if self._calibration is None else self._calibration)
         if self._attribute is not None:
             values["diversity"] = ranked.diversity(np.array([self._attribute.get(action, 0) for action in ids]), k)
-        for name, own in values.items():
-            self._metrics[name] += own.astype(np.float32).tobytes()
+        for name, column in values.items():
+            self._metrics[name] += column.astype(np.float32).tobytes()
         self._exposures.update(dict.fromkeys(ids, 0))
         self._exposures.update(ids[row] for row in ranked.order[ranked.ranks < k].tolist())
 
@@ -142,8 +144,8 @@ class _Meter:
         self._units += np.array(units, np.int64).tobytes()
         self._user_fields.update(filter(None, fields))
         for name, (values, codes) in self._segments.items():
-            own = [shared_text(logged.example.shared or {}, name) for logged in batch]
-            codes += values.encode(own).codes.astype(np.int32).tobytes()
+            texts = [shared_text(logged.example.shared or {}, name) for logged in batch]
+            codes += values.encode(texts).codes.astype(np.int32).tobytes()
 
     def result(self, warnings: list[str], findings: list[Finding], package: bytes | None) -> Measured:
         exposures = np.array(list(self._exposures.values()))

@@ -14,7 +14,7 @@ _COLOURS = {"better": "#1a7f37", "worse": "#cf222e"}
 
 def render(report: Report) -> str:
     """The HTML of a report."""
-    differences = [one for one in report.differences if one.metric == report.metric]
+    differences = [difference for difference in report.differences if difference.metric == report.metric]
     plots = {"windows": svg(partial(_by_window, report))}
     if differences:
         plots["differences"] = svg(partial(_differences, report), 1 + 0.4 * len(differences))
@@ -32,14 +32,15 @@ def _short(name: str) -> str:
 
 
 def _differences(report: Report, axes: Any) -> None:
-    differences = [one for one in report.differences if one.metric == report.metric][::-1]
-    for row, one in enumerate(differences):
-        colour = _COLOURS.get(one.verdict, "#57606a")
-        axes.plot([one.low, one.high], [row, row], color=colour, linewidth=2.5)
-        axes.plot(one.value, row, "o", color=colour)
+    differences = [difference for difference in report.differences if difference.metric == report.metric][::-1]
+    for row, difference in enumerate(differences):
+        colour = _COLOURS.get(difference.verdict, "#57606a")
+        axes.plot([difference.low, difference.high], [row, row], color=colour, linewidth=2.5)
+        axes.plot(difference.value, row, "o", color=colour)
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set_yticks(
-        range(len(differences)), [f"{_short(one.candidate)} vs {_short(one.against)}" for one in differences]
+        range(len(differences)),
+        [f"{_short(difference.candidate)} vs {_short(difference.against)}" for difference in differences],
     )
     axes.set(xlabel=f"difference in {report.metric}, with its 95% interval", ylim=(-0.6, len(differences) - 0.4))
 
@@ -59,7 +60,7 @@ def _calibration(report: Report, axes: Any) -> None:
     axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
     for number, result in enumerate(report.results):
         # A bin of a few actions shows only noise.
-        if bins := [one for one in result.calibration if one[2] >= 20]:
+        if bins := [point for point in result.calibration if point[2] >= 20]:
             scores, rewarded, _ = zip(*bins, strict=True)
             axes.plot(scores, rewarded, "o-", color=f"C{number}", label=" " + _short(result.name))
     axes.set(xlabel="predicted chance", ylabel="share rewarded")

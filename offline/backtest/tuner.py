@@ -68,7 +68,9 @@ class Tuner:
         for start in range(0, trials, _AT_ONCE):
             asked = [study.ask(distributions) for _ in range(min(_AT_ONCE, trials - start))]
             settings = [{key: _chosen(value) for key, value in trial.params.items()} for trial in asked]
-            done += self._try({f"trial {trial.number + 1}": own for trial, own in zip(asked, settings, strict=True)})
+            done += self._try(
+                {f"trial {trial.number + 1}": chosen for trial, chosen in zip(asked, settings, strict=True)}
+            )
             for trial, result in zip(asked, done[start:], strict=True):
                 study.tell(trial, sign_of(self._comparison.metric) * result.value)
         return self._result(done)
@@ -79,11 +81,13 @@ class Tuner:
         algorithm = self._current.code.load()
         names = algorithm.features_on(algorithm.hyperparameters(self._current.overrides))
         check_patterns("features", patterns, names)
-        return self._result(self._try({f"without {one}": {f"features.{one}": False} for one in patterns or names}))
+        return self._result(self._try({f"without {name}": {f"features.{name}": False} for name in patterns or names}))
 
     def _try(self, changes: Mapping[str, dict[str, Any]]) -> list[Trial]:
         current = self._current
-        contenders = [replace(current, name=name, overrides=current.overrides | own) for name, own in changes.items()]
+        contenders = [
+            replace(current, name=name, overrides=current.overrides | settings) for name, settings in changes.items()
+        ]
         trials, metric = [], self._comparison.metric
         for name, measured in zip(changes, self._runner.measure(contenders, self._windows), strict=True):
             comparison = Comparison({"current": self._measured, name: measured}, self._shown, metric)

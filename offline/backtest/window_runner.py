@@ -57,7 +57,11 @@ class WindowRunner:
         self, contenders: Sequence[Contender], windows: Sequence[Window], *, keep_packages: bool = False
     ) -> list[list[Measured]]:
         """The measurements, by contender and then by window. Packages are kept for the last window alone."""
-        tasks = [Task(one, window, keep_packages and window == windows[-1]) for one in contenders for window in windows]
+        tasks = [
+            Task(contender, window, keep_packages and window == windows[-1])
+            for contender in contenders
+            for window in windows
+        ]
         keys = [task.key(self.metric_settings, self._environment) for task in tasks]
         done = {key: result for key in keys if (result := self._cached(key))}
         self.reused += len(done)

@@ -68,7 +68,7 @@ def _find_header(path: Path, expected: set[str]) -> tuple[str, int, list[str]]:
     def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int, int]:
         separator, line, row = candidate
         # A wrong separator, such as the bar of a list, splits few of the rows alike.
-        alike = sum(len(other) == len(row) for own, _, other in candidates if own == separator)
+        alike = sum(len(other) == len(row) for mark, _, other in candidates if mark == separator)
         return len(expected & set(map(plain_name, row))), sum(map(bool, row)) > 1, alike, -line
 
     return max(candidates, key=merit)

@@ -67,15 +67,17 @@ class Sheet:
         self.database, self.path, self.separators, self.has_row_numbers = database, sources[0], set[str](), False
         self._files = [file for source in sources for file in parts_of(source)]
         parts = [self._load(file, list(expected)) for file in self._files]
-        columns = {plain_name(column.name): column for _, own in reversed(parts) for column in own.values()}
-        columns = {name: columns[name] for _, own in parts for name in own}
+        columns = {plain_name(column.name): column for _, of_part in reversed(parts) for column in of_part.values()}
+        columns = {name: columns[name] for _, of_part in parts for name in of_part}
         selects = []
-        for number, (table, own) in enumerate(parts):
-            if number and self.separators and (odd := own.keys() ^ parts[0][1].keys()):
+        for number, (table, of_part) in enumerate(parts):
+            if number and self.separators and (odd := of_part.keys() ^ parts[0][1].keys()):
                 raise DataError(
                     f"only one of {self._files[0]} and {self._files[number]} has {columns[min(odd)].name!r}"
                 )
-            cells = (f", {own[name].sql if name in own else 'NULL'} AS c{at}" for at, name in enumerate(columns))
+            cells = (
+                f", {of_part[name].sql if name in of_part else 'NULL'} AS c{at}" for at, name in enumerate(columns)
+            )
             selects.append(f"SELECT {number << _LINE_BITS} + line AS place, 0 AS item{''.join(cells)} FROM {table}")
         self.table = f"({' UNION ALL '.join(selects)})"
         if len(columns) > _MANY_COLUMNS:  # Each column has queries of its own, and each would name all the others.
@@ -83,7 +85,7 @@ class Sheet:
         types = [kind for _, kind, *_ in database.rows(f"DESCRIBE FROM {self.table}")][2:]
         self.columns = []
         for at, (name, column) in enumerate(columns.items()):
-            forms = {own[name].form for _, own in parts if name in own}
+            forms = {of_part[name].form for _, of_part in parts if name in of_part}
             form: Form = "nested" if "nested" in forms else "written" if len(forms) > 1 else forms.pop()
             is_native = types[at] != "VARCHAR" or (form == "string" and column.native)
             self.columns.append(
@@ -109,7 +111,9 @@ class Sheet:
     def __getitem__(self, name: str) -> Column:
         if column := self.find(name):
             return column
-        raise DataError(f"{self.path} has no column {name!r}; {suggest(name, [one.name for one in self.columns])}")
+        raise DataError(
+            f"{self.path} has no column {name!r}; {suggest(name, [column.name for column in self.columns])}"
+        )
 
     def has(self, condition: str) -> bool:
         """Whether any row meets it."""
@@ -172,7 +176,7 @@ class Sheet:
                 self.has_row_numbers |= bool(numbers)
         folders = file.relative_to(self.path).parent.parts if self.path in file.parents else ()
         for name, _, value in (folder.partition("=") for folder in folders):
-            if value and plain_name(name) not in {plain_name(one.name) for one in columns}:
+            if value and plain_name(name) not in {plain_name(column.name) for column in columns}:
                 columns.append(Column(name, literal(unquote(value)), "written"))  # A folder such as day=2026-01-13.
         named = {plain_name(column.name): column for column in columns}
         if twice := [column.name for column in columns if named[plain_name(column.name)] is not column]:
@@ -203,8 +207,8 @@ class Sheet:
         source = f"read_parquet({literal(glob.escape(str(file.absolute())))}, hive_partitioning = false)"
         ranges = (index for index in indexes if isinstance(index, dict) and index["name"])
         columns = [
-            Column(str(one["name"]), f"{one['start']:d} + {one['step']:d} * file_row_number", "number")
-            for one in ranges
+            Column(str(limits["name"]), f"{limits['start']:d} + {limits['step']:d} * file_row_number", "number")
+            for limits in ranges
         ]
         described = sorted(self.database.rows(f"DESCRIBE FROM {source}"), key=lambda row: row[0] not in indexes)
         for name, kind, *_ in (row for row in described if not row[0].startswith("__index_level_")):

@@ -19,7 +19,7 @@ from rankstream.offline.data.log import Logged
 def rewards(reward: Reward, logged: Logged) -> list[float]:
     """The rewards of the actions that were shown, in that order."""
     try:
-        earned = [float(reward(tuple(own))) if own else 0.0 for own in logged.outcomes.values()]
+        earned = [float(reward(tuple(outcome))) if outcome else 0.0 for outcome in logged.outcomes.values()]
     except Exception as error:
         raise DataError(f"{logged.place}: the reward raised {type(error).__name__}: {error}") from error
     if not math.isfinite(sum(earned)):
@@ -30,7 +30,7 @@ def rewards(reward: Reward, logged: Logged) -> list[float]:
 def kept_rows(keeps: Reward, logged: Logged) -> Logged:
     """The example without the actions whose outcomes a model's `rows` refuses."""
     try:
-        return replace(logged, outcomes={at: own for at, own in logged.outcomes.items() if keeps(tuple(own))})
+        return replace(logged, outcomes={at: earned for at, earned in logged.outcomes.items() if keeps(tuple(earned))})
     except Exception as error:
         raise DataError(f"{logged.place}: a model's `rows` raised {type(error).__name__}: {error}") from error
 
@@ -41,10 +41,13 @@ def narrowed(batch: Sequence[Logged], evaluated: Batch) -> Sequence[Logged]:
         return batch
     results = []
     for logged, request, rows in zip(batch, evaluated.requests, evaluated.kept, strict=True):
-        places, ids = {old: new for new, old in enumerate(rows.tolist())}, {str(one.id) for one in request.actions}
-        ranking = logged.example.ranking and tuple(one for one in logged.example.ranking if str(one.id) in ids)
+        places, ids = (
+            {old: new for new, old in enumerate(rows.tolist())},
+            {str(action.id) for action in request.actions},
+        )
+        ranking = logged.example.ranking and tuple(entry for entry in logged.example.ranking if str(entry.id) in ids)
         example = msgspec.structs.replace(logged.example, actions=request.actions, ranking=ranking)
-        outcomes = {places[old]: own for old, own in logged.outcomes.items() if old in places}
+        outcomes = {places[old]: earned for old, earned in logged.outcomes.items() if old in places}
         results.append(Logged(example, logged.place, logged.clock, outcomes))
     return results
 
@@ -52,7 +55,7 @@ def narrowed(batch: Sequence[Logged], evaluated: Batch) -> Sequence[Logged]:
 def _entries(logged: Logged) -> Iterator[tuple[int, int, Shown]]:
     """Each entry of its ranking, after its action's position in the request and its own number, from 1."""
     positions = {str(action.id): position for position, action in enumerate(logged.example.actions)}
-    return ((positions[str(one.id)], number, one) for number, one in enumerate(logged.example.ranking or (), 1))
+    return ((positions[str(entry.id)], number, entry) for number, entry in enumerate(logged.example.ranking or (), 1))
 
 
 def shown_positions(logged: Logged) -> list[int]:
@@ -75,16 +78,20 @@ def action_rows(logged: Logged, number: int, frame: Frame) -> Index:
     if logged.example.ranking is None:
         return frame.action_rows(number, dict(zip(range(len(logged.example.actions)), layers, strict=False)))
     wanted = {
-        action: list(by_id)[at - 1 : at] if one.slot is None else [str(one.slot)]
-        for action, at, one in _entries(logged)
+        action: list(by_id)[at - 1 : at] if entry.slot is None else [str(entry.slot)]
+        for action, at, entry in _entries(logged)
     }
-    if not all(own and own[0] in by_id for own in wanted.values()):
+    if not all(slot and slot[0] in by_id for slot in wanted.values()):
         raise DataError(f"{logged.place}: an entry of the `ranking` is in none of the `slots`")
-    return frame.action_rows(number, {action: by_id[own[0]] for action, own in wanted.items()})
+    return frame.action_rows(number, {action: by_id[slot[0]] for action, slot in wanted.items()})
 
 
 def shown_rows(batch: Sequence[Logged], frame: Frame) -> Index:
     """The rows of the actions that were shown."""
     if frame.layers:
-        return np.concatenate([action_rows(one, at, frame)[list(one.outcomes)] for at, one in enumerate(batch)])
-    return np.array([start + row for one, start in zip(batch, frame.bounds, strict=False) for row in one.outcomes], int)
+        return np.concatenate(
+            [action_rows(logged, at, frame)[list(logged.outcomes)] for at, logged in enumerate(batch)]
+        )
+    return np.array(
+        [start + row for logged, start in zip(batch, frame.bounds, strict=False) for row in logged.outcomes], int
+    )

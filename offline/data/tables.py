@@ -99,8 +99,10 @@ def _key_of(sheet: Sheet, values: Collection[Column]) -> Column:
         return bool(is_unique and (is_id_name(column.name) or not is_unlike))
 
     first, *others = sheet.columns
-    named = [one for one in others if one not in values and (is_id_name(one.name) or one.name.lower() == "item")]
-    usual = [one for one in named if re.fullmatch(r"id|sku|(item|product|user)(id)?", plain_name(one.name))]
+    named = [
+        other for other in others if other not in values and (is_id_name(other.name) or other.name.lower() == "item")
+    ]
+    usual = [column for column in named if re.fullmatch(r"id|sku|(item|product|user)(id)?", plain_name(column.name))]
     if first not in values and (is_id_name(first.name) or not sheet.has_row_numbers):
         return first if is_id_name(first.name) or not usual or is_key(first) else next(filter(is_key, usual), first)
     if len(keys := list(filter(is_key, usual)) or list(filter(is_key, named))) != 1:

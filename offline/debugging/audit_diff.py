@@ -97,7 +97,7 @@ class AuditDiff:
         """Add the differences between one request's two audits."""
         if not before.actions and not after.actions:
             return
-        if not all(one.shared or one.features for one in (before, after)):
+        if not all(audit.shared or audit.features for audit in (before, after)):
             self.requests["degraded"] += 1
             return
         rows = {str(action): row for row, action in enumerate(after.actions)}
@@ -117,7 +117,7 @@ class AuditDiff:
                 self._note(
                     self._changes[new], before.id, before.actions, _by_action(before, old), [values[i] for i in order]
                 )
-        if all(one.scores and None not in one.scores for one in (before, after)):
+        if all(audit.scores and None not in audit.scores for audit in (before, after)):
             self._note(self.scores, before.id, before.actions, before.scores, [after.scores[row] for row in order])
 
     def _note(
@@ -126,7 +126,11 @@ class AuditDiff:
         change.compared += len(old)
         if old == new:
             return
-        differing = [one for one in zip(actions, old, new, strict=True) if not close(one[1], one[2], *self._tolerances)]
+        differing = [
+            triple
+            for triple in zip(actions, old, new, strict=True)
+            if not close(triple[1], triple[2], *self._tolerances)
+        ]
         change.values += len(differing)
         change.requests += bool(differing)
         for _, before, after in differing:
@@ -167,9 +171,9 @@ def _by_action(audit: Features, name: str) -> list[Any]:
 def _described(name: str, change: Change) -> Iterator[str]:
     by = "" if change.largest is None else f", by up to {change.largest:.4g}"
     yield f"{name}: {change.values:,} of {change.compared:,} values differ, in {change.requests:,} requests{by}"
-    for one in change.examples:
-        action = "" if one.action is None else f", action {brief(one.action)}"
-        yield f"    request {brief(one.request)}{action}: {brief(one.before)} -> {brief(one.after)}"
+    for example in change.examples:
+        action = "" if example.action is None else f", action {brief(example.action)}"
+        yield f"    request {brief(example.request)}{action}: {brief(example.before)} -> {brief(example.after)}"
 
 
 def compare_files(before: Path, after: Path, diff: AuditDiff) -> None:
@@ -205,5 +209,5 @@ def compare_files(before: Path, after: Path, diff: AuditDiff) -> None:
 def _first(audits: Sequence[Features]) -> Features | None:
     if not audits or audits[0].part is None:
         return next(iter(audits), None)
-    parts: dict[int | None, Any] = {one.part: one for one in audits if one.attempt == audits[0].attempt}
+    parts: dict[int | None, Any] = {audit.part: audit for audit in audits if audit.attempt == audits[0].attempt}
     return cast(Features, join_audit(list(parts.values())))

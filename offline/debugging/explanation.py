@@ -86,8 +86,8 @@ class Explanation(Struct):
         """The reasons that the higher of two actions ranks above the other."""
         higher, lower = sorted(map(self.action, (first, second)), key=self.actions.index)
         reasons = [
-            Reason(name, higher.features.get(name), lower.features.get(name), own - lower.contributions[name])
-            for name, own in higher.contributions.items()
+            Reason(name, higher.features.get(name), lower.features.get(name), share - lower.contributions[name])
+            for name, share in higher.contributions.items()
         ]
         reasons.sort(key=lambda reason: -abs(reason.contribution))
         return Contrast(higher.id, lower.id, sum(reason.contribution for reason in reasons), reasons)
@@ -126,8 +126,8 @@ def explain(context: Context, entry: Entry, logged_audit: Audit | None) -> Expla
             ranks.get(action),
             was[passed[action].id],
             float(scores[rows[action]]),
-            {name: own[rows[action]] for name, own in values.items()},
-            {name: float(own[rows[action]]) for name, own in contributions.items()},
+            {name: column[rows[action]] for name, column in values.items()},
+            {name: float(shares[rows[action]]) for name, shares in contributions.items()},
             moves[action],
         )
         for action in order

@@ -48,7 +48,7 @@ class LogFile:
         fixed |= {column.name: "time" for column in times}
         self.types = types = Types(sheet, fixed, options.conventions)
         fixed |= {column.name: self._kind_of_outcome(column) for column in roles.outcomes}
-        left_out = [one for one in (*roles.used, *roles.ignored, *times) if not (is_query and one == query)]
+        left_out = [column for column in (*roles.used, *roles.ignored, *times) if not (is_query and column == query)]
         self.fields = [] if event else [column for column in sheet.columns if column not in left_out]
         fixed |= {column.name: "text" for column in sheet.columns if event and column not in (*roles.used, *times)}
 
@@ -113,7 +113,7 @@ class LogFile:
         rewards, values = self._options.rewards, self.types.values(column)
         self.words.add(event.lower())
         worth = next((value for word, value in rewards.items() if word.lower() == event.lower()), 1)
-        time = self.types.values(own) if (own := self.roles.outcome_times[column]) else "NULL::BIGINT"
+        time = self.types.values(time_column) if (time_column := self.roles.outcome_times[column]) else "NULL::BIGINT"
         if self.types.kind(column) == "time":
             return literal(event), f"if({values} IS NULL, 0, {worth!r})", values
         if self.types.kind(column) == "number":
@@ -129,7 +129,7 @@ class LogFile:
             is_amount = word.lower() in (*YES, *NO) or _is_number(word)
             names.append(f"WHEN {literal(word)} THEN {literal(event if is_amount else word.lower())}")
             amounts.append(f"WHEN {literal(word)} THEN {value * (worth if is_amount else 1)!r}::DOUBLE")
-        name, amount = (f"CASE trim({values}) WHEN NULL THEN NULL {' '.join(own)} END" for own in (names, amounts))
+        name, amount = (f"CASE trim({values}) WHEN NULL THEN NULL {' '.join(cases)} END" for cases in (names, amounts))
         return f"{name}::VARCHAR", f"{amount}::DOUBLE", time
 
     def _row_as_event(self, event: str) -> tuple[str, str, str]:

@@ -16,7 +16,11 @@ def files_in(sources: Sequence[Path]) -> list[Path]:
     for source in sources:
         if not source.exists():
             raise DataError(f"{source} is not a file or a folder")
-    return [file for one in sources for file in (sorted(one.rglob("*.[cC][sS][vV]*")) if one.is_dir() else [one])]
+    return [
+        file
+        for source in sources
+        for file in (sorted(source.rglob("*.[cC][sS][vV]*")) if source.is_dir() else [source])
+    ]
 
 
 def is_named(file: Path, name: str) -> bool:
@@ -37,7 +41,9 @@ def read_named(
         sheet = Sheet(database, files, kinds)
         known = {sheet[name]: name for name in kinds}
         types = Types(sheet, {column.name: kinds[name] for column, name in known.items()}, conventions)
-        select = (types.values(one, required=one in known and known[one] not in optional) for one in sheet.columns)
+        select = (
+            types.values(column, required=column in known and known[column] not in optional) for column in sheet.columns
+        )
         names = [known.get(column) or field_name(column.name) for column in sheet.columns]
         for place, *values in database.rows(f"SELECT place, {', '.join(select)} FROM {sheet.table} ORDER BY place"):
             yield sheet.place(place), dict(zip(names, values, strict=True))

@@ -46,7 +46,7 @@ def import_open_bandit(
                 "id": number,
                 "timestamp": row["timestamp"],
                 "shared": {name: value for name, value in row.items() if name.startswith("user_feature")},
-                "actions": [{"id": own, "affinity": row.get(_AFFINITY + own)} for own in ids],
+                "actions": [{"id": item_id, "affinity": row.get(_AFFINITY + item_id)} for item_id in ids],
                 "ranking": [{"id": item, "position": int(position), "propensity": propensity}],
                 "outcomes": [{"action": item, "event": "click"}] if row["click"] else [],
             }

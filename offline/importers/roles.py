@@ -113,7 +113,9 @@ class Roles:
         taken += [] if role in ("request", "action") else self.outcomes
         free = [column for column in self._sheet.columns if column not in taken]
         tiers = (set(map(plain_name, tier.split())) for tier in USUAL_NAMES.get(role, ()))
-        return next(filter(None, ([one for one in free if plain_name(one.name) in tier] for tier in tiers)), [])
+        return next(
+            filter(None, ([column for column in free if plain_name(column.name) in tier] for tier in tiers)), []
+        )
 
     def _time_of(self, outcome: Column, options: Columns, event: str | None) -> Column | None:
         """By default a column that is named after the outcome, such as `clicked_at` or `order_time`."""
@@ -134,10 +136,14 @@ class Roles:
         given = (column for name, column in map(self._pair, options.outcome_times) if name in ("", event))
         if found := next(filter(None, map(self._sheet.find, given)), None):
             return found
-        free = (one for one in self._sheet.columns if one not in (*self.ignored, *self.single.values(), *self.outcomes))
-        named = (one for one in free if one.form == "time" or _TIME_NAME.search(one.name))
-        times = [] if "time" in self.single else [one for one in named if holds_times(self._sheet, one)]
+        free = (
+            column
+            for column in self._sheet.columns
+            if column not in (*self.ignored, *self.single.values(), *self.outcomes)
+        )
+        named = (column for column in free if column.form == "time" or _TIME_NAME.search(column.name))
+        times = [] if "time" in self.single else [column for column in named if holds_times(self._sheet, column)]
         if len(times) > 1:
-            choices = " or ".join(repr(one.name) for one in times)
+            choices = " or ".join(repr(time.name) for time in times)
             raise DataError(f"{self._sheet.path}: the event's time could be {choices}; add --outcome-time")
         return next(iter(times), None)

@@ -98,8 +98,8 @@ def _queries(source: Path, place: str) -> Iterator[str]:
     if (path := next(filter(Path.is_file, beside), None)) is None:
         raise DataError(f"{place}: the line has no qid:, and there is no {source.name}.query beside the file")
     sizes = []
-    for own, line in read_lines(path):
+    for size_place, line in read_lines(path):
         if not (line.isdigit() and len(line) < 10):
-            raise DataError(f"{own}: expected a query's number of lines, not {brief(line.decode())}")
+            raise DataError(f"{size_place}: expected a query's number of lines, not {brief(line.decode())}")
         sizes.append(int(line))
     return chain.from_iterable(repeat(str(number), size) for number, size in enumerate(sizes, 1))

@@ -43,12 +43,12 @@ def import_table(
         progress("reading rows", 0, None)
         sheet, sheets = _sheets(database, sources, events or {}, columns)
         for name in (entry.rpartition("=")[2] for entry in columns.outcome_times):
-            if not any(one.find(name) for one in (sheet, *sheets)):
+            if not any(file.find(name) for file in (sheet, *sheets)):
                 raise DataError(f"--outcome-time names {name!r}, but no file has that column")
         log, counts = LogFile(sheet, columns, None, list(sheets)), Counter[str]()
         requests, files = (
             Requests(log, counts, history is not None),
-            [LogFile(one, columns, event) for one, event in sheets.items()],
+            [LogFile(file, columns, event) for file, event in sheets.items()],
         )
         for file in (log, *files):
             counts.update(file.counts)
@@ -74,10 +74,12 @@ def _sheets(
     sheets = {Sheet(database, [path], columns.names): event for path, event in named.items()}
     log = Sheet(database, [source for source in sources if source not in named], columns.names)
     header = {plain_name(column.name) for column in log.columns}
-    parts = [one for one in sheets if one.path not in events and {plain_name(c.name) for c in one.columns} == header]
+    parts = [
+        sheet for sheet in sheets if sheet.path not in events and {plain_name(c.name) for c in sheet.columns} == header
+    ]
     if parts and Roles(log, columns, None, list(sheets)).outcomes:
-        sheets = {one: event for one, event in sheets.items() if one not in parts}
-        log = Sheet(database, [path for path in sources if all(one.path != path for one in sheets)], columns.names)
+        sheets = {file: event for file, event in sheets.items() if file not in parts}
+        log = Sheet(database, [path for path in sources if all(sheet.path != path for sheet in sheets)], columns.names)
     return log, sheets
 
 

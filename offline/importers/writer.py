@@ -33,7 +33,9 @@ def write_data(
             if (size := len(example["actions"])) > MAX_ACTIONS:
                 raise DataError(f"request {example['id']!r} has {size} actions; the limit is {MAX_ACTIONS}")
             earned = (
-                one for one in example["outcomes"] if one.get("value", 1) > 0 and one["event"].lower() != IMPRESSION
+                outcome
+                for outcome in example["outcomes"]
+                if outcome.get("value", 1) > 0 and outcome["event"].lower() != IMPRESSION
             )
             rewarded += len({outcome["action"] for outcome in earned})
             shown += len(example.get("ranking", ())) or size

@@ -62,15 +62,15 @@ def digest(text: str) -> bytes:
 @contextmanager
 def open_state(folder: Path, wait_s: float = 600) -> Iterator[sqlite3.Connection]:
     """The collector's database, for one holder at a time. What that has not committed is rolled back."""
-    (own := folder / ".collect").mkdir(parents=True, exist_ok=True)
+    (hidden := folder / ".collect").mkdir(parents=True, exist_ok=True)
     try:
-        with filelock.FileLock(own / "lock", wait_s), closing(sqlite3.connect(own / "state.db")) as state:
+        with filelock.FileLock(hidden / "lock", wait_s), closing(sqlite3.connect(hidden / "state.db")) as state:
             state.executescript(_SCHEMA)
             yield state
     except filelock.Timeout:
         raise DataError(f"another `collect` or `forget` is still working in {folder}") from None
     except sqlite3.Error as error:
-        raise DataError(f"cannot use {own / 'state.db'}: {error}") from None
+        raise DataError(f"cannot use {hidden / 'state.db'}: {error}") from None
 
 
 def collect(
@@ -110,40 +110,44 @@ class _Collector:
 
     def take(self, arrivals: Iterator[Arrival], now_ms: int) -> None:
         while batch := list(islice(arrivals, _MESSAGES_A_COMMIT)):
-            for one in batch:
-                if (request := self._request_of(one)) is not None:
-                    self._hold(request, one, min(one.time_ms or now_ms, unix_ms()))
-            ends = {(one.topic, one.partition): one.offset + 1 for one in batch}
+            for arrival in batch:
+                if (request := self._request_of(arrival)) is not None:
+                    self._hold(request, arrival, min(arrival.time_ms or now_ms, unix_ms()))
+            ends = {(arrival.topic, arrival.partition): arrival.offset + 1 for arrival in batch}
             self._state.executemany("REPLACE INTO offsets VALUES (?, ?, ?)", [(*at, end) for at, end in ends.items()])
             self._commit()
 
-    def _request_of(self, one: Arrival) -> str | None:
+    def _request_of(self, arrival: Arrival) -> str | None:
         try:
-            if one.kind == "feedback":
-                return str(read_feedback(one.value, one.time_ms).request)
-            if one.kind == "responses":
-                return str(joiner.responses.decode(one.value).id)
-            if one.kind == "audits":
-                return None if (audit := joiner.audits.decode(one.value)).shadow else str(audit.id)
-            if (request := read_envelope(one.value).id) is None:
+            if arrival.kind == "feedback":
+                return str(read_feedback(arrival.value, arrival.time_ms).request)
+            if arrival.kind == "responses":
+                return str(joiner.responses.decode(arrival.value).id)
+            if arrival.kind == "audits":
+                return None if (audit := joiner.audits.decode(arrival.value)).shadow else str(audit.id)
+            if (request := read_envelope(arrival.value).id) is None:
                 raise InvalidMessage("it has no readable id")
         except InvalidMessage as error:
-            self.counts[reason := f"unreadable {one.kind}"] += 1
+            self.counts[reason := f"unreadable {arrival.kind}"] += 1
             if self.counts[reason] == 1:
                 log.warning(
-                    "warning: %s, partition %d, offset %d: %r", one.topic, one.partition, one.offset, str(error)
+                    "warning: %s, partition %d, offset %d: %r",
+                    arrival.topic,
+                    arrival.partition,
+                    arrival.offset,
+                    str(error),
                 )
             return None
         return str(request)
 
-    def _hold(self, request: str, one: Arrival, time_ms: int) -> None:
+    def _hold(self, request: str, arrival: Arrival, time_ms: int) -> None:
         if request.startswith(LOAD_TEST_PREFIX):
-            self.counts["requests of load tests"] += one.kind == "requests"
+            self.counts["requests of load tests"] += arrival.kind == "requests"
         elif self._state.execute("SELECT 1 FROM closed WHERE request = ?", (digest(request),)).fetchone():
             reasons = {"feedback": "feedback after the window", "requests": "requests with an id that was collected"}
-            self.counts[reasons.get(one.kind, f"repeated {one.kind}")] += 1
+            self.counts[reasons.get(arrival.kind, f"repeated {arrival.kind}")] += 1
         else:
-            self._state.execute("INSERT INTO held VALUES (?, ?, ?, ?)", (request, one.kind, time_ms, one.value))
+            self._state.execute("INSERT INTO held VALUES (?, ?, ?, ?)", (request, arrival.kind, time_ms, arrival.value))
 
     def close_windows(self, now_ms: int, flush: bool) -> None:
         """A request that has no response yet may be in a backlog, so it waits for longer."""
@@ -219,5 +223,8 @@ class _Collector:
 def values_of(example: Mapping[str, Any], field: str) -> set[str]:
     """The values of a field in the `shared`, the `keys` and the outcomes' `keys` of an example, request or event."""
     outcomes = given if isinstance(given := example.get("outcomes"), list) else []
-    places = [example.get("shared"), *(one.get("keys") for one in (example, *outcomes) if isinstance(one, dict))]
+    places = [
+        example.get("shared"),
+        *(record.get("keys") for record in (example, *outcomes) if isinstance(record, dict)),
+    ]
     return {value for place in places if isinstance(place, dict) and (value := shared_text(place, field))}

@@ -60,7 +60,9 @@ def evaluate(
     for typed, plain in batches:
         usable = [pair for pair in zip(typed, plain, strict=True) if _weighting(pair[0])]
         skipped["examples with no probabilities"] += len(typed) - len(usable)
-        for (logged, raw), builder in zip(usable, builders([one for one, _ in usable]) if usable else (), strict=True):
+        for (logged, raw), builder in zip(
+            usable, builders([logged for logged, _ in usable]) if usable else (), strict=True
+        ):
             if (weighting := weighting or _weighting(logged)) != _weighting(logged):
                 raise DataError(
                     f"{logged.place}: some rankings have `probability` and some `propensity`; evaluate them apart"
@@ -116,7 +118,7 @@ def _by_position(
         rankings = [place(builder.copy(), exploration, seed).actions for seed in seeds]
     for number, entry in enumerate(shown, 1):
         if (position := (entry.position or number) - 1) < top:
-            hits = sum(len(own) > position and ids[own[position]] == str(entry.id) for own in rankings)
+            hits = sum(len(ranking) > position and ids[ranking[position]] == str(entry.id) for ranking in rankings)
             yield position, hits / len(rankings) / (entry.propensity or 1), entry
 
 

@@ -112,19 +112,33 @@ def _phase(log: Log, package_ids: Sequence[str | None], split: Split, facts: Arr
     clocks, units, variants, degraded, packages = facts.T
     arms, control = [], variants == list(split.percents).index(CONTROL)
     for number, (name, percent) in enumerate(split.percents.items()):
-        own = variants == number
-        count = len(np.unique(units[own]))
-        mean = bootstrap(units[own], np.array([earned[own], own[own]]), np.divide) if count else None
+        in_variant = variants == number
+        count = len(np.unique(units[in_variant]))
+        mean = (
+            bootstrap(units[in_variant], np.array([earned[in_variant], in_variant[in_variant]]), np.divide)
+            if count
+            else None
+        )
         difference = verdict = None
         if name != CONTROL and count and control.any():
-            both = own | control
-            columns = np.array([earned * own, own, earned * control, control])[:, both]
+            both = in_variant | control
+            columns = np.array([earned * in_variant, in_variant, earned * control, control])[:, both]
             difference = bootstrap(units[both], columns, lambda a, n, b, m: a / n - b / m)
             enough = min(count, len(np.unique(units[control]))) >= LEAST_UNITS
             verdict = verdict_of(difference) if enough else "too little data"
-        served = list(filter(None, (package_ids[package] for package in np.unique(packages[own]))))
+        served = list(filter(None, (package_ids[package] for package in np.unique(packages[in_variant]))))
         arms.append(
-            Arm(name, percent, served, count, int(own.sum()), int(degraded[own].sum()), mean, difference, verdict)
+            Arm(
+                name,
+                percent,
+                served,
+                count,
+                int(in_variant.sum()),
+                int(degraded[in_variant].sum()),
+                mean,
+                difference,
+                verdict,
+            )
         )
     counts, percents = np.array([(arm.units, arm.percent) for arm in arms if arm.percent or arm.units]).T
     expected = np.maximum(percents, 1e-9)

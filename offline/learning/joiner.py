@@ -55,10 +55,11 @@ def join(
 ) -> Joined | None:
     """The example of one request's messages, which are in order of time. Whatever is left out is counted, by reason."""
     by_kind = {
-        kind: [one for one in messages if one.kind == kind] for kind in ("requests", "responses", "audits", "feedback")
+        kind: [message for message in messages if message.kind == kind]
+        for kind in ("requests", "responses", "audits", "feedback")
     }
-    events = [(one.time_ms, read_feedback(one.value, one.time_ms)) for one in by_kind["feedback"]]
-    answers = [(one.time_ms, responses.decode(one.value)) for one in by_kind["responses"]]
+    events = [(message.time_ms, read_feedback(message.value, message.time_ms)) for message in by_kind["feedback"]]
+    answers = [(message.time_ms, responses.decode(message.value)) for message in by_kind["responses"]]
     # The first response counts, unless the client says that it showed another.
     named = {event.attempt for _, event in events}
     answers.sort(key=lambda answer: (answer[1].status == "error", answer[1].attempt not in named))
@@ -77,10 +78,12 @@ def join(
         return None
     counts["repeated responses"] += len(answers) - 1
     outcomes = _outcomes(events, response, asked_ms - window_ms, answered_ms + window_ms, counts)
-    kept = {id(one) for one in outcomes}
-    counts["outcomes that came before their request"] += sum(at < asked_ms and id(one) in kept for at, one in events)
-    impressions = any(one.event.casefold() == IMPRESSION for one in outcomes)
-    touched, audit = {str(one.action) for one in outcomes}, _audit_of(response, by_kind["audits"])
+    kept = {id(outcome) for outcome in outcomes}
+    counts["outcomes that came before their request"] += sum(
+        at < asked_ms and id(event) in kept for at, event in events
+    )
+    impressions = any(outcome.event.casefold() == IMPRESSION for outcome in outcomes)
+    touched, audit = {str(outcome.action) for outcome in outcomes}, _audit_of(response, by_kind["audits"])
     optional = {
         "degraded": response.error and response.error.code,
         "variant": response.variant,
@@ -97,13 +100,13 @@ def join(
         ],
         "outcomes": [
             {
-                "action": one.action,
-                "event": spelt(one.event),
-                "value": one.value,
-                "timestamp": one.timestamp,
-                "keys": one.keys,
+                "action": outcome.action,
+                "event": spelt(outcome.event),
+                "value": outcome.value,
+                "timestamp": outcome.timestamp,
+                "keys": outcome.keys,
             }
-            for one in outcomes
+            for outcome in outcomes
         ],
     }
     try:
@@ -127,7 +130,7 @@ def _request_of(
 ) -> tuple[int, _Request] | None:
     """The first of this id that the first answer can be to. A refused one may have been mended since."""
     answered_ms, response = answers[0]
-    refused = sum(one.status == "error" and at <= answered_ms for at, one in answers[1:])
+    refused = sum(answer.status == "error" and at <= answered_ms for at, answer in answers[1:])
     for held in candidates[min(refused, max(0, len(candidates) - 1)) :]:
         try:
             request = _requests.decode(held.value)
@@ -159,7 +162,11 @@ def _outcomes(
 
 
 def _audit_of(response: Response, held: Sequence[HeldMessage]) -> Audit | None:
-    parts = {one.part: one for one in (audits.decode(own.value) for own in held) if one.attempt == response.attempt}
+    parts = {
+        audit.part: audit
+        for audit in (audits.decode(message.value) for message in held)
+        if audit.attempt == response.attempt
+    }
     if not parts or len(parts) != (next(iter(parts.values())).parts or 1):
         return None
     return join_audit(list(parts.values()))

@@ -32,10 +32,10 @@ class Replay(msgspec.Struct):
 
     def __str__(self) -> str:
         text = "The logged ranking is reproduced" if self.same_ranking else "The ranking differs from the logged one"
-        if one := self.first_difference:
-            action = "" if one.action is None else f", for action {brief(one.action)}"
-            values = f"{brief(one.logged)} then, {brief(one.now)} now{action}"
-            return f"{text}. The first feature that differs is {one.feature}: {values}."
+        if change := self.first_difference:
+            action = "" if change.action is None else f", for action {brief(change.action)}"
+            values = f"{brief(change.logged)} then, {brief(change.now)} now{action}"
+            return f"{text}. The first feature that differs is {change.feature}: {values}."
         return f"{text}, and every feature is as it was." if self.audited else f"{text}. Its features were not audited."
 
 

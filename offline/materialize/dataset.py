@@ -90,7 +90,7 @@ def build_dataset(
     features = _labelling(evaluator, model)[0]
     sample = list(map(evaluator.read, sampler.random))
     check_independence(evaluator, sample)
-    if blank := [one.name for one in features if (one.name, "present") not in sampler.telling]:
+    if blank := [feature.name for feature in features if (feature.name, "present") not in sampler.telling]:
         warn(f"missing or 0 in every example: {', '.join(blank)}; check the names of their fields, columns and events")
     if repeats := sum(map(len, identities)) - len(np.unique(np.concatenate(identities))):
         warn(f"{repeats} of the examples repeat another's id and time, and count again")
@@ -112,8 +112,8 @@ def _labelling(evaluator: ChunkEvaluator, model: str | None) -> tuple[list[Featu
             evaluator.algorithm.reward,
             None,
         )
-    own = evaluator.models[model]
-    return list(map(evaluator.plan.spec, own.features)), own.reward, own.model.rows
+    resolved = evaluator.models[model]
+    return list(map(evaluator.plan.spec, resolved.features)), resolved.reward, resolved.model.rows
 
 
 def _compute(model: str | None, with_ids: bool, evaluator: ChunkEvaluator, chunk: Sequence[Entry]) -> _Part:
@@ -127,7 +127,12 @@ def _compute(model: str | None, with_ids: bool, evaluator: ChunkEvaluator, chunk
         _firsts(evaluated.features),
         evaluator.read.spellings,
         evaluator.unmatched,
-        [(str(one.example.id), str(one.example.actions[at].id)) for one in shown if with_ids for at in one.outcomes],
+        [
+            (str(logged.example.id), str(logged.example.actions[at].id))
+            for logged in shown
+            if with_ids
+            for at in logged.outcomes
+        ],
     )
 
 

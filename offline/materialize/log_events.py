@@ -61,7 +61,7 @@ def events_of(table: Counted, batch: Sequence[Logged], evaluated: FeatureBatch) 
 
 
 def _shown(batch: Sequence[Logged]) -> Iterator[tuple[Logged, int, list[Outcome]]]:
-    return ((logged, position, own) for logged in batch for position, own in logged.outcomes.items())
+    return ((logged, position, outcomes) for logged in batch for position, outcomes in logged.outcomes.items())
 
 
 def _logged(table: LogTable, batch: Sequence[Logged], keys: Sequence[Key | None]) -> Iterator[_Event]:
@@ -74,8 +74,8 @@ def _logged(table: LogTable, batch: Sequence[Logged], keys: Sequence[Key | None]
         for outcome in outcomes:
             if (event := outcome.event.casefold()) in events:
                 amounts = [
-                    (own == event) * (outcome.value if isinstance(aggregate, Sum) else 1.0)
-                    for aggregate, own in zip(aggregates, events, strict=True)
+                    (counted == event) * (outcome.value if isinstance(aggregate, Sum) else 1.0)
+                    for aggregate, counted in zip(aggregates, events, strict=True)
                 ]
                 yield key, visible_from(logged, outcome.timestamp), amounts
 
@@ -95,7 +95,7 @@ def _counted(
         action = str(logged.example.actions[position].id)
         for outcome in [*outcomes, *[Outcome(action, IMPRESSION)] * implied[logged.place]]:
             if (event := outcome.event.casefold()) in table.events:
-                known = {name: own[row] for name, own in parts.items()} if outcome.keys is None else outcome.keys
+                known = {name: column[row] for name, column in parts.items()} if outcome.keys is None else outcome.keys
                 (key,) = join_key([[action if name == ACTION_KEY else as_text(known.get(name))] for name in table.key])
-                amounts = [actions[action]] if table.size else [own == event for own in table.events]
+                amounts = [actions[action]] if table.size else [counted == event for counted in table.events]
                 yield key, visible_from(logged, outcome.timestamp), amounts

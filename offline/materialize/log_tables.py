@@ -126,9 +126,9 @@ class RebuiltCounters(CounterStore):
             self._histories[table] = History(table, self._folder)
         return [
             self._histories[table].in_window(
-                [k for k, _ in own], np.array([t for _, t in own]), table.window_ms, table.size
+                [k for k, _ in pairs], np.array([t for _, t in pairs]), table.window_ms, table.size
             )
-            for table, own in wanted.items()
+            for table, pairs in wanted.items()
         ]
 
 

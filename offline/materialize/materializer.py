@@ -88,8 +88,8 @@ class Materializer:
             # From the log's start, so that the first examples of a window do not find the tables empty.
             job = self._setup().job(_events, None, _key_plan)
             for _, events in self._pass("computing tables from the log", job, Span(None, self.span.until)):
-                for writer, own in zip(writers, events, strict=True):
-                    writer.add(own)
+                for writer, of_table in zip(writers, events, strict=True):
+                    writer.add(of_table)
             for writer, table in zip(writers, tables, strict=True):
                 writer.finish()
                 if isinstance(table, LogTable):

@@ -156,7 +156,9 @@ def _fetch(s3: Any, url: str, result: Path) -> None:
         s3.download_fileobj(**_place(url), Fileobj=file)
         file.seek(0)
         with tarfile.open(fileobj=file) as archive:
-            member = next((one for one in archive if one.name.removeprefix("./") == RESULT and one.isfile()), None)
+            member = next(
+                (entry for entry in archive if entry.name.removeprefix("./") == RESULT and entry.isfile()), None
+            )
             if not (source := member and archive.extractfile(member)):
                 raise RankstreamError(f"{url} holds no result")
             with result.open("wb") as target:

@@ -21,8 +21,8 @@ def _stem(name: str) -> str:
 def tables_of(given: Input, inputs: Sequence[Input], tables: Sequence[TableSurvey]) -> list[TableSurvey]:
     """The tables that a field is a key of. Numbers match many by chance, so with those the names must agree too."""
 
-    def named(one: Input, table: TableSurvey) -> bool:
-        return _stem(one.name) in {_stem(table.name), _stem(table.key)} - {""}
+    def named(candidate: Input, table: TableSurvey) -> bool:
+        return _stem(candidate.name) in {_stem(table.name), _stem(table.key)} - {""}
 
     found = [table for table in tables if share_in(given, table.keys) >= _LEAST_SHARE]
     if not all(value.isdigit() for value in given.field.values):

@@ -82,7 +82,7 @@ def write_project(
 def _formatted(request: dict[str, Any]) -> str:
     def spelt(value: Any) -> str:
         if isinstance(value, dict):
-            return "{" + ", ".join(f"{literal(name)}: {spelt(own)}" for name, own in value.items()) + "}"
+            return "{" + ", ".join(f"{literal(name)}: {spelt(item)}" for name, item in value.items()) + "}"
         if isinstance(value, list):
             return f"[{', '.join(map(spelt, value))}]"
         return literal(value) if isinstance(value, str) else repr(value)

@@ -76,7 +76,7 @@ class Proposal:
             switches = ", ".join(f"{literal(feature)}: False" for feature in self._off)
             settings.append("# A table's text slows training and scoring; `backtest --try` shows whether it pays.")
             settings.append(f'hyperparameters={{"features": {{{switches}}}}}')
-        arguments = "".join(f"    {one}{'' if one[0] == '#' else ','}\n" for one in settings)
+        arguments = "".join(f"    {setting}{'' if setting[0] == '#' else ','}\n" for setting in settings)
         body = "\n\n\n".join(blocks) + f"\n\nalgorithm = Algorithm(\n{arguments})\n"
 
         def imports(module: str, names: str) -> str:
@@ -133,11 +133,11 @@ class Proposal:
             row = self._assign([title, table.name, "row"], f"{self._declare(table)}[{given.code}]")
             self._rows[given.code, table.name] = row
             for column, found in _usable(table).items():
-                own = Input(
+                column_input = Input(
                     column, f"{title}_{column}".lstrip("_"), f"{row}[{literal(column)}]", found, given.per_action
                 )
-                self._columns.append(own)
-                self._plain(own, in_table=True)
+                self._columns.append(column_input)
+                self._plain(column_input, in_table=True)
 
     def _declare(self, table: TableSurvey) -> str:
         if table.name not in self._declared:
@@ -167,8 +167,8 @@ class Proposal:
 
     def _histories(self) -> None:
         known = set(self._id.field.values).union(*(table.keys for table in self._joined.get(self._id.code, ())))
-        candidates = [one for one in (*self._inputs, *self._columns) if one.per_action and one is not self._id]
-        for history in (one for one in self._inputs if one.field.shape == "labels" and not one.per_action):
+        candidates = [given for given in (*self._inputs, *self._columns) if given.per_action and given is not self._id]
+        for history in (given for given in self._inputs if given.field.shape == "labels" and not given.per_action):
             self._section(f"The candidate beside {history.title}.")
             if lists_the_same(history, self._id, known):
                 self._add("numerical", [history.title, "matches"], f"match_count(graph.action.id, {history.code})")
@@ -184,20 +184,22 @@ class Proposal:
         rows = self._assign([history.title, table.name], f"{declared}[{history.code}]")
         row = self._rows[self._id.code, table.name]
         for column, found in _usable(table).items():
-            own, others, parts = f"{row}[{literal(column)}]", f"{rows}[{literal(column)}]", [history.title, column]
+            probe, others, parts = f"{row}[{literal(column)}]", f"{rows}[{literal(column)}]", [history.title, column]
             if found.shape == "vector":
-                self._add("numerical", [*parts, "similarity"], f"cosine_similarity({own}, mean({others}))")
+                self._add("numerical", [*parts, "similarity"], f"cosine_similarity({probe}, mean({others}))")
             elif found.shape == "number" and found.varies and not is_id_name(column):
                 name = literal(self._features.new(*parts, "gap"))
-                self._lines.append(f"add_gap({name}, {own}, {others})")
+                self._lines.append(f"add_gap({name}, {probe}, {others})")
             elif _is_attribute(found):
-                self._add("numerical", [*parts, "share"], f"match_share({own}, {others})")
+                self._add("numerical", [*parts, "share"], f"match_share({probe}, {others})")
 
     def _texts(self) -> None:
-        texts = [one for one in (*self._inputs, *self._columns) if one.field.types == {str}]
+        texts = [given for given in (*self._inputs, *self._columns) if given.field.types == {str}]
         self._section("Words that the request and the candidate have in common.")
-        for query in (one for one in texts if not one.per_action and (_is_text(one.field) or "query" in one.title)):
-            for text in (one for one in texts if one.per_action and _is_text(one.field)):
+        for query in (
+            text for text in texts if not text.per_action and (_is_text(text.field) or "query" in text.title)
+        ):
+            for text in (text for text in texts if text.per_action and _is_text(text.field)):
                 code = f"match_count(tokens({query.code}), tokens({text.code}))"
                 self._add("numerical", [query.title, "in", text.title], code)
 

@@ -47,13 +47,13 @@ class Structs:
                 self._notes.append(f"{literal(key)} is left out: it is empty, has mixed types, or lists objects")
                 continue
             attribute = attributes.new(key)
-            own = f"{title}_{attribute}".lstrip("_")
+            joined = f"{title}_{attribute}".lstrip("_")
             if child.shape == "struct":
                 annotation = self._names.new(name + attribute.title().replace("_", ""))
-                self.add(annotation, "Struct", child, f"{code}.{attribute}", own)
+                self.add(annotation, "Struct", child, f"{code}.{attribute}", joined)
             else:
                 annotation = _annotation(key, child)
-                self.inputs.append(Input(key, own, f"{code}.{attribute}", child, per_action))
+                self.inputs.append(Input(key, joined, f"{code}.{attribute}", child, per_action))
             annotation, default = (annotation, "()") if child.shape == "labels" else (f"{annotation} | None", "None")
             if child.default is not None:
                 annotation, default = "float", repr(child.default)
@@ -87,5 +87,7 @@ def made_up(found: Field) -> Any:
     if found.shape == "vector":
         return None
     types = found.item_types or found.types
-    value = next(own for kind, own in ((str, "a"), (float, 0.5), (bool, True), (object, 1)) if kind in types | {object})
+    value = next(
+        sample for kind, sample in ((str, "a"), (float, 0.5), (bool, True), (object, 1)) if kind in types | {object}
+    )
     return [value] if found.item_types else value

@@ -142,7 +142,7 @@ def survey(folder: Path, progress: Progress) -> Survey:
         found.shared.see(logged.example.shared)
         for action in actions:
             found.action.see(action)
-        for outcome in (outcome for own in logged.outcomes.values() for outcome in own):
+        for outcome in (outcome for outcomes in logged.outcomes.values() for outcome in outcomes):
             found.events[outcome.event] += 1
             found.totals[outcome.event] = found.totals.get(outcome.event, 0) + outcome.value
             if outcome.value != 1:

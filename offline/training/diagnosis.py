@@ -72,7 +72,7 @@ def can_leak(plan: Plan, step_id: int) -> bool:
         return False
     if isinstance(step.op, Lookup) and isinstance(step.op.table, LogTable | CounterTable):
         return False
-    return isinstance(step.op, Source) or any(can_leak(plan, own) for own in step.inputs)
+    return isinstance(step.op, Source) or any(can_leak(plan, given) for given in step.inputs)
 
 
 def leak_evidence(values: Array | None, missing: Array, labels: Floats, groups: Array) -> str | None:
@@ -96,8 +96,10 @@ def leak_evidence(values: Array | None, missing: Array, labels: Floats, groups: 
         groups = np.arange(len(sample)) // 100  # With one action a request, there is nothing to compare it with.
     scores = {"its absence": missing.astype(float)} if missing.any() else {}
     if values is not None and not missing.all():
-        own = values[sample]
-        scores["it"] = np.where(missing, own[~missing].mean(), own) if is_number else _mean_labels(own, labels, groups)
+        sampled = values[sample]
+        scores["it"] = (
+            np.where(missing, sampled[~missing].mean(), sampled) if is_number else _mean_labels(sampled, labels, groups)
+        )
     for subject, score in scores.items():
         aucs = Rankings(labels, score, groups).auc()
         aucs = aucs[~np.isnan(aucs)]

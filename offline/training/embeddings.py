@@ -45,8 +45,8 @@ class SentenceModel:
             raise RankstreamError(f"{source}: tokenizer.json cannot be used: {error}") from None
         self._truncation = tokenizers.Truncation(settings.max_tokens)
         self._session = open_session(str(file), threads=0)
-        self._inputs = [one.name for one in self._session.get_inputs()]
-        outputs = {one.name: one for one in self._session.get_outputs()}
+        self._inputs = [given.name for given in self._session.get_inputs()]
+        outputs = {output.name: output for output in self._session.get_outputs()}
         self._output = "sentence_embedding" if "sentence_embedding" in outputs else next(iter(outputs))
         if unknown := set(self._inputs) - {"input_ids", "attention_mask", "token_type_ids", "position_ids"}:
             raise RankstreamError(f"{source} takes the input {min(unknown)}, which is not supported")

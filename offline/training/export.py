@@ -87,7 +87,7 @@ class LabelledFeatures:
 
     def to_numpy(self) -> tuple[Array, Array]:
         """A float32 matrix as an ONNX model would get it, and the labels."""
-        if others := [one.name for one in self.features if one.type in ("categorical", "text")]:
+        if others := [feature.name for feature in self.features if feature.type in ("categorical", "text")]:
             raise RankstreamError(f"{', '.join(others)} are not numbers; switch them off, or export Parquet")
         matrix = np.column_stack([values for values, _ in self._columns().values()])
         return np.ascontiguousarray(matrix, np.float32), self.labels.astype(np.float32)
@@ -99,7 +99,7 @@ class LabelledFeatures:
 
     def _columns(self) -> dict[str, tuple[Array, Array]]:
         columns = Encoder(self.features).columns(self.inputs)
-        return {one.name: columns[one.name] for one in self.features}
+        return {feature.name: columns[feature.name] for feature in self.features}
 
 
 def dataset(

@@ -53,15 +53,15 @@ class Fitter:
         self.sample: list[Logged] = []
         self.metrics: dict[str, Any] = {}
         self.training: TrainingInfo | None = None
-        for own in self._models.values():
-            if isinstance(own.model.scorer, CatBoost):
-                catboost.check_options(own.options)
+        for model in self._models.values():
+            if isinstance(model.model.scorer, CatBoost):
+                catboost.check_options(model.options)
         self._stacked = {needed for name in self._models for needed in materializer.evaluator(name).needed_models}
 
     def fit_all(self) -> None:
         """Fit every model that is not trained elsewhere."""
-        for name, own in self._models.items():
-            if own.model.scorer:
+        for name, model in self._models.items():
+            if model.model.scorer:
                 self.fit(name)
 
     def dataset(self, name: str | None, with_ids: bool = False) -> Dataset:
@@ -79,20 +79,24 @@ class Fitter:
 
     def fit(self, name: str) -> None:
         """Fit one model and add it to the package, unless it is there."""
-        own, builder = self._models[name], self._materializer.builder
+        resolved, builder = self._models[name], self._materializer.builder
         if name in builder.models:
             return
-        if not own.features:
-            raise RankstreamError(f"model {name!r} of {own.owner} has no feature that is switched on")
-        features = list(map(self._materializer.evaluator(name).plan.spec, own.features))
-        if isinstance(own.model.scorer, CatBoost):
-            info, members = describe_trees(name, self._fit_trees(name, features), features, own.model.classes)
+        if not resolved.features:
+            raise RankstreamError(f"model {name!r} of {resolved.owner} has no feature that is switched on")
+        features = list(map(self._materializer.evaluator(name).plan.spec, resolved.features))
+        if isinstance(resolved.model.scorer, CatBoost):
+            info, members = describe_trees(name, self._fit_trees(name, features), features, resolved.model.classes)
         else:
-            function = NewModel(name, b"", ModelFile(Path(), classes=own.model.classes), (), None, lambda _: features)
+            function = NewModel(
+                name, b"", ModelFile(Path(), classes=resolved.model.classes), (), None, lambda _: features
+            )
             info, members = FunctionBackend().describe(function)
             self._materializer.folds[name] = [Fold(0, info, None)]
         builder.add_model(
-            name, replace(info, owner=None if own.owner is self._materializer.algorithm else str(own.owner)), members
+            name,
+            replace(info, owner=None if resolved.owner is self._materializer.algorithm else str(resolved.owner)),
+            members,
         )
 
     def _fit_trees(self, name: str, features: list[FeatureSpec]) -> bytes:
@@ -105,7 +109,7 @@ class Fitter:
             if can_leak(plan, plan.outputs[leak.feature]):
                 self._report(leak)
         self.sample += dataset.sample
-        missing = {one: float(absent.mean()) for one, (_, absent) in encoder.columns(dataset.inputs).items()}
+        missing = {feature: float(absent.mean()) for feature, (_, absent) in encoder.columns(dataset.inputs).items()}
         self.metrics["missing"] = self.metrics.get("missing", {}) | missing
         clocks = dataset.clocks
         window = (

@@ -56,7 +56,7 @@ def _made_up(context: Context, logged: list[Inputs], users: Sequence[int] = ()) 
         lacking = {case: golden.inputs for golden in real for case, _ in _cases(golden) if case not in covered}
         if made and likeness == Likeness.SAME_VALUES:
             break
-        patterns = list({id(one): one for one in lacking.values()}.values()) * _TRIES if made else logged * 2
+        patterns = list({id(inputs): inputs for inputs in lacking.values()}.values()) * _TRIES if made else logged * 2
         requests = _with_counters(context, [recombiner.like(inputs, likeness) for inputs in patterns], logged)
         results = isolating(partial(compute, context), requests)
         failure = next((result for result in results if isinstance(result, Exception)), failure)
@@ -185,7 +185,7 @@ def _chosen(context: Context, candidates: Sequence[Golden], rows: _MadeUpRows) -
         for blank in (_unknown_keys, _empty_fields)
     ]
     # The code need not accept a request that never occurred.
-    accepted = [one for one in isolating(partial(compute, context), blanks) if isinstance(one, Golden)]
+    accepted = [result for result in isolating(partial(compute, context), blanks) if isinstance(result, Golden)]
     stride = max(1, len(candidates) // _ORDINARY_REQUESTS)
     covered: set[Case] = set()
     requests = []

@@ -110,7 +110,10 @@ def pack(
         for name, file in models.items():
             builder.add_model(name, *describe_file(algorithm, manifest.hyperparameters, name, file))
         gone = (
-            own for name, info in manifest.models.items() if name in (*models, *without) for own in info.members(name)
+            member
+            for name, info in manifest.models.items()
+            if name in (*models, *without)
+            for member in info.members(name)
         )
         for member in manifest.members.keys() - {GOLDENS, *gone}:
             if member not in builder:
@@ -118,7 +121,7 @@ def pack(
                     builder.add_member(member, content)
         replaced, settings = models.keys() & manifest.models.keys(), manifest.hyperparameters.adjusted(changes or {})
         for name in manifest.models.keys() - {*models, *without} if replaced else ():
-            read = algorithm.plan([one.name for one in manifest.models[name].features], settings).models
+            read = algorithm.plan([feature.name for feature in manifest.models[name].features], settings).models
             for base in sorted(replaced & read.keys()):
                 _refuse(f"model {name!r} has learnt from the scores of the old {base!r}; train it again", force)
         ranked = ranked_terms(algorithm, manifest.hyperparameters, manifest.models)
@@ -127,7 +130,9 @@ def pack(
         if blend_of(settings, builder.models) != blend_of(manifest.hyperparameters, manifest.models):
             metrics.pop("validation", None)
         if "importance" in metrics:
-            metrics["importance"] = {name: own for name, own in metrics["importance"].items() if name not in without}
+            metrics["importance"] = {
+                name: shares for name, shares in metrics["importance"].items() if name not in without
+            }
         packed = builder.write(
             output,
             algorithm,
@@ -168,7 +173,9 @@ def _loss(source: Package, builder: PackageBuilder, name: str) -> str | None:
 
 
 def _present(recorded: Sequence[Golden]) -> set[str]:
-    return {name for one in recorded for name, values in one.features.items() if any(v is not None for v in values)}
+    return {
+        name for golden in recorded for name, values in golden.features.items() if any(v is not None for v in values)
+    }
 
 
 def first_package(
@@ -195,7 +202,7 @@ def first_package(
             if key is not None:
                 _refuse(f"{UnmatchedTable(table, brief(key))}; check its key column", force)
         fitter = Fitter(materializer, 1, log_warning)
-        for name, own in algorithm.models(materializer.hyperparameters).items():
-            if callable(own.model.scorer):
+        for name, model in algorithm.models(materializer.hyperparameters).items():
+            if callable(model.model.scorer):
                 fitter.fit(name)
         return write_package(materializer, output, (), label, None, {})

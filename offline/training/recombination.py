@@ -142,7 +142,7 @@ class Recombiner:
         if not is_person and (is_common or str(value) in self._public or self._likeness == Likeness.SAME_VALUES):
             return value
         if (path, value) not in self._replaced:
-            replacements = (one for one in self._replacements(value, path, is_id) if fits(one, declared))
+            replacements = (made for made in self._replacements(value, path, is_id) if fits(made, declared))
             self._replaced[path, value] = next(replacements, value)  # None fits an enum, which names nobody.
         return self._replaced[path, value]
 
@@ -166,9 +166,11 @@ class Recombiner:
         is_common = self._words[path, word.casefold()] >= _COMMON
         if (is_common and not (is_id and word.isdigit())) or (not is_id and word.casefold() in self._public_words):
             return word
-        alphabets = (next((one for one in _ALPHABETS if letter in one), string.ascii_lowercase) for letter in word)
+        alphabets = (
+            next((alphabet for alphabet in _ALPHABETS if letter in alphabet), string.ascii_lowercase) for letter in word
+        )
         return "".join(
-            self._random.choice(one.replace(letter, "")) for letter, one in zip(word, alphabets, strict=True)
+            self._random.choice(alphabet.replace(letter, "")) for letter, alphabet in zip(word, alphabets, strict=True)
         )
 
 
@@ -181,8 +183,10 @@ def _count_people(sample: Sequence[Inputs], users: Sequence[int]) -> Counter[tup
             columns[path].setdefault(number, value)
     kinds, counts = Counter(path for path, _ in requests), Counter[tuple[Path, Any]]()
     for (path, value), numbers in requests.items():
-        varied = (own for other, own in columns.items() if other != path and kinds[other] > kinds[path] / 2 + _COMMON)
-        companions = ({own.get(number, (number,)) for number in numbers} for own in varied)
+        varied = (
+            column for other, column in columns.items() if other != path and kinds[other] > kinds[path] / 2 + _COMMON
+        )
+        companions = ({column.get(number, (number,)) for number in numbers} for column in varied)
         counts[path, value] = min(map(len, [{users[number] for number in numbers}, *companions]))
     return counts
 

@@ -51,9 +51,11 @@ def read_json(path: Path) -> Any:
 
 def read_settings(folder: Path) -> SentenceSettings:
     """The settings in a model's folder. It raises for those that cannot be followed."""
-    modules = [(one["type"].rpartition(".")[2], folder / one["path"]) for one in read_json(folder / "modules.json")]
+    modules = [
+        (module["type"].rpartition(".")[2], folder / module["path"]) for module in read_json(folder / "modules.json")
+    ]
     places = {"Transformer": folder, "Pooling": folder / "1_Pooling"} | dict(modules)
-    pooling, own = (
+    pooling, general_settings = (
         read_json(places["Pooling"] / "config.json"),
         read_json(places["Transformer"] / "sentence_bert_config.json"),
     )
@@ -79,5 +81,5 @@ def read_settings(folder: Path) -> SentenceSettings:
     )
     later = [kind for kind, _ in modules if kind not in ("Transformer", "Pooling", "Normalize")]
     later = later or ["Dense"] * any(folder.glob("*_Dense"))
-    longest = own.get("max_seq_length") or min(filter(None, limits))
-    return SentenceSettings(modes[0], int(longest), bool(own.get("do_lower_case")), later)
+    longest = general_settings.get("max_seq_length") or min(filter(None, limits))
+    return SentenceSettings(modes[0], int(longest), bool(general_settings.get("do_lower_case")), later)

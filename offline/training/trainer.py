@@ -75,7 +75,7 @@ def fit_package(
 ) -> Package:
     """Fit the materializer's models, and write their package."""
     models = materializer.algorithm.models(materializer.hyperparameters)
-    if len(models) > 1 and not any(own.model.classes for own in models.values()):
+    if len(models) > 1 and not any(model.model.classes for model in models.values()):
         blend_of(materializer.hyperparameters, models, materializer.algorithm)
     fitter = Fitter(materializer, threads, warn, report)
     fitter.fit_all()

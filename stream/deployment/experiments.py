@@ -28,10 +28,10 @@ def start(
 ) -> Change:
     """Start an experiment. `name` salts the assignment, so each experiment divides the units anew."""
     names = [CONTROL, *(spec.name for spec in specs)]
-    for own in (name, *names):
-        if not re.fullmatch(r"\w[\w.+-]{0,59}", own) or names.count(own) > 1:
+    for given in (name, *names):
+        if not re.fullmatch(r"\w[\w.+-]{0,59}", given) or names.count(given) > 1:
             raise RankstreamError(
-                f"{own!r} cannot be a name: use letters, digits and _.+-, each name once, and not control"
+                f"{given!r} cannot be a name: use letters, digits and _.+-, each name once, and not control"
             )
 
     def decide(state: DesiredState) -> DesiredState:
@@ -39,9 +39,14 @@ def start(
             raise RankstreamError(f"experiment {state.experiment} is running on {algorithm}; stop it first")
         variants = [
             Variant(
-                one.name, one.package.manifest.algorithm, one.package.manifest.version, one.package.id, (), one.shadow
+                spec.name,
+                spec.package.manifest.algorithm,
+                spec.package.manifest.version,
+                spec.package.id,
+                (),
+                spec.shadow,
             )
-            for one in specs
+            for spec in specs
         ]
         shared = with_shares(variants, {spec.name: spec.percent for spec in specs})
         try:

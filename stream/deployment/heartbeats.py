@@ -38,12 +38,12 @@ class Serving(msgspec.Struct, frozen=True):
 
     def refusing(self, refusal: Refusal) -> "Serving":
         """A copy that has this as its latest refusal."""
-        earlier = tuple(one for one in self.refusals if one.parameters != refusal.parameters)
+        earlier = tuple(other for other in self.refusals if other.parameters != refusal.parameters)
         return msgspec.structs.replace(self, refusal=refusal, earlier_refusals=earlier[:_EARLIER_REFUSALS])
 
     def accepting(self, package_id: str | None) -> "Serving":
         """A copy that has forgotten any refusal of this package."""
-        others = tuple(one for one in self.refusals if one.parameters != package_id)
+        others = tuple(refusal for refusal in self.refusals if refusal.parameters != package_id)
         return msgspec.structs.replace(self, refusal=next(iter(others), None), earlier_refusals=others[1:])
 
     def follows(self, state: DesiredState) -> bool:
@@ -96,5 +96,5 @@ def needed_packages(events: Iterable[Event], store: ServingStore) -> set[str]:
         *(variant for experiment in experiments for variant in experiment.variants),
     ]
     return {package for state in states for package in state.packages} | {
-        one.parameters for one in named if one.parameters
+        entry.parameters for entry in named if entry.parameters
     }

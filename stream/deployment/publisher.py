@@ -82,7 +82,7 @@ class Publisher:
 
         def decide(states: StateLog) -> Iterator[DesiredState]:
             state = _state(states, self._find(states, name, version))
-            earlier = [one for one in state.previous if one not in self._refused(state)]
+            earlier = [package_id for package_id in state.previous if package_id not in self._refused(state)]
             if not earlier:
                 raise RankstreamError(f"{name} version {state.version} has no earlier package to go back to")
             for position, package_id in enumerate(earlier, 1):
@@ -158,7 +158,9 @@ class Publisher:
             event = states.latest[event.version] if states.latest[event.version].state == event.state else event
             silent = [worker for worker, entry in workers.items() if not entry.has_judged(event)]
             refusals = (entry.refusal for entry in workers.values() if not entry.follows(event.state))
-            retrying = any(one and one.passing and one.parameters in event.state.wanted for one in refusals)
+            retrying = any(
+                refusal and refusal.passing and refusal.parameters in event.state.wanted for refusal in refusals
+            )
             if not silent and not (retrying and time.monotonic() < grace):
                 return workers
             if states.latest[event.version] != event:
@@ -181,7 +183,7 @@ class Publisher:
     def _refused(self, state: DesiredState) -> set[str]:
         """The packages that every live worker has refused for good."""
         refusals = [
-            {one.parameters for one in entry.refusals if not one.passing} - {entry.parameters or ""}
+            {refusal.parameters for refusal in entry.refusals if not refusal.passing} - {entry.parameters or ""}
             for entry in self._workers((state.algorithm, state.version)).values()
         ]
         return set.intersection(*refusals) if refusals else set()

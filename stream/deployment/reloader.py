@@ -89,7 +89,7 @@ class Reloader:
         # A worker that serves keeps its package after a refusal. One that does not tries the earlier ones.
         candidates: list[tuple[str | None, Experiment | None]] = [(event.state.parameters, event.state.running)]
         if not current:
-            candidates = list(dict.fromkeys([*candidates, *((one, None) for one in event.state.packages)]))
+            candidates = list(dict.fromkeys([*candidates, *((package, None) for package in event.state.packages)]))
         for package_id, experiment in candidates:
             is_served = (package_id, experiment) == (current, running)
             refusal = None if is_served else await self._swap(name, package_id, experiment)
@@ -126,12 +126,12 @@ class Reloader:
         )
 
     async def _swap(self, name: str, package_id: str | None, experiment: Experiment | None) -> Refusal | None:
-        for own in Deployment({}, {}).changed(name, package_id, experiment).ids:
+        for needed in Deployment({}, {}).changed(name, package_id, experiment).ids:
             try:
-                await asyncio.to_thread(self.refill, own, _LOCK_WAIT_S)
-                self._pool.manifests[own] = (await asyncio.to_thread(self._stores.serving.open, own)).manifest
+                await asyncio.to_thread(self.refill, needed, _LOCK_WAIT_S)
+                self._pool.manifests[needed] = (await asyncio.to_thread(self._stores.serving.open, needed)).manifest
             except (RankstreamError, OSError) as error:
-                return Refusal.because(own, error, isinstance(error, Unavailable | OSError))
+                return Refusal.because(needed, error, isinstance(error, Unavailable | OSError))
         return await self._pool.swap(name, package_id, experiment)
 
     def refill(self, package_id: str, wait_s: float) -> None:

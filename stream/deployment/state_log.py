@@ -135,7 +135,7 @@ class StateLog:
         except Unavailable:
             with Reader(self._kafka, self._place.topic, bounded=True) as reader:
                 events = filter(None, map(self._event_of, reader.read({self._place: between})))
-                others = [one.state for one in events if one.version == (state.algorithm, state.version)]
+                others = [event.state for event in events if event.version == (state.algorithm, state.version)]
             if others:
                 self._produce(others[-1], lambda: None)
             raise
@@ -203,7 +203,11 @@ def stateless_packages(stores: Stores, states: StateLog) -> dict[str, Version]:
 
 def missing_state(stores: Stores, states: StateLog, version: Version | None = None) -> str | None:
     """A message, if there are such packages, of this version or else of any."""
-    found = sorted(one for one, own in stateless_packages(stores, states).items() if version in (None, own))
+    found = sorted(
+        package_id
+        for package_id, of_version in stateless_packages(stores, states).items()
+        if version in (None, of_version)
+    )
     if states.outage or not found:
         return None
     return (

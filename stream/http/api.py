@@ -88,12 +88,12 @@ class Api:
 
     async def _predict(self, request: web.Request, body: bytes) -> web.Response:
         model, named = request.match_info["model"], request.query.get("algorithm")
-        served = [one for one in self._batcher.pool.packages.values() if named in (None, one.algorithm)]
-        owners = [one.algorithm for one in served if model in one.models]
+        served = [package for package in self._batcher.pool.packages.values() if named in (None, package.algorithm)]
+        owners = [manifest.algorithm for manifest in served if model in manifest.models]
         if len(owners) > 1:
             return failure(409, "ambiguous_model", f"add ?algorithm= one of {', '.join(owners)}")
         if not owners:
-            known = [name for one in served for name in one.models]
+            known = [name for manifest in served for name in manifest.models]
             return failure(404, "unknown_model", f"there is no model {brief(model)}; {suggest(model[:100], known)}")
         return _sent(
             await self._batcher.answer(body, partial(_is_connected, request), Task("predict", owners[0], model))
@@ -103,22 +103,22 @@ class Api:
         models = [
             ServedModel(
                 name,
-                one.algorithm,
-                one.version,
+                manifest.algorithm,
+                manifest.version,
                 package,
-                one.label,
+                manifest.label,
                 info.kind,
                 info.score,
                 info.classes,
                 [feature.name for feature in info.features],
             )
-            for package, one in self._batcher.pool.packages.items()
-            for name, info in one.models.items()
+            for package, manifest in self._batcher.pool.packages.items()
+            for name, info in manifest.models.items()
         ]
         return web.Response(body=JSON.encode(models), content_type=JSON.content_type)
 
     async def _schema(self, request: web.Request) -> web.Response:
-        models = sorted({name for one in self._batcher.pool.packages.values() for name in one.models})
+        models = sorted({name for package in self._batcher.pool.packages.values() for name in package.models})
         schema = describe(self._algorithms, models, self._access.needs_token)
         return web.Response(body=msgspec.json.encode(schema), content_type=JSON.content_type)
 

@@ -64,20 +64,20 @@ def describe(algorithms: Sequence[Algorithm], models: Sequence[str], needs_token
     """The OpenAPI document of a server with these algorithms and models."""
     outputs = (Response, Prediction, list[ServedModel], Failure)
     (response, prediction, served, failure), components = _schemas(outputs, "")
-    (feedback,), own = _schemas([Feedback], "", inputs=True)
-    own["Feedback"]["properties"] |= {
+    (feedback,), parts = _schemas([Feedback], "", inputs=True)
+    parts["Feedback"]["properties"] |= {
         "request": _ID,
         "action": _ID,
         "id": {"anyOf": [_ID, _NULL]},
         "timestamp": _TIME,
     }
-    components |= own
+    components |= parts
     requests, records = [], []
     for algorithm in algorithms:
-        request, record, own = _inputs(algorithm, alone=len(algorithms) == 1)
+        request, record, parts = _inputs(algorithm, alone=len(algorithms) == 1)
         requests.append(request)
         records.append(record)
-        components |= own
+        components |= parts
 
     def operation(summary: str, body: Schema | None, status: int, result: Schema | None) -> Schema:
         responses = {
@@ -129,11 +129,11 @@ def _any_of(schemas: list[Schema]) -> Schema:
 
 def _schemas(types: Sequence[Any], prefix: str, inputs: bool = False) -> tuple[Sequence[Schema], dict[str, Schema]]:
     schemas, components = msgspec.json.schema_components(types, ref_template=f"#/components/schemas/{prefix}{{name}}")
-    for own in components.values() if inputs else ():
+    for schema in components.values() if inputs else ():
         # Null for a field that has a default means that default.
-        for name in own.get("properties", {}).keys() - set(own.get("required", ())):
-            own["properties"][name] = {"anyOf": [own["properties"][name], _NULL]}
-    return schemas, {prefix + name: own for name, own in components.items()}
+        for name in schema.get("properties", {}).keys() - set(schema.get("required", ())):
+            schema["properties"][name] = {"anyOf": [schema["properties"][name], _NULL]}
+    return schemas, {prefix + name: schema for name, schema in components.items()}
 
 
 def _inputs(algorithm: Algorithm, alone: bool) -> tuple[Schema, Schema, dict[str, Schema]]:

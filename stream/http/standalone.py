@@ -39,8 +39,8 @@ def serve(config: ProcessConfig, options: WorkerOptions, files: Sequence[Path], 
 
     async def run(folder: str) -> None:
         # Processes read copies, so that a file can be replaced under them.
-        own = msgspec.structs.replace(config, settings=replace(config.settings, packages=folder), from_redis=False)
-        await _Server(own, options, files).run(audit_file)
+        local = msgspec.structs.replace(config, settings=replace(config.settings, packages=folder), from_redis=False)
+        await _Server(local, options, files).run(audit_file)
 
     with tempfile.TemporaryDirectory(prefix="rankstream-") as folder:
         uvloop.run(run(folder))
@@ -66,7 +66,9 @@ class _Server:
         life.stop_on_signals()
         async with AsyncExitStack() as stack:
             file = stack.enter_context(closing(AuditFile(audit_file))) if audit_file else None
-            sink = FileSink(file, [table for one in algorithms for table in one.counter_tables], self._stores.counters)
+            sink = FileSink(
+                file, [table for algorithm in algorithms for table in algorithm.counter_tables], self._stores.counters
+            )
             stack.push_async_callback(life.task(self._pool.run))
             api = Api(
                 RequestBatcher(self._pool, self._metrics, sink, self._why_not_ready),

@@ -85,7 +85,7 @@ class FeedbackConsumer:
                         return
                     checked = time.monotonic()
                 if (batch := reader.take(_POLL_S, _BATCH_SIZE)) and self._counted(batch):
-                    ends = {one.partition(): one.offset() + 1 for one in batch}
+                    ends = {message.partition(): message.offset() + 1 for message in batch}
                     with suppress(KafkaException):  # A partition that was lost meanwhile is read again.
                         consumer.store_offsets(offsets=[TopicPartition(self._topic, *end) for end in ends.items()])
 
@@ -101,7 +101,7 @@ class FeedbackConsumer:
         (batch, done), events, letters = work, [], list[Future[None]]()
         now_ms = time.time() * 1000
         horizon_ms = now_ms - max(table.window_ms for table in self._tables) - GRACE_MS
-        for message in (one for one in batch if (arrival_ms(one) or now_ms) > horizon_ms):
+        for message in (message for message in batch if (arrival_ms(message) or now_ms) > horizon_ms):
             try:
                 events.append(read_feedback(message.value(), arrival_ms(message)))
             except InvalidMessage as error:

@@ -156,7 +156,8 @@ class Kafka:
         if found.error and found.error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
             raise Denied(f"cannot use {topic}: {found.error.str()}")
         return {
-            number: Partition(len(one.replicas), one.leader >= 0) for number, one in sorted(found.partitions.items())
+            number: Partition(len(partition.replicas), partition.leader >= 0)
+            for number, partition in sorted(found.partitions.items())
         }
 
     def partitions(self, topic: str) -> list[int]:

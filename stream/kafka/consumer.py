@@ -132,8 +132,8 @@ class RequestConsumer:
     def _assigned(self, consumer: Any, partitions: list[Any]) -> None:
         self.partitions = self.partitions | {entry.partition for entry in partitions}
         if partitions or not self.joined:
-            own = sorted(self.partitions)
-            log.info("reading partitions %s of %s", own, self._topic, extra=facts("assigned", partitions=own))
+            assigned = sorted(self.partitions)
+            log.info("reading partitions %s of %s", assigned, self._topic, extra=facts("assigned", partitions=assigned))
         self.joined = self.has_joined = True
 
     def _revoked(self, consumer: Any, partitions: list[Any]) -> None:

@@ -93,8 +93,12 @@ class OutputProducer:
     def find_leaders(self, topics: Sequence[str]) -> None:
         """Look up which partitions have a running broker, so that outputs that may go anywhere avoid the others."""
         layouts = {topic: self._kafka.layout(topic) for topic in topics}
-        available = {topic: [n for n, one in layout.items() if one.has_leader] for topic, layout in layouts.items()}
-        self._available = {topic: own for topic, own in available.items() if 0 < len(own) < len(layouts[topic])}
+        available = {
+            topic: [n for n, partition in layout.items() if partition.has_leader] for topic, layout in layouts.items()
+        }
+        self._available = {
+            topic: numbers for topic, numbers in available.items() if 0 < len(numbers) < len(layouts[topic])
+        }
 
     def send(self, request: Message, answer: Answer, done: Callable[[], None], timed: bool) -> None:
         """Send an answer, and call `done` once it is confirmed. If it is `timed`, that wait goes to `on_latency`."""

@@ -61,7 +61,11 @@ class Deployment(NamedTuple):
     @property
     def packages(self) -> list[tuple[str, str]]:
         """Each algorithm's name with a package's id, for the published packages and the variants."""
-        variants = ((one.algorithm, one.parameters) for own in self.experiments.values() for one in own.variants)
+        variants = (
+            (variant.algorithm, variant.parameters)
+            for experiment in self.experiments.values()
+            for variant in experiment.variants
+        )
         return list(dict.fromkeys([*self.active.items(), *variants]))
 
     @property
@@ -72,13 +76,17 @@ class Deployment(NamedTuple):
     @property
     def has_shadows(self) -> bool:
         """Whether any shadow variant has units."""
-        return any(one.shadow and one.buckets for own in self.experiments.values() for one in own.variants)
+        return any(
+            variant.shadow and variant.buckets
+            for experiment in self.experiments.values()
+            for variant in experiment.variants
+        )
 
     def changed(self, algorithm: str, package_id: str | None, experiment: Experiment | None = None) -> "Deployment":
         """A copy in which one algorithm serves this package and this experiment."""
-        active = {name: own for name, own in (self.active | {algorithm: package_id}).items() if own}
+        active = {name: published for name, published in (self.active | {algorithm: package_id}).items() if published}
         return Deployment(
-            active, {name: own for name, own in (self.experiments | {algorithm: experiment}).items() if own}
+            active, {name: running for name, running in (self.experiments | {algorithm: experiment}).items() if running}
         )
 
 

@@ -266,5 +266,9 @@ def new_pool(config: ProcessConfig, options: WorkerOptions) -> Pool:
     """The pool that the options ask for."""
     size = options.processes
     if size is None:
-        size = loky.cpu_count() if all(one.hyperparameters().parallel for one in config.algorithms().values()) else 0
+        size = (
+            loky.cpu_count()
+            if all(algorithm.hyperparameters().parallel for algorithm in config.algorithms().values())
+            else 0
+        )
     return ProcessPool(config, size, options.stall_timeout_s) if size else InlinePool(config)

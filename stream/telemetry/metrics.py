@@ -101,7 +101,7 @@ class Metrics:
         for (_, status, _), count in self._requests.items():
             statuses[status] += count
         (family,) = self._latency.collect()
-        within = [0, *(int(one.value) for one in family.samples if "le" in one.labels)]
+        within = [0, *(int(sample.value) for sample in family.samples if "le" in sample.labels)]
         counts = (high - low for low, high in pairwise(within))
         return self._window.advance(statuses, {limit * 1000: next(counts) for limit in _SECONDS})
 
@@ -139,9 +139,11 @@ class Metrics:
         yield _gauge(
             "lag", "Requests past the committed offset.", "partition", {(str(p),): n for p, n in now.lag.items()}
         )
-        serving = {(one.algorithm, one.version, package, one.label): 1 for package, one in packages.items()}
+        serving = {
+            (manifest.algorithm, manifest.version, package, manifest.label): 1 for package, manifest in packages.items()
+        }
         yield _gauge("package_info", "The package that serves.", "algorithm version parameters label", serving)
-        ages = {(one.algorithm,): time.time() - one.created / 1000 for one in packages.values()}
+        ages = {(package.algorithm,): time.time() - package.created / 1000 for package in packages.values()}
         yield _gauge("package_age_seconds", "Since the package that serves was built.", "algorithm", ages)
 
 

@@ -43,9 +43,9 @@ def _search(kafka: Kafka, kind: str, request_id: str, near_ms: int | None = None
     with closing(_BackwardReader(kafka, kind, near_ms)) as topics:
         while topics.unread and time.monotonic() < deadline:
             is_last = bool(found)
-            for one in topics.step(_FIRST_STEP if is_last else size):
-                if str(read_envelope(one.value).id) == request_id:
-                    found.append(one)
+            for arrival in topics.step(_FIRST_STEP if is_last else size):
+                if str(read_envelope(arrival.value).id) == request_id:
+                    found.append(arrival)
                 if time.monotonic() > deadline:
                     break
             if is_last or (found and kind != "audits"):
@@ -60,7 +60,7 @@ class _BackwardReader:
     def __init__(self, kafka: Kafka, kind: str, near_ms: int | None = None) -> None:
         self._kind = kind
         self._reader = Reader(kafka, kafka.settings.topic(kind), bounded=True, fetch_wait_ms=5)
-        spans = self._reader.spans(topic for topic, own in kafka.kinds().items() if own == kind)
+        spans = self._reader.spans(topic for topic, role in kafka.kinds().items() if role == kind)
         if near_ms and spans and not kafka.is_embedded:
             firsts, ends = (self._offsets_at(list(spans), near_ms + sign * _AUDIT_WITHIN_MS) for sign in (-1, 1))
             spans = {at: range(firsts.get(at, span.stop), ends.get(at, span.stop)) for at, span in spans.items()}
@@ -81,4 +81,4 @@ class _BackwardReader:
             found = self._reader.consumer.offsets_for_times([TopicPartition(*at, time_ms) for at in places], TIMEOUT_S)
         except KafkaException as error:
             raise Unavailable(f"cannot read {places[0][0]}: {error.args[0].str()}") from None
-        return {PartitionId(one.topic, one.partition): one.offset for one in found if one.offset >= 0}
+        return {PartitionId(entry.topic, entry.partition): entry.offset for entry in found if entry.offset >= 0}
