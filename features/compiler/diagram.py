@@ -47,11 +47,12 @@ def draw(entries: Sequence[Entry], notes: Mapping[str, str] | None = None) -> st
                 f'data-from="{escape(source)}" data-to="{escape(entry.name)}"/>'
             )
     for name, (x, y, width) in boxes.items():
-        known = named.get(name)
-        about = f"a {known.kind}: {known.type}, {known.scope}" if known else "read from the request or the package"
-        kind, note = known.kind if known else "source", escape(notes.get(name, ""))
+        entry = named.get(name)
+        about = f"a {entry.kind}: {entry.type}, {entry.scope}" if entry else "read from the request or the package"
+        kind, note = entry.kind if entry else "source", escape(notes.get(name, ""))
+        opacity = 0.4 if entry and not entry.on else 1
         parts.append(
-            f'<g data-name="{escape(name)}" class="{kind}" tabindex="0" opacity="{0.4 if known and not known.on else 1}">'
+            f'<g data-name="{escape(name)}" class="{kind}" tabindex="0" opacity="{opacity}">'
             f"<title>{escape(name)} is {escape(about)}</title>"
             f'<rect x="{x}" y="{y - _HEIGHT // 2}" width="{width}" height="{_HEIGHT}" rx="4" '
             f'fill="{_FILLS[kind]}" stroke="#8c959f"/>'
