@@ -1,6 +1,7 @@
 """Business rules, for `Algorithm(..., policies=[...])`.
 
-The rules' examples use this function, which ranks three actions by their relevance under one rule.
+The rules' examples use this function, which ranks three actions by their relevance under some rules.
+It needs any data directory at `data`, for the package's golden requests.
 
 >>> import tempfile
 >>> from rankstream import Action, Algorithm, FeatureGraph, Model, Ranker, train

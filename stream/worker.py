@@ -35,12 +35,12 @@ from rankstream.stream.http.loss_counter import LossCounter, remove_old_losses
 from rankstream.stream.http.server import AccessControl, health_routes, listening
 from rankstream.stream.ingest.feedback_consumer import FeedbackConsumer
 from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms
-from rankstream.stream.kafka.consumer import Delivery, RequestConsumer
 from rankstream.stream.kafka.groups import position_group
 from rankstream.stream.kafka.lag import LagReader
 from rankstream.stream.kafka.offsets import InFlight, OffsetLedger
 from rankstream.stream.kafka.producer import OutputProducer
 from rankstream.stream.kafka.reader import check_readable
+from rankstream.stream.kafka.request_consumer import Delivery, RequestConsumer
 from rankstream.stream.lifecycle import Lifecycle
 from rankstream.stream.pool.protocol import ProcessConfig, Reply
 from rankstream.stream.pool.shadows import shadow_audits

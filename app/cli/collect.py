@@ -38,7 +38,7 @@ def collect(
     from rankstream.models.errors import Unavailable
     from rankstream.offline.learning import collector
     from rankstream.stream.kafka.cluster import Kafka
-    from rankstream.stream.tools.log_reader import read_new
+    from rankstream.stream.tools.learning_topics import read_new
 
     window_ms, every_ms = duration_ms(window, "--window") or 0, duration_ms(every, "--every")
     if flush and every:

@@ -14,7 +14,7 @@ from rankstream.stream.client import Client
 from rankstream.stream.deployment.publisher import Publisher
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import Settings
-from rankstream.stream.tools.log_reader import read_new
+from rankstream.stream.tools.learning_topics import read_new
 
 ALGORITHM = "rankstream.demo.shop.learning"
 CANDIDATES, SHOWN = 20, 5

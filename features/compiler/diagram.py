@@ -47,10 +47,10 @@ def draw(entries: Sequence[Entry], notes: Mapping[str, str] | None = None) -> st
                 f'data-from="{escape(source)}" data-to="{escape(entry.name)}"/>'
             )
     for name, (x, y, width) in boxes.items():
-        entry = named.get(name)
-        about = f"a {entry.kind}: {entry.type}, {entry.scope}" if entry else "read from the request or the package"
-        kind, note = entry.kind if entry else "source", escape(notes.get(name, ""))
-        opacity = 0.4 if entry and not entry.on else 1
+        node = named.get(name)
+        about = f"a {node.kind}: {node.type}, {node.scope}" if node else "read from the request or the package"
+        kind, note = node.kind if node else "source", escape(notes.get(name, ""))
+        opacity = 0.4 if node and not node.on else 1
         parts.append(
             f'<g data-name="{escape(name)}" class="{kind}" tabindex="0" opacity="{opacity}">'
             f"<title>{escape(name)} is {escape(about)}</title>"

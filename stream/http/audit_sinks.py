@@ -19,8 +19,8 @@ from rankstream.stream.http.audit_file import AuditFile
 from rankstream.stream.http.batcher import AuditSink
 from rankstream.stream.http.loss_counter import LossCounter
 from rankstream.stream.kafka.cluster import TIMEOUT_S
-from rankstream.stream.kafka.consumer import MAX_UNCONFIRMED, MAX_UNCONFIRMED_BYTES
 from rankstream.stream.kafka.producer import OutputProducer
+from rankstream.stream.kafka.request_consumer import MAX_UNCONFIRMED, MAX_UNCONFIRMED_BYTES
 from rankstream.stream.kafka.routing import Output
 from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, Settings
 from rankstream.stream.telemetry.logs import Throttle

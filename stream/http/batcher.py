@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire.messages import Answer, Record
-from rankstream.stream.kafka.consumer import BATCH_BYTES, BATCH_SIZE
+from rankstream.stream.kafka.request_consumer import BATCH_BYTES, BATCH_SIZE
 from rankstream.stream.pool.protocol import RANK, Reply, Task
 from rankstream.stream.pool.shadows import shadow_audits
 from rankstream.stream.pool.supervisor import Pool

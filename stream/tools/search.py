@@ -9,7 +9,7 @@ from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.messages import Arrival
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException, TopicPartition
 from rankstream.stream.kafka.reader import PartitionId, Reader
-from rankstream.stream.tools.log_reader import as_arrival
+from rankstream.stream.tools.learning_topics import as_arrival
 
 SEARCH_S = 5.0
 _FIRST_STEP, _LARGEST_STEP = 64, 8_192
