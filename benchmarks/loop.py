@@ -21,13 +21,15 @@ from rankstream.models.wire.messages import Experiment, Variant
 
 _GREEDY = {"exploration.policy": "epsilon-greedy"}
 _AT_MOST = {"policies": [{"rule": "at-most", "count": 2, "of": "candidate_brand", "window": 5}]}
+_FILTER, _DIVERSIFY = {"rule": "filter", "keep": "price"}, {"rule": "diversify", "by": "candidate_category"}
 _SETTINGS = {
-    "filter_and_boost": {"policies": [{"rule": "filter", "keep": "price"}, {"rule": "boost", "value": "relevance"}]},
+    "filter_and_boost": {"policies": [_FILTER, {"rule": "boost", "value": "relevance"}]},
     "epsilon_greedy": _GREEDY,
     "softmax": {"exploration.policy": "softmax", "exploration.temperature": 0.02},
     "at_most": _AT_MOST,
     "at_most_exploring": _AT_MOST | _GREEDY,
-    "mmr": {"policies": [{"rule": "diversify", "by": "candidate_category"}]},
+    "mmr": {"policies": [_DIVERSIFY]},
+    "all_rules": {"policies": [_FILTER, *_AT_MOST["policies"], _DIVERSIFY]} | _GREEDY,
 }
 _COUNTERS = """
 from rankstream import Count
@@ -51,6 +53,7 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     store = RedisCounters(RedisStore(workload.redis_url, "rank"))
     contexts["counters"] = counting = _with_counters(workload, store)
     sides = {name: Side(in_batches(context, 32), requests) for name, context in contexts.items()}
+    sides |= {f"{name}_batch_1": Side(in_batches(contexts[name], 1), requests) for name in ("none", "all_rules")}
     variants = with_shares([Variant("b", "shop", "1", plain.package_id)], {"b": 50})
     experiment = ActiveExperiment(Assigner(Experiment("e", "user", variants)), {"b": workload.context(shop.algorithm)})
     sides["experiment"] = Side(in_batches(plain, 32, experiments={"shop": experiment}), requests)

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import os
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from benchmarks import (
     combinations,
     content,
     engine,
+    films,
     large_table,
     loop,
     plot,
@@ -27,7 +29,7 @@ from rankstream.demo.services import redis_server
 from tests.support.servers import KafkaServer
 
 ON_KAFKA = ("service", "http", "click_delay", "large_table")
-PARTS = ("engine", "stages", "scaling", "content", "combinations", "loop", *ON_KAFKA)
+PARTS = ("engine", "stages", "scaling", "content", "films", "combinations", "loop", *ON_KAFKA)
 
 
 def main() -> None:
@@ -43,6 +45,9 @@ def main() -> None:
     if not KafkaServer.available and set(ON_KAFKA) & set(parts):
         parser.error(f"{', '.join(ON_KAFKA)} need Java and Maven, for Apache Kafka; try --quick")
 
+    if "films" in parts and "RANKSTREAM_DATA" not in os.environ:
+        parser.error("films needs the public data, in the folder that RANKSTREAM_DATA names")
+
     results, rounds = {}, 7 if arguments.quick else 25
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -55,6 +60,7 @@ def main() -> None:
             "stages": lambda: {"stages_us": engine.stages(built, rounds)},
             "scaling": lambda: {"scaling_cpu_us": engine.scaling(built, rounds)},
             "content": lambda: {"content_cpu_us": content.measure(built, rounds)},
+            "films": lambda: {"films_cpu_us": films.measure(built, rounds)},
             "combinations": lambda: {"max_ctr_complexity": combinations.measure(built, rounds)},
             "loop": lambda: {"loop_cpu_us": loop.measure(built, rounds)},
             "service": lambda: {"service": streaming.measure(built, brokers())},

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from rankstream.features.kernels import load_kernels
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.clock import unix_ms
@@ -33,6 +34,7 @@ class Ranker:
     ) -> None:
         self.algorithm = algorithm if isinstance(algorithm, Algorithm) else load_algorithm(algorithm)
         self.parameters = parameters if isinstance(parameters, PackageReader) else Package(parameters)
+        load_kernels()
         self.context = verified(package_context(self.algorithm, self.parameters))
 
     def rank(self, request: RawRequest) -> Response:

@@ -26,6 +26,8 @@ DATA = os.environ.get("RANKSTREAM_DATA")
 for name in [name for name in os.environ if name.startswith("RANKSTREAM_") and name != "RANKSTREAM_DATA"]:
     del os.environ[name]
 
+# A kernel that reads out of bounds then raises, here and in every process that the tests start.
+os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 
 SERVERS = {"apache_kafka", "brokers", "redis_server", "s3", "browser"}
 

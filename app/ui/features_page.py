@@ -98,5 +98,5 @@ def _count_missing(context: Context, requests: Any) -> list[Counter[str | None]]
     """The batch's counts go with its first request. `None` counts the actions."""
     batch = run(Batch.of(context, requests), THROUGH_SCORE if context.terms else THROUGH_FEATURES).features
     counts = Counter[str | None]({name: list(batch.values(name)).count(None) for name in batch.names})
-    counts[None] = len(batch.frame.owner)
+    counts[None] = batch.frame.size
     return [counts, *(Counter() for _ in requests[1:])]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rankstream.features.columns.layouts import Column, Lists
+from rankstream.features.columns.layouts import Column, Lists, bounds_of
 from rankstream.features.columns.types import Array, DataType, Floats, Index, Scope
 
 
@@ -90,17 +91,26 @@ class Frame:
         self._compute = compute
         self.failed_rows: list[int] = []
         """The action rows that an error has been traced to, so that a caller can go on without them."""
+        self.finds_all_failures = False
+        """Whether a function that raises is still called for the remaining rows, to complete `failed_rows`."""
         counts = [len(request.actions) for request in requests]
         if layers:
-            counts = [count * len(request_layers.kinds) for count, request_layers in zip(counts, layers, strict=True)]
-        self.counts: Index = np.array(counts, np.intp)
-        self.most_rows = max(counts, default=0)
-        self.bounds = [0, *accumulate(counts)]
+            counts = [count * len(of_request.kinds) for count, of_request in zip(counts, layers, strict=True)]
+        self.counts = counts
+        """The number of action rows of each request."""
+        self.bounds = bounds = [0, *accumulate(counts)]
         """Request `i` has the action rows from `bounds[i]` up to `bounds[i + 1]`."""
-        self.owner: Index = np.arange(len(requests)).repeat(self.counts)
-        """The request of each action row."""
-        self.sizes = (1, len(requests), len(self.owner), len(self.owner))
+        self.row_bounds: Index = np.array(bounds)
+        """The same bounds as an array, for kernels."""
+        self.size = bounds[-1]
+        """The number of action rows."""
+        self.sizes = (1, len(requests), self.size, self.size)
         """The number of rows, by scope."""
+
+    @cached_property
+    def owner(self) -> Index:
+        """The request of each action row."""
+        return np.arange(len(self.requests)).repeat(self.counts)
 
     def column(self, step_id: int) -> Column:
         """A step's column, which is computed when it is first asked for."""
@@ -108,6 +118,13 @@ class Frame:
         if column is None:
             column = self.columns[step_id] = self._compute(self, step_id)
         return column
+
+    def layer_bounds(self) -> Index:
+        """The bounds of the action rows of each layer of each request."""
+        if not self.layers:
+            return self.row_bounds
+        sizes = [len(request.actions) for request in self.requests]
+        return bounds_of(np.repeat(sizes, [len(of_request.kinds) for of_request in self.layers]))
 
     def layers_of_slots(self, request: int) -> Sequence[int]:
         """The layer of each slot of one request. It is empty where no feature reads slots."""
@@ -162,7 +179,8 @@ class Arguments:
 
     def column(self, position: int) -> Column:
         """The input with the rows of its own scope."""
-        return self.frame.column(self.step.inputs[position])
+        step_id = self.step.inputs[position]
+        return self.frame.columns[step_id] or self.frame.column(step_id)
 
     def index(self, position: int) -> Index | None:
         """The row in `column(position)` of each row of the result, or `None` where they are the same."""
@@ -171,10 +189,16 @@ class Arguments:
             return index
         return self.rows if index is None else index[self.rows]
 
+    def rows_of(self, position: int) -> Index:
+        """The row in `column(position)` of each row of the result, always as an array."""
+        return np.arange(self.size) if (index := self.index(position)) is None else index
+
     def aligned(self, position: int, values: Array) -> Array:
         """An array that has the rows of an input, spread to the rows of the result."""
+        if len(values) == 1 and self.size != 1:
+            return values.repeat(self.size, 0)
         index = self.index(position)
-        return values if index is None else values[index]
+        return values if index is None else values.take(index, 0)
 
     def floats(self, position: int) -> Floats:
         """An input as numbers, with the rows of the result."""
@@ -187,8 +211,10 @@ class Arguments:
 
     def objects(self, position: int) -> Sequence[Any]:
         """An input as Python values, with the rows of the result."""
-        column, index = self.column(position), self.index(position)
-        if index is None:
+        column = self.column(position)
+        if self.frame.sizes[self.step.input_scopes[position]] == 1:
+            return [column.objects()[0]] * self.size
+        if (index := self.index(position)) is None:
             return column.objects()
         if self.rows is not None:
             return column.take(index).objects()

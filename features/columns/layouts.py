@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ import numpy as np
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.columns.values import to_floats
 from rankstream.features.errors import BadValue
+from rankstream.features.kernels import Flags, Integers, Out, SingleMatrix, kernel
 
 _SEQUENCES = (tuple, list, frozenset, np.ndarray)
 
@@ -100,14 +101,15 @@ class Column(ABC):
     def lists(self) -> Lists:
         """The values as lists."""
         values = self.objects()
+        if len(values) == 1 and type(values[0]) is tuple:
+            return Lists(Objects(values[0]), np.array((0, len(values[0]))), np.zeros(1, bool))
         absent = np.zeros(len(values), bool)
         if set(map(type, values)) != {tuple}:
             for value in values:
                 if value is not None and not isinstance(value, _SEQUENCES):
                     raise BadValue(value, "a list or None")
             values, absent = [() if value is None else value for value in values], self.missing()
-        lengths = np.array(list(map(len, values)), np.intp)
-        return Lists(Objects(concatenated(values)), lengths, absent)
+        return Lists(Objects(concatenated(values)), np.array([0, *accumulate(map(len, values))]), absent)
 
     def vectors(self, size: int | None = None) -> Array:
         """A float32 matrix, with a row of NaN where a vector is missing."""
@@ -135,14 +137,21 @@ class Column(ABC):
 class Objects(Column):
     """A column of Python objects."""
 
+    _lists: Lists | None = None
+    _floats: Floats | None = None
+
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
-        self._lists: Lists | None = None
 
     def lists(self) -> Lists:
         if self._lists is None:
-            self._lists = super().lists()
+            self._lists = Column.lists(self)
         return self._lists
+
+    def floats(self) -> Floats:
+        if self._floats is None:
+            self._floats = to_floats(self.values)
+        return self._floats
 
     def take(self, rows: Index) -> Objects:
         return Objects(list(map(self.values.__getitem__, rows.tolist())))
@@ -171,16 +180,24 @@ class Numbers(Column):
 
 
 class Block(Column):
-    """Several columns of numbers that were computed together, one in each row of a matrix."""
+    """Several columns of numbers that were computed together. `floats` gives them one after another."""
 
-    def __init__(self, matrix: Floats) -> None:
-        self.matrix = matrix
+    def __init__(self, values: Floats, height: int) -> None:
+        self.values, self.height = values, height
+
+    def row(self, number: int) -> Numbers:
+        """One of the columns."""
+        size = len(self.values) // self.height
+        return Numbers(self.values[number * size : (number + 1) * size])
 
     def take(self, rows: Index) -> Block:
-        return Block(self.matrix[:, rows])
+        return Block(self.values.reshape(self.height, -1)[:, rows].ravel(), self.height)
 
     def objects(self) -> Sequence[Any]:
-        return list(map(tuple, self.matrix.T.tolist()))
+        return list(map(tuple, self.values.reshape(self.height, -1).T.tolist()))
+
+    def floats(self) -> Floats:
+        return self.values
 
 
 def floats_or_none(values: Floats, missing: Array) -> list[float | None]:
@@ -215,48 +232,60 @@ class Vectors(Column):
     """A column of float32 vectors, with a row of NaN where one is missing."""
 
     def __init__(self, matrix: Array) -> None:
-        matrix.flags.writeable = False
+        matrix.setflags(write=False)
         self.matrix = matrix
 
     def take(self, rows: Index) -> Vectors:
-        return Vectors(self.matrix[rows])
+        return Vectors(self.matrix.take(rows, 0))
 
     def objects(self) -> Sequence[Any]:
         return [None if gone else row for row, gone in zip(self.matrix, self.missing(), strict=True)]
 
     def missing(self) -> Array:
-        return ~np.isfinite(self.matrix).all(axis=1) | (self.matrix.shape[1] == 0)  # type: ignore[no-any-return]
+        _find_incomplete(self.matrix, missing := np.empty(len(self.matrix), bool))
+        return missing
 
     def vectors(self, size: int | None = None) -> Array:
         return self.matrix if size in (None, self.matrix.shape[1]) else super().vectors(size)
 
 
-def spans(starts: Index, lengths: Index) -> Index:
-    """The ranges `start` to `start + length`, one after another."""
-    ends = lengths.cumsum()
-    total = ends[-1] if len(ends) else 0
-    return np.arange(total) + (starts - ends + lengths).repeat(lengths)  # type: ignore[no-any-return]
+@kernel
+def _find_incomplete(matrix: SingleMatrix, missing: Out[Flags]) -> None:
+    for row in range(len(matrix)):
+        finite = 0
+        for at in range(matrix.shape[1]):
+            finite += abs(matrix[row, at]) < np.inf
+        missing[row] = finite < max(1, matrix.shape[1])
+
+
+def bounds_of(lengths: Index) -> Index:
+    """The bounds of lists of these lengths, which stand end to end."""
+    bounds = np.zeros(len(lengths) + 1, np.intp)
+    lengths.cumsum(out=bounds[1:])
+    return bounds
 
 
 class Lists(Column):
-    """A column of lists: all their items end to end, and each row's length. A missing list has length 0."""
+    """A column of lists. Row `i` has the `items` from `bounds[i]` up to `bounds[i + 1]`, and a missing list none."""
 
-    def __init__(self, items: Column, lengths: Index, absent: Array, owner: Index | None = None) -> None:
+    def __init__(self, items: Column, bounds: Index, absent: Array) -> None:
         self.items = items
-        self.lengths = lengths
+        self.bounds = bounds
         self.absent = absent
-        self._owner = owner
+
+    @property
+    def lengths(self) -> Index:
+        """The length of each list."""
+        return self.bounds[1:] - self.bounds[:-1]
 
     @property
     def owner(self) -> Index:
         """The row of each item."""
-        if self._owner is None:
-            self._owner = np.arange(len(self.lengths)).repeat(self.lengths)
-        return self._owner
+        return np.arange(len(self.absent)).repeat(self.lengths)
 
     def with_items(self, items: Column) -> Lists:
         """Lists of the same lengths, with other items."""
-        return Lists(items, self.lengths, self.absent, self._owner)
+        return Lists(items, self.bounds, self.absent)
 
     def present(self) -> Lists:
         """The same lists without their missing items."""
@@ -264,20 +293,17 @@ class Lists(Column):
         if not np.count_nonzero(missing):
             return self
         kept = (~missing).nonzero()[0]
-        owner = self.owner[kept]
-        lengths = np.bincount(owner, minlength=len(self.lengths))
-        return Lists(self.items.take(kept), lengths, self.absent, owner)
+        return Lists(self.items.take(kept), kept.searchsorted(self.bounds), self.absent)
 
     def take(self, rows: Index) -> Lists:
-        starts, lengths = (self.lengths.cumsum() - self.lengths)[rows], self.lengths[rows]
-        return Lists(self.items.take(spans(starts, lengths)), lengths, self.absent[rows])
+        absent, bounds = self.absent[rows], np.empty(len(rows) + 1, np.intp)
+        return Lists(self.items.take(_item_positions(self.bounds, rows, bounds)), bounds, absent)
 
     def objects(self) -> Sequence[Any]:
         items = self.items.objects()
-        bounds = pairwise([0, *self.lengths.cumsum().tolist()])
         return [
             None if absent else tuple(items[start:end])
-            for (start, end), absent in zip(bounds, self.absent.tolist(), strict=True)
+            for (start, end), absent in zip(pairwise(self.bounds.tolist()), self.absent.tolist(), strict=True)
         ]
 
     def missing(self) -> Array:
@@ -285,6 +311,19 @@ class Lists(Column):
 
     def lists(self) -> Lists:
         return self
+
+
+@kernel
+def _item_positions(bounds: Integers, rows: Integers, taken: Out[Integers]) -> Index:
+    """The positions of the items of these rows. `taken` gets the rows' new bounds."""
+    taken[0] = 0
+    for at, row in enumerate(rows):
+        taken[at + 1] = taken[at] + bounds[row + 1] - bounds[row]
+    positions = np.empty(taken[-1], np.int64)
+    for at, row in enumerate(rows):
+        for item in range(taken[at + 1] - taken[at]):
+            positions[taken[at] + item] = bounds[row] + item
+    return positions
 
 
 class RowsById(Protocol):
@@ -300,11 +339,14 @@ class RowsById(Protocol):
     def take(self, name: str, ids: Index) -> Column:
         """One column of these rows."""
 
-    def numbers(self, names: Sequence[str], ids: Index) -> Floats:
-        """Float columns, one in each row of the result."""
+    def numbers(self, names: tuple[str, ...]) -> tuple[Floats, Index]:
+        """A matrix with the floats of each row id, and the places of these columns in its rows."""
 
-    def codes(self, names: Sequence[str], ids: Index) -> tuple[Index, list[int]]:
-        """Coded columns, one in each row of the result, and the sizes of their vocabularies."""
+    def codes(self, names: tuple[str, ...]) -> tuple[Index, Index, int]:
+        """A matrix with the codes of each row id, the places of these columns in its rows, and a bound on the codes."""
+
+    def lists(self, name: str) -> Lists:
+        """A column of lists, by row id."""
 
 
 class Rows(Column):

@@ -15,10 +15,8 @@ from rankstream.features.columns.layouts import (
     Objects,
     Vectors,
     Vocabulary,
-    object_array,
-    spans,
 )
-from rankstream.features.columns.types import DataType, Index
+from rankstream.features.columns.types import DataType
 from rankstream.features.columns.values import rough_size
 
 _BYTES_PER_WORD = 160
@@ -33,8 +31,8 @@ class Storage(ABC):
         """Add these rows at the end."""
 
     @abstractmethod
-    def take(self, ids: Index) -> Column:
-        """The rows at these positions."""
+    def whole(self) -> Column:
+        """All the rows, without a copy. It is valid until the next `append`."""
 
     @abstractmethod
     def nbytes(self) -> int:
@@ -50,8 +48,8 @@ class NumberStorage(Storage):
     def append(self, column: Column) -> None:
         self._values.extend(column.floats())
 
-    def take(self, ids: Index) -> Column:
-        return Numbers(self._values.data[ids])
+    def whole(self) -> Column:
+        return Numbers(self._values.data[: self._values.size])
 
     def nbytes(self) -> int:
         return self._values.data.nbytes
@@ -77,8 +75,8 @@ class CodeStorage(Storage):
     def append(self, column: Column) -> None:
         self._codes.extend(self._vocabulary.encode(column.objects()).codes)
 
-    def take(self, ids: Index) -> Column:
-        return Codes(self._codes.data[ids], self._vocabulary)
+    def whole(self) -> Column:
+        return Codes(self._codes.data[: self._codes.size], self._vocabulary)
 
     def nbytes(self) -> int:
         return self._codes.data.nbytes + self._vocabulary.nbytes
@@ -87,15 +85,15 @@ class CodeStorage(Storage):
 class VectorStorage(Storage):
     """A storage of vectors of one size."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, dtype: Any = np.float32) -> None:
         self._size = size
-        self._matrix = Buffer(np.float32, size)
+        self._matrix = Buffer(dtype, size)
 
     def append(self, column: Column) -> None:
         self._matrix.extend(column.vectors(self._size))
 
-    def take(self, ids: Index) -> Column:
-        return Vectors(self._matrix.data[ids])
+    def whole(self) -> Column:
+        return Vectors(self._matrix.data[: self._matrix.size])
 
     def nbytes(self) -> int:
         return self._matrix.data.nbytes
@@ -106,43 +104,41 @@ class ListStorage(Storage):
 
     def __init__(self, items: Storage) -> None:
         self._items = items
-        self._item_count = 0
-        self._starts, self._lengths, self._absent = Buffer(np.intp), Buffer(np.intp), Buffer(bool)
+        self._bounds, self._absent = Buffer(np.intp), Buffer(bool)
+        self._bounds.extend(np.zeros(1, np.intp))
 
     def append(self, column: Column) -> None:
         lists = column.lists()
         self._items.append(lists.items)
-        self._starts.extend(self._item_count + lists.lengths.cumsum() - lists.lengths)
-        self._lengths.extend(lists.lengths)
+        self._bounds.extend(self._bounds.data[self._absent.size] + lists.bounds[1:])
         self._absent.extend(lists.absent)
-        self._item_count += len(lists.owner)
 
-    def take(self, ids: Index) -> Column:
-        lengths = self._lengths.data[ids]
-        items = self._items.take(spans(self._starts.data[ids], lengths))
-        return Lists(items, lengths, self._absent.data[ids])
+    def whole(self) -> Column:
+        return Lists(
+            self._items.whole(), self._bounds.data[: self._bounds.size], self._absent.data[: self._absent.size]
+        )
 
     def nbytes(self) -> int:
-        return self._items.nbytes() + 2 * self._starts.data.nbytes + self._absent.data.nbytes
+        return self._items.nbytes() + self._bounds.data.nbytes + self._absent.data.nbytes
 
 
 class ObjectStorage(Storage):
     """A storage of any Python objects."""
 
     def __init__(self) -> None:
-        self._values = Buffer(object)
+        self._values: list[Any] = []
         self._held_bytes = 0
 
     def append(self, column: Column) -> None:
         values = column.objects()
-        self._values.extend(object_array(values))
+        self._values.extend(values)
         self._held_bytes += sum(map(rough_size, values))
 
-    def take(self, ids: Index) -> Column:
-        return Objects(self._values.data[ids].tolist())
+    def whole(self) -> Column:
+        return Objects(self._values)
 
     def nbytes(self) -> int:
-        return self._values.data.nbytes + self._held_bytes
+        return sys.getsizeof(self._values) + self._held_bytes
 
 
 def storage_for(column_type: DataType) -> Storage:

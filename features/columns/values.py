@@ -88,6 +88,9 @@ class _FrozenCounter(Counter[Any]):
     def copy(self) -> Any:
         return Counter(self)
 
+    def __reduce__(self) -> Any:
+        return Counter, (dict(self),)
+
 
 def freeze(value: Any) -> Any:
     """A read-only copy of built-in containers and arrays. Other objects pass as they are."""

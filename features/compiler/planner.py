@@ -10,8 +10,8 @@ from rankstream.features.compiler.plan import Path, Plan, Step
 from rankstream.features.errors import GraphError, suggest
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.feature_graph import Definition, FeatureGraph
-from rankstream.features.graph.functions import PerRequestCall, PlainCall
-from rankstream.features.graph.nodes import Expression, Field, Op, expression_of
+from rankstream.features.graph.functions import PlainCall
+from rankstream.features.graph.nodes import Expression, Field, Op, RequestWide, expression_of
 from rankstream.features.graph.sources import ModelScore, Source
 from rankstream.features.graph.tables import LogTable, Lookup
 
@@ -170,7 +170,7 @@ class _Compiler:
                 anchors, scope = frozenset(), scope or Scope.SHARED
             elif scope and not result.item:
                 anchors |= {len(self.steps)}
-        elif isinstance(op, PerRequestCall | ModelScore):
+        elif isinstance(op, RequestWide | ModelScore):
             anchors = frozenset()
         elif isinstance(op, Source):
             path = (op.name,)

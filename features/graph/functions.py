@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Numbers, Objects, Vectors, concatenated, object_array
 from rankstream.features.columns.types import ANY, STRING, Array, DataType, Scope, data_type
-from rankstream.features.columns.values import freeze_all, rough_size
+from rankstream.features.columns.values import freeze_all, rough_size, to_floats
 from rankstream.features.errors import BadValue, GraphError, brief
-from rankstream.features.graph.nodes import Op, typed
+from rankstream.features.graph.nodes import Op, RequestWide
 
 MEMO_SIZE = 10_000
 MEMO_BYTES = 64 * 2**20
@@ -63,13 +63,19 @@ class PlainCall(Call):
         """The results of `call` on each row of these inputs."""
         columns = [arguments.objects(position) for position in inputs]
         results: list[Any] = []
+        calls = map(call, *columns) if columns else starmap(call, [()] * arguments.size)
         try:
-            results.extend(starmap(call, zip(*columns, strict=True) if columns else [()] * arguments.size))
+            results.extend(calls)
         except Exception as error:
-            arguments.blame([len(results)])
-            values = ", ".join(brief(column[len(results)]) for column in columns)
+            arguments.blame([failed := len(results)])
+            for row in range(failed + 1, arguments.size) if arguments.frame.finds_all_failures else ():
+                try:
+                    call(*(column[row] for column in columns))
+                except Exception:
+                    arguments.blame([row])
+            values = ", ".join(brief(column[failed]) for column in columns)
             raise CallFailed(f"{self.name}({values}) raised {type(error).__name__}: {error}") from error
-        return typed(Objects(freeze_all(results)), arguments.step.type)
+        return Numbers(to_floats(results)) if arguments.step.type.kind == "float" else Objects(freeze_all(results))
 
 
 class _MemoizedCall:
@@ -135,10 +141,8 @@ class VectorizedCall(Call):
         return array
 
 
-class PerRequestCall(VectorizedCall):
+class PerRequestCall(VectorizedCall, RequestWide):
     """An op that calls a function once for each request, with arrays over its actions."""
-
-    scope = Scope.INTERACTION
 
     def run(self, arguments: Arguments) -> Column:
         scopes = arguments.step.input_scopes
@@ -178,14 +182,19 @@ def _array(arguments: Arguments, position: int) -> Array:
 
 def _read_only(array: Array) -> Array:
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 
 def _column(array: Array) -> Column:
     if array.ndim == 2:
-        return Vectors(array.astype(np.float32))
+        return Vectors(array.astype(np.float32, order="C"))
     if array.dtype.kind in "fb":
         return Numbers(array.astype(np.float64))
-    values = freeze_all(array.tolist())  # Integers too, since a float would round a large id.
-    return Objects([None if isinstance(value, float) and np.isnan(value) else value for value in values])
+    # Integers stay objects, since a float would round a large id.
+    return Objects(list(map(_as_in_a_float_array, freeze_all(array.tolist()))))
+
+
+def _as_in_a_float_array(value: Any) -> Any:
+    """A value that is the same whether or not the rest of its batch made NumPy choose an array of objects."""
+    return None if isinstance(value, float) and np.isnan(value) else float(value) if isinstance(value, bool) else value

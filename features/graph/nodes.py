@@ -15,6 +15,7 @@ from rankstream.features.columns.layouts import Column, Numbers, Objects, object
 from rankstream.features.columns.types import FLOAT, DataType, Scope, data_type, field_types, list_of
 from rankstream.features.columns.values import as_text
 from rankstream.features.errors import GraphError, brief, suggest
+from rankstream.features.kernels import Doubles, Out, kernel
 
 if TYPE_CHECKING:
     from rankstream.features.columns.frame import Arguments
@@ -40,6 +41,12 @@ class Op(ABC):
     def runner(self) -> Callable[[Arguments], Column]:
         """What one evaluator calls for each batch. An op that remembers things returns a new one."""
         return self.run
+
+
+class RequestWide(Op):
+    """The base of the ops whose result for one action depends on the other actions of its request."""
+
+    scope = Scope.INTERACTION
 
 
 def caller() -> str:
@@ -161,25 +168,7 @@ class Constant(Op):
         return Objects([self.value])
 
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "==": np.equal,
-    "!=": np.not_equal,
-    "<": np.less,
-    "<=": np.less_equal,
-    ">": np.greater,
-    ">=": np.greater_equal,
-    "+": np.add,
-    "-": np.subtract,
-    "*": np.multiply,
-    "/": np.divide,
-    "//": np.floor_divide,
-    "%": np.mod,
-    "**": np.power,
-    "abs": np.abs,
-    "&": np.logical_and,
-    "|": np.logical_or,
-    "~": np.logical_not,
-}
+_SYMBOLS = ("==", "!=", "<", "<=", ">", ">=", "&", "|", "~", "+", "-", "*", "/", "//", "%", "**", "abs")
 
 
 @dataclass(frozen=True)
@@ -200,12 +189,25 @@ class Operator(Op):
             # As text, like keys: a float could not tell two long ids apart.
             inputs = [object_array([_comparable(value) for value in arguments.objects(at)]) for at in positions]
             missing = np.array([[value is None for value in values] for values in inputs]).any(axis=0)
+            return Numbers(np.where(missing, np.nan, (inputs[0] == inputs[1]) == (self.symbol == "==")))
+        result = np.empty(arguments.size)
+        _operate(_SYMBOLS.index(self.symbol), arguments.floats(0), arguments.floats(len(positions) - 1), result)
+        return Numbers(result)
+
+
+@kernel
+def _operate(symbol: int, left: Doubles, right: Doubles, result: Out[Doubles]) -> None:
+    """`symbol` is a position in `_SYMBOLS`."""
+    for row in range(len(result)):
+        a, b = left[row], right[row]
+        if symbol < 9:
+            truths = (a == b, a != b, a < b, a <= b, a > b, a >= b, a != 0 and b != 0, a != 0 or b != 0, a == 0)
+            value = 1.0 if truths[symbol] else 0.0
+        elif symbol < 13:
+            value = (a + b, a - b, a * b, a / b)[symbol - 9]
         else:
-            inputs = [arguments.floats(at) for at in positions]
-            missing = np.isnan(inputs).any(axis=0)
-        with np.errstate(all="ignore"):
-            values = _OPERATORS[self.symbol](*inputs).astype(np.float64)
-        return Numbers(np.where(missing | ~np.isfinite(values), np.nan, values))
+            value = a // b if symbol == 13 else a % b if symbol == 14 else a**b if symbol == 15 else abs(a)
+        result[row] = value if np.isfinite(value) and not (np.isnan(a) or np.isnan(b)) else np.nan
 
 
 def _comparable(value: Any) -> Any:

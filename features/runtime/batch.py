@@ -9,7 +9,7 @@ import numpy as np
 
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.layouts import Column, Numbers, Vectors, floats_or_none
-from rankstream.features.columns.types import Scope
+from rankstream.features.columns.types import Floats, Index, Scope
 from rankstream.features.compiler.fusion import Pick
 from rankstream.features.compiler.plan import Plan
 
@@ -23,12 +23,38 @@ class Layout:
         steps = {name: plan.steps[plan.outputs[name]] for name in self.names}
         self.shared = [name for name, step in steps.items() if not step.scope.per_action]
         self.per_action = [name for name, step in steps.items() if step.scope.per_action]
-        self.blocks: dict[int, dict[str, int]] = {}
-        """The outputs that are rows of a block, with their rows in order, by the block's step."""
-        picks = [(step.inputs[0], step.op.row, name) for name, step in steps.items() if isinstance(step.op, Pick)]
-        for step_id, row, name in sorted(picks):
-            self.blocks.setdefault(step_id, {})[name] = row
-        self.single = {name: plan.outputs[name] for name, step in steps.items() if not isinstance(step.op, Pick)}
+
+
+class NumberPacker:
+    """The layout of some columns of numbers in one array, which a single call fills for a batch.
+
+    It holds the named outputs, with whole blocks in place of their picks, and then an `extra` column of each scope
+    that is given. `places` has a row for each: how many columns of actions, of requests and of constants come before
+    it, and its scope.
+    """
+
+    def __init__(self, plan: Plan, names: Sequence[str], extra: Sequence[Scope] = ()) -> None:
+        starts: dict[int, Index] = {}
+        end, places = np.zeros(3, np.intp), []
+        for name in names:
+            step = plan.steps[step_id := plan.outputs[name]]
+            step_id, row = (step.inputs[0], step.op.row) if isinstance(step.op, Pick) else (step_id, 0)
+            if step_id not in starts:
+                starts[step_id], end = end, end + _unit(step.scope) * (plan.steps[step_id].type.size or 1)
+            places.append([*(starts[step_id] + _unit(step.scope) * row), step.scope])
+        for scope in extra:
+            places.append([*end, scope])
+            end = end + _unit(scope)
+        self._step_ids, self.places = list(starts), np.array(places, np.intp).reshape(-1, 4)
+
+    def pack(self, frame: Frame, extra: Sequence[Floats] = ()) -> Floats:
+        """The array of one batch."""
+        parts = [frame.column(step_id).floats() for step_id in self._step_ids]
+        return np.concatenate([*parts, *extra] or [np.empty(0)], dtype=np.float64)
+
+
+def _unit(scope: Scope) -> Index:
+    return np.array([scope.per_action, scope is Scope.SHARED, not scope], np.intp)
 
 
 class FeatureBatch:

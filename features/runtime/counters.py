@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rankstream.features.columns.frame import Request
-from rankstream.features.columns.layouts import Column, Numbers, Objects, Rows, RowsById
+from rankstream.features.columns.layouts import Column, Lists, Numbers, Objects, Rows, RowsById
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.graph.counters import CounterRow, CounterTable, Reading
 from rankstream.features.graph.tables import Key, Lookups, Query
@@ -64,10 +64,8 @@ class CounterLookups(Lookups):
         seen = [read[table.id] for read in self._read]
         rows = [seen[owner][key] for key, owner in zip(keys, owners, strict=True) if key is not None]
         known = np.array([key is not None for key in keys], bool)
-        columns: Iterable[Column] = [Objects([None, *map(tuple, rows)])]
-        if not table.size:
-            columns = map(Numbers, np.array([[np.nan] * len(table.events), *rows], np.float64).T)
-        return Rows(known.cumsum() * known, Snapshot(dict(zip(table.columns, columns, strict=True))))
+        cells = Objects([None, *map(tuple, rows)]) if table.size else np.array([[np.nan] * len(table.events), *rows])
+        return Rows(known.cumsum() * known, Snapshot(table.columns, cells))
 
 
 def _logged(request: Request, table: CounterTable) -> Mapping[Key, CounterRow]:
@@ -76,22 +74,27 @@ def _logged(request: Request, table: CounterTable) -> Mapping[Key, CounterRow]:
 
 
 class Snapshot(RowsById):
-    """Rows that hold for one batch. The first is that of an unknown key."""
+    """Rows of numbers, or of one list of actions, that hold for one batch. The first is that of an unknown key."""
 
     memo_bytes = 0
 
-    def __init__(self, columns: Mapping[str, Column]) -> None:
-        self._columns = columns
+    def __init__(self, names: Iterable[str], cells: Floats | Objects) -> None:
+        self._names, self._cells = list(names), cells
 
     @property
     def names(self) -> Iterable[str]:
-        return self._columns
+        return self._names
 
     def take(self, name: str, ids: Index) -> Column:
-        return self._columns[name].take(ids)
+        if isinstance(self._cells, Objects):
+            return self._cells.take(ids)
+        return Numbers(self._cells[ids, self._names.index(name)])
 
-    def numbers(self, names: Sequence[str], ids: Index) -> Floats:
-        return np.array([self._columns[name].floats()[ids] for name in names])
+    def numbers(self, names: tuple[str, ...]) -> tuple[Floats, Index]:
+        return np.ascontiguousarray(self._cells, np.float64), np.array(list(map(self._names.index, names)))
 
-    def codes(self, names: Sequence[str], ids: Index) -> tuple[Index, list[int]]:
+    def codes(self, names: tuple[str, ...]) -> tuple[Index, Index, int]:
+        raise AssertionError("a snapshot has no coded column")
+
+    def lists(self, name: str) -> Lists:
         raise AssertionError("a snapshot has no coded column")

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, Protocol
 
 import numpy as np
 
-from rankstream.features.columns.layouts import Block, Codes, object_array
-from rankstream.features.columns.types import Array, Index, Scope
+from rankstream.features.columns.layouts import Codes, Column, object_array
+from rankstream.features.columns.types import Array, Floats, Index, Scope
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.graph.feature_types import FeatureSpec
-from rankstream.features.runtime.batch import FeatureBatch, Layout
+from rankstream.features.kernels import Doubles, IntegerMatrix, Integers, Out, SingleMatrix, kernel
+from rankstream.features.runtime.batch import FeatureBatch, NumberPacker
 
 MISSING_CATEGORY = b"\\N"
 """The category of a missing value. No value becomes this, since one that starts with a backslash gets another."""
@@ -31,10 +30,12 @@ class ModelInput:
     numbers: Array
     """The numerical features and then a missing flag for each embedding, as float32 in Fortran order."""
     categories: Array
-    """The categories, as bytes."""
+    """The categories as bytes, or from a `HashingEncoder` their hashes, with a row for each feature."""
     texts: Array
     """The tokens of each text, escaped and joined by spaces."""
     embeddings: tuple[Array, ...]
+    missing: Index | None = None
+    """The number of rows that miss each numerical feature, each embedding and each hashed category."""
 
     def take(self, rows: Index) -> ModelInput:
         """An input of only these rows."""
@@ -56,61 +57,77 @@ class ModelInput:
         )
 
 
-class Expansion(Protocol):
-    """Turns categories into columns of numbers, for a model that would rather have those."""
-
-    width: int
-
-    def __call__(self, categories: Array) -> Array: ...
-
-
 class Encoder:
-    """The encoder of one model's features."""
+    """The encoder of one model's features, in the form that model libraries take."""
 
-    def __init__(self, features: Sequence[FeatureSpec], expansions: Sequence[Expansion] = ()) -> None:
+    def __init__(self, features: Sequence[FeatureSpec]) -> None:
         self.numerical, self.categorical, self.text, self.embedding = (
             [feature.name for feature in features if feature.type == kind]
             for kind in ("numerical", "categorical", "text", "embedding")
         )
         self.number_names = self.numerical + list(map(flag_name, self.embedding))
-        self._expansions = [lambda words, expand=expand: expand(_categories(words)) for expand in expansions]
-        self._bounds = list(accumulate((expand.width for expand in expansions), initial=len(self.number_names)))
-        self._plan: Plan | None = None
-        self._copies: list[tuple[int, Scope, Any, Any]] = []
+        self._hashed: Sequence[str] = ()
+        self._missing_hash = 0
+        self._packer: tuple[Plan, NumberPacker] | None = None
 
     def encode(self, batch: FeatureBatch) -> ModelInput:
         """The model's input for a batch."""
-        frame, size = batch.frame, len(batch.frame.owner)
+        numbers, _, missing = self._spread(batch, ())
+        rows = {scope: batch.frame.spread(scope, Scope.ACTION) for scope in Scope.__members__.values()}
+        return self.library_input(batch, numbers, {name: rows[batch.scope(name)] for name in batch.names}, missing)
 
-        def by_action(name: str, values: Array) -> Array:
-            index = frame.spread(batch.scope(name), Scope.ACTION)
-            return values if index is None else values[index]
+    def library_input(
+        self, batch: FeatureBatch, numbers: Array, rows: Mapping[str, Index | None], missing: Index | None = None
+    ) -> ModelInput:
+        """An input with these numbers, and these `rows` of other features. Those that it leaves out are blank."""
+        size = len(numbers)
 
-        numbers = np.empty((self._bounds[-1], size), np.float32)
-        self._copy_numerical(batch, numbers)
+        def taken(name: str) -> Column:
+            return batch.column(name) if (index := rows[name]) is None else batch.column(name).take(index)
 
-        categories = np.empty((size, 0 if self._expansions else len(self.categorical)), object)
+        categories, texts = (
+            np.full((size, len(self.categorical)), b"", object),
+            np.full((size, len(self.text)), "", object),
+        )
         for position, name in enumerate(self.categorical):
-            column = batch.column(name)
-            assert isinstance(column, Codes)
-            codes = column.codes if len(column.codes) == 1 else by_action(name, column.codes)
-            if self._expansions:
-                expanded = column.vocabulary.mapped(self._expansions[position])
-                numbers[self._bounds[position] : self._bounds[position + 1]] = expanded.take(codes, axis=0).T
-            else:
-                categories[:, position] = column.vocabulary.mapped(_categories)[codes]
-
-        texts = np.empty((size, len(self.text)), object)
+            if name in rows and isinstance(column := taken(name), Codes):
+                categories[:, position] = column.vocabulary.mapped(category_bytes)[column.codes]
         for position, name in enumerate(self.text):
-            joined = [tokens.joined if tokens else "" for tokens in batch.column(name).objects()]
-            texts[:, position] = by_action(name, object_array(joined))
-
+            if name in rows:
+                texts[:, position] = object_array([tokens.joined if tokens else "" for tokens in taken(name).objects()])
         embeddings = []
-        for position, name in enumerate(self.embedding, len(self.numerical)):
-            missing, vectors = batch.column(name).missing(), batch.column(name).vectors()
-            numbers[position] = by_action(name, missing)
-            embeddings.append(by_action(name, np.where(missing[:, None], 0, vectors) if missing.any() else vectors))
-        return ModelInput(numbers.T, categories, texts, tuple(embeddings))
+        for name in self.embedding:
+            if name in rows:
+                absent, vectors = (column := taken(name)).missing(), column.vectors()
+                embeddings.append(np.where(absent[:, None], 0, vectors) if absent.any() else vectors)
+            else:
+                embeddings.append(np.zeros((size, batch.plan.spec(name).size or 0), np.float32))
+        return ModelInput(numbers, categories, texts, tuple(embeddings), missing)
+
+    def _spread(self, batch: FeatureBatch, hashes: Sequence[Floats]) -> tuple[Array, Index, Index]:
+        """The numbers, the hashes and the counts of what is missing, with a row for each action."""
+        if self._packer is None or self._packer[0] is not batch.plan:
+            scopes = list(map(batch.scope, [*self.embedding, *self._hashed]))
+            self._packer = batch.plan, NumberPacker(batch.plan, self.numerical, scopes)
+        frame, packer = batch.frame, self._packer[1]
+        flags = [batch.column(name).missing() for name in self.embedding]
+        numbers, hashed = (
+            np.empty((len(self.number_names), frame.size), np.float32),
+            np.empty((len(hashes), frame.size), np.intp),
+        )
+        missing = np.empty(len(packer.places), np.intp)
+        _spread(
+            packer.pack(frame, [*flags, *hashes]),
+            packer.places,
+            frame.row_bounds,
+            self._missing_hash,
+            numbers,
+            hashed,
+            missing,
+        )
+        for position in range(len(self.numerical), len(numbers)):
+            missing[position] = np.count_nonzero(numbers[position])
+        return numbers.T, hashed, missing
 
     def columns(self, inputs: ModelInput) -> dict[str, tuple[Array, Array]]:
         """Each feature's values, and where it is missing."""
@@ -127,55 +144,64 @@ class Encoder:
 
     def count_missing(self, batch: FeatureBatch, inputs: ModelInput) -> dict[str, int]:
         """The number of the batch's actions for which each feature is missing."""
-        absent = np.isnan(inputs.numbers.T[: len(self.numerical)]).view(np.uint8)
-        counts = dict(zip(self.numerical, np.add.reduce(absent, 1, np.uint32).tolist(), strict=True))
-        for name in (*self.categorical, *self.text, *self.embedding):
-            column = batch.column(name)
-            if isinstance(column, Codes) and np.count_nonzero(column.codes) == len(column.codes):
-                counts[name] = 0
-            else:
-                missing, index = column.missing(), batch.frame.spread(batch.scope(name), Scope.ACTION)
-                counts[name] = int(np.count_nonzero(missing if index is None else missing[index]))
+        assert inputs.missing is not None
+        counts = dict(zip((*self.numerical, *self.embedding, *self._hashed), inputs.missing.tolist(), strict=True))
+        for name in self.text if self._hashed else (*self.categorical, *self.text):
+            missing, index = batch.column(name).missing(), batch.frame.spread(batch.scope(name), Scope.ACTION)
+            counts[name] = int(np.count_nonzero(missing if index is None else missing[index]))
         return counts
 
-    def _copy_numerical(self, batch: FeatureBatch, numbers: Array) -> None:
-        if batch.plan is not self._plan:
-            self._plan, self._copies = batch.plan, _copies(batch.layout, self.numerical)
-        frame = batch.frame
-        with np.errstate(over="ignore"):
-            for step_id, scope, rows, positions in self._copies:
-                column = frame.column(step_id)
-                values = column.matrix[rows] if isinstance(column, Block) else column.floats()
-                # A single row spreads by itself.
-                index = None if frame.sizes[scope] == 1 else frame.spread(scope, Scope.ACTION)
-                numbers[positions] = values if index is None else values.take(index, axis=-1)
-        numerical = numbers[: len(self.numerical)]
-        if np.count_nonzero(infinite := np.isinf(numerical)):
-            numerical[infinite] = np.nan
+
+class HashingEncoder(Encoder):
+    """An encoder for a compiled model. It gives each category's hash, and leaves texts and embeddings in the batch."""
+
+    def __init__(self, features: Sequence[FeatureSpec], hash_of: Callable[[bytes], int]) -> None:
+        super().__init__(features)
+        self._hashed, self._missing_hash = self.categorical, hash_of(MISSING_CATEGORY)
+        self._hashes_of = lambda words: np.array(
+            [np.nan if word == MISSING_CATEGORY else hash_of(word) for word in category_bytes(words)], np.float64
+        )
+
+    def encode(self, batch: FeatureBatch) -> ModelInput:
+        hashes = []
+        for name in self.categorical:
+            column = batch.column(name)
+            assert isinstance(column, Codes)
+            hashes.append(column.vocabulary.mapped(self._hashes_of)[column.codes])
+        numbers, hashed, missing = self._spread(batch, hashes)
+        return ModelInput(numbers, hashed, hashed, (), missing)
 
 
-def _copies(layout: Layout, names: Sequence[str]) -> list[tuple[int, Scope, Any, Any]]:
-    """For each column or block: its slot, its scope, which of its rows are features, and where they go."""
-    steps, positions = layout.plan.steps, {name: position for position, name in enumerate(names)}
-    copies: list[tuple[int, Scope, Any, Any]] = [
-        (step_id, steps[step_id].scope, None, positions[name])
-        for name, step_id in layout.single.items()
-        if name in positions
-    ]
-    for step_id, rows in layout.blocks.items():
-        if copied := [name for name in rows if name in positions]:
-            source, target = (_as_slice([at[name] for name in copied]) for at in (rows, positions))
-            copies.append((step_id, steps[step_id].scope, source, target))
-    return copies
+@kernel
+def _spread(
+    values: Doubles, places: IntegerMatrix, row_bounds: Integers, missing_hash: int,
+    numbers: Out[SingleMatrix], hashes: Out[IntegerMatrix], missing: Out[Integers],
+) -> None:  # fmt: skip
+    """`values` and `places` are a `NumberPacker`'s. Its first columns go to `numbers`, and the others to `hashes`."""
+    size, requests = row_bounds[-1], len(row_bounds) - 1
+    for column in range(len(places)):
+        start, scope = places[column, 0] * size + places[column, 1] * requests + places[column, 2], places[column, 3]
+        missing[column] = 0
+        for request in range(1 if scope > 1 else requests):
+            first, last = (0, size) if scope > 1 else (row_bounds[request], row_bounds[request + 1])
+            source, absent = values[start + (request if scope == 1 else 0) :], 0
+            if column < len(numbers):
+                target = numbers[column, first:last]
+                for row in range(len(target)):
+                    value = np.float32(source[row] if scope > 1 else source[0])
+                    target[row] = value if abs(value) < np.inf else np.float32(np.nan)
+                    absent += not abs(value) < np.inf
+            else:
+                hashed = hashes[column - len(numbers), first:last]
+                for row in range(len(hashed)):
+                    given = source[row] if scope > 1 else source[0]
+                    hashed[row] = missing_hash if np.isnan(given) else np.int64(given)
+                    absent += np.isnan(given)
+            missing[column] += absent
 
 
-def _as_slice(indexes: Sequence[int]) -> slice | Index:
-    """A slice copies nothing."""
-    run = range(indexes[0], indexes[-1] + 1)
-    return slice(run.start, run.stop) if list(indexes) == list(run) else np.array(indexes)
-
-
-def _categories(words: Sequence[str | None]) -> Array:
+def category_bytes(words: Sequence[str | None]) -> Array:
+    """Categories as a model gets them."""
     return object_array(
         [MISSING_CATEGORY if word is None else (b"\\" * word.startswith("\\")) + word.encode() for word in words]
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from rankstream.features.columns.frame import Arguments, Constants, Frame, Layers, Request
 from rankstream.features.columns.layouts import Column, Numbers
-from rankstream.features.columns.types import Floats, Scope
+from rankstream.features.columns.types import Floats, Scope, data_type, field_types
 from rankstream.features.compiler.fusion import Pick, fuse
 from rankstream.features.compiler.plan import Plan, Step
 from rankstream.features.errors import BadValue, FeatureError, RankstreamError, describe_output
@@ -16,11 +16,11 @@ from rankstream.features.graph.functions import Call, CallFailed, PerRequestCall
 from rankstream.features.graph.sources import Blob, ModelScore
 from rankstream.features.graph.tables import Lookup, Lookups, Query
 from rankstream.features.runtime.batch import FeatureBatch, Layout
-from rankstream.features.runtime.row_memo import RowMemo
+from rankstream.features.runtime.row_memo import memoized
 
-MAX_COST = 10_000_000
+MAX_COST = 50_000_000
 """The limit on a request's actions times the length of a shared string or list that each of them is given."""
-_FEW_ACTIONS = 100
+_FEW_ACTIONS = 500
 """With no more actions than this, the limit on a message's strings and lists keeps a request within `MAX_COST`."""
 
 Score = Callable[[ModelScore, FeatureBatch], Floats]
@@ -28,7 +28,7 @@ Score = Callable[[ModelScore, FeatureBatch], Floats]
 
 
 def _no_score(op: ModelScore, batch: FeatureBatch) -> Floats:
-    return np.full(len(batch.frame.owner), np.nan)
+    return np.full(batch.frame.size, np.nan)
 
 
 class Evaluator:
@@ -96,7 +96,7 @@ class Evaluator:
     def _runner(self, step: Step) -> Callable[[Arguments], Column]:
         if isinstance(op := step.op, ModelScore):
             return lambda arguments: Numbers(self.score(op, FeatureBatch(self._layout, arguments.frame)))
-        return op.runner() if step.memo_anchor is None else RowMemo(op.runner(), step).run
+        return op.runner() if step.memo_anchor is None else memoized(op.runner(), step)
 
     def _layers(self, request: Request) -> Layers:
         """Slots are of one kind if they agree in every field that is read."""
@@ -111,7 +111,7 @@ class Evaluator:
         step = self.steps[step_id]
         try:
             column = self._runs[step_id](Arguments(frame, step)) if step.scope else self._constant(frame, step_id)
-            if step_id in self._repeated and frame.most_rows > _FEW_ACTIONS:
+            if frame.size > _FEW_ACTIONS and step_id in self._repeated:
                 _check_cost(column, frame)
         except RankstreamError:
             raise
@@ -133,13 +133,20 @@ class Evaluator:
 
 
 def _check_cost(column: Column, frame: Frame) -> None:
-    for value, rows in zip(column.objects(), frame.counts.tolist(), strict=True):
-        length = len(value.joined if isinstance(value, Tokens) else value) if isinstance(value, str | tuple) else 0
-        if length * rows > MAX_COST:
+    for value, rows in zip(column.objects(), frame.counts, strict=True):
+        if rows > _FEW_ACTIONS and (length := _length(value)) * rows > MAX_COST:
             raise CallFailed(
                 f"each of {rows:,} actions would be given a shared value of length {length:,}; the limit on their "
                 f"product is {MAX_COST:,}"
             )
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, str | tuple):
+        return len(value.joined if isinstance(value, Tokens) else value)
+    struct = data_type(type(value)).owner
+    fields = field_types(struct) if struct else ()
+    return sum(_length(getattr(value, name)) for name in fields)
 
 
 def _field(value: Any, path: Sequence[str]) -> Any:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, compress, islice, repeat
-from operator import itemgetter
+from itertools import chain, islice, repeat
 from typing import Any, Protocol
 
 import numpy as np
 
-from rankstream.features.columns.layouts import Buffer, Codes, Column, Numbers, Objects, Rows, RowsById
+from rankstream.features.columns.layouts import Buffer, Codes, Column, Lists, Numbers, Objects, Rows, RowsById
 from rankstream.features.columns.storage import CountedVocabulary, storage_for
 from rankstream.features.columns.types import DataType, Floats, Index
 from rankstream.features.graph.tables import Key, Query
+from rankstream.features.runtime.key_index import NOT_HELD, KeyIndex
 
 Row = Mapping[str, Any]
 
@@ -21,8 +20,6 @@ _ROWS_PER_WARMING = 100
 _GENERATION = 0.35
 """Its share of the limit. Beside the two, arrays need room while they grow, and so do a new package's rows."""
 _BOTH_AT_MOST = 0.85
-_BYTES_PER_KEY = 100
-"""What the index spends on a key beside the key itself."""
 
 
 class RowStore(Protocol):
@@ -52,12 +49,10 @@ class CachedRows(RowsById):
         self._codes = Buffer(np.intp, len(self._code_at))
         self._vocabularies = {name: CountedVocabulary() for name in self._code_at}
         self._others = {name: storage_for(given) for name, given in columns.items() if given.item or given.size}
-        self._ids: dict[Key | None, int] = {}
-        self._key_bytes = 0
+        self.index = KeyIndex()
+        self._places: dict[tuple[str, ...], Index] = {}
         self.memo_bytes = 0
         self._append([None], {name: Objects([None]) for name in columns})
-        # Id 0 is `None`'s too, but a dict of nothing but strings is a third faster to search.
-        self._ids.clear()
 
     @property
     def names(self) -> Iterable[str]:
@@ -68,45 +63,39 @@ class CachedRows(RowsById):
             return Numbers(self._numbers.data[:, self._number_at[name]][ids])
         if name in self._code_at:
             return Codes(self._codes.data[:, self._code_at[name]][ids], self._vocabularies[name])
-        return self._others[name].take(ids)
+        return self._others[name].whole().take(ids)
 
-    def numbers(self, names: Sequence[str], ids: Index) -> Floats:
-        return self._numbers.data.take(ids, axis=0).T.take([self._number_at[name] for name in names], axis=0)
+    def numbers(self, names: tuple[str, ...]) -> tuple[Floats, Index]:
+        return self._numbers.data, self._places_of(names, self._number_at)
 
-    def codes(self, names: Sequence[str], ids: Index) -> tuple[Index, list[int]]:
-        codes = self._codes.data.take(ids, axis=0).T.take([self._code_at[name] for name in names], axis=0)
-        return codes, [len(self._vocabularies[name]) for name in names]
+    def codes(self, names: tuple[str, ...]) -> tuple[Index, Index, int]:
+        return self._codes.data, self._places_of(names, self._code_at), self._most_codes
 
-    def find(self, keys: Sequence[Key | None]) -> tuple[Index, list[int]]:
-        """Each key's row id, and the positions of the keys that were never fetched."""
-        try:
-            found = itemgetter(*keys)(self._ids) if len(keys) > 1 else [self._ids[key] for key in keys]
-            return np.fromiter(found, np.intp, len(keys)), []
-        except KeyError:
-            ids = np.fromiter(map(self._ids.get, keys, repeat(-1)), np.intp, len(keys))
-            misses = [position for position in (ids < 0).nonzero()[0].tolist() if keys[position] is not None]
-            return np.maximum(ids, 0), misses
+    def lists(self, name: str) -> Lists:
+        return self._others[name].whole().lists()
+
+    def _places_of(self, names: tuple[str, ...], positions: Mapping[str, int]) -> Index:
+        if names not in self._places:
+            self._places[names] = np.array([positions[name] for name in names])
+        return self._places[names]
 
     def add(self, keys: Sequence[Key], rows: Sequence[Row | None]) -> None:
         """Keep these rows. A row that is `None` marks its key as unknown."""
         found = {key: row for key, row in zip(keys, rows, strict=True) if row is not None}
-        unknown = [key for key in keys if key not in found]
-        self._ids.update(dict.fromkeys(unknown, 0))
-        self._key_bytes += _key_bytes(unknown)
+        self.index.add([key for key in keys if key not in found], repeat(0))
         self._append(list(found), {n: Objects([row[n] for row in found.values()]) for n in self._types})
 
-    def known_keys(self) -> list[Any]:
-        """The keys that have a row, oldest first. Another thread may go on using the rows meanwhile."""
-        ids = self._ids.copy()
-        return list(compress(ids, ids.values()))
+    def lacking(self, keys: Sequence[Key | None]) -> list[int]:
+        """The positions of the keys that were never fetched."""
+        return list(np.flatnonzero(self.index.find(keys)[0] == NOT_HELD).tolist())
 
     def adopt(self, other: CachedRows, keys: Sequence[Key]) -> list[Key]:
         """Copy the rows that `other` has, and return the other keys."""
-        ids, _ = other.find(keys)
-        held = ids.nonzero()[0]
+        ids, _ = other.index.find(keys)
+        held = (ids > 0).nonzero()[0]
         if len(held):
             self._append([keys[row] for row in held.tolist()], {n: other.take(n, ids[held]) for n in self._types})
-        return [keys[row] for row in (ids == 0).nonzero()[0].tolist()]
+        return [keys[row] for row in (ids <= 0).nonzero()[0].tolist()]
 
     def _append(self, keys: Sequence[Key | None], columns: Mapping[str, Column]) -> None:
         numbers = [columns[name].floats() for name in self._number_at]
@@ -115,14 +104,14 @@ class CachedRows(RowsById):
             buffer.extend(np.array(values).reshape(len(values), len(keys)).T)
         for name, storage in self._others.items():
             storage.append(columns[name])
-        self._ids.update(zip(keys, range(self._numbers.size - len(keys), self._numbers.size), strict=True))
-        self._key_bytes += _key_bytes(keys)
+        self._most_codes = max(map(len, self._vocabularies.values()), default=0)
+        self.index.add(keys, range(self._numbers.size - len(keys), self._numbers.size))
 
     @property
     def nbytes(self) -> int:
         """The memory that the rows take, with their keys and what is memoized on them."""
         return (
-            self._key_bytes
+            self.index.nbytes
             + self.memo_bytes
             + sum(buffer.data.nbytes for buffer in (self._numbers, self._codes))
             + sum(vocabulary.nbytes for vocabulary in self._vocabularies.values())
@@ -132,11 +121,6 @@ class CachedRows(RowsById):
 
 def _positions(names: Iterable[str]) -> dict[str, int]:
     return {name: position for position, name in enumerate(names)}
-
-
-def _key_bytes(keys: Sequence[Key | None]) -> int:
-    parts = (part for key in keys if type(key) is tuple for part in key)
-    return _BYTES_PER_KEY * len(keys) + sum(map(sys.getsizeof, keys)) + sum(map(sys.getsizeof, parts))
 
 
 CacheKey = tuple[str, tuple[str, ...]]
@@ -197,27 +181,27 @@ class CachedTables:
 
     def resolve(self, queries: Sequence[Query], store: RowStore) -> Sequence[Rows]:
         """The rows for these queries. Those that are not cached are fetched together."""
-        keys: dict[str, list[Key | None]] = {}
-        spans = []
+        results, missed = [], dict[str, list[Any]]()
         for query in queries:
-            of_table = keys.setdefault(query.table.name, [])
-            spans.append((query.table.name, len(of_table), len(of_table) + len(query.keys)))
-            of_table.extend(query.keys)
-        tables = {name: self._rows(name) for name in keys}
-        found = {name: rows.find(keys[name]) for name, rows in tables.items()}
-        missed = {name: [keys[name][position] for position in misses] for name, (_, misses) in found.items() if misses}
+            rows = self._rows(query.table.name)
+            ids, absent = rows.index.find(query.keys)
+            results.append(Rows(ids, rows))
+            if absent:
+                lacking = (ids == NOT_HELD).nonzero()[0].tolist()
+                missed.setdefault(query.table.name, []).extend(map(query.keys.__getitem__, lacking))
         if missed:
+            tables = {query.table.name: self._rows(query.table.name) for query in queries}
             try:
                 self._fill(missed, tables, store)
             except Exception:
                 for query in queries:
-                    query.blame(tables[query.table.name].find(query.keys)[1])
+                    query.blame(tables[query.table.name].lacking(query.keys))
                 raise
-            for name, keys_missed in missed.items():
-                ids, misses = found[name]
-                ids[misses], _ = tables[name].find(keys_missed)
+            for query, result in zip(queries, results, strict=True):
+                result.ids, absent = tables[query.table.name].index.find(query.keys)
+                assert not absent
             self._cache.trim()
-        return [Rows(found[name][0][start:end], tables[name]) for name, start, end in spans]
+        return results
 
     def warm_from(self, serving: CachedTables, store: RowStore) -> Iterator[None]:
         """Fetch the changed tables' rows that `serving` has used lately, yielding after each small step.
@@ -228,9 +212,9 @@ class CachedTables:
         for name, key in self.cache_keys.items():
             if (before := serving.cache_keys.get(name, key)) != key and key not in cache.young:
                 generations = filter(None, (cache.young.get(before), cache.old.get(before)))
-                rows, used = CachedRows(self._columns[name]), chain(*map(CachedRows.known_keys, generations))
+                rows, used = CachedRows(self._columns[name]), chain(*(held.index.keys() for held in generations))
                 while rows.nbytes < room and (keys := list(islice(used, _ROWS_PER_WARMING))):
-                    if keys := list({keys[position]: None for position in rows.find(keys)[1]}):
+                    if keys := list({keys[position]: None for position in rows.lacking(keys)}):
                         rows.add(keys, store.fetch({name: keys})[name])
                     yield
                 self._warmed[name] = rows

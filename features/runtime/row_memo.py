@@ -1,4 +1,4 @@
-"""The results of a step, kept for each cached table row."""
+"""Results that are kept for each cached table row."""
 
 from collections.abc import Callable
 
@@ -7,47 +7,68 @@ import numpy as np
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Buffer, Column, Rows, RowsById, Vectors
 from rankstream.features.columns.storage import NumberStorage, ObjectStorage, Storage, VectorStorage
+from rankstream.features.columns.types import Index
 from rankstream.features.compiler.plan import Step
+from rankstream.features.kernels import Integers, Out, kernel
 
 
 class RowMemo:
-    """A wrapper that runs a step once for each cached table row, however many requests name that row."""
+    """The results of one computation for the rows of one table, each computed once however many requests name it."""
 
-    def __init__(self, run: Callable[[Arguments], Column], step: Step) -> None:
-        self._run, self._step = run, step
+    def __init__(self, new_storage: Callable[[], Storage]) -> None:
+        self._new_storage = new_storage
         self._reset(None)
 
     def _reset(self, store: RowsById | None) -> None:
-        self._store = store
+        self._store, self._results = store, self._new_storage()
         self._positions = Buffer(np.intp)
-        self._results: Storage = NumberStorage() if self._step.type.kind == "float" else ObjectStorage()
         self._count = 0
 
-    def run(self, arguments: Arguments) -> Column:
-        """The step's column, for which only the rows that are new are computed."""
-        assert self._step.memo_anchor is not None
-        rows = arguments.frame.column(self._step.memo_anchor)
-        assert isinstance(rows, Rows)
-        if not len(rows.ids):
-            return self._run(arguments)
+    def results(self, rows: Rows, compute: Callable[[Index], Column]) -> Column:
+        """A result for each row. `compute` is given the positions in `rows` of those that are new."""
         if rows.store is not self._store:
             self._reset(rows.store)
-        if (short := rows.ids.max() + 1 - self._positions.size) > 0:
-            self._positions.extend(np.full(short, -1))
-        positions = self._positions.data
-        unknown = (positions[rows.ids] < 0).nonzero()[0]
-        if len(unknown):
+        positions = np.empty(len(rows.ids), np.intp)
+        if _look_up(self._positions.data[: self._positions.size], rows.ids, positions):
+            self._positions.extend(np.full(max(0, rows.ids.max() + 1 - self._positions.size), -1))
+            unknown = (positions < 0).nonzero()[0]
             ids, first = np.unique(rows.ids[unknown], return_index=True)
             before = self._results.nbytes()
-            self._keep(self._run(Arguments(arguments.frame, arguments.step, unknown[first])))
+            self._keep(compute(unknown[first]))
             rows.store.memo_bytes += self._results.nbytes() - before + positions.itemsize * len(ids)
-            positions[ids] = self._count + np.arange(len(ids))
+            self._positions.data[ids] = self._count + np.arange(len(ids))
             self._count += len(ids)
-        return self._results.take(positions[rows.ids])
+            positions = self._positions.data[rows.ids]
+        return self._results.whole().take(positions)
 
     def _keep(self, column: Column) -> None:
         if isinstance(column, Vectors) and column.matrix.size and isinstance(self._results, ObjectStorage):
             # No annotation says that a vectorized function gives a matrix, so any earlier results move into one.
-            earlier, self._results = self._results.take(np.arange(self._count)), VectorStorage(column.matrix.shape[1])
+            earlier, self._results = self._results.whole(), VectorStorage(column.matrix.shape[1])
             self._results.append(earlier)
         self._results.append(column)
+
+
+def memoized(run: Callable[[Arguments], Column], step: Step) -> Callable[[Arguments], Column]:
+    """A runner of a step that depends on one table row alone, which computes only the rows that are new."""
+    memo, anchor = RowMemo(NumberStorage if step.type.kind == "float" else ObjectStorage), step.memo_anchor
+    assert anchor is not None
+
+    def run_new_rows(arguments: Arguments) -> Column:
+        rows = arguments.frame.column(anchor)
+        assert isinstance(rows, Rows)
+        if not arguments.size:
+            return run(arguments)
+        return memo.results(rows, lambda new: run(Arguments(arguments.frame, step, new)))
+
+    return run_new_rows
+
+
+@kernel
+def _look_up(known: Integers, ids: Integers, positions: Out[Integers]) -> int:
+    """The position of each row id's result, or -1, and how many have none."""
+    unknown = 0
+    for at, row_id in enumerate(ids):
+        positions[at] = known[row_id] if row_id < len(known) else -1
+        unknown += positions[at] < 0
+    return unknown

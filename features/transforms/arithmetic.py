@@ -9,6 +9,7 @@ from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Numbers
 from rankstream.features.columns.types import FLOAT, DataType, Floats
 from rankstream.features.graph.nodes import Input, Node, Op, apply, require
+from rankstream.features.kernels import Doubles, kernel
 
 
 def ratio(numerator: Input, denominator: Input) -> Node:
@@ -17,7 +18,7 @@ def ratio(numerator: Input, denominator: Input) -> Node:
     >>> values(ratio(film.price, mean(seen.price)))
     [0.5, 1.5]
     """
-    return apply(Elementwise("ratio", divided), numerator, denominator)
+    return apply(Elementwise("ratio", _ratio), numerator, denominator)
 
 
 def smoothed_rate(successes: Input, trials: Input, *, prior: Input, weight: Input) -> Node:
@@ -31,7 +32,7 @@ def smoothed_rate(successes: Input, trials: Input, *, prior: Input, weight: Inpu
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """An op that applies a NumPy function to numbers."""
+    """An op that applies a kernel, or a NumPy function, to numbers."""
 
     name: str
     function: Callable[..., Floats]
@@ -45,13 +46,19 @@ class Elementwise(Op):
         return Numbers(self.function(*map(arguments.floats, range(len(arguments.types)))))
 
 
-def divided(numerator: Floats, denominator: Floats) -> Floats:
-    """The quotients, with NaN where the denominator is 0."""
-    result = numerator / denominator
-    result[denominator == 0] = np.nan
+@kernel
+def _ratio(numerator: Doubles, denominator: Doubles) -> Floats:
+    result = np.empty(len(numerator))
+    for row in range(len(result)):
+        result[row] = numerator[row] / denominator[row] if denominator[row] else np.nan
     return result
 
 
-def _smoothed_rate(successes: Floats, trials: Floats, prior: Floats, weight: Floats) -> Floats:
-    successes, trials = (np.where(np.isnan(count), 0, count) for count in (successes, trials))
-    return divided(successes + prior * weight, trials + weight)
+@kernel
+def _smoothed_rate(successes: Doubles, trials: Doubles, prior: Doubles, weight: Doubles) -> Floats:
+    result = np.empty(len(successes))
+    for row in range(len(result)):
+        above = (0 if np.isnan(successes[row]) else successes[row]) + prior[row] * weight[row]
+        below = (0 if np.isnan(trials[row]) else trials[row]) + weight[row]
+        result[row] = above / below if below else np.nan
+    return result

@@ -1,8 +1,7 @@
 """How often a candidate's attribute occurs in a history: counted over a whole batch at once."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import count, repeat
 
 import numpy as np
 
@@ -15,12 +14,11 @@ from rankstream.features.columns.layouts import (
     Numbers,
     Objects,
     Rows,
-    Vocabulary,
-    concatenated,
 )
-from rankstream.features.columns.types import ANY, FLOAT, DataType, Floats, Index, list_of
+from rankstream.features.columns.types import FLOAT, STRING, Array, DataType, Floats, Index, Scope, list_of
 from rankstream.features.columns.values import to_texts
 from rankstream.features.graph.nodes import Input, Node, Op, apply, require
+from rankstream.features.kernels import DoubleMatrix, Doubles, Flags, IntegerMatrix, Integers, Out, kernel, subroutine
 
 _SEQUENCES = (tuple, frozenset)
 
@@ -57,8 +55,7 @@ def _leaves(column: Column, column_type: DataType) -> Lists:
     lists, item_type = column.lists(), column_type.item or column_type
     while _holds_lists(lists.items, item_type):
         inner, item_type = lists.items.lists(), item_type.item or item_type
-        owner = lists.owner[inner.owner]
-        lists = Lists(inner.items, np.bincount(owner, minlength=len(lists.lengths)), lists.absent, owner)
+        lists = Lists(inner.items, inner.bounds[lists.bounds], lists.absent)
     return lists.present()
 
 
@@ -85,30 +82,11 @@ class MatchCount(Op):
 
     def run(self, arguments: Arguments) -> Column:
         probe, gallery = arguments.column(0), arguments.column(1).lists()
-        gallery_rows, cells = arguments.index(1), len(gallery.lengths)
-        if gallery_rows is None:
-            gallery_rows = np.arange(arguments.size)
-        listed, index = _holds_lists(probe, arguments.types[0]), arguments.index(0)
-        if listed and index is not None and not arguments.step.input_scopes[0].per_action:
-            counts = _members(_leaves(probe, arguments.types[0]), index, arguments.lists(1))
-        elif listed:
-            lists = _leaves(probe, arguments.types[0])
-            lists = lists if index is None else lists.take(index)
-            codes, gallery_codes, width = _common_codes(lists.items, gallery.items)
-            rows, codes = np.divmod(np.unique(lists.owner * width + codes), width)
-            each = _occurrences(
-                gallery_rows[rows] * width + codes, gallery.owner * width + gallery_codes, cells * width
-            )
-            counts = np.bincount(rows, weights=each, minlength=arguments.size).astype(np.float64)
-            counts[lists.absent] = np.nan
-        else:
-            codes, gallery_codes, width = _common_codes(probe, gallery.items)
-            codes = arguments.aligned(0, codes)
-            counts = _occurrences(gallery_rows * width + codes, gallery.owner * width + gallery_codes, cells * width)
-            counts[codes == 0] = np.nan
-        if np.count_nonzero(gallery.lengths) < len(gallery.lengths):
-            counts[(gallery.lengths == 0)[gallery_rows]] = np.nan
-        return Numbers(counts)
+        probe_scope, gallery_scope = arguments.step.input_scopes
+        by_probe = probe_scope < min(gallery_scope, Scope.ACTION)
+        return Numbers(
+            _match_counts(probe, arguments.types[0], arguments.rows_of(0), gallery, arguments.rows_of(1), by_probe)
+        )
 
 
 @dataclass(frozen=True)
@@ -121,88 +99,174 @@ class MatchShare(Op):
 
 @dataclass(frozen=True)
 class MatchBlock(Op):
-    """Each of some columns of a candidate's row against each of some shared histories in the same table.
+    """An op that matches coded columns of a candidate's row against the same columns of shared histories in its table.
 
-    Its rows are the counts, by history and then by column, and after them the shares.
+    The columns all hold single values, or else there is one, of lists. For each history, the block has the counts of
+    each column and then the shares.
     """
 
     names: tuple[str, ...]
-
-    def result_type(self, *inputs: DataType) -> DataType:
-        return ANY
+    are_lists: bool
 
     def run(self, arguments: Arguments) -> Column:
-        probe, frame = arguments.column(0), arguments.frame
-        galleries = [arguments.column(position).lists() for position in range(1, len(arguments.types))]
-        assert isinstance(probe, Rows)
-        probes, sizes = probe.store.codes(self.names, probe.ids)
-        items = [gallery.items for gallery in galleries if isinstance(gallery.items, Rows)]
-        if any(rows.store is not probe.store for rows in items):
-            return self._across_stores(arguments, probe, galleries)
-        codes, _ = probe.store.codes(self.names, np.concatenate([rows.ids for rows in items]))
-        return self._count(probes, codes, sizes, galleries, frame)
+        probes, histories = arguments.column(0), len(arguments.types) - 1
+        assert isinstance(probes, Rows)
+        store, frame, height = probes.store, arguments.frame, 2 * len(self.names)
+        block = np.empty((histories, height, frame.size))
+        for history in range(histories):
+            gallery = arguments.column(1 + history).lists()
+            rows = gallery.items
+            assert isinstance(rows, Rows)
+            sides = (probes.ids, frame.row_bounds, rows.ids, gallery.bounds)
+            if (
+                rows.store is not store
+            ):  # Lookups of two levels can straddle a trim of the cache, which renumbers codes.
+                block[history] = self._one_by_one(probes, gallery, frame)
+            elif self.are_lists:
+                lists = store.lists(self.names[0])
+                items = lists.items
+                assert isinstance(items, Codes)
+                _match_lists(
+                    items.codes, lists.bounds, lists.absent, *sides, _zeros(len(items.vocabulary)), block[history]
+                )
+            else:
+                cells, places, most_codes = store.codes(self.names)
+                _match_cells(cells, places, *sides, _zeros(most_codes), block[history])
+        return Block(block.ravel(), histories * height)
 
-    def _across_stores(self, arguments: Arguments, probe: Rows, galleries: Sequence[Lists]) -> Column:
-        """Lookups of two levels can straddle a trim of the cache, which renumbers the codes."""
-        probes, codes, sizes = [], [], []
+    def _one_by_one(self, probes: Rows, gallery: Lists, frame: Frame) -> Floats:
+        column_type = list_of(STRING) if self.are_lists else STRING
+        counts, sizes = [], []
         for name in self.names:
-            items = Objects(concatenated(gallery.items.field(name).objects() for gallery in galleries))
-            probed, others, size = _common_codes(probe.field(name), items)
-            probes.append(probed)
-            codes.append(others)
-            sizes.append(size)
-        return self._count(np.array(probes), np.array(codes), sizes, galleries, arguments.frame)
-
-    def _count(self, probes: Index, codes: Index, sizes: list[int], galleries: Sequence[Lists], frame: Frame) -> Column:
-        # One cell for each history, request, column and code, in that order. A column's first is `None`.
-        requests, width = len(frame.requests), sum(sizes)
-        firsts = np.array([0, *accumulate(sizes[:-1])])[:, None]
-        lengths = np.concatenate([gallery.lengths for gallery in galleries])
-        starts = np.arange(0, len(lengths) * width, width)
-        present = codes + firsts + starts.repeat(lengths)
-        nones = starts.reshape(-1, 1, requests) + firsts
-        wanted = nones.repeat(frame.counts, axis=2)
-        wanted += probes
-        count = _counter(present.ravel(), len(lengths) * width, wanted.size)
-
-        block = np.empty((2, *wanted.shape))
-        block[0] = count(wanted)
-        if np.count_nonzero(probes) < probes.size:
-            block[0][:, probes == 0] = np.nan
-        known = (lengths.reshape(-1, 1, requests) - count(nones)).astype(np.float64)
-        np.divide(block[0], known.repeat(frame.counts, axis=2), out=block[1])
-        # A share is at most its count, and is NaN for an empty gallery, where the count must be too.
-        np.maximum(block[0], block[1], out=block[0])
-        return Block(block.reshape(2 * len(galleries) * len(sizes), len(frame.owner)))
+            leaves = _leaves(gallery.with_items(gallery.items.field(name)), list_of(column_type))
+            counts.append(_match_counts(probes.field(name), column_type, np.arange(frame.size), leaves, frame.owner))
+            sizes.append(leaves.lengths[frame.owner])
+        return np.concatenate([counts, np.divide(counts, sizes)])
 
 
-def _members(probes: Lists, index: Index, galleries: Lists) -> Floats:
-    """For a probe that many rows share: each gallery's items are looked up in it, so it is never copied."""
-    codes, items, width = _common_codes(probes.items, galleries.items)
-    present = np.unique(probes.owner * width + codes)
-    found = _occurrences(index[galleries.owner] * width + items, present, len(probes.lengths) * width)
-    counts = np.bincount(galleries.owner, found, len(index)).astype(np.float64)
-    counts[probes.absent[index]] = np.nan
+def _match_counts(
+    probe: Column, probe_type: DataType, rows: Index, gallery: Lists, gallery_rows: Index, by_probe: bool = False
+) -> Floats:
+    if _holds_lists(probe, probe_type):
+        probes = _leaves(probe, probe_type)
+        probe, bounds, absent = probes.items, probes.bounds, probes.absent
+    else:
+        absent = probe.missing()
+        bounds = np.arange(len(absent) + 1)
+    codes, gallery_codes, most_codes = _common_codes(probe, gallery.items)
+    counts = np.empty(len(rows))
+    _match(
+        codes, bounds, absent, rows, gallery_codes, gallery.bounds, gallery_rows, by_probe, _zeros(most_codes), counts
+    )
     return counts
 
 
 def _common_codes(probe: Column, gallery: Column) -> tuple[Index, Index, int]:
-    """Both columns as codes of one vocabulary, and its size. One table column is that already."""
-    if not (isinstance(probe, Codes) and isinstance(gallery, Codes) and probe.vocabulary is gallery.vocabulary):
-        vocabulary = Vocabulary()
-        probe = vocabulary.encode(to_texts(probe.objects()))
-        gallery = vocabulary.encode(to_texts(gallery.objects()))
-    return probe.codes, gallery.codes, len(probe.vocabulary)
+    """Both columns as codes, and a bound on them. A probe that the gallery lacks may get 0, which matches nothing."""
+    if isinstance(gallery, Codes) and isinstance(probe, Codes) and probe.vocabulary is gallery.vocabulary:
+        return probe.codes, gallery.codes, len(gallery.vocabulary)
+    if isinstance(gallery, Codes) and isinstance(gallery.vocabulary.words[-1], str):
+        known, gallery_codes, most_codes = gallery.vocabulary.get, gallery.codes, len(gallery.vocabulary)
+    else:
+        words = to_texts(gallery.objects())
+        known, most_codes = dict(zip(words, count(1))).get, len(words) + 1
+        gallery_codes = np.fromiter(map(known, words), np.intp, len(words))
+    words = to_texts(probe.objects())
+    return np.fromiter(map(known, words, repeat(0)), np.intp, len(words)), gallery_codes, most_codes
 
 
-def _occurrences(wanted: Index, present: Index, cells: int) -> Floats:
-    return _counter(present, cells, len(wanted))(wanted).astype(np.float64)
+_scratch = np.zeros(0, np.intp)
 
 
-def _counter(present: Index, cells: int, questions: int) -> Callable[[Index], Index]:
-    """A function that tells how often each of some cells occurs in `present`."""
-    # Counting into cells beats sorting unless nearly all of them stay empty.
-    if cells <= 64 * (questions + len(present)):
-        return np.bincount(present, minlength=cells).take
-    ordered = np.sort(present)
-    return lambda wanted: ordered.searchsorted(wanted, "right") - ordered.searchsorted(wanted)
+def _zeros(size: int) -> Index:
+    """A count for each code, which a kernel sets back to 0. Kernels hold the GIL, so all threads can share it."""
+    global _scratch
+    if len(zeros := _scratch) < size:
+        zeros = _scratch = np.zeros(size + size // 2, np.intp)
+    return zeros
+
+
+@subroutine
+def _tally(codes: Array, counts: Array, change: int) -> int:
+    """Add to the count of each code but the missing one, and return how many those are."""
+    known = 0
+    for code in codes:
+        counts[np.uint64(code)] += change * (code != 0)
+        known += code != 0
+    return known
+
+
+@subroutine
+def _distinct_total(codes: Array, counts: Array) -> int:
+    """The sum of the counts of the distinct codes. A count is negative for as long as it marks a code as seen."""
+    total = 0
+    for code in codes:
+        held = counts[np.uint64(code)]
+        total, counts[np.uint64(code)] = total + max(held, 0), -abs(held)
+    for code in codes:
+        counts[np.uint64(code)] = abs(counts[np.uint64(code)])
+    return total
+
+
+@kernel
+def _match(
+    codes: Integers, bounds: Integers, absent: Flags, rows: Integers,
+    gallery: Integers, gallery_bounds: Integers, gallery_rows: Integers,
+    by_probe: bool, counts: Out[Integers], result: Out[Doubles],
+) -> None:  # fmt: skip
+    """The side that rows share is tallied once for them all: the gallery, or with `by_probe` the probe."""
+    tallied, tallied_row = codes[:0], -1
+    for row in range(len(result)):
+        probe = codes[bounds[rows[row]] : bounds[rows[row] + 1]]
+        items = gallery[gallery_bounds[gallery_rows[row]] : gallery_bounds[gallery_rows[row] + 1]]
+        if tallied_row != (rows[row] if by_probe else gallery_rows[row]):
+            _tally(tallied, counts, -1)
+            tallied, tallied_row = (probe, rows[row]) if by_probe else (items, gallery_rows[row])
+            _tally(tallied, counts, 1)
+        total = 0 if by_probe else _distinct_total(probe, counts)
+        for item in range(len(items) if by_probe else 0):
+            total += counts[items[item]] > 0
+        result[row] = np.nan if absent[rows[row]] or not len(items) else total
+    _tally(tallied, counts, -1)
+
+
+@kernel
+def _match_cells(
+    cells: IntegerMatrix, places: Integers,
+    probes: Integers, row_bounds: Integers, gallery: Integers, gallery_bounds: Integers,
+    counts: Out[Integers], block: Out[DoubleMatrix],
+) -> None:  # fmt: skip
+    for request in range(len(row_bounds) - 1):
+        start, end = row_bounds[request], row_bounds[request + 1]
+        ids, history = probes[start:end], gallery[gallery_bounds[request] : gallery_bounds[request + 1]]
+        for column in range(len(places)):
+            place, known = np.uint64(places[column]), 0
+            matches, shares = block[column, start:end], block[len(places) + column, start:end]
+            for row_id in history:
+                counts[cells[row_id, place]] += 1
+                known += cells[row_id, place] != 0
+            for row in range(len(ids)):
+                code = cells[np.uint64(ids[row]), place]
+                matches[row] = counts[np.uint64(code)] if code and known else np.nan
+            for row in range(len(ids)):
+                shares[row] = matches[row] / known
+            for row_id in history:
+                counts[cells[row_id, place]] = 0
+
+
+@kernel
+def _match_lists(
+    codes: Integers, bounds: Integers, absent: Flags,
+    probes: Integers, row_bounds: Integers, gallery: Integers, gallery_bounds: Integers,
+    counts: Out[Integers], block: Out[DoubleMatrix],
+) -> None:  # fmt: skip
+    for request in range(len(row_bounds) - 1):
+        history, known = gallery[gallery_bounds[request] : gallery_bounds[request + 1]], 0
+        for row_id in history:
+            known += _tally(codes[bounds[row_id] : bounds[row_id + 1]], counts, 1)
+        for row in range(row_bounds[request], row_bounds[request + 1]):
+            total = _distinct_total(codes[bounds[probes[row]] : bounds[probes[row] + 1]], counts)
+            block[0, row] = np.nan if absent[probes[row]] or not known else total
+            block[1, row] = block[0, row] / known
+        for row_id in history:
+            _tally(codes[bounds[row_id] : bounds[row_id + 1]], counts, -1)

@@ -7,10 +7,12 @@ import numpy as np
 
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Numbers, Vectors
-from rankstream.features.columns.types import FLOAT, Array, DataType, Floats
+from rankstream.features.columns.types import FLOAT, Array, DataType
 from rankstream.features.errors import BadValue, GraphError
 from rankstream.features.graph.nodes import Node, Op, apply, caller, require
-from rankstream.features.transforms.arithmetic import divided
+from rankstream.features.kernels import Doubles, Integers, Out, SingleMatrix, kernel, summing_subroutine
+
+_HOWS = ("max", "mean", "last")
 
 
 def cosine_similarity(left: Node, right: Node) -> Node:
@@ -28,7 +30,7 @@ def similarity_to_history(vector: Node, history: Node, *, how: Literal["max", "m
     >>> values(similarity_to_history(film.vector, seen.vector, how="last"))
     [0.0, 1.0]
     """
-    if how not in ("max", "mean", "last"):
+    if how not in _HOWS:
         raise GraphError(f"{caller()}: how is 'max', 'mean' or 'last', not {how!r}")
     return apply(_HistoryCosine(how), vector, history)
 
@@ -60,11 +62,6 @@ def _absent(matrix: Array) -> Array:
     return np.isnan(matrix).all(axis=1)  # type: ignore[return-value]
 
 
-def _dot(left: Array, right: Array) -> Floats:
-    # In double precision, so that the result is the same on every processor within the goldens' tolerance.
-    return np.einsum("ij,ij->i", left, right, dtype=np.float64)  # type: ignore[no-any-return]
-
-
 def _comparable(left: Array, right: Array) -> bool:
     if left.size and right.size and left.shape[1] != right.shape[1]:
         raise BadValue((left.shape[1], right.shape[1]), "vectors of one size")
@@ -81,9 +78,9 @@ class _Cosine(Op):
         left, right = (arguments.column(i).vectors() for i in (0, 1))
         if not _comparable(left, right):
             return Numbers(np.full(arguments.size, np.nan))
-        norms = [arguments.aligned(i, np.sqrt(_dot(side, side))) for i, side in enumerate((left, right))]
-        dots = _dot(arguments.aligned(0, left), arguments.aligned(1, right))
-        return Numbers(divided(dots, norms[0] * norms[1]))
+        bounds, result = np.arange(len(right) + 1), np.empty(arguments.size)
+        _cosines(left, arguments.rows_of(0), right, bounds, arguments.rows_of(1), 0, result)
+        return Numbers(result)
 
 
 @dataclass(frozen=True)
@@ -97,21 +94,52 @@ class _HistoryCosine(Op):
 
     def run(self, arguments: Arguments) -> Column:
         lists, result = arguments.column(1).lists(), np.full(arguments.size, np.nan)
-        vectors, past = arguments.aligned(0, arguments.column(0).vectors()), lists.items.vectors()
-        if not _comparable(vectors, past):
-            return Numbers(result)
-        vectors, past = (side / np.sqrt(_dot(side, side))[:, None] for side in (vectors, past))
-        # The rows that share a history are together, so each history is one product of matrices.
-        owners = arguments.aligned(1, np.arange(len(lists.lengths)))
-        rows, ends = owners.searchsorted(np.arange(len(lists.lengths) + 1)), lists.lengths.cumsum()
-        for number in lists.lengths.nonzero()[0].tolist():
-            history = past[ends[number] - lists.lengths[number] : ends[number]]
-            if len(history := history[np.isfinite(history).all(axis=1)]):
-                mine = slice(rows[number], rows[number + 1])
-                history = {"mean": history.mean(axis=0)[None], "last": history[-1:]}.get(self.how, history)
-                for start in range(0, len(history), 1000):
-                    result[mine] = np.fmax(result[mine], (vectors[mine] @ history[start : start + 1000].T).max(axis=1))
+        vectors, past, how = arguments.column(0).vectors(), lists.items.vectors(), _HOWS.index(self.how)
+        if _comparable(vectors, past):
+            _cosines(vectors, arguments.rows_of(0), past, lists.bounds, arguments.rows_of(1), how, result)
         return Numbers(result)
+
+
+@kernel
+def _cosines(
+    vectors: SingleMatrix,
+    rows: Integers,
+    past: SingleMatrix,
+    bounds: Integers,
+    lists: Integers,
+    how: int,
+    result: Out[Doubles],
+) -> None:
+    """For each row, the cosines of one of `vectors` with one list of `past` ones, combined as `_HOWS[how]` says."""
+    lengths, unit_sum, summed = np.empty(len(past)), np.empty(past.shape[1]), -1
+    for item in range(len(past)):
+        lengths[item] = np.sqrt(_dot(past[item], past[item]))
+    count, best = 0, np.nan
+    for row in range(len(result)):
+        vector, items = vectors[rows[row]], range(bounds[lists[row] + 1] - 1, bounds[lists[row]] - 1, -1)
+        if how == 1:  # The mean of the cosines is one product with the mean of the unit vectors.
+            if summed != lists[row]:
+                count, summed, unit_sum[:] = 0, lists[row], 0
+                for item in items:
+                    count += 0 < lengths[item] < np.inf
+                    for at in range(len(unit_sum) if 0 < lengths[item] < np.inf else 0):
+                        unit_sum[at] += past[item, at] / lengths[item]
+            best = _dot(vector, unit_sum) / count
+        else:
+            best = np.nan
+            for item in items:
+                if 0 < lengths[item] < np.inf and (how == 0 or np.isnan(best)):
+                    best = np.fmax(best, _dot(vector, past[item]) / lengths[item])
+        result[row] = best / np.sqrt(_dot(vector, vector))
+
+
+@summing_subroutine
+def _dot(left: Array, right: Array) -> float:
+    """In double precision, so that the result is the same on every processor within the goldens' tolerance."""
+    total = 0.0
+    for at in range(len(left)):
+        total += np.float64(left[at]) * right[at]
+    return total
 
 
 @dataclass(frozen=True)
@@ -125,7 +153,7 @@ class _Concatenate(Op):
 
     def run(self, arguments: Arguments) -> Column:
         parts = [arguments.aligned(i, arguments.column(i).vectors(kind.size)) for i, kind in enumerate(arguments.types)]
-        whole = np.hstack(parts)
+        whole = np.ascontiguousarray(np.hstack(parts))
         whole[np.logical_or.reduce(list(map(_absent, parts)))] = np.nan
         return Vectors(whole)
 
@@ -138,5 +166,17 @@ class _Normalise(Op):
 
     def run(self, arguments: Arguments) -> Column:
         given = arguments.column(0).vectors(arguments.types[0].size)
-        matrix = np.where(np.isnan(given) & ~_absent(given)[:, None], 0, given)
-        return Vectors((matrix / (np.sqrt(_dot(matrix, matrix))[:, None] + 1e-9)).astype(np.float32))
+        _scale_to_unit_length(given, matrix := np.empty(given.shape, np.float32))
+        return Vectors(matrix)
+
+
+@kernel
+def _scale_to_unit_length(vectors: SingleMatrix, result: Out[SingleMatrix]) -> None:
+    for row in range(len(vectors)):
+        known = 0
+        for at in range(vectors.shape[1]):
+            known += not np.isnan(vectors[row, at])
+            result[row, at] = 0 if np.isnan(vectors[row, at]) else vectors[row, at]
+        length = np.sqrt(_dot(result[row], result[row])) + 1e-9 if known else np.nan
+        for at in range(vectors.shape[1]):
+            result[row, at] /= length

@@ -110,7 +110,12 @@ class Code(msgspec.Struct, frozen=True):
         _unload([*edited, *(code for code in others if any(map(self._file_of, code.sources)))])
         _loaded[:] = [entry for entry in _loaded if entry[0] not in edited]
         before = set(sys.modules)
-        self._import()
+        try:
+            self._import()
+        except BaseException:
+            for name in filter(self._file_of, sys.modules.keys() - before):  # Or another folder's code would get them.
+                del sys.modules[name]
+            raise
         installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
         for name, module in list(sys.modules.items()):
             file = str(getattr(module, "__dict__", {}).get("__file__"))

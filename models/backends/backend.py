@@ -66,8 +66,13 @@ class ModelBackend(Protocol):
     def describe(self, model: NewModel) -> Described:
         """What a package must hold of a model. It raises `PackageError` if the model does not fit the features."""
 
-    def load(self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any) -> Predictor:
-        """A package's model. `read` gives a member, and `declared` is what the code's `Model` of this name holds."""
+    def load(
+        self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any, compiled: bool
+    ) -> Predictor:
+        """A package's model. `read` gives a member, and `declared` is what the code's `Model` of this name holds.
+
+        Unless it may be `compiled`, the library itself must score it, since that is what goldens record.
+        """
 
 
 def named_classes(model: str, found: Sequence[str] | None, names: Sequence[str] | None) -> tuple[str, ...] | None:

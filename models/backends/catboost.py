@@ -1,6 +1,8 @@
 """Everything that touches CatBoost: fitting a model, and scoring with one."""
 
+import struct
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from rankstream.features.columns.types import Array, Floats
 from rankstream.features.columns.values import as_text
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.feature_types import FeatureSpec, FeatureType
+from rankstream.features.kernels import Doubles, Out, kernel
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import Encoder, ModelInput, flag_name
 from rankstream.models.backends.backend import (
@@ -25,8 +28,9 @@ from rankstream.models.backends.backend import (
     is_no_and_yes,
     named_classes,
 )
-from rankstream.models.backends.flat_model import CategoryColumns, FlatColumn, flatten
-from rankstream.models.backends.info import Meaning, ModelInfo, flat_model_member, model_member
+from rankstream.models.backends.cbm import read_ensemble
+from rankstream.models.backends.compiled_catboost import CompiledModel, LeavesOf
+from rankstream.models.backends.info import Meaning, ModelInfo, model_member
 from rankstream.models.errors import PackageError
 
 _DEFAULTS: dict[str, Any] = {
@@ -46,12 +50,15 @@ _TEXT_PROCESSING = {
 }
 _TEXT_OPTIONS = {"tokenizers", "dictionaries", "feature_calcers", "text_processing"}
 _ITERATIONS = ("iterations", "n_estimators", "num_boost_round", "num_trees")
-_FLAT_LIMIT_BYTES = 8 * 2**20
 _LIST_ROWS = 400
 """Up to here, lists cost less than making and reading a DataFrame."""
 _PROBABILITY_LOSSES = ("Logloss", "CrossEntropy")
 _CLASS_LOSSES = ("MultiClass", "MultiClassOneVsAll")
 _REGRESSION_LOSSES = ("RMSE", "MAE", "MAPE", "Quantile", "Expectile", "Huber", "Lq", "LogCosh")
+
+
+Score = Callable[[Any, ModelInput], Floats]
+"""A function of a batch and of its encoded features. Without the compiled walk, it does not read the batch."""
 
 
 class Labelled(NamedTuple):
@@ -163,7 +170,7 @@ def fit(
         )
     except catboost.CatBoostError as error:
         raise RankstreamError(f"CatBoost could not train: {_cause(error)}") from None
-    return _saved(model, "cbm")
+    return _saved(model)
 
 
 class _Silent:
@@ -176,9 +183,9 @@ def _cause(error: Exception) -> str:
     return str(error).rpartition(".cpp:")[2].rpartition(".h:")[2].lstrip("0123456789: ")
 
 
-def _saved(model: Any, file_format: str) -> bytes:
+def _saved(model: Any) -> bytes:
     with tempfile.NamedTemporaryFile() as file:
-        model.save_model(file.name, file_format)
+        model.save_model(file.name)
         return Path(file.name).read_bytes()
 
 
@@ -187,31 +194,6 @@ def _loaded(content: bytes) -> Any:
         return catboost.CatBoost().load_model(blob=content)
     except catboost.CatBoostError as error:
         raise PackageError(f"not a CatBoost model: {_cause(error)}") from None
-
-
-class _FloatPools:
-    """Pools of float columns. Making one takes as long as scoring 150 rows, so small ones are refilled.
-
-    CatBoost reads a Fortran-order array in place. That is not documented, so each pool is tested for it.
-    """
-
-    _ROWS_STEP, _MOST_ROWS = 16, 512
-
-    def __init__(self) -> None:
-        self._kept: dict[int, tuple[Array, Any] | None] = {}
-
-    def holding(self, numbers: Array) -> Any:
-        """A pool whose first rows are these. It is valid until the next call."""
-        rows = -(-len(numbers) // self._ROWS_STEP) * self._ROWS_STEP
-        if rows <= self._MOST_ROWS and rows not in self._kept:
-            array = np.zeros((rows, numbers.shape[1]), np.float32, order="F")
-            pool = catboost.Pool(array.view(), thread_count=1)  # A view, which CatBoost makes read-only.
-            array += 1
-            self._kept[rows] = (array, pool) if pool.get_features().all() else None
-        if kept := self._kept.get(rows):
-            kept[0][: len(numbers)] = numbers
-            return kept[1]
-        return catboost.Pool(numbers, thread_count=1)
 
 
 def _sigmoid(raw: Floats) -> Floats:
@@ -223,7 +205,7 @@ class CatBoostModel:
     """A CatBoost model that is loaded from its file."""
 
     def __init__(self, content: bytes) -> None:
-        self._model, self._size = _loaded(content), len(content)
+        self._model, self._content = _loaded(content), content
         has_settings = "params" in self._model.get_metadata()
         loss = _loss(self._model.get_all_params()) if has_settings else ""
         meanings: dict[Meaning, Sequence[str]] = {
@@ -270,73 +252,71 @@ class CatBoostModel:
         by_name = dict(zip(self._names, columns, strict=True))
         return float(baseline[0]), {name: by_name[name] + by_name.get(flag_name(name), 0) for name in self.columns}
 
-    def flattened(self) -> tuple[bytes, tuple[FlatColumn, ...]] | None:
-        """The model's file as `flat_model` rewrites it, if it can."""
-        # A large model has many categories, and most of those in a batch would be new to the process.
-        if self.classes or self._size > _FLAT_LIMIT_BYTES or {"text", "embedding"} & set(self.columns.values()):
-            return None
-        flat = flatten(_saved(self._model, "json"))
-        if flat is None or not (flat[1] or "numerical" in self.columns.values()):
-            return None
-        with tempfile.NamedTemporaryFile() as file:
-            Path(file.name).write_bytes(flat[0])
-            model = catboost.CatBoost().load_model(file.name, "json")
-        # CatBoost's JSON reader can be off in a double's last bit.
-        model.set_leaf_values(self._model.get_leaf_values())
-        model.set_scale_and_bias(*self._model.get_scale_and_bias())
-        return _saved(model, "cbm"), flat[1]
+    def predictor(self, features: Sequence[FeatureSpec], *, compiled: bool = True) -> tuple[Encoder, Score]:
+        """An encoder for these features, and a function that scores its output.
 
-    def scoring(
-        self, features: Sequence[FeatureSpec], flat: tuple[bytes, Sequence[FlatColumn]] | None = None
-    ) -> tuple[Encoder, Callable[[ModelInput], Floats]]:
-        """An encoder for these features, and a function from its output to a score a row."""
+        The library scores what the walk cannot.
+        """
         if self.columns != {feature.name: feature.type for feature in features}:
             raise PackageError("the model's columns are not the features that the manifest lists")
-        layout = encoder = Encoder(features)
+        encoder = Encoder(features)
         # Unnamed columns are cheaper, but CatBoost takes them by position, in a wrong order too.
-        named = self._names != layout.number_names + layout.categorical
-        model = self._model
+        named = self._names != encoder.number_names + encoder.categorical
 
-        def leaves_of(position: int, categories: Array) -> Any:
-            cells = np.full((len(categories), len(layout.categorical)), b"", object)
-            cells[:, position] = categories
-            numbers = np.zeros((len(categories), len(layout.numerical)), np.float32, order="F")
-            pool = _pool(layout, ModelInput(numbers, cells, cells[:, :0], ()), named, thread_count=1)
-            return self._model.calc_leaf_indexes(pool, thread_count=1)
+        def ask(method: Callable[..., Array], inputs: ModelInput, **options: Any) -> Array:
+            return method(_pool(encoder, inputs, named, thread_count=1), thread_count=1, **options)
 
-        if flat:
-            model = _loaded(flat[0])
-            expansions = [
-                CategoryColumns([column for column in flat[1] if column.feature == name], partial(leaves_of, position))
-                for position, name in enumerate(layout.categorical)
-            ]
-            encoder = Encoder(features, expansions)
+        if not (walk := compiled and self._compiled(features, partial(ask, self._model.calc_leaf_indexes))):
+            predict = partial(ask, self._model.predict, prediction_type="RawFormulaVal")
+            return encoder, lambda batch, inputs: self._meant(predict(inputs))
+        scale, bias = self._model.get_scale_and_bias()
+        biases = np.atleast_1d(bias).tolist()
 
-        pools = _FloatPools() if flat or not (named or layout.categorical) else None
+        def score(batch: FeatureBatch, inputs: ModelInput) -> Floats:
+            sums = walk.sums(batch, inputs)
+            if len(sums) > 1:
+                return self._meant(np.column_stack(sums) * scale + biases)
+            _finish(sums[0], scale, biases[0], self.meaning == "probability")
+            return sums[0]
 
-        def score(inputs: ModelInput) -> Floats:
-            pool = pools.holding(inputs.numbers) if pools else _pool(layout, inputs, named, thread_count=1)
-            raw: Floats = model.predict(pool, "RawFormulaVal", thread_count=1)[: len(inputs.numbers)]
-            if self._one_against_all:
-                return _sigmoid(raw)
-            if self.classes:
-                weights = np.exp(raw - raw.max(axis=1, keepdims=True))
-                return weights / weights.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
-            if raw.ndim != 1:
-                raise PackageError("the model gives several numbers an action, and they are not classes")
-            return _sigmoid(raw) if self.meaning == "probability" else raw
+        return walk.encoder, score
 
-        return encoder, score
+    def _compiled(self, features: Sequence[FeatureSpec], leaves_of: LeavesOf) -> CompiledModel | None:
+        kinds, names = self.columns, defaultdict[FeatureType, list[str]](list)
+        for name in self._names:
+            names[kinds.get(name, "numerical")].append(name)
+        try:
+            read = read_ensemble(self._content)
+            return read and CompiledModel(*read, names, features, leaves_of)
+        except (ValueError, LookupError, TypeError, struct.error) as error:
+            raise PackageError(f"the CatBoost model is damaged: {error}") from None
+
+    def _meant(self, raw: Floats) -> Floats:
+        """The predictions that the raw sums stand for."""
+        if self._one_against_all:
+            return _sigmoid(raw)
+        if self.classes:
+            weights = np.exp(raw - raw.max(axis=1, keepdims=True))
+            return weights / weights.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
+        if raw.ndim != 1:
+            raise PackageError("the model gives several numbers an action, and they are not classes")
+        return _sigmoid(raw) if self.meaning == "probability" else raw
+
+
+@kernel
+def _finish(sums: Out[Doubles], scale: float, bias: float, is_log_odds: bool) -> None:
+    for row in range(len(sums)):
+        raw = sums[row] * scale + bias
+        sums[row] = 1 / (1 + np.exp(min(-raw, 700))) if is_log_odds else raw
 
 
 def describe_trees(
     name: str, content: bytes, features: Sequence[FeatureSpec], classes: Sequence[str] | None
 ) -> Described:
-    """What a package holds of a CatBoost model: its file, and the same model on floats where that can be made."""
+    """What a package holds of a CatBoost model."""
     model = CatBoostModel(content)
-    flat, classes = model.flattened(), named_classes(name, model.classes, classes)
-    info = ModelInfo(tuple(features), model.meaning, model.trees, flat[1] if flat else None, classes=classes)
-    return info, {model_member(name): content} | ({flat_model_member(name): flat[0]} if flat else {})
+    info = ModelInfo(tuple(features), model.meaning, model.trees, classes=named_classes(name, model.classes, classes))
+    return info, {model_member(name): content}
 
 
 class CatBoostBackend(ModelBackend):
@@ -365,13 +345,20 @@ class CatBoostBackend(ModelBackend):
             info = msgspec.structs.replace(info, score="classes", classes=tuple(trees.binary_classes))
         return info, members
 
-    def load(self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any) -> Predictor:
+    def load(
+        self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any, compiled: bool
+    ) -> Predictor:
         trees = CatBoostModel(read(model_member(name)))
-        flat = None if info.flat_columns is None else (read(flat_model_member(name)), info.flat_columns)
-        encoder, score = trees.scoring(info.features, flat)
+        encoder, score = trees.predictor(info.features, compiled=compiled)
 
         def predict(batch: FeatureBatch, inputs: ModelInput) -> Floats:
-            scores = score(inputs)
-            return np.column_stack([1 - scores, scores]) if info.classes and not trees.classes else scores
+            scores = score(batch, inputs)
+            return np.column_stack([1 - scores, scores])
 
-        return Predictor(encoder, predict, partial(trees.contributions, Encoder(info.features)), is_trusted=True)
+        is_plain = not info.classes or trees.classes
+        return Predictor(
+            encoder,
+            score if is_plain else predict,
+            partial(trees.contributions, Encoder(info.features)),
+            is_trusted=True,
+        )

@@ -25,7 +25,9 @@ class FunctionBackend(ModelBackend):
         classes, features = tuple(model.file.classes or ()), tuple(model.specs(model.declared_features or ["*"]))
         return ModelInfo(features, "classes" if classes else "raw", 0, kind=self.kind, classes=classes or None), {}
 
-    def load(self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any) -> Predictor:
+    def load(
+        self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any, compiled: bool
+    ) -> Predictor:
         if not callable(declared):
             raise PackageError(f"model {name!r} is a function in the package, but not in the code")
         return Predictor(Encoder(info.features), lambda batch, _: declared(*(_array(batch, f) for f in info.features)))

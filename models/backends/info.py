@@ -5,17 +5,11 @@ from typing import Literal
 from msgspec import Struct
 
 from rankstream.features.graph.feature_types import FeatureSpec
-from rankstream.models.backends.flat_model import FlatColumn
 
 
 def model_member(name: str, kind: str = "catboost") -> str:
     """The name of a model's file in a package."""
     return f"models/{name}.{'cbm' if kind == 'catboost' else kind}"
-
-
-def flat_model_member(name: str) -> str:
-    """The name of the file in which a package holds a model on floats alone."""
-    return f"models/{name}.flat.cbm"
 
 
 Meaning = Literal["probability", "regression", "classes", "raw"]
@@ -28,8 +22,6 @@ class ModelInfo(Struct, frozen=True):
     features: tuple[FeatureSpec, ...]
     score: Meaning
     trees: int
-    flat_columns: tuple[FlatColumn, ...] | None = None
-    """Set if the package also holds the model as `flat_model` rewrites it."""
     kind: str = "catboost"
     """The name of its backend."""
     classes: tuple[str, ...] | None = None
@@ -40,7 +32,4 @@ class ModelInfo(Struct, frozen=True):
 
     def members(self, name: str) -> list[str]:
         """The names of the model's files in its package."""
-        if self.kind == "function":
-            return []
-        member = model_member(name, self.kind)
-        return [member] if self.flat_columns is None else [member, flat_model_member(name)]
+        return [] if self.kind == "function" else [model_member(name, self.kind)]

@@ -153,7 +153,9 @@ class OnnxBackend(ModelBackend):
         info = ModelInfo(tuple(features), meaning, 0, kind=self.kind, classes=classes, output=output)
         return info, {model_member(model.name, self.kind): content}
 
-    def load(self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any) -> Predictor:
+    def load(
+        self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any, compiled: bool
+    ) -> Predictor:
         session = OnnxModel(read(model_member(name, self.kind)), info.output)
         session.check(info.features)
         return Predictor(Encoder(info.features), lambda _, inputs: session.predict(info.features, inputs))

@@ -20,16 +20,20 @@ _SLACK = 1e-4
 class Scorer:
     """A loaded model. `read` gives a member of the package, and `declared` is what the code has under its name."""
 
-    def __init__(self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any) -> None:
+    def __init__(
+        self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any, compiled: bool = True
+    ) -> None:
         if info.kind not in BACKENDS:
             raise PackageError(f"model {name!r} is of the kind {brief(info.kind)}, which this release cannot serve")
         self.name, self.info, self.backend = name, info, BACKENDS[info.kind]
-        self.encoder, self._predict, contributions, self._is_trusted = self.backend.load(name, info, read, declared)
+        self.encoder, self._predict, contributions, self._is_trusted = self.backend.load(
+            name, info, read, declared, compiled
+        )
         self.contributions = None if info.classes else contributions
 
     def predict(self, batch: FeatureBatch, inputs: ModelInput | None = None) -> Array:
         """A number for each row, or a probability for each class. `inputs` are the encoder's, if they are at hand."""
-        rows, classes = len(batch.frame.owner), self.info.classes
+        rows, classes = batch.frame.size, self.info.classes
         shape = (rows, len(classes)) if classes else (rows,)
         if not rows:
             return np.empty(shape)

@@ -32,6 +32,8 @@ class RuleEffect(msgspec.Struct, frozen=True, array_like=True):
     utilities: list[float | None]
     """The score of each action after the rule, or `None` where the rule has removed it."""
     slate: list[int]
+    source: str | None = None
+    """A hash of the source of the function of an `Adjust`."""
 
 
 class Golden(msgspec.Struct, frozen=True):

@@ -76,7 +76,7 @@ def completed(context: Context, complete: Complete) -> Context:
 def replay(context: Context, inputs: Sequence[Inputs]) -> Batch:
     """Golden requests after the stages up to `score`. Where the models only predict, every score is 0."""
     batch = run(Batch.of(context, as_requests(context, inputs)), THROUGH_SCORE if context.terms else THROUGH_FEATURES)
-    batch.scores = batch.scores if context.terms else np.zeros(len(batch.features.frame.owner))
+    batch.scores = batch.scores if context.terms else np.zeros(batch.features.frame.size)
     return batch
 
 
@@ -106,7 +106,11 @@ def _effects(bound: BoundRule, features: FeatureBatch, scores: Floats) -> list[R
     effects = []
     for builder in apply_rules(features, scores, [bound]):
         utilities = floats_or_none(builder.utility.ravel(), np.isnan(builder.utility).ravel())
-        effects.append(RuleEffect(bound.title, bound.settings, utilities, place(builder, Exploration(), 0).actions))
+        effects.append(
+            RuleEffect(
+                bound.title, bound.settings, utilities, place(builder, Exploration(), 0).actions.tolist(), bound.source
+            )
+        )
     return effects
 
 
@@ -167,7 +171,9 @@ def _compare(context: Context, pairs: Sequence[tuple[Golden, Golden]]) -> None:
                 raise _changed_rule(
                     f"{was.title} had {was.settings} when the package was built, and has {effect.settings}"
                 )
-            if not (close_score(was.utilities, effect.utilities) and was.slate == effect.slate):
+            # Your own rule may use chance or the clock, so other results alone do not show that it has changed.
+            is_same_code = was.source is not None and was.source == effect.source
+            if not is_same_code and not (close_score(was.utilities, effect.utilities) and was.slate == effect.slate):
                 raise _changed_rule(f"{was.title} gives other results than it did when the package was built")
 
 

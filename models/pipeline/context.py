@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 from rankstream.features.columns.frame import Constants
+from rankstream.features.columns.types import nested_types
+from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.features.graph.functions import Call
-from rankstream.features.graph.nodes import Expression
+from rankstream.features.graph.nodes import Expression, Op, RequestWide
 from rankstream.features.graph.sources import Blob, ModelScore
 from rankstream.features.graph.tables import Key, Lookup
 from rankstream.features.runtime.counters import CounterStore
@@ -21,7 +24,7 @@ from rankstream.models.packages.compatibility import check_package, lacking
 from rankstream.models.packages.manifest import Manifest, blob_member
 from rankstream.models.packages.reader import PackageReader
 from rankstream.models.slate.policy import BoundRule, Policy
-from rankstream.models.slate.rules import Adjust
+from rankstream.models.slate.rules import Adjust, Filter
 from rankstream.models.wire.messages import AnyRequest, Request
 from rankstream.models.wire.requests import RequestDecoder
 
@@ -82,10 +85,27 @@ class Context:
         assert self.package
         return self.package.manifest
 
+    @cached_property
+    def slate_rules(self) -> Sequence[BoundRule]:
+        """The rules for `slate`.
+
+        A filter that a first stage has heeded is done: among fewer actions, it might differ.
+        """
+        done = (
+            [rule.title for rule in self.shortlister.rules if isinstance(rule.rule, Filter)] if self.shortlister else []
+        )
+        return [rule for rule in self.policy.rules if not (rule.title in done and rule.plan.has(RequestWide))]
+
     def computing(self, features: Evaluator, **changes: Any) -> "Context":
         """A copy that computes other features, for every action."""
         changes.setdefault("shortlister", None)
         return replace(self, features=features, **changes)
+
+
+@lru_cache(64)
+def _decoder(graph: FeatureGraph) -> RequestDecoder[AnyRequest]:
+    """One for all of a graph's packages, since msgspec keeps what it has learnt of each new type."""
+    return RequestDecoder(Request, graph)
 
 
 def bare_context(
@@ -100,7 +120,7 @@ def bare_context(
     return Context(
         algorithm,
         hyperparameters,
-        RequestDecoder(Request, algorithm.graph),
+        _decoder(algorithm.graph),
         policy,
         Evaluator(algorithm.plan((), hyperparameters), constants),
         {rule.title: Evaluator(rule.plan, constants) for rule in policy.rules if not rule.plan.has(ModelScore)},
@@ -117,7 +137,11 @@ def crash_safe_context(
     """A context that runs none of the user's code and reads no store, for requests that have crashed a process."""
     context = bare_context(algorithm, hyperparameters)
     rules = (rule for rule in context.policy.rules if not isinstance(rule.rule, Adjust))
-    safe = (rule.title for rule in rules if not rule.plan.has(Call, Blob, Lookup, ModelScore))
+    # A type's `__post_init__` may set the fields that a rule reads, and its mirror does not run that.
+    roots = filter(None, (algorithm.graph.shared_type, algorithm.graph.action_type, algorithm.graph.slot_type))
+    classes = (getattr(info, "cls", None) for root in roots for _, info in nested_types(root))
+    unsafe = (Op,) if any(hasattr(cls, "__post_init__") for cls in classes) else (Call, Blob, Lookup, ModelScore)
+    safe = (rule.title for rule in rules if not rule.plan.has(*unsafe))
     return replace(
         context,
         decoder=RequestDecoder(Request, algorithm.graph, mirrored=True),
@@ -133,17 +157,21 @@ def package_context(
     cache: RowCache | None = None,
     counters: CounterStore | None = None,
     hyperparameters: Hyperparameters | None = None,
+    compiled: bool = True,
 ) -> Context:
     """The context of a package. It raises `PackageError` if the package's models, tables or blobs do not fit the code.
 
-    `hyperparameters` replace the package's rules, exploration and score. It does not replay the goldens.
+    `hyperparameters` replace the package's rules, exploration and score. It does not replay the goldens. Unless it is
+    `compiled`, the models' own libraries score.
     """
     manifest, features = package.manifest, check_package(algorithm, package.manifest)
     settings = hyperparameters or manifest.hyperparameters
     constants = Constants(settings.values, lambda name: package.read(blob_member(name)), revision=manifest.revision)
     context = bare_context(algorithm, settings, counters, constants)
     declared = {name: resolved.model.scorer for name, resolved in algorithm.models(settings).items()}
-    models = {name: Scorer(name, info, package.read, declared.get(name)) for name, info in manifest.models.items()}
+    models = {
+        name: Scorer(name, info, package.read, declared.get(name), compiled) for name, info in manifest.models.items()
+    }
     terms = [Term(name, weight, model_term(name, models)) for name, weight in blend_of(settings, models).items()]
     if not settings.score and any(len(models[term.name].info.classes or ()) > 2 for term in terms):
         terms = []

@@ -1,15 +1,17 @@
 """Stage 9: each slate becomes a response and an audit, in the format that the request came in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import repeat
+from typing import Any
 
-from rankstream.features.columns.types import Index
+from rankstream.features.columns.types import Floats, Index
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.routes import Routes
 from rankstream.models.slate.policy import Slate
 from rankstream.models.wire.audits import AuditValues, encode_audit
-from rankstream.models.wire.messages import Answer, Audit, Ranked, Response, new_attempt
+from rankstream.models.wire.messages import Answer, Audit, Id, Ranked, Response, new_attempt
 from rankstream.models.wire.msgpack_codec import MSGPACK
+from rankstream.models.wire.packing import packed_ranking
 
 Result = tuple[Response, Audit | None]
 
@@ -27,17 +29,22 @@ def encode(batch: Batch, routes: Routes) -> None:
 
 
 def results(batch: Batch) -> Iterator[Result]:
-    """Each request's response, with its audit if it is sampled or has read counters."""
+    """Each request's response, with its audit if it is sampled or has read counters.
+
+    For a request that came as MessagePack, the ranking and the features are that already.
+    """
     context, cause = batch.context, batch.cause
     name, version, package_id = context.algorithm.name, context.algorithm.version, context.package_id
     values: dict[bool, AuditValues] = {}
     for number, (state, request, slate) in enumerate(zip(batch.states, batch.requests, batch.slates, strict=True)):
         ids, attempt = [action.id for action in request.actions], new_attempt()
         rows = slice(0) if cause else _rows(batch, number, slate)
-        scores = [None] * len(ids) if cause else batch.scores[rows].tolist()
-        columns = (map(column.__getitem__, slate.actions) for column in (ids, scores))
-        extras = (slate.probabilities or repeat(None), slate.slots or repeat(None))
-        ranking = list(map(Ranked, *columns, *(extras if slate.probabilities or slate.slots else ())))
+        scores = None if cause else batch.scores[rows]
+        ranking: Any = None
+        if state.codec is MSGPACK and scores is not None and not slate.slots:
+            ranking = packed_ranking(ids, slate.actions, scores, slate.probabilities)
+        if ranking is None:
+            ranking = _ranking(ids, slate, scores)
         audit, readings = None, batch.readings(number)
         if state.is_audited or readings:
             shared, features = {}, {}
@@ -45,15 +52,27 @@ def results(batch: Batch) -> Iterator[Result]:
                 if (packed := state.codec is MSGPACK) not in values:
                     values[packed] = AuditValues(batch.features, packed)
                 shared, features = values[packed].shared(number), values[packed].features(rows)
-            content = (ids, shared, features, scores, readings, state.variant, state.is_shadow)
+            listed = [None] * len(ids) if scores is None else scores.tolist()
+            content = (ids, shared, features, listed, readings, state.variant, state.is_shadow)
             audit = Audit(request.id, attempt, request.timestamp, name, version, package_id, *content)
         ending = (ranking, cause, state.variant, state.split)
         yield Response(request.id, attempt, "degraded" if cause else "ok", name, version, package_id, *ending), audit
+
+
+def _ranking(ids: Sequence[Id], slate: Slate, scores: Floats | None) -> list[Ranked]:
+    ordered = (
+        map(ids.__getitem__, slate.actions.tolist()),
+        repeat(None) if scores is None else scores[slate.actions].tolist(),
+    )
+    extras = (
+        (slate.probabilities or repeat(None), slate.slots or repeat(None)) if slate.probabilities or slate.slots else ()
+    )
+    return list(map(Ranked, *ordered, *extras))
 
 
 def _rows(batch: Batch, number: int, slate: Slate) -> slice | Index:
     """Each action's row: where actions are scored for several kinds of slot, that of the slot that it has."""
     frame = batch.features.frame
     if frame.layers:
-        return frame.action_rows(number, dict(zip(slate.actions, slate.layers, strict=False)))
+        return frame.action_rows(number, dict(zip(slate.actions.tolist(), slate.layers, strict=False)))
     return slice(frame.bounds[number], frame.bounds[number + 1])

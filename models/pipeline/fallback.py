@@ -1,9 +1,12 @@
 """The fallback, which stands in for stages 3 to 7 where a valid request cannot be scored, and joins at `slate`."""
 
+from typing import Any
+
 import numpy as np
 
-from rankstream.features.columns.layouts import object_array
-from rankstream.features.graph.functions import PerRequestCall
+from rankstream.features.columns.layouts import Objects, object_array
+from rankstream.features.columns.types import Array
+from rankstream.features.graph.nodes import RequestWide
 from rankstream.models.pipeline.batch import Batch, with_actions
 from rankstream.models.slate.builder import SlateBuilder
 from rankstream.models.slate.policy import BoundRule
@@ -35,26 +38,31 @@ def _apply(bound: BoundRule, builder: SlateBuilder, batch: Batch) -> str | None:
     stand_in, known = bound.rule.stand_in, np.arange(builder.size)
     values = np.full((len(bound.inputs), *builder.utility.shape), stand_in, object)
     evaluator = batch.context.fallback_values.get(bound.title)
-    is_by_action = stand_in is not None and not bound.plan.has(PerRequestCall)
+    is_by_action = stand_in is not None and not bound.plan.has(RequestWide)
     for _ in range(_ATTEMPTS):
         if evaluator is None:
             break
         features = evaluator.start([with_actions(builder.request, known)])
+        features.frame.finds_all_failures = True
         try:
             evaluator.fetch(features, batch.restarted().lookups)
             evaluator.compute(features)
             layers, found = features.frame.layers_of_slots(0) or [0] * len(builder.utility), values.copy()
             for number, name in enumerate(bound.inputs):
                 found[number][:, known] = object_array(features.objects(name)).reshape(-1, len(known))[layers]
-            bound.apply(builder, (column.ravel().tolist() for column in found))
+            bound.apply(builder, _converted(bound, found, builder))
             return _note(bound, builder.size - len(known))
         except Exception:
             failed = np.array(features.frame.failed_rows, int) % len(known)
             if not (is_by_action and len(failed) and len(known := np.delete(known, failed))):
                 break
     if stand_in is not None:
-        bound.apply(builder, (column.ravel().tolist() for column in values))
+        bound.apply(builder, _converted(bound, values, builder))
     return _note(bound, builder.size)
+
+
+def _converted(bound: BoundRule, values: Array, builder: SlateBuilder) -> list[Any]:
+    return bound.convert((Objects(column.ravel().tolist()) for column in values), [builder.request])
 
 
 def _note(bound: BoundRule, count: int) -> str | None:

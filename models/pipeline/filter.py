@@ -10,4 +10,4 @@ def apply_filters(batch: Batch) -> None:
     """Apply the filters and pins. With no first stage, every action is scored and audited, so `slate` applies them."""
     if shortlister := batch.context.shortlister:
         values = shortlister.rule_values.evaluate(batch.requests, batch.lookups)
-        batch.filtered = list(apply_rules(values, np.zeros(len(values.frame.owner)), shortlister.rules))
+        batch.filtered = list(apply_rules(values, np.zeros(values.frame.size), shortlister.rules))

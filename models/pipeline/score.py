@@ -21,7 +21,7 @@ def score(batch: Batch) -> None:
 def weighted_terms(batch: Batch) -> dict[str, Floats]:
     """Each term's part of the scores, by the term's name."""
     context, features, stats = batch.context, batch.features, batch.stats
-    if not len(features.frame.owner):
+    if not features.frame.size:
         return {term.name: np.empty(0) for term in context.terms}
     parts, missing = {}, dict[str, int]()
     for name, weight, op in context.terms:
@@ -35,7 +35,7 @@ def weighted_terms(batch: Batch) -> dict[str, Floats]:
             raise FeatureError(f"{name!r} is part of the score, and is missing for an action")
         parts[name] = values if weight == 1 else values * weight
         stats.lap("score")
-    stats.values.append((context.algorithm.name, len(features.frame.owner), missing))
+    stats.values.append((context.algorithm.name, features.frame.size, missing))
     return parts
 
 

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from rankstream.features.columns.sorting import descending_order
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.slate.exploration import Exploration
 from rankstream.models.slate.policy import Slate, apply_rules, place
@@ -12,12 +13,13 @@ def build_slates(batch: Batch) -> None:
     """Set each request's slate. Of degraded requests, only those that have no package explore, to train a first one."""
     policy = batch.context.policy
     if not batch.cause and policy.is_plain and all(request.slots is None for request in batch.requests):
-        negated, bounds = -batch.scores, pairwise(batch.features.frame.bounds)
+        frame = batch.features.frame
+        order = descending_order(batch.scores, frame.row_bounds)
         batch.slates = [
-            Slate(negated[start:end].argsort(kind="stable")[: request.top_k].tolist())
-            for request, (start, end) in zip(batch.requests, bounds, strict=True)
+            Slate(order[start : end if request.top_k is None else min(end, start + request.top_k)])
+            for request, (start, end) in zip(batch.requests, pairwise(frame.bounds), strict=True)
         ]
         return
     exploration = Exploration() if batch.cause and batch.cause.code != NO_PARAMETERS else policy.exploration
-    builders = batch.builders or apply_rules(batch.features, batch.scores, policy.rules)
+    builders = batch.builders or apply_rules(batch.features, batch.scores, batch.context.slate_rules)
     batch.slates = [place(builder, exploration, builder.request.id) for builder in builders]

@@ -1,83 +1,33 @@
-"""One request while its ranking is built: what the rules have said, and which actions may come next."""
+"""One request while its ranking is built, with what the rules have said of it."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from copy import copy, deepcopy
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankstream.features.columns.layouts import Objects, Vocabulary
 from rankstream.features.columns.types import Array, Floats, Index
-from rankstream.features.columns.values import to_texts
+from rankstream.models.slate import placement
+from rankstream.models.slate.diversity import Sets
 from rankstream.models.wire.messages import AnyRequest, Id
 
-DIVERSIFIED = 200
-"""The number of entries at the top that count for likeness, which bounds its cost."""
+_NO_INTEGERS, _NO_FLOATS = np.empty(0, np.intp), np.empty(0)
+_NO_ROWS, _NO_FLAGS, _NO_VECTORS = np.empty((0, 2), np.intp), np.empty((0, 0), bool), np.empty((0, 0))
 
 
-class FrequencyCap:
-    """A limit on how often one value may occur in a window of the ranking."""
+class FrequencyCap(NamedTuple):
+    """A limit on how often one code may occur among an entry and the `looks_back` entries above it."""
 
-    def __init__(self, values: Sequence[Any], count: int, window: int | None, relax: bool) -> None:
-        self.relax, self._count = relax, count
-        self._codes = Vocabulary().encode(to_texts(values)).codes
-        self._counts = np.zeros(len(values) + 1, int)
-        self._latest: deque[int] = deque()
-        self._looks_back = window - 1 if window else len(values)
-
-    def allows(self) -> Array:
-        """Whether each action may come next."""
-        return self._counts[self._codes] < self._count
-
-    def note(self, action: int) -> None:
-        """Count an action that has been placed."""
-        self._latest.append(code := self._codes[action])
-        self._counts[code] += 1
-        if len(self._latest) > self._looks_back:
-            self._counts[self._latest.popleft()] -= 1
-        self._counts[0] = 0  # A missing value is like no other.
+    codes: Index
+    limit: int
+    looks_back: int
+    relax: bool
 
 
-class MarginalRelevance:
-    """Each action's `likeness` to the most alike of those that have been placed."""
+class MarginalRelevance(NamedTuple):
+    """A penalty on an action's likeness to those above it, in proportion to the `odds` of its weight."""
 
-    def __init__(self, values: Sequence[Any], weight: float) -> None:
-        self.odds, self.likeness = weight / (1 - weight), np.zeros(len(values))
-        self._vectors, self._noted = None, 0
-        if any(isinstance(v, np.ndarray) or (isinstance(v, tuple) and v and type(v[0]) is float) for v in values):
-            vectors = np.nan_to_num(Objects(values).vectors()).astype(float)
-            self._vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
-            return
-        words = Vocabulary()
-        sets = [{*to_texts(list(v) if isinstance(v, tuple | frozenset) else [v])} - {None} for v in values]
-        self._sizes = np.array(list(map(len, sets)))
-        owner = np.arange(len(sets)).repeat(self._sizes)
-        codes = words.encode([word for members in sets for word in members]).codes
-        self._codes = np.split(codes, self._sizes.cumsum())
-        self._holders = np.split(owner[codes.argsort()], np.bincount(codes, minlength=len(words)).cumsum())
-
-    def note(self, action: int) -> None:
-        """Raise the likenesses for an action that has been placed."""
-        self._noted += 1
-        if self._noted > DIVERSIFIED:
-            return
-        if self._vectors is not None:
-            alike = self._vectors @ self._vectors[action]
-        else:
-            sharing = np.concatenate([self._holders[code] for code in (0, *self._codes[action].tolist())])
-            common = np.bincount(sharing, minlength=len(self._sizes))
-            alike = common / np.maximum(self._sizes + self._sizes[action] - common, 1)
-        np.maximum(self.likeness, alike, out=self.likeness)
-
-
-class Choice(NamedTuple):
-    """One place to fill."""
-
-    slot: Id | None
-    layer: int
-    candidates: Index
-    utilities: Floats
+    values: Sets | Floats
+    odds: float
 
 
 class SlateBuilder:
@@ -96,50 +46,61 @@ class SlateBuilder:
         self.caps: list[FrequencyCap] = []
         self.diversifiers: list[MarginalRelevance] = []
         self._layers = layers
-        self._left = np.ones(self.size, bool)
 
     @property
     def is_static(self) -> bool:
         """Whether a choice changes nothing for the later ones but that its action is gone."""
         return not (self.claims or self.caps or self.diversifiers or self.request.slots is not None)
 
-    def copy(self) -> "SlateBuilder":
-        """A copy for another draw."""
-        twin = copy(self)
-        twin._left, twin.caps, twin.diversifiers = deepcopy((self._left, self.caps, self.diversifiers))
-        return twin
-
     def among(self, ids: Iterable[Id | None]) -> Array:
         """Whether each action has one of these ids."""
         wanted = set(map(str, ids))
         return np.array([str(action.id) in wanted for action in self.request.actions], bool)
 
-    def choices(self) -> Iterator[Choice]:
-        """Each place to fill. Call `take` before asking for the next. A slot that nothing fits is passed over."""
-        slots, taken, limit = self.request.slots, 0, self.request.top_k
-        present, pins = ~np.isnan(self.utility), self.pins()
-        scale = np.ptp(self.utility[present]) or 1 if self.diversifiers and present.any() else 0
-        for position in range(self.size if slots is None else len(slots)):
-            if taken == limit:
-                return
-            layer, slot = self._layer(position), slots[position] if slots else None
-            candidates = self._candidates(position, self._left & (self.fits(position) if slot else present[0]), pins)
-            if len(candidates):
-                utilities = self.utility[layer, candidates]
-                for diversifier in self.diversifiers:
-                    utilities -= diversifier.odds * scale * diversifier.likeness[candidates]
-                yield Choice(slot and (position if slot.id is None else slot.id), layer, candidates, utilities)
-                taken += 1
-            elif slots is None:
-                return
+    def fill(
+        self, limit: int, settings: tuple[float, float], draws: Floats = _NO_FLOATS, forced: Index = _NO_INTEGERS
+    ) -> tuple[Index, Floats, list[Id | None], list[int]]:
+        """The action, the chance, the slot and the layer of each entry, where a slot that nothing fits is passed over.
 
-    def take(self, action: int) -> None:
-        """Place an action in the position that `choices` has just given."""
-        self._left[action] = False
-        for cap in self.caps:
-            cap.note(action)
-        for diversifier in self.diversifiers:
-            diversifier.note(action)
+        `settings` are an exploration's, and it needs a draw for each entry. With `forced` actions, it gives their
+        chances.
+        """
+        slots, caps = self.request.slots, self.caps
+        assert {len(draws), len(forced)} <= {0, limit}
+        layers, allowed = _NO_INTEGERS, _NO_FLAGS
+        if slots:
+            layers, allowed = (np.array(list(map(of, range(len(slots))))) for of in (self._layer, self.fits))
+        pins = np.array(list(self.pins().items()), np.intp).reshape(-1, 2) if self.claims else _NO_ROWS
+        limits = (
+            (np.array([cap.codes for cap in caps]), np.array([cap[1:] for cap in caps])) if caps else (_NO_ROWS,) * 2
+        )
+        entries, chances = np.empty((2, limit), np.intp), np.empty(limit)
+        rules: Any = (self.utility, layers, allowed, slots is not None, pins, *limits, *self._diversity())
+        choices: Any = (*settings, draws, forced, entries, chances)
+        count = placement.fill(*rules, *choices)
+        positions = entries[1, :count].tolist() if slots else []
+        names = [at if slots[at].id is None else slots[at].id for at in positions] if slots else []
+        return entries[0, :count], chances[:count], names, list(map(self._layer, positions))
+
+    def _diversity(self) -> tuple[Index, Index, Floats, Index, Floats]:
+        """The diversifiers' values side by side, with those of sets first."""
+        codes, bounds, vectors, edges = _NO_INTEGERS, list[Index](), _NO_VECTORS, [0]
+        diversifiers = sorted(self.diversifiers, key=lambda diversifier: not isinstance(diversifier.values, Sets))
+        for values, _ in diversifiers:
+            if isinstance(values, Sets):
+                bounds.append(values.bounds + len(codes) if len(codes) else values.bounds)
+                codes = np.concatenate([codes, values.codes]) if len(codes) else values.codes
+            else:
+                vectors = np.hstack([vectors, values]) if vectors.size else values
+                edges.append(edges[-1] + values.shape[1])
+        odds = np.array([diversifier.odds for diversifier in diversifiers])
+        return (
+            codes,
+            np.array(bounds) if bounds else _NO_ROWS,
+            vectors if vectors.size else np.empty((self.size, 0)),
+            np.array(edges),
+            odds,
+        )
 
     def _layer(self, position: int) -> int:
         return self._layers[position] if position < len(self._layers) else 0
@@ -163,17 +124,3 @@ class SlateBuilder:
             if fits.any() and position not in pins:
                 pins[position] = int(np.where(fits, self.utility[layer], -np.inf).argmax())
         return dict(sorted(pins.items()))
-
-    def _candidates(self, position: int, possible: Array, pins: dict[int, int]) -> Index:
-        if position in pins:
-            return np.array([pins.pop(position)])
-        if pins:
-            possible[list(pins.values())] = False
-        for relaxed in (False, True):
-            free = possible
-            for cap in self.caps:
-                free = free if relaxed and cap.relax else free & cap.allows()
-            if len(candidates := free.nonzero()[0]):
-                return candidates
-        # A ranking that is too short to reach a pin's position ends with it.
-        return np.array([pins.pop(next(iter(pins)))]) if pins and self.request.slots is None else candidates

@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
+from rankstream.features.columns.sorting import descending_order
 from rankstream.features.columns.types import Floats, Index
+from rankstream.features.kernels import Doubles, Integers, Out, kernel
 from rankstream.models.wire.messages import Id
 
 _EPSILON = 0.05
@@ -39,38 +41,44 @@ class Exploration(Struct, frozen=True, forbid_unknown_fields=True):
         return self.policy not in (None, "none")
 
     @property
-    def _epsilon(self) -> float:
-        return 0 if not self.is_on else _EPSILON if self.epsilon is None else self.epsilon
-
-    def chances(self, utilities: Floats) -> Floats:
-        """The chance of each of one position's candidates. The first of equals is the best."""
+    def settings(self) -> tuple[float, float]:
+        """The epsilon and the temperature, of which the one that does not apply is 0."""
         if self.policy == "softmax":
-            weights = np.exp((utilities - utilities.max()) / self.temperature)
-            return weights / weights.sum()  # type: ignore[no-any-return]
-        chances = np.full(len(utilities), self._epsilon / len(utilities))
-        chances[utilities.argmax()] += 1 - self._epsilon
-        return chances
-
-    def draw(self, utilities: Floats, uniform: float) -> tuple[int, float]:
-        """One candidate, and its chance."""
-        chances = self.chances(utilities)
-        running = chances.cumsum()
-        chosen = int(running.searchsorted(uniform * running[-1]))
-        return chosen, min(1.0, float(chances[chosen]))
+            return 0.0, float(self.temperature or 0)
+        return 0.0 if not self.is_on else _EPSILON if self.epsilon is None else float(self.epsilon), 0.0
 
     def order(self, utilities: Floats, count: int, request_id: Id) -> tuple[Index, Floats | None]:
-        """An order and its chances, distributed as `count` draws in a row would be, for a fraction of their cost."""
-        if self.policy == "softmax":
+        """An order of the actions that are not NaN, and its chances. It is distributed as `count` draws would be."""
+        epsilon, temperature = self.settings
+        (present,) = (utilities == utilities).nonzero()
+        bounds, chances = np.array((0, len(present))), np.empty(count := min(count, len(present)))
+        if temperature:
             # Sorting with Gumbel noise is drawing from a softmax without replacement.
-            logits = (utilities - utilities.max(initial=-np.inf)) / self.temperature
-            order = (np.log(-np.log(uniforms(request_id, len(logits)))) - logits).argsort(kind="stable")
-            rests = np.logaddexp.accumulate(logits[order][::-1])[::-1]
-            return order[:count], np.exp(logits[order] - rests)[:count]
-        order = (-utilities).argsort(kind="stable")
-        if not self.is_on:
-            return order[:count], None
-        count, epsilon, left = min(count, len(order)), self._epsilon, order.tolist()
-        sizes, (explores, picks) = len(left) - np.arange(count), uniforms(request_id, 2 * count).reshape(-1, 2).T
-        ranks = np.where(explores < epsilon, picks * sizes, 0).astype(int)
-        chances = np.minimum(1, epsilon / sizes + (1 - epsilon) * (ranks == 0))
-        return np.array(list(map(left.pop, ranks.tolist())), np.intp), chances
+            logits = (utilities[present] - utilities[present].max(initial=-np.inf)) / temperature
+            order = descending_order(logits - np.log(-np.log(uniforms(request_id, len(logits)))), bounds)
+            _softmax_chances(logits, order, chances)
+        else:
+            order = descending_order(utilities[present], bounds)
+            if self.is_on:
+                _explore(epsilon, uniforms(request_id, 2 * count), order, chances)
+        return present[order[:count]], chances if self.is_on else None
+
+
+@kernel
+def _softmax_chances(logits: Doubles, order: Integers, chances: Out[Doubles]) -> None:
+    rest = -np.inf
+    for position in range(len(order) - 1, -1, -1):
+        rest = np.logaddexp(rest, logits[order[position]])
+        if position < len(chances):
+            chances[position] = np.exp(logits[order[position]] - rest)
+
+
+@kernel
+def _explore(epsilon: float, draws: Doubles, order: Out[Integers], chances: Out[Doubles]) -> None:
+    """Each position has two draws: whether to explore, and if so which of the remaining actions moves up."""
+    for position in range(len(chances)):
+        left = len(order) - position
+        rank = min(int(draws[2 * position + 1] * left), left - 1) if draws[2 * position] < epsilon else 0
+        for at in range(position + rank, position, -1):
+            order[at], order[at - 1] = order[at - 1], order[at]
+        chances[position] = min(1.0, epsilon / left + (1 - epsilon) * (rank == 0))

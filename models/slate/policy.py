@@ -1,5 +1,7 @@
 """Rules and exploration together: from a request's scores to its ranking, with each entry's exact probability."""
 
+import hashlib
+import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import getitem
@@ -8,12 +10,12 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from rankstream.features.columns.types import Floats
+from rankstream.features.columns.layouts import Column
+from rankstream.features.columns.types import Floats, Index
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.compiler.planner import compile_plan
 from rankstream.features.errors import BadValue, FeatureError, GraphError
 from rankstream.features.graph.feature_graph import FeatureGraph
-from rankstream.features.graph.functions import PerRequestCall
 from rankstream.features.graph.nodes import Expression, Node, expression_of
 from rankstream.features.graph.sources import ModelScore
 from rankstream.features.runtime.batch import FeatureBatch
@@ -26,9 +28,9 @@ from rankstream.models.wire.messages import Id, Shown
 class Slate(NamedTuple):
     """A ranking, entry by entry."""
 
-    actions: list[int]
+    actions: Index
     """The positions that the entries' actions have in the request."""
-    probabilities: Sequence[float | None] = ()
+    probabilities: Sequence[float] = ()
     """The chance of each entry. This and what follows are empty where no entry has one."""
     slots: Sequence[Id | None] = ()
     layers: Sequence[int] = ()
@@ -47,8 +49,8 @@ class BoundRule(NamedTuple):
 
     @property
     def precedes_shortlist(self) -> bool:
-        """Whether a first stage heeds the rule. It cannot if the rule needs a score, or compares the actions."""
-        return self.rule.precedes_shortlist and not self.plan.has(ModelScore, PerRequestCall)
+        """Whether a first stage heeds the rule. It cannot if the rule needs a score."""
+        return self.rule.precedes_shortlist and not self.plan.has(ModelScore)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -62,14 +64,34 @@ class BoundRule(NamedTuple):
             for name, value in fields.items()
         }
 
-    def apply(self, builder: SlateBuilder, values: Iterable[Sequence[Any]]) -> None:
-        """Apply the rule to one request. It raises a `FeatureError` that names the rule."""
+    @property
+    def source(self) -> str | None:
+        """A hash of the source of the rule's function, if it has one. It is empty if that cannot be read."""
+        if not isinstance(self.rule, Adjust):
+            return None
+        try:
+            return hashlib.sha256(inspect.getsource(self.rule.function).strip().encode()).hexdigest()[:16]
+        except (OSError, TypeError):
+            return ""
+
+    def convert(self, columns: Iterable[Column], requests: Sequence[Any]) -> list[Any]:
+        """A batch's values as `apply` takes slices of them. It raises a `FeatureError` that names the rule."""
         types = (self.plan.steps[self.plan.outputs[name]].type for name in self.inputs)
         try:
-            self.rule.apply(builder, *map(self.rule.convert, values, types))
+            return list(map(self.rule.convert, columns, types))
         except Exception as error:
-            cause = str(error) if isinstance(error, BadValue) else f"{type(error).__name__}: {error}"
-            raise FeatureError(f"{self.title} failed on request {builder.request.id!r}: {cause}") from error
+            raise self._failure(error, requests) from error
+
+    def apply(self, builder: SlateBuilder, values: Iterable[Any]) -> None:
+        """Apply the rule to one request. It raises a `FeatureError` that names the rule."""
+        try:
+            self.rule.apply(builder, *values)
+        except Exception as error:
+            raise self._failure(error, [builder.request]) from error
+
+    def _failure(self, error: Exception, requests: Sequence[Any]) -> FeatureError:
+        cause = str(error) if isinstance(error, BadValue) else f"{type(error).__name__}: {error}"
+        return FeatureError(f"{self.title} failed{f' on request {requests[0].id!r}' * (len(requests) == 1)}: {cause}")
 
 
 class Policy:
@@ -85,44 +107,41 @@ class Policy:
 
 def apply_rules(batch: FeatureBatch, scores: Floats, rules: Sequence[BoundRule]) -> Iterator[SlateBuilder]:
     """A builder for each request of a batch, with these rules applied."""
-    frame, values = batch.frame, {name: batch.objects(name) for rule in rules for name in rule.inputs}
+    frame = batch.frame
+    values = [rule.convert(map(batch.by_action, rule.inputs), frame.requests) for rule in rules]
     for position, request in enumerate(frame.requests):
         rows = slice(frame.bounds[position], frame.bounds[position + 1])
         builder = SlateBuilder(request, scores[rows], frame.layers_of_slots(position))  # type: ignore[arg-type]
-        for rule in rules if request.actions else ():
-            rule.apply(builder, (values[name][rows] for name in rule.inputs))
+        for rule, columns in zip(rules, values, strict=True) if request.actions else ():
+            rule.apply(builder, [column[rows] for column in columns])
         yield builder
 
 
 def place(builder: SlateBuilder, exploration: Exploration, seed: Id) -> Slate:
     """The slate, in which each position in turn has gone to one of the actions that the rules allow there."""
+    top_k = builder.request.top_k
+    limit = builder.size if top_k is None else min(top_k, builder.size)
     if builder.is_static:
-        (present,) = (~np.isnan(builder.utility[0])).nonzero()
-        limit = builder.size if builder.request.top_k is None else builder.request.top_k
-        order, chances = exploration.order(builder.utility[0, present], limit, seed)
-        return Slate(present[order].tolist(), () if chances is None else chances.tolist())
-    entries = []
-    draws = uniforms(seed, builder.size if exploration.is_on else 0).tolist()
-    for number, choice in enumerate(builder.choices()):
-        chosen, chance = (
-            exploration.draw(choice.utilities, draws[number]) if draws else (choice.utilities.argmax(), None)
-        )
-        builder.take(action := int(choice.candidates[chosen]))
-        entries.append((action, chance, choice.slot, choice.layer))
-    return Slate(*(map(list, zip(*entries, strict=True)) if entries else [[]]))
+        order, chances = exploration.order(builder.utility[0], limit, seed)
+        return Slate(order, () if chances is None else chances.tolist())
+    draws = uniforms(seed, limit) if exploration.is_on else np.empty(0)
+    actions, chances, slots, layers = builder.fill(limit, exploration.settings, draws)
+    return Slate(actions, chances.tolist() if len(draws) else (), slots, layers)
 
 
 def chances_of(builder: SlateBuilder, exploration: Exploration, shown: Sequence[Shown]) -> list[float]:
-    """The chance that `place` gives each of these entries, after those above it. After a 0, all are 0."""
+    """The chance that `place` gives each of these entries, after those above it.
+
+    After one that it could not, all are 0.
+    """
     positions = {str(action.id): position for position, action in enumerate(builder.request.actions)}
-    chances = [0.0] * len(shown)
-    for number, (entry, choice) in enumerate(zip(shown, builder.choices(), strict=False)):
-        chosen = choice.candidates == positions.get(str(entry.id), -1)
-        if str(entry.slot) != str(choice.slot) or not chosen.any():
-            break
-        chances[number] = float(exploration.chances(choice.utilities)[chosen][0])
-        builder.take(positions[str(entry.id)])
-    return chances
+    forced = np.array([positions.get(str(entry.id), -1) for entry in shown[: builder.request.top_k]], np.intp)
+    _, chances, slots, _ = builder.fill(len(forced), exploration.settings, forced=forced)
+    is_in_place = [
+        str(entry.slot) == str(slot) for entry, slot in zip(shown, slots or [None] * len(chances), strict=False)
+    ]
+    count = [*is_in_place, False].index(False)
+    return [*chances[:count].tolist(), *[0.0] * (len(shown) - count)]
 
 
 def _bound(graph: FeatureGraph, number: int, rule: Rule) -> BoundRule:

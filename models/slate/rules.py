@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from rankstream.features.columns.layouts import object_array
-from rankstream.features.columns.types import Array, DataType
+from rankstream.features.columns.layouts import Column, object_array
+from rankstream.features.columns.types import Array, DataType, Floats, Index
 from rankstream.features.columns.values import to_floats
 from rankstream.features.errors import BadValue
 from rankstream.features.graph.nodes import Node
+from rankstream.features.kernels import Doubles, Out, kernel
 from rankstream.models.slate.builder import FrequencyCap, MarginalRelevance, SlateBuilder
+from rankstream.models.slate.diversity import Sets, codes_of, likeness_values
 from rankstream.models.wire.messages import Id
 
 # A node in code. In code or hyperparameters: the name of a value or a feature, or a path such as "action.brand".
@@ -23,8 +25,6 @@ else:
 _LARGEST = 1e100
 
 Positive = Annotated[int, Meta(ge=1)]
-Values = Sequence[Any]
-"""A value for each action of a request, in each of its layers."""
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, tag_field="rule"):
@@ -43,11 +43,11 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, 
         """The value for an action whose own cannot be had. With `None`, the whole rule is skipped instead."""
         return None
 
-    def convert(self, values: Values, value_type: DataType) -> Any:
-        """A value that the rule reads, in the form that `apply` takes."""
-        return values
+    def convert(self, column: Column, value_type: DataType) -> Any:
+        """A batch's column of a value that the rule reads, as an array that `apply` gets one request's slice of."""
+        return column.floats()
 
-    def apply(self, builder: SlateBuilder, *values: Values) -> None:
+    def apply(self, builder: SlateBuilder, *values: Any) -> None:
         """Change one request's builder."""
         raise NotImplementedError
 
@@ -55,11 +55,6 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, 
 def _one_of(rule: Rule, first: str, second: str) -> None:
     if (getattr(rule, first) is None) == (getattr(rule, second) is None):
         raise ValueError(f"{type(rule).__name__} takes either `{first}` or `{second}`")
-
-
-def _true(values: Values, builder: SlateBuilder) -> Array:
-    """Text is refused, since "false" would count as true."""
-    return np.nan_to_num(to_floats(values)).astype(bool).reshape(builder.utility.shape)
 
 
 class Filter(Rule, frozen=True, tag="filter"):
@@ -88,8 +83,8 @@ class Filter(Rule, frozen=True, tag="filter"):
     def reads(self) -> Sequence[Value]:
         return [value for value in (self.keep, self.drop) if value is not None]
 
-    def apply(self, builder: SlateBuilder, *values: Values) -> None:
-        builder.utility[_true(values[0], builder) == (self.keep is None)] = np.nan
+    def apply(self, builder: SlateBuilder, *values: Any) -> None:
+        _remove(values[0], self.keep is None, builder.utility.ravel())
 
 
 class Boost(Rule, frozen=True, tag="boost"):
@@ -106,11 +101,9 @@ class Boost(Rule, frozen=True, tag="boost"):
     def reads(self) -> Sequence[Value]:
         return [self.value]
 
-    def apply(self, builder: SlateBuilder, *values: Values) -> None:
-        given = np.nan_to_num(to_floats(values[0]), posinf=0, neginf=0)
-        if (largest := float(np.abs(given).max(initial=0))) * abs(self.by) > _LARGEST:
+    def apply(self, builder: SlateBuilder, *values: Any) -> None:
+        if not abs(largest := _add(values[0], float(self.by), builder.utility.ravel())) * abs(self.by) <= _LARGEST:
             raise BadValue(largest, f"a boost of at most {_LARGEST:g}")
-        builder.utility += self.by * given.reshape(builder.utility.shape)
 
 
 class Pin(Rule, frozen=True, tag="pin"):
@@ -132,9 +125,9 @@ class Pin(Rule, frozen=True, tag="pin"):
     def reads(self) -> Sequence[Value]:
         return [] if self.when is None else [self.when]
 
-    def apply(self, builder: SlateBuilder, *values: Values) -> None:
-        matches = _true(values[0], builder) if values else builder.among([self.action])
-        builder.claims.append((self.position - 1, np.broadcast_to(matches, builder.utility.shape)))
+    def apply(self, builder: SlateBuilder, *values: Any) -> None:
+        matches = np.abs(values[0]).reshape(builder.utility.shape) > 0 if values else builder.among([self.action])
+        builder.claims.append((min(self.position, 2**62) - 1, np.broadcast_to(matches, builder.utility.shape)))
 
 
 class AtMost(Rule, frozen=True, tag="at-most"):
@@ -155,8 +148,14 @@ class AtMost(Rule, frozen=True, tag="at-most"):
     def reads(self) -> Sequence[Value]:
         return [self.of]
 
-    def apply(self, builder: SlateBuilder, *values: Values) -> None:
-        builder.caps.append(FrequencyCap(values[0][: builder.size], self.count, self.window, self.relax))
+    def convert(self, column: Column, value_type: DataType) -> Index:
+        return codes_of(column)
+
+    def apply(self, builder: SlateBuilder, *values: Any) -> None:
+        looks_back = min(self.window - 1, builder.size) if self.window else builder.size
+        builder.caps.append(
+            FrequencyCap(values[0][: builder.size], min(self.count, builder.size), looks_back, self.relax)
+        )
 
 
 class Diversify(Rule, frozen=True, tag="diversify"):
@@ -175,8 +174,11 @@ class Diversify(Rule, frozen=True, tag="diversify"):
     def reads(self) -> Sequence[Value]:
         return [self.by]
 
-    def apply(self, builder: SlateBuilder, *values: Values) -> None:
-        builder.diversifiers.append(MarginalRelevance(values[0][: builder.size], self.weight))
+    def convert(self, column: Column, value_type: DataType) -> Sets | Floats:
+        return likeness_values(column)
+
+    def apply(self, builder: SlateBuilder, *values: Any) -> None:
+        builder.diversifiers.append(MarginalRelevance(values[0][0 : builder.size], self.weight / (1 - self.weight)))
 
 
 class Adjust(Rule, frozen=True):
@@ -195,9 +197,12 @@ class Adjust(Rule, frozen=True):
     def reads(self) -> Sequence[Value]:
         return self.values
 
-    def convert(self, values: Values, value_type: DataType) -> Array:
+    def convert(self, column: Column, value_type: DataType) -> Array:
+        if value_type.kind in ("float", "int"):
+            return column.floats().copy()
+        values = column.objects()
         is_untyped = value_type.kind == "any" and all(isinstance(value, int | float | None) for value in values)
-        return to_floats(values) if is_untyped or value_type.kind in ("float", "int") else object_array(values)
+        return to_floats(values) if is_untyped else object_array(values)
 
     def apply(self, builder: SlateBuilder, *values: Any) -> None:
         arrays = [array.reshape(builder.utility.shape) for array in values]
@@ -206,6 +211,23 @@ class Adjust(Rule, frozen=True):
             if np.shape(result) != scores.shape or (np.abs(adjusted := np.asarray(result, float)) > _LARGEST).any():
                 raise BadValue(result, f"a finite score or NaN for each of {builder.size} actions")
             scores[:] = np.where(np.isnan(scores), np.nan, adjusted)
+
+
+@kernel
+def _remove(values: Doubles, if_true: bool, utility: Out[Doubles]) -> None:
+    for row in range(min(len(values), len(utility))):
+        utility[row] = np.nan if (abs(values[row]) > 0) == if_true else utility[row]
+
+
+@kernel
+def _add(values: Doubles, factor: float, utility: Out[Doubles]) -> float:
+    """Add the finite values, unless the largest of them, which is returned, would add too much."""
+    largest = 0.0
+    for value in values:
+        largest = max(largest, abs(value)) if np.isfinite(value) else largest
+    for row in range(min(len(values), len(utility)) if largest * abs(factor) <= _LARGEST else 0):
+        utility[row] += factor * values[row] if np.isfinite(values[row]) else 0
+    return largest
 
 
 DeclaredRule = Filter | Boost | Pin | AtMost | Diversify

@@ -1,93 +1,60 @@
 """A batch's feature values, request by request, and audits that are too large for one message."""
 
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import msgpack
 import msgspec
 import numpy as np
 
-from rankstream.features.columns.layouts import Block, Numbers, Vectors, floats_or_none
-from rankstream.features.columns.types import Array, Index, Scope
+from rankstream.features.columns.layouts import Vectors
+from rankstream.features.columns.types import FLOAT, Index, Scope
 from rankstream.features.graph.counters import Reading
-from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.batch import FeatureBatch, Layout
 from rankstream.models.wire.codec import Codec
 from rankstream.models.wire.messages import Audit
 from rankstream.models.wire.msgpack_codec import MSGPACK
+from rankstream.models.wire.packing import FeaturePacker, packed_vectors
 
-_DOUBLE = np.dtype([("tag", "u1"), ("value", ">f8")])
-_SINGLE = np.dtype([("tag", "u1"), ("value", ">f4")])
-
-
-@lru_cache(256)
-def _array_of(size: int, form: np.dtype[Any]) -> tuple[bytes, np.dtype[Any], np.dtype[Any]]:
-    """A MessagePack array of zeros, its type as a header and items, and its type as plain bytes."""
-    header = bytes(msgpack.Packer().pack_array_header(size))
-    tag = b"\xcb" if form is _DOUBLE else b"\xca"
-    zeros = header + tag.ljust(form.itemsize, b"\0") * size
-    return zeros, np.dtype([("header", f"V{len(header)}"), ("items", form, (size,))]), np.dtype(f"V{len(zeros)}")
-
-
-def _packed_rows(numbers: Array, form: np.dtype[Any]) -> Iterator[msgspec.Raw]:
-    """Each row as a MessagePack array."""
-    zeros, parts, whole = _array_of(numbers.shape[1], form)
-    packed = np.frombuffer(bytearray(zeros) * len(numbers), parts)
-    packed["items"]["value"] = numbers
-    return map(msgspec.Raw, packed.view(whole).tolist())
+_packers: WeakKeyDictionary[Layout, tuple[FeaturePacker, list[str]]] = WeakKeyDictionary()
 
 
 class AuditValues:
     """A batch's feature values for its audits. With `packed`, numbers come as ready MessagePack, which is faster."""
 
     def __init__(self, batch: FeatureBatch, packed: bool) -> None:
-        layout, frame = batch.layout, batch.frame
-        self._names = layout.per_action
+        layout, self._frame = batch.layout, batch.frame
         self._shared = {name: batch.values(name, Scope.SHARED) for name in layout.shared}
-        self._plain: dict[str, Sequence[Any]] = {}
-        self._vectors: dict[str, Vectors] = {}
-        self._number_names: list[str] = []
-        matrices = [np.empty((0, len(frame.owner)))]
-        for step_id, rows in layout.blocks.items() if packed else ():
-            block = frame.column(step_id)
-            if isinstance(block, Block) and layout.plan.steps[step_id].scope.per_action:
-                self._number_names += rows
-                whole = list(rows.values()) == list(range(len(block.matrix)))
-                matrices.append(block.matrix if whole else block.matrix[list(rows.values())])
-        for name in (name for name in self._names if name in layout.single) if packed else self._names:
+        self._packer: FeaturePacker | None
+        self._packer, others = _packer_of(layout) if packed else (None, layout.per_action)
+        self._numbers = self._packer.numbers.pack(batch.frame) if self._packer else np.empty(0)
+        self._others: dict[str, Sequence[Any] | Vectors] = {}
+        for name in others:
             column = batch.column(name)
-            if packed and isinstance(column, Numbers):
-                self._number_names.append(name)
-                matrices.append(column.values[None])
-            elif packed and isinstance(column, Vectors):
-                self._vectors[name] = column
-            else:
-                self._plain[name] = batch.values(name)
-        self._numbers = np.concatenate(matrices)
-        self._finite = np.isfinite(self._numbers)
+            self._others[name] = column if packed and isinstance(column, Vectors) else batch.values(name)
 
     def shared(self, request: int) -> dict[str, Any]:
         """The shared features of one request."""
         return {name: values[request] for name, values in self._shared.items()}
 
-    def features(self, rows: slice | Index) -> dict[str, Any]:
-        """The features of one request's actions."""
-        features: dict[str, Any] = dict.fromkeys(self._names)
-        for name, values in self._plain.items():
-            features[name] = values[rows] if isinstance(rows, slice) else [values[row] for row in rows.tolist()]
-        numbers, finite = self._numbers[:, rows], self._finite[:, rows]
-        size = numbers.shape[1]
-        features.update(zip(self._number_names, _packed_rows(numbers, _DOUBLE), strict=True))
-        for row, count in enumerate(np.add.reduce(finite.view(np.uint8), 1, np.uint32).tolist()):
-            if count < size:
-                listed = floats_or_none(numbers[row], ~finite[row]) if count else [None] * size
-                features[self._number_names[row]] = listed
-        for name, column in self._vectors.items():
-            vectors = Vectors(column.matrix[rows])
-            pairs = zip(_packed_rows(vectors.matrix, _SINGLE), vectors.missing().tolist(), strict=True)
-            features[name] = [None if missing else row for row, missing in pairs]
-        return features
+    def features(self, rows: slice | Index) -> Any:
+        """The features of one request's actions: a dict, or with `packed` its MessagePack."""
+        index, features = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows, dict[str, Any]()
+        for name, values in self._others.items():
+            if isinstance(values, Vectors):
+                features[name] = packed_vectors(values.take(index))
+            else:
+                features[name] = values[rows] if isinstance(rows, slice) else [values[row] for row in rows.tolist()]
+        return self._packer.pack(self._numbers, self._frame, index, features) if self._packer else features
+
+
+def _packer_of(layout: Layout) -> tuple[FeaturePacker, list[str]]:
+    """The packer of a layout's numerical features, and the names of its other features."""
+    if layout not in _packers:
+        numerical = [name for name in layout.per_action if layout.plan.steps[layout.plan.outputs[name]].type == FLOAT]
+        _packers[layout] = FeaturePacker(layout.plan, numerical), [n for n in layout.per_action if n not in numerical]
+    return _packers[layout]
 
 
 def encode_audit(audit: Audit, codec: Codec, max_bytes: int) -> list[bytes]:

@@ -15,7 +15,7 @@ from rankstream.models.pipeline.encode import results
 from rankstream.models.pipeline.runner import THROUGH_SLATE, run
 from rankstream.models.pipeline.score import sole_model, weighted_terms
 from rankstream.models.slate.exploration import Exploration
-from rankstream.models.slate.policy import Policy, apply_rules, place
+from rankstream.models.slate.policy import apply_rules, place
 from rankstream.models.slate.rules import AtMost, Diversify, Pin
 from rankstream.models.wire.messages import Audit, Id
 from rankstream.offline.data.files import DataError
@@ -115,10 +115,10 @@ def explain(context: Context, entry: Entry, logged_audit: Audit | None) -> Expla
     baseline, contributions = (
         model.contributions(batch) if model and model.contributions else (0.0, weighted_terms(ranked))
     )
-    moves = _moves(context.policy, batch, scores)
-    rows = batch.frame.action_rows(0, dict(zip(slate.actions, slate.layers, strict=False))).tolist()
+    moves = _moves(context, batch, scores)
+    rows = batch.frame.action_rows(0, dict(zip(slate.actions.tolist(), slate.layers, strict=False))).tolist()
     values = {name: batch.values(name) for name in batch.names}
-    ranks = {action: rank for rank, action in enumerate(slate.actions, 1)}
+    ranks = {action: rank for rank, action in enumerate(slate.actions.tolist(), 1)}
     order = sorted(range(len(rows)), key=lambda action: (ranks.get(action, len(rows) + 1), -scores[rows[action]]))
     actions = [
         Explained(
@@ -140,15 +140,15 @@ def explain(context: Context, entry: Entry, logged_audit: Audit | None) -> Expla
     return Explanation(example.id, str(context.package_id), baseline, actions, replay)
 
 
-def _moves(policy: Policy, batch: FeatureBatch, scores: Floats) -> list[list[Move]]:
+def _moves(context: Context, batch: FeatureBatch, scores: Floats) -> list[list[Move]]:
     """For each action, what every rule in turn, and then exploration, did to its rank."""
-    request, none = batch.frame.requests[0], Exploration()
+    request, none, policy = batch.frame.requests[0], Exploration(), context.policy
     # Wherever they are listed, rules on positions act on the scores that the others have left.
-    rules = sorted(policy.rules, key=lambda bound: isinstance(bound.rule, Pin | AtMost | Diversify))
+    rules = sorted(context.slate_rules, key=lambda bound: isinstance(bound.rule, Pin | AtMost | Diversify))
     steps = [("", [], none), *((bound.title, rules[:count], none) for count, bound in enumerate(rules, 1))]
     steps += [("exploration", rules, policy.exploration)] * policy.exploration.is_on
     slates = [place(next(apply_rules(batch, scores, some)), exploration, request.id) for _, some, exploration in steps]
-    ranks = [{action: rank for rank, action in enumerate(slate.actions, 1)} for slate in slates]
+    ranks = [{action: rank for rank, action in enumerate(slate.actions.tolist(), 1)} for slate in slates]
     changes = [(title, *pair) for (title, _, _), pair in zip(steps[1:], pairwise(ranks), strict=True)]
     return [
         [

@@ -115,7 +115,7 @@ def _by_position(
     else:
         # An exploring candidate's chance is its share of some draws, which leaves the estimate unbiased.
         seeds = (f"{builder.request.id}/{draw}" for draw in range(_DRAWS if exploration.is_on else 1))
-        rankings = [place(builder.copy(), exploration, seed).actions for seed in seeds]
+        rankings = [place(builder, exploration, seed).actions.tolist() for seed in seeds]
     for number, entry in enumerate(shown, 1):
         if (position := (entry.position or number) - 1) < top:
             hits = sum(len(ranking) > position and ids[ranking[position]] == str(entry.id) for ranking in rankings)

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import msgspec
 import numpy as np
 
 from rankstream.features.columns.frame import Constants
@@ -144,14 +143,13 @@ class ChunkEvaluator:
         return tables
 
     def _score(self, op: ModelScore, batch: FeatureBatch) -> Floats:
-        folds, scores = self._setup.folds.get(op.model, ()), np.full(len(batch.frame.owner), np.nan)
+        folds, scores = self._setup.folds.get(op.model, ()), np.full(batch.frame.size, np.nan)
         chosen = np.searchsorted([fold.since for fold in folds], self._clocks[batch.frame.owner], "right") - 1
         for number in np.unique(chosen[chosen >= 0]).tolist():
             if (op.model, number) not in self._scorers:
                 _, info, file = folds[number]
                 read = {model_member(op.model): (self._folder / file).read_bytes() if file else b""}.__getitem__
-                plain = msgspec.structs.replace(info, flat_columns=None)
-                self._scorers[op.model, number] = Scorer(op.model, plain, read, self.models[op.model].model.scorer)
+                self._scorers[op.model, number] = Scorer(op.model, info, read, self.models[op.model].model.scorer)
             scorer = self._scorers[op.model, number]
             # An early part of the log may not have had the class yet.
             if op.class_name is None or op.class_name in (scorer.info.classes or ()):

@@ -8,7 +8,7 @@ import msgpack
 import numpy as np
 import pandas
 
-from rankstream.features.columns.layouts import Numbers, Rows, Vocabulary
+from rankstream.features.columns.layouts import Rows, Vocabulary
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.graph.counters import CounterRow, CounterTable
 from rankstream.features.graph.tables import Key, Lookups, Query
@@ -71,8 +71,7 @@ class History:
         """The row of each key, as it stood at that key's clock."""
         known, totals = self._totals_at(self._encode(keys), clocks)
         totals = np.vstack([np.full((1, totals.shape[1]), np.nan), totals])
-        columns = dict(zip(self._table.columns, map(Numbers, totals.T), strict=True))
-        return Rows(np.arange(1, len(keys) + 1) * known, Snapshot(columns))
+        return Rows(np.arange(1, len(keys) + 1) * known, Snapshot(self._table.columns, totals))
 
     def in_window(self, keys: Sequence[Key], times: Array, window_ms: int, size: int | None) -> Sequence[CounterRow]:
         """The counter's row of each key, for the window that ends at that key's time."""

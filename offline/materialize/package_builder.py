@@ -124,9 +124,8 @@ class PackageBuilder:
             retrained=retrained,
             revision=revision,
         )
-        # From the original model, so that each replay also checks the flat one.
-        models = {name: msgspec.structs.replace(info, flat_columns=None) for name, info in self.models.items()}
-        context = package_context(algorithm, self._draft(msgspec.structs.replace(manifest, models=models)))
+        # The models' own libraries give the goldens' scores, so that each replay also checks the compiled walk.
+        context = package_context(algorithm, self._draft(manifest), compiled=False)
         self._path(GOLDENS).write_bytes(msgspec.msgpack.encode(make_goldens(context)))
         draft = self._draft(manifest)
         verified(package_context(algorithm, draft))

@@ -133,7 +133,7 @@ class Fitter:
             and not materializer.hyperparameters.first_stage.score
         )
         if validation and ranks_alone and not (scorer.classes or materializer.evaluator(name).plan.has(Position)):
-            scores = scorer.scoring(features)[1](validation.inputs)
+            scores = scorer.predictor(features, compiled=False)[1](None, validation.inputs)
             quality = ndcg(validation.labels, scores, validation.groups)
             self.metrics["validation"] = {
                 "ndcg@10": quality.value,

@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from rankstream.models.wire.codec import Codec
+from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Answer, Problem, Response
 from rankstream.models.wire.registry import codec_of
@@ -90,6 +91,8 @@ class OutputRouter:
             "offset": message.offset(),
             "size": len(value or b""),
         }
+        if len(value or b"") > _SHORT_BYTES and (request_id := read_envelope(value).id) is not None:
+            facts["id"] = JSON.encode(request_id).decode()  # A message that is cut cannot be read.
         headers = [(FACT + name, str(fact).encode()) for name, fact in facts.items()]
         given = dict(headers_of(message))
         headers += _short([(name, given[name]) for name in (*ECHOED, REPLY_TOPIC, REPLY_PARTITION) if name in given])

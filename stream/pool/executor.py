@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from rankstream.features.errors import RankstreamError
+from rankstream.features.kernels import load_kernels
 from rankstream.features.runtime.row_cache import RowCache
 from rankstream.models.errors import Unavailable
 from rankstream.models.goldens.replay import verified
@@ -28,6 +29,7 @@ class Executor:
     """The packages of one process. `prepare` may run on another thread than `execute`, so loading pauses nothing."""
 
     def __init__(self, config: ProcessConfig) -> None:
+        load_kernels()
         stores = Stores(config.settings)
         self._config, self._counters = config, stores.counters
         self._store = stores.serving if config.from_redis else stores.source

@@ -9,6 +9,7 @@ from itertools import starmap
 import loky
 
 from rankstream.features.errors import RankstreamError
+from rankstream.features.kernels import load_kernels
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.pipeline.context import Context, crash_safe_context
 from rankstream.models.pipeline.routes import Routes
@@ -89,6 +90,7 @@ class ProcessPool(_Pool):
         for position, record in enumerate(records):
             result = await self.attempt([record])
             if isinstance(result, Problem):
+                await asyncio.to_thread(load_kernels)  # From the cache. Only this rare path needs them here.
                 result = Reply(answer([record], self._crash_safe_routes(), failure=result), BatchStats())
             deliver(position, result)
 

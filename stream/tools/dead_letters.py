@@ -39,7 +39,7 @@ def read_letters(kafka: Kafka) -> Iterator[tuple[Letter, Message]]:
         elif facts.get("size") != len(value or b""):
             unsendable = "it was cut to fit"
         place = f"{message.partition()}:{message.offset()}"
-        request_id = read_envelope(value).id
+        request_id = read_envelope(value if "id" not in facts else f'{{"id": {facts["id"]}}}'.encode()).id
         yield (
             Letter(place, message.timestamp()[1], facts.get("code"), facts.get("message"), request_id, unsendable),
             message,

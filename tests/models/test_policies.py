@@ -112,7 +112,7 @@ WAYS = [exploring(policy="epsilon-greedy", epsilon=0.4), exploring(policy="softm
 def test_logged_probabilities_match_observed_frequencies(exploration, rules, fields):
     fresh, seen, stated = builder(rules, **fields), Counter(), {}
     for request_id in range(6000):
-        slate = place(fresh.copy(), exploration, request_id)
+        slate = place(fresh, exploration, request_id)
         seen[ids(slate)] += 1
         assert stated.setdefault(ids(slate), np.prod(slate.probabilities)) == pytest.approx(
             np.prod(slate.probabilities)

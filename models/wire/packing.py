@@ -1,0 +1,150 @@
+"""MessagePack that kernels write from a batch's columns, with no Python object for each action."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rankstream.features.columns.frame import Frame
+from rankstream.features.columns.layouts import Vectors, bounds_of
+from rankstream.features.columns.types import Array, Floats, Index
+from rankstream.features.compiler.plan import Plan
+from rankstream.features.kernels import (
+    Bytes,
+    Doubles,
+    Flags,
+    IntegerMatrix,
+    Integers,
+    Out,
+    SingleMatrix,
+    kernel,
+    subroutine,
+)
+from rankstream.features.runtime.batch import NumberPacker
+from rankstream.models.wire.messages import Id
+
+_encode = msgspec.msgpack.Encoder().encode
+_ID, _SCORE, _PROBABILITY = (np.frombuffer(_encode(name), np.uint8) for name in ("id", "score", "probability"))
+_NO_CHANCES = np.empty(0)
+
+
+def packed_ranking(ids: Sequence[Id], order: Index, scores: Floats, chances: Sequence[float]) -> msgspec.Raw | None:
+    """A response's `ranking`, or `None` if an id is of an unusual type.
+
+    `order` holds positions in `ids` and `scores`.
+    """
+    assert len(ids) == len(scores)
+    assert len(chances) in (0, len(order))
+    packed = _encode(ids)
+    out = np.empty(5 + len(packed) + 48 * len(order), np.uint8)
+    size = _write_ranking(packed, order, scores, np.array(chances) if chances else _NO_CHANCES, out)
+    return msgspec.Raw(out.data[:size]) if size else None
+
+
+class FeaturePacker:
+    """A writer of an audit's `features`, for the columns of numbers that it is made for and any others after them."""
+
+    def __init__(self, plan: Plan, names: Sequence[str]) -> None:
+        self.numbers = NumberPacker(plan, names)
+        keys = list(map(_encode, names))
+        self._keys, self._key_bounds = b"".join(keys), bounds_of(np.array(list(map(len, keys)), np.intp))
+
+    def pack(self, values: Floats, frame: Frame, rows: Index, others: Mapping[str, Any]) -> msgspec.Raw:
+        """The map of these action rows, where `values` are what `numbers` has packed for the frame."""
+        places, rest = self.numbers.places, _encode(others)
+        out = np.empty(len(self._keys) + len(places) * (5 + 9 * len(rows)) + len(rest) + 5, np.uint8)
+        layout = (self._keys, self._key_bounds, values, places, frame.size, len(frame.requests))
+        return msgspec.Raw(out.data[: _write_features(*layout, rows, len(others), rest, out)])
+
+
+def packed_vectors(vectors: Vectors) -> msgspec.Raw:
+    """An array with each vector, or with null where it is missing."""
+    out = np.empty(5 + len(vectors.matrix) * 5 * (1 + vectors.matrix.shape[1]), np.uint8)
+    return msgspec.Raw(out.data[: _write_vectors(vectors.matrix, vectors.missing(), out)])
+
+
+@subroutine
+def _put(out: Array, at: int, tag: int, bits: Any, width: int) -> int:
+    """Write a tag and a big-endian number, and return the next position."""
+    start = np.uint64(at)
+    out[start] = tag
+    for byte in range(width):
+        out[start + np.uint64(1 + byte)] = np.uint64(bits) >> np.uint64(8 * (width - 1 - byte))
+    return at + 1 + width
+
+
+@subroutine
+def _put_header(out: Array, at: int, count: int, is_map: bool) -> int:
+    if count < 16:
+        return _put(out, at, (0x80 if is_map else 0x90) | count, 0, 0)
+    return _put(out, at, 0xDC + 2 * is_map, count, 2) if count < 2**16 else _put(out, at, 0xDD + 2 * is_map, count, 4)
+
+
+@subroutine
+def _put_double(out: Array, at: int, value: float) -> int:
+    return _put(out, at, 0xCB, np.float64(value).view(np.uint64), 8)
+
+
+@subroutine
+def _copy(out: Array, at: int, source: Any, start: int, end: int) -> int:
+    for offset in range(end - start):
+        out[np.uint64(at + offset)] = source[start + offset]
+    return at + end - start
+
+
+@subroutine
+def _header_size(tag: int) -> int:
+    return 1 if tag < 0xA0 else 3 if tag in (0xDC, 0xDE) else 5
+
+
+@kernel
+def _write_ranking(ids: bytes, order: Integers, scores: Doubles, chances: Doubles, out: Out[Bytes]) -> int:
+    """`ids` is an array that msgspec has just written. It returns the size, or 0 if an id is no string or integer."""
+    starts = np.empty(len(scores) + 1, np.int64)
+    starts[0] = _header_size(ids[0])
+    for action in range(len(scores)):
+        at = starts[action]
+        tag = np.int64(ids[at])
+        if tag < 0x80 or tag >= 0xE0 or 0xA0 <= tag < 0xC0:
+            starts[action + 1] = at + 1 + (tag - 0xA0 if 0xA0 <= tag < 0xC0 else 0)
+        elif 0xCC <= tag <= 0xD3:
+            starts[action + 1] = at + 1 + (1 << (tag & 3))
+        elif tag in (0xD9, 0xDA):
+            starts[action + 1] = at + (2 + ids[at + 1] if tag == 0xD9 else 3 + 256 * ids[at + 1] + ids[at + 2])
+        else:
+            return 0
+    at = _put_header(out, 0, len(order), False)
+    for entry, action in enumerate(order):
+        at = _copy(out, _put_header(out, at, 3 if len(chances) else 2, True), _ID, 0, len(_ID))
+        at = _copy(out, at, ids, starts[action], starts[action + 1])
+        at = _put_double(out, _copy(out, at, _SCORE, 0, len(_SCORE)), scores[action])
+        if len(chances):
+            at = _put_double(out, _copy(out, at, _PROBABILITY, 0, len(_PROBABILITY)), chances[entry])
+    return at
+
+
+@kernel
+def _write_features(
+    keys: bytes, key_bounds: Integers, values: Doubles, places: IntegerMatrix, size: int, requests: int,
+    rows: Integers, others: int, rest: bytes, out: Out[Bytes],
+) -> int:  # fmt: skip
+    """`rest` is a map of so many `others`, whose entries follow those of the numbers. It returns the size."""
+    at = _put_header(out, 0, len(places) + others, True)
+    for column in range(len(places)):
+        numbers = values[places[column, 0] * size + places[column, 1] * requests + places[column, 2] :]
+        at = _put_header(out, _copy(out, at, keys, key_bounds[column], key_bounds[column + 1]), len(rows), False)
+        for row in rows:
+            value = numbers[np.uint64(row)]
+            at = _put_double(out, at, value) if np.isfinite(value) else _put(out, at, 0xC0, 0, 0)
+    return _copy(out, at, rest, _header_size(rest[0]), len(rest))
+
+
+@kernel
+def _write_vectors(matrix: SingleMatrix, missing: Flags, out: Out[Bytes]) -> int:
+    at = _put_header(out, 0, len(matrix), False)
+    for row in range(len(matrix)):
+        at = _put(out, at, 0xC0, 0, 0) if missing[row] else _put_header(out, at, matrix.shape[1], False)
+        for item in range(0 if missing[row] else matrix.shape[1]):
+            at = _put(out, at, 0xCA, np.float32(matrix[row, item]).view(np.uint32), 4)
+    return at
