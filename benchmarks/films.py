@@ -41,6 +41,9 @@ class Visitors:
             latest = {shared["user"]: shared for shared in (json.loads(line)["shared"] for line in lines)}
         self._histories = [{name: shared[name] for name in ("liked", "skipped")} for shared in latest.values()]
         self.films = pyarrow.parquet.read_table(data / "tables/items.parquet").column(0).to_pylist()
+        seen = {film for histories in self._histories for history in histories.values() for film in history}
+        self.known = sorted({*self.films, *seen})
+        """The catalogue, and the few films that only the log has."""
         self._random = random.Random(0)
 
     def requests(self, count: int) -> list[bytes]:
@@ -55,12 +58,13 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     data = workload.folder / "films"
     import_metarank([Path(os.environ["RANKSTREAM_DATA"], "ranklens/events.jsonl.gz")], data)
     package, visitors = train(ALGORITHM, data, data / "films.zip", until=UNTIL_MS), Visitors(data)
-    peer_keys = [(taste, film) for taste in ("true", "false") for film in visitors.films]
-    found = package.fetch({"items": visitors.films, "reception": visitors.films, "peers": peer_keys})
+    peer_keys = [(taste, film) for taste in ("true", "false") for film in visitors.known]
+    found = package.fetch({"items": visitors.known, "reception": visitors.known, "peers": peer_keys})
+    blank = dict.fromkeys((*NUMBERS, *MATCHED))
     peers = dict(zip(peer_keys, found["peers"], strict=True))
     rows = {
-        film: {**item, "reception": reception, "true": peers["true", film], "false": peers["false", film]}
-        for film, item, reception in zip(visitors.films, found["items"], found["reception"], strict=True)
+        film: {**(item or blank), "reception": reception, "true": peers["true", film], "false": peers["false", film]}
+        for film, item, reception in zip(visitors.known, found["items"], found["reception"], strict=True)
     }
     workload.store_for_plain(rows, "film")
     plain = Plain(package.read("models/main.cbm"), workload.redis_url)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rankstream.features.columns.layouts import Column, Lists, bounds_of
+from rankstream.features.columns.layouts import Column, Lists, Objects, bounds_of
 from rankstream.features.columns.types import Array, DataType, Floats, Index, Scope
 
 
@@ -80,7 +80,7 @@ class Frame:
         requests: Sequence[Request],
         constants: Constants,
         columns: list[Column | None],
-        compute: Callable[[Frame, int], Column],
+        compute: Callable[[Frame, Sequence[int]], None],
         layers: Sequence[Layers] | None = None,
         positions: Sequence[Sequence[int]] | None = None,
     ) -> None:
@@ -114,10 +114,9 @@ class Frame:
 
     def column(self, step_id: int) -> Column:
         """A step's column, which is computed when it is first asked for."""
-        column = self.columns[step_id]
-        if column is None:
-            column = self.columns[step_id] = self._compute(self, step_id)
-        return column
+        if self.columns[step_id] is None:
+            self._compute(self, (step_id,))
+        return self.columns[step_id]  # type: ignore[return-value]
 
     def layer_bounds(self) -> Index:
         """The bounds of the action rows of each layer of each request."""
@@ -195,8 +194,10 @@ class Arguments:
 
     def aligned(self, position: int, values: Array) -> Array:
         """An array that has the rows of an input, spread to the rows of the result."""
-        if len(values) == 1 and self.size != 1:
-            return values.repeat(self.size, 0)
+        if len(values) == 1:
+            return values if self.size == 1 else values.repeat(self.size, 0)
+        if self.rows is None and self.step.input_scopes[position].per_action:
+            return values
         index = self.index(position)
         return values if index is None else values.take(index, 0)
 
@@ -209,9 +210,16 @@ class Arguments:
         lists, index = self.column(position).lists(), self.index(position)
         return lists if index is None else lists.take(index)
 
-    def objects(self, position: int) -> Sequence[Any]:
-        """An input as Python values, with the rows of the result."""
+    def texts(self, position: int) -> Sequence[str | None]:
+        """An input as the text of keys, with the rows of the result."""
         column = self.column(position)
+        if self.index(position) is None:
+            return column.texts()
+        return self.objects(position, Objects(column.texts()))
+
+    def objects(self, position: int, column: Column | None = None) -> Sequence[Any]:
+        """An input as Python values, with the rows of the result. `column` stands in for the input's own."""
+        column = column or self.column(position)
         if self.frame.sizes[self.step.input_scopes[position]] == 1:
             return [column.objects()[0]] * self.size
         if (index := self.index(position)) is None:

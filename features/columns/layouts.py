@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from operator import attrgetter
-from types import MappingProxyType
+from types import MappingProxyType, NoneType
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from rankstream.features.columns.types import Array, Floats, Index
-from rankstream.features.columns.values import to_floats
+from rankstream.features.columns.values import to_floats, to_texts
 from rankstream.features.errors import BadValue
 from rankstream.features.kernels import Flags, Integers, Out, SingleMatrix, kernel
 
@@ -92,11 +92,18 @@ class Column(ABC):
 
     def missing(self) -> Array:
         """Whether each row is missing."""
-        return np.array([value is None for value in self.objects()], dtype=bool)
+        values = self.objects()
+        if NoneType not in set(map(type, values)):
+            return np.zeros(len(values), bool)
+        return np.array([value is None for value in values], dtype=bool)
 
     def floats(self) -> Floats:
         """The values as numbers, with NaN where one is missing."""
         return to_floats(self.objects())
+
+    def texts(self) -> Sequence[str | None]:
+        """The values as the text by which they are compared."""
+        return to_texts(self.objects())
 
     def lists(self) -> Lists:
         """The values as lists."""
@@ -128,10 +135,14 @@ class Column(ABC):
 
     def field(self, name: str) -> Column:
         """One field of each struct, or one column of each table row."""
+        values = self.objects()
         try:
-            return Objects(list(map(attrgetter(name), self.objects())))
+            if len(values) == 1:
+                return Objects([getattr(values[0], name)])
+            # Python reads an attribute faster where the code names it, and every action has an id.
+            return Objects([value.id for value in values] if name == "id" else list(map(attrgetter(name), values)))
         except AttributeError:
-            return Objects([None if value is None else getattr(value, name) for value in self.objects()])
+            return Objects([None if value is None else getattr(value, name) for value in values])
 
 
 class Objects(Column):
@@ -139,6 +150,7 @@ class Objects(Column):
 
     _lists: Lists | None = None
     _floats: Floats | None = None
+    _texts: Sequence[str | None] | None = None
 
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
@@ -152,6 +164,11 @@ class Objects(Column):
         if self._floats is None:
             self._floats = to_floats(self.values)
         return self._floats
+
+    def texts(self) -> Sequence[str | None]:
+        if self._texts is None:
+            self._texts = to_texts(self.values)
+        return self._texts
 
     def take(self, rows: Index) -> Objects:
         return Objects(list(map(self.values.__getitem__, rows.tolist())))

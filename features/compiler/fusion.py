@@ -13,14 +13,16 @@ import numpy as np
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Block, Column, Rows
 from rankstream.features.columns.types import FLOAT, DataType, Scope
+from rankstream.features.columns.values import as_text
 from rankstream.features.compiler.plan import Plan, Step
 from rankstream.features.graph.counters import CounterTable
-from rankstream.features.graph.feature_types import AsCategorical, AsNumerical
-from rankstream.features.graph.nodes import Field, Op
+from rankstream.features.graph.feature_types import AsCategorical, AsNumerical, AsText
+from rankstream.features.graph.nodes import Constant, Field, Op
 from rankstream.features.graph.tables import Lookup
 from rankstream.features.kernels import DoubleMatrix, Doubles, Integers, Out, kernel
 from rankstream.features.transforms.aggregates import Aggregate, AggregateBlock
-from rankstream.features.transforms.matches import MatchBlock, MatchCount, MatchShare
+from rankstream.features.transforms.matches import LiteralMatchBlock, MatchBlock, MatchCount, MatchShare
+from rankstream.features.transforms.text import split_words
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,15 @@ def fuse(plan: Plan) -> Plan:
     steps = list(plan.steps)
     _fuse_aggregates(steps)
     _fuse_matches(steps)
+    _fuse_literal_matches(steps)
     _fuse_numbers(steps)
-    # A float needs no check to become a numerical feature, and nor does a table's string to become a category.
+    # A float needs no check to become a feature, and nor does a table's string or the result of `tokens`.
     same: dict[int, int] = {}
     for step_id, step in enumerate(plan.steps):
         is_number = isinstance(step.op, AsNumerical) and step.input_types[0].kind == "float"
         is_word = isinstance(step.op, AsCategorical) and step.input_types[0].kind == "str"
-        if step.scope and (is_number or (is_word and _table_column(steps, step.inputs[0]))):
+        is_text = isinstance(step.op, AsText) and getattr(steps[step.inputs[0]].op, "function", None) is split_words
+        if step.scope and (is_number or is_text or (is_word and _table_column(steps, step.inputs[0]))):
             same[step_id] = same.get(step.inputs[0], step.inputs[0])
     steps = [replace(step, inputs=tuple(same.get(given, given) for given in step.inputs)) for step in steps]
     return replace(plan, steps=steps, outputs={name: same.get(at, at) for name, at in plan.outputs.items()})
@@ -137,6 +141,17 @@ def _fuse_matches(steps: list[Step]) -> None:
             if step_id in shares:
                 rows[shares[step_id]] = rows[step_id] + len(names)
         _merge(steps, MatchBlock(names, bool(list_name)), [probe, *galleries], rows, 2 * len(names) * len(galleries))
+
+
+def _fuse_literal_matches(steps: list[Step]) -> None:
+    """Matches of several strings against the same lists, as when each genre is a feature."""
+    by_gallery: dict[int, dict[int, str]] = defaultdict(dict)
+    for step_id, step in enumerate(steps):
+        probe = steps[step.inputs[0]].op if isinstance(step.op, MatchCount) and step.scope else None
+        if isinstance(probe, Constant) and isinstance(probe.value, str):
+            by_gallery[step.inputs[1]][step_id] = as_text(probe.value) or ""
+    for gallery, texts in by_gallery.items():
+        _merge(steps, LiteralMatchBlock(tuple(texts.values())), [gallery], _numbered(texts), len(texts))
 
 
 def _matched_columns(steps: Sequence[Step], match: Step) -> tuple[tuple[int, str], tuple[int, str]] | None:

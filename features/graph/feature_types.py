@@ -10,7 +10,7 @@ from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Codes, Column, Numbers, Objects, Vectors
 from rankstream.features.columns.storage import CountedVocabulary
 from rankstream.features.columns.types import FLOAT, STRING, DataType, list_of
-from rankstream.features.columns.values import as_text, check_unicode, to_texts
+from rankstream.features.columns.values import as_text, check_unicode
 from rankstream.features.errors import BadValue, GraphError
 from rankstream.features.graph.nodes import Op, require
 
@@ -54,7 +54,9 @@ class AsNumerical(AsFeature):
 
     def run(self, arguments: Arguments) -> Column:
         column = arguments.column(0)
-        return Numbers((column if arguments.rows is None else column.take(arguments.rows)).floats())
+        if arguments.rows is not None:
+            column = column.take(arguments.rows)
+        return column if isinstance(column, Numbers) else Numbers(column.floats())
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class AsCategorical(AsFeature):
                 return column
             if vocabulary.nbytes > _CATEGORY_BYTES:
                 vocabulary = _Categories()
-            return vocabulary.encode(to_texts(column.objects()))
+            return vocabulary.encode(column.texts())
 
         return run
 

@@ -120,10 +120,14 @@ class VectorizedCall(Call):
         return STRING if annotation in (NDArray[np.str_], NDArray[np.object_]) else ANY
 
     def run(self, arguments: Arguments) -> Column:
-        values = [
-            _read_only(arguments.aligned(i, _array(arguments, i))) if scope else arguments.column(i).objects()[0]
-            for i, scope in enumerate(arguments.step.input_scopes)
-        ]
+        values = []
+        for position, scope in enumerate(arguments.step.input_scopes):
+            column = arguments.column(position)
+            if scope:
+                array = column.values if type(column) is Numbers else _array(arguments, position)
+                values.append(_read_only(arguments.aligned(position, array)))
+            else:
+                values.append(column.objects()[0])
         return _column(self._result(values, arguments.size))
 
     def _result(self, values: Sequence[Any], size: int) -> Array:
@@ -131,6 +135,8 @@ class VectorizedCall(Call):
             result = self.function(*values)
         except Exception as error:
             raise CallFailed(f"{self.name} raised {type(error).__name__}: {error}") from error
+        if type(result) is np.ndarray and result.shape == (size,):
+            return result
         array = np.asarray(result)
         if array.dtype.kind == "U" and not isinstance(result, np.ndarray):
             array = np.asarray(result, dtype=object)  # Or NumPy would turn the numbers in it into text.
@@ -182,7 +188,7 @@ def _array(arguments: Arguments, position: int) -> Array:
 
 def _read_only(array: Array) -> Array:
     view = array.view()
-    view.setflags(write=False)
+    view.setflags(False)
     return view
 
 

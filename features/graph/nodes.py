@@ -234,21 +234,17 @@ class Field(Op):
         return fields[self.name]
 
     def run(self, arguments: Arguments) -> Column:
-        source = arguments.column(0)
-        return typed(self._select(source, arguments.types[0]), arguments.step.type)
+        if arguments.types[0].item:
+            return self._select(arguments.column(0), arguments.types[0])
+        column = arguments.column(0).field(self.name)
+        # Floats are converted once, so that every reader sees NaN and `None` as the same missing value.
+        return Numbers(column.floats()) if arguments.step.type.kind == "float" else column
 
     def _select(self, source: Column, source_type: DataType) -> Column:
         if source_type.item is None:
             return source.field(self.name)
         lists = source.lists()
         return lists.with_items(self._select(lists.items, source_type.item)).present()
-
-
-def typed(column: Column, column_type: DataType) -> Column:
-    """Convert floats once, so that every reader sees NaN and `None` as the same missing value."""
-    if column_type.kind == "float" and not isinstance(column, Numbers):
-        return Numbers(column.floats())
-    return column
 
 
 def require(name: str, given: DataType, kinds: Sequence[str], expected: str) -> None:

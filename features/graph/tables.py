@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Lists, Rows
 from rankstream.features.columns.types import DataType, Index, list_of
-from rankstream.features.columns.values import to_texts
 from rankstream.features.errors import BadValue, GraphError
 from rankstream.features.graph.nodes import Expression, Input, Node, Op, apply, require
 
@@ -102,7 +100,8 @@ def join_key(parts: Sequence[Sequence[str | None]]) -> Sequence[Key | None]:
     """One key a row from its parts' columns. A key with a missing part is missing."""
     if len(parts) == 1:
         return parts[0]
-    return [None if None in key else key for key in zip(*parts, strict=True)]
+    keys: list[Any] = list(zip(*parts, strict=True))
+    return keys if all(map(all, parts)) else [None if None in key else key for key in keys]
 
 
 @dataclass(frozen=True)
@@ -127,12 +126,16 @@ class Lookup(Op):
         """The keys that a batch needs."""
         if arguments.step.type.item:
             lists = arguments.lists(0)
-            return Query(self.table, to_texts(lists.items.objects()), arguments, lists)
-        parts = [to_texts(arguments.objects(position)) for position in range(len(arguments.types))]
+            return Query(self.table, lists.items.texts(), arguments, lists)
+        if len(arguments.types) == 1:
+            return Query(self.table, arguments.texts(0), arguments)
         # A shared part is repeated in the key of every action.
-        if len(parts) > 1 and len(longest := max(filter(None, chain(*parts)), key=len, default="")) > MAX_KEY_PART:
-            raise BadValue(longest, f"at most {MAX_KEY_PART} characters in a part of a key")
-        return Query(self.table, join_key(parts), arguments)
+        for position in range(len(arguments.types)):
+            texts = arguments.column(position).texts()
+            if max(map(len, filter(None, texts)), default=0) > MAX_KEY_PART and arguments.size:
+                longest = max(filter(None, texts), key=len)
+                raise BadValue(longest, f"at most {MAX_KEY_PART} characters in a part of a key")
+        return Query(self.table, join_key(list(map(arguments.texts, range(len(arguments.types))))), arguments)
 
     def run(self, arguments: Arguments) -> Column:
         raise AssertionError("lookups are resolved before anything reads them")

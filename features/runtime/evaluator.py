@@ -1,6 +1,6 @@
 """The evaluator, which computes a plan's outputs for a batch of requests."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,12 @@ class Evaluator:
             [lookup for lookup in lookups if lookup[1].level == level]
             for level in sorted({step.level for _, step, _ in lookups})
         ]
+        ordered: set[int] = set()
+        self._key_orders = [
+            _in_order(steps, [given for _, step, _ in level for given in step.inputs], ordered)
+            for level in self._levels
+        ]
+        self._order = _in_order(steps, self._roots, ordered)
         self.forget_rows()
 
     def evaluate(self, requests: Sequence[Request], lookups: Lookups) -> FeatureBatch:
@@ -63,14 +69,15 @@ class Evaluator:
     def start(self, requests: Sequence[Request], positions: Sequence[Sequence[int]] | None = None) -> FeatureBatch:
         """A batch in which nothing is computed yet. Only training knows the `positions` that actions were shown in."""
         layers = list(map(self._layers, requests)) if self.reads_slots else None
-        frame = Frame(requests, self.constants, list(self._constant_columns), self._compute, layers, positions)
+        frame = Frame(requests, self.constants, list(self._constant_columns), self._compute_steps, layers, positions)
         return FeatureBatch(self._layout, frame)
 
     @np.errstate(all="ignore")
     def fetch(self, batch: FeatureBatch, lookups: Lookups) -> None:
         """Look up the batch's rows, with one call to `lookups` for each level of keys that depend on other rows."""
         frame = batch.frame
-        for level in self._levels:
+        for keys, level in zip(self._key_orders, self._levels, strict=True):
+            self._compute_steps(frame, keys)
             queries = [_query(op, step, frame) for _, step, op in level]
             for (step_id, _, _), query, rows in zip(level, queries, lookups.resolve(queries), strict=True):
                 frame.columns[step_id] = rows if query.lists is None else query.lists.with_items(rows)
@@ -78,8 +85,7 @@ class Evaluator:
     @np.errstate(all="ignore")
     def compute(self, batch: FeatureBatch) -> None:
         """Compute the outputs from the rows that were fetched. It raises `FeatureError` if any request fails."""
-        for step_id in self._roots:
-            batch.frame.column(step_id)
+        self._compute_steps(batch.frame, self._order)
 
     @np.errstate(all="ignore")
     def compute_constants(self) -> None:
@@ -107,17 +113,20 @@ class Evaluator:
             of_slots.append(kinds.setdefault(read, (len(kinds), slot))[0])
         return Layers([slot for _, slot in kinds.values()] or [None], of_slots)
 
-    def _compute(self, frame: Frame, step_id: int) -> Column:
-        step = self.steps[step_id]
+    def _compute_steps(self, frame: Frame, step_ids: Iterable[int]) -> None:
+        columns, steps, runs, is_large = frame.columns, self.steps, self._runs, frame.size > _FEW_ACTIONS
         try:
-            column = self._runs[step_id](Arguments(frame, step)) if step.scope else self._constant(frame, step_id)
-            if frame.size > _FEW_ACTIONS and step_id in self._repeated:
-                _check_cost(column, frame)
+            for step_id in step_ids:
+                if columns[step_id] is None:
+                    step = steps[step_id]
+                    column = runs[step_id](Arguments(frame, step)) if step.scope else self._constant(frame, step_id)
+                    if is_large and step_id in self._repeated:
+                        _check_cost(column, frame)
+                    columns[step_id] = column
         except RankstreamError:
             raise
         except Exception as error:
             raise _failure(error, step, frame) from error
-        return column
 
     def _constant(self, frame: Frame, step_id: int) -> Column:
         step = self.steps[step_id]
@@ -130,6 +139,19 @@ class Evaluator:
     def _key(self, step: Step) -> object:
         """What identifies a step in any plan of the same graph."""
         return step.op, *(self._key(self.steps[given]) for given in step.inputs)
+
+
+def _in_order(steps: Sequence[Step], wanted: Iterable[int], ordered: set[int]) -> list[int]:
+    """The wanted steps that are not `ordered` yet, each after those of its inputs that it always reads."""
+    order = []
+    for step_id in wanted:
+        if step_id not in ordered and not isinstance((step := steps[step_id]).op, Lookup):
+            ordered.add(step_id)
+            order += [
+                *_in_order(steps, step.inputs if step.scope and step.memo_anchor is None else (), ordered),
+                step_id,
+            ]
+    return order
 
 
 def _check_cost(column: Column, frame: Frame) -> None:

@@ -3,7 +3,7 @@
 import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -36,10 +36,11 @@ class KeyIndex:
 
     def find(self, keys: Sequence[Key | None]) -> tuple[Index, int]:
         """The row id of each key, or `NOT_HELD`, and how many are not held."""
-        ids = np.empty(len(keys), np.intp)
+        ids, given = np.empty(len(keys), np.intp), cast(Any, keys)
         try:
-            absent = _find("\0".join(keys).encode(), self._slots, self._heap.data, _SEED, ids)  # type: ignore[arg-type]
-        except (TypeError, UnicodeError):
+            joined = _joined_parts(given) if keys and type(keys[0]) is tuple else "\0".join(given).encode()
+            absent = _find(joined, self._slots, self._heap.data, _SEED, ids)
+        except (TypeError, ValueError):
             absent = -1
         if absent < 0:
             absent = _find(b"\0".join(map(_encoded, keys)), self._slots, self._heap.data, _SEED, ids)
@@ -65,6 +66,14 @@ class KeyIndex:
             if row_id:
                 parts = tuple(part.decode(errors="surrogatepass") for part in key.split(_PARTS))
                 yield parts if len(parts) > 1 else parts[0]
+
+
+def _joined_parts(keys: Sequence[tuple[str, ...]]) -> bytes:
+    """Keys of several parts, encoded in a few calls. It raises `ValueError` if a part holds the separator."""
+    joined = "\0".join(map("\1".join, keys)).encode()
+    if joined.count(1) != len(keys) * (len(keys[0]) - 1):
+        raise ValueError
+    return joined.replace(b"\1", _PARTS)
 
 
 def _encoded(key: Key | None) -> bytes:

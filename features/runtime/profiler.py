@@ -2,13 +2,12 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rankstream.features.columns.frame import Frame, Request
-from rankstream.features.columns.layouts import Column
 from rankstream.features.compiler.fusion import Pick
 from rankstream.features.compiler.plan import Plan, Step
 from rankstream.features.graph.feature_graph import FeatureGraph
@@ -110,13 +109,13 @@ class _TimedEvaluator(Evaluator):
         self.evaluate(requests, lookups)
         self.other_s += time.perf_counter() - start - self._inner_s
 
-    def _compute(self, frame: Frame, step_id: int) -> Column:
-        outer, self._inner_s, start = self._inner_s, 0.0, time.perf_counter()
-        column = super()._compute(frame, step_id)
-        elapsed = time.perf_counter() - start
-        self.seconds[step_id] += elapsed - self._inner_s
-        self._inner_s = outer + elapsed
-        return column
+    def _compute_steps(self, frame: Frame, step_ids: Iterable[int]) -> None:
+        for step_id in step_ids:
+            outer, self._inner_s, start = self._inner_s, 0.0, time.perf_counter()
+            super()._compute_steps(frame, (step_id,))
+            elapsed = time.perf_counter() - start
+            self.seconds[step_id] += elapsed - self._inner_s
+            self._inner_s = outer + elapsed
 
 
 class _CallCounter:

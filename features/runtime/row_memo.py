@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rankstream.features.columns.frame import Arguments
-from rankstream.features.columns.layouts import Buffer, Column, Rows, RowsById, Vectors
+from rankstream.features.columns.layouts import Buffer, Column, Numbers, Rows, RowsById, Vectors
 from rankstream.features.columns.storage import NumberStorage, ObjectStorage, Storage, VectorStorage
 from rankstream.features.columns.types import Index
 from rankstream.features.compiler.plan import Step
@@ -15,7 +15,7 @@ from rankstream.features.kernels import Integers, Out, kernel
 class RowMemo:
     """The results of one computation for the rows of one table, each computed once however many requests name it."""
 
-    def __init__(self, new_storage: Callable[[], Storage]) -> None:
+    def __init__(self, new_storage: Callable[[], Storage] = ObjectStorage) -> None:
         self._new_storage = new_storage
         self._reset(None)
 
@@ -42,16 +42,23 @@ class RowMemo:
         return self._results.whole().take(positions)
 
     def _keep(self, column: Column) -> None:
-        if isinstance(column, Vectors) and column.matrix.size and isinstance(self._results, ObjectStorage):
-            # No annotation says that a vectorized function gives a matrix, so any earlier results move into one.
-            earlier, self._results = self._results.whole(), VectorStorage(column.matrix.shape[1])
-            self._results.append(earlier)
-        self._results.append(column)
+        """No annotation says what a vectorized function gives, so the storage follows its results."""
+        storage = self._results
+        if isinstance(column, Numbers) and not self._count:
+            storage = NumberStorage()
+        elif isinstance(storage, NumberStorage) and not isinstance(column, Numbers):
+            storage = ObjectStorage()
+        if isinstance(column, Vectors) and column.matrix.size and isinstance(storage, ObjectStorage):
+            storage = VectorStorage(column.matrix.shape[1])
+        if storage is not self._results:
+            storage.append(self._results.whole())
+            self._results = storage
+        storage.append(column)
 
 
 def memoized(run: Callable[[Arguments], Column], step: Step) -> Callable[[Arguments], Column]:
     """A runner of a step that depends on one table row alone, which computes only the rows that are new."""
-    memo, anchor = RowMemo(NumberStorage if step.type.kind == "float" else ObjectStorage), step.memo_anchor
+    memo, anchor = RowMemo(), step.memo_anchor
     assert anchor is not None
 
     def run_new_rows(arguments: Arguments) -> Column:

@@ -16,7 +16,6 @@ from rankstream.features.columns.layouts import (
     Rows,
 )
 from rankstream.features.columns.types import FLOAT, STRING, Array, DataType, Floats, Index, Scope, list_of
-from rankstream.features.columns.values import to_texts
 from rankstream.features.graph.nodes import Input, Node, Op, apply, require
 from rankstream.features.kernels import DoubleMatrix, Doubles, Flags, IntegerMatrix, Integers, Out, kernel, subroutine
 
@@ -98,6 +97,20 @@ class MatchShare(Op):
 
 
 @dataclass(frozen=True)
+class LiteralMatchBlock(Op):
+    """An op that counts each of several literals in the same lists."""
+
+    texts: tuple[str, ...]
+
+    def run(self, arguments: Arguments) -> Column:
+        gallery = arguments.column(0).lists()
+        literals, codes, most_codes = _common_codes(Objects(self.texts), gallery.items)
+        block = np.empty((len(literals), arguments.size))
+        _match_literals(literals, codes, gallery.bounds, _zeros(most_codes), block)
+        return Block(block.ravel(), len(literals))
+
+
+@dataclass(frozen=True)
 class MatchBlock(Op):
     """An op that matches coded columns of a candidate's row against the same columns of shared histories in its table.
 
@@ -168,10 +181,10 @@ def _common_codes(probe: Column, gallery: Column) -> tuple[Index, Index, int]:
     if isinstance(gallery, Codes) and isinstance(gallery.vocabulary.words[-1], str):
         known, gallery_codes, most_codes = gallery.vocabulary.get, gallery.codes, len(gallery.vocabulary)
     else:
-        words = to_texts(gallery.objects())
+        words = gallery.texts()
         known, most_codes = dict(zip(words, count(1))).get, len(words) + 1
         gallery_codes = np.fromiter(map(known, words), np.intp, len(words))
-    words = to_texts(probe.objects())
+    words = probe.texts()
     return np.fromiter(map(known, words, repeat(0)), np.intp, len(words)), gallery_codes, most_codes
 
 
@@ -187,24 +200,26 @@ def _zeros(size: int) -> Index:
 
 
 @subroutine
-def _tally(codes: Array, counts: Array, change: int) -> int:
-    """Add to the count of each code but the missing one, and return how many those are."""
+def _tally(codes: Array, start: int, end: int, counts: Array, change: int) -> int:
+    """Add to the count of each code of a span but the missing one, and return how many those are."""
     known = 0
-    for code in codes:
-        counts[np.uint64(code)] += change * (code != 0)
+    for at in range(start, end):
+        code = np.uint64(codes[np.uint64(at)])
+        counts[code] += change * (code != 0)
         known += code != 0
     return known
 
 
 @subroutine
-def _distinct_total(codes: Array, counts: Array) -> int:
-    """The sum of the counts of the distinct codes. A count is negative for as long as it marks a code as seen."""
+def _distinct_total(codes: Array, start: int, end: int, counts: Array) -> int:
+    """The sum of the counts of a span's distinct codes. A count is negative for as long as it marks a code as seen."""
     total = 0
-    for code in codes:
-        held = counts[np.uint64(code)]
-        total, counts[np.uint64(code)] = total + max(held, 0), -abs(held)
-    for code in codes:
-        counts[np.uint64(code)] = abs(counts[np.uint64(code)])
+    for at in range(start, end):
+        code = np.uint64(codes[np.uint64(at)])
+        total, counts[code] = total + max(counts[code], 0), -abs(counts[code])
+    for at in range(start, end):
+        code = np.uint64(codes[np.uint64(at)])
+        counts[code] = abs(counts[code])
     return total
 
 
@@ -215,19 +230,30 @@ def _match(
     by_probe: bool, counts: Out[Integers], result: Out[Doubles],
 ) -> None:  # fmt: skip
     """The side that rows share is tallied once for them all: the gallery, or with `by_probe` the probe."""
-    tallied, tallied_row = codes[:0], -1
+    shared, tallied = codes if by_probe else gallery, (0, 0)
     for row in range(len(result)):
-        probe = codes[bounds[rows[row]] : bounds[rows[row] + 1]]
-        items = gallery[gallery_bounds[gallery_rows[row]] : gallery_bounds[gallery_rows[row] + 1]]
-        if tallied_row != (rows[row] if by_probe else gallery_rows[row]):
-            _tally(tallied, counts, -1)
-            tallied, tallied_row = (probe, rows[row]) if by_probe else (items, gallery_rows[row])
-            _tally(tallied, counts, 1)
-        total = 0 if by_probe else _distinct_total(probe, counts)
-        for item in range(len(items) if by_probe else 0):
-            total += counts[items[item]] > 0
-        result[row] = np.nan if absent[rows[row]] or not len(items) else total
-    _tally(tallied, counts, -1)
+        probe = bounds[rows[row]], bounds[rows[row] + 1]
+        items = gallery_bounds[gallery_rows[row]], gallery_bounds[gallery_rows[row] + 1]
+        if tallied != (probe if by_probe else items):
+            _tally(shared, tallied[0], tallied[1], counts, -1)
+            tallied = probe if by_probe else items
+            _tally(shared, tallied[0], tallied[1], counts, 1)
+        total = 0 if by_probe else _distinct_total(codes, probe[0], probe[1], counts)
+        for item in range(items[0], items[1] if by_probe else 0):
+            total += counts[gallery[item]] > 0
+        result[row] = np.nan if absent[rows[row]] or items[0] == items[1] else total
+    _tally(shared, tallied[0], tallied[1], counts, -1)
+
+
+@kernel
+def _match_literals(
+    literals: Integers, codes: Integers, bounds: Integers, counts: Out[Integers], block: Out[DoubleMatrix]
+) -> None:
+    for row in range(len(bounds) - 1):
+        known = _tally(codes, bounds[row], bounds[row + 1], counts, 1)
+        for number, code in enumerate(literals):
+            block[number, row] = counts[code] if known else np.nan
+        _tally(codes, bounds[row], bounds[row + 1], counts, -1)
 
 
 @kernel
@@ -263,10 +289,10 @@ def _match_lists(
     for request in range(len(row_bounds) - 1):
         history, known = gallery[gallery_bounds[request] : gallery_bounds[request + 1]], 0
         for row_id in history:
-            known += _tally(codes[bounds[row_id] : bounds[row_id + 1]], counts, 1)
+            known += _tally(codes, bounds[row_id], bounds[row_id + 1], counts, 1)
         for row in range(row_bounds[request], row_bounds[request + 1]):
-            total = _distinct_total(codes[bounds[probes[row]] : bounds[probes[row] + 1]], counts)
+            total = _distinct_total(codes, bounds[probes[row]], bounds[probes[row] + 1], counts)
             block[0, row] = np.nan if absent[probes[row]] or not known else total
             block[1, row] = block[0, row] / known
         for row_id in history:
-            _tally(codes[bounds[row_id] : bounds[row_id + 1]], counts, -1)
+            _tally(codes, bounds[row_id], bounds[row_id + 1], counts, -1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Objects
 from rankstream.features.columns.types import DataType, data_type
+from rankstream.features.graph.feature_types import Tokens
 from rankstream.features.graph.functions import PlainCall
 from rankstream.features.graph.nodes import Node, Op, apply
 
@@ -27,7 +28,7 @@ def tokens(text: Node) -> Node:
     >>> values(tokens(film.title))
     [('big', 'sleep'), ('up',)]
     """
-    return apply(PlainCall(_tokens, "tokens"), text, apply(_Revision()))
+    return apply(PlainCall(split_words, "tokens"), text, apply(_Revision()))
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,17 @@ class _Revision(Op):
         return Objects([arguments.frame.constants.revision])
 
 
-def _tokens(text: str | None, revision: int) -> tuple[str, ...] | None:
+def split_words(text: str | None, revision: int) -> tuple[str, ...] | None:
+    """The function behind `tokens`. Its result is a text feature as it is."""
     if text is None:
         return None
     folded = unicodedata.normalize("NFKC", text).casefold()
     if folded.isascii() or not revision:
-        return tuple(_WORD.findall(folded))
+        return Tokens(_WORD.findall(folded))
     # Turkish has an i with a dot and one without, and only the language tells which a capital I is.
     words = _WORD.findall(folded.replace("i\u0307", "i").replace("\u0131", "i"))
     runs = (run for word in words for run in _UNSPACED.split(word) if run)
-    return tuple(token for run in runs for token in (_pairs(run) if _UNSPACED.match(run) else [run]))
+    return Tokens(token for run in runs for token in (_pairs(run) if _UNSPACED.match(run) else [run]))
 
 
 def _pairs(run: str) -> list[str]:

@@ -35,8 +35,8 @@ from rankstream.models.errors import PackageError
 
 _DEFAULTS: dict[str, Any] = {
     "random_seed": 0,
-    # Combinations of categories make scoring several times slower.
-    "max_ctr_complexity": 1,
+    # Pairs of categories gain nearly as much as CatBoost's own 4, in a smaller model that trains sooner.
+    "max_ctr_complexity": 2,
     # The default adds nearest neighbours, which copies the training vectors into the model.
     "embedding_calcers": ["LDA"],
 }

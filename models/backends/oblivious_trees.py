@@ -30,6 +30,8 @@ MOST_BORDERS = 254
 MOST_LEVELS = 16
 _BLOCK = 128
 """Rows are taken this many at a time, so that the loops have a fixed length and become vector instructions."""
+_TREES = 8
+"""Trees of one depth are taken this many at a time, which spares most of the writes to the sums."""
 _EMPTY = np.uint64(2**64 - 1)
 _MULTIPLIER = np.uint64(0x4906BA494954CB65)
 """The constant with which CatBoost combines hashes."""
@@ -209,41 +211,39 @@ def _bin_categories(
 
 @kernel
 def _walk(bins: ByteMatrix, depths: Integers, splits: IntegerMatrix, leaves: Doubles, sums: Out[Doubles]) -> None:
-    """Trees are taken four at a time, which spares most of the writes to `sums`."""
-    low, high, starts = np.zeros((4, _BLOCK), np.uint8), np.zeros(_BLOCK, np.uint8), np.zeros(4, np.int64)
+    """Each row's leaves are added in the order of the trees, as CatBoost adds them, so the sums are the same."""
+    low, high = np.zeros(_TREES * _BLOCK, np.uint8), np.zeros(_BLOCK, np.uint8)
+    cells, width, levels = bins.reshape(-1), bins.shape[1], splits.reshape(-1)
     for start in range(0, len(sums), _BLOCK):
-        block, split, leaf, waiting = sums[start : start + _BLOCK], 0, 0, 0
-        for tree in range(len(depths)):
+        block, tree, split, leaf = sums[start : start + _BLOCK], 0, 0, 0
+        while tree < len(depths):
             depth = depths[tree]
-            _set_bits(bins, start, splits, split, min(depth, 8), low[waiting])
-            if depth > 8:
-                _set_bits(bins, start, splits, split + 8, depth - 8, high)
+            together = depth <= 8 and tree + _TREES <= len(depths)
+            for other in range(1, _TREES if together else 0):
+                together &= depths[tree + other] == depth
+            count, size = _TREES if together else 1, np.uint64(1 << depth)
+            for other in range(count):
+                _set_bits(cells, width, start, levels, split + other * depth, min(depth, 8), low, other * _BLOCK)
+            if together:
                 for row in range(len(block)):
-                    block[row] += leaves[leaf + low[waiting, row] + 256 * high[row]]
+                    total = block[row]
+                    for other in range(_TREES):
+                        total += leaves[np.uint64(leaf) + np.uint64(other) * size + low[other * _BLOCK + row]]
+                    block[row] = total
             else:
-                starts[waiting], waiting = leaf, waiting + 1
-            split, leaf = split + depth, leaf + (1 << depth)
-            if waiting == 4:
-                a, b, c, d, waiting = (
-                    leaves[starts[0] :],
-                    leaves[starts[1] :],
-                    leaves[starts[2] :],
-                    leaves[starts[3] :],
-                    0,
-                )
+                _set_bits(cells, width, start, levels, split + 8, depth - 8, high, 0)
                 for row in range(len(block)):
-                    block[row] += (a[low[0, row]] + b[low[1, row]]) + (c[low[2, row]] + d[low[3, row]])
-        for tree in range(waiting):
-            for row in range(len(block)):
-                block[row] += leaves[starts[tree] + low[tree, row]]
+                    block[row] += leaves[leaf + low[row] + 256 * high[row]]
+            tree, split, leaf = tree + count, split + count * depth, leaf + (count << depth)
 
 
 @subroutine
-def _set_bits(bins: Array, start: int, splits: Array, first: int, count: int, numbers: Array) -> None:
+def _set_bits(cells: Array, width: int, start: int, levels: Array, first: int, count: int, out: Array, at: int) -> None:
+    """Write a block's leaf numbers for up to eight levels. Unsigned indexes spare the test for negative ones."""
     for row in range(_BLOCK):
-        numbers[row] = 0
+        out[np.uint64(at + row)] = 0
     for level in range(count):
-        column, threshold = np.uint64(splits[first + level, 0]), np.uint8(splits[first + level, 1])
-        bit = np.uint8(1 << level)
+        source = levels[np.uint64(2 * (first + level))] * width + start
+        threshold, bit = np.uint8(levels[np.uint64(2 * (first + level) + 1)]), np.uint8(1 << level)
         for row in range(_BLOCK):
-            numbers[row] |= bit if bins[column, np.uint64(start + row)] > threshold else np.uint8(0)
+            out[np.uint64(at + row)] |= bit if cells[np.uint64(source + row)] > threshold else np.uint8(0)

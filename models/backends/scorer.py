@@ -39,7 +39,7 @@ class Scorer:
             return np.empty(shape)
         inputs = inputs or self.encoder.encode(batch)
         try:
-            result = np.asarray(self._predict(batch, inputs), np.float64)
+            result = np.asarray(self._predict(batch, inputs), np.float64, order="C")
         except RankstreamError:
             raise
         except Exception as error:
@@ -55,7 +55,7 @@ class Scorer:
     def score(self, batch: FeatureBatch, class_name: str | None = None, inputs: ModelInput | None = None) -> Floats:
         """One number for each row: the prediction, or the probability of one class."""
         predictions, column = self.predict(batch, inputs), self.column(class_name)
-        return predictions if column is None else predictions[:, column]
+        return predictions if column is None else predictions[:, column].copy()
 
     def column(self, class_name: str | None) -> int | None:
         """The place of a class in a prediction. Of two classes, the second is the score."""

@@ -23,12 +23,14 @@ def weighted_terms(batch: Batch) -> dict[str, Floats]:
     context, features, stats = batch.context, batch.features, batch.stats
     if not features.frame.size:
         return {term.name: np.empty(0) for term in context.terms}
-    parts, missing = {}, dict[str, int]()
+    parts = {}
+    missing: dict[str, int] = {}
     for name, weight, op in context.terms:
         if op:
             model = context.models[op.model]
             inputs = model.encoder.encode(features)
-            missing |= model.encoder.count_missing(features, inputs)
+            counts = model.encoder.count_missing(features, inputs)
+            missing = missing | counts if missing else counts
             stats.lap("features")
             values = model.score(features, op.class_name, inputs)
         elif not np.isfinite(values := features.by_action(f"<{name}>").floats()).all():

@@ -19,6 +19,8 @@ class Document(msgspec.Struct, gc=False):
     """The type that reads a part of the content without decoding it, so that it can be another document's content."""
     size: int = 0
     """The number of bytes in the message that it was loaded from."""
+    packed: bytes = b""
+    """The message, if it is MessagePack."""
 
     def read(self, record_type: Any) -> Any:
         """The content as a value of this type."""

@@ -27,7 +27,7 @@ class MsgpackCodec(Codec):
         if value.startswith((b"[", b"\xef\xbb\xbf")):
             raise InvalidMessage("a JSON message is one object and starts with `{`: no array, no byte order mark")
         # This allocates nothing, so a header that promises more than the message holds gets no memory.
-        return Document(_read(value, msgspec.Raw), _read, msgspec.Raw)
+        return Document(_read(value, msgspec.Raw), _read, msgspec.Raw, len(value), value)
 
 
 def _read(content: Any, record_type: Any) -> Any:

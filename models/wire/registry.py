@@ -12,4 +12,7 @@ CODECS: Sequence[Codec] = (JSON, MSGPACK)
 
 def codec_of(value: bytes | None) -> Codec:
     """The format that a message is in."""
-    return next(codec for codec in CODECS if codec.recognises(value or b""))
+    for codec in CODECS:
+        if codec.recognises(value or b""):
+            break
+    return codec

@@ -1,7 +1,6 @@
 """The decoding and checking of requests and examples, with one algorithm's types."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,7 +16,6 @@ from rankstream.models.wire.mirrors import mirror
 from rankstream.models.wire.unknown_fields import UnknownFields
 
 R = TypeVar("R", bound=Request[Any, Any, Any])
-_id_of = attrgetter("id")
 
 
 class RequestDecoder(Decoder[R]):
@@ -41,7 +39,7 @@ class RequestDecoder(Decoder[R]):
             raise InvalidMessage(f"`id` must fit 64 bits, or {MAX_ID_LENGTH} characters")
         if len(request.actions) > MAX_ACTIONS:
             raise InvalidMessage(f"`actions` has {len(request.actions)} entries; the limit is {MAX_ACTIONS}")
-        _check_ids(list(map(_id_of, request.actions)))
+        _check_ids([action.id for action in request.actions])
         if request.slots:
             _check_slots(request.slots, len(request.actions))
         if request.shared is None:
@@ -57,7 +55,7 @@ class RequestDecoder(Decoder[R]):
 
 def _check_ids(ids: list[Id]) -> None:
     """Ids are compared as text, like the keys of tables."""
-    if len(set(map(str, ids))) < len(ids):
+    if len(set(ids if len(set(map(type, ids))) == 1 else map(str, ids))) < len(ids):
         seen = set()
         for position, text in enumerate(map(str, ids)):
             if text in seen:

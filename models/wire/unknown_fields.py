@@ -7,9 +7,11 @@ import msgspec
 
 from rankstream.features.columns.types import data_type
 from rankstream.models.wire.codec import Document
+from rankstream.models.wire.key_paths import key_paths_hash
 from rankstream.models.wire.mirrors import fields_of
 
 _MOST_NAMES, _NAME_LENGTH, _MOST_BYTES = 16, 100, 2**20
+_MOST_REMEMBERED = 1_000
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
@@ -29,11 +31,20 @@ class UnknownFields:
                     inner, f"{path}{field.encode_name}.", is_list=bool(declared.item), outer=(*outer, record)
                 )
         self._types = cache(self._types_for)
+        self._found: dict[int, list[str]] = {}
+        """The results for messages with the same keys as an earlier one."""
 
     def find(self, document: Document) -> list[str]:
         """The paths of the first few in a valid message, such as `shared.regoin`. A huge one is not searched."""
-        paths = self._find(document, document.content) if document.size <= _MOST_BYTES else ()
-        return [path[:_NAME_LENGTH] for path in sorted(paths)[:_MOST_NAMES]]
+        if document.size > _MOST_BYTES:
+            return []
+        keys = key_paths_hash(document.packed) if document.packed else 0
+        if not keys or keys not in self._found:
+            if len(self._found) >= _MOST_REMEMBERED:
+                self._found.clear()
+            paths = sorted(self._find(document, document.content))
+            self._found[keys] = [path[:_NAME_LENGTH] for path in paths[:_MOST_NAMES]]
+        return self._found[keys]
 
     def _find(self, document: Document, content: Any) -> set[str]:
         exact, maps = self._types(document.part_type)
