@@ -18,11 +18,12 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_args
 
 import numpy as np
-
-from rankstream.features.columns.types import Array
+from numpy.typing import NDArray
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+Array = NDArray[Any]
 
 Out = Annotated[T, "out"]
 """An array that the kernel writes to. Every array of a kernel is contiguous, in C order."""

@@ -122,12 +122,10 @@ class VectorizedCall(Call):
     def run(self, arguments: Arguments) -> Column:
         values = []
         for position, scope in enumerate(arguments.step.input_scopes):
-            column = arguments.column(position)
             if scope:
-                array = column.values if type(column) is Numbers else _array(arguments, position)
-                values.append(_read_only(arguments.aligned(position, array)))
+                values.append(_read_only(arguments.aligned(position, _array(arguments, position))))
             else:
-                values.append(column.objects()[0])
+                values.append(arguments.column(position).objects()[0])
         return _column(self._result(values, arguments.size))
 
     def _result(self, values: Sequence[Any], size: int) -> Array:
@@ -174,10 +172,10 @@ class PerRequestCall(VectorizedCall, RequestWide):
 def _array(arguments: Arguments, position: int) -> Array:
     """An input as an array. The form follows from its type, never from the values in this batch."""
     column, column_type = arguments.column(position), arguments.types[position]
-    if column_type.kind == "embedding" or isinstance(column, Vectors):
-        return column.vectors(column_type.size)
     if column_type.kind in ("float", "int"):
         return column.floats()
+    if column_type.kind == "embedding" or isinstance(column, Vectors):
+        return column.vectors(column_type.size)
     if column_type == ANY:
         try:
             return column.floats()
@@ -188,7 +186,7 @@ def _array(arguments: Arguments, position: int) -> Array:
 
 def _read_only(array: Array) -> Array:
     view = array.view()
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

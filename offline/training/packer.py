@@ -113,7 +113,7 @@ def pack(
             member
             for name, info in manifest.models.items()
             if name in (*models, *without)
-            for member in info.members(name)
+            for member in (*info.members(name), f"models/{name}.flat.cbm")  # Format 1 has such a copy of a model.
         )
         for member in manifest.members.keys() - {GOLDENS, *gone}:
             if member not in builder:

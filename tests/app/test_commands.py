@@ -34,6 +34,7 @@ def test_every_public_name_resolves():
     assert [name for name in rankstream.__all__ if not hasattr(rankstream, name)] == []
 
 
+@pytest.mark.slow
 def test_train_pack_and_rank(toy_data, tmp_path):
     first, second = tmp_path / "first.zip", tmp_path / "second.zip"
     options = ("--until", "2023-11-14T22:15:00", "--set", "features.brand*=false", "--label", "[bold]x", "--json")

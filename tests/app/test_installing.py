@@ -24,5 +24,6 @@ def test_the_wheel_installs_only_rankstream_and_its_demo_runs_outside_the_checko
     # A new environment, which borrows this one's dependencies but not its link to the checkout.
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"}
+    environment |= {"NUMBA_BOUNDSCHECK": "0"}  # As users run it, and with kernels that are not compiled yet.
     demo = [tmp_path / "env/bin/python", "-m", "rankstream", "demo"]
     assert "Done." in subprocess.check_output(demo, cwd=tmp_path, env=environment, text=True)

@@ -1,5 +1,7 @@
 """A value is the same whatever batches came before it, and whatever container a function returns."""
 
+import copy
+import math
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.typing import NDArray
 
 from rankstream import FeatureError
+from rankstream.features.columns.values import freeze
 from tests.features.harness import Engine, new_graph, request
 
 TABLES = {
@@ -80,3 +83,17 @@ def test_a_counter_cannot_be_changed(change):
 
 def test_a_defaultdict_keeps_its_default_and_does_not_grow():
     assert counting(lambda counts, key: counts[key] + len(counts), lambda _: defaultdict(lambda: 10, a=2)) == [3, 11]
+
+
+def test_a_counter_can_be_copied_deeply():
+    assert copy.deepcopy(freeze(Counter("aab"))) == Counter("aab")
+
+
+@pytest.mark.parametrize("mate", [1.0, None])
+def test_a_truth_value_is_the_same_whatever_its_batch_makes_of_the_array(mate):
+    graph = new_graph()
+    cheap = graph.value(graph.action.relevance, name="cheap", vectorized=True)(
+        lambda values: [None if math.isnan(value) else value < 5 for value in values.tolist()]
+    )
+    graph.categorical("label", cheap)
+    assert Engine(graph).one(request({"id": 1, "relevance": 1}, {"id": 2, "relevance": mate}))["label"][0] == "1"

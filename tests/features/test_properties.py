@@ -1,6 +1,7 @@
 """Batched, single and naive row-by-row evaluation agree, whatever the cache holds."""
 
 import tracemalloc
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given
@@ -154,3 +155,11 @@ def test_a_long_shared_list_or_key_is_not_copied_for_each_action():
         tracemalloc.stop()
     with pytest.raises(FeatureError, match="at most 4096 characters"):
         engine.one(request(*actions, query="x" * 5_000))
+
+
+@pytest.mark.parametrize(("actions", "is_refused"), [(500, False), (600, True)])
+def test_a_long_shared_value_for_each_of_many_actions_is_refused(actions, is_refused):
+    graph = new_graph()
+    graph.numerical(graph.shared, graph.action.id, name="x")(lambda shared, key: len(shared.query))
+    with pytest.raises(FeatureError, match="the limit on their product") if is_refused else nullcontext():
+        assert Engine(graph).one(request(*range(actions), query="x" * 96_000))["x"] == [96_000] * actions

@@ -69,3 +69,17 @@ def test_two_folders_cannot_silently_share_a_helper_s_name(tmp_path):
     assert load_algorithm(paths[0]).name == "first"
     with pytest.raises(RankstreamError, match="same module name"):
         load_together(list(map(Code.of, paths)))
+
+
+def test_a_helper_of_code_that_failed_to_load_is_not_kept_for_other_code(tmp_path):
+    for name in ("broken", "sound"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "kept_helper.py").write_text(f"NAME = {name!r}")
+    (tmp_path / "broken/algorithm.py").write_text("import kept_helper\n1 / 0")
+    (tmp_path / "sound/algorithm.py").write_text(
+        "import kept_helper, rankstream as r\n"
+        "algorithm = r.Algorithm(kept_helper.NAME, version='1', features=r.FeatureGraph(action=r.Action))"
+    )
+    with pytest.raises(RankstreamError, match="ZeroDivisionError"):
+        load_algorithm(tmp_path / "broken/algorithm.py")
+    assert load_algorithm(tmp_path / "sound/algorithm.py").name == "sound"

@@ -1,5 +1,6 @@
 """How the stages work together: rules with a first stage, rules in a degraded response, and rules in goldens."""
 
+import random
 import time
 from collections import Counter
 
@@ -46,6 +47,8 @@ GRAPH.value("cheap", ITEM.price < 60)
 GRAPH.value("dear", ITEM.price >= 60)
 GRAPH.value("fits", ~GRAPH.slot.cheap_only | GRAPH["cheap"])
 GRAPH.value("in_top_half", rank_in_request(GRAPH.action.relevance) <= 6)
+GRAPH.value(GRAPH.action.relevance, name="below_mean", per_request=True)(lambda values: values < values.mean())
+GRAPH.value(GRAPH.action.relevance, name="fussier")(lambda relevance: 1 / (relevance % 2))
 GRAPH.value(GRAPH.action.relevance, name="fussy")(lambda relevance: 1 / (relevance - 11) < 0)
 ACTIONS = [{"id": f"i{item}", "relevance": 12 - item} for item in range(12)]
 CHEAP = [action["id"] for action in ACTIONS if toy.price(int(action["id"][1:])) < 60]
@@ -74,6 +77,7 @@ def ids(response):
         ([], {"slots": [{}, {"allowed": ["i9", "i10"]}, {"allowed": ["i9", "i10"]}]}, ["i0", "i9", "i10"]),
         ([Filter(keep="fits")], {"slots": [{"cheap_only": True}] * 4}, ["i0", "i1", "i3", "i4"]),
         ([Filter(keep="in_top_half")], {}, ["i0", "i1", "i2", "i3"]),
+        ([Filter(keep="below_mean")], {}, ["i6", "i7", "i8", "i9"]),
         ([Filter(keep="dear")], {"actions": []}, []),
     ],
 )
@@ -123,12 +127,19 @@ def test_with_no_package_a_filter_on_a_table_fails_closed():
     assert "rule 1 (Filter) could not be applied to 12 of the actions" in response["error"]["message"]
 
 
-def test_after_a_crash_rules_on_the_request_hold_and_none_of_the_user_s_code_runs():
+def test_after_a_crash_a_filter_on_a_type_with_its_own_code_fails_closed():
     class Trap(Sku, frozen=True):
         def __post_init__(self):
             pytest.fail("the user's type was built")
 
-    graph = FeatureGraph(action=Trap)
+    algorithm = Algorithm("a", version="1", features=FeatureGraph(action=Trap), policies=[Filter(drop="action.banned")])
+    context = crash_safe_context(algorithm, "0" * 16, algorithm.hyperparameters({}))
+    response = pipeline.response(context, {"id": 1, "actions": ACTIONS}, failure=Problem("stalled", "slow"))
+    assert (response["error"]["code"], ids(response)) == ("stalled", [])
+
+
+def test_after_a_crash_rules_on_the_request_hold_and_none_of_the_user_s_code_runs():
+    graph = FeatureGraph(action=Sku)
     soft = Filter(keep=graph.value(graph.action.id, name="f")(pytest.fail), on_failure="keep")
     rules = [Filter(drop="action.banned"), soft, Adjust(pytest.fail), Boost(graph.action.relevance < 11)]
     algorithm = Algorithm("a", version="1", features=graph, policies=rules)
@@ -149,7 +160,11 @@ def test_after_a_crash_rules_on_the_request_hold_and_none_of_the_user_s_code_run
         ([Filter(drop="action.banned")], [Filter(keep="action.banned")], r"rule 1 \(Filter\) had"),
         ([Boost("cheap"), AtMost(50, ITEM.brand)], [Boost("cheap"), AtMost(60, ITEM.brand)], r"rule 2 \(AtMost\) had"),
         ([AtMost(1, ITEM.brand)], [AtMost(1, "cheap")], r"rule 1 \(AtMost\) gives other"),
-        ([Adjust(lambda s: s * 2)], [Adjust(lambda s: s * 3)], r"rule 1 \(Adjust\) gives other"),
+        (
+            [Adjust(lambda s: s * 2)],
+            [Adjust(lambda s: s * 3)],
+            r"rule 1 \(Adjust\) gives other",
+        ),
         ([Filter(keep="cheap")], [], r"built with rule 1 \(Filter\)"),
         ([], [Pin(action="i1")], r"the code has rule 1 \(Pin\)"),
     ],
@@ -162,6 +177,17 @@ def test_a_package_is_refused_by_code_with_other_rules_until_it_is_packed_with_i
         Ranker(ruled(*loaded), package)
     packed = pack(ruled(*loaded), package, tmp_path / "q.zip", tables={}, blobs={}, models={}, data=toy_data)
     assert Ranker(ruled(*loaded), packed).rank({"id": 1, "actions": ACTIONS}).status == "ok"
+
+
+def test_any_number_of_actions_that_make_a_filter_raise_are_left_out_alone(ranker_of):
+    actions = [{"id": number, "relevance": number} for number in range(400)]
+    context = bare_context(ruled(Filter(keep="fussier")))
+    assert ids(pipeline.response(context, {"id": 1, "actions": actions})) == list(range(1, 400, 2))
+
+
+def test_a_rule_of_your_own_may_use_chance(ranker_of):
+    ranker = ranker_of(ruled(Adjust(lambda scores: scores + random.random())))
+    assert ranker.rank({"id": 1, "actions": ACTIONS}).status == "ok"
 
 
 def test_a_rule_may_be_written_another_way(ranker_of):

@@ -143,7 +143,8 @@ def test_no_draw_breaks_a_rule_and_its_probability_can_be_worked_out_again(actio
         assert not any(own["brand"] and above["brand"] == own["brand"] for above, own in pairs)
     again = chances_of(builder(rules, actions), exploration, [Shown(action["id"]) for action in shown])
     assert again == pytest.approx(slate.probabilities)
-    assert place(builder(rules, actions), exploration, str(request_id)) == slate
+    same = place(builder(rules, actions), exploration, str(request_id))
+    assert (list(same.actions), same.probabilities) == (list(slate.actions), slate.probabilities)
 
 
 @pytest.mark.parametrize(

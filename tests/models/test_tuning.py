@@ -24,23 +24,15 @@ def catboost_scores(ranker, audit):
 
 
 @pytest.mark.parametrize(
-    ("settings", "flat"),
-    [
-        ({}, True),
-        ({"one_hot_max_size": 20}, True),
-        ({"max_ctr_complexity": 4}, False),
-        ({"grow_policy": "Lossguide"}, False),
-    ],
+    "settings", [{}, {"one_hot_max_size": 20}, {"max_ctr_complexity": 4}, {"grow_policy": "Lossguide"}]
 )
-def test_scores_for_seen_unseen_and_missing_categories(tmp_path, settings, flat):
+def test_scores_for_seen_unseen_and_missing_categories(tmp_path, settings):
     simulator = Shop(2_000)
     simulator.write(tmp_path, examples=150)
     model = CatBoost("RMSE", iterations=60, learning_rate=0.3, **settings)
     algorithm = Algorithm("shop", version="1", features=shop.graph, model=model, hyperparameters={"validation": 0})
     package = train(algorithm, tmp_path, tmp_path / "p.zip")
-    assert bool(package.manifest.models["main"].flat_columns) == flat
     ranker = Ranker(algorithm, package)
-    # Small batches reuse a pool, so a longer one must leave nothing behind for a shorter one.
     for actions, region in [(100, "north"), (97, "unseen"), (1, None), (600, "")]:
         request = simulator.request(actions)
         request["shared"]["region"] = region

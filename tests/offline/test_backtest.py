@@ -75,6 +75,7 @@ def test_an_outcome_that_came_during_the_test_is_not_trained_on(tmp_path):
         backtest(asking(), toy.write_data(tmp_path, examples))
 
 
+@pytest.mark.slow
 def test_a_damaged_candidate_is_stopped_and_segments_and_users_are_told_apart(toy_data):
     metric_settings = {"segments": ("region",), "diverse_by": "items.brand", "k": 3}
     report = backtest(asking(tries=DAMAGED, metric_settings=metric_settings), toy_data)
@@ -86,6 +87,7 @@ def test_a_damaged_candidate_is_stopped_and_segments_and_users_are_told_apart(to
     assert one_user.failures == ["toy can be compared on 1 users or requests, and a verdict needs 30"]
 
 
+@pytest.mark.slow
 def test_leaking_constant_and_missing_features_are_named(tmp_path):
     examples = [toy.example(number) for number in range(200)]
     for example in examples:
@@ -104,6 +106,7 @@ def test_leaking_constant_and_missing_features_are_named(tmp_path):
     assert "price" not in warnings
 
 
+@pytest.mark.slow
 def test_a_rerun_resumes_and_a_change_of_code_or_data_does_not(tmp_path):
     data, cache = toy.write_data(tmp_path / "data"), tmp_path / "cache"
 

@@ -179,6 +179,7 @@ def test_a_later_row_is_an_event_and_a_later_list_is_another_request(tmp_path):
 names = st.text('0123456789ab,;" é', min_size=1, max_size=4).map(str.strip).filter(bool)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.dictionaries(st.tuples(names, names), st.booleans(), min_size=1, max_size=12), st.sampled_from(",;\t"))
 def test_every_row_arrives_once_with_its_ids_as_they_were(rows, separator):

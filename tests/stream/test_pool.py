@@ -148,7 +148,7 @@ def test_the_rules_of_the_code_and_of_the_package_hold_after_a_crash(live, toy_d
     )
     train(source, toy_data, tmp_path / "p.zip", hyperparameters={"policies": [{"rule": "pin", "action": "c"}]})
     live.publish(tmp_path / "p.zip")
-    live.worker(source, "--stall-timeout", 1)
+    live.worker(source, "--stall-timeout", 1).ready()
     (response,) = live.ask(
         toy.request(1, trouble=trouble) | {"actions": [{"id": "a", "banned": True}, {"id": "b"}, {"id": "c"}]}
     )

@@ -194,6 +194,7 @@ def test_a_package_that_only_classifies_shows_its_predictions(toy_data, page, tm
         expect(page.get_by_text("on 200 requests")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_bad_arguments_are_named_before_it_starts(toy_package, tmp_path):
     assert "needs the code of toy" in run("ui", "--parameters", toy_package, ok=False).stderr
     assert "nowhere" in run("ui", toy.SOURCE, "--data", tmp_path / "nowhere", ok=False).stderr
