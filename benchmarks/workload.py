@@ -20,7 +20,7 @@ from rankstream.models.stores.redis import RedisStore
 from rankstream.offline.training.trainer import train
 
 ITEMS = 50_000
-ALL_TREES = {"model.iterations": 500, "model.max_ctr_complexity": 1, "validation": 0}
+ALL_TREES = {"model.iterations": 500, "validation": 0}
 
 
 @dataclass

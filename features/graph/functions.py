@@ -66,6 +66,8 @@ class PlainCall(Call):
         calls = map(call, *columns) if columns else starmap(call, [()] * arguments.size)
         try:
             results.extend(calls)
+            if len(results) < arguments.size:  # `extend` has taken the function's exception for the end of the rows.
+                raise StopIteration
         except Exception as error:
             arguments.blame([failed := len(results)])
             for row in range(failed + 1, arguments.size) if arguments.frame.finds_all_failures else ():

@@ -45,12 +45,15 @@ class NumberPacker:
         for scope in extra:
             places.append([*end, scope])
             end = end + _unit(scope)
+        self._counts = end.tolist()
         self._step_ids, self.places = list(starts), np.array(places, np.intp).reshape(-1, 4)
 
     def pack(self, frame: Frame, extra: Sequence[Floats] = ()) -> Floats:
         """The array of one batch."""
         parts = [frame.column(step_id).floats() for step_id in self._step_ids]
-        return np.concatenate([*parts, *extra] or [np.empty(0)], dtype=np.float64)
+        values = np.concatenate([*parts, *extra] or [np.empty(0)], dtype=np.float64)
+        assert len(values) == self._counts[0] * frame.size + self._counts[1] * frame.sizes[1] + self._counts[2]
+        return values
 
 
 def _unit(scope: Scope) -> Index:

@@ -1,8 +1,11 @@
 """An index from a table's keys to row ids, in arrays that a kernel searches."""
 
+import hashlib
 import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -19,6 +22,8 @@ _SEED = int.from_bytes(os.urandom(7))
 _HEADER = 8
 _NONE, _PARTS, _NUL = b"\xfe", b"\xff", b"\xc0\x80"
 """Bytes that UTF-8 never has, for a missing key, between a key's parts, and for the NUL that separates keys."""
+_LONG_PART, _DIGEST = 128, b"\xfd"
+"""A longer part of a composite key is kept as a digest, since a shared part recurs in the key of every action."""
 
 
 class KeyIndex:
@@ -57,19 +62,24 @@ class KeyIndex:
         _insert(self._heap.data[: self._heap.size], start, _SEED, self._slots)
 
     def keys(self) -> Iterator[Key]:
-        """The keys whose row id is not 0, oldest first. Another thread may go on adding meanwhile."""
+        """The keys that have a row and no long part, oldest first. Another thread may go on adding meanwhile."""
         size, at = self._heap.size, 0
         heap = self._heap.data.data
         while at < size:
             row_id, length = struct.unpack_from("<II", heap, at)
             key = heap[at + _HEADER : (at := at + _HEADER + length)].tobytes().replace(_NUL, b"\0")
-            if row_id:
+            if row_id and _DIGEST not in key:
                 parts = tuple(part.decode(errors="surrogatepass") for part in key.split(_PARTS))
                 yield parts if len(parts) > 1 else parts[0]
 
 
 def _joined_parts(keys: Sequence[tuple[str, ...]]) -> bytes:
-    """Keys of several parts, encoded in a few calls. It raises `ValueError` if a part holds the separator."""
+    """Keys of several parts, encoded in a few calls.
+
+    It raises `ValueError` if a part is long or holds the separator.
+    """
+    if max(map(len, chain.from_iterable(keys))) > _LONG_PART:
+        raise ValueError
     joined = "\0".join(map("\1".join, keys)).encode()
     if joined.count(1) != len(keys) * (len(keys[0]) - 1):
         raise ValueError
@@ -79,7 +89,14 @@ def _joined_parts(keys: Sequence[tuple[str, ...]]) -> bytes:
 def _encoded(key: Key | None) -> bytes:
     if isinstance(key, str):
         return key.encode(errors="surrogatepass").replace(b"\0", _NUL)
-    return _NONE if key is None else _PARTS.join(map(_encoded, key))
+    if key is None:
+        return _NONE
+    return _PARTS.join(_digest(part) if len(part) > _LONG_PART else _encoded(part) for part in key)
+
+
+@lru_cache(64)
+def _digest(part: str) -> bytes:
+    return _DIGEST + hashlib.blake2b(_encoded(part), digest_size=16).hexdigest().encode()
 
 
 @subroutine

@@ -164,7 +164,7 @@ def _match_counts(
         probes = _leaves(probe, probe_type)
         probe, bounds, absent = probes.items, probes.bounds, probes.absent
     else:
-        absent = probe.missing()
+        absent = (probe if isinstance(probe, Codes) else Objects(probe.texts())).missing()
         bounds = np.arange(len(absent) + 1)
     codes, gallery_codes, most_codes = _common_codes(probe, gallery.items)
     counts = np.empty(len(rows))

@@ -114,22 +114,23 @@ def _cosines(
     lengths, unit_sum, summed = np.empty(len(past)), np.empty(past.shape[1]), -1
     for item in range(len(past)):
         lengths[item] = np.sqrt(_dot(past[item], past[item]))
-    count, best = 0, np.nan
+    count = start = end = last = 0
     for row in range(len(result)):
-        vector, items = vectors[rows[row]], range(bounds[lists[row] + 1] - 1, bounds[lists[row]] - 1, -1)
-        if how == 1:  # The mean of the cosines is one product with the mean of the unit vectors.
-            if summed != lists[row]:
-                count, summed, unit_sum[:] = 0, lists[row], 0
-                for item in items:
-                    count += 0 < lengths[item] < np.inf
-                    for at in range(len(unit_sum) if 0 < lengths[item] < np.inf else 0):
+        if summed != lists[row]:
+            count, summed, unit_sum[:], start, end = 0, lists[row], 0, bounds[lists[row]], bounds[lists[row] + 1]
+            for item in range(start, end):
+                if 0 < lengths[item] < np.inf:
+                    count, last = count + 1, item
+                    for at in range(len(unit_sum) if how == 1 else 0):
                         unit_sum[at] += past[item, at] / lengths[item]
+            if how == 2 or not count:
+                start, end = (last, last + 1) if count else (0, 0)
+        vector, best = vectors[rows[row]], np.nan
+        if how == 1:  # The mean of the cosines is one product with the mean of the unit vectors.
             best = _dot(vector, unit_sum) / count
-        else:
-            best = np.nan
-            for item in items:
-                if 0 < lengths[item] < np.inf and (how == 0 or np.isnan(best)):
-                    best = np.fmax(best, _dot(vector, past[item]) / lengths[item])
+        for item in range(start, start if how == 1 else end):
+            if 0 < lengths[item] < np.inf:
+                best = np.fmax(best, _dot(vector, past[item]) / lengths[item])
         result[row] = best / np.sqrt(_dot(vector, vector))
 
 

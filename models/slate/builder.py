@@ -72,7 +72,9 @@ class SlateBuilder:
             layers, allowed = (np.array(list(map(of, range(len(slots))))) for of in (self._layer, self.fits))
         pins = np.array(list(self.pins().items()), np.intp).reshape(-1, 2) if self.claims else _NO_ROWS
         limits = (
-            (np.array([cap.codes for cap in caps]), np.array([cap[1:] for cap in caps])) if caps else (_NO_ROWS,) * 2
+            (np.array([cap.codes for cap in caps]), np.array([cap[1:] for cap in caps], np.intp))
+            if caps
+            else (_NO_ROWS,) * 2
         )
         entries, chances = np.empty((2, limit), np.intp), np.empty(limit)
         rules: Any = (self.utility, layers, allowed, slots is not None, pins, *limits, *self._diversity())
@@ -93,7 +95,7 @@ class SlateBuilder:
             else:
                 vectors = np.hstack([vectors, values]) if vectors.size else values
                 edges.append(edges[-1] + values.shape[1])
-        odds = np.array([diversifier.odds for diversifier in diversifiers])
+        odds = np.array([diversifier.odds for diversifier in diversifiers], np.float64)
         return (
             codes,
             np.array(bounds) if bounds else _NO_ROWS,

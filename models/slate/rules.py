@@ -197,20 +197,25 @@ class Adjust(Rule, frozen=True):
     def reads(self) -> Sequence[Value]:
         return self.values
 
-    def convert(self, column: Column, value_type: DataType) -> Array:
+    def convert(self, column: Column, value_type: DataType) -> Array | list[Any]:
         if value_type.kind in ("float", "int"):
             return column.floats().copy()
-        values = column.objects()
-        is_untyped = value_type.kind == "any" and all(isinstance(value, int | float | None) for value in values)
-        return to_floats(values) if is_untyped else object_array(values)
+        # The form of an untyped value is chosen in `apply`, so that other requests have no say in it.
+        return list(column.objects()) if value_type.kind == "any" else object_array(column.objects())
 
     def apply(self, builder: SlateBuilder, *values: Any) -> None:
-        arrays = [array.reshape(builder.utility.shape) for array in values]
+        arrays = [_as_array(given).reshape(builder.utility.shape) for given in values]
         for layer, scores in enumerate(builder.utility):
             result = self.function(scores.copy(), *(array[layer] for array in arrays))
             if np.shape(result) != scores.shape or (np.abs(adjusted := np.asarray(result, float)) > _LARGEST).any():
                 raise BadValue(result, f"a finite score or NaN for each of {builder.size} actions")
             scores[:] = np.where(np.isnan(scores), np.nan, adjusted)
+
+
+def _as_array(values: Array | list[Any]) -> Array:
+    if not isinstance(values, list):
+        return values
+    return to_floats(values) if all(isinstance(value, int | float | None) for value in values) else object_array(values)
 
 
 @kernel

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankstream import FeatureError
 from rankstream import features as f
 from rankstream.features.columns.layouts import Objects
 from rankstream.features.columns.sorting import descending_order
@@ -128,3 +129,25 @@ def test_a_row_s_result_does_not_depend_on_the_type_of_earlier_results():
     )
     engine = Engine(graph, tables={"items": {"a": {"price": 1}, "b": {"price": 2}}})
     assert [engine.one(request(*ids))["x"] for ids in ("a", "ab")] == [[1], [1, "dear"]]
+
+
+def test_stop_iteration_in_a_function_is_its_failure_and_not_the_end_of_the_rows():
+    graph = new_graph()
+    first = graph.value(graph.action.tags, name="first")(lambda tags: next(map(len, tags)))
+    graph.numerical("x", first + 1)
+    with pytest.raises(FeatureError, match=r"first\(\(\)\) raised StopIteration"):
+        Engine(graph).one(request({"id": 1, "tags": ["a"]}, {"id": 2, "tags": []}, {"id": 3, "tags": ["b"]}))
+
+
+def test_nan_is_a_missing_probe():
+    graph = new_graph()
+    probe = graph.value(graph.action.brand, name="probe")(lambda brand: brand or math.nan)
+    graph.numerical("x", f.match_count(probe, graph.shared.clicked))
+    assert Engine(graph).one(request({"id": 1, "brand": "a"}, {"id": 2}, clicked=["a"]))["x"] == [1, None]
+
+
+def test_a_long_part_of_many_keys_is_not_kept_for_each():
+    index, keys = KeyIndex(), [(query * 4_000, str(action)) for query in "ab" for action in range(500)]
+    index.add(keys, range(1, 1_001))
+    assert index.find([*keys, ("c" * 4_000, "0")])[0].tolist() == [*range(1, 1_001), NOT_HELD]
+    assert index.nbytes < 1_000 * 200

@@ -4,6 +4,7 @@ import random
 import time
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from rankstream import (
@@ -23,7 +24,7 @@ from rankstream.features import rank_in_request, tokens
 from rankstream.models.pipeline.context import bare_context, crash_safe_context, package_context
 from rankstream.models.wire.messages import Problem
 from rankstream.offline.training.packer import pack
-from rankstream.policies import Adjust, AtMost, Boost, Filter, Pin
+from rankstream.policies import Adjust, AtMost, Boost, Diversify, Filter, Pin
 from tests.support import pipeline, toy
 
 
@@ -225,3 +226,15 @@ def test_a_long_shared_value_for_many_actions_is_past_the_limit_on_cost(tmp_path
     refused, ranked = ranker.rank_many(requests)
     assert (refused.status, ranked.status) == ("degraded", "ok")
     assert "feature 'query' failed on request 1: each of 10,000 actions would be given" in refused.error.message
+
+
+def test_the_form_of_an_untyped_value_does_not_depend_on_other_requests(ranker_of):
+    kinds, label = [], GRAPH.value(GRAPH.action.banned, name="label")(lambda banned: "banned" if banned else None)
+    ranker = ranker_of(ruled(Adjust(lambda scores, labels: kinds.append(labels.dtype.kind) or scores, [label])))
+    pipeline.answers(ranker.context, *({"id": 1, "actions": [{"id": "a", "banned": flag}]} for flag in (False, True)))
+    assert kinds[-2:] == ["f", "O"]
+
+
+def test_a_rule_takes_numpy_s_numbers():
+    rules = Diversify("action.relevance", weight=np.float32(0.3)), AtMost(np.int32(1), "action.id", window=np.int32(2))
+    assert len(ids(pipeline.response(bare_context(ruled(*rules)), {"id": 1, "actions": ACTIONS}))) == 12
