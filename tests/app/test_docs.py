@@ -72,9 +72,10 @@ def shop(tmp_path_factory):
     """The files that the pages speak of, small enough to be quick."""
     folder = tmp_path_factory.mktemp("reader")
     run("simulate", folder / "data", "--examples", 500, "--items", 200)
+    source = (ROOT / "examples/shop/algorithm.py").read_text().replace("iterations=500", "iterations=3")
+    source = source.replace("in BEHAVIOURS:", "in BEHAVIOURS[:1]:").replace('in ("price", *RATES):', 'in ("price",):')
     for name in ("algorithm", "old", "new"):
-        source = (ROOT / "examples/shop/algorithm.py").read_text()
-        (folder / f"{name}.py").write_text(source.replace("iterations=500", "iterations=3"))
+        (folder / f"{name}.py").write_text(source)
     return folder
 
 

@@ -86,4 +86,4 @@ def test_its_contributions_add_up_to_its_scores(served):
 def test_a_model_that_is_not_there_is_refused(served):
     backend, ranker, _ = served
     with pytest.raises(PackageError):
-        backend.load("m", ranker.parameters.manifest.models["m"], lambda member: b"no model", None)
+        backend.load("m", ranker.parameters.manifest.models["m"], lambda member: b"no model", None, True)
