@@ -34,6 +34,8 @@ SERVERS = {"apache_kafka", "brokers", "redis_server", "s3", "browser"}
 
 def pytest_collection_modifyitems(items):
     """`scripts/test` leaves out what is marked `server` or `slow`."""
+    # Three brokers need the cores, so they start before the tests that train for minutes.
+    items.sort(key=lambda item: "nodes" not in item.fixturenames)
     for item in items:
         if SERVERS & set(item.fixturenames):
             item.add_marker(pytest.mark.server)
