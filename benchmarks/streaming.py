@@ -97,7 +97,7 @@ def swap(workload: Workload, side: Service, rate: float, rounds: int) -> dict[st
     samples: dict[str, list[float]] = {"steady": [], "publishing": [], "swapping": []}
     for number in range(rounds):
         package = _repriced(workload, number)
-        requests = workload.requests(round(rate * 25))
+        requests = workload.requests(round(rate * 45))
         with ThreadPoolExecutor(1) as thread:
             sending = thread.submit(side.send, requests, rate)
             time.sleep(9)
