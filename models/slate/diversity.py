@@ -6,12 +6,11 @@ import numpy as np
 
 from rankstream.features.columns.layouts import Codes, Column, Lists, Objects, Vectors, Vocabulary, bounds_of
 from rankstream.features.columns.types import Floats, Index
-from rankstream.features.columns.values import to_texts
 
 
 def codes_of(column: Column) -> Index:
     """A code for each value, which is 0 where it is missing."""
-    return column.codes if isinstance(column, Codes) else Vocabulary().encode(to_texts(column.objects())).codes
+    return column.codes if isinstance(column, Codes) else Vocabulary().encode(column.texts()).codes
 
 
 class Sets:
