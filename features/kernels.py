@@ -2,8 +2,7 @@
 
 A kernel is ordinary Python with annotations from this module, and lives beside the code that calls it. Numba is
 imported only when one is first needed. Nothing checks a kernel's indexes, unless `NUMBA_BOUNDSCHECK=1` is set as it is
-in the tests, so its caller must vouch for them. Numba notices a change only to a kernel's own file, so its subroutines
-belong there.
+in the tests, so its caller must vouch for them.
 """
 
 import functools
@@ -12,6 +11,7 @@ import os
 import stat
 import tempfile
 import threading
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -41,7 +41,8 @@ DoubleMatrix = Annotated[Array, np.float64, 2]
 
 _lock = threading.RLock()
 _uncompiled: dict[Callable[..., Any], Any] = {}
-_subroutines: list[tuple[Callable[..., Any], dict[str, Any]]] = []
+_subroutines: dict[Callable[..., Any], dict[str, Any]] = {}
+_registered: set[Callable[..., Any]] = set()
 
 
 def kernel(function: F) -> F:
@@ -56,14 +57,20 @@ def kernel(function: F) -> F:
 
 
 def subroutine(function: F) -> F:
-    """A decorator for a function that the kernels of its own file call."""
-    _subroutines.append((function, {}))
+    """A decorator for a function that kernels call. It makes no array, so it need not count references to any."""
+    _subroutines[function] = {"_nrt": False, "forceinline": True}
+    return function
+
+
+def allocating_subroutine(function: F) -> F:
+    """A decorator for a subroutine that makes arrays of its own."""
+    _subroutines[function] = {}
     return function
 
 
 def summing_subroutine(function: F) -> F:
     """A decorator for a subroutine that may add its floats in any order, so that it can use vector instructions."""
-    _subroutines.append((function, {"fastmath": {"reassoc", "contract"}}))
+    _subroutines[subroutine(function)]["fastmath"] = {"reassoc", "contract"}
     return function
 
 
@@ -80,15 +87,15 @@ def _compile(function: Callable[..., Any]) -> None:
     with _lock:
         if function not in _uncompiled:
             return
-        while _subroutines:
-            added, options = _subroutines.pop()
-            numba.extending.register_jitable(error_model="numpy", forceinline=True, **options)(added)
+        for added in _subroutines.keys() - _registered:
+            numba.extending.register_jitable(error_model="numpy", **_subroutines[added])(added)
+            _registered.add(added)
         types = tuple(
             _numba_type(parameter.annotation)
             for parameter in inspect.signature(function, eval_str=True).parameters.values()
         )
         folder, users_folder = _cache_folder(bool(numba.config.BOUNDSCHECK)), numba.config.CACHE_DIR
-        numba.config.CACHE_DIR = str(folder)
+        numba.config.CACHE_DIR = str(folder / _imported_source(function))
         try:
             # Of the processes that start together, one compiles and the others load its result.
             with filelock.FileLock(folder / f"{function.__name__}.lock"):
@@ -101,6 +108,13 @@ def _compile(function: Callable[..., Any]) -> None:
         # From now on the `partial`, which is written in C, calls the machine code directly.
         entry = _uncompiled.pop(function)
         entry.__setstate__((compiled, (), {}, vars(entry)))
+
+
+def _imported_source(function: Callable[..., Any]) -> str:
+    """A checksum of the files whose subroutines a kernel's file imports. Numba watches only the kernel's own."""
+    known = filter(_subroutines.__contains__, filter(inspect.isfunction, function.__globals__.values()))
+    files = sorted({inspect.getfile(other) for other in known if other.__module__ != function.__module__})
+    return f"{zlib.crc32(b''.join(Path(file).read_bytes() for file in files)):08x}"
 
 
 def _numba_type(annotation: Any) -> Any:

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from msgspec import Struct
 
 from rankstream.features.columns.layouts import Column, Lists, Objects, bounds_of
 from rankstream.features.columns.types import Array, DataType, Floats, Index, Scope
@@ -118,6 +119,10 @@ class Frame:
             self._compute(self, (step_id,))
         return self.columns[step_id]  # type: ignore[return-value]
 
+    def arguments(self, step: Signature, rows: Index | None = None) -> Arguments:
+        """The inputs of a step, for all its rows or only for these."""
+        return Arguments(self, step, self.sizes[step.scope] if rows is None else len(rows), step.input_types, rows)
+
     def layer_bounds(self) -> Index:
         """The bounds of the action rows of each layer of each request."""
         if not self.layers:
@@ -159,17 +164,15 @@ class Frame:
         return self.owner if source else np.zeros(self.sizes[target], np.intp)
 
 
-class Arguments:
+class Arguments(Struct, eq=False):
     """A step's inputs, each computed when it is first read. `rows` limits the step to those rows."""
 
-    __slots__ = ("frame", "rows", "size", "step", "types")
-
-    def __init__(self, frame: Frame, step: Signature, rows: Index | None = None) -> None:
-        self.frame = frame
-        self.step = step
-        self.rows = rows
-        self.types = step.input_types
-        self.size = frame.sizes[step.scope] if rows is None else len(rows)
+    frame: Frame
+    step: Signature
+    size: int
+    """The number of rows of the result."""
+    types: tuple[DataType, ...]
+    rows: Index | None = None
 
     def blame(self, rows: Sequence[int] | Index) -> None:
         """Record that these rows of the result are the cause of the error that is about to be raised."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from operator import attrgetter
 from types import MappingProxyType, NoneType
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
 
 import numpy as np
+from msgspec import Struct
 
+from rankstream.features.columns.keys import encode_keys, encode_plain_keys
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.columns.values import to_floats, to_texts
 from rankstream.features.errors import BadValue
@@ -57,8 +58,7 @@ class Vocabulary(dict[Any, int]):
     def __init__(self) -> None:
         super().__init__({None: 0})
         self.words: list[Any] = [None]
-        # Weak, since a table's vocabulary outlives the packages whose models convert it.
-        self._mapped: WeakKeyDictionary[Callable[[Sequence[Any]], Array], Buffer] = WeakKeyDictionary()
+        self._mapped: dict[Callable[[Sequence[Any]], Array], Buffer] = {}
 
     def __missing__(self, word: Any) -> int:
         code = self[word] = len(self.words)
@@ -70,7 +70,7 @@ class Vocabulary(dict[Any, int]):
         return Codes(np.fromiter(map(self.__getitem__, words), np.intp, len(words)), self)
 
     def mapped(self, convert: Callable[[Sequence[Any]], Array]) -> Array:
-        """The result of `convert` for every word, by code. Each word is converted once."""
+        """The result of `convert` for every word, by code. Each word is converted once, and the function is kept."""
         buffer = self._mapped.get(convert)
         if buffer is None or buffer.size < len(self.words):
             converted = convert(self.words[buffer.size if buffer else 0 :])
@@ -79,7 +79,7 @@ class Vocabulary(dict[Any, int]):
         return buffer.data
 
 
-class Column(ABC):
+class Column(Struct, eq=False):
     """One value for each row of a batch. Each subclass is a layout in memory."""
 
     @abstractmethod
@@ -89,6 +89,10 @@ class Column(ABC):
     @abstractmethod
     def objects(self) -> Sequence[Any]:
         """Immutable Python values, `None` where missing."""
+
+    def size(self) -> int:
+        """The number of rows."""
+        return len(self.objects())
 
     def missing(self) -> Array:
         """Whether each row is missing."""
@@ -105,11 +109,13 @@ class Column(ABC):
         """The values as the text by which they are compared."""
         return to_texts(self.objects())
 
+    def encoded_keys(self) -> bytes:
+        """The values as keys, in the form of `encode_keys`."""
+        return encode_plain_keys(self.objects()) or encode_keys(self.texts())
+
     def lists(self) -> Lists:
         """The values as lists."""
         values = self.objects()
-        if len(values) == 1 and type(values[0]) is tuple:
-            return Lists(Objects(values[0]), np.array((0, len(values[0]))), np.zeros(1, bool))
         absent = np.zeros(len(values), bool)
         if set(map(type, values)) != {tuple}:
             for value in values:
@@ -137,10 +143,7 @@ class Column(ABC):
         """One field of each struct, or one column of each table row."""
         values = self.objects()
         try:
-            if len(values) == 1:
-                return Objects([getattr(values[0], name)])
-            # Python reads an attribute faster where the code names it, and every action has an id.
-            return Objects([value.id for value in values] if name == "id" else list(map(attrgetter(name), values)))
+            return Objects(list(map(attrgetter(name), values)))
         except AttributeError:
             return Objects([None if value is None else getattr(value, name) for value in values])
 
@@ -148,12 +151,10 @@ class Column(ABC):
 class Objects(Column):
     """A column of Python objects."""
 
+    values: Sequence[Any]
     _lists: Lists | None = None
     _floats: Floats | None = None
     _texts: Sequence[str | None] | None = None
-
-    def __init__(self, values: Sequence[Any]) -> None:
-        self.values = values
 
     def lists(self) -> Lists:
         if self._lists is None:
@@ -180,11 +181,10 @@ class Objects(Column):
 class Numbers(Column):
     """A column of floats, with NaN where one is missing."""
 
-    def __init__(self, values: Floats) -> None:
-        self.values = values
+    values: Floats
 
     def take(self, rows: Index) -> Numbers:
-        return Numbers(self.values[rows])
+        return Numbers(self.values.take(rows))
 
     def objects(self) -> Sequence[Any]:
         return floats_or_none(self.values, self.missing())
@@ -199,13 +199,8 @@ class Numbers(Column):
 class Block(Column):
     """Several columns of numbers that were computed together. `floats` gives them one after another."""
 
-    def __init__(self, values: Floats, height: int) -> None:
-        self.values, self.height = values, height
-
-    def row(self, number: int) -> Numbers:
-        """One of the columns."""
-        size = len(self.values) // self.height
-        return Numbers(self.values[number * size : (number + 1) * size])
+    values: Floats
+    height: int
 
     def take(self, rows: Index) -> Block:
         return Block(self.values.reshape(self.height, -1)[:, rows].ravel(), self.height)
@@ -228,15 +223,14 @@ def floats_or_none(values: Floats, missing: Array) -> list[float | None]:
 class Codes(Column):
     """A column of codes in a vocabulary."""
 
-    def __init__(self, codes: Index, vocabulary: Vocabulary) -> None:
-        self.codes = codes
-        self.vocabulary = vocabulary
+    codes: Index
+    vocabulary: Vocabulary
 
     def take(self, rows: Index) -> Codes:
-        return Codes(self.codes[rows], self.vocabulary)
+        return Codes(self.codes.take(rows), self.vocabulary)
 
     def objects(self) -> Sequence[Any]:
-        return self.vocabulary.mapped(object_array)[self.codes].tolist()  # type: ignore[no-any-return]
+        return self.vocabulary.mapped(object_array).take(self.codes).tolist()  # type: ignore[no-any-return]
 
     def missing(self) -> Array:
         return np.equal(self.codes, 0)
@@ -248,9 +242,10 @@ class Codes(Column):
 class Vectors(Column):
     """A column of float32 vectors, with a row of NaN where one is missing."""
 
-    def __init__(self, matrix: Array) -> None:
-        matrix.setflags(write=False)
-        self.matrix = matrix
+    matrix: Array
+
+    def __post_init__(self) -> None:
+        self.matrix.setflags(write=False)
 
     def take(self, rows: Index) -> Vectors:
         return Vectors(self.matrix.take(rows, 0))
@@ -285,10 +280,9 @@ def bounds_of(lengths: Index) -> Index:
 class Lists(Column):
     """A column of lists. Row `i` has the `items` from `bounds[i]` up to `bounds[i + 1]`, and a missing list none."""
 
-    def __init__(self, items: Column, bounds: Index, absent: Array) -> None:
-        self.items = items
-        self.bounds = bounds
-        self.absent = absent
+    items: Column
+    bounds: Index
+    absent: Array
 
     @property
     def lengths(self) -> Index:
@@ -313,8 +307,10 @@ class Lists(Column):
         return Lists(self.items.take(kept), kept.searchsorted(self.bounds), self.absent)
 
     def take(self, rows: Index) -> Lists:
-        absent, bounds = self.absent[rows], np.empty(len(rows) + 1, np.intp)
-        return Lists(self.items.take(_item_positions(self.bounds, rows, bounds)), bounds, absent)
+        absent, bounds = self.absent.take(rows), np.empty(len(rows) + 1, np.intp)
+        positions = np.empty(_taken_bounds(self.bounds, rows, bounds), np.intp)
+        _item_positions(self.bounds, rows, bounds, positions)
+        return Lists(self.items.take(positions), bounds, absent)
 
     def objects(self) -> Sequence[Any]:
         items = self.items.objects()
@@ -331,16 +327,19 @@ class Lists(Column):
 
 
 @kernel
-def _item_positions(bounds: Integers, rows: Integers, taken: Out[Integers]) -> Index:
-    """The positions of the items of these rows. `taken` gets the rows' new bounds."""
+def _taken_bounds(bounds: Integers, rows: Integers, taken: Out[Integers]) -> int:
+    """The bounds of these rows, once they stand end to end. It returns the last."""
     taken[0] = 0
     for at, row in enumerate(rows):
         taken[at + 1] = taken[at] + bounds[row + 1] - bounds[row]
-    positions = np.empty(taken[-1], np.int64)
+    return int(taken[-1])
+
+
+@kernel
+def _item_positions(bounds: Integers, rows: Integers, taken: Integers, positions: Out[Integers]) -> None:
     for at, row in enumerate(rows):
         for item in range(taken[at + 1] - taken[at]):
             positions[taken[at] + item] = bounds[row] + item
-    return positions
 
 
 class RowsById(Protocol):
@@ -362,6 +361,9 @@ class RowsById(Protocol):
     def codes(self, names: tuple[str, ...]) -> tuple[Index, Index, int]:
         """A matrix with the codes of each row id, the places of these columns in its rows, and a bound on the codes."""
 
+    def mapped(self, names: tuple[str, ...], convert: Callable[[Sequence[Any]], Floats]) -> Floats:
+        """A matrix with a row for each row id, which holds the results of `convert` for these coded columns."""
+
     def lists(self, name: str) -> Lists:
         """A column of lists, by row id."""
 
@@ -369,12 +371,11 @@ class RowsById(Protocol):
 class Rows(Column):
     """A column of table rows, by their ids in a store."""
 
-    def __init__(self, ids: Index, store: RowsById) -> None:
-        self.ids = ids
-        self.store = store
+    ids: Index
+    store: RowsById
 
     def take(self, rows: Index) -> Rows:
-        return Rows(self.ids[rows], self.store)
+        return Rows(self.ids.take(rows), self.store)
 
     def objects(self) -> Sequence[Any]:
         columns = {name: self.field(name).objects() for name in self.store.names}

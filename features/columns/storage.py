@@ -106,17 +106,19 @@ class ListStorage(Storage):
         self._items = items
         self._bounds, self._absent = Buffer(np.intp), Buffer(bool)
         self._bounds.extend(np.zeros(1, np.intp))
+        self._whole: Lists | None = None
 
     def append(self, column: Column) -> None:
-        lists = column.lists()
+        lists, self._whole = column.lists(), None
         self._items.append(lists.items)
         self._bounds.extend(self._bounds.data[self._absent.size] + lists.bounds[1:])
         self._absent.extend(lists.absent)
 
     def whole(self) -> Column:
-        return Lists(
-            self._items.whole(), self._bounds.data[: self._bounds.size], self._absent.data[: self._absent.size]
-        )
+        if self._whole is None:
+            bounds, absent = (buffer.data[: buffer.size] for buffer in (self._bounds, self._absent))
+            self._whole = Lists(self._items.whole(), bounds, absent)
+        return self._whole
 
     def nbytes(self) -> int:
         return self._items.nbytes() + self._bounds.data.nbytes + self._absent.data.nbytes

@@ -18,6 +18,7 @@ from rankstream.features.columns.values import freeze_all, rough_size, to_floats
 from rankstream.features.errors import BadValue, GraphError, brief
 from rankstream.features.graph.nodes import Op, RequestWide
 
+_FLOAT = np.dtype(np.float64)
 MEMO_SIZE = 10_000
 MEMO_BYTES = 64 * 2**20
 """How many results `memoize=True` keeps for a function, in each process."""
@@ -128,7 +129,12 @@ class VectorizedCall(Call):
                 values.append(_read_only(arguments.aligned(position, _array(arguments, position))))
             else:
                 values.append(arguments.column(position).objects()[0])
-        return _column(self._result(values, arguments.size))
+        return self.column_of(values, arguments.size)
+
+    def column_of(self, values: Sequence[Any], size: int) -> Column:
+        """The function's result for these arrays."""
+        result = self._result(values, size)
+        return Numbers(result.copy()) if result.dtype is _FLOAT and result.ndim == 1 else _column(result)
 
     def _result(self, values: Sequence[Any], size: int) -> Array:
         try:

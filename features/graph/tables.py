@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
+
+import numpy as np
+from msgspec import Struct
 
 from rankstream.features.columns.frame import Arguments
+from rankstream.features.columns.keys import Key, combine_keys, encode_keys, join_key
 from rankstream.features.columns.layouts import Column, Lists, Rows
 from rankstream.features.columns.types import DataType, Index, list_of
 from rankstream.features.errors import BadValue, GraphError
 from rankstream.features.graph.nodes import Expression, Input, Node, Op, apply, require
 
 MAX_KEY_PART = 4_096
-
-Key = str | tuple[str, ...]
-"""The key of a row. Keys are compared as text, so a table keyed by `42` answers to `"42"` too."""
 
 
 @dataclass(frozen=True)
@@ -70,19 +71,30 @@ class LogTable(Table):
     aggregates: Mapping[str, Count | Sum]
 
 
-class Query(NamedTuple):
+class Query(Struct, eq=False):
     """The keys that one lookup needs for a batch."""
 
     table: Table
-    keys: Sequence[Key | None]
     arguments: Arguments
+    size: int
+    encoded: bytes
+    """The keys in the form of `encode_keys`."""
     lists: Lists | None = None
     """The lists that the keys came from, where each row has several."""
+    _keys: Sequence[Key | None] | None = None
+
+    @property
+    def keys(self) -> Sequence[Key | None]:
+        """The keys as Python values."""
+        if self._keys is None:
+            self._keys = _key_texts(self.arguments) if self.lists is None else self.lists.items.texts()
+        return self._keys
 
     def requests(self) -> Index:
         """The position in the batch of the request that asks for each key."""
         requests = self.arguments.frame.requests_of(self.arguments.step.scope)
-        return requests if self.lists is None else requests[self.lists.owner]
+        # Stacked lists have several rows for each request.
+        return requests if self.lists is None else requests.take(self.lists.owner, mode="wrap")
 
     def blame(self, positions: Sequence[int]) -> None:
         """Record that the rows of these keys cannot be had."""
@@ -94,14 +106,6 @@ class Lookups(Protocol):
 
     def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
         """Answer all the queries of one dependency level at once."""
-
-
-def join_key(parts: Sequence[Sequence[str | None]]) -> Sequence[Key | None]:
-    """One key a row from its parts' columns. A key with a missing part is missing."""
-    if len(parts) == 1:
-        return parts[0]
-    keys: list[Any] = list(zip(*parts, strict=True))
-    return keys if all(map(all, parts)) else [None if None in key else key for key in keys]
 
 
 @dataclass(frozen=True)
@@ -125,17 +129,25 @@ class Lookup(Op):
     def query(self, arguments: Arguments) -> Query:
         """The keys that a batch needs."""
         if arguments.step.type.item:
-            lists = arguments.lists(0)
-            return Query(self.table, lists.items.texts(), arguments, lists)
-        if len(arguments.types) == 1:
-            return Query(self.table, arguments.texts(0), arguments)
-        # A shared part is repeated in the key of every action.
-        for position in range(len(arguments.types)):
-            texts = arguments.column(position).texts()
-            if max(map(len, filter(None, texts)), default=0) > MAX_KEY_PART and arguments.size:
-                longest = max(filter(None, texts), key=len)
-                raise BadValue(longest, f"at most {MAX_KEY_PART} characters in a part of a key")
-        return Query(self.table, join_key(list(map(arguments.texts, range(len(arguments.types))))), arguments)
+            lists = arguments.column(0).lists() if arguments.step.input_scopes[0] else arguments.lists(0)
+            return Query(self.table, arguments, lists.bounds.item(-1), lists.items.encoded_keys(), lists)
+        encoded: bytes | None = arguments.column(0).encoded_keys()
+        for part in range(1, len(arguments.types)):
+            rows = arguments.rows_of(0) if part == 1 else np.arange(arguments.size)
+            if encoded is not None:
+                encoded = combine_keys(encoded, rows, arguments.column(part).encoded_keys(), arguments.rows_of(part))
+        if encoded is None or (len(arguments.types) == 1 and not arguments.step.input_scopes[0]):
+            encoded = encode_keys(_key_texts(arguments))
+        return Query(self.table, arguments, arguments.size, encoded)
 
     def run(self, arguments: Arguments) -> Column:
         raise AssertionError("lookups are resolved before anything reads them")
+
+
+def _key_texts(arguments: Arguments) -> Sequence[Key | None]:
+    positions = range(len(arguments.types))
+    for position in positions if len(positions) > 1 and arguments.size else ():
+        # A shared part is repeated in the key of every action.
+        if len(longest := max(filter(None, arguments.column(position).texts()), key=len, default="")) > MAX_KEY_PART:
+            raise BadValue(longest, f"at most {MAX_KEY_PART} characters in a part of a key")
+    return join_key(list(map(arguments.texts, positions)))

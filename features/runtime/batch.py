@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.layouts import Column, Numbers, Vectors, floats_or_none
 from rankstream.features.columns.types import Floats, Index, Scope
-from rankstream.features.compiler.fusion import Pick
+from rankstream.features.compiler.blocks import Pick
 from rankstream.features.compiler.plan import Plan
 
 
@@ -50,7 +51,7 @@ class NumberPacker:
 
     def pack(self, frame: Frame, extra: Sequence[Floats] = ()) -> Floats:
         """The array of one batch."""
-        parts = [frame.column(step_id).floats() for step_id in self._step_ids]
+        parts = [(frame.columns[step_id] or frame.column(step_id)).floats() for step_id in self._step_ids]
         values = np.concatenate([*parts, *extra] or [np.empty(0)], dtype=np.float64)
         assert len(values) == self._counts[0] * frame.size + self._counts[1] * frame.sizes[1] + self._counts[2]
         return values
@@ -60,14 +61,18 @@ def _unit(scope: Scope) -> Index:
     return np.array([scope.per_action, scope is Scope.SHARED, not scope], np.intp)
 
 
-class FeatureBatch:
+class FeatureBatch(Struct, eq=False):
     """The outputs of one evaluation."""
 
-    def __init__(self, layout: Layout, frame: Frame) -> None:
-        self.layout = layout
-        self.plan = layout.plan
-        self.frame: Frame = frame
-        self.names = layout.names
+    layout: Layout
+    frame: Frame
+    plan: Plan
+    """The layout's plan."""
+
+    @property
+    def names(self) -> list[str]:
+        """The outputs that were asked for by name."""
+        return self.layout.names
 
     def column(self, name: str) -> Column:
         """An output, with the rows of its own scope."""

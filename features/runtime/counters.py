@@ -1,15 +1,16 @@
 """The reading of counters for one batch. A counter's row holds for one request, so it is never cached."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from rankstream.features.columns.frame import Request
+from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Column, Lists, Numbers, Objects, Rows, RowsById
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.graph.counters import CounterRow, CounterTable, Reading
-from rankstream.features.graph.tables import Key, Lookups, Query
+from rankstream.features.graph.tables import Lookups, Query
 
 CounterKeys = Mapping[CounterTable, Sequence[tuple[Key, int]]]
 """Keys, each with the time at which its window ends."""
@@ -94,6 +95,9 @@ class Snapshot(RowsById):
         return np.ascontiguousarray(self._cells, np.float64), np.array(list(map(self._names.index, names)))
 
     def codes(self, names: tuple[str, ...]) -> tuple[Index, Index, int]:
+        raise AssertionError("a snapshot has no coded column")
+
+    def mapped(self, names: tuple[str, ...], convert: Callable[[Sequence[Any]], Floats]) -> Floats:
         raise AssertionError("a snapshot has no coded column")
 
     def lists(self, name: str) -> Lists:

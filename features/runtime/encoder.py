@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
-from rankstream.features.columns.layouts import Codes, Column, object_array
+from rankstream.features.columns.layouts import Codes, Column, Rows, object_array
 from rankstream.features.columns.types import Array, Floats, Index, Scope
+from rankstream.features.compiler.blocks import gather
+from rankstream.features.compiler.fusion import table_column
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.kernels import Doubles, IntegerMatrix, Integers, Out, SingleMatrix, kernel
@@ -23,8 +27,7 @@ def flag_name(embedding: str) -> str:
     return f"{embedding}<missing>"
 
 
-@dataclass(frozen=True)
-class ModelInput:
+class ModelInput(Struct, frozen=True, eq=False):
     """A model's input, with a row for each action. Within each kind, the columns are in the features' order."""
 
     numbers: Array
@@ -66,6 +69,8 @@ class Encoder:
             for kind in ("numerical", "categorical", "text", "embedding")
         )
         self.number_names = self.numerical + list(map(flag_name, self.embedding))
+        self.counted = (*self.numerical, *self.embedding, *self.categorical, *self.text)
+        """The features in the order of `count_missing`."""
         self._hashed: Sequence[str] = ()
         self._missing_hash = 0
         self._packer: tuple[Plan, NumberPacker] | None = None
@@ -113,7 +118,7 @@ class Encoder:
         flags = [batch.column(name).missing() for name in self.embedding]
         numbers, hashed = (
             np.empty((len(self.number_names), frame.size), np.float32),
-            np.empty((len(hashes), frame.size), np.intp),
+            np.empty((len(self._hashed), frame.size), np.intp),
         )
         missing = np.empty(len(packer.places), np.intp)
         _spread(
@@ -142,13 +147,13 @@ class Encoder:
             **dict(zip(self.embedding, zip(inputs.embeddings, flags, strict=True), strict=True)),
         }
 
-    def count_missing(self, batch: FeatureBatch, inputs: ModelInput) -> dict[str, int]:
-        """The number of the batch's actions for which each feature is missing."""
+    def count_missing(self, batch: FeatureBatch, inputs: ModelInput) -> list[int]:
+        """The number of the batch's actions for which each of the `counted` features is missing."""
         assert inputs.missing is not None
-        counts = dict(zip((*self.numerical, *self.embedding, *self._hashed), inputs.missing.tolist(), strict=True))
+        counts: list[int] = inputs.missing.tolist()
         for name in self.text if self._hashed else (*self.categorical, *self.text):
             missing, index = batch.column(name).missing(), batch.frame.spread(batch.scope(name), Scope.ACTION)
-            counts[name] = int(np.count_nonzero(missing if index is None else missing[index]))
+            counts.append(int(np.count_nonzero(missing if index is None else missing[index])))
         return counts
 
 
@@ -158,18 +163,42 @@ class HashingEncoder(Encoder):
     def __init__(self, features: Sequence[FeatureSpec], hash_of: Callable[[bytes], int]) -> None:
         super().__init__(features)
         self._hashed, self._missing_hash = self.categorical, hash_of(MISSING_CATEGORY)
-        self._hashes_of = lambda words: np.array(
-            [np.nan if word == MISSING_CATEGORY else hash_of(word) for word in category_bytes(words)], np.float64
-        )
+        self._hashes_of = _hasher(hash_of)
+        self._sources: tuple[Plan, list[tuple[int, tuple[str, ...], Index]]] | None = None
 
     def encode(self, batch: FeatureBatch) -> ModelInput:
-        hashes = []
-        for name in self.categorical:
-            column = batch.column(name)
-            assert isinstance(column, Codes)
-            hashes.append(column.vocabulary.mapped(self._hashes_of)[column.codes])
+        if self._sources is None or self._sources[0] is not batch.plan:
+            self._sources = batch.plan, _category_sources(batch.plan, self.categorical)
+        hashes, frame = [], batch.frame
+        for step_id, names, places in self._sources[1]:
+            column = frame.columns[step_id] or frame.column(step_id)
+            if isinstance(column, Rows):
+                hashes.append(values := np.empty(len(names) * len(column.ids)))
+                gather(column.store.mapped(names, self._hashes_of), places, column.ids, values)
+            else:
+                assert isinstance(column, Codes)
+                hashes.append(column.vocabulary.mapped(self._hashes_of).take(column.codes))
         numbers, hashed, missing = self._spread(batch, hashes)
         return ModelInput(numbers, hashed, hashed, (), missing)
+
+
+def _category_sources(plan: Plan, features: Sequence[str]) -> list[tuple[int, tuple[str, ...], Index]]:
+    """The step of each feature. Neighbours that are columns of one lookup share that step, with their names."""
+    sources = list[tuple[int, tuple[str, ...]]]()
+    for step_id in map(plan.outputs.__getitem__, features):
+        found = table_column(plan.steps, step_id)
+        step_id, names = (found[0], found[1:]) if found else (step_id, ())
+        earlier = sources.pop()[1] if names and sources and sources[-1][0] == step_id else ()
+        sources.append((step_id, (*earlier, *names)))
+    return [(step_id, names, np.arange(len(names))) for step_id, names in sources]
+
+
+@cache
+def _hasher(hash_of: Callable[[bytes], int]) -> Callable[[Sequence[Any]], Array]:
+    """One function for all the models of a library, since a vocabulary keeps each one's results."""
+    return lambda words: np.array(
+        [np.nan if word == MISSING_CATEGORY else hash_of(word) for word in category_bytes(words)], np.float64
+    )
 
 
 @kernel

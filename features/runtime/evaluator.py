@@ -1,20 +1,24 @@
 """The evaluator, which computes a plan's outputs for a batch of requests."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from rankstream.features.columns.frame import Arguments, Constants, Frame, Layers, Request
-from rankstream.features.columns.layouts import Column, Numbers
+from rankstream.features.columns.layouts import Column, Numbers, Objects
 from rankstream.features.columns.types import Floats, Scope, data_type, field_types
-from rankstream.features.compiler.fusion import Pick, fuse
+from rankstream.features.compiler.blocks import Pick, Stack
+from rankstream.features.compiler.fusion import fuse, table_column
 from rankstream.features.compiler.plan import Plan, Step
 from rankstream.features.errors import BadValue, FeatureError, RankstreamError, describe_output
 from rankstream.features.graph.feature_types import Tokens
 from rankstream.features.graph.functions import Call, CallFailed, PerRequestCall
-from rankstream.features.graph.sources import Blob, ModelScore
-from rankstream.features.graph.tables import Lookup, Lookups, Query
+from rankstream.features.graph.nodes import Field
+from rankstream.features.graph.sources import Blob, ModelScore, Source
+from rankstream.features.graph.tables import Lookup, Lookups
 from rankstream.features.runtime.batch import FeatureBatch, Layout
 from rankstream.features.runtime.row_memo import memoized
 
@@ -25,6 +29,9 @@ _FEW_ACTIONS = 500
 
 Score = Callable[[ModelScore, FeatureBatch], Floats]
 """A function that gives a model's score for each action row."""
+
+
+Run = Callable[[Arguments], Column]
 
 
 def _no_score(op: ModelScore, batch: FeatureBatch) -> Floats:
@@ -48,16 +55,18 @@ class Evaluator:
         """The shared steps whose value a function or a model gets once for each action."""
         self._constant_columns: list[Column | None] = [None] * len(steps)
         lookups = [(step_id, step, step.op) for step_id, step in enumerate(steps) if isinstance(step.op, Lookup)]
-        self._levels = [
-            [lookup for lookup in lookups if lookup[1].level == level]
-            for level in sorted({step.level for _, step, _ in lookups})
-        ]
-        ordered: set[int] = set()
-        self._key_orders = [
-            _in_order(steps, [given for _, step, _ in level for given in step.inputs], ordered)
-            for level in self._levels
-        ]
-        self._order = _in_order(steps, self._roots, ordered)
+        self._shared_fields = _shared_fields(steps, self._repeated)
+        self._read_shared = attrgetter(*(f"shared.{name}" for name in self._shared_fields.values()), "id", "id")
+        """A function from a request to those fields. The ids make its result a tuple, however few they are."""
+        ordered, self._levels = set(self._shared_fields), []
+        for number in sorted({step.level for _, step, _ in lookups}):
+            level = [lookup for lookup in lookups if lookup[1].level == number]
+            keys = _in_order(steps, [given for _, step, _ in level for given in step.inputs], ordered)
+            compute = type(self)._compute_steps
+            only_reads = all(isinstance(steps[at].op, Source | Field | Stack) for at in keys)
+            self._levels.append((compute if only_reads else np.errstate(all="ignore")(compute), keys, level))
+        # A table's column cannot fail, so it is read only if something asks for it.
+        self._order = _in_order(steps, [at for at in self._roots if not table_column(steps, at)], ordered)
         self.forget_rows()
 
     def evaluate(self, requests: Sequence[Request], lookups: Lookups) -> FeatureBatch:
@@ -69,17 +78,24 @@ class Evaluator:
     def start(self, requests: Sequence[Request], positions: Sequence[Sequence[int]] | None = None) -> FeatureBatch:
         """A batch in which nothing is computed yet. Only training knows the `positions` that actions were shown in."""
         layers = list(map(self._layers, requests)) if self.reads_slots else None
-        frame = Frame(requests, self.constants, list(self._constant_columns), self._compute_steps, layers, positions)
-        return FeatureBatch(self._layout, frame)
+        columns = self._constant_columns.copy()
+        for step_id, values in zip(self._shared_fields, zip(*map(self._read_shared, requests))):  # noqa: B905
+            columns[step_id] = Objects(values)
+        frame = Frame(requests, self.constants, columns, self._compute_steps, layers, positions)
+        return FeatureBatch(self._layout, frame, self._layout.plan)
 
-    @np.errstate(all="ignore")
     def fetch(self, batch: FeatureBatch, lookups: Lookups) -> None:
         """Look up the batch's rows, with one call to `lookups` for each level of keys that depend on other rows."""
         frame = batch.frame
-        for keys, level in zip(self._key_orders, self._levels, strict=True):
-            self._compute_steps(frame, keys)
-            queries = [_query(op, step, frame) for _, step, op in level]
-            for (step_id, _, _), query, rows in zip(level, queries, lookups.resolve(queries), strict=True):
+        for compute, keys, level in self._levels:
+            compute(self, frame, keys)
+            queries = []
+            for _, step, op in level:
+                try:
+                    queries.append(op.query(Arguments(frame, step, frame.sizes[step.scope], step.input_types)))
+                except BadValue as error:
+                    raise _failure(error, step, frame) from error
+            for (step_id, _, _), query, rows in zip(level, queries, lookups.resolve(queries)):  # noqa: B905
                 frame.columns[step_id] = rows if query.lists is None else query.lists.with_items(rows)
 
     @np.errstate(all="ignore")
@@ -97,11 +113,17 @@ class Evaluator:
 
     def forget_rows(self) -> None:
         """Drop what was memoized, apart from the constants."""
-        self._runs = list(map(self._runner, self.steps))
+        self._runs = [
+            (self._runner(at, step), step, int(step.scope), step.input_types) for at, step in enumerate(self.steps)
+        ]
 
-    def _runner(self, step: Step) -> Callable[[Arguments], Column]:
+    def _runner(self, step_id: int, step: Step) -> Run:
         if isinstance(op := step.op, ModelScore):
-            return lambda arguments: Numbers(self.score(op, FeatureBatch(self._layout, arguments.frame)))
+            return lambda arguments: Numbers(
+                self.score(op, FeatureBatch(self._layout, arguments.frame, self._layout.plan))
+            )
+        if not step.scope:
+            return partial(self._constant, step_id, op.runner())
         return op.runner() if step.memo_anchor is None else memoized(op.runner(), step)
 
     def _layers(self, request: Request) -> Layers:
@@ -114,12 +136,12 @@ class Evaluator:
         return Layers([slot for _, slot in kinds.values()] or [None], of_slots)
 
     def _compute_steps(self, frame: Frame, step_ids: Iterable[int]) -> None:
-        columns, steps, runs, is_large = frame.columns, self.steps, self._runs, frame.size > _FEW_ACTIONS
+        columns, sizes, runs, is_large = frame.columns, frame.sizes, self._runs, frame.size > _FEW_ACTIONS
         try:
             for step_id in step_ids:
                 if columns[step_id] is None:
-                    step = steps[step_id]
-                    column = runs[step_id](Arguments(frame, step)) if step.scope else self._constant(frame, step_id)
+                    run, step, scope, types = runs[step_id]
+                    column = run(Arguments(frame, step, sizes[scope], types))
                     if is_large and step_id in self._repeated:
                         _check_cost(column, frame)
                     columns[step_id] = column
@@ -128,17 +150,23 @@ class Evaluator:
         except Exception as error:
             raise _failure(error, step, frame) from error
 
-    def _constant(self, frame: Frame, step_id: int) -> Column:
+    def _constant(self, step_id: int, run: Run, arguments: Arguments) -> Column:
         step = self.steps[step_id]
         computed, key = {} if step.level else self.constants.computed, self._key(step)
         if key not in computed:
-            computed[key] = self._runs[step_id](Arguments(frame, step))
+            computed[key] = run(arguments)
         column = self._constant_columns[step_id] = computed[key]
         return column
 
     def _key(self, step: Step) -> object:
         """What identifies a step in any plan of the same graph."""
         return step.op, *(self._key(self.steps[given]) for given in step.inputs)
+
+
+def _shared_fields(steps: Sequence[Step], others: Container[int]) -> dict[int, str]:
+    """The steps that only read a field of the shared context, which one call does for them all."""
+    paths = {at: step.path for at, step in enumerate(steps) if step.path and step.type.kind != "float"}
+    return {at: path[1] for at, path in paths.items() if len(path) == 2 and path[0] == "shared" and at not in others}
 
 
 def _in_order(steps: Sequence[Step], wanted: Iterable[int], ordered: set[int]) -> list[int]:
@@ -179,13 +207,6 @@ def _field(value: Any, path: Sequence[str]) -> Any:
         if isinstance(value, tuple | frozenset)
         else _field(getattr(value, path[0]), path[1:])
     )
-
-
-def _query(lookup: Lookup, step: Step, frame: Frame) -> Query:
-    try:
-        return lookup.query(Arguments(frame, step))
-    except BadValue as error:
-        raise _failure(error, step, frame) from error
 
 
 def _failure(error: Exception, step: Step, frame: Frame) -> FeatureError:

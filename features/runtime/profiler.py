@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rankstream.features.columns.frame import Frame, Request
-from rankstream.features.compiler.fusion import Pick
+from rankstream.features.compiler.blocks import Pick
 from rankstream.features.compiler.plan import Plan, Step
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.features.graph.functions import MEMO_SIZE, Call, PlainCall
@@ -49,7 +49,7 @@ def profile(graph: FeatureGraph, source: Evaluator, batches: Batches) -> list[No
     for step_id, spent in timed.seconds.items():
         picks = [at for at, step in enumerate(timed.steps) if isinstance(step.op, Pick) and step.inputs[0] == step_id]
         for at in picks or [step_id]:
-            seconds[owners[at]] += spent / max(1, len(picks))
+            seconds[owners.get(at, LOOKUPS)] += spent / max(1, len(picks))
     seconds[LOOKUPS] += timed.other_s
     total, requests_seen = sum(seconds.values()), sum(len(requests) for requests, _ in batches)
     actions = sum(len(request.actions) for requests, _ in batches for request in requests)

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Buffer, Codes, Column, Lists, Numbers, Objects, Rows, RowsById
 from rankstream.features.columns.storage import CountedVocabulary, storage_for
 from rankstream.features.columns.types import DataType, Floats, Index
-from rankstream.features.graph.tables import Key, Query
+from rankstream.features.graph.tables import Query
 from rankstream.features.runtime.key_index import NOT_HELD, KeyIndex
 
 Row = Mapping[str, Any]
@@ -51,6 +52,7 @@ class CachedRows(RowsById):
         self._others = {name: storage_for(given) for name, given in columns.items() if given.item or given.size}
         self.index = KeyIndex()
         self._places: dict[tuple[str, ...], Index] = {}
+        self._mapped: dict[object, Buffer] = {}
         self.memo_bytes = 0
         self._append([None], {name: Objects([None]) for name in columns})
 
@@ -70,6 +72,17 @@ class CachedRows(RowsById):
 
     def codes(self, names: tuple[str, ...]) -> tuple[Index, Index, int]:
         return self._codes.data, self._places_of(names, self._code_at), self._most_codes
+
+    def mapped(self, names: tuple[str, ...], convert: Callable[[Sequence[Any]], Floats]) -> Floats:
+        buffer = self._mapped.get((names, convert)) or self._mapped.setdefault(
+            (names, convert), Buffer(np.float64, len(names))
+        )
+        if buffer.size < self._codes.size:
+            codes = self._codes.data[buffer.size : self._codes.size]
+            buffer.extend(
+                np.column_stack([self._vocabularies[n].mapped(convert)[codes[:, self._code_at[n]]] for n in names])
+            )
+        return buffer.data
 
     def lists(self, name: str) -> Lists:
         return self._others[name].whole().lists()
@@ -113,7 +126,7 @@ class CachedRows(RowsById):
         return (
             self.index.nbytes
             + self.memo_bytes
-            + sum(buffer.data.nbytes for buffer in (self._numbers, self._codes))
+            + sum(buffer.data.nbytes for buffer in (self._numbers, self._codes, *self._mapped.values()))
             + sum(vocabulary.nbytes for vocabulary in self._vocabularies.values())
             + sum(storage.nbytes() for storage in self._others.values())
         )
@@ -181,27 +194,32 @@ class CachedTables:
 
     def resolve(self, queries: Sequence[Query], store: RowStore) -> Sequence[Rows]:
         """The rows for these queries. Those that are not cached are fetched together."""
-        results, missed = [], dict[str, list[Any]]()
+        results, is_missed = [], False
         for query in queries:
-            rows = self._rows(query.table.name)
-            ids, absent = rows.index.find(query.keys)
+            rows = self._cache.young.get(self.cache_keys[query.table.name]) or self._rows(query.table.name)
+            ids, absent = rows.index.find_encoded(query.encoded, query.size)
             results.append(Rows(ids, rows))
-            if absent:
-                lacking = (ids == NOT_HELD).nonzero()[0].tolist()
-                missed.setdefault(query.table.name, []).extend(map(query.keys.__getitem__, lacking))
-        if missed:
-            tables = {query.table.name: self._rows(query.table.name) for query in queries}
-            try:
-                self._fill(missed, tables, store)
-            except Exception:
-                for query in queries:
-                    query.blame(tables[query.table.name].lacking(query.keys))
-                raise
-            for query, result in zip(queries, results, strict=True):
-                result.ids, absent = tables[query.table.name].index.find(query.keys)
-                assert not absent
-            self._cache.trim()
+            is_missed |= absent > 0
+        if is_missed:
+            self._complete(queries, results, store)
         return results
+
+    def _complete(self, queries: Sequence[Query], results: Sequence[Rows], store: RowStore) -> None:
+        """Fetch the rows that the cache lacked, and put their ids into the results."""
+        tables, missed = {query.table.name: self._rows(query.table.name) for query in queries}, dict[str, list[Any]]()
+        for query, result in zip(queries, results, strict=True):
+            if lacking := (result.ids == NOT_HELD).nonzero()[0].tolist():
+                missed.setdefault(query.table.name, []).extend(map(query.keys.__getitem__, lacking))
+        try:
+            self._fill(missed, tables, store)
+        except Exception:
+            for query in queries:
+                query.blame(tables[query.table.name].lacking(query.keys))
+            raise
+        for query, result in zip(queries, results, strict=True):
+            result.ids, absent = tables[query.table.name].index.find_encoded(query.encoded, query.size)
+            assert not absent
+        self._cache.trim()
 
     def warm_from(self, serving: CachedTables, store: RowStore) -> Iterator[None]:
         """Fetch the changed tables' rows that `serving` has used lately, yielding after each small step.

@@ -66,7 +66,7 @@ def memoized(run: Callable[[Arguments], Column], step: Step) -> Callable[[Argume
         assert isinstance(rows, Rows)
         if not arguments.size:
             return run(arguments)
-        return memo.results(rows, lambda new: run(Arguments(arguments.frame, step, new)))
+        return memo.results(rows, lambda new: run(arguments.frame.arguments(step, new)))
 
     return run_new_rows
 

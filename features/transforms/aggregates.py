@@ -1,7 +1,7 @@
 """Built-in arithmetic: over a history, between two values, and within a request."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -9,10 +9,13 @@ import numpy as np
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Block, Column, Lists, Numbers, Rows, Vectors
 from rankstream.features.columns.sorting import descending_order
-from rankstream.features.columns.types import FLOAT, DataType, Floats, Index
+from rankstream.features.columns.types import FLOAT, DataType, Index
 from rankstream.features.errors import GraphError
 from rankstream.features.graph.nodes import Node, Op, RequestWide, apply, require
-from rankstream.features.kernels import DoubleMatrix, Doubles, Flags, Integers, Out, SingleMatrix, kernel
+from rankstream.features.kernels import DoubleMatrix, Doubles, Flags, IntegerMatrix, Integers, Out, SingleMatrix, kernel
+
+_AGGREGATES = ("length", "total", "mean", "minimum", "maximum")
+_NO_NUMBERS, _FIRST = np.empty(0), np.zeros(1, np.intp)
 
 
 def length(values: Node) -> Node:
@@ -99,67 +102,56 @@ class Aggregate(Op):
             vectors = lists.items.vectors(arguments.step.type.size)
             _mean_vectors(vectors, lists.bounds, means := np.empty((len(lists.absent), vectors.shape[1]), np.float32))
             return Vectors(means)
-        if self.name == "length":
-            _count_items(lists.bounds, lists.absent, result := np.empty(len(lists.absent)))
-            return Numbers(result)
-        items = lists.items.floats()
-        return Numbers(_reduced(items[:, None], np.zeros(1, np.intp), (self.name,), np.arange(len(items)), lists))
+        items = _NO_NUMBERS if self.name == "length" else lists.items.floats()
+        result, parts = np.empty(arguments.size), np.array([(0, 0, _AGGREGATES.index(self.name))])
+        _reduce(items[:, None], _FIRST, parts, np.arange(len(items)), lists.bounds, lists.absent, result)
+        return Numbers(result)
 
 
 @dataclass(frozen=True)
 class AggregateBlock(Op):
-    """An op that reduces several float columns of one list of rows, straight from their table."""
+    """An op that reduces float columns of lists of rows, straight from their table."""
 
-    columns: tuple[str, ...]
-    names: tuple[str, ...]
-    """The aggregate of each column."""
+    parts: tuple[tuple[int, str | None, str], ...]
+    """For each result, the number of its lists in their stack, its column if it reads one, and its aggregate."""
+
+    @cached_property
+    def _columns(self) -> tuple[str, ...]:
+        return tuple({column: None for _, column, _ in self.parts if column})
+
+    @cached_property
+    def _numbered(self) -> Index:
+        places = {column: place for place, column in enumerate(self._columns)}
+        return np.array(
+            [(lists, places.get(column or "", 0), _AGGREGATES.index(name)) for lists, column, name in self.parts]
+        )
 
     def run(self, arguments: Arguments) -> Column:
-        lists = arguments.column(0).lists()
+        lists, result = arguments.column(0), np.empty(len(self.parts) * arguments.size)
+        assert isinstance(lists, Lists)
         rows = lists.items
         assert isinstance(rows, Rows)
-        return Block(_reduced(*rows.store.numbers(self.columns), self.names, rows.ids, lists), len(self.names))
-
-
-def _reduced(cells: Floats, places: Index, names: tuple[str, ...], ids: Index, lists: Lists) -> Floats:
-    result = np.empty(len(names) * len(lists.absent))
-    _reduce(cells, places, _numbered(names), ids, lists.bounds, lists.absent, result)
-    return result
-
-
-@cache
-def _numbered(names: tuple[str, ...]) -> Index:
-    return np.array([("total", "mean", "minimum", "maximum").index(name) for name in names])
-
-
-@kernel
-def _count_items(bounds: Integers, absent: Flags, result: Out[Doubles]) -> None:
-    for row in range(len(absent)):
-        result[row] = np.nan if absent[row] else bounds[row + 1] - bounds[row]
+        cells, places = rows.store.numbers(self._columns) if self._columns else (_NO_NUMBERS[:, None], _FIRST)
+        _reduce(cells, places, self._numbered, rows.ids, lists.bounds, lists.absent, result)
+        return Block(result, len(self.parts))
 
 
 @kernel
 def _reduce(
-    cells: DoubleMatrix,
-    places: Integers,
-    kinds: Integers,
-    ids: Integers,
-    bounds: Integers,
-    absent: Flags,
-    result: Out[Doubles],
-) -> None:
-    """For each of `places`, one aggregate of that column of `cells` over each list of `ids`, without the NaNs."""
-    for column in range(len(places)):
-        for row in range(len(absent)):
-            count, total, least, most = 0, 0.0, np.inf, -np.inf
-            for item in range(bounds[row], bounds[row + 1]):
-                value = cells[ids[item], places[column]]
+    cells: DoubleMatrix, places: Integers, parts: IntegerMatrix,
+    ids: Integers, bounds: Integers, absent: Flags, result: Out[Doubles],
+) -> None:  # fmt: skip
+    """Each of `parts` is an `AggregateBlock`'s, in numbers. It reduces one column of `cells`, without the NaNs."""
+    size = len(result) // len(parts)
+    for part in range(len(parts)):
+        for row in range(size):
+            at, kind, count, total, least, most = parts[part, 0] * size + row, parts[part, 2], 0, 0.0, np.inf, -np.inf
+            for item in range(bounds[at], bounds[at + 1] if kind else 0):
+                value = cells[ids[item], places[parts[part, 1]]]
                 if not np.isnan(value):
                     count, total, least, most = count + 1, total + value, min(least, value), max(most, value)
-            is_missing = absent[row] or (kinds[column] and not count)
-            result[column * len(absent) + row] = (
-                np.nan if is_missing else (total, total / count, least, most)[kinds[column]]
-            )
+            values = (np.float64(bounds[at + 1] - bounds[at]), total, total / count, least, most)
+            result[part * size + row] = np.nan if absent[at] or (kind > 1 and not count) else values[kind]
 
 
 @kernel

@@ -7,9 +7,9 @@ import numpy as np
 
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Numbers
-from rankstream.features.columns.types import FLOAT, DataType, Floats
+from rankstream.features.columns.types import FLOAT, DataType
 from rankstream.features.graph.nodes import Input, Node, Op, apply, require
-from rankstream.features.kernels import Doubles, kernel
+from rankstream.features.kernels import Doubles, Out, kernel
 
 
 def ratio(numerator: Input, denominator: Input) -> Node:
@@ -32,10 +32,10 @@ def smoothed_rate(successes: Input, trials: Input, *, prior: Input, weight: Inpu
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """An op that applies a kernel, or a NumPy function, to numbers."""
+    """An op that applies a kernel, or a NumPy function, to numbers. That writes to its last argument."""
 
     name: str
-    function: Callable[..., Floats]
+    function: Callable[..., None]
 
     def result_type(self, *inputs: DataType) -> DataType:
         for given in inputs:
@@ -43,22 +43,19 @@ class Elementwise(Op):
         return FLOAT
 
     def run(self, arguments: Arguments) -> Column:
-        return Numbers(self.function(*map(arguments.floats, range(len(arguments.types)))))
+        self.function(*map(arguments.floats, range(len(arguments.types))), result := np.empty(arguments.size))
+        return Numbers(result)
 
 
 @kernel
-def _ratio(numerator: Doubles, denominator: Doubles) -> Floats:
-    result = np.empty(len(numerator))
+def _ratio(numerator: Doubles, denominator: Doubles, result: Out[Doubles]) -> None:
     for row in range(len(result)):
         result[row] = numerator[row] / denominator[row] if denominator[row] else np.nan
-    return result
 
 
 @kernel
-def _smoothed_rate(successes: Doubles, trials: Doubles, prior: Doubles, weight: Doubles) -> Floats:
-    result = np.empty(len(successes))
+def _smoothed_rate(successes: Doubles, trials: Doubles, prior: Doubles, weight: Doubles, result: Out[Doubles]) -> None:
     for row in range(len(result)):
         above = (0 if np.isnan(successes[row]) else successes[row]) + prior[row] * weight[row]
         below = (0 if np.isnan(trials[row]) else trials[row]) + weight[row]
         result[row] = above / below if below else np.nan
-    return result

@@ -1,11 +1,13 @@
 """How often a candidate's attribute occurs in a history: counted over a whole batch at once."""
 
 from dataclasses import dataclass
-from itertools import count, repeat
+from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 
 from rankstream.features.columns.frame import Arguments, Frame
+from rankstream.features.columns.keys import number_keys
 from rankstream.features.columns.layouts import (
     Block,
     Codes,
@@ -120,32 +122,34 @@ class MatchBlock(Op):
 
     names: tuple[str, ...]
     are_lists: bool
+    histories: tuple[int, ...]
+    """The number of each history in their stack."""
+
+    @cached_property
+    def _histories(self) -> Index:
+        return np.array(self.histories)
 
     def run(self, arguments: Arguments) -> Column:
-        probes, histories = arguments.column(0), len(arguments.types) - 1
+        frame, probes, stack = arguments.frame, arguments.column(0), arguments.column(1)
         assert isinstance(probes, Rows)
-        store, frame, height = probes.store, arguments.frame, 2 * len(self.names)
-        block = np.empty((histories, height, frame.size))
-        for history in range(histories):
-            gallery = arguments.column(1 + history).lists()
-            rows = gallery.items
-            assert isinstance(rows, Rows)
-            sides = (probes.ids, frame.row_bounds, rows.ids, gallery.bounds)
-            if (
-                rows.store is not store
-            ):  # Lookups of two levels can straddle a trim of the cache, which renumbers codes.
-                block[history] = self._one_by_one(probes, gallery, frame)
-            elif self.are_lists:
-                lists = store.lists(self.names[0])
-                items = lists.items
-                assert isinstance(items, Codes)
-                _match_lists(
-                    items.codes, lists.bounds, lists.absent, *sides, _zeros(len(items.vocabulary)), block[history]
-                )
-            else:
-                cells, places, most_codes = store.codes(self.names)
-                _match_cells(cells, places, *sides, _zeros(most_codes), block[history])
-        return Block(block.ravel(), histories * height)
+        assert isinstance(stack, Lists)
+        store, rows, height = probes.store, stack.items, 2 * len(self.names) * len(self.histories)
+        assert isinstance(rows, Rows)
+        if rows.store is not store:  # Lookups of two levels can straddle a trim of the cache, which renumbers codes.
+            galleries = (stack.take(np.arange(count := frame.sizes[1]) + at * count) for at in self.histories)
+            return Block(np.ravel([self._one_by_one(probes, gallery, frame) for gallery in galleries]), height)
+        block = np.empty(height * frame.size)
+        sides = (probes.ids, frame.row_bounds, rows.ids, stack.bounds, self._histories)
+        if self.are_lists:
+            lists = store.lists(self.names[0])
+            assert isinstance(lists.items, Codes)
+            _match_lists(
+                lists.items.codes, lists.bounds, lists.absent, *sides, _zeros(len(lists.items.vocabulary)), block
+            )
+        else:
+            cells, places, most_codes = store.codes(self.names)
+            _match_cells(cells, places, *sides, _zeros(most_codes), block)
+        return Block(block, height)
 
     def _one_by_one(self, probes: Rows, gallery: Lists, frame: Frame) -> Floats:
         column_type = list_of(STRING) if self.are_lists else STRING
@@ -160,13 +164,9 @@ class MatchBlock(Op):
 def _match_counts(
     probe: Column, probe_type: DataType, rows: Index, gallery: Lists, gallery_rows: Index, by_probe: bool = False
 ) -> Floats:
-    if _holds_lists(probe, probe_type):
-        probes = _leaves(probe, probe_type)
-        probe, bounds, absent = probes.items, probes.bounds, probes.absent
-    else:
-        absent = (probe if isinstance(probe, Codes) else Objects(probe.texts())).missing()
-        bounds = np.arange(len(absent) + 1)
-    codes, gallery_codes, most_codes = _common_codes(probe, gallery.items)
+    probes = _leaves(probe, probe_type) if _holds_lists(probe, probe_type) else None
+    codes, gallery_codes, most_codes = _common_codes(probe if probes is None else probes.items, gallery.items)
+    bounds, absent = (np.arange(len(codes) + 1), codes == 0) if probes is None else (probes.bounds, probes.absent)
     counts = np.empty(len(rows))
     _match(
         codes, bounds, absent, rows, gallery_codes, gallery.bounds, gallery_rows, by_probe, _zeros(most_codes), counts
@@ -175,17 +175,20 @@ def _match_counts(
 
 
 def _common_codes(probe: Column, gallery: Column) -> tuple[Index, Index, int]:
-    """Both columns as codes, and a bound on them. A probe that the gallery lacks may get 0, which matches nothing."""
+    """Both columns as codes, in which 0 is a missing value, and a bound on them."""
     if isinstance(gallery, Codes) and isinstance(probe, Codes) and probe.vocabulary is gallery.vocabulary:
         return probe.codes, gallery.codes, len(gallery.vocabulary)
     if isinstance(gallery, Codes) and isinstance(gallery.vocabulary.words[-1], str):
-        known, gallery_codes, most_codes = gallery.vocabulary.get, gallery.codes, len(gallery.vocabulary)
-    else:
-        words = gallery.texts()
-        known, most_codes = dict(zip(words, count(1))).get, len(words) + 1
-        gallery_codes = np.fromiter(map(known, words), np.intp, len(words))
-    words = probe.texts()
-    return np.fromiter(map(known, words, repeat(0)), np.intp, len(words)), gallery_codes, most_codes
+        words, unknown = probe.texts(), len(gallery.vocabulary)
+        return (
+            np.fromiter(map(gallery.vocabulary.get, words, repeat(unknown)), np.intp, len(words)),
+            gallery.codes,
+            unknown + 1,
+        )
+    sizes = probe.size(), gallery.size()
+    keys = b"\0".join([column.encoded_keys() for column, size in zip((probe, gallery), sizes, strict=True) if size])
+    codes = number_keys(keys, sum(sizes))
+    return codes[: sizes[0]], codes[sizes[0] :], len(codes) + 1
 
 
 _scratch = np.zeros(0, np.intp)
@@ -259,40 +262,43 @@ def _match_literals(
 @kernel
 def _match_cells(
     cells: IntegerMatrix, places: Integers,
-    probes: Integers, row_bounds: Integers, gallery: Integers, gallery_bounds: Integers,
-    counts: Out[Integers], block: Out[DoubleMatrix],
+    probes: Integers, row_bounds: Integers, stack: Integers, stack_bounds: Integers, histories: Integers,
+    counts: Out[Integers], block: Out[Doubles],
 ) -> None:  # fmt: skip
-    for request in range(len(row_bounds) - 1):
-        start, end = row_bounds[request], row_bounds[request + 1]
-        ids, history = probes[start:end], gallery[gallery_bounds[request] : gallery_bounds[request + 1]]
+    size, requests = len(probes), len(row_bounds) - 1
+    for request in range(requests):
         for column in range(len(places)):
-            place, known = np.uint64(places[column]), 0
-            matches, shares = block[column, start:end], block[len(places) + column, start:end]
-            for row_id in history:
-                counts[cells[row_id, place]] += 1
-                known += cells[row_id, place] != 0
-            for row in range(len(ids)):
-                code = cells[np.uint64(ids[row]), place]
-                matches[row] = counts[np.uint64(code)] if code and known else np.nan
-            for row in range(len(ids)):
-                shares[row] = matches[row] / known
-            for row_id in history:
-                counts[cells[row_id, place]] = 0
+            place = np.uint64(places[column])
+            for history in range(len(histories)):
+                at, known = histories[history] * requests + request, 0
+                matches = np.uint64((2 * len(places) * history + column) * size)
+                for item in range(stack_bounds[at], stack_bounds[at + 1]):
+                    code = np.uint64(cells[np.uint64(stack[item]), place])
+                    counts[code], known = counts[code] + 1, known + (code != 0)
+                for row in range(np.uint64(row_bounds[request]), np.uint64(row_bounds[request + 1])):
+                    code = np.uint64(cells[np.uint64(probes[row]), place])
+                    block[matches + row] = counts[code] if code and known else np.nan
+                for row in range(np.uint64(row_bounds[request]), np.uint64(row_bounds[request + 1])):
+                    block[matches + np.uint64(len(places) * size) + row] = block[matches + row] / known
+                for item in range(stack_bounds[at], stack_bounds[at + 1]):
+                    counts[np.uint64(cells[np.uint64(stack[item]), place])] = 0
 
 
 @kernel
 def _match_lists(
     codes: Integers, bounds: Integers, absent: Flags,
-    probes: Integers, row_bounds: Integers, gallery: Integers, gallery_bounds: Integers,
-    counts: Out[Integers], block: Out[DoubleMatrix],
+    probes: Integers, row_bounds: Integers, stack: Integers, stack_bounds: Integers, histories: Integers,
+    counts: Out[Integers], block: Out[Doubles],
 ) -> None:  # fmt: skip
-    for request in range(len(row_bounds) - 1):
-        history, known = gallery[gallery_bounds[request] : gallery_bounds[request + 1]], 0
-        for row_id in history:
-            known += _tally(codes, bounds[row_id], bounds[row_id + 1], counts, 1)
-        for row in range(row_bounds[request], row_bounds[request + 1]):
-            total = _distinct_total(codes, bounds[probes[row]], bounds[probes[row] + 1], counts)
-            block[0, row] = np.nan if absent[probes[row]] or not known else total
-            block[1, row] = block[0, row] / known
-        for row_id in history:
-            _tally(codes, bounds[row_id], bounds[row_id + 1], counts, -1)
+    size, requests = len(probes), len(row_bounds) - 1
+    for request in range(requests):
+        for history in range(len(histories)):
+            at, known = histories[history] * requests + request, 0
+            for item in range(stack_bounds[at], stack_bounds[at + 1]):
+                known += _tally(codes, bounds[stack[item]], bounds[stack[item] + 1], counts, 1)
+            for row in range(row_bounds[request], row_bounds[request + 1]):
+                total = _distinct_total(codes, bounds[probes[row]], bounds[probes[row] + 1], counts)
+                block[2 * history * size + row] = np.nan if absent[probes[row]] or not known else total
+                block[(2 * history + 1) * size + row] = block[2 * history * size + row] / known
+            for item in range(stack_bounds[at], stack_bounds[at + 1]):
+                _tally(codes, bounds[stack[item]], bounds[stack[item] + 1], counts, -1)

@@ -61,5 +61,5 @@ def _day_of_week(time_ms: float | None, zone: str | None) -> int | None:
     return datetime.fromtimestamp(time_ms / 1000, ZoneInfo(zone)).weekday()
 
 
-def _age_days(since_ms: Floats, now_ms: Floats) -> Floats:
-    return (now_ms - since_ms) / _DAY_MS
+def _age_days(since_ms: Floats, now_ms: Floats, result: Floats) -> None:
+    result[:] = (now_ms - since_ms) / _DAY_MS

@@ -46,5 +46,6 @@ def blend_expression(graph: FeatureGraph, weights: Mapping[str, float], models: 
     return expression_of(apply(Elementwise("the score", _weighted_sum), *pairs))
 
 
-def _weighted_sum(*pairs: Floats) -> Floats:
-    return sum(values * weight for values, weight in zip(pairs[::2], pairs[1::2], strict=True))  # type: ignore[return-value]
+def _weighted_sum(*arrays: Floats) -> None:
+    *pairs, result = arrays
+    result[:] = sum(values * weight for values, weight in zip(pairs[::2], pairs[1::2], strict=True))

@@ -275,9 +275,10 @@ class CatBoostModel:
         def score(batch: FeatureBatch, inputs: ModelInput) -> Floats:
             sums = walk.sums(batch, inputs)
             if len(sums) > 1:
-                return self._meant(np.column_stack(sums) * scale + biases)
-            _finish(sums[0], scale, biases[0], self.meaning == "probability")
-            return sums[0]
+                return self._meant(sums.T * scale + biases)
+            scores: Floats = sums[0]
+            _finish(scores, scale, biases[0], self.meaning == "probability")
+            return scores
 
         return walk.encoder, score
 

@@ -15,7 +15,8 @@ from clickhouse_cityhash.cityhash import CityHash64
 
 from rankstream.features.columns.types import Array, Index
 from rankstream.features.graph.feature_types import FeatureType
-from rankstream.models.backends.oblivious_trees import MOST_BORDERS, MOST_LEVELS, Combination, Ensemble, NumberColumn
+from rankstream.models.backends.bins import MOST_BORDERS, Combination, NumberColumn
+from rankstream.models.backends.oblivious_trees import MOST_LEVELS, Ensemble
 
 _SCHEMAS = {
     "core": "version trees info parts",

@@ -19,6 +19,7 @@ from rankstream.models.backends.cbm import EstimatedColumn, category_hash
 from rankstream.models.backends.oblivious_trees import Ensemble, TreeWalk
 
 _ROWS_AT_ONCE = 1_000
+_NO_BINS = np.empty((0, 0), np.uint8)
 
 LeavesOf = Callable[[ModelInput], Array]
 """A function that gives the library's own leaf in each tree, for each row."""
@@ -48,26 +49,28 @@ class CompiledModel:
         self._library_encoder, self._leaves_of = Encoder(features), leaves_of
         self._estimated: dict[str, dict[int, Index]] = defaultdict(dict)
         """The trees and the levels of each estimated column's splits, by its feature and its number."""
-        for number, ((kind, position), splits) in enumerate(estimated, self._walk.first_given):
+        for number, ((kind, position), splits) in enumerate(estimated):
             self._estimated[names[kind][position]][number] = np.array(splits).T
+        self._given = len(estimated)
         self._groups: WeakKeyDictionary[Layout, list[_Group]] = WeakKeyDictionary()
 
-    def sums(self, batch: FeatureBatch, inputs: ModelInput) -> list[Floats]:
-        """The sum of each action row's leaves, for each dimension. `inputs` are those of `encoder`."""
+    def sums(self, batch: FeatureBatch, inputs: ModelInput) -> Floats:
+        """The sum of each action row's leaves, with a row for each dimension. `inputs` are those of `encoder`."""
+        given = self._estimated_bins(batch) if self._given else _NO_BINS
+        return self._walk.sums(inputs.numbers.T, inputs.categories, given)
+
+    def _estimated_bins(self, batch: FeatureBatch) -> Array:
         frame = batch.frame
-        bins = self._walk.bins(inputs.numbers.T, inputs.categories)
-        for group in self._groups_of(batch) if self._estimated else ():
-            estimate, rows = (
-                partial(self._estimate, batch, group),
-                None if group.anchor is None else frame.column(group.anchor),
-            )
-            if isinstance(rows, Rows):
+        bins = np.empty((self._given, frame.size), np.uint8)
+        for group in self._groups_of(batch):
+            estimate = partial(self._estimate, batch, group)
+            if group.anchor is not None and isinstance(rows := frame.column(group.anchor), Rows):
                 found = group.memo.results(rows, estimate).vectors()
             else:
                 found = estimate(np.arange(frame.sizes[group.scope])).matrix
             index = frame.spread(group.scope, Scope.ACTION)
-            bins[group.columns, : frame.size] = (found if index is None else found[index]).T
-        return self._walk.sums(bins, frame.size)
+            bins[group.columns] = (found if index is None else found[index]).T
+        return bins
 
     def _groups_of(self, batch: FeatureBatch) -> list["_Group"]:
         if batch.layout not in self._groups:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import floats_or_none
 from rankstream.features.columns.types import Floats
 from rankstream.features.errors import BadValue, FeatureError, brief
-from rankstream.features.graph.tables import Key
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.features.runtime.row_cache import CachedTables, Row, RowStore

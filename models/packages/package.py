@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from rankstream.features.graph.tables import Key
+from rankstream.features.columns.keys import Key
 from rankstream.features.runtime.row_cache import Row
 from rankstream.models.atomic import replacement_for
 from rankstream.models.errors import PackageError

@@ -6,8 +6,9 @@ from typing import IO, Any
 import pyarrow
 import pyarrow.parquet
 
+from rankstream.features.columns.keys import Key, join_key
 from rankstream.features.columns.types import DataType
-from rankstream.features.graph.tables import Key, Table, join_key
+from rankstream.features.graph.tables import Table
 from rankstream.features.runtime.row_cache import Row
 from rankstream.models.packages.manifest import TableInfo
 from rankstream.models.wire.limits import MAX_ROW_GROUP_BYTES, MAX_TABLE_BYTES

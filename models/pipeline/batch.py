@@ -1,5 +1,6 @@
 """What the stages hand to each other: a state for each request, and a batch of those that share a context."""
 
+import math
 from collections.abc import Iterable, Sequence
 from copy import copy
 from typing import Any
@@ -35,6 +36,8 @@ class RequestState(msgspec.Struct, gc=False):
     variant: str | None = None
     split: Split | None = None
     is_shadow: bool = False
+    deadline: float = math.inf
+    """When its time runs out, by `time.time`."""
     answer: Answer | None = None
 
 

@@ -6,12 +6,13 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 from rankstream.features.columns.frame import Constants
+from rankstream.features.columns.keys import Key
 from rankstream.features.columns.types import nested_types
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.features.graph.functions import Call
 from rankstream.features.graph.nodes import Expression, Op, RequestWide
 from rankstream.features.graph.sources import Blob, ModelScore
-from rankstream.features.graph.tables import Key, Lookup
+from rankstream.features.graph.tables import Lookup
 from rankstream.features.runtime.counters import CounterStore
 from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.features.runtime.row_cache import CachedTables, RowCache, RowStore

@@ -1,5 +1,7 @@
 """Stage 1: a message's bytes become a request in its algorithm's types."""
 
+from collections.abc import Sequence
+
 from rankstream.features.errors import brief
 from rankstream.models.errors import Contradiction, InvalidMessage
 from rankstream.models.pipeline.batch import RequestState
@@ -20,26 +22,24 @@ def decode(record: Record, routes: Routes) -> RequestState:
     value, arrival_ms = record
     try:
         document = load(value)
-        # A message that names no algorithm may be broken in a way that is more useful to hear of.
-        named = (
-            None if len(routes.contexts) == 1 else read_envelope(value).algorithm or _untyped.read(document).algorithm
-        )
-        context = _context_named(named, routes)
-        request = read_request(context, document, arrival_ms)
+        context = routes.sole_context
+        if context is None:
+            # A message that names no algorithm may be broken in a way that is more useful to hear of.
+            context = _context_named(read_envelope(value).algorithm or _untyped.read(document).algorithm, routes)
+        request, unknown = read_request(context, document, arrival_ms)
         if request.algorithm is not None:
             _context_named(request.algorithm, routes)
     except InvalidMessage as error:
         return RequestState(None, answer=_refusal(value, error, routes))
-    unknown = context.decoder.unknown_fields(document)
     return RequestState(request, False, codec_of(value), document, context.algorithm.name, arrival_ms, unknown)
 
 
-def read_request(context: Context, document: Document, arrival_ms: int | None) -> AnyRequest:
-    """A document as a request to this context. Its time of arrival is its timestamp, unless it has one."""
-    request = context.decoder.read(document)
+def read_request(context: Context, document: Document, arrival_ms: int | None) -> tuple[AnyRequest, Sequence[str]]:
+    """A request to this context, and its unknown fields. Its time of arrival is its timestamp, unless it has one."""
+    request, unknown = context.decoder.read_for_ranking(document)
     if request.timestamp is None:
         request.timestamp = arrival_ms
-    return request
+    return request, unknown
 
 
 class _UnknownAlgorithm(InvalidMessage):

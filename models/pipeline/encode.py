@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
+from msgspec import Raw
+
 from rankstream.features.columns.types import Floats, Index
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.routes import Routes
@@ -11,7 +13,7 @@ from rankstream.models.slate.policy import Slate
 from rankstream.models.wire.audits import AuditValues, encode_audit
 from rankstream.models.wire.messages import Answer, Audit, Id, Ranked, Response, new_attempt
 from rankstream.models.wire.msgpack_codec import MSGPACK
-from rankstream.models.wire.packing import packed_ranking
+from rankstream.models.wire.packing import packed_ids, packed_numbers, packed_ranking
 
 Result = tuple[Response, Audit | None]
 
@@ -36,23 +38,28 @@ def results(batch: Batch) -> Iterator[Result]:
     context, cause = batch.context, batch.cause
     name, version, package_id = context.algorithm.name, context.algorithm.version, context.package_id
     values: dict[bool, AuditValues] = {}
-    for number, (state, request, slate) in enumerate(zip(batch.states, batch.requests, batch.slates, strict=True)):
-        ids, attempt = [action.id for action in request.actions], new_attempt()
+    for number, state in enumerate(batch.states):
+        request, slate, attempt = batch.requests[number], batch.slates[number], new_attempt()
         rows = slice(0) if cause else _rows(batch, number, slate)
         scores = None if cause else batch.scores[rows]
-        ranking: Any = None
-        if state.codec is MSGPACK and scores is not None and not slate.slots:
-            ranking = packed_ranking(ids, slate.actions, scores, slate.probabilities)
-        if ranking is None:
-            ranking = _ranking(ids, slate, scores)
-        audit, readings = None, batch.readings(number)
+        ranking: Any
+        ids: Any
+        listed: Any
+        if (packed := state.codec is MSGPACK) and scores is not None and not slate.slots:
+            ranking = packed_ranking(ids := packed_ids(request.actions), slate.actions, scores, slate.probabilities)
+        else:
+            ranking = _ranking(ids := [action.id for action in request.actions], slate, scores)
+        audit, readings = None, batch.readings(number) if context.reads_counters else None
         if state.is_audited or readings:
             shared, features = {}, {}
             if state.is_audited and not cause:
-                if (packed := state.codec is MSGPACK) not in values:
+                if packed not in values:
                     values[packed] = AuditValues(batch.features, packed)
                 shared, features = values[packed].shared(number), values[packed].features(rows)
-            listed = [None] * len(ids) if scores is None else scores.tolist()
+            if scores is None or type(ids) is list:
+                listed = [None] * len(ids) if scores is None else scores.tolist()
+            else:
+                ids, listed = Raw(ids), packed_numbers(scores)
             content = (ids, shared, features, listed, readings, state.variant, state.is_shadow)
             audit = Audit(request.id, attempt, request.timestamp, name, version, package_id, *content)
         ending = (ranking, cause, state.variant, state.split)

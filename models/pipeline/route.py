@@ -3,7 +3,6 @@
 import hashlib
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
@@ -22,32 +21,36 @@ from rankstream.models.wire.problems import NO_PARAMETERS, problem
 
 _ACTIONS_AT_ONCE = 10_000
 """The most action rows that a batch of several requests has, which bounds its memory."""
+_deadline = attrgetter("deadline")
 
 
 def route(
     states: Iterable[RequestState], routes: Routes, stats: BatchStats, failure: Problem | None
 ) -> Iterator[Batch]:
     """The batches of the valid requests. One that will not be scored is alone in a batch that has the cause."""
-    groups: dict[Context, list[RequestState]] = defaultdict(list)
+    groups: dict[Context, list[RequestState]] = {}
     for state in states:
         if state.request is None:
             continue
-        context, cause = routes.contexts[state.algorithm], failure
-        state.is_audited = _is_sampled(state.request.id, routes.audit_rate)
+        context, cause, rate = routes.contexts[state.algorithm], failure, routes.audit_rate
+        state.is_audited = rate == 1 or (rate > 0 and _is_sampled(state.request.id, rate))
+        if state.arrival_ms and (timeouts := [*filter(None, (state.request.timeout_ms, routes.timeout_ms))]):
+            state.deadline = (state.arrival_ms + min(timeouts)) / 1000
         if routes.experiments:
             try:
                 context = _assign(state, context, routes)
             except InvalidMessage as error:
                 cause = cause or problem("variant_failed", error)
-        if cause := cause or _why_unscored(state, context, routes):
-            yield Batch(context, [state], StoreAccess(context, stats, _deadline(state, routes)), cause)
+        if context.package_id is None or state.deadline < math.inf:
+            cause = cause or _why_unscored(state, context)
+        if cause:
+            yield Batch(context, [state], StoreAccess(context, stats, state.deadline), cause)
         else:
-            groups[context].append(state)
+            groups.setdefault(context, []).append(state)
     for context, group in groups.items():
-        for part in in_parts(group):
+        for part in in_parts(group) if len(group) > 1 else [group]:
             # The latest, so that one request's hurry never degrades another.
-            deadline = max(_deadline(state, routes) for state in part)
-            yield Batch(context, part, StoreAccess(context, stats, deadline))
+            yield Batch(context, part, StoreAccess(context, stats, max(map(_deadline, part))))
 
 
 def route_to_shadows(state: RequestState, routes: Routes) -> Iterator[tuple[Context, RequestState]]:
@@ -55,7 +58,9 @@ def route_to_shadows(state: RequestState, routes: Routes) -> Iterator[tuple[Cont
     if state.document and (experiment := routes.experiments.get(state.algorithm)):
         for variant in filter(attrgetter("shadow"), experiment.assigner.variants_of(state.document) or ()):
             with suppress(InvalidMessage):
-                request = read_request(context := experiment.contexts[variant.name], state.document, state.arrival_ms)
+                request, _ = read_request(
+                    context := experiment.contexts[variant.name], state.document, state.arrival_ms
+                )
                 yield context, replace(state, request=request, is_audited=True, variant=variant.name, is_shadow=True)
 
 
@@ -68,27 +73,20 @@ def _assign(state: RequestState, control: Context, routes: Routes) -> Context:
     state.variant = next((variant.name for variant in variants if not variant.shadow), CONTROL)
     state.split, context = experiment.assigner.split, experiment.contexts.get(state.variant, control)
     if context.algorithm is not control.algorithm:
-        state.request = read_request(context, state.document, state.arrival_ms)
+        state.request, _ = read_request(context, state.document, state.arrival_ms)
     return context
 
 
-def _why_unscored(state: RequestState, context: Context, routes: Routes) -> Problem | None:
+def _why_unscored(state: RequestState, context: Context) -> Problem | None:
     if context.package_id is None:
         return Problem(NO_PARAMETERS, f"no package is published for {context.algorithm}")
-    if state.arrival_ms and (now := time.time()) > (deadline := _deadline(state, routes)):
-        waited_ms, timeout_ms = (moment * 1000 - state.arrival_ms for moment in (now, deadline))
+    if state.arrival_ms and (now := time.time()) > state.deadline:
+        waited_ms, timeout_ms = (moment * 1000 - state.arrival_ms for moment in (now, state.deadline))
         return Problem("timeout", f"the request waited {waited_ms:.0f} ms; its timeout is {round(timeout_ms, 2):g}")
     return None
 
 
-def _deadline(state: RequestState, routes: Routes) -> float:
-    timeout_ms = min(state.request.timeout_ms or math.inf, routes.timeout_ms or math.inf)
-    return (state.arrival_ms + timeout_ms) / 1000 if state.arrival_ms else math.inf
-
-
 def _is_sampled(request_id: Id, rate: float) -> bool:
-    if rate in (0, 1):
-        return rate == 1
     digest = hashlib.blake2b(str(request_id).encode(), digest_size=8, salt=b"audit").digest()
     return int.from_bytes(digest) < rate * 2**64
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from rankstream.models.experiments import Assigner
@@ -27,3 +28,8 @@ class Routes:
     audit_rate: float = 1.0
     max_audit_bytes: int = MAX_AUDIT_BYTES
     timeout_ms: float | None = None
+
+    @cached_property
+    def sole_context(self) -> Context | None:
+        """The context, if there is only one."""
+        return next(iter(self.contexts.values())) if len(self.contexts) == 1 else None

@@ -13,8 +13,8 @@ class BatchStats(msgspec.Struct, array_like=True, gc=False):
     keys_asked: int = 0
     keys_missed: int = 0
     """The number of keys that the cache did not have."""
-    values: list[tuple[str, int, dict[str, int]]] = []
-    """An algorithm, a number of actions, and for how many of them each feature was missing."""
+    values: list[tuple[str, int, tuple[str, ...], list[int]]] = []
+    """An algorithm, a number of actions, its models' features, and for how many actions each was missing."""
     since: float = msgspec.field(default_factory=time.perf_counter)
 
     def lap(self, stage: str) -> None:

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from msgspec import Struct
+
+from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows
 from rankstream.features.graph.counters import CounterRow
-from rankstream.features.graph.tables import Key, Query
+from rankstream.features.graph.tables import Query
 from rankstream.features.runtime.counters import CounterKeys
 from rankstream.features.runtime.row_cache import Row
 from rankstream.models.errors import Unavailable
@@ -16,21 +19,21 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class StoreAccess:
+class StoreAccess(Struct, eq=False):
     """A reader of a context's stores. After one failure it fails at once, so the parts of a batch wait only once.
 
-    `deadline` is by `time.time`.
+    Its deadline is by `time.time`.
     """
 
-    def __init__(self, context: Context, stats: BatchStats, deadline: float | None = None) -> None:
-        self.stats = stats
-        self._context, self._deadline = context, deadline
-        self._failure: Unavailable | None = None
+    _context: Context
+    stats: BatchStats
+    _deadline: float | None = None
+    _failure: Unavailable | None = None
 
     def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
         """The rows of some tables, from the cache where it has them."""
         for query in queries:
-            self.stats.keys_asked += len(query.keys)
+            self.stats.keys_asked += query.size
         return self._context.tables.resolve(queries, self)
 
     def fetch(

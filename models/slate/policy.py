@@ -25,7 +25,7 @@ from rankstream.models.slate.rules import Adjust, Rule, Value
 from rankstream.models.wire.messages import Id, Shown
 
 
-class Slate(NamedTuple):
+class Slate(msgspec.Struct, frozen=True, eq=False):
     """A ranking, entry by entry."""
 
     actions: Index

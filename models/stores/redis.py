@@ -26,8 +26,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from rankstream.features.columns.keys import Key
 from rankstream.features.errors import RankstreamError
-from rankstream.features.graph.tables import Key
 from rankstream.features.runtime.row_cache import Row
 from rankstream.models.errors import Late, Unavailable
 from rankstream.models.packages.manifest import MANIFEST, Manifest, TableInfo, table_member

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 import msgspec
 import numpy as np
 
-from rankstream.features.columns.layouts import Vectors
-from rankstream.features.columns.types import FLOAT, Index, Scope
+from rankstream.features.columns.layouts import Codes, Vectors, object_array
+from rankstream.features.columns.types import FLOAT, Array, Index, Scope
 from rankstream.features.graph.counters import Reading
 from rankstream.features.runtime.batch import FeatureBatch, Layout
 from rankstream.models.wire.codec import Codec
@@ -29,10 +29,16 @@ class AuditValues:
         self._packer: FeaturePacker | None
         self._packer, others = _packer_of(layout) if packed else (None, layout.per_action)
         self._numbers = self._packer.numbers.pack(batch.frame) if self._packer else np.empty(0)
-        self._others: dict[str, Sequence[Any] | Vectors] = {}
+        self._others: dict[str, Array | Vectors] = {}
         for name in others:
             column = batch.column(name)
-            self._others[name] = column if packed and isinstance(column, Vectors) else batch.values(name)
+            if isinstance(column, Codes):
+                self._others[name] = column.vocabulary.mapped(object_array).take(column.codes)
+            else:
+                self._others[name] = (
+                    column if packed and isinstance(column, Vectors) else object_array(batch.values(name))
+                )
+        self._rows = np.arange(batch.frame.size)
 
     def shared(self, request: int) -> dict[str, Any]:
         """The shared features of one request."""
@@ -40,12 +46,12 @@ class AuditValues:
 
     def features(self, rows: slice | Index) -> Any:
         """The features of one request's actions: a dict, or with `packed` its MessagePack."""
-        index, features = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows, dict[str, Any]()
+        features: dict[str, Any]
+        index, features = self._rows[rows], {}
         for name, values in self._others.items():
-            if isinstance(values, Vectors):
-                features[name] = packed_vectors(values.take(index))
-            else:
-                features[name] = values[rows] if isinstance(rows, slice) else [values[row] for row in rows.tolist()]
+            features[name] = (
+                packed_vectors(values.take(index)) if isinstance(values, Vectors) else values[rows].tolist()
+            )
         return self._packer.pack(self._numbers, self._frame, index, features) if self._packer else features
 
 
@@ -60,9 +66,11 @@ def _packer_of(layout: Layout) -> tuple[FeaturePacker, list[str]]:
 def encode_audit(audit: Audit, codec: Codec, max_bytes: int) -> list[bytes]:
     """One message, or numbered parts that each hold some of the actions."""
     encoded = [codec.encode(audit)]
-    count = len(audit.actions)
-    if len(encoded[0]) > max_bytes and codec is MSGPACK:
+    if len(encoded[0]) <= max_bytes:
+        return encoded
+    if codec is MSGPACK:
         audit = msgspec.msgpack.decode(encoded[0], type=Audit)  # Packed values cannot be sliced.
+    count = len(audit.actions)
     while (largest := max(map(len, encoded))) > max_bytes and len(encoded) < count:
         parts = min(count, len(encoded) * (largest // max_bytes + 1))
         bounds = pairwise(count * part // parts for part in range(parts + 1))

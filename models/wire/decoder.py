@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def load(value: bytes | None) -> Document:
-    """A message as a document. It raises `InvalidMessage` if the message is empty, too large or malformed."""
+    """A message as a document. It raises `InvalidMessage` if the message is empty or too large."""
     if not value:
         raise InvalidMessage("the message is empty")
     if len(value) > MAX_MESSAGE_BYTES:

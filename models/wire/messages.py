@@ -1,6 +1,7 @@
 """The records on the wire and in logs."""
 
 import os
+import random
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, TypeVar
@@ -251,7 +252,7 @@ Record = tuple[bytes | None, int | None]
 """A message's value, and the time of its arrival in Unix milliseconds."""
 
 
-class Answer(NamedTuple):
+class Answer(Struct, frozen=True, array_like=True, gc=False):
     """All that a worker sends for one record, encoded."""
 
     status: str
@@ -279,8 +280,8 @@ class Arrival(NamedTuple):
 
 def to_milliseconds(time: float | datetime | None, field: str = "timestamp") -> int | None:
     """A time as Unix milliseconds. It raises `InvalidMessage` for one that is out of range or in seconds."""
-    if time is None:
-        return None
+    if time is None or (type(time) is int and 10**11 <= time < 10**14):
+        return time
     if isinstance(time, datetime):
         if not 1974 <= time.year < 5000:
             raise Contradiction(f"`{field}` is {time.isoformat()}, which is out of range")
@@ -299,6 +300,10 @@ def is_id(value: Any) -> bool:
     return type(value) is str and len(value) <= MAX_ID_LENGTH
 
 
+_random = random.Random()
+os.register_at_fork(after_in_child=_random.seed)
+
+
 def new_attempt() -> str:
     """A random name for one answer to a request."""
-    return os.urandom(8).hex()
+    return _random.getrandbits(64).to_bytes(8).hex()

@@ -9,6 +9,7 @@ from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.codec import Codec, Document, from_numpy
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=from_numpy)
+_check = msgspec.msgpack.Decoder(msgspec.Raw).decode
 _decoder = lru_cache(1024)(msgspec.msgpack.Decoder)
 
 
@@ -26,12 +27,12 @@ class MsgpackCodec(Codec):
     def load(self, value: bytes) -> Document:
         if value.startswith((b"[", b"\xef\xbb\xbf")):
             raise InvalidMessage("a JSON message is one object and starts with `{`: no array, no byte order mark")
-        # This allocates nothing, so a header that promises more than the message holds gets no memory.
-        return Document(_read(value, msgspec.Raw), _read, msgspec.Raw, len(value), value)
+        return Document(value, _read, msgspec.Raw, len(value), value)
 
 
 def _read(content: Any, record_type: Any) -> Any:
-    return _decoder(record_type).decode(content)
+    # The first pass allocates nothing, so a header that promises more than the message holds gets no memory.
+    return _decoder(record_type).decode(_check(content) if type(content) is bytes else content)
 
 
 MSGPACK = MsgpackCodec()

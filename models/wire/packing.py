@@ -8,6 +8,8 @@ import numpy as np
 
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.layouts import Vectors, bounds_of
+from rankstream.features.columns.message_pack import read_value, skip_value
+from rankstream.features.columns.packed import PackedRecords, as_array
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.kernels import (
@@ -22,24 +24,32 @@ from rankstream.features.kernels import (
     subroutine,
 )
 from rankstream.features.runtime.batch import NumberPacker
-from rankstream.models.wire.messages import Id
 
 _encode = msgspec.msgpack.Encoder().encode
 _ID, _SCORE, _PROBABILITY = (np.frombuffer(_encode(name), np.uint8) for name in ("id", "score", "probability"))
 _NO_CHANCES = np.empty(0)
 
 
-def packed_ranking(ids: Sequence[Id], order: Index, scores: Floats, chances: Sequence[float]) -> msgspec.Raw | None:
-    """A response's `ranking`, or `None` if an id is of an unusual type.
+def packed_ids(actions: Any) -> bytes:
+    """The ids of a request's actions, as an array."""
+    if type(actions) is PackedRecords:
+        return as_array(actions.values("id"), actions.size)
+    return _encode([action.id for action in actions])
 
-    `order` holds positions in `ids` and `scores`.
-    """
-    assert len(ids) == len(scores)
+
+def packed_ranking(ids: bytes, order: Index, scores: Floats, chances: Sequence[float]) -> msgspec.Raw:
+    """A response's `ranking`. `order` holds positions in the array `ids` and in `scores`."""
     assert len(chances) in (0, len(order))
-    packed = _encode(ids)
-    out = np.empty(5 + len(packed) + 48 * len(order), np.uint8)
-    size = _write_ranking(packed, order, scores, np.array(chances) if chances else _NO_CHANCES, out)
-    return msgspec.Raw(out.data[:size]) if size else None
+    out = np.empty(5 + len(ids) + 48 * len(order), np.uint8)
+    size = _write_ranking(ids, order, scores, np.array(chances) if chances else _NO_CHANCES, out)
+    assert size
+    return msgspec.Raw(out.data[:size])
+
+
+def packed_numbers(values: Floats) -> msgspec.Raw:
+    """An array of these numbers."""
+    out = np.empty(5 + 9 * len(values), np.uint8)
+    return msgspec.Raw(out.data[: _write_numbers(values, out)])
 
 
 class FeaturePacker:
@@ -89,31 +99,19 @@ def _put_double(out: Array, at: int, value: float) -> int:
 @subroutine
 def _copy(out: Array, at: int, source: Any, start: int, end: int) -> int:
     for offset in range(end - start):
-        out[np.uint64(at + offset)] = source[start + offset]
+        out[np.uint64(at + offset)] = source[np.uint64(start + offset)]
     return at + end - start
-
-
-@subroutine
-def _header_size(tag: int) -> int:
-    return 1 if tag < 0xA0 else 3 if tag in (0xDC, 0xDE) else 5
 
 
 @kernel
 def _write_ranking(ids: bytes, order: Integers, scores: Doubles, chances: Doubles, out: Out[Bytes]) -> int:
-    """`ids` is an array that msgspec has just written. It returns the size, or 0 if an id is no string or integer."""
+    """It returns the size, or 0 if there is not an id for each score."""
     starts = np.empty(len(scores) + 1, np.int64)
-    starts[0] = _header_size(ids[0])
+    _, count, starts[0] = read_value(ids, 0)
     for action in range(len(scores)):
-        at = starts[action]
-        tag = np.int64(ids[at])
-        if tag < 0x80 or tag >= 0xE0 or 0xA0 <= tag < 0xC0:
-            starts[action + 1] = at + 1 + (tag - 0xA0 if 0xA0 <= tag < 0xC0 else 0)
-        elif 0xCC <= tag <= 0xD3:
-            starts[action + 1] = at + 1 + (1 << (tag & 3))
-        elif tag in (0xD9, 0xDA):
-            starts[action + 1] = at + (2 + ids[at + 1] if tag == 0xD9 else 3 + 256 * ids[at + 1] + ids[at + 2])
-        else:
-            return 0
+        starts[action + 1] = skip_value(ids, starts[action])
+    if count != len(scores) or starts[-1] != len(ids):
+        return 0
     at = _put_header(out, 0, len(order), False)
     for entry, action in enumerate(order):
         at = _copy(out, _put_header(out, at, 3 if len(chances) else 2, True), _ID, 0, len(_ID))
@@ -137,7 +135,15 @@ def _write_features(
         for row in rows:
             value = numbers[np.uint64(row)]
             at = _put_double(out, at, value) if np.isfinite(value) else _put(out, at, 0xC0, 0, 0)
-    return _copy(out, at, rest, _header_size(rest[0]), len(rest))
+    return _copy(out, at, rest, read_value(rest, 0)[2], len(rest))
+
+
+@kernel
+def _write_numbers(values: Doubles, out: Out[Bytes]) -> int:
+    at = _put_header(out, 0, len(values), False)
+    for value in values:
+        at = _put_double(out, at, value)
+    return at
 
 
 @kernel

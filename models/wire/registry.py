@@ -12,7 +12,7 @@ CODECS: Sequence[Codec] = (JSON, MSGPACK)
 
 def codec_of(value: bytes | None) -> Codec:
     """The format that a message is in."""
-    for codec in CODECS:
+    for codec in CODECS[:-1]:
         if codec.recognises(value or b""):
-            break
-    return codec
+            return codec
+    return CODECS[-1]

@@ -8,6 +8,7 @@ import msgspec
 from rankstream.features.errors import brief
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.models.errors import Contradiction, InvalidMessage
+from rankstream.models.wire.action_scanner import ActionScanner
 from rankstream.models.wire.codec import Document
 from rankstream.models.wire.decoder import Decoder
 from rankstream.models.wire.limits import MAX_ACTIONS, MAX_ID_LENGTH, MAX_LENGTH, MAX_PAIRS, MAX_SLOTS, check_lengths
@@ -32,24 +33,40 @@ class RequestDecoder(Decoder[R]):
         self._shared = types[0]
         super().__init__(record[*types])  # type: ignore[index]
         self.unknown_fields = UnknownFields(self._type).find
+        self._scanner = ActionScanner.of(types[1])
+
+    def read_for_ranking(self, document: Document) -> tuple[R, Sequence[str]]:
+        """The request, whose actions may stay packed, and the paths of the first few fields that its type lacks."""
+        scanned = self._scanner and 0 < len(document.packed) <= MAX_LENGTH and self._scanner.scan(document.packed)
+        if not scanned:
+            return self.read(document), self.unknown_fields(document)
+        content, actions, has_others = scanned
+        rest = Document(content, document.convert, document.part_type, len(content), content)
+        request = self._checked(Decoder.read(self, rest), actions.size)
+        request.actions = actions  # type: ignore[assignment]
+        return request, self.unknown_fields(document if has_others else rest)
 
     def read(self, document: Document) -> R:
         request = super().read(document)
+        self._checked(request, len(request.actions))
+        _check_ids([action.id for action in request.actions])
+        if document.size > MAX_LENGTH:
+            check_lengths(msgspec.to_builtins(request, builtin_types=[bytes]))
+        return request
+
+    def _checked(self, request: R, actions: int) -> R:
         if not is_id(request.id):
             raise InvalidMessage(f"`id` must fit 64 bits, or {MAX_ID_LENGTH} characters")
-        if len(request.actions) > MAX_ACTIONS:
-            raise InvalidMessage(f"`actions` has {len(request.actions)} entries; the limit is {MAX_ACTIONS}")
-        _check_ids([action.id for action in request.actions])
+        if actions > MAX_ACTIONS:
+            raise InvalidMessage(f"`actions` has {actions} entries; the limit is {MAX_ACTIONS}")
         if request.slots:
-            _check_slots(request.slots, len(request.actions))
+            _check_slots(request.slots, actions)
         if request.shared is None:
             try:
                 request.shared = msgspec.convert({}, self._shared)
             except msgspec.ValidationError as error:
                 raise InvalidMessage(f"{error} - at `$.shared`") from None
         request.timestamp = to_milliseconds(request.timestamp)
-        if document.size > MAX_LENGTH:
-            check_lengths(msgspec.to_builtins(request, builtin_types=[bytes]))
         return request
 
 

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from rankstream.features.columns.frame import Constants
+from rankstream.features.columns.keys import Key
 from rankstream.features.columns.values import as_text
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.features.graph.counters import CounterRow, CounterTable
-from rankstream.features.graph.tables import Key
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.counters import CounterKeys
 from rankstream.features.runtime.evaluator import Evaluator

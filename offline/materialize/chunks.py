@@ -9,12 +9,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from rankstream.features.columns.frame import Constants
+from rankstream.features.columns.keys import Key
 from rankstream.features.columns.types import DataType, Floats
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.errors import FeatureError
 from rankstream.features.graph.nodes import Expression
 from rankstream.features.graph.sources import ModelScore, Position
-from rankstream.features.graph.tables import Key, LogTable
+from rankstream.features.graph.tables import LogTable
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.features.runtime.row_cache import CachedTables, Row

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Numbers
 from rankstream.features.columns.types import Array, Floats
 from rankstream.features.errors import FeatureError, brief
 from rankstream.features.graph.feature_types import FeatureSpec
-from rankstream.features.graph.tables import Key
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import Encoder, ModelInput
 from rankstream.models.algorithms.hyperparameters import MAIN_MODEL

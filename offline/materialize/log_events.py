@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankstream.features.columns.keys import Key, join_key
 from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array
 from rankstream.features.columns.values import as_text, to_texts
 from rankstream.features.compiler.planner import key_outputs
 from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, CounterTable
-from rankstream.features.graph.tables import Key, LogTable, Sum, join_key
+from rankstream.features.graph.tables import LogTable, Sum
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.models.wire.messages import Outcome
 from rankstream.offline.data.log import Logged

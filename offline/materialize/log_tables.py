@@ -8,10 +8,11 @@ import msgpack
 import numpy as np
 import pandas
 
+from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows, Vocabulary
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.graph.counters import CounterRow, CounterTable
-from rankstream.features.graph.tables import Key, Lookups, Query
+from rankstream.features.graph.tables import Lookups, Query
 from rankstream.features.runtime.counters import CounterKeys, CounterStore, Snapshot
 from rankstream.offline.data.log import Logged
 from rankstream.offline.materialize.log_events import Counted, Events, lists_actions, record_type

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
+from rankstream.features.columns.keys import Key
 from rankstream.features.columns.types import DataType, field_types
 from rankstream.features.errors import BadValue, isolating
-from rankstream.features.graph.tables import Key
 from rankstream.features.runtime.row_cache import Row
 from rankstream.models.errors import PackageError
 from rankstream.models.goldens.inputs import input_types, inputs_of, without_unread

@@ -1,10 +1,11 @@
 """A worker's Prometheus metrics. Each pool process sends its counts with a batch's answers."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, repeat
+from operator import add
 from typing import NamedTuple
 
 import prometheus_client
@@ -66,7 +67,7 @@ class Metrics:
         self._keys_asked = self._keys_missed = 0
         self._actions = Counter[str]()
         self._unknown_fields = Counter[tuple[str, str]]()
-        self._missing = defaultdict[str, Counter[str]](Counter)
+        self._missing: dict[tuple[str, tuple[str, ...]], list[int]] = {}
         self._status = WorkerStatus(False, {}, {}, {}, 0)
         self._window = TrafficWindow()
 
@@ -87,9 +88,9 @@ class Metrics:
             self.time(stage, seconds)
         self._keys_asked += stats.keys_asked
         self._keys_missed += stats.keys_missed
-        for algorithm, actions, missing in stats.values:
+        for algorithm, actions, names, missing in stats.values:
             self._actions[algorithm] += actions
-            self._missing[algorithm].update(missing)
+            self._missing[algorithm, names] = list(map(add, missing, self._missing.get((algorithm, names), repeat(0))))
 
     def time(self, stage: str, seconds: float) -> None:
         """Record the time of a stage. This method may be called from any thread."""
@@ -113,7 +114,9 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         """The metrics that are kept as plain numbers, for the library's registry."""
         now, packages = self._status, self._status.packages
-        missing = {(name, feature): n for name, counts in self._missing.items() for feature, n in counts.items()}
+        missing = Counter[tuple[str, str]]()
+        for (algorithm, names), counts in self._missing.items():  # A feature that two models read is named twice.
+            missing.update({(algorithm, name): count for name, count in zip(names, counts, strict=True)})
         yield _counter("requests", "Requests answered.", "algorithm status cause", self._requests)
         yield _counter(
             "unknown_fields", "Requests with this undeclared field.", "algorithm field", self._unknown_fields

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from rankstream import FeatureError
 from rankstream import features as f
+from rankstream.features.columns.keys import combine_keys, encode_keys, join_key, number_keys
 from rankstream.features.columns.layouts import Objects
 from rankstream.features.columns.sorting import descending_order
 from rankstream.features.runtime.key_index import NOT_HELD, KeyIndex
@@ -151,3 +152,26 @@ def test_a_long_part_of_many_keys_is_not_kept_for_each():
     index.add(keys, range(1, 1_001))
     assert index.find([*keys, ("c" * 4_000, "0")])[0].tolist() == [*range(1, 1_001), NOT_HELD]
     assert index.nbytes < 1_000 * 200
+
+
+@given(st.lists(st.none() | texts, max_size=30))
+def test_equal_keys_share_a_number(keys):
+    assert number_keys(encode_keys(keys), len(keys)).tolist() == [0 if k is None else keys.index(k) + 1 for k in keys]
+
+
+@given(st.lists(st.none() | texts, min_size=1, max_size=3), st.lists(st.none() | texts, max_size=9))
+def test_keys_are_combined_as_their_parts_are_joined(shared, own):
+    rows = np.arange(len(own)) % len(shared)
+    combined = combine_keys(encode_keys(shared), rows, encode_keys(own), np.arange(len(own)))
+    assert combined == encode_keys(join_key([[shared[row] for row in rows], own]))
+
+
+def test_the_length_of_a_history_may_be_part_of_a_key():
+    graph = new_graph()
+    items = graph.table("items", price=float)
+    graph.numerical("usual", f.mean(items[graph.shared.clicked].price))
+    graph.numerical("by_length", items[f.length(graph.shared.clicked)].price)
+    found = Engine(graph, tables={"items": {"a": {"price": 3}, "2": {"price": 7}}}).one(
+        request("a", clicked=["a", "b"])
+    )
+    assert (found["usual"], found["by_length"]) == ([3], [7])

@@ -1,5 +1,6 @@
 """The compiled walk against CatBoost, the compiled MessagePack against a library, and the cache of kernels."""
 
+import itertools
 import os
 import random
 import subprocess
@@ -17,12 +18,15 @@ from rankstream import Action, Embedding, FeatureGraph, Struct
 from rankstream.features import mean, tokens
 from rankstream.features.columns.layouts import Vectors
 from rankstream.features.runtime.encoder import Encoder
+from rankstream.models.backends.bins import Combination, NumberColumn
 from rankstream.models.backends.catboost import CatBoostModel
 from rankstream.models.backends.cbm import read_ensemble
 from rankstream.models.backends.oblivious_trees import Ensemble, TreeWalk
 from rankstream.models.wire.key_paths import key_paths_hash
 from rankstream.models.wire.packing import packed_ranking, packed_vectors
 from tests.features.harness import Engine
+
+CATBOOST = 0x4906BA494954CB65
 
 
 class Visit(Struct, frozen=True):
@@ -137,14 +141,15 @@ def test_the_walk_adds_the_leaves_that_the_splits_lead_to(odd_depths, regular, r
     chance, depths = np.random.default_rng(rows), np.array([*odd_depths, *[3] * regular, *odd_depths], np.intp)
     splits, leaves = chance.integers(0, 4, (depths.sum(), 2)), chance.normal(size=(1, (2**depths).sum()))
     walk = TreeWalk(Ensemble([], [], [], 4, depths, splits, leaves), 0, 0)
-    bins = walk.bins(np.empty((0, rows), np.float32), np.empty((0, rows), np.intp))
-    bins[:, :rows] = chance.integers(0, 5, (4, rows))
+    bins = chance.integers(0, 5, (4, rows), np.uint8)
     expected, levels, first_leaf = np.zeros(rows), iter(splits), 0
     for depth in depths:
         holds = (bins[column, :rows] > threshold for _, (column, threshold) in zip(range(depth), levels, strict=False))
         expected += leaves[0, first_leaf + sum(held * 2**level for level, held in enumerate(holds))]
         first_leaf += 2**depth
-    assert walk.sums(bins, rows)[0].tolist() == expected.tolist()
+    assert (
+        walk.sums(np.empty((0, rows), np.float32), np.empty((0, rows), np.intp), bins)[0].tolist() == expected.tolist()
+    )
 
 
 @pytest.mark.parametrize(
@@ -163,6 +168,33 @@ def test_trees_that_would_read_out_of_bounds_are_refused(damage):
         TreeWalk(ensemble._replace(**damage), 0, 0)
 
 
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.sampled_from([(0,), (1,), (0, 1)]), st.sampled_from([0, 1, 3, 9])), max_size=4),
+    st.integers(0, 99),
+)
+def test_a_combination_s_bin_is_the_one_in_its_hash_table(shapes, seed):
+    chance, rows = np.random.default_rng(seed), 150
+    numbers = chance.normal(size=(3, rows)).astype(np.float32)
+    categories = chance.choice(chance.integers(-(2**31), 2**31, 9), (2, rows))
+    columns = [NumberColumn(number, np.array([-0.5, 0.5], np.float32), False) for number in range(3)]
+    for parts, count in shapes:
+        splits = chance.integers(0, (3, 2), (count, 2)).tolist()
+        holds = [numbers[column] > (-0.5, 0.5)[threshold] for column, threshold in splits]
+        keys = [0] * rows
+        for values in (*categories[list(parts)], *holds):
+            keys = [CATBOOST * (key + CATBOOST * int(value)) % 2**64 for key, value in zip(keys, values, strict=True)]
+        known = {key: int(chance.integers(1, 4)) for key in keys[:20]}
+        hashes, bins = np.full(64, 2**64 - 1, np.uint64), np.zeros((64, 1), np.uint8)
+        for key, value in known.items():
+            slot = next(slot % 64 for slot in itertools.count(key % 64) if not bins[slot % 64])
+            hashes[slot], bins[slot] = key, value
+        trees = np.ones(3, np.intp), np.array([[3, 0], [3, 1], [3, 2]]), np.array([[0.0, 1.0] * 3])
+        walk = TreeWalk(Ensemble(columns, [], [Combination(parts, splits, hashes, bins)], 0, *trees), 3, 2)
+        (sums,) = walk.sums(numbers, categories, np.empty((0, 0), np.uint8))
+        assert sums.tolist() == [known.get(key, 0) for key in keys]
+
+
 ids = st.integers(-(2**63), 2**64 - 1) | st.text(max_size=3) | st.sampled_from([31, 32, 255, 256]).map("x".__mul__)
 
 
@@ -174,7 +206,7 @@ def test_a_packed_ranking_is_what_a_library_would_write(actions, explores, chanc
     for entry, probability in zip(ranking, chances, strict=False):
         entry["probability"] = probability
     scores = np.array([score for _, score in actions])
-    packed = packed_ranking([name for name, _ in actions], np.array(order, np.intp), scores, chances)
+    packed = packed_ranking(msgpack.packb([name for name, _ in actions]), np.array(order, np.intp), scores, chances)
     assert bytes(packed) == msgpack.packb(ranking)
 
 

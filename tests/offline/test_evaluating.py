@@ -31,7 +31,9 @@ def simulated(seed, count, logging=LOGGING):
     for number in range(count):
         example = Example(id=f"{seed}-{number}", actions=ACTIONS, top_k=2, shared={})
         slate = place(SlateBuilder(example, OLD, ()), logging, example.id)
-        example.ranking = tuple(Shown(*entry[:1], probability=entry[1]) for entry in zip_longest(*slate[:2]))
+        example.ranking = tuple(
+            Shown(*entry[:1], probability=entry[1]) for entry in zip_longest(slate.actions, slate.probabilities)
+        )
         clicks = generator.random(2) < APPEAL[slate.actions] * ATTENTION
         outcomes = {
             action: [Outcome(action, "click")] * int(hit) for action, hit in zip(slate.actions, clicks, strict=True)
