@@ -1,6 +1,7 @@
 # The simulated shop on Apache Kafka and Redis:
 #
 #   docker compose up --build --scale worker=2
+#   docker compose run traffic               # changes a price and sells an item out
 #   docker compose --profile monitoring up   # with Prometheus on 127.0.0.1:9090
 #
 # From the host, Kafka is 127.0.0.1:9092 and Redis is 127.0.0.1:6379, which are rankstream's defaults.
@@ -64,11 +65,12 @@ services:
       - sh
       - -ec
       - |
-        rankstream status --json | grep -q '"published":\[{' && exit  # A restart keeps what was learnt.
+        rankstream status --json | grep -q '"version":"live-1","parameters":"' && exit  # A restart keeps what was learnt.
         work=$$(mktemp -d)
         rankstream simulate "$$work"
-        rankstream train examples/shop/algorithm.py --data "$$work" -o "$$work/shop.zip"
+        rankstream train examples/shop/live.py --data "$$work" -o "$$work/shop.zip"
         mkdir -p "$$DATA" && cp -R "$$work/tables" "$$DATA"
+        rankstream table load offers "$$work/tables/offers.parquet"
         rankstream publish "$$work/shop.zip"
     depends_on:
       kafka: { condition: service_healthy }
@@ -78,7 +80,7 @@ services:
     <<: *rankstream
     restart: unless-stopped
     # The port is open to the other containers, and is not published.
-    command: [rankstream, serve, examples/shop/algorithm.py, --processes, "2", --http, "0.0.0.0:8080"]
+    command: [rankstream, serve, examples/shop/live.py, --processes, "2", --http, "0.0.0.0:8080"]
     stop_grace_period: 30s
     depends_on:
       train: { condition: service_completed_successfully }
@@ -87,6 +89,23 @@ services:
       interval: 5s
       start_period: 60s
 
+  traffic:
+    <<: *rankstream
+    profiles: [traffic]
+    # Under a steady load, one item's price changes and another sells out, with no publish.
+    command:
+      - sh
+      - -ec
+      - |
+        work=$$(mktemp -d)
+        rankstream simulate "$$work" --examples 1
+        rankstream load "$$work/requests.jsonl" --rate 20 --duration 10 &
+        printf 'id,price,units\nsku-000001,9.99,10\nsku-000002,25,0\n' > "$$work/changes.csv"
+        rankstream table load offers "$$work/changes.csv"
+        wait $$!
+        rankstream table list
+    depends_on:
+      worker: { condition: service_healthy }
   collect:
     <<: *rankstream
     restart: unless-stopped
@@ -101,7 +120,7 @@ services:
     command:
       - sh
       - -c
-      - while :; do rankstream retrain examples/shop/algorithm.py --data "$$DATA" --train 30d; sleep 3600; done
+      - while :; do rankstream retrain examples/shop/live.py --data "$$DATA" --train 30d; sleep 3600; done
     depends_on:
       collect: { condition: service_started }
 

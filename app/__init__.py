@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from rankstream.models.algorithms.algorithm import Algorithm
     from rankstream.models.algorithms.model import CatBoost, Model
     from rankstream.models.errors import InvalidMessage, PackageError, Unavailable
-    from rankstream.models.ranker import Ranker
     from rankstream.models.wire.messages import Action, Audit, Outcome, Response, Slot
     from rankstream.offline.training.export import dataset
     from rankstream.offline.training.trainer import train
+    from rankstream.ranker import Ranker
     from rankstream.stream.client import AsyncClient, Client
 
 # Each name is imported when it is first used, so that a client never loads CatBoost or Faust.
@@ -27,7 +27,7 @@ _HOMES = {
     "rankstream.offline.training.export": ("dataset",),
     "rankstream.models.errors": ("InvalidMessage", "PackageError", "Unavailable"),
     "rankstream.models.wire.messages": ("Action", "Audit", "Outcome", "Response", "Slot"),
-    "rankstream.models.ranker": ("Ranker",),
+    "rankstream.ranker": ("Ranker",),
     "rankstream.offline.training.trainer": ("train",),
     "rankstream.stream.client": ("AsyncClient", "Client"),
 }

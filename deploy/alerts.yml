@@ -48,6 +48,18 @@ groups:
         for: 5m
         labels: { severity: ticket }
         annotations: { summary: The parameters topic is away or has lost a state. }
+      - alert: RankstreamLiveDataBehind
+        expr: max by (kind, name) (rankstream_live_staleness_seconds) > 15 or min by (kind, name) (rankstream_live_current) == 0
+        for: 1m
+        labels: { severity: page }
+        annotations: { summary: A live table or a counter is behind its topic. }
+      - alert: RankstreamFeedbackUncounted
+        expr: >-
+          sum by (name) (rate(rankstream_counter_events_total{fate!="counted"}[15m]))
+          > 0.05 * sum by (name) (rate(rankstream_counter_events_total[15m]))
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: Over 5% of a counter's events have no key. }
       - alert: RankstreamPackageRefused
         expr: increase(rankstream_refusals_total[15m]) > 0
         labels: { severity: ticket }

@@ -76,11 +76,16 @@ def summing_subroutine(function: F) -> F:
 
 def load_kernels() -> None:
     """Compile every kernel that has been imported, or load it from the cache, so that no request waits for one."""
+    import filelock
+
+    for function in list(_uncompiled):
+        with suppress(filelock.Timeout):  # Processes that start together share the work.
+            _compile(function, wait_s=0)
     for function in list(_uncompiled):
         _compile(function)
 
 
-def _compile(function: Callable[..., Any]) -> None:
+def _compile(function: Callable[..., Any], wait_s: float = -1) -> None:
     import filelock
     import numba.extending
 
@@ -98,7 +103,7 @@ def _compile(function: Callable[..., Any]) -> None:
         numba.config.CACHE_DIR = str(folder / _imported_source(function))
         try:
             # Of the processes that start together, one compiles and the others load its result.
-            with filelock.FileLock(folder / f"{function.__name__}.lock"):
+            with filelock.FileLock(folder / f"{function.__name__}.lock", wait_s):
                 compiled = numba.njit(cache=True, error_model="numpy", no_cfunc_wrapper=True)(function)
                 with suppress(OSError):  # On a full disk it is compiled, and only not saved.
                     compiled.compile(types)

@@ -25,3 +25,11 @@ class Denied(Unavailable):
 
 class Late(Unavailable):
     """A request's time ran out while it waited for a server."""
+
+
+class Stale(Unavailable):
+    """A live table or a counter is not known to be current, although its server answers."""
+
+
+class Locked(Unavailable):
+    """Another process holds a lock."""

@@ -5,7 +5,7 @@ import itertools
 import os
 import random
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import cached_property, partial
@@ -13,13 +13,15 @@ from typing import Any, Self
 
 import msgspec
 
-from rankstream.features.errors import RankstreamError
+from rankstream.features.errors import RankstreamError, brief
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.wire.decoder import Decoder, read_envelope
 from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.messages import RawRequest, Response
+from rankstream.models.wire.messages import TABLES, RawRequest, Response
 from rankstream.models.wire.msgpack_codec import MSGPACK
-from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException, Message, headers_of
+from rankstream.models.wire.rows import write_key
+from rankstream.stream.kafka.cluster import Kafka, KafkaException, Message, headers_of
+from rankstream.stream.kafka.confirmed import ConfirmedProducer
 from rankstream.stream.kafka.reader import PartitionId, Reader, check_readable
 from rankstream.stream.kafka.routing import CORRELATION, REPLY_PARTITION, UNKNOWN_FIELDS
 from rankstream.stream.settings import Settings
@@ -42,9 +44,14 @@ class Client:
     """
 
     def __init__(
-        self, brokers: str | None = None, *, prefix: str | None = None, kafka: Mapping[str, str] | None = None
+        self,
+        brokers: str | None = None,
+        *,
+        prefix: str | None = None,
+        kafka: Mapping[str, str] | None = None,
+        topics: Mapping[str, str] | None = None,
     ) -> None:
-        settings = Settings.resolve(brokers, prefix=prefix, kafka=kafka)
+        settings = Settings.resolve(brokers, prefix=prefix, kafka=kafka, topic=topics)
         self._cluster = cluster = Kafka(settings)
         self._requests, responses = settings.topic("requests"), settings.topic("responses")
         cluster.require(self._requests)
@@ -64,6 +71,7 @@ class Client:
         self._name = os.urandom(8).hex()
         self._numbers = itertools.count()
         self._waiting: dict[bytes, Future[Response]] = {}
+        self._known_topics: set[str] = set()
         self._closing = threading.Event()
         self._reader = threading.Thread(target=self._read, name="rankstream-client", daemon=True)
         self._reader.start()
@@ -100,26 +108,26 @@ class Client:
     def feedback(self, *events: RawRequest) -> None:
         """Send events, and wait until the broker has them all. If one is invalid, it raises before it sends any."""
         values = [event if isinstance(event, bytes) else MSGPACK.encode(event) for event in events]
-        keys = [str(read_feedback(value, None).request) for value in values]
-        topic, receipts = self._feedback_topic, [Future[None]() for _ in values]
-        for key, value, receipt in zip(keys, values, receipts, strict=True):
-            try:
-                self._producer.produce(topic, value, key, on_delivery=partial(_receipt, receipt))
-            except (BufferError, KafkaException) as error:
-                raise Unavailable(f"cannot write to {topic}: {error}") from None
-        self._producer.flush(TIMEOUT_S)
-        for receipt in receipts:
-            try:
-                receipt.result(1)
-            except (TimeoutError, KafkaException) as error:
-                raise Unavailable(
-                    f"cannot write to {topic}: {str(error) or 'the broker does not confirm it'}"
-                ) from None
+        self._send("feedback", [(str(read_feedback(value, None).request).encode(), value) for value in values])
+
+    def upsert(self, table: str, key: Any, row: RawRequest | None) -> None:
+        """Replace a live table's whole row, or with `None` delete it, and wait until the broker has that.
+
+        A key of several parts is a tuple. A row that does not fit the table becomes a dead letter.
+        """
+        if not isinstance(row, Mapping | bytes | None):
+            raise InvalidMessage(f"a row is a dict of its columns, or None to delete it, not {brief(row)}")
+        self._send(TABLES + table, [(write_key(key), MSGPACK.encode(row) if isinstance(row, Mapping) else row)])
+
+    def _send(self, role: str, records: Iterable[tuple[bytes, bytes | None]]) -> None:
+        if (topic := self._cluster.settings.topic(role)) not in self._known_topics:
+            self._cluster.require(topic)
+            self._known_topics.add(topic)
+        self._confirmed.send(topic, records)
 
     @cached_property
-    def _feedback_topic(self) -> str:
-        self._cluster.require(topic := self._cluster.settings.topic("feedback"))
-        return topic
+    def _confirmed(self) -> ConfirmedProducer:
+        return ConfirmedProducer(self._cluster)
 
     def result(self, future: Future[Response], timeout_s: float) -> Response:
         """The response of a request that was submitted. It raises `NoResponse`, which is a `TimeoutError`."""
@@ -184,13 +192,6 @@ def _settle(future: Future[Response], outcome: Response | Exception) -> None:
             future.set_result(outcome)
 
 
-def _receipt(future: Future[None], error: Any, message: object) -> None:
-    if error is None:
-        future.set_result(None)
-    else:
-        future.set_exception(KafkaException(error))
-
-
 def no_response(timeout_s: float) -> NoResponse:
     """The error for a request that has waited this long."""
     return NoResponse(f"no response in {timeout_s:g} s; `rankstream status` shows whether a worker is ready")
@@ -207,9 +208,14 @@ class AsyncClient:
     """
 
     def __init__(
-        self, brokers: str | None = None, *, prefix: str | None = None, kafka: Mapping[str, str] | None = None
+        self,
+        brokers: str | None = None,
+        *,
+        prefix: str | None = None,
+        kafka: Mapping[str, str] | None = None,
+        topics: Mapping[str, str] | None = None,
     ) -> None:
-        self._connect = partial(Client, brokers, prefix=prefix, kafka=kafka)
+        self._connect = partial(Client, brokers, prefix=prefix, kafka=kafka, topics=topics)
         self._client: Client | None = None
 
     async def __aenter__(self) -> Self:
@@ -230,6 +236,10 @@ class AsyncClient:
     async def feedback(self, *events: RawRequest) -> None:
         """Send events, and wait until the broker has them all."""
         await asyncio.to_thread(self._connected().feedback, *events)
+
+    async def upsert(self, table: str, key: Any, row: RawRequest | None) -> None:
+        """Replace a live table's row, or with `None` delete it, and wait until the broker has that."""
+        await asyncio.to_thread(self._connected().upsert, table, key, row)
 
     def _connected(self) -> Client:
         if self._client is None:

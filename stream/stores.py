@@ -4,11 +4,14 @@ from collections.abc import Iterable
 
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.counters import CounterTable
+from rankstream.features.graph.tables import Table
+from rankstream.features.runtime.row_cache import RowCache
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.errors import Unavailable
 from rankstream.models.packages.package import Package
 from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.folder import FolderStore
+from rankstream.models.stores.live_tables import RedisLiveTables
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.stores.registry import open_package_store
 from rankstream.stream.settings import Settings
@@ -16,11 +19,6 @@ from rankstream.stream.settings import Settings
 
 class PackageLost(Unavailable):
     """A package is in neither Redis nor the package store."""
-
-
-def open_counters(settings: Settings) -> RedisCounters | None:
-    """The counters in Redis, or `None` if there is no Redis."""
-    return RedisCounters(RedisStore(settings.redis, settings.prefix)) if settings.redis else None
 
 
 class Stores:
@@ -36,12 +34,17 @@ class Stores:
         self.serving = serving
         """What workers read, and where the lock and the heartbeats are."""
 
-    def check_counters(self, algorithms: Iterable[Algorithm]) -> list[CounterTable]:
-        """The counters of these algorithms. It raises if there are some and no Redis."""
-        tables = [table for algorithm in algorithms for table in algorithm.counter_tables]
-        if tables and not self.counters:
-            raise RankstreamError(f"the counter {tables[0].name!r} is kept in Redis, so --redis cannot be none")
-        return tables
+    def redis_for(self, table: Table) -> RedisStore:
+        """The Redis that holds a live table or a counter. It raises if there is none."""
+        if not self.cache:
+            kind = "counter" if isinstance(table, CounterTable) else "live table"
+            raise RankstreamError(f"the {kind} {table.name!r} is kept in Redis, so --redis cannot be none")
+        return self.cache
+
+    def live_tables(self, algorithm: Algorithm, cache: RowCache | None = None) -> RedisLiveTables | None:
+        """A reader of an algorithm's live tables, if it has any."""
+        tables = algorithm.live_tables
+        return RedisLiveTables(self.redis_for(tables[0]), tables, cache) if tables else None
 
     def put(self, package: Package) -> None:
         """Check a package, and put it into both stores."""

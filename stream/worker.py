@@ -33,7 +33,7 @@ from rankstream.stream.http.audit_sinks import KafkaSink
 from rankstream.stream.http.batcher import RequestBatcher
 from rankstream.stream.http.loss_counter import LossCounter, remove_old_losses
 from rankstream.stream.http.server import AccessControl, health_routes, listening
-from rankstream.stream.ingest.feedback_consumer import FeedbackConsumer
+from rankstream.stream.ingest.live_data import LiveData, live_topics
 from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms
 from rankstream.stream.kafka.groups import position_group
 from rankstream.stream.kafka.lag import LagReader
@@ -83,17 +83,17 @@ class Worker:
 
         by_name, settings = config.algorithms(), config.settings
         self._group = options.group or settings.default_group
-        algorithms = by_name.values()
+        algorithms = list(by_name.values())
         self._stores = Stores(settings)
         others = heartbeats.read_heartbeats(self._stores.serving)
         heartbeats.check_group(others, self._group, by_name.keys())
         self._kafka = Kafka(settings)
-        counter_tables = self._stores.check_counters(algorithms)
+        self._live, live_roles = LiveData(algorithms, self._stores, options.max_staleness_s), live_topics(algorithms)
         access = options.http and AccessControl(options.http[0], options.token)
         is_open = access and (options.token or not access.needs_token)
         topics = (*TOPICS, HTTP_REQUESTS, HTTP_RESPONSES) if is_open else TOPICS
-        self._kafka.ensure_topics(map(settings.topic, topics), options.partitions)
-        for name in ("requests", "parameters", *["feedback"] * bool(counter_tables)):
+        self._kafka.ensure_topics(map(settings.topic, dict.fromkeys([*topics, *live_roles])), options.partitions)
+        for name in ("requests", "parameters", *live_roles):
             check_readable(self._kafka, settings.topic(name))
         position_group(self._kafka, self._group, {other.group for other in others})
         self._written_topics = [settings.topic(name) for name in topics if name not in ("requests", "parameters")]
@@ -109,15 +109,15 @@ class Worker:
         self._producer = OutputProducer(self._kafka, max_bytes, partial(self._metrics.time, "deliver"))
         self._ledger = OffsetLedger()
         self._states = StateLog(self._kafka, self._stores.serving, self._reject_event)
-        self._reloader = Reloader(algorithms, self._states, self._stores, self._pool)
+        self._reloader = Reloader(algorithms, self._states, self._stores, self._pool, self._live.backfill)
         self._maintenance = RedisMaintenance(self._kafka, self._stores, self._states, self._reloader)
 
         self._losses = LossCounter(self._stores.serving, self.name)
-        self._sink = KafkaSink(settings, self._producer, max_bytes, self._losses)
+        self._sink = KafkaSink(self._kafka, self._producer, max_bytes, self._losses)
         self._batcher = RequestBatcher(
             self._pool, self._metrics, self._sink, self._why_not_serving, self._catch_up_after_pause
         )
-        self._routes = Api(self._batcher, list(algorithms), access).routes() if access else []
+        self._routes = Api(self._batcher, algorithms, access).routes() if access else []
 
         self._agents = Agents(self._life.fail)
         put_batch = self._agents.agent("rank", self._rank, self._pool.size)
@@ -130,12 +130,7 @@ class Worker:
         self._agents.timer(_CHECK_INTERVAL_S, self._check_servers)
         self._agents.timer(_MAINTENANCE_INTERVAL_S, self._check_progress)
         self._consumer = RequestConsumer(self._kafka, self._group, self._ledger, self._pool.size, put_batch)
-        self._feedback_consumer = None
-        if counter_tables and self._stores.counters:
-            timed = partial(self._metrics.time, "feedback")
-            self._feedback_consumer = FeedbackConsumer(
-                self._kafka, counter_tables, self._stores.counters, self._agents, self._producer.reject, timed
-            )
+        self._live.connect(self._kafka, self._producer, self.name)
 
     async def run(self) -> None:
         """Start the parts in order, and stop them in reverse at a signal or a failure."""
@@ -151,13 +146,14 @@ class Worker:
             stack.push_async_callback(self._announce, 0)
             stack.push_async_callback(life.task(self._pool.run))
             stack.push_async_callback(life.thread(self._producer.run, self._producer.stop))
+            stack.callback(self._live.close)
+            for loop in self._live.loops:
+                stack.push_async_callback(life.thread(loop.run, loop.stop))
             if await life.unless_stopped(self._pool.started()):
                 await stack.enter_async_context(self._agents)
                 stack.push_async_callback(life.thread(self._follower.run, self._follower.stop))
-                if self._feedback_consumer:
-                    stack.push_async_callback(life.thread(self._feedback_consumer.run, self._feedback_consumer.stop))
                 await life.unless_stopped(self._catch_up_after_pause())
-            if await life.unless_stopped(self._reloader.ready.wait()):
+            if await life.unless_stopped(asyncio.gather(self._reloader.ready.wait(), self._live.caught_up())):
                 log.info("worker %s is starting to serve", self.name, extra=facts("started", worker=self.name))
                 # What start-up made is not garbage, and scanning it would make each full collection a long pause.
                 gc.freeze()
@@ -220,6 +216,7 @@ class Worker:
             self._pool.restarts,
             self._losses.lost,
             bool(self._states.troubles or reloader.doubt),
+            self._live.statuses(),
         )
         return self._metrics.render(status)
 
@@ -252,7 +249,8 @@ class Worker:
     def _why_not_serving(self) -> str | None:
         if self._life.stopping.is_set():
             return "stopping"
-        return None if self._reloader.ready.is_set() else self._reloader.doubt or "no verified package yet"
+        loading = None if self._reloader.ready.is_set() else self._reloader.doubt or "no verified package yet"
+        return self._live.why_not_ready() or loading
 
     def _why_not_ready(self) -> str | None:
         """For `/readyz`. An outage of Kafka is no reason, or a load balancer would drop every worker's HTTP."""
@@ -279,6 +277,7 @@ class Worker:
                 serving,
                 reason,
                 self._metrics.traffic(),
+                live=self._live.statuses(),
             )
             await self._tolerating(self._stores.serving.announce, self.name, MSGPACK.encode(heartbeat), ttl_s)
 

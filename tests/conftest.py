@@ -12,7 +12,7 @@ from rankstream import train
 from rankstream.models.packages.package import Package
 from rankstream.models.stores.redis import RedisStore
 from rankstream.stream.kafka.cluster import EmbeddedBroker
-from tests.support import toy
+from tests.support import stock, toy
 from tests.support.cluster import Cluster
 from tests.support.servers import KafkaServer, RedisServer, S3Server
 
@@ -101,6 +101,20 @@ def toy_data(tmp_path_factory):
 def toy_package(toy_data):
     train(toy.SOURCE, toy_data, toy_data / "toy.zip")
     return toy_data / "toy.zip"
+
+
+@pytest.fixture(scope="session")
+def stock_package(tmp_path_factory):
+    data = stock.write_data(tmp_path_factory.mktemp("stock"))
+    train(stock.SOURCE, data, data / "stock.zip", allow_leaks=True)
+    return data / "stock.zip"
+
+
+@pytest.fixture
+def bare(apache_kafka, redis_server, tmp_path):
+    """A cluster on the real servers, with nothing published."""
+    with Cluster(apache_kafka.address, redis_server.url, tmp_path) as cluster:
+        yield cluster
 
 
 @pytest.fixture

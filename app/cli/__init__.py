@@ -21,6 +21,7 @@ from rankstream.cli import (
     rank,
     retrain,
     serve,
+    table,
     train,
     ui,
 )
@@ -69,6 +70,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, command in _COMMANDS.items():
     app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(command)
+app.add_typer(table.app, name="table")
 app.add_typer(experiment.app, name="experiment")
 
 

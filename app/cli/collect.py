@@ -62,31 +62,43 @@ def collect(
             return
 
 
-@with_settings("redis", "prefix")
+@with_settings("brokers", "redis", "prefix", "kafka")
 def forget(
     settings: "Settings",
     who: Annotated[str, Argument(metavar="FIELD=VALUE", help="A shared field or a feedback key, such as user=u-17.")],
     data: Annotated[list[Path] | None, Option(metavar="DIR", help="A data directory to delete them from.")] = None,
-    no_log: Annotated[bool, Option("--no-log", help="There is no data directory: delete only counters.")] = False,
+    no_log: Annotated[bool, Option("--no-log", help="There is no data directory: delete only live data.")] = False,
+    no_kafka: Annotated[bool, Option("--no-kafka", help="The servers run with --no-kafka.")] = False,
     json: Json = False,
 ) -> None:
-    """Delete one user's live counters, and their examples and audits.
+    """Delete one user's counters and rows of live tables, and their examples and audits.
 
     Example: rankstream forget user=u-17 --data data/shop
     """
     from collections import Counter
 
     from rankstream.features.errors import RankstreamError
+    from rankstream.models.stores import counter_upkeep
+    from rankstream.models.stores.views import declared_views
     from rankstream.offline.learning import erasure
-    from rankstream.stream.stores import open_counters
+    from rankstream.stream.kafka.cluster import Kafka
+    from rankstream.stream.stores import Stores
+    from rankstream.stream.tools.tables import forget_in_topics, table_views
 
     field, _, value = who.partition("=")
     if not (field and value):
         raise BadParameter("use FIELD=VALUE, such as user=u-17", param_hint="FIELD=VALUE")
-    counters, counts = open_counters(settings), Counter[str]()
-    counts["counters"] = counters.forget(field, value) if counters else 0
+    counts, keys = Counter({"counters": 0}), {}
+    if redis := Stores(settings).cache:
+        views = declared_views(redis)
+        counts["counters"] = counter_upkeep.forget(redis, views, field, value)
+        if no_kafka:
+            counter_upkeep.note_forgotten(redis, field, value)
+        else:
+            keys = forget_in_topics(Kafka(settings), table_views(views), field, value)
+            counts.update({f"rows of {name}": len(deleted) for name, deleted in keys.items()})
     for folder in data or ():
-        counts.update(erasure.forget(folder, field, value))
+        counts.update(erasure.forget(folder, field, value, keys))
     if json:
         print_json(counts)
     else:

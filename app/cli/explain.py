@@ -32,7 +32,7 @@ def explain(
 ) -> None:
     """Show one request's feature values, their SHAP contributions, and why one action ranks above another.
 
-    A collected request is replayed with the package and the counter values of its time, unless --parameters is given.
+    A collected request is replayed with the package and the live data of its time, unless --parameters is given.
 
     Example: rankstream explain algorithm.py --parameters shop.zip --data data/shop --id visit-7
     """
@@ -44,7 +44,7 @@ def explain(
     from rankstream.offline.data.log import ExampleReader
     from rankstream.offline.debugging import explanation
     from rankstream.offline.learning.replay import logged_audit
-    from rankstream.offline.materialize.counters import context_for_log
+    from rankstream.offline.materialize.log_sources import context_for_log, with_histories
     from rankstream.stream.stores import Stores
 
     algorithm = load_algorithm(algo)
@@ -57,7 +57,9 @@ def explain(
         is_replay = (package.id, logged.status) == (logged.parameters, "ok")
         # A replay is there to find what changed, so it runs code that a worker would refuse.
         context = (
-            package_context(algorithm, package) if is_replay else context_for_log(algorithm, package, log, Path(folder))
+            with_histories(package_context(algorithm, package), log, Path(folder), packaged=False)
+            if is_replay
+            else context_for_log(algorithm, package, log, Path(folder))
         )
         found = explanation.explain(context, entry, logged_audit(log, entry) if is_replay else None)
     pair = why or [explained.id for explained in found.actions[:2]]
@@ -123,16 +125,18 @@ def profile(
     Example: rankstream profile algorithm.py --data data/shop
     """
     from rankstream.models.algorithms.hyperparameters import parse_assignments
-    from rankstream.models.ranker import Ranker
+    from rankstream.models.algorithms.loader import load_algorithm
+    from rankstream.models.packages.package import Package
     from rankstream.offline.debugging import profiles
+    from rankstream.offline.materialize.log_sources import context_for_log
     from rankstream.offline.materialize.materializer import Materializer
 
     if parameters and set_:
         raise BadParameter("a package has its own hyperparameters", param_hint="--set")
     with one_log(file, data) as log, tempfile.TemporaryDirectory() as folder, progress() as tell:
         if parameters:
-            ranker = Ranker(algo, parameters)
-            costs = profiles.profile_as_served(ranker.context, profiles.first_requests(ranker, log, requests))
+            context = context_for_log(load_algorithm(algo), Package(parameters), log, Path(folder))
+            costs = profiles.profile_as_served(context, profiles.first_requests(context, log, requests))
         else:
             materializer = Materializer(algo, log, Path(folder), overrides=parse_assignments(set_ or ()), progress=tell)
             costs = profiles.profile_as_trained(materializer, requests)

@@ -66,13 +66,22 @@ KafkaProperties = Annotated[
     list[str] | None,
     Option("--kafka", metavar="NAME=VALUE", help="A librdkafka property. Also as RANKSTREAM_KAFKA_SASL_PASSWORD etc."),
 ]
+Topics = Annotated[
+    list[str] | None,
+    Option(
+        "--topic", metavar="ROLE=NAME", help="A topic's own name, as in tables.stock=erp.stock. Also RANKSTREAM_TOPIC."
+    ),
+]
 Wait = Annotated[float, Option("--timeout", metavar="SECONDS", min=0, help="How long to wait for the workers.")]
 
 
 def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """A decorator that replaces a command's parameter `settings` with these cluster options, or with all of them."""
     known = {"brokers": Brokers, "redis": Redis, "packages": Packages, "prefix": Prefix, "kafka": KafkaProperties}
-    options = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=known[name]) for name in names or known]
+    chosen = {name: known[name] for name in names or known} | (
+        {"topic": Topics} if not names or "brokers" in names else {}
+    )
+    options = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in chosen.items()]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)

@@ -169,6 +169,16 @@ def _print_status(found: "Status") -> None:
         print("The workers are unknown." if found.trouble else "No worker is running.")
     for group, lag in found.lag.items():
         print(f"Requests waiting for {printable(group)}: {lag:,}")
+    if views := {
+        (view.kind, view.name): view
+        for view in sorted((v for w in found.workers for v in w.live), key=lambda v: v.staleness_s)
+    }:
+        print()
+        states = (
+            (v.name, v.kind, v.lag, f"{v.staleness_s:.1f}", "current" if v.is_current else "behind")
+            for v in views.values()
+        )
+        print_table(("live data", "kind", "lag", "staleness in s", "state"), states)
     for published in found.published:
         if published.experiment:
             print(f"\n{printable(published.algorithm)} runs {_described(published.experiment)}")

@@ -1,5 +1,6 @@
-"""Commands that run an algorithm's code here, with no Kafka or Redis."""
+"""Commands that run an algorithm's code here, with no Kafka."""
 
+import os
 import sys
 from itertools import islice
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from rankstream.cli.options import Algo, Json, PackageOption, Requests, Set, check_output
+from rankstream.cli.options import Algo, Json, PackageOption, Prefix, Requests, Set, check_output, named_files
 from rankstream.cli.output import print_json, print_table, printable, warn_of_unknown_fields
 
 if TYPE_CHECKING:
@@ -67,6 +68,15 @@ def rank(
     parameters: PackageOption,
     file: Requests = Path("-"),
     audit: Annotated[bool, Option("--audit", help="Print each request's features instead of its response.")] = False,
+    redis: Annotated[
+        str | None,
+        Option(metavar="URL", help="The workers' Redis, for live tables and counters. Also RANKSTREAM_REDIS."),
+    ] = None,
+    prefix: Prefix = None,
+    data: Annotated[
+        Path | None, Option(metavar="DIR", help="Take live tables and counters from this data directory.")
+    ] = None,
+    table: Annotated[list[str] | None, Option(metavar="NAME=FILE", help="Take a live table from this file.")] = None,
 ) -> None:
     """Rank requests from a file, as a worker would, and print the responses as JSON Lines.
 
@@ -77,11 +87,13 @@ def rank(
     from rankstream.models.clock import unix_ms
     from rankstream.models.pipeline import runner
     from rankstream.models.pipeline.routes import Routes
-    from rankstream.models.ranker import Ranker
     from rankstream.models.wire.json_codec import JSON
     from rankstream.offline.data.files import read_records
+    from rankstream.ranker import Ranker
 
-    ranker, unknown_fields = Ranker(algo, parameters), set[str]()
+    redis = redis or (None if data or table else os.environ.get("RANKSTREAM_REDIS"))
+    ranker = Ranker(algo, parameters, redis=redis, prefix=prefix, data=data, tables=named_files(table))
+    unknown_fields = set[str]()
     routes = Routes({ranker.algorithm.name: ranker.context}, audit_rate=audit, max_audit_bytes=sys.maxsize)
     lines, failed = ((f"{file}:{number}", text.encode()) for number, text in read_records(file)), False
     # Someone who types or pipes a request at a time expects its answer at once.

@@ -65,6 +65,15 @@ def serve(
             help="Exit if one request holds its partition back this long.",
         ),
     ] = 300,
+    max_staleness: Annotated[
+        float,
+        Option(
+            metavar="SECONDS",
+            min=2,
+            envvar="RANKSTREAM_MAX_STALENESS",
+            help="Requests are degraded if they read a live table or a counter that is further behind.",
+        ),
+    ] = 30,
     log_format: Annotated[
         Literal["json", "text"] | None,
         Option(envvar="RANKSTREAM_LOG_FORMAT", help="By default text on a terminal, else JSON."),
@@ -104,7 +113,14 @@ def serve(
         log_format,
     )
     options = WorkerOptions(
-        processes, group, partitions, stall_timeout, progress_timeout, address, os.environ.get(TOKEN_VARIABLE)
+        processes,
+        group,
+        partitions,
+        stall_timeout,
+        progress_timeout,
+        address,
+        os.environ.get(TOKEN_VARIABLE),
+        max_staleness,
     )
     if no_kafka:
         from rankstream.stream.http import standalone
@@ -147,7 +163,7 @@ def send(
             sent.put(error)
 
     failed = False
-    with Client(settings.brokers, prefix=settings.prefix, kafka=settings.kafka) as client:
+    with Client(settings.brokers, prefix=settings.prefix, kafka=settings.kafka, topics=settings.topics) as client:
         threading.Thread(target=submit_all, args=(client,), daemon=True).start()
         while item := sent.get():
             if isinstance(item, Exception):
@@ -173,7 +189,7 @@ def send(
 @with_settings("brokers", "prefix", "kafka")
 def tail(
     settings: "Settings",
-    topic: Annotated[str, Argument(metavar="TOPIC", help="responses, audits, dead-letters, ... or a full name.")],
+    source: Annotated[str, Argument(metavar="TOPIC", help="responses, audits, dead-letters, ... or a full name.")],
     follow: Annotated[bool, Option("--follow", "-f", help="Go on waiting for new messages.")] = False,
     new: Annotated[bool, Option("--new", help="Only messages from now on. Implies --follow.")] = False,
     limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Stop after the first this many.")] = None,
@@ -184,7 +200,7 @@ def tail(
     """
     from rankstream.stream.tools.tail import read_records
 
-    for record in islice(read_records(settings, topic, from_beginning=not new, follow=follow or new), limit):
+    for record in islice(read_records(settings, source, from_beginning=not new, follow=follow or new), limit):
         print_json(record)
 
 

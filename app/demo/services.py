@@ -44,6 +44,14 @@ def worker(algorithm: str, settings: Settings, folder: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def compiling_kernels() -> Iterator[None]:
+    """A process that fills the cache of kernels beside the training, so that on a new install the worker need not."""
+    script = "import rankstream.stream.pool.executor as executor; executor.load_kernels()"
+    with _running([sys.executable, "-P", "-c", script], {}, Path(os.devnull), lambda: True):
+        yield
+
+
 def variables(settings: Settings) -> dict[str, str]:
     """The `RANKSTREAM_*` variables that name these settings."""
     return {

@@ -96,9 +96,14 @@ class Shop:
         (folder / "requests.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(requests))
 
     def write_catalogue(self, folder: Path) -> None:
-        """Write the catalogue into a data directory."""
+        """Write the catalogue into a data directory, and its prices and stock as a table of their own."""
         (folder / "tables").mkdir(parents=True, exist_ok=True)
         pyarrow.parquet.write_table(self.catalogue(), folder / "tables" / "catalogue.parquet")
+        pyarrow.parquet.write_table(self.offers(), folder / "tables" / "offers.parquet")
+
+    def offers(self) -> Any:
+        """Each item's price and the units in stock, as an Arrow table."""
+        return self.catalogue().select(["id", "price"]).append_column("units", pyarrow.array([10] * len(self._ids)))
 
     def _draw(self, count: int | np.integer[Any]) -> Index:
         return self._popularity.searchsorted(self._random.random(count))

@@ -2,18 +2,19 @@
 
 import os
 import shlex
+import shutil
 import signal
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet
-
 from rankstream.demo import learning_loop, services
 from rankstream.demo.shop import algorithm as shop
+from rankstream.demo.shop import live
 from rankstream.demo.simulator import Shop
 from rankstream.features.errors import RankstreamError
 from rankstream.models.wire.messages import Response
@@ -21,8 +22,9 @@ from rankstream.offline.training.packer import pack
 from rankstream.offline.training.trainer import train
 from rankstream.stream.client import Client
 from rankstream.stream.deployment.publisher import Publisher
-from rankstream.stream.kafka.cluster import EmbeddedBroker
+from rankstream.stream.kafka.cluster import EmbeddedBroker, Kafka
 from rankstream.stream.settings import Settings
+from rankstream.stream.tools.tables import load_table
 from rankstream.stream.tools.tail import read_records
 
 PrintTable = Callable[[Sequence[str], Iterable[Sequence[object]]], None]
@@ -33,12 +35,14 @@ say = partial(print, flush=True)
 
 
 def run_tour(keep: bool, print_table: PrintTable) -> None:
-    """Train, serve, send and reload. With `keep`, the servers then run until Ctrl-C."""
+    """Train, serve, send, reload and change a live table. With `keep`, the servers then run until Ctrl-C."""
     with _own_world() as (stack, folder):
+        # A live table needs Redis.
+        module = live if shutil.which("redis-server") else shop
         say("1. Training on 2,000 simulated visits to a shop")
         simulator = Shop(items=5_000)
         simulator.write(folder, examples=2_000)
-        first = train(shop.algorithm, folder, folder / "first.zip", hyperparameters={"model.iterations": 200})
+        first = train(module.algorithm, folder, folder / "first.zip", hyperparameters={"model.iterations": 200})
         quality = first.manifest.metrics["validation"]
         say(f"   NDCG@10 on held-out visits: {quality['ndcg@10']:.3f} (as shown: {quality['ndcg@10_input_order']:.3f})")
 
@@ -46,26 +50,46 @@ def run_tour(keep: bool, print_table: PrintTable) -> None:
         settings = _start_servers(stack, folder)
         publisher = Publisher(settings)
         publisher.publish(first)
-        stack.enter_context(services.worker(shop.__name__, settings, folder))
+        if module is live:
+            offers = [(row.pop("id"), row) for row in simulator.offers().to_pylist()]
+            load_table(Kafka(settings), "offers", lambda: offers, False, lambda *counts: None)
+        stack.enter_context(services.worker(module.__name__, settings, folder))
         client = stack.enter_context(Client(settings.brokers))
 
         say("\n3. Sending 100 requests of 100 candidates each")
         requests = [simulator.request() for _ in range(100)]
-        responses = [_ok(client.result(sent, 60)) for sent in list(map(client.submit, requests))]
-        say(f"   All answered, by package {responses[-1].parameters}. The last one's top five, with its audit:\n")
-        print_table(*_top_five(responses[-1], settings))
+        response = [_ok(client.result(sent, 60)) for sent in list(map(client.submit, requests))][-1]
+        say(f"   All answered, by package {response.parameters}. The last one's top five, with its audit:\n")
+        print_table(*_top_five(response, settings))
 
-        say("\n4. Publishing new parameters while the worker runs: the top item's price goes up tenfold")
-        catalogue = simulator.catalogue()
-        simulator.prices[catalogue["id"].index(responses[-1].ranking[0].id).as_py()] *= 10
-        pyarrow.parquet.write_table(simulator.catalogue(), folder / "dearer.parquet")
-        tables = {"catalogue": folder / "dearer.parquet"}
-        publisher.publish(pack(shop.algorithm, first, folder / "second.zip", tables=tables, blobs={}, models={}))
-        again = _ok(client.rank(requests[-1], timeout_s=60))
-        say(f"   The same request is now answered by package {again.parameters}:\n")
-        print_table(*_top_five(again, settings))
+        say("\n4. Publishing new parameters while the worker runs: no two of the top five may share a brand")
+        rule = {"policies": [{"rule": "at-most", "count": 1, "of": "candidate_brand", "window": 5, "relax": True}]}
+        publisher.publish(
+            pack(module.algorithm, first, folder / "second.zip", tables={}, blobs={}, models={}, changes=rule)
+        )
+        response = _ok(client.rank(requests[-1], timeout_s=60))
+        say(f"   The same request is now answered by package {response.parameters}:\n")
+        print_table(*_top_five(response, settings))
 
-        _finish(keep, shop.__name__, settings, folder)
+        if module is live:
+            print_table(*_top_five(_change_offers(client, requests[-1], response, dict(offers)), settings))
+        _finish(keep, module.__name__, settings, folder)
+
+
+def _change_offers(client: Client, request: dict[str, Any], before: Response, offers: dict[str, Any]) -> Response:
+    first, second = (str(entry.id) for entry in before.ranking[:2])
+    say(f"\n5. With no publish, {second} gets a tenth off its price, and {first} sells out")
+    client.upsert("offers", second, offers[second] | {"price": round(offers[second]["price"] * 0.9, 2)})
+    client.upsert("offers", first, offers[first] | {"units": 0})
+    started = time.monotonic()
+    while True:
+        response = _ok(client.rank(request, timeout_s=60))
+        if first not in [entry.id for entry in response.ranking]:
+            break
+        if time.monotonic() - started > 60:
+            raise RankstreamError(f"{first} is still ranked, a minute after it sold out")
+    say("   The same request again:\n")
+    return response
 
 
 def run_learning(keep: bool) -> None:
@@ -92,6 +116,7 @@ def _own_world() -> Iterator[tuple[ExitStack, Path]]:
         del os.environ[name]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
+        stack.enter_context(services.compiling_kernels())
         yield stack, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rankstream-")))
 
 
@@ -117,7 +142,10 @@ def _finish(keep: bool, algorithm: str, settings: Settings, folder: Path) -> Non
     for name, value in services.variables(settings).items():
         say(f"  export {name}={shlex.quote(value)}")
     say(f"  rankstream send {shlex.quote(str(folder / 'requests.jsonl'))}")
-    say("  rankstream tail audits -n 1\n  rankstream status")
+    say(
+        "  rankstream tail audits -n 1\n  rankstream status"
+        + "\n  rankstream table list" * (algorithm == live.__name__)
+    )
     with open_site([algorithm], (), None, ("catalogue.brand", "catalogue.category"), settings, live=True) as site:
         serve(site, 0, lambda address: say(f"\nLook into the rankings at {address}"))
 

@@ -19,9 +19,11 @@ from rankstream.models.packages.package import Package
 from rankstream.models.packages.reader import PackageReader
 from rankstream.models.pipeline.context import Context, package_context
 from rankstream.models.stores.package_store import PackageStore
-from rankstream.offline.materialize.counters import rebuild_counters
+from rankstream.offline.materialize.log_sources import rebuild_counters, with_histories
+from rankstream.stream.stores import Stores
 from rankstream.ui.request_source import log_in
 
+_NOW = "Live tables have their rows of now here. With --data, a collected request gets those of its time."
 _LOADED = 4
 """Each may hold its tables whole."""
 _NO_COUNTERS = "Live counters that a request did not log are empty here. They need --live, or --data with times."
@@ -43,13 +45,13 @@ class PackageIndex:
         files: Sequence[Path],
         package_stores: Sequence[PackageStore],
         data: Path | None,
-        live_counters: CounterStore | None,
+        live: Stores | None,
         folder: Path,
     ) -> None:
         self.algorithms = algorithms
         self.files = {package.id: package for package in map(Package, files)}
         self._package_stores, self._data, self._folder = package_stores, data, folder
-        self._live_counters = live_counters
+        self._live = live
         self.load = lru_cache(_LOADED)(self._load)
         self.manifest = lru_cache(256)(lambda package_id: self._open(package_id).manifest)
         for package in self.files.values():
@@ -88,8 +90,13 @@ class PackageIndex:
 
         def loaded(algorithm: Algorithm, *warnings: str) -> Loaded:
             context = package_context(algorithm, package)
-            counters = (None if for_log else self._live_counters) or self._rebuilding(context)
-            context = dataclasses.replace(context if warnings else verified(context), counters=counters)
+            context, redis = context if warnings else verified(context), None if for_log else self._live
+            if redis and algorithm.live_tables:
+                context, warnings = dataclasses.replace(context, live=redis.live_tables(algorithm)), (*warnings, _NOW)
+            elif algorithm.live_tables and (log := log_in(self._data)):
+                context = with_histories(context, log, Path(mkdtemp(dir=self._folder)), packaged=False)
+            counters = (redis and redis.counters) or self._rebuilding(context)
+            context = dataclasses.replace(context, counters=counters)
             return Loaded(context, [*warnings, *([_NO_COUNTERS] if algorithm.counter_tables and not counters else [])])
 
         for algorithm in algorithms:

@@ -44,9 +44,9 @@ def open_site(
         stores, kafka = Stores(settings), Kafka(settings) if live else None
         package_stores: list[PackageStore] = [stores.source, *([stores.cache] if live and stores.cache else [])]
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="rankstream-")))
-        counters = stores.counters if live else None
+        redis = stores if live and stores.cache else None
         packages = PackageIndex(
-            load_together(list(map(Code.of, algorithms))), files, package_stores, data, counters, folder
+            load_together(list(map(Code.of, algorithms))), files, package_stores, data, redis, folder
         )
         watched = Live(stack.enter_context(closing(StatusReader(kafka, stores))), packages) if kafka else None
         yield Site(packages, RequestSource(data, kafka), Titles(titles, data), watched, data)

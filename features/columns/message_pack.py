@@ -65,3 +65,13 @@ def skip_value(content: Any, at: int) -> int:
             return len(content) + 1
         left += (2 * number if kind == MAP else number if kind == ARRAY else 0) - 1
     return at
+
+
+@subroutine
+def as_float(kind: int, number: int) -> Any:
+    """The value that `read_value` has found, or NaN if that is no number."""
+    if kind == DOUBLE:
+        return np.int64(number).view(np.float64)
+    if kind == SINGLE:
+        return np.float64(np.uint32(number).view(np.float32))
+    return np.float64(number) if kind in (INTEGER, BOOLEAN) else np.nan

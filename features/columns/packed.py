@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from rankstream.features.columns.layouts import Column, Objects, concatenated
-from rankstream.features.columns.message_pack import BOOLEAN, DOUBLE, INTEGER, SINGLE, read_value
+from rankstream.features.columns.message_pack import DOUBLE, as_float, read_value
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.kernels import Doubles, Out, kernel
 
@@ -117,8 +117,5 @@ def _read_numbers(content: bytes, values: Out[Doubles]) -> bool:
         kind, number, at = read_value(content, at)
         if kind > DOUBLE:
             return False
-        single, double = np.uint32(number).view(np.float32), np.int64(number).view(np.float64)
-        values[row] = (
-            double if kind == DOUBLE else single if kind == SINGLE else number if kind in (INTEGER, BOOLEAN) else np.nan
-        )
+        values[row] = as_float(kind, number)
     return True

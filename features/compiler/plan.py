@@ -12,7 +12,7 @@ from rankstream.features.graph.feature_types import AsFeature, AsNumerical, AsTe
 from rankstream.features.graph.functions import Call
 from rankstream.features.graph.nodes import Expression, Field, Op
 from rankstream.features.graph.sources import Blob, ModelScore
-from rankstream.features.graph.tables import Lookup, Table
+from rankstream.features.graph.tables import LiveTable, Lookup, Table
 
 Path = tuple[str, ...]
 """A part of the request, such as `("shared", "user", "age")`."""
@@ -71,9 +71,19 @@ class Plan:
 
     @property
     def tables(self) -> dict[str, Table]:
-        """The packaged tables that it reads, by name."""
+        """The packaged and the live tables that it reads, by name."""
         tables = (step.op.table for step in self.steps if isinstance(step.op, Lookup))
         return {table.name: table for table in tables if not isinstance(table, CounterTable)}
+
+    @property
+    def live_tables(self) -> list[LiveTable]:
+        """The live tables that it reads."""
+        return [table for table in self.tables.values() if isinstance(table, LiveTable)]
+
+    @property
+    def packaged_columns(self) -> dict[str, dict[str, DataType]]:
+        """The columns that are read of the tables that are not live."""
+        return {name: read for name, read in self.columns.items() if not isinstance(self.tables[name], LiveTable)}
 
     @property
     def counter_tables(self) -> list[CounterTable]:

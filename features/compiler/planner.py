@@ -13,7 +13,7 @@ from rankstream.features.graph.feature_graph import Definition, FeatureGraph
 from rankstream.features.graph.functions import PlainCall
 from rankstream.features.graph.nodes import Expression, Field, Op, RequestWide, expression_of
 from rankstream.features.graph.sources import ModelScore, Source
-from rankstream.features.graph.tables import LogTable, Lookup
+from rankstream.features.graph.tables import EventTable, LiveTable, LogTable, Lookup
 
 
 def definitions_by_name(graph: FeatureGraph) -> dict[str, Definition]:
@@ -45,7 +45,7 @@ def compile_plan(
     return _Compiler(graph, memoize or {}, volatile, models).plan({**outputs, **(extra or {})})
 
 
-def compile_keys(graph: FeatureGraph, tables: Iterable[LogTable | CounterTable]) -> Plan:
+def compile_keys(graph: FeatureGraph, tables: Iterable[EventTable]) -> Plan:
     """The plan for these tables' keys, under the names that `key_outputs` gives them."""
     outputs = {name: node for table in tables for name, node in key_outputs(table).items()}
     return _Compiler(graph, {}, ()).plan(outputs)
@@ -60,17 +60,17 @@ def check_graph(graph: FeatureGraph) -> Plan:
     if graph.slot_type and not {"id", "allowed"} <= field_types(graph.slot_type).keys():
         raise GraphError(f"derive {graph.slot_type.__name__} from rankstream.Slot")
     for table in graph.tables.values():
-        if isinstance(table, LogTable | CounterTable):
+        if isinstance(table, EventTable):
             _check_log_key(graph, table)
     return compile_plan(graph, definitions_by_name(graph))
 
 
-def key_outputs(table: LogTable | CounterTable) -> dict[str, Expression]:
+def key_outputs(table: EventTable) -> dict[str, Expression]:
     """The parts of a table's key, by the names that they have as a plan's outputs."""
     return {f"{table.name} {part}": node for part, node in table.key_nodes.items()}
 
 
-def _check_log_key(graph: FeatureGraph, table: LogTable | CounterTable) -> None:
+def _check_log_key(graph: FeatureGraph, table: EventTable) -> None:
     plan = compile_keys(graph, [table])
     if plan.models or plan.counter_tables or any(isinstance(used, LogTable) for used in plan.tables.values()):
         raise GraphError(f"{table.where}: the key of {table.name!r} cannot depend on a log table, a counter or a score")
@@ -168,8 +168,10 @@ class _Compiler:
             level += 1
             if op.table.name in self._volatile or isinstance(op.table, CounterTable):
                 anchors, scope = frozenset(), scope or Scope.SHARED
-            elif scope and not result.item:
-                anchors |= {len(self.steps)}
+            else:
+                if isinstance(op.table, LiveTable):  # Its row can change while the row that gave its key stays.
+                    anchors, scope = frozenset(), scope or Scope.SHARED
+                anchors |= {len(self.steps)} if scope and not result.item else set()
         elif isinstance(op, RequestWide | ModelScore):
             anchors = frozenset()
         elif isinstance(op, Source):

@@ -3,43 +3,49 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from rankstream.features.graph.nodes import Expression
-from rankstream.features.graph.tables import Table
+from rankstream.features.graph.tables import EventTable
 
 ACTION_KEY, IMPRESSION = "action", "impression"
+RESPONSE = " response"
+"""The event of being in a response. No client can send it, since the spaces around an event's name are removed."""
+
+_LATE_MS = 3_600_000
+_HALF_LIVES = 40
 
 CounterRow = Sequence[Any]
 """A count for each column, or else the recent actions, oldest first."""
 
 
 @dataclass(frozen=True, eq=False)
-class CounterTable(Table):
-    """A table of event counts per key, over a sliding window that ends at the request's time.
+class CounterTable(EventTable):
+    """A table of event counts per key, as of the request's time. `key` names the feedback's keys."""
 
-    `key` names the feedback's keys.
-    """
-
-    key: tuple[str, ...]
-    key_nodes: Mapping[str, Expression]
-    """The node that gives each of those keys in a logged request, for rebuilding the table from a log."""
     events: tuple[str, ...]
     """The event that each column counts, in lower case."""
-    window_ms: int
     size: int | None
     """The number of latest actions that the one column lists, or `None` for a table of counts."""
 
     @cached_property
     def id(self) -> str:
         """A name that changes with the meaning of a row, so that a logged row is never taken for another counter's."""
-        meaning = msgspec.msgpack.encode((self.key, self.events, self.window_ms, self.size))
+        meaning = msgspec.msgpack.encode((self.key, self.events, self.window_ms or -self.half_life_ms, self.size))
         return f"{self.name}:{hashlib.sha256(meaning).hexdigest()[:8]}"
+
+    @property
+    def resolution_ms(self) -> int:
+        return 1 if self.size else super().resolution_ms
+
+    @property
+    def life_ms(self) -> int:
+        """How long an event is kept. That is a little longer than it counts, for requests that are answered late."""
+        return self.window_ms + min(self.window_ms, _LATE_MS) + _HALF_LIVES * self.half_life_ms
 
     @property
     def empty(self) -> CounterRow:
@@ -48,10 +54,10 @@ class CounterTable(Table):
 
 
 class Reading(msgspec.Struct, frozen=True):
-    """What one request read of one live table."""
+    """What one request read of one counter."""
 
     keys: list[str | tuple[str, ...]]
-    rows: list[list[int | str]]
+    rows: list[list[int | float | str]]
 
     def __post_init__(self) -> None:
         if len(self.keys) != len(self.rows):

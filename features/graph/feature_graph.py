@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol, overload
 
 from rankstream.features.columns.types import FLOAT, STRING, DataType, data_type, field_types, list_of
-from rankstream.features.errors import GraphError, brief
-from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, CounterTable
+from rankstream.features.errors import GraphError, brief, suggest
+from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, RESPONSE, CounterTable
 from rankstream.features.graph.durations import parse_duration
 from rankstream.features.graph.feature_types import AsCategorical, AsEmbedding, AsFeature, AsNumerical, AsText
 from rankstream.features.graph.functions import PerRequestCall, PlainCall, VectorizedCall
-from rankstream.features.graph.nodes import Expression, Function, Input, Node, P, R, apply, caller, expression_of
+from rankstream.features.graph.nodes import Expression, Field, Function, Input, Node, P, R, apply, caller, expression_of
 from rankstream.features.graph.sources import (
     ActionSource,
     Blob,
@@ -22,12 +22,13 @@ from rankstream.features.graph.sources import (
     SharedSource,
     SlotSource,
 )
-from rankstream.features.graph.tables import Count, LogTable, Sum, Table
+from rankstream.features.graph.tables import Count, LiveTable, LogTable, Sum, Table
 
 Name = str | tuple["Name | int | enum.Enum", ...]
 """A string, or parts that are joined with underscores: `("clicked", "brand", "count")`."""
 
-FeedbackKey = str | tuple[str, ...] | Mapping[str, Node]
+EventKey = str | Node | tuple[str | Node, ...] | Mapping[str, Node]
+"""The key of a counter or a log table: names of fields, nodes, or nodes by name."""
 
 MAX_RECENT = 1_000
 _MEMBER_NAME = re.compile(r"\w[\w.-]*")
@@ -189,75 +190,94 @@ class FeatureGraph:
         /,
         *,
         key: str | tuple[str, ...] | None = None,
+        live: bool = False,
         **named: Any,
     ) -> Table:
         """A lookup table. `key` names its key columns; by default the key is the first column.
 
         A column is `str`, `int`, `float`, `bool`, a `tuple[..., ...]` of one of those, or an `Embedding`.
+        A `live` table is in no package: its rows come from the topic `rank.tables.NAME`, and change at any time.
         """
         types = {column: _column_type(column, given) for column, given in {**(columns or {}), **named}.items()}
-        table = Table(name, types, (key,) if isinstance(key, str) else key, caller())
-        self._add_table(table)
-        return table
+        if not isinstance(live, bool):
+            raise GraphError(f'{caller()}: live is True or False; declare a column of that name as {{"live": bool}}')
+        if live and not re.fullmatch(r"[A-Za-z0-9._-]{1,40}", name):
+            raise GraphError(f"{caller()}: {name!r} names a topic, so use up to 40 ASCII letters, digits and _.-")
+        table = (LiveTable if live else Table)(name, types, (key,) if isinstance(key, str) else key, caller())
+        return self._add_table(table)
 
-    def log_table(self, name: str, /, *, key: Node | tuple[Node, ...], **columns: Count | Sum) -> Table:
+    def log_table(
+        self, name: str, /, *, key: EventKey = ACTION_KEY, window: str = "", half_life: str = "", **columns: Count | Sum
+    ) -> Table:
         """A table that training computes from the log, such as clicks by item.
 
+        It adds up all events, or those of the last `window`, or all with weights that halve in each `half_life`.
         Each example sees it as it stood before that example. The package holds the latest.
         """
         for column, aggregate in columns.items():
             if not isinstance(aggregate, Count | Sum):
                 raise GraphError(f"{caller()}: column {column!r} must be a Count or a Sum")
-        nodes = tuple(map(expression_of, key if isinstance(key, tuple) else (key,)))
-        names = tuple(f"key {part + 1}" for part in range(len(nodes)))
-        table = LogTable(
-            name, dict.fromkeys(columns, FLOAT), names, caller(), dict(zip(names, nodes, strict=True)), columns
-        )
-        self._add_table(table)
-        return table
+        names, nodes = self._event_key(name, key)
+        for part in (part for part in names if part not in nodes):
+            raise GraphError(f"{caller()}: the key {part!r} is no field; {suggest(part, self._key_fields())}")
+        types = dict.fromkeys(columns, FLOAT)
+        return self._add_table(LogTable(name, types, names, caller(), nodes, *_durations(window, half_life), columns))
 
-    def counter(self, name: str, /, *, window: str, key: FeedbackKey = ACTION_KEY, **columns: Count) -> Table:
+    def counter(
+        self, name: str, /, *, key: EventKey = ACTION_KEY, window: str = "", half_life: str = "", **columns: Count
+    ) -> Table:
         """A table that feedback keeps current: how often each event happened in the `window` before the request.
 
-        `key` names one or more of the feedback's `keys`, or `"action"`. To rebuild the counter from a log that
-        has no such keys, a field of the same name is used, or the node that a mapping gives for it.
+        With a `half_life` in place of the window, an event counts for half as much after each.
+        Each part of the `key` comes from the feedback's `keys` under its name, or else from the feedback's request.
         """
         if not columns or not all(isinstance(column, Count) for column in columns.values()):
             raise GraphError(f"{caller()}: a counter's columns are Counts, such as clicks=Count('click')")
-        events = [column.event or IMPRESSION for column in columns.values()]
-        return self._counter_table(name, dict.fromkeys(columns, FLOAT), key, events, window, None)
+        if any(column.from_responses and column.event for column in columns.values()):
+            raise GraphError(f"{caller()}: responses hold no events; use Count(from_responses=True) alone")
+        events = [RESPONSE if c.from_responses else _event_name(c.event or IMPRESSION) for c in columns.values()]
+        return self._counter_table(name, dict.fromkeys(columns, FLOAT), key, events, (window, half_life), None)
 
-    def recent(self, name: str, /, *, key: FeedbackKey, event: str, size: int = 20, window: str = "7d") -> Table:
-        """A live table with one column, `actions`, which lists the latest that had this event, oldest first."""
+    def recent(self, name: str, /, *, key: EventKey, event: str, size: int = 20, window: str = "7d") -> Table:
+        """A counter with one column, `actions`, which lists the latest that had this event, oldest first."""
         if not 1 <= size <= MAX_RECENT:
             raise GraphError(f"{caller()}: size must be from 1 to {MAX_RECENT}")
-        return self._counter_table(name, {"actions": list_of(STRING)}, key, [event], window, size)
+        return self._counter_table(name, {"actions": list_of(STRING)}, key, [_event_name(event)], (window, ""), size)
 
     def _counter_table(
         self,
         name: str,
         types: Mapping[str, DataType],
-        key: FeedbackKey,
+        key: EventKey,
         events: list[str],
-        window: str,
+        durations: tuple[str, str],
         size: int | None,
     ) -> Table:
-        try:
-            window_ms = parse_duration(window)
-        except (ValueError, TypeError) as error:
-            raise GraphError(f"{caller()}: window: {error}") from None
-        parts = (key,) if isinstance(key, str) else key
-        if not (isinstance(parts, tuple | Mapping) and parts and all(isinstance(part, str) for part in parts)):
-            raise GraphError(f'{caller()}: key takes the names of feedback keys, as in key="user" or {{"brand": node}}')
+        if not any(lengths_ms := _durations(*durations)):
+            raise GraphError(f'{caller()}: a counter needs a window or a half_life, such as window="1h"')
+        names, nodes = self._event_key(name, key)
+        return self._add_table(CounterTable(name, types, names, caller(), nodes, *lengths_ms, tuple(events), size))
+
+    def _event_key(self, table: str, key: EventKey) -> tuple[tuple[str, ...], dict[str, Expression]]:
+        """The name of each part, and the node of each part that the request can give."""
+        parts = key if isinstance(key, tuple | Mapping) else (key,)
+        if not (parts and all(isinstance(part, str | Node) for part in parts)):
+            raise GraphError(
+                f'{caller()}: key takes names or nodes, as in key="user" or key=(graph.shared.user, brand)'
+            )
+        nodes, names = self._key_fields() | (dict(key) if isinstance(key, Mapping) else {}), list[str]()
+        for number, part in enumerate(parts, 1):
+            name = part if isinstance(part, str) else _field_name(expression_of(part))
+            if isinstance(part, Node):
+                nodes[name := name if name and name not in names else f"{table} key {number}"] = part
+            names.append(name)
+        return tuple(names), {name: expression_of(nodes[name]) for name in names if name in nodes}
+
+    def _key_fields(self) -> dict[str, Node]:
         nodes = {ACTION_KEY: self.action.id}
         for root, kind in ((self.action, self.action_type), (self.shared, self.shared_type)):
             nodes = {field: root[field] for field in (field_types(kind) if kind else ())} | nodes
-        nodes |= parts if isinstance(parts, Mapping) else {}
-        found = {part: expression_of(nodes[part]) for part in parts if part in nodes}
-        lowered = tuple(event.strip().casefold() for event in events)
-        table = CounterTable(name, types, tuple(parts), caller(), found, lowered, window_ms, size)
-        self._add_table(table)
-        return table
+        return nodes
 
     def score(self, model: str, class_name: str | None = None) -> Node:
         """The score of one of the algorithm's models, or of an algorithm that it `uses`; or one class's probability.
@@ -280,9 +300,32 @@ class FeatureGraph:
         self.hyperparameters[name] = default
         return apply(Hyperparameter(name, default))
 
-    def _add_table(self, table: Table) -> None:
+    def _add_table(self, table: Table) -> Table:
         _check_member_name("table", table.name, list(self.tables))
         self.tables[table.name] = table
+        return table
+
+
+def _field_name(expression: Expression) -> str:
+    """The name of the field or the column that a node is, if it is one. An action's id is called `action`."""
+    if not isinstance(op := expression.op, Field):
+        return ""
+    if op.name == "id" and isinstance(expression.inputs[0].op, ActionSource):
+        return ACTION_KEY
+    return "" if op.name == ACTION_KEY else op.name
+
+
+def _event_name(event: str) -> str:
+    return event.strip().casefold()
+
+
+def _durations(window: str, half_life: str) -> tuple[int, int]:
+    if window and half_life:
+        raise GraphError(f"{caller()}: give a window or a half_life, and not both")
+    try:
+        return parse_duration(window or "0"), parse_duration(half_life or "0")
+    except (ValueError, TypeError) as error:
+        raise GraphError(f"{caller()}: {'window' if window else 'half_life'}: {error}") from None
 
 
 def _check_member_name(kind: str, name: str, taken: list[str]) -> None:

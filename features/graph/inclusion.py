@@ -10,7 +10,7 @@ from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.feature_graph import Definition, FeatureGraph
 from rankstream.features.graph.nodes import Expression, Op
 from rankstream.features.graph.sources import Hyperparameter, ModelScore
-from rankstream.features.graph.tables import LogTable, Lookup, Table
+from rankstream.features.graph.tables import EventTable, LogTable, Lookup, Table
 
 
 class Included(NamedTuple):
@@ -43,7 +43,7 @@ def including(graph: FeatureGraph, others: Sequence[Included]) -> FeatureGraph:
             meaning = _meaning(table)
             if meanings.setdefault(name, meaning) != meaning:
                 raise _conflict(whole.tables[name], table)
-            if name not in whole.tables and isinstance(table, LogTable | CounterTable):
+            if name not in whole.tables and isinstance(table, EventTable):
                 whole.tables[name] = replace(table, key_nodes={part: moved(n) for part, n in table.key_nodes.items()})
             else:
                 whole.tables[name] = _united(whole.tables.get(name, table), table)
@@ -54,8 +54,9 @@ def _meaning(table: Table) -> object:
     """What two tables of one name must agree on. One helper can declare different ones on the same line."""
     if isinstance(table, LogTable | CounterTable):
         counted = table.id if isinstance(table, CounterTable) else dict(table.aggregates)
-        return counted, list(table.columns), {part: _shape(node) for part, node in table.key_nodes.items()}
-    return table.key
+        nodes = {part: _shape(node) for part, node in table.key_nodes.items()}
+        return counted, table.window_ms, table.half_life_ms, list(table.columns), nodes
+    return type(table), table.key
 
 
 def _shape(expression: Expression) -> object:

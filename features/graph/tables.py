@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +19,7 @@ from rankstream.features.errors import BadValue, GraphError
 from rankstream.features.graph.nodes import Expression, Input, Node, Op, apply, require
 
 MAX_KEY_PART = 4_096
+BUCKETS_A_WINDOW = 60
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Count:
     """
 
     event: str | None = None
+    from_responses: bool = field(default=False, kw_only=True)
+    """For a counter with no event: whether it counts each entry of each response, and not clients' impressions."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +69,42 @@ class Table:
 
 
 @dataclass(frozen=True, eq=False)
-class LogTable(Table):
+class LiveTable(Table):
+    """A table whose rows come from a topic and change at any time. It is in no package."""
+
+    @cached_property
+    def id(self) -> str:
+        """A name that changes with the columns, so that each declaration has its own copy of the rows in Redis."""
+        columns = sorted((name, str(kind), str(kind.leaf.annotation)) for name, kind in self.columns.items())
+        return f"{self.name}:{hashlib.sha256(repr((self.key_size, columns)).encode()).hexdigest()[:8]}"
+
+
+@dataclass(frozen=True, eq=False)
+class EventTable(Table):
+    """The base of the tables that add up events: all of them, those of a window, or with weights that decay."""
+
+    key: tuple[str, ...]
+    key_nodes: Mapping[str, Expression]
+    """The node that gives each part of an event's key, from the event's request."""
+    window_ms: int
+    half_life_ms: int
+    """The time in which an event loses half its weight. It and the window are 0 where they do not apply."""
+
+    @property
+    def resolution_ms(self) -> int:
+        """The length of the buckets, counted from 1970, in which events leave the window together."""
+        return max(1, -(-self.window_ms // BUCKETS_A_WINDOW))
+
+    def window_starts(self, ends_ms: Index) -> Index:
+        """The first moment that counts for each end: the start of the first bucket that is wholly in the window."""
+        starts = ((ends_ms - self.window_ms) // self.resolution_ms + 1) * self.resolution_ms
+        return np.maximum(starts, 0) if self.window_ms else np.zeros_like(ends_ms)
+
+
+@dataclass(frozen=True, eq=False)
+class LogTable(EventTable):
     """A table that training computes from the log."""
 
-    key_nodes: Mapping[str, Expression]
     aggregates: Mapping[str, Count | Sum]
 
 

@@ -1,19 +1,25 @@
 """The reading of counters for one batch. A counter's row holds for one request, so it is never cached."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, pairwise, repeat, starmap
 from typing import Any, Protocol
 
 import numpy as np
 
 from rankstream.features.columns.frame import Request
 from rankstream.features.columns.keys import Key
-from rankstream.features.columns.layouts import Column, Lists, Numbers, Objects, Rows, RowsById
+from rankstream.features.columns.layouts import Column, Lists, Numbers, Objects, Rows, RowsById, concatenated
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.graph.counters import CounterRow, CounterTable, Reading
 from rankstream.features.graph.tables import Lookups, Query
 
 CounterKeys = Mapping[CounterTable, Sequence[tuple[Key, int]]]
 """Keys, each with the time at which its window ends."""
+
+
+_Run = tuple[int, Sequence[Key | None]]
+"""A request's position in the batch, and some keys that it asks for."""
 
 
 class CounterStore(Protocol):
@@ -38,35 +44,47 @@ class CounterLookups(Lookups):
         return {name: Reading(list(rows), list(rows.values())) for name, rows in self._read[request].items()}
 
     def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
-        live = [(q.table, q.keys, q.requests().tolist()) for q in queries if isinstance(q.table, CounterTable)]
+        counted = [(query.table, list(_runs(query))) for query in queries if isinstance(query.table, CounterTable)]
         fixed = iter(self._fixed.resolve([query for query in queries if not isinstance(query.table, CounterTable)]))
-        self._fetch(live)
-        results = (self._rows(*query) for query in live)
+        self._fetch(counted)
+        results = starmap(self._rows, counted)
         return [next(results if isinstance(query.table, CounterTable) else fixed) for query in queries]
 
-    def _fetch(self, live: Sequence[tuple[CounterTable, Sequence[Key | None], list[int]]]) -> None:
-        wanted: dict[CounterTable, list[tuple[Key, int]]] = {}
-        targets: dict[CounterTable, list[dict[Key, Any]]] = {}
-        for table, keys, owners in live:
-            seen = [read.setdefault(table.id, {}) for read in self._read]
-            logged = [_logged(request, table) for request in self._requests]
-            for key, owner in zip(keys, owners, strict=True):
-                if key is not None and key not in seen[owner]:
-                    seen[owner][key] = logged[owner].get(key, table.empty)
-                    if self._counters and key not in logged[owner]:
-                        wanted.setdefault(table, []).append((key, self._requests[owner].timestamp or 0))
-                        targets.setdefault(table, []).append(seen[owner])
+    def _fetch(self, counted: Sequence[tuple[CounterTable, list[_Run]]]) -> None:
+        wanted: dict[CounterTable, list[tuple[Key, int]]] = defaultdict(list)
+        targets: dict[CounterTable, list[tuple[dict[Key, Any], list[Key]]]] = defaultdict(list)
+        for table, runs in counted:
+            for owner, keys in runs:
+                seen, request = self._read[owner].setdefault(table.id, {}), self._requests[owner]
+                new = [key for key in dict.fromkeys(keys) if key is not None and key not in seen]
+                seen.update(dict.fromkeys(new, table.empty))
+                if logged := _logged(request, table):
+                    seen.update({key: logged[key] for key in new if key in logged})
+                    new = [key for key in new if key not in logged]
+                if new:
+                    wanted[table] += zip(new, repeat(request.timestamp or 0))
+                    targets[table].append((seen, new))
         if self._counters and wanted:
-            for table, rows in zip(wanted, self._counters.read(wanted), strict=True):
-                for (key, _), target, row in zip(wanted[table], targets[table], rows, strict=True):
-                    target[key] = row
+            for table, rows in zip(wanted, map(iter, self._counters.read(wanted)), strict=True):
+                for seen, new in targets[table]:
+                    seen.update(zip(new, rows, strict=False))
 
-    def _rows(self, table: CounterTable, keys: Sequence[Key | None], owners: list[int]) -> Rows:
-        seen = [read[table.id] for read in self._read]
-        rows = [seen[owner][key] for key, owner in zip(keys, owners, strict=True) if key is not None]
-        known = np.array([key is not None for key in keys], bool)
-        cells = Objects([None, *map(tuple, rows)]) if table.size else np.array([[np.nan] * len(table.events), *rows])
-        return Rows(known.cumsum() * known, Snapshot(table.columns, cells))
+    def _rows(self, table: CounterTable, runs: list[_Run]) -> Rows:
+        rows = concatenated(map(self._read[owner][table.id].get, keys) for owner, keys in runs)
+        ids = np.arange(1, len(rows) + 1)
+        if None in rows:
+            known = np.array([row is not None for row in rows], bool)
+            ids, rows = known.cumsum() * known, [row for row in rows if row is not None]
+        if table.size:
+            return Rows(ids, Snapshot(table.columns, Objects([None, *map(tuple, rows)])))
+        cells = np.array([*[np.nan] * len(table.events), *chain.from_iterable(rows)])
+        return Rows(ids, Snapshot(table.columns, cells.reshape(len(rows) + 1, len(table.events))))
+
+
+def _runs(query: Query) -> Iterator[_Run]:
+    owners = query.requests()
+    starts = np.flatnonzero(np.diff(owners, prepend=-1)).tolist()
+    return ((owners.item(start), query.keys[start:end]) for start, end in pairwise([*starts, len(owners)]))
 
 
 def _logged(request: Request, table: CounterTable) -> Mapping[Key, CounterRow]:

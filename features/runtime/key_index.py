@@ -49,7 +49,7 @@ class KeyIndex:
         return ids, absent
 
     def add(self, keys: Sequence[Key | None], ids: Iterable[int]) -> None:
-        """Add keys that it does not hold yet."""
+        """Add keys, or give new ids to keys that it holds."""
         start, records = self._heap.size, zip(map(encode_key, keys), ids, strict=False)
         packed = b"".join(struct.pack("<II", row_id, len(key)) + key for key, row_id in records)
         self._heap.extend(np.frombuffer(packed, np.uint8))
@@ -81,6 +81,9 @@ def _insert(heap: Bytes, start: int, seed: int, slots: Out[Integers]) -> None:
         end = start + _HEADER + _number(heap, start + 4)
         slot = key_hash(heap, start + _HEADER, end, seed) & (len(slots) - 1)
         while slots[slot] >= 0:
+            held = slots[slot] + _HEADER
+            if same_bytes(heap, start + _HEADER, end, heap, held, held + _number(heap, held - 4)):
+                break
             slot = (slot + 1) & (len(slots) - 1)
         slots[slot], start = start, end
 

@@ -1,4 +1,4 @@
-"""A bounded, columnar cache of table rows. A table never changes, so it is never stale."""
+"""A bounded, columnar cache of table rows. A row never changes: a live table's key moves to a new one."""
 
 from __future__ import annotations
 
@@ -220,6 +220,21 @@ class CachedTables:
             result.ids, absent = tables[query.table.name].index.find_encoded(query.encoded, query.size)
             assert not absent
         self._cache.trim()
+
+    def update(self, table: str, rows: Mapping[Key, Row | None]) -> None:
+        """Give new rows to those of these keys that are cached."""
+        keys = list(rows)
+        for generation in (self._cache.young, self._cache.old):
+            cached = generation.get(self.cache_keys[table])
+            if cached and (held := [keys[at] for at in (cached.index.find(keys)[0] != NOT_HELD).nonzero()[0].tolist()]):
+                # The old generation hands on no key that it takes for unknown.
+                cached.add(held, [rows[key] if generation is self._cache.young else None for key in held])
+        self._cache.trim()
+
+    def drop(self, table: str) -> None:
+        """Forget all the cached rows of a table."""
+        for generation in (self._cache.young, self._cache.old):
+            generation.pop(self.cache_keys[table], None)
 
     def warm_from(self, serving: CachedTables, store: RowStore) -> Iterator[None]:
         """Fetch the changed tables' rows that `serving` has used lately, yielding after each small step.

@@ -14,6 +14,7 @@ from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.features.graph.functions import PlainCall
 from rankstream.features.graph.inclusion import Included, including
 from rankstream.features.graph.nodes import Expression
+from rankstream.features.graph.tables import LiveTable
 from rankstream.models.algorithms.blend import blend_expression, blend_of
 from rankstream.models.algorithms.fallback_order import FallbackOrder
 from rankstream.models.algorithms.hyperparameters import MAIN_MODEL, Hyperparameters, check_patterns, switches
@@ -104,6 +105,11 @@ class Algorithm:
     def counter_tables(self) -> list[CounterTable]:
         """The counters that its graph declares."""
         return [table for table in self.graph.tables.values() if isinstance(table, CounterTable)]
+
+    @property
+    def live_tables(self) -> list[LiveTable]:
+        """The live tables that its graph declares."""
+        return [table for table in self.graph.tables.values() if isinstance(table, LiveTable)]
 
     def hyperparameters(self, overrides: Mapping[str, Any] | None = None) -> Hyperparameters:
         """The defaults, then the algorithm's own settings, then `overrides`. Checks the graph too."""

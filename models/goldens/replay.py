@@ -14,7 +14,7 @@ from rankstream.features.columns.types import Floats
 from rankstream.features.errors import BadValue, FeatureError, brief
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.evaluator import Evaluator
-from rankstream.features.runtime.row_cache import CachedTables, Row, RowStore
+from rankstream.features.runtime.row_cache import CachedTables, Row
 from rankstream.models.errors import PackageError
 from rankstream.models.goldens.inputs import as_requests
 from rankstream.models.goldens.records import (
@@ -26,6 +26,7 @@ from rankstream.models.goldens.records import (
     close,
     read_goldens,
 )
+from rankstream.models.packages.reader import PackageReader
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.context import Context, term_values
 from rankstream.models.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
@@ -40,15 +41,19 @@ Complete = Callable[[str, Key], Row | None]
 
 
 class _CompletedRows(NamedTuple):
-    rows: RowStore
+    package: PackageReader
     complete: Complete
 
     def fetch(self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None) -> dict[str, list[Row | None]]:
+        """A live table is in no package, unless it was packaged when the package was built."""
+        found = self.package.fetch(
+            {name: keys for name, keys in wanted.items() if name in self.package.manifest.tables}
+        )
         return {
             name: [
-                self.complete(name, key) if row is None else row for key, row in zip(wanted[name], rows, strict=True)
+                self.complete(name, key) if row is None else row for key, row in zip_longest(keys, found.get(name, ()))
             ]
-            for name, rows in self.rows.fetch(wanted).items()
+            for name, keys in wanted.items()
         }
 
 
@@ -63,7 +68,7 @@ def golden_context(context: Context, *, with_rules: bool) -> Context:
     extra = term_values(algorithm, context.terms, context.models) | policy.inputs
     plan = algorithm.plan(dict.fromkeys(chain(*features.values())), context.hyperparameters, (), extra, features)
     evaluator = Evaluator(plan, source.constants, source.score)
-    return context.computing(evaluator, policy=policy, tables=CachedTables(plan.columns), counters=None)
+    return context.computing(evaluator, policy=policy, tables=CachedTables(plan.columns), counters=None, live=None)
 
 
 def completed(context: Context, complete: Complete) -> Context:
@@ -122,7 +127,7 @@ def verified(
     `exclusive` is held while feature code runs, which need not be thread-safe.
     """
     assert context.package
-    goldens, tables = read_goldens(context.package), context.package.manifest.tables
+    goldens, tables = read_goldens(context.package), context.algorithm.graph.tables
     made_up = (row for golden in goldens for row in golden.rows or () if row.table in tables)
     rows = {(row.table, row.key): dict.fromkeys(tables[row.table].columns) | row.columns for row in made_up}
     if with_rules := with_rules and goldens[0].rules is not None:

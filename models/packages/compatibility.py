@@ -48,7 +48,7 @@ def check_package(algorithm: Algorithm, manifest: Manifest) -> dict[str, list[st
 
 def lacking(plan: Plan, manifest: Manifest) -> str | None:
     """A description of the first table, column or blob that a plan reads and a package lacks, if there is one."""
-    for name, columns in plan.columns.items():
+    for name, columns in plan.packaged_columns.items():
         stored = manifest.tables.get(name)
         if stored is None or stored.key_size != plan.tables[name].key_size:
             return f"a table {name!r} with a key of {plan.tables[name].key_size} parts"

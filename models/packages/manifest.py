@@ -25,6 +25,11 @@ def blob_member(name: str) -> str:
     return f"blobs/{name}"
 
 
+def backfill_member(counter_id: str) -> str:
+    """The name in a package of the rows that a counter had at the end of the training log."""
+    return f"counters/{counter_id.replace(':', '-')}.msgpack"
+
+
 class Member(Struct, frozen=True):
     """The checksum and the size of one file of a package."""
 
@@ -81,6 +86,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     """Whether `retrain` made them."""
     revision: int = 0
     """The revision of the built-ins that the models learnt from."""
+    live_tables: dict[str, TableInfo] = {}
+    """The columns of the live tables that its code declared. It holds none of their rows."""
 
     def encode(self) -> bytes:
         """The manifest as JSON."""

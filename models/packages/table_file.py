@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 
 from rankstream.features.columns.keys import Key, join_key
-from rankstream.features.columns.types import DataType
+from rankstream.features.columns.types import DataType, Embedding, data_type, list_of
 from rankstream.features.graph.tables import Table
 from rankstream.features.runtime.row_cache import Row
 from rankstream.models.packages.manifest import TableInfo
@@ -34,6 +34,14 @@ def type_name(column: DataType) -> str:
     if column.item:
         return f"list[{type_name(column.item)}]"
     return f"embedding[{column.size}]" if column.size else str(column.annotation.__name__)
+
+
+def named_type(name: str) -> DataType:
+    """The inverse of `type_name`."""
+    outer, _, inner = name.removesuffix("]").partition("[")
+    if outer == "list":
+        return list_of(named_type(inner))
+    return data_type(Embedding(int(inner)) if inner else {"int": int, "float": float, "bool": bool}.get(name, str))
 
 
 def schema(table: Table) -> Any:

@@ -1,7 +1,7 @@
 """What the stages hand to each other: a state for each request, and a batch of those that share a context."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any
 
@@ -12,6 +12,7 @@ from rankstream.features.graph.counters import Reading
 from rankstream.features.graph.tables import Lookups
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.counters import CounterLookups
+from rankstream.features.runtime.live_tables import LiveLookups, TableReading
 from rankstream.models.pipeline.context import Context
 from rankstream.models.pipeline.stats import BatchStats
 from rankstream.models.pipeline.store_access import StoreAccess
@@ -58,6 +59,8 @@ class Batch:
     """Each request's builder, which the fallback sets in place of all the above."""
     slates: Sequence[Slate]
     """Each request's slate, which `slate` sets."""
+    _counters: CounterLookups | None = None
+    _live: LiveLookups | None = None
 
     def __init__(
         self, context: Context, states: Sequence[RequestState], access: StoreAccess, cause: Problem | None = None
@@ -66,10 +69,11 @@ class Batch:
         self.requests: Sequence[AnyRequest] = [state.request for state in states]
         self.cause = cause
         """The reason that the requests cannot be scored, if there is one."""
-        self._counters = None
+        self.lookups: Lookups = access
+        if context.live:
+            self.lookups = self._live = LiveLookups(access, context.live, access.through, len(states))
         if context.reads_counters:
-            self._counters = CounterLookups(access, context.counters and access, self.requests)
-        self.lookups: Lookups = self._counters or access
+            self.lookups = self._counters = CounterLookups(self.lookups, context.counters and access, self.requests)
 
     @staticmethod
     def of(context: Context, requests: Iterable[Any], *, is_audited: bool = False) -> "Batch":
@@ -84,6 +88,10 @@ class Batch:
     def readings(self, number: int) -> dict[str, Reading] | None:
         """The counters' rows that one request has read, if it has read any."""
         return (self._counters and self._counters.readings(number)) or None
+
+    def table_readings(self) -> Sequence[Mapping[str, TableReading]]:
+        """The versions of live rows that each request has read. It is empty if the algorithm has no live table."""
+        return self._live.readings() if self._live else ()
 
 
 def with_actions(request: AnyRequest, positions: Index) -> AnyRequest:

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple, NoReturn
 from rankstream.features.columns.frame import Constants
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.types import nested_types
+from rankstream.features.compiler.plan import Plan
+from rankstream.features.compiler.planner import compile_plan
+from rankstream.features.graph.counters import ACTION_KEY, RESPONSE, CounterTable
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.features.graph.functions import Call
 from rankstream.features.graph.nodes import Expression, Op, RequestWide
 from rankstream.features.graph.sources import Blob, ModelScore
-from rankstream.features.graph.tables import Lookup
+from rankstream.features.graph.tables import Lookup, Table
 from rankstream.features.runtime.counters import CounterStore
 from rankstream.features.runtime.evaluator import Evaluator
+from rankstream.features.runtime.live_tables import LiveTables
 from rankstream.features.runtime.row_cache import CachedTables, RowCache, RowStore
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.blend import blend_of, model_term, score_expression
@@ -71,6 +75,10 @@ class Context:
     rows: RowStore
     counters: CounterStore | None
     reads_counters: bool
+    live: LiveTables | None = None
+    """The source of the live tables. With none, `tables` must have them."""
+    counter_keys: Sequence[Evaluator] = ()
+    """The evaluators of the keys that counters take from a request: those that need no table, and the others."""
     shortlister: Shortlister | None = None
     package_id: str | None = None
     package: PackageReader | None = None
@@ -97,6 +105,27 @@ class Context:
         )
         return [rule for rule in self.policy.rules if not (rule.title in done and rule.plan.has(RequestWide))]
 
+    @property
+    def tables_read(self) -> list[Table]:
+        """The packaged and the live tables that its features, rules, first stage and counters' keys read."""
+        return list({name: table for plan in self._plans for name, table in plan.tables.items()}.values())
+
+    @property
+    def counters_read(self) -> list[CounterTable]:
+        """The counters that they read."""
+        return list(dict.fromkeys(table for plan in self._plans for table in plan.counter_tables))
+
+    @property
+    def _plans(self) -> list[Plan]:
+        first_stage = (self.shortlister.scores,) if self.shortlister else ()
+        evaluators = (self.features, *self.model_features.values(), *first_stage, *self.counter_keys)
+        return [*(evaluator.plan for evaluator in evaluators), *(rule.plan for rule in self.policy.rules)]
+
+    @cached_property
+    def reports_responses(self) -> bool:
+        """Whether its counters need to hear of each response."""
+        return bool(self.counter_keys) or any(RESPONSE in table.events for table in self.algorithm.counter_tables)
+
     def computing(self, features: Evaluator, **changes: Any) -> "Context":
         """A copy that computes other features, for every action."""
         changes.setdefault("shortlister", None)
@@ -114,6 +143,7 @@ def bare_context(
     hyperparameters: Hyperparameters | None = None,
     counters: CounterStore | None = None,
     constants: Constants | None = None,
+    live: LiveTables | None = None,
 ) -> Context:
     """The context of an algorithm that has no package, and so no table, blob or model."""
     hyperparameters = hyperparameters or algorithm.hyperparameters()
@@ -125,11 +155,23 @@ def bare_context(
         policy,
         Evaluator(algorithm.plan((), hyperparameters), constants),
         {rule.title: Evaluator(rule.plan, constants) for rule in policy.rules if not rule.plan.has(ModelScore)},
-        CachedTables(algorithm.plan((), hyperparameters, extra=policy.inputs).columns),
+        CachedTables(algorithm.plan((), hyperparameters, extra=policy.inputs).packaged_columns),
         _NoRows(),
         counters,
         bool(algorithm.counter_tables),
+        live,
+        _counter_keys(algorithm, constants, lambda plan: not (plan.packaged_columns or plan.blobs)),
     )
+
+
+def _counter_keys(algorithm: Algorithm, constants: Constants, can_compute: Callable[[Plan], bool]) -> list[Evaluator]:
+    groups: dict[bool, dict[str, Expression]] = {}
+    for table in algorithm.counter_tables:
+        for part, node in table.key_nodes.items():
+            plan = compile_plan(algorithm.graph, (), extra=(outputs := {f"<{table.name} {part}>": node}))
+            if part != ACTION_KEY and can_compute(plan):
+                groups.setdefault(plan.has(Lookup), {}).update(outputs)
+    return [Evaluator(compile_plan(algorithm.graph, (), extra=outputs), constants) for outputs in groups.values()]
 
 
 def crash_safe_context(
@@ -148,6 +190,7 @@ def crash_safe_context(
         decoder=RequestDecoder(Request, algorithm.graph, mirrored=True),
         fallback_values={title: context.fallback_values[title] for title in safe},
         package_id=package_id,
+        counter_keys=[evaluator for evaluator in context.counter_keys if not evaluator.plan.has(*unsafe)],
     )
 
 
@@ -157,6 +200,7 @@ def package_context(
     *,
     cache: RowCache | None = None,
     counters: CounterStore | None = None,
+    live: LiveTables | None = None,
     hyperparameters: Hyperparameters | None = None,
     compiled: bool = True,
 ) -> Context:
@@ -168,7 +212,7 @@ def package_context(
     manifest, features = package.manifest, check_package(algorithm, package.manifest)
     settings = hyperparameters or manifest.hyperparameters
     constants = Constants(settings.values, lambda name: package.read(blob_member(name)), revision=manifest.revision)
-    context = bare_context(algorithm, settings, counters, constants)
+    context = bare_context(algorithm, settings, counters, constants, live)
     declared = {name: resolved.model.scorer for name, resolved in algorithm.models(settings).items()}
     models = {
         name: Scorer(name, info, package.read, declared.get(name), compiled) for name, info in manifest.models.items()
@@ -189,10 +233,17 @@ def package_context(
     ranked_by = [term.model for term in terms if term.model]
     for op in (*ranked_by, *whole.scores):
         models[op.model].column(op.class_name)
+    counter_keys, columns = (
+        _counter_keys(algorithm, constants, lambda plan: not lacking(plan, manifest)),
+        whole.packaged_columns,
+    )
+    for name, read in (pair for keys in counter_keys for pair in keys.plan.packaged_columns.items()):
+        columns[name] = columns.get(name, {}) | read
     return replace(
         context,
+        counter_keys=counter_keys,
         features=evaluator(values, [op.model for op in ranked_by] if terms else models),
-        tables=CachedTables(whole.columns, cache, manifest.digest),
+        tables=CachedTables(columns, cache, manifest.digest),
         rows=package,
         shortlister=shortlister_of(context, models, evaluator),
         package_id=package.id,

@@ -9,6 +9,7 @@ from msgspec import Raw
 from rankstream.features.columns.types import Floats, Index
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.routes import Routes
+from rankstream.models.pipeline.served import served_records
 from rankstream.models.slate.policy import Slate
 from rankstream.models.wire.audits import AuditValues, encode_audit
 from rankstream.models.wire.messages import Answer, Audit, Id, Ranked, Response, new_attempt
@@ -20,24 +21,26 @@ Result = tuple[Response, Audit | None]
 
 def encode(batch: Batch, routes: Routes) -> None:
     """Set each request's answer."""
-    for state, (response, audit) in zip(batch.states, results(batch), strict=True):
+    served = list(served_records(batch)) if batch.context.reports_responses else repeat(None)
+    for state, (response, audit), record in zip(batch.states, results(batch), served):  # noqa: B905
         assert state.codec
         audits = encode_audit(audit, state.codec, routes.max_audit_bytes) if audit else ()
         encoded = state.codec.encode(response)
         state.answer = Answer(
-            response.status, encoded, audits, response.error, response.algorithm, False, state.unknown_fields
+            response.status, encoded, audits, response.error, response.algorithm, False, state.unknown_fields, record
         )
     batch.stats.lap("encode")
 
 
 def results(batch: Batch) -> Iterator[Result]:
-    """Each request's response, with its audit if it is sampled or has read counters.
+    """Each request's response, with its audit if it is sampled or has read live data.
 
     For a request that came as MessagePack, the ranking and the features are that already.
     """
     context, cause = batch.context, batch.cause
     name, version, package_id = context.algorithm.name, context.algorithm.version, context.package_id
     values: dict[bool, AuditValues] = {}
+    versions = batch.table_readings() if context.live else ()
     for number, state in enumerate(batch.states):
         request, slate, attempt = batch.requests[number], batch.slates[number], new_attempt()
         rows = slice(0) if cause else _rows(batch, number, slate)
@@ -50,7 +53,8 @@ def results(batch: Batch) -> Iterator[Result]:
         else:
             ranking = _ranking(ids := [action.id for action in request.actions], slate, scores)
         audit, readings = None, batch.readings(number) if context.reads_counters else None
-        if state.is_audited or readings:
+        tables = versions[number] or None if versions else None
+        if state.is_audited or readings or tables:
             shared, features = {}, {}
             if state.is_audited and not cause:
                 if packed not in values:
@@ -60,7 +64,7 @@ def results(batch: Batch) -> Iterator[Result]:
                 listed = [None] * len(ids) if scores is None else scores.tolist()
             else:
                 ids, listed = Raw(ids), packed_numbers(scores)
-            content = (ids, shared, features, listed, readings, state.variant, state.is_shadow)
+            content = (ids, shared, features, listed, readings, state.variant, state.is_shadow, tables)
             audit = Audit(request.id, attempt, request.timestamp, name, version, package_id, *content)
         ending = (ranking, cause, state.variant, state.split)
         yield Response(request.id, attempt, "degraded" if cause else "ok", name, version, package_id, *ending), audit

@@ -1,7 +1,7 @@
 """One batch's access to tables and counters, under one deadline."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -10,8 +10,8 @@ from rankstream.features.columns.layouts import Rows
 from rankstream.features.graph.counters import CounterRow
 from rankstream.features.graph.tables import Query
 from rankstream.features.runtime.counters import CounterKeys
-from rankstream.features.runtime.row_cache import Row
-from rankstream.models.errors import Unavailable
+from rankstream.features.runtime.row_cache import Row, RowStore
+from rankstream.models.errors import Stale, Unavailable
 from rankstream.models.pipeline.context import Context
 from rankstream.models.pipeline.stats import BatchStats
 
@@ -33,6 +33,8 @@ class StoreAccess(Struct, eq=False):
     def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
         """The rows of some tables, from the cache where it has them."""
         for query in queries:
+            if query.table.name not in self._context.tables.cache_keys:
+                raise Unavailable(f"nothing here gives the rows of live table {query.table.name!r}")
             self.stats.keys_asked += query.size
         return self._context.tables.resolve(queries, self)
 
@@ -42,6 +44,10 @@ class StoreAccess(Struct, eq=False):
         """The rows that the cache lacks."""
         self.stats.keys_missed += sum(map(len, wanted.values()))
         return self._wait_for(self._context.rows.fetch, wanted)
+
+    def through(self, store: RowStore) -> RowStore:
+        """Another store of rows, under the same deadline."""
+        return _Waited(store, self._wait_for)
 
     def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
         """The rows of some counters."""
@@ -54,8 +60,18 @@ class StoreAccess(Struct, eq=False):
         self.stats.lap("features")
         try:
             return ask(wanted, self._deadline)
+        except Stale:  # That was quick, and says nothing of the other tables.
+            raise
         except Unavailable as error:
             self._failure = error
             raise
         finally:
             self.stats.lap("fetch")
+
+
+class _Waited(Struct):
+    store: RowStore
+    wait_for: Callable[..., Any]
+
+    def fetch(self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None) -> Any:
+        return self.wait_for(self.store.fetch, wanted)

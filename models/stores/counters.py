@@ -1,144 +1,246 @@
 """Live counters in Redis.
 
-    PREFIX:count:COLUMN:KEY   sorted set: each event, scored by its time. COLUMN and KEY are hashes
-    PREFIX:counted:VALUE      sorted set: the counts that one key's value is part of, for deleting them
-    PREFIX:counting           a random name for this Redis's counters, which a flush takes with it
+A counter is a view. A row's field is a hash of its key, and its value is one MessagePack array: the hashes of the users
+that the key names, the arrival of its first event, and then its entries, oldest first. An entry is a time and
 
-An event is a member, so writing it again changes nothing, and a window can end at any time.
+- with a window: the amounts of the bucket that starts then;
+- with a half-life: the amounts as they stood then. There is only one such entry;
+- in a list of recent actions: one action.
 """
 
 import hashlib
-import uuid
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
+import msgspec
+import numpy as np
 
-from rankstream.features.columns.values import as_text
+from rankstream.features.columns.keys import Key
+from rankstream.features.columns.message_pack import ARRAY, as_float, read_value, skip_value
 from rankstream.features.graph.counters import ACTION_KEY, CounterRow, CounterTable
+from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
 from rankstream.features.runtime.counters import CounterKeys, CounterStore
-from rankstream.models.clock import unix_ms
 from rankstream.models.stores.redis import RedisStore
-from rankstream.models.wire.feedback import IDENTITY_BYTES, Feedback
+from rankstream.models.stores.views import SCRIPT_START, Declaration, Progress, View, read_progress, shard_of
 
-GRACE_MS = 3_600_000
-"""An event is kept for this long after its window, for requests that are answered late."""
-_SPARE_ACTIONS = 100
-"""Beyond a list's size, for the same reason."""
+HASH_LENGTH = 24
+_SPARE_ACTIONS = 20
+"""Beyond a list's size, for requests that are answered late."""
+_IDLE_MS = 86_400_000
 
-_WRITE = """
-local now = tonumber(ARGV[2])
-for _, entry in ipairs(cmsgpack.unpack(ARGV[1])) do
-    local key, time, member, life, most, indexes = unpack(entry)
-    redis.call('ZADD', key, 'LT', time, member)
-    redis.call('ZREMRANGEBYSCORE', key, '-inf', math.min(time, now) - life)
-    if most > 0 then redis.call('ZREMRANGEBYRANK', key, 0, -most - 1) end
-    redis.call('PEXPIRE', key, life)
-    for _, index in ipairs(indexes) do
-        redis.call('ZADD', index, now + life, key)
-        redis.call('ZREMRANGEBYSCORE', index, '-inf', now - 60000)
-        if redis.call('PTTL', index) < life then redis.call('PEXPIRE', index, life) end
-    end
+_WRITE = (
+    SCRIPT_START
+    + """
+local width, most, life, half_life, idle, backfill = unpack(settings)
+if partition >= 0 and progress[1] ~= origin then
+    offsets = {}
+    progress[1], progress[2] = origin, offsets
 end
-"""
-_READ = """
-local tables = {}
-for number, wanted in ipairs(cmsgpack.unpack(ARGV[1])) do
-    local columns, window, size, keys, times = unpack(wanted)
-    local found = {}
-    for at, key in ipairs(keys) do
-        local first, last = times[at] - window + 1, times[at]
-        for _, column in ipairs(columns) do
-            if size > 0 then
-                found[#found + 1] = redis.call('ZREVRANGEBYSCORE', column .. key, last, first, 'LIMIT', 0, size)
-            else
-                found[#found + 1] = redis.call('ZCOUNT', column .. key, first, last)
-            end
+if backfill and stored and progress[6] ~= backfill or backfill and not stored and backfill > 0 then return 0 end
+if not advance() then return offsets[partition + 1] end
+redis.call('PEXPIRE', key, string.format('%d', life + idle))
+local combine = backfill and math.max or function(a, b) return a + b end
+
+local function add(row, new, at)
+    local time, place = new[at], #row - width + 1
+    if half_life > 0 and place > 2 then
+        local latest = math.max(time, row[place])
+        local old_weight, new_weight = 2 ^ ((row[place] - latest) / half_life), 2 ^ ((time - latest) / half_life)
+        for column = 1, width - 1 do
+            row[place + column] = combine(row[place + column] * old_weight, new[at + column] * new_weight)
         end
+        row[place] = latest
+        return
     end
-    tables[number] = found
+    while place > 2 and row[place] >= time do
+        if row[place] == time and most == 0 then
+            for column = 1, width - 1 do row[place + column] = combine(row[place + column], new[at + column]) end
+            return
+        end
+        if backfill and row[place] == time and row[place + 1] == new[at + 1] then return end
+        place = place - width
+    end
+    for column = 0, width - 1 do table.insert(row, place + width + column, new[at + column]) end
 end
-return tables
+
+for _, change in ipairs(changes) do
+    local field, new = unpack(change)
+    local value = redis.call('HGET', key, field)
+    local row = value and cmsgpack.unpack(value) or {new[1], new[2]}
+    row[2] = math.min(row[2], new[2])
+    for at = 3, #new, width do add(row, new, at) end
+    local size, oldest, dropped = #row, math.min(row[#row - width + 1], now) - life, 0
+    while row[3 + dropped] < oldest or most > 0 and size - 2 - dropped > most * width do dropped = dropped + width end
+    for at = 3, dropped > 0 and size or 0 do row[at] = row[at + dropped] end
+    redis.call('HSET', key, field, cmsgpack.pack(row))
+end
+return -1
 """
-_FORGET = """
-local deleted = 0
-for _, key in ipairs(redis.call('ZRANGE', KEYS[1], 0, -1)) do deleted = deleted + redis.call('UNLINK', key) end
-redis.call('UNLINK', KEYS[1])
-return deleted
-"""
+)
+
+_decode = msgspec.msgpack.Decoder(list[Any]).decode
 
 
-@lru_cache(2**14, typed=True)
-def _hashed(value: Any) -> str:
-    return hashlib.blake2b(msgpack.packb(value), digest_size=12).hexdigest()
+def hashed(value: Any) -> str:
+    """The name in Redis of a key, or of a field with one of its values."""
+    return hashlib.blake2b(
+        msgpack.packb(value, unicode_errors="surrogatepass"), digest_size=HASH_LENGTH // 2
+    ).hexdigest()
+
+
+@lru_cache(2**16)
+def _short_field(key: Key) -> bytes:
+    return hashed(key).encode()
+
+
+def field_of(key: Key) -> bytes:
+    """The field of a key's row. Only short keys are remembered."""
+    return _short_field(key) if len(key if type(key) is str else "".join(key)) < 64 else hashed(key).encode()
+
+
+def users_of(table: CounterTable, key: Key) -> str:
+    """The hash of each part of a key but the action, by which `forget` finds its row."""
+    parts = zip(table.key, (key,) if isinstance(key, str) else key, strict=True)
+    return "".join([hashed(part) for part in parts if part[0] != ACTION_KEY])
+
+
+def is_forgotten(users: str, first_ms: int, forgotten: Mapping[str, int]) -> bool:
+    """Whether one of these users was forgotten at or after this time."""
+    starts = range(0, len(users), HASH_LENGTH)
+    return any(forgotten.get(users[start : start + HASH_LENGTH], -1) >= first_ms for start in starts)
+
+
+class Increment(NamedTuple):
+    """One event, as one counter takes it."""
+
+    field: bytes
+    users: str
+    arrival_ms: int
+    time_ms: int
+    event: str
+    action: str
+
+
+def row_of(table: CounterTable, users: str, first_ms: int, events: Iterable[tuple[int, str, str]]) -> list[Any]:
+    """The row of some events of one key, each a time, an event's name and an action."""
+    if table.size:
+        latest = sorted((time_ms, action) for time_ms, _, action in events)[-table.size - _SPARE_ACTIONS :]
+        return [users, first_ms, *(part for entry in latest for part in entry)]
+    events, resolution_ms = list(events), table.resolution_ms
+    buckets: dict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(table.events, 0))
+    last_ms = max(events)[0] if table.half_life_ms else 0
+    for time_ms, event, _ in events:
+        if table.half_life_ms:
+            buckets[last_ms][event] += 2 ** ((time_ms - last_ms) / table.half_life_ms)
+        else:
+            buckets[time_ms - time_ms % resolution_ms][event] += 1
+    row: list[Any] = [users, first_ms]
+    for start_ms in sorted(buckets):
+        row += (start_ms, *map(buckets[start_ms].__getitem__, table.events))
+    return row
+
+
+class CounterView(View):
+    """The view of one counter."""
+
+    script = _WRITE
+
+    def __init__(self, store: RedisStore, table: CounterTable) -> None:
+        super().__init__(store, Declaration(table.id, table.name, "counter", table.key))
+        self.table = table
+        self.width = 1 + len(table.columns)
+        """The number of values in an entry."""
+
+    @property
+    def settings(self) -> Sequence[Any]:
+        table = self.table
+        return self.width, table.size + _SPARE_ACTIONS if table.size else 0, table.life_ms, table.half_life_ms, _IDLE_MS
+
+    def combined(self, changes: Iterable[Increment]) -> list[tuple[bytes, list[Any]]]:
+        by_field: dict[bytes, list[Increment]] = defaultdict(list)
+        for increment in changes:
+            by_field[increment.field].append(increment)
+        return [
+            (field, row_of(self.table, some[0].users, min(c.arrival_ms for c in some), (c[3:] for c in some)))
+            for field, some in by_field.items()
+        ]
+
+    def add(self, increments: Iterable[Increment]) -> None:
+        """Count events that come from no topic."""
+        by_shard: dict[int, list[Increment]] = defaultdict(list)
+        for increment in increments:
+            by_shard[shard_of(increment.field)].append(increment)
+        self.write("", -1, dict.fromkeys(by_shard, range(0)), by_shard)
 
 
 class RedisCounters(CounterStore):
-    """The `CounterStore` in Redis."""
+    """The `CounterStore` in Redis. It raises `Stale` for counts that are behind, or lower than it has seen before."""
 
     def __init__(self, store: RedisStore) -> None:
         self._store = store
-
-    def epoch(self) -> str:
-        """A random name for this Redis's counters, which changes when it loses them all."""
-        key = self._store.key("counting")
-        _, name = self._store.run([("SET", key, uuid.uuid4().hex[:8], "NX"), ("GET", key)])
-        return str((name or b"").decode())
-
-    def add(self, tables: Iterable[CounterTable], events: Sequence[Feedback]) -> None:
-        """Count these events. One that lacks one of a table's keys does not count for that table."""
-        entries = []
-        for table in tables:
-            columns = dict(zip(table.events, self._columns(table), strict=True))
-            life_ms, most = table.window_ms + GRACE_MS, table.size + _SPARE_ACTIONS if table.size else 0
-            for event in (event for event in events if event.event.casefold() in columns):
-                parts = [as_text(event.action if name == ACTION_KEY else event.keys.get(name)) for name in table.key]
-                if None not in parts:
-                    key = columns[event.event.casefold()] + _hashed(parts[0] if len(parts) == 1 else tuple(parts))
-                    # Events of one moment sort by their members, and so by action, as in a rebuilt list.
-                    member = (f"{event.action}\0".encode() if table.size else b"") + event.identity
-                    indexes = [
-                        self._index(*pair) for pair in zip(table.key, parts, strict=True) if pair[0] != ACTION_KEY
-                    ]
-                    entries.append((key, event.timestamp, member, life_ms, most, indexes))
-        if entries:
-            self._store.run([("EVAL", _WRITE, 0, _for_lua(entries), unix_ms())])
+        self._views: dict[str, CounterView] = {}
+        self._seen: dict[tuple[str, int], Progress] = {}
 
     def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
-        asked = [
-            (
-                self._columns(table),
-                table.window_ms,
-                table.size or 0,
-                [_hashed(key) for key, _ in pairs],
-                [at for _, at in pairs],
-            )
-            for table, pairs in wanted.items()
-        ]
-        (replies,) = self._store.ask([("EVAL", _READ, 0, _for_lua(asked))], deadline)
-        return list(map(_rows, wanted, replies))
+        views = [self._views.get(t.id) or self._views.setdefault(t.id, CounterView(self._store, t)) for t in wanted]
+        fields = [[field_of(key) for key, _ in pairs] for pairs in wanted.values()]
+        reads = [view.reads(dict.fromkeys(some)) for view, some in zip(views, fields, strict=True)]
+        floors = [("GET", view.floor_key) for view in views]
+        replies = iter(self._store.ask([*floors, *(read[2] for some in reads for read in some)], deadline))
+        results = []
+        for view, floor, some, asked, pairs in zip(
+            views, [next(replies) for _ in views], reads, fields, wanted.values(), strict=True
+        ):
+            if not floor:
+                raise view.unvouched()
+            values, lowest = dict[bytes, bytes | None](), read_progress(floor)
+            for (shard, listed, _), reply in zip(some, replies, strict=False):
+                self._check(view, shard, read_progress(reply[0]), lowest)
+                values.update(zip(listed, reply[1:], strict=True))
+            times = np.array([time_ms for _, time_ms in pairs], np.int64)
+            results.append(_rows(view.table, list(map(values.__getitem__, asked)), times))
+        return results
 
-    def forget(self, name: str, value: str) -> int:
-        """Deletes every count and list whose key has this value under this name, and says how many there were."""
-        return int(self._store.run([("EVAL", _FORGET, 1, self._index(name, value))])[0])
-
-    def _columns(self, table: CounterTable) -> list[str]:
-        """By what they count, so that algorithms and versions share them."""
-        return [
-            self._store.key("count", _hashed((table.key, event, table.window_ms, table.size)), "")
-            for event in table.events
-        ]
-
-    def _index(self, name: str, value: str | None) -> str:
-        return self._store.key("counted", _hashed((name, value)))
+    def _check(self, view: View, shard: int, progress: Progress, floor: Progress) -> None:
+        before = self._seen.get((view.id, shard), floor)
+        has_gone_back = before.origin == floor.origin and not progress.has_read(before.origin, before.offsets)
+        if has_gone_back or not progress.reaches(floor):
+            raise view.rewound()
+        self._seen[view.id, shard] = progress
 
 
-def _rows(table: CounterTable, found: list[Any]) -> Sequence[CounterRow]:
+def _rows(table: CounterTable, values: Sequence[bytes | None], times: Integers) -> Sequence[CounterRow]:
+    starts = table.window_starts(times)
     if table.size:
-        return [[member[: -1 - IDENTITY_BYTES].decode() for member in reversed(members)] for members in found]
-    return list(zip(*[iter(found)] * len(table.events), strict=True))
+        rows = (_decode(value) if value else [] for value in values)
+        return [
+            [action for at, action in sorted(zip(row[2::2], row[3::2], strict=True)) if start <= at <= end][
+                -table.size :
+            ]
+            for row, start, end in zip(rows, starts.tolist(), times.tolist(), strict=True)
+        ]
+    totals = np.zeros((len(values), len(table.events)))
+    _add_up(b"".join([value or b"\x90" for value in values]), starts, times, table.half_life_ms, totals)
+    return (totals if table.half_life_ms else totals.astype(np.int64)).tolist()
 
 
-def _for_lua(value: Any) -> bytes:
-    return bytes(msgpack.packb(value, use_bin_type=False))  # Redis's decoder knows no `bin`.
+@kernel
+def _add_up(rows: bytes, starts: Integers, ends: Integers, half_life: int, totals: Out[DoubleMatrix]) -> None:
+    """`rows` stand end to end. Each gives the total of its entries in its window, or else decays to its end."""
+    at, columns = 0, totals.shape[1]
+    for row in range(len(totals)):
+        kind, count, at = read_value(rows, at)
+        if kind != ARRAY or not count:
+            continue
+        at = skip_value(rows, skip_value(rows, at))
+        for _ in range(min(count - 2, len(rows)) // (columns + 1)):
+            _, time, at = read_value(rows, at)
+            weight = (
+                2.0 ** (min(0, time - ends[row]) / half_life) if half_life else 1.0 * (starts[row] <= time <= ends[row])
+            )
+            for column in range(columns):
+                kind, number, at = read_value(rows, at)
+                totals[row, column] += weight * as_float(kind, number)

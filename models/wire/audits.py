@@ -8,10 +8,11 @@ from weakref import WeakKeyDictionary
 import msgspec
 import numpy as np
 
-from rankstream.features.columns.layouts import Codes, Vectors, object_array
+from rankstream.features.columns.layouts import Codes, Vectors, concatenated, object_array
 from rankstream.features.columns.types import FLOAT, Array, Index, Scope
 from rankstream.features.graph.counters import Reading
 from rankstream.features.runtime.batch import FeatureBatch, Layout
+from rankstream.features.runtime.live_tables import TableReading
 from rankstream.models.wire.codec import Codec
 from rankstream.models.wire.messages import Audit
 from rankstream.models.wire.msgpack_codec import MSGPACK
@@ -84,6 +85,11 @@ def encode_audit(audit: Audit, codec: Codec, max_bytes: int) -> list[bytes]:
                     scores=audit.scores[start:end],
                     counters=audit.counters
                     and {name: _share(reading, part, parts) for name, reading in audit.counters.items()},
+                    tables=audit.tables
+                    and {
+                        name: TableReading(r.versions[part::parts], r.unknown[part::parts])
+                        for name, r in audit.tables.items()
+                    },
                     part=part,
                     parts=parts,
                 ),
@@ -104,12 +110,18 @@ def _whole(readings: Sequence[Reading]) -> Reading:
     )
 
 
+def _all_versions(readings: Sequence[TableReading]) -> TableReading:
+    return TableReading(concatenated(r.versions for r in readings), concatenated(r.unknown for r in readings))
+
+
 def join_audit(parts: Sequence[Audit]) -> Audit:
     """The inverse of `encode_audit`'s split, from all the parts in any order."""
     parts = sorted(parts, key=lambda audit: audit.part or 0)
     counters = [part.counters for part in parts if part.counters]
+    tables = [part.tables for part in parts if part.tables]
     return msgspec.structs.replace(
         parts[0],
+        tables={name: _all_versions([table[name] for table in tables]) for name in tables[0]} if tables else None,
         counters={name: _whole([counter[name] for counter in counters]) for name in counters[0]} if counters else None,
         actions=[action for part in parts for action in part.actions],
         features={name: [value for part in parts for value in part.features[name]] for name in parts[0].features},

@@ -39,6 +39,16 @@ class Feedback(msgspec.Struct, frozen=True, omit_defaults=True):
         return hashlib.blake2b(msgspec.msgpack.encode(list(map(as_text, parts))), digest_size=IDENTITY_BYTES).digest()
 
 
+class Served(msgspec.Struct, frozen=True, array_like=True):
+    """What counters need of one response: its actions, and the keys that feedback on them would have."""
+
+    request: Id
+    timestamp: int
+    actions: list[str]
+    keys: dict[str, str | list[str | None] | None]
+    """The value of each key, or its value for each action."""
+
+
 _decoder = Decoder(Feedback)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, 
 from msgspec import Meta, Struct
 
 from rankstream.features.graph.counters import Reading
+from rankstream.features.runtime.live_tables import TableReading
 from rankstream.models.errors import Contradiction, InvalidMessage
 from rankstream.models.wire.limits import MAX_ID_LENGTH
 
@@ -27,6 +28,8 @@ A = TypeVar("A")
 L = TypeVar("L")
 
 BUCKETS, CONTROL = 10_000, "control"
+TABLES = "tables."
+"""The start of the role of a live table's topic."""
 LOAD_TEST_PREFIX = "load-test-"
 """The start of the ids of a load test's requests, which are not collected."""
 
@@ -122,6 +125,7 @@ class Example(Request[S, A, L], kw_only=True):
     outcomes: tuple[Outcome, ...] = ()
     ranking: tuple[Shown, ...] | None = None
     counters: dict[str, Reading] | None = None
+    tables: dict[str, TableReading] | None = None
     attempt: str | None = None
     """The response's attempt, in a collected log. The fields that follow are the response's too."""
     status: str | None = None
@@ -188,6 +192,7 @@ class Audit(Struct, frozen=True, omit_defaults=True):
     counters: dict[str, Reading] | None = None
     variant: str | None = None
     shadow: bool = False
+    tables: Mapping[str, TableReading] | None = None
     part: int | None = None
     parts: int | None = None
 
@@ -264,18 +269,21 @@ class Answer(Struct, frozen=True, array_like=True, gc=False):
     contradicts: bool = False
     """Whether an invalid request had the right form, and only its parts disagreed."""
     unknown_fields: Sequence[str] = ()
+    served: tuple[bytes, bytes] | None = None
+    """The key and the value of the record that tells the counters of this response, where they need one."""
 
 
 class Arrival(NamedTuple):
     """A message of the learning loop, as it was read."""
 
     kind: str
-    """The role of its topic: `requests`, `responses`, `audits` or `feedback`."""
+    """The role of its topic: `requests`, `responses`, `audits`, `feedback` or `tables.NAME`."""
     topic: str
     partition: int
     offset: int
     time_ms: int | None
     value: bytes | None
+    key: bytes | None = None
 
 
 def to_milliseconds(time: float | datetime | None, field: str = "timestamp") -> int | None:

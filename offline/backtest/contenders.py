@@ -16,7 +16,7 @@ from rankstream.models.pipeline.score import sole_model
 from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.data.shown import narrowed, rewards, shown_rows
 from rankstream.offline.materialize.chunks import scored
-from rankstream.offline.materialize.counters import context_for_log
+from rankstream.offline.materialize.log_sources import context_for_log
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.training.diagnosis import Finding
 from rankstream.offline.training.trainer import fit_package

@@ -15,11 +15,13 @@ import platformdirs
 
 from rankstream.models.atomic import replacement_for
 from rankstream.models.packages.package import Package
-from rankstream.models.ranker import Ranker
+from rankstream.models.pipeline.context import package_context
+from rankstream.models.ranker import ContextRanker
 from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.backtest.measurement import Measured, MetricSettings, Task, measuring_job
 from rankstream.offline.backtest.windows import Window
 from rankstream.offline.data.log import Log
+from rankstream.offline.materialize.log_sources import with_histories
 from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.progress import Progress
 
@@ -86,13 +88,15 @@ class WindowRunner:
     def costs_us(self, contenders: Sequence[Contender], packages: Sequence[bytes], window: Window) -> list[float]:
         """CPU time to decode and rank a request, in batches, with rows cached. They take turns, here and now."""
         records = [entry.record for entry in islice(self.log.entries(window.test), _TIMED_REQUESTS)]
-        rankers = [
-            Ranker(contender.code.load(), Package(contender.name, io.BytesIO(package)))
-            for contender, package in zip(contenders, packages, strict=True)
-            if contender.code
-        ]
+        with tempfile.TemporaryDirectory() as scratch:
+            rankers = []
+            for contender, package in zip(contenders, packages, strict=True):
+                if contender.code:
+                    context = package_context(contender.code.load(), Package(contender.name, io.BytesIO(package)))
+                    folder = Path(tempfile.mkdtemp(dir=scratch))
+                    rankers.append(ContextRanker(with_histories(context, self.log, folder, packaged=False)))
 
-        def cost_us(ranker: Ranker) -> float:
+        def cost_us(ranker: ContextRanker) -> float:
             start = time.thread_time()
             for first in range(0, len(records), _BATCH):
                 ranker.rank_many(records[first : first + _BATCH])

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
 
-from rankstream.features.columns.types import FLOAT, DataType
+from rankstream.features.columns.keys import Key, join_key
+from rankstream.features.columns.types import FLOAT, DataType, data_type
 from rankstream.features.errors import brief
 from rankstream.features.graph.tables import Table
 from rankstream.models.packages.manifest import TableInfo
@@ -18,9 +19,10 @@ from rankstream.models.packages.table_file import ROWS_PER_GROUP, schema, table_
 from rankstream.offline.data.column_types import MISSING, Kind, Types, is_among, is_id_name
 from rankstream.offline.data.database import literal, scratch_database
 from rankstream.offline.data.delimited import plain_name
-from rankstream.offline.data.files import DataError
+from rankstream.offline.data.files import DataError, open_text, parts_of
 from rankstream.offline.data.sheet import Column, Sheet, milliseconds
 
+COLLECTED = ".collected"
 _SUFFIX = re.compile(r"(\.(parquet|pq|csv|tsv|json|jsonl|ndjson)(\.(gz|bz2|lz4|zst))?)$", re.IGNORECASE)
 
 
@@ -43,50 +45,182 @@ def find_table(data: Path, name: str) -> Path:
     return found[0]
 
 
-def convert_table(source: Path, table: Table, target: Path) -> TableInfo:
-    """Write a user's table file in a package's form, and return its record for the manifest."""
+def collected_folder(data: Path, name: str) -> Path:
+    """The folder in which `collect` keeps the history of a live table."""
+    return data / "tables" / f"{name}{COLLECTED}"
+
+
+def is_dated(source: Path, table: Table) -> bool:
+    """Whether a table's file has a `valid_from` column, and so may hold several versions of a key."""
+    file = parts_of(source)[0]
+    if file.suffix.lower() in (".parquet", ".pq"):
+        start = " ".join(pyarrow.parquet.read_schema(file).names)
+    else:
+        with open_text(file) as text:
+            start = text.read(2**20)
+    if not re.search(r"valid.?from", start, re.IGNORECASE):  # This spares most files a whole reading.
+        return False
+    with scratch_database() as database:
+        return _valid_from(Sheet(database, [source], table.columns), table.columns) is not None
+
+
+def convert_table(source: Path, table: Table, target: Path, until: int | None = None) -> TableInfo:
+    """Write a user's table file in a package's form, with the versions from before `until`, and return its record."""
     with scratch_database() as database:
         sheet = Sheet(database, [source], (*(table.key or ()), *table.columns))
-        columns = {sheet[name]: declared for name, declared in table.columns.items()}
-        keys = [sheet[name] for name in table.key] if table.key else [_key_of(sheet, columns)]
-        kinds: dict[str, Kind] = {column.name: "text" for column in sheet.columns}
-        kinds |= {column.name: "number" for column, kind in columns.items() if kind.annotation in (int, float)}
-        types = Types(sheet, kinds | {key.name: "text" for key in keys})
-        select = [key.sql if key.native == "VARCHAR" else types.values(key, required=True) for key in keys]
-        for key, sql in zip(keys, select, strict=True):
-            sheet.refuse(f"{sql} IS NULL", key, "is empty")
-        select += [_declared(sheet, types, sheet[name], declared) for name, declared in table.columns.items()]
+        select, dates = _declared_columns(sheet, table)
+        batches = _batches(sheet, select, _latest(select[: table.key_size], dates, until))
         try:
-            info = write_table((batch.columns for batch in _batches(sheet, select)), table, target)
+            info = write_table((batch.columns for batch in batches), table, target)
         except (pyarrow.ArrowException, ValueError, OSError) as error:
             raise DataError(f"{source}: {error}") from None
     if not info.rows:
-        raise DataError(f"{source} has no rows")
+        raise DataError(f"{source} has no rows" + " from before the end of training" * bool(dates and until))
     return info
+
+
+def table_versions(source: Path, table: Table) -> Iterator[tuple[Key, int, list[Any] | None]]:
+    """Each row of a user's table file: its key, the time from which it is valid, and its cells or else `None`.
+
+    The cells are in the order of the columns' names.
+    """
+    with scratch_database() as database:
+        sheet = Sheet(database, [source], (*(table.key or ()), *table.columns))
+        select, dates = _declared_columns(sheet, table)
+        if not dates:
+            _refuse_repeats(sheet, select[: table.key_size])
+        layout, order = schema(table), sorted(range(len(table.columns)), key=list(table.columns).__getitem__)
+        for batch in _batches(sheet, [*select, *(dates or ("0", "false"))]):
+            try:
+                columns = list(map(_cast, batch.columns, layout, _types_of(table)))
+            except ValueError as error:
+                raise DataError(f"{source}: {error}") from None
+            keys = join_key([column.to_pylist() for column in columns[: table.key_size]])
+            cells = [columns[table.key_size + at].to_pylist() for at in order]
+            for key, time_ms, is_deleted, *row in zip(
+                keys, *(c.to_pylist() for c in batch.columns[-2:]), *cells, strict=True
+            ):
+                yield key, time_ms, None if is_deleted else row
+
+
+def current_rows(source: Path, key: Sequence[str], declared: Mapping[str, DataType]) -> list[Any]:
+    """Arrow batches of the latest rows of a file: the key's parts as text, and then all its other columns.
+
+    A `declared` column must be there, and gets its type. Any other gets the type that its cells have.
+    """
+    with scratch_database() as database:
+        sheet, table = Sheet(database, [source], (*key, *declared)), Table("", declared, tuple(key) or None, "")
+        (select, dates), keys = _declared_columns(sheet, table), _key_columns(sheet, table)
+        if not dates:
+            _refuse_repeats(sheet, select[: table.key_size])
+        taken = {*keys, *map(sheet.__getitem__, declared), *(_date_columns(sheet) if dates else ())}
+        others = _inferred(sheet, [column for column in sheet.columns if column not in taken], [])
+        names = [*schema(table).names, *others]
+        batches = _batches(sheet, [*select, *others.values()], _latest(select[: table.key_size], dates, None))
+        try:
+            typed = (
+                ([*map(_cast, b.columns, schema(table), _types_of(table))], b.columns[len(select) :]) for b in batches
+            )
+            return [pyarrow.record_batch([*known, *rest], names) for known, rest in typed]
+        except ValueError as error:
+            raise DataError(f"{source}: {error}") from None
+
+
+def _key_columns(sheet: Sheet, table: Table) -> list[Column]:
+    values = [
+        *map(sheet.__getitem__, table.columns),
+        *(_date_columns(sheet) if _valid_from(sheet, table.columns) else ()),
+    ]
+    return [sheet[name] for name in table.key] if table.key else [_key_of(sheet, values)]
+
+
+def _declared_columns(sheet: Sheet, table: Table) -> tuple[list[str], tuple[str, str] | None]:
+    """SQL for the key's parts and the declared columns, and for `valid_from` and `deleted` if the file has them."""
+    columns, keys = {sheet[name]: declared for name, declared in table.columns.items()}, _key_columns(sheet, table)
+    kinds: dict[str, Kind] = {column.name: "text" for column in sheet.columns}
+    kinds |= {column.name: "number" for column, kind in columns.items() if kind.annotation in (int, float)}
+    types = Types(sheet, kinds | {key.name: "text" for key in keys})
+    select = [key.sql if key.native == "VARCHAR" else types.values(key, required=True) for key in keys]
+    for key, sql in zip(keys, select, strict=True):
+        sheet.refuse(f"{sql} IS NULL", key, "is empty")
+    select += [_declared(sheet, types, sheet[name], declared) for name, declared in table.columns.items()]
+    return select, _dates(sheet, types, table.columns)
+
+
+def _valid_from(sheet: Sheet, declared: Collection[str]) -> Column | None:
+    column = sheet.find("valid_from")
+    return column if column and column not in map(sheet.find, declared) else None
+
+
+def _date_columns(sheet: Sheet) -> list[Column]:
+    return list(filter(None, map(sheet.find, ("valid_from", "deleted"))))
+
+
+def _dates(sheet: Sheet, types: Types, declared: Collection[str]) -> tuple[str, str] | None:
+    """A row with no time is valid from the start."""
+    if not (column := _valid_from(sheet, declared)):
+        return None
+    time_ms = f"coalesce(({_declared(sheet, types, column, data_type(int))})::BIGINT, 0)"
+    sheet.refuse(f"{time_ms} NOT BETWEEN 1e11 AND 1e14 AND {time_ms} <> 0", column, "is no date or Unix milliseconds")
+    deleted = sheet.find("deleted")
+    return (
+        time_ms,
+        f"coalesce(({_declared(sheet, types, deleted, data_type(bool))})::BOOLEAN, false)" if deleted else "false",
+    )
+
+
+def _latest(keys: Sequence[str], dates: tuple[str, str] | None, until: int | None) -> str:
+    """The clauses that keep each key's last version. Of two from one moment, that is the later in the file."""
+    if not dates:
+        return ""
+    order = f"row_number() OVER (PARTITION BY {', '.join(keys)} ORDER BY {dates[0]} DESC, place DESC)"
+    return f"WHERE {dates[0]} < {until or 2**62} QUALIFY {order} = 1 AND NOT {dates[1]} ORDER BY place"
+
+
+def _refuse_repeats(sheet: Sheet, keys: Sequence[str]) -> None:
+    query = f"SELECT max(place), {', '.join(keys)} FROM {sheet.table} GROUP BY ALL HAVING count(*) > 1 LIMIT 1"
+    for place, *parts in sheet.database.rows(query):
+        raise DataError(f"{sheet.place(place)}: the key {', '.join(map(brief, parts))} is in several rows")
 
 
 def table_batches(source: Path, texts: Collection[str] = ()) -> Iterator[Any]:
     """Arrow batches, key first, with the types that a declared table could give the columns. `texts` stay text."""
     with scratch_database() as database:
         sheet = Sheet(database, [source], texts)
-        key = _key_of(sheet, [sheet[name] for name in texts])
-        fixed: dict[str, Kind] = {column.name: "text" for column in (key, *map(sheet.__getitem__, texts))}
-        types, select = Types(sheet, fixed, lenient=True), {}
-        for column in dict.fromkeys([key, *sheet.columns]):
-            is_kept = column.native and column != key and (column.name in fixed or not is_id_name(column.name))
-            select[column.name] = sql = column.sql if is_kept else types.values(column)
-            if not column.native and types.kind(column) == "nested":
-                select[column.name] = f"from_json({sql}, {literal(json.dumps(sheet.structure(sql)))})"
-            elif sheet.separators and column.name not in fixed and types.kind(column) == "text":
-                share = database.first(f"SELECT avg(contains({column.sql}, '|')::INTEGER) FROM {sheet.table}")[0]
-                select[column.name] = _items(sql) if (share or 0) >= 0.1 else sql
-        for batch in _batches(sheet, select.values()):
+        key = _key_of(
+            sheet, [*map(sheet.__getitem__, texts), *(_date_columns(sheet) if _valid_from(sheet, texts) else ())]
+        )
+        dates = _dates(sheet, Types(sheet, {column.name: "text" for column in sheet.columns}), texts)
+        columns = [
+            column for column in dict.fromkeys([key, *sheet.columns]) if not dates or column not in _date_columns(sheet)
+        ]
+        select = _inferred(sheet, columns, [key, *map(sheet.__getitem__, texts)])
+        for batch in _batches(sheet, select.values(), _latest([select[key.name]], dates, None)):
             yield batch.rename_columns(list(select))
 
 
-def _batches(sheet: Sheet, select: Iterable[str]) -> Any:
+def _inferred(sheet: Sheet, columns: Sequence[Column], texts: Sequence[Column]) -> dict[str, str]:
+    """SQL for some columns, by name. `texts` stay text, and the first of them is the key."""
+    fixed: dict[str, Kind] = {column.name: "text" for column in texts}
+    types, select = Types(sheet, fixed, lenient=True), {}
+    for column in columns:
+        is_kept = column.native and column not in texts[:1] and (column.name in fixed or not is_id_name(column.name))
+        select[column.name] = sql = column.sql if is_kept else types.values(column)
+        if not column.native and types.kind(column) == "nested":
+            select[column.name] = f"from_json({sql}, {literal(json.dumps(sheet.structure(sql)))})"
+        elif sheet.separators and column.name not in fixed and types.kind(column) == "text":
+            share = sheet.database.first(f"SELECT avg(contains({column.sql}, '|')::INTEGER) FROM {sheet.table}")[0]
+            select[column.name] = _items(sql) if (share or 0) >= 0.1 else sql
+    return select
+
+
+def _batches(sheet: Sheet, select: Iterable[str], clauses: str = "") -> Any:
     named = ", ".join(f"{sql} AS v{at}" for at, sql in enumerate(select))
-    return sheet.database.connection.sql(f"SELECT {named} FROM {sheet.table}").to_arrow_reader(ROWS_PER_GROUP)
+    return sheet.database.connection.sql(f"SELECT {named} FROM {sheet.table} {clauses}").to_arrow_reader(ROWS_PER_GROUP)
+
+
+def _types_of(table: Table) -> list[DataType | None]:
+    return [*[None] * table.key_size, *table.columns.values()]
 
 
 def _key_of(sheet: Sheet, values: Collection[Column]) -> Column:
@@ -96,7 +230,7 @@ def _key_of(sheet: Sheet, values: Collection[Column]) -> Column:
         cell, unlike = f"nullif({column.sql}::VARCHAR, '')", literal(r".* .*|\d*[.,]\d+|\d+[-./]\d+[-./]\d+.*")
         query = f"SELECT count(DISTINCT {cell}) = count(*), bool_or({cell} SIMILAR TO {unlike}) FROM {sheet.table}"
         is_unique, is_unlike = sheet.database.first(query)
-        return bool(is_unique and (is_id_name(column.name) or not is_unlike))
+        return bool((is_unique or sheet.find("valid_from")) and (is_id_name(column.name) or not is_unlike))
 
     first, *others = sheet.columns
     named = [
@@ -155,7 +289,7 @@ def _items(cell: str) -> str:
 def write_table(chunks: Iterable[list[Any]], table: Table, target: Path) -> TableInfo:
     """Write a table from chunks, each with the key's columns and then the declared ones. Only keys stay in memory."""
     layout = schema(table)
-    types: list[DataType | None] = [*[None] * table.key_size, *table.columns.values()]
+    types = _types_of(table)
     keys, rows = [], 0
     with pyarrow.parquet.ParquetWriter(target, layout, compression="zstd") as writer:
         for chunk in chunks:

@@ -9,6 +9,7 @@ import msgspec
 
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.features.graph.counters import Reading
+from rankstream.features.runtime.live_tables import TableReading
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.goldens.records import close
 from rankstream.models.wire.audits import join_audit
@@ -29,6 +30,7 @@ class Features(msgspec.Struct, omit_defaults=True):
     features: dict[str, list[Any]]
     scores: list[float | None] = []
     counters: dict[str, Reading] | None = None
+    tables: dict[str, TableReading] | None = None
     attempt: str | None = None
     part: int | None = None
     parts: int | None = None

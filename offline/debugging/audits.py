@@ -1,6 +1,7 @@
 """Feature values for logged requests, in the audit topic's form."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from rankstream.models.wire.messages import Audit
 from rankstream.offline.data.log import Entry, ExampleReader, Log, Logged, Span
 from rankstream.offline.data.shown import action_rows, narrowed
 from rankstream.offline.materialize.chunks import ChunkEvaluator, scored
-from rankstream.offline.materialize.counters import context_for_log
+from rankstream.offline.materialize.dated_tables import staged_tables
+from rankstream.offline.materialize.log_sources import context_for_log
 from rankstream.offline.materialize.log_tables import RebuiltCounters
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.materialize.runners import Runner
@@ -50,6 +52,7 @@ def _as_trained(evaluator: ChunkEvaluator, chunk: Sequence[Entry]) -> bytes:
 def _serving(code: Code, rebuilt: bool, folder: Path) -> Callable[[Sequence[Entry]], bytes]:
     counters = RebuiltCounters(folder) if rebuilt else None
     context = package_context(code.load(), Package(folder / _PACKAGE), counters=counters)
+    context = replace(context, live=staged_tables(context.tables_read, folder))
     read = ExampleReader(context.algorithm.graph)
 
     def work(chunk: Sequence[Entry]) -> bytes:

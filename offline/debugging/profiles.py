@@ -8,7 +8,6 @@ from rankstream.features.columns.frame import Request
 from rankstream.features.runtime.profiler import NodeCost, profile
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.context import Context
-from rankstream.models.ranker import Ranker
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged
 from rankstream.offline.materialize.materializer import Materializer
@@ -32,9 +31,9 @@ def profile_as_served(context: Context, requests: Sequence[Request]) -> list[Nod
     return profile(context.algorithm.graph, context.features, batches)
 
 
-def first_requests(ranker: Ranker, log: Log, count: int) -> list[Request]:
+def first_requests(context: Context, log: Log, count: int) -> list[Request]:
     """The first requests of a log, decoded."""
-    return [logged.example for logged in _first(log, ExampleReader(ranker.algorithm.graph), count)]
+    return [logged.example for logged in _first(log, ExampleReader(context.algorithm.graph), count)]
 
 
 def _first(log: Log, read: ExampleReader, count: int) -> list[Logged]:

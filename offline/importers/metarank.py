@@ -185,17 +185,22 @@ def _example(ranking: _Ranking, outcomes: list[dict[str, Any]]) -> dict[str, Any
 
 
 def _table(events: Sequence[_Item | _User], key: str, first_ranking: int, counts: Counter[str]) -> Any:
-    """Each key's latest value of each field."""
-    rows: dict[str, dict[str, Any]] = defaultdict(dict)
+    """Each key's row. If one changes during the log, there is a row for each change, with its `valid_from`."""
+    latest, versions = defaultdict[str, dict[str, Any]](dict), dict[tuple[str, int], dict[str, Any]]()
     for event in events:
-        row, values = rows[str(getattr(event, key))], _values(event.fields)
-        if event.timestamp > first_ranking and any(row.get(name, value) != value for name, value in values.items()):
-            counts[f"{key} updates during the log, which earlier examples will see too"] += 1
-        row |= values
-    names = dict.fromkeys(name for row in rows.values() for name in row)
-    columns = {f"<{key}>" if key in names else key: pyarrow.array(list(rows), pyarrow.string())}
+        row, time_ms = latest[name := str(getattr(event, key))], event.timestamp * (event.timestamp > first_ranking)
+        if (changed := row | _values(event.fields)) != row or not row:
+            versions[name, time_ms] = latest[name] = changed
+    rows, times = list(versions.values()), [time_ms for _, time_ms in versions]
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {f"<{key}>" if key in names else key: pyarrow.array([name for name, _ in versions], pyarrow.string())}
+    if any(times):
+        if taken := names.keys() & {"valid_from", "deleted"}:
+            raise DataError(f"rename the {key} field {taken.pop()!r}: the history of a table uses that name")
+        counts[f"{key} updates during the log"] = sum(map(bool, times))
+        columns["valid_from"] = pyarrow.array(times, pyarrow.int64())
     for name in names:
-        cells = [row.get(name) for row in rows.values()]
+        cells = [row.get(name) for row in rows]
         if list in map(type, cells):
             cells = [cell if cell is None or isinstance(cell, list) else [cell] for cell in cells]
         try:

@@ -2,6 +2,7 @@
 
     DIR/examples/day=2026-12-30/part-N.jsonl.gz   by the request's day in UTC
     DIR/audits/day=2026-12-30/part-N.jsonl.gz     their audits, for replays
+    DIR/tables/NAME.collected/part-N.jsonl.gz     every version of a live table's rows
     DIR/.collect/state.db                         the offsets, and the messages whose window is still open
 
 Offsets are committed with the messages that they cover. A part is written before the commit that releases its
@@ -22,12 +23,16 @@ from typing import Any
 import filelock
 import msgspec
 
+from rankstream.features.runtime.live_tables import version_of
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.decoder import read_envelope
+from rankstream.models.wire.decoder import decode_map, read_envelope
 from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.messages import LOAD_TEST_PREFIX, Arrival
+from rankstream.models.wire.messages import LOAD_TEST_PREFIX, TABLES, Arrival
+from rankstream.models.wire.rows import read_key
 from rankstream.offline.data.files import DataError, replacing
+from rankstream.offline.data.table_history import CollectedChange
+from rankstream.offline.data.tables import COLLECTED, collected_folder
 from rankstream.offline.data.visitors import shared_text
 from rankstream.offline.learning import joiner
 from rankstream.offline.learning.joiner import HeldMessage, Joined
@@ -49,6 +54,7 @@ CREATE TABLE IF NOT EXISTS held (request TEXT, kind TEXT, time INTEGER, value BL
 CREATE INDEX IF NOT EXISTS held_by_request ON held (request, kind, time);
 CREATE TABLE IF NOT EXISTS closed (request BLOB PRIMARY KEY, time INTEGER) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS closed_by_time ON closed (time);
+CREATE TABLE IF NOT EXISTS changes (name TEXT, key BLOB, line BLOB);
 CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value);
 CREATE TABLE IF NOT EXISTS forgotten (field TEXT, value BLOB, time INTEGER, PRIMARY KEY (field, value));
 """
@@ -82,6 +88,7 @@ def collect(
         now_ms = unix_ms()
         offsets = {(topic, partition): at for topic, partition, at in state.execute("SELECT * FROM offsets")}
         collector.take(iter(read(offsets)), now_ms)
+        collector.write_changes()  # First, so that no example is there without the rows that it read.
         collector.close_windows(now_ms, flush)
         (collector.counts["requests still open"],) = state.execute(
             "SELECT count(DISTINCT request) FROM held"
@@ -96,6 +103,7 @@ class _Collector:
         self._facts: dict[str, Any] = dict(state.execute("SELECT * FROM facts"))
         self._forgotten = {(field, value): at for field, value, at in state.execute("SELECT * FROM forgotten")}
         parts = [path for name in ("examples", "audits") for path in (folder / name).glob("day=*/*part-*.jsonl.gz")]
+        parts += (folder / "tables").glob(f"*{COLLECTED}/*part-*.jsonl.gz")
         if parts and "parts" not in self._facts:
             raise DataError(
                 f"{folder} has collected examples but not their state, so they would double; use a new folder"
@@ -111,7 +119,9 @@ class _Collector:
     def take(self, arrivals: Iterator[Arrival], now_ms: int) -> None:
         while batch := list(islice(arrivals, _MESSAGES_A_COMMIT)):
             for arrival in batch:
-                if (request := self._request_of(arrival)) is not None:
+                if arrival.kind.startswith(TABLES):
+                    self._hold_change(arrival.kind.removeprefix(TABLES), arrival, arrival.time_ms or now_ms)
+                elif (request := self._request_of(arrival)) is not None:
                     self._hold(request, arrival, min(arrival.time_ms or now_ms, unix_ms()))
             ends = {(arrival.topic, arrival.partition): arrival.offset + 1 for arrival in batch}
             self._state.executemany("REPLACE INTO offsets VALUES (?, ?, ?)", [(*at, end) for at, end in ends.items()])
@@ -148,6 +158,32 @@ class _Collector:
             self.counts[reasons.get(arrival.kind, f"repeated {arrival.kind}")] += 1
         else:
             self._state.execute("INSERT INTO held VALUES (?, ?, ?, ?)", (request, arrival.kind, time_ms, arrival.value))
+
+    def _hold_change(self, name: str, arrival: Arrival, time_ms: int) -> None:
+        try:
+            key = str(read_key(arrival.key, 1))
+            row = b"" if arrival.value is None else msgspec.json.encode(decode_map(arrival.value))
+        except (InvalidMessage, TypeError, ValueError):
+            self.counts["unreadable rows"] += 1
+            return
+        if self._forgotten.get((arrival.kind, digest(key)), 0) < time_ms:
+            version = version_of(arrival.partition, arrival.offset)
+            line = msgspec.json.encode(
+                CollectedChange(key, time_ms, version, True)
+                if not row
+                else CollectedChange(key, time_ms, version, row=msgspec.Raw(row))
+            )
+            self._state.execute("INSERT INTO changes VALUES (?, ?, ?)", (name, arrival.key, line))
+
+    def write_changes(self) -> None:
+        for (name,) in self._state.execute("SELECT DISTINCT name FROM changes").fetchall():
+            with replacing(collected_folder(self._folder, name) / f"part-{self._facts['parts']:08}.jsonl.gz") as file:
+                lines = self._state.execute("SELECT line FROM changes WHERE name = ? ORDER BY rowid", (name,))
+                while some := lines.fetchmany(_MESSAGES_A_COMMIT):
+                    file.write(b"".join(line + b"\n" for (line,) in some))
+                    self.counts["changes to live tables"] += len(some)
+        self._facts["parts"] += self._state.execute("DELETE FROM changes").rowcount > 0
+        self._commit()
 
     def close_windows(self, now_ms: int, flush: bool) -> None:
         """A request that has no response yet may be in a backlog, so it waits for longer."""

@@ -1,7 +1,7 @@
 """The deletion of one user's examples from a data directory."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,18 @@ import pyarrow.parquet
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.decoder import decode_map
+from rankstream.models.wire.messages import TABLES
 from rankstream.offline.data.files import DataError, read_lines, replacing
 from rankstream.offline.data.log import example_files
+from rankstream.offline.data.table_history import collected_changes, collected_parts
 from rankstream.offline.learning.collector import digest, open_state, values_of
 
 
-def forget(folder: Path, field: str, value: str) -> Counter[str]:
-    """Delete a user's examples, audits and open requests. `collect` then passes over their earlier requests too."""
+def forget(folder: Path, field: str, value: str, keys: Mapping[str, Collection[bytes]] = {}) -> Counter[str]:
+    """Delete a user's examples, audits and open requests, and the history of these `keys` of live tables.
+
+    `collect` then passes over their earlier requests and rows too.
+    """
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
     if not (example_files(folder) or (folder / ".collect").is_dir()):
@@ -36,7 +41,14 @@ def forget(folder: Path, field: str, value: str) -> Counter[str]:
                 requests |= {request} if is_theirs(decode_map(message)) else set()
         state.executemany("DELETE FROM held WHERE request = ?", [(request,) for request in requests])
         state.executemany("REPLACE INTO closed VALUES (?, ?)", [(digest(request), now_ms) for request in requests])
+        for name, key in ((name, key) for name, of_table in keys.items() for key in of_table):
+            state.execute("REPLACE INTO forgotten VALUES (?, ?, ?)", (TABLES + name, digest(key.decode()), now_ms))
+            state.execute("DELETE FROM changes WHERE name = ? AND key = ?", (name, key))
         state.commit()
+        for name, file in ((table, part) for table in keys for part in collected_parts(folder, table)):
+            texts = {key.decode() for key in keys[name]}
+            if any(change.key in texts for change, _ in collected_changes(file)):
+                counts["versions of rows"] += _rewrite(file, lambda change: change["key"] in texts)  # noqa: B023
         counts["open requests"] = len(requests)
         for file in example_files(folder):
             if ids := {str(record.get("id")) for record in _read(file) if is_theirs(record)}:

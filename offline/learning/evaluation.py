@@ -17,7 +17,7 @@ from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.learning.estimators import Evaluation, evaluate
 from rankstream.offline.materialize.chunks import scored
-from rankstream.offline.materialize.counters import context_for_log
+from rankstream.offline.materialize.log_sources import context_for_log, with_histories
 from rankstream.offline.progress import Progress, no_progress
 
 
@@ -55,7 +55,7 @@ def evaluate_candidate(
         context = (
             context_for_log(algorithm, package, log, Path(folder), settings)
             if package
-            else bare_context(algorithm, settings)
+            else with_histories(bare_context(algorithm, settings), log, Path(folder), packaged=False)
         )
 
         def builders(examples: Sequence[Logged]) -> Iterable[SlateBuilder]:

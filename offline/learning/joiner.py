@@ -89,6 +89,7 @@ def join(
         "variant": response.variant,
         "experiment": response.experiment,
         "counters": audit and audit.counters,
+        "tables": audit and audit.tables,
     }
     example = msgspec.to_builtins(request) | {
         "timestamp": request.timestamp or asked_ms,

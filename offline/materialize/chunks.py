@@ -31,6 +31,7 @@ from rankstream.models.pipeline.context import Context, bare_context, shortliste
 from rankstream.models.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
 from rankstream.offline.data.log import Entry, ExampleReader, Logged
 from rankstream.offline.data.shown import shown_positions
+from rankstream.offline.materialize.dated_tables import staged_tables
 from rankstream.offline.materialize.log_tables import History, LookupsAsOf, RebuiltCounters
 
 R = TypeVar("R")
@@ -65,12 +66,16 @@ class Setup:
 
 
 def training_plan(
-    algorithm: Algorithm, hyperparameters: Hyperparameters, names: Iterable[str], extra: Mapping[str, Expression]
+    algorithm: Algorithm,
+    hyperparameters: Hyperparameters,
+    names: Iterable[str],
+    extra: Mapping[str, Expression],
+    dated: Iterable[str] = (),
 ) -> Plan:
-    """The plan of these features and outputs, in which a log table's rows differ from one example to the next."""
+    """The plan of these features and outputs, in which the rows of log tables and `dated` ones differ by example."""
     models = {name: model.features for name, model in algorithm.models(hyperparameters).items()}
     volatile = [name for name, table in algorithm.graph.tables.items() if isinstance(table, LogTable)]
-    return algorithm.plan(names, hyperparameters, volatile, extra, models)
+    return algorithm.plan(names, hyperparameters, [*volatile, *dated], extra, models)
 
 
 def features_of(algorithm: Algorithm, hyperparameters: Hyperparameters, model: str | None) -> list[str]:
@@ -96,10 +101,15 @@ class ChunkEvaluator:
         self._clocks = np.empty(0, int)
         constants = Constants(settings.values, lambda name: self._member(blob_member(name)))
 
-        def evaluator(extra: Mapping[str, Expression], names: Iterable[str] = ()) -> Evaluator:
-            return Evaluator(training_plan(algorithm, settings, names, extra), constants, self._score)
+        live = staged_tables(algorithm.graph.tables.values(), folder)
+        dated = [name for name in (live.names if live else ()) if name in setup.tables]
 
-        context = bare_context(algorithm, settings, RebuiltCounters(folder))
+        def evaluator(extra: Mapping[str, Expression], names: Iterable[str] = ()) -> Evaluator:
+            return Evaluator(training_plan(algorithm, settings, names, extra, dated), constants, self._score)
+
+        context = bare_context(algorithm, settings, RebuiltCounters(folder), live=live)
+        if live:
+            live.unmatched = self.unmatched
         shortlister = None if plan else shortlister_of(context, self.models, evaluator)
         if shortlister and model in shortlister.scores.plan.models:  # The first stage's own models see every action.
             shortlister = None
@@ -111,7 +121,9 @@ class ChunkEvaluator:
         plans = [features.plan, *((shortlister.scores.plan, shortlister.rule_values.plan) if shortlister else ())]
         tables = {name: table for part in plans for name, table in part.tables.items()}
         self._histories = {name: History(t, folder) for name, t in tables.items() if isinstance(t, LogTable)}
-        columns: dict[str, dict[str, DataType]] = {name: {} for name in tables.keys() - self._histories.keys()}
+        columns: dict[str, dict[str, DataType]] = {
+            name: {} for name in tables.keys() - {*self._histories, *(live.names if live else ())}
+        }
         for name, read in (pair for part in plans for pair in part.columns.items()):
             columns.get(name, {}).update(read)
         self.plan, self.needed_models = features.plan, [name for part in plans[::-1] for name in part.models]

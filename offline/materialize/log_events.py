@@ -1,6 +1,6 @@
 """What each example adds to a log table or to a counter, and from when."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +10,12 @@ from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array
 from rankstream.features.columns.values import as_text, to_texts
 from rankstream.features.compiler.planner import key_outputs
-from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, CounterTable
+from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, RESPONSE, CounterTable
 from rankstream.features.graph.tables import LogTable, Sum
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.models.wire.messages import Outcome
 from rankstream.offline.data.log import Logged
-from rankstream.offline.data.shown import shown_rows
+from rankstream.offline.data.shown import action_rows, shown_rows
 
 Counted = LogTable | CounterTable
 _Event = tuple[Key | None, int, Sequence[float]]
@@ -50,13 +50,19 @@ class Events(NamedTuple):
 
 def events_of(table: Counted, batch: Sequence[Logged], evaluated: FeatureBatch) -> Events:
     """What some examples add to a table. `evaluated` has the outputs of `compile_keys`."""
-    rows, keys, actions = shown_rows(batch, evaluated.frame).tolist(), Vocabulary(), Vocabulary()
-    columns = (to_texts(evaluated.values(name)) for name in key_outputs(table))
-    parts = {part: [column[row] for row in rows] for part, column in zip(table.key_nodes, columns, strict=True)}
+    keys, actions, frame = Vocabulary(), Vocabulary(), evaluated.frame
+    columns = {
+        part: to_texts(evaluated.values(name)) for part, name in zip(table.key_nodes, key_outputs(table), strict=True)
+    }
     if isinstance(table, LogTable):
-        events = _logged(table, batch, join_key(list(parts.values())))
+        rows = shown_rows(batch, frame).tolist()
+        events = _logged(table, batch, join_key([[column[row] for row in rows] for column in columns.values()]))
     else:
-        events = _counted(table, batch, parts, actions)
+        events = (
+            event
+            for number, logged in enumerate(batch)
+            for event in _counted(table, logged, columns, action_rows(logged, number, frame).tolist(), actions)
+        )
     records = [(keys[key], time, amounts) for key, time, amounts in events if key is not None]
     return Events(keys.words[1:], actions.words[1:], np.array(records, record_type(table)))
 
@@ -82,21 +88,26 @@ def _logged(table: LogTable, batch: Sequence[Logged], keys: Sequence[Key | None]
 
 
 def _counted(
-    table: CounterTable, batch: Sequence[Logged], parts: dict[str, list[str | None]], actions: Vocabulary
+    table: CounterTable,
+    logged: Logged,
+    columns: Mapping[str, Sequence[str | None]],
+    rows: Sequence[int],
+    actions: Vocabulary,
 ) -> Iterator[_Event]:
-    """A collected outcome has the keys that the live counters saw. For any other, they come from its request."""
+    """Each part of a key is the outcome's own, or else its request's, as in the live counters."""
+    example = logged.example
+    ids = [str(action.id) for action in example.actions]
+    events = [(position, outcome) for position, outcomes in logged.outcomes.items() for outcome in outcomes]
     # An imported example that records no impressions had one for each action that it showed.
-    implied = {
-        logged.place: not (
-            logged.example.attempt or any(o.event.casefold() == IMPRESSION for o in logged.example.outcomes)
-        )
-        for logged in batch
-    }
-    for row, (logged, position, outcomes) in enumerate(_shown(batch)):
-        action = str(logged.example.actions[position].id)
-        for outcome in [*outcomes, *[Outcome(action, IMPRESSION)] * implied[logged.place]]:
-            if (event := outcome.event.casefold()) in table.events:
-                known = {name: column[row] for name, column in parts.items()} if outcome.keys is None else outcome.keys
-                (key,) = join_key([[action if name == ACTION_KEY else as_text(known.get(name))] for name in table.key])
-                amounts = [actions[action]] if table.size else [counted == event for counted in table.events]
-                yield key, visible_from(logged, outcome.timestamp), amounts
+    if not (example.attempt or any(outcome.event.casefold() == IMPRESSION for outcome in example.outcomes)):
+        events += [(position, Outcome(ids[position], IMPRESSION)) for position in logged.outcomes]
+    if RESPONSE in table.events:
+        answered = set(ids if example.ranking is None else (str(entry.id) for entry in example.ranking))
+        events += [(position, Outcome(action, RESPONSE)) for position, action in enumerate(ids) if action in answered]
+    for position, outcome in events:
+        if (event := outcome.event.casefold()) in table.events:
+            known = {name: column[rows[position]] for name, column in columns.items()}
+            known |= {name: as_text(value) for name, value in (outcome.keys or {}).items() if value is not None}
+            (key,) = join_key([[ids[position] if name == ACTION_KEY else known.get(name)] for name in table.key])
+            amounts = [actions[ids[position]]] if table.size else [counted == event for counted in table.events]
+            yield key, visible_from(logged, outcome.timestamp), amounts

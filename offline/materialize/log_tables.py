@@ -6,14 +6,15 @@ from typing import Any
 
 import msgpack
 import numpy as np
-import pandas
 
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows, Vocabulary
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.graph.counters import CounterRow, CounterTable
 from rankstream.features.graph.tables import Lookups, Query
+from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
 from rankstream.features.runtime.counters import CounterKeys, CounterStore, Snapshot
+from rankstream.models.stores.counters import hashed, users_of
 from rankstream.offline.data.log import Logged
 from rankstream.offline.materialize.log_events import Counted, Events, lists_actions, record_type
 
@@ -48,10 +49,19 @@ class HistoryWriter:
         records.view(f"S{records.itemsize}").sort()
         for start in () if lists_actions(self._table) else starts:
             step = slice(start, start + _STEP + 1)  # One more, which carries the total into the next step.
-            amounts[step] = (
-                pandas.DataFrame(amounts[step].astype(float)).groupby(records["code"][step].astype(int)).cumsum()
-            )
+            totals = amounts[step].astype(np.float64)
+            codes, times = (records[name][step].astype(np.int64) for name in ("code", "time"))
+            _accumulate(codes, times, self._table.half_life_ms, totals)
+            amounts[step] = totals
         self._key_file.write_bytes(msgpack.packb((self._keys.words[1:], actions)))
+
+
+@kernel
+def _accumulate(codes: Integers, times: Integers, half_life: int, amounts: Out[DoubleMatrix]) -> None:
+    for row in range(1, len(codes)):
+        weight = 2.0 ** ((times[row - 1] - times[row]) / half_life) if half_life else 1.0
+        for column in range(amounts.shape[1] if codes[row] == codes[row - 1] else 0):
+            amounts[row, column] += amounts[row - 1, column] * weight
 
 
 def _files(table: Counted, folder: Path) -> tuple[Path, Path]:
@@ -74,30 +84,70 @@ class History:
         totals = np.vstack([np.full((1, totals.shape[1]), np.nan), totals])
         return Rows(np.arange(1, len(keys) + 1) * known, Snapshot(self._table.columns, totals))
 
-    def in_window(self, keys: Sequence[Key], times: Array, window_ms: int, size: int | None) -> Sequence[CounterRow]:
-        """The counter's row of each key, for the window that ends at that key's time."""
-        codes, amounts = self._encode(keys), self._records["amounts"]
-        starts, ends = (self._before(codes, np.maximum(times + 1 - back, 0)) * (codes > 0) for back in (window_ms, 0))
-        if not size:
-            return (self._so_far(codes, ends) - self._so_far(codes, starts)).astype(int).tolist()  # type: ignore[no-any-return]
-        spans = zip(np.maximum(starts, ends - size).tolist(), ends.tolist(), strict=True)
+    def counts(self, keys: Sequence[Key], times: Array) -> Sequence[CounterRow]:
+        """The counter's row of each key, at that key's time."""
+        table, codes = self._table, self._encode(keys)
+        assert isinstance(table, CounterTable)
+        if not table.size:
+            totals = self._totals_at(codes, times)[1]
+            return (totals if table.half_life_ms else totals.astype(int)).tolist()  # type: ignore[no-any-return]
+        starts, ends = (
+            self._before(codes, moments) * (codes > 0) for moments in (table.window_starts(times), times + 1)
+        )
+        spans, amounts = (
+            zip(np.maximum(starts, ends - table.size).tolist(), ends.tolist(), strict=True),
+            self._records["amounts"],
+        )
         return [[self._actions[int(code) - 1] for code in amounts[start:end, 0].tolist()] for start, end in spans]
 
     def latest(self, until: int | None) -> Iterator[list[Any]]:
         """The table as it stood at `until`, or at the end of the log, in chunks for `write_table`."""
+        steps = range(0, len(self._records), _STEP)
+        last = max(int(self._records["time"][start : start + _STEP].max()) for start in steps)
         for start in range(1, len(self._words) + 1, _STEP):
             codes = np.arange(start, min(start + _STEP, len(self._words) + 1))
-            known, totals = self._totals_at(codes, np.full(len(codes), 2**62 if until is None else until))
+            known, totals = self._totals_at(codes, np.full(len(codes), last if until is None else min(last, until)))
             if keys := [self._words[code - 1] for code in codes[known].tolist()]:
                 parts = [keys] if self._table.key_size == 1 else list(map(list, zip(*keys, strict=True)))
                 yield [*parts, *totals[known].T.tolist()]
+
+    def counter_rows(self, now_ms: int) -> Iterator[tuple[str, list[Any]]]:
+        """The rows that the counter would have in Redis now, each after its field."""
+        table, codes = self._table, np.arange(1, len(self._words) + 1)
+        assert isinstance(table, CounterTable)
+        oldest_ms = max(0, now_ms - table.life_ms) // table.resolution_ms * table.resolution_ms
+        starts, ends = (self._before(codes, np.full(len(codes), moment)) for moment in (oldest_ms, now_ms + 1))
+        before = self._so_far(codes, starts)
+        for at in np.flatnonzero(ends > starts).tolist():
+            key, records = self._words[at], self._records[starts[at] : ends[at]]
+            times, amounts = records["time"].astype(np.int64), records["amounts"].astype(float)
+            if table.size:
+                latest = zip(times[-table.size :].tolist(), amounts[-table.size :, 0].tolist(), strict=True)
+                entries = [part for time_ms, code in latest for part in (time_ms, self._actions[int(code) - 1])]
+            elif table.half_life_ms:
+                entries = [int(times[-1]), *amounts[-1].tolist()]
+            else:
+                buckets = times - times % table.resolution_ms
+                last = np.flatnonzero(np.diff(buckets, append=-1))
+                counts = np.diff(amounts[last], axis=0, prepend=before[at : at + 1]).astype(np.int64)
+                entries = np.column_stack([buckets[last], counts]).ravel().tolist()
+            yield hashed(key), [users_of(table, key), 0, *entries]
 
     def _encode(self, keys: Sequence[Key | None]) -> Index:
         return np.fromiter((self._codes.get(key, 0) for key in keys), np.intp, len(keys))
 
     def _totals_at(self, codes: Index, clocks: Array) -> tuple[Array, Floats]:
-        ends = self._before(codes, clocks + 1)
-        return (self._records["code"][ends - 1] == codes) & (codes > 0), self._so_far(codes, ends)
+        table, ends = self._table, self._before(codes, clocks + 1)
+        totals, last = self._so_far(codes, ends), self._records[ends - 1]
+        if table.window_ms:
+            totals = totals - self._so_far(
+                codes, self._before(codes, np.minimum(table.window_starts(clocks), clocks + 1))
+            )
+        elif table.half_life_ms:
+            totals = (
+                totals * np.exp2(np.minimum(0, last["time"].astype(np.int64) - clocks) / table.half_life_ms)[:, None]
+            )
+        return (last["code"] == codes) & (codes > 0), totals
 
     def _so_far(self, codes: Index, ends: Index) -> Floats:
         """Each key's totals over its records before that one."""
@@ -125,9 +175,7 @@ class RebuiltCounters(CounterStore):
         for table in wanted.keys() - self._histories.keys():
             self._histories[table] = History(table, self._folder)
         return [
-            self._histories[table].in_window(
-                [k for k, _ in pairs], np.array([t for _, t in pairs]), table.window_ms, table.size
-            )
+            self._histories[table].counts([key for key, _ in pairs], np.array([time_ms for _, time_ms in pairs]))
             for table, pairs in wanted.items()
         ]
 

@@ -12,17 +12,20 @@ from typing import Any, TypeVar
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.compiler.planner import compile_keys
 from rankstream.features.errors import RankstreamError
-from rankstream.features.graph.tables import LogTable
+from rankstream.features.graph.tables import LiveTable, LogTable
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.blend import blend_of, score_expression
 from rankstream.models.algorithms.hyperparameters import Hyperparameters
 from rankstream.models.algorithms.loader import Code
+from rankstream.models.clock import unix_ms
 from rankstream.models.pipeline.context import first_stage_value
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import WHOLE, Entry, Log, Span
 from rankstream.offline.data.remote import Location, local_copy
+from rankstream.offline.data.table_history import TableHistory
 from rankstream.offline.data.tables import find_table
 from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup, training_plan
+from rankstream.offline.materialize.dated_tables import history_file, stage_history
 from rankstream.offline.materialize.log_events import Counted, Events, events_of
 from rankstream.offline.materialize.log_tables import History, HistoryWriter
 from rankstream.offline.materialize.package_builder import PackageBuilder
@@ -81,6 +84,9 @@ class Materializer:
         whole = _whole_plan(self.algorithm, self.hyperparameters)
         if whole.counter_tables and not self.log.timed:
             raise DataError(f"the counter {whole.counter_tables[0].name!r} needs examples with a timestamp")
+        for table in () if self.log.timed else whole.tables.values():
+            if isinstance(table, LogTable) and (table.window_ms or table.half_life_ms):
+                raise DataError(f"the window or half-life of table {table.name!r} needs examples with a timestamp")
         self._stage(whole)
         if tables := _counted_tables(self.algorithm, self.hyperparameters):
             self._stage(_key_plan(self.algorithm, self.hyperparameters))
@@ -94,12 +100,19 @@ class Materializer:
                 writer.finish()
                 if isinstance(table, LogTable):
                     self.builder.add_table(table, History(table, self._folder).latest(self.span.until))
+                else:
+                    self.builder.add_backfill(table, History(table, self._folder).counter_rows(unix_ms()))
 
     def _stage(self, plan: Plan) -> None:
         data = self.log.folder
         for name, table in plan.tables.items():
-            if not isinstance(table, LogTable) and name not in self.builder.tables:
-                self.builder.add_table_file(table, find_table(data, name))
+            if isinstance(table, LogTable) or name in self.builder.tables:
+                continue
+            stage_history(table, self.log, self._folder)
+            if isinstance(table, LiveTable):
+                self.builder.live_samples[name] = TableHistory(table, history_file(self._folder, table)).sample()
+            else:
+                self.builder.add_table_file(table, find_table(data, name), self.span.until)
         for name in plan.blobs:
             self.builder.add_blob(name, data / "blobs" / name)
 

@@ -4,13 +4,16 @@ import hashlib
 import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
 from rankstream.features.columns.frame import REVISION
+from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.tables import Table
+from rankstream.features.runtime.row_cache import Row
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.hyperparameters import Hyperparameters
 from rankstream.models.backends.info import ModelInfo
@@ -23,10 +26,12 @@ from rankstream.models.packages.manifest import (
     Origin,
     TableInfo,
     TrainingInfo,
+    backfill_member,
     blob_member,
     table_member,
 )
 from rankstream.models.packages.package import Draft, Package, describe
+from rankstream.models.packages.table_file import table_info
 from rankstream.models.pipeline.context import Context, package_context
 from rankstream.offline.data.files import DataError, parts_of
 from rankstream.offline.data.tables import convert_table, write_table
@@ -39,17 +44,25 @@ class PackageBuilder:
         self.tables: dict[str, TableInfo] = {}
         self.models: dict[str, ModelInfo] = {}
         self.origins: dict[str, Origin] = {}
+        self.live_samples: dict[str, Sequence[Row]] = {}
+        """Some rows of each live table, from which those of the golden requests are made up."""
         self._folder = folder
         self._files: dict[str, Path] = {}
 
-    def add_table_file(self, table: Table, source: Path) -> None:
-        """Add a table from a user's file."""
+    def add_table_file(self, table: Table, source: Path, until: int | None = None) -> None:
+        """Add a table from a user's file. Of several versions of a row, it takes the last from before `until`."""
         self._note_origin(table_member(table.name), source)
-        self.tables[table.name] = convert_table(source, table, self._path(table_member(table.name)))
+        self.tables[table.name] = convert_table(source, table, self._path(table_member(table.name)), until)
 
     def add_table(self, table: Table, chunks: Iterable[list[Any]]) -> None:
         """Add a table from chunks of columns."""
         self.tables[table.name] = write_table(chunks, table, self._path(table_member(table.name)))
+
+    def add_backfill(self, table: CounterTable, rows: Iterable[Any]) -> None:
+        """Add the rows that a counter has at the end of the log, if it has any."""
+        if first := next(rows := iter(rows), None):
+            with self._path(backfill_member(table.id)).open("wb") as file:
+                file.writelines(map(msgspec.msgpack.encode, chain([first], rows)))
 
     def add_blob(self, name: str, source: Path) -> None:
         """Add a blob from a file."""
@@ -123,6 +136,7 @@ class PackageBuilder:
             trained=trained or unix_ms(),
             retrained=retrained,
             revision=revision,
+            live_tables={table.name: table_info(table, 0) for table in algorithm.live_tables},
         )
         # The models' own libraries give the goldens' scores, so that each replay also checks the compiled walk.
         context = package_context(algorithm, self._draft(manifest), compiled=False)

@@ -17,7 +17,7 @@ from rankstream.models.wire.decoder import Decoder
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import DEFAULTS, ExampleReader, Log
 from rankstream.offline.data.shown import rewards
-from rankstream.offline.data.tables import table_batches, table_name
+from rankstream.offline.data.tables import COLLECTED, table_batches, table_name
 from rankstream.offline.progress import Progress
 from rankstream.offline.scaffold.leaks import LeakSample
 
@@ -163,7 +163,9 @@ def survey(folder: Path, progress: Progress) -> Survey:
             if child := found.action.children.get(name):
                 child.default, child.varies = default, True
     for path in sorted((folder / "tables").glob("*")):
-        if re.fullmatch(r"\w[\w.-]*", name := table_name(path) or ""):
+        if path.name.endswith(COLLECTED):
+            found.notes.append(f"tables/{path.name} is left out: declare that table with live=True")
+        elif re.fullmatch(r"\w[\w.-]*", name := table_name(path) or ""):
             found.tables.append(survey_table(name, path))
         elif not path.name.startswith("."):
             found.notes.append(f"tables/{path.name} is left out: a table is NAME.parquet or NAME.csv, with no spaces")

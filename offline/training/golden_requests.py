@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -31,23 +31,30 @@ _TRIES = 16
 """To show a case that a logged request shows."""
 _UNKNOWN = "<unknown>"
 
+Samples = Mapping[str, Sequence[Row]]
+"""Some rows of each live table."""
 Case = tuple[str, int]
 """A feature, and whether it is missing, zero or empty, or anything else."""
 
 
-def from_logged(context: Context, sample: Iterable[Logged]) -> list[Golden]:
+def from_logged(context: Context, sample: Iterable[Logged], live: Samples) -> list[Golden]:
     """Goldens that are made up from these examples. Raises what the feature code raises on one of these."""
     sample = [logged for logged in sample if logged.example.actions]
     context = golden_context(context, with_rules=True)
     requests = [inputs_of(context, logged.example) for logged in sample]
-    return _made_up(context, requests, [unit_of(logged, None)[1] for logged in sample])
+    return _made_up(context, requests, live, [unit_of(logged, None)[1] for logged in sample])
 
 
-def _made_up(context: Context, logged: list[Inputs], users: Sequence[int] = ()) -> list[Golden]:
+def _made_up(context: Context, logged: list[Inputs], live: Samples, users: Sequence[int] = ()) -> list[Golden]:
     unknown = set[tuple[str, Key]]()
-    real = _all_computed(completed(context, lambda table, key: unknown.add((table, key))), logged)
+    rows = _MadeUpRows(context, live, lambda table, key: (table, key) not in unknown and _UNKNOWN not in key)
+    real = _all_computed(
+        completed(
+            context, lambda table, key: rows.get(table, key) if rows.is_live(table) else unknown.add((table, key))
+        ),
+        logged,
+    )
     recombiner = Recombiner(logged, input_types(context), _catalogue(context, logged), users)
-    rows = _MadeUpRows(context, lambda table, key: (table, key) not in unknown and _UNKNOWN not in key)
     context = completed(context, rows.get)
     made: list[Golden] = []
     failure: Exception | None = None
@@ -77,28 +84,47 @@ def from_goldens(context: Context, earlier: Sequence[Golden], *, with_rules: boo
 
 def _recomputed(context: Context, earlier: Sequence[Golden]) -> list[Golden]:
     requests = [without_unread(context, golden.inputs) for golden in earlier]
+    live = _samples_in(earlier, context)
     if any(golden.rows is None for golden in earlier):
-        return _made_up(context, [inputs for inputs in requests if inputs["action"]])
+        return _made_up(context, [inputs for inputs in requests if inputs["action"]], live)
     keys = {(row.table, row.key) for golden in earlier for row in golden.rows or ()}
-    rows = _MadeUpRows(context, lambda table, key: (table, key) in keys)
+    rows = _MadeUpRows(context, live, lambda table, key: (table, key) in keys)
     return _chosen(context, _all_computed(completed(context, rows.get), requests), rows)
 
 
-class _MadeUpRows:
-    """Gives a made-up key the cells of one of the table's rows, which the package holds anyway."""
+def _samples_in(goldens: Sequence[Golden], context: Context) -> dict[str, Sequence[Row]]:
+    """The rows of live tables that some golden requests hold."""
+    rows = [row for golden in goldens for row in golden.rows or ()]
+    return {
+        table.name: [dict.fromkeys(table.columns) | row.columns for row in rows if row.table == table.name]
+        for table in context.algorithm.live_tables
+    }
 
-    def __init__(self, context: Context, is_made_up: Callable[[str, Key], bool]) -> None:
-        self._context, self._is_made_up = context, is_made_up
+
+class _MadeUpRows:
+    """Gives a made-up key the cells of one of the table's rows, which the package holds anyway.
+
+    No package may hold a live table's rows, so each cell of one is from another row.
+    """
+
+    def __init__(self, context: Context, live: Samples, is_made_up: Callable[[str, Key], bool]) -> None:
+        self._context, self._live, self._is_made_up = context, live, is_made_up
         self._sample = cache(self._read_sample)
         self.given: dict[tuple[str, Key], Row] = {}
 
     def get(self, table: str, key: Key) -> Row | None:
         if not (self._is_made_up(table, key) and self._sample(table)):
             return None
-        self.given[table, key] = row = random.Random(repr(key)).choice(self._sample(table))
+        choose = partial(random.Random(repr(key)).choice, sample := self._sample(table))
+        self.given[table, key] = row = {name: choose()[name] for name in sample[0]} if self.is_live(table) else choose()
         return row
 
+    def is_live(self, table: str) -> bool:
+        return table not in self._context.manifest.tables
+
     def _read_sample(self, table: str) -> list[Row]:
+        if self.is_live(table):
+            return list(self._live.get(table, ()))
         package = self._context.package
         assert isinstance(package, LocalPackage)
         with package.open(table_member(table)) as file:
@@ -120,7 +146,7 @@ def _catalogue(context: Context, logged: Sequence[Inputs]) -> Iterator[Any]:
     for name in (
         name
         for name, table in context.features.plan.tables.items()
-        if name in context.features.plan.columns and table.key_size == 1
+        if name in context.manifest.tables and table.key_size == 1
     ):
         found = {
             key: row for key, row in zip(keys, context.rows.fetch({name: keys})[name], strict=True) if row is not None
@@ -203,10 +229,15 @@ def _chosen(context: Context, candidates: Sequence[Golden], rows: _MadeUpRows) -
     chosen = [result for result in results if isinstance(result, Golden)]
     read = context.features.plan.columns
     made_up = [
-        MadeUpRow(table, key, {name: row[name] for name in read[table]}) for (table, key), row in rows.given.items()
+        MadeUpRow(table, key, {name: _plain(row[name]) for name in read[table]})
+        for (table, key), row in rows.given.items()
     ]
     # A replay takes all the goldens' rows together, so the first carries them.
     return [msgspec.structs.replace(golden, rows=[] if number else made_up) for number, golden in enumerate(chosen)]
+
+
+def _plain(cell: Any) -> Any:
+    return cell.tolist() if hasattr(cell, "tolist") else cell
 
 
 def _cases(golden: Golden) -> Iterator[tuple[Case, int]]:

@@ -24,11 +24,13 @@ from rankstream.models.packages.manifest import GOLDENS, Origin, table_member
 from rankstream.models.packages.package import Package
 from rankstream.models.pipeline.context import Context, package_context
 from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.materialize.dated_tables import DatedTables
+from rankstream.offline.materialize.log_sources import with_histories
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.materialize.package_builder import PackageBuilder
 from rankstream.offline.training.diagnosis import UnmatchedTable
 from rankstream.offline.training.fitter import Fitter
-from rankstream.offline.training.golden_requests import from_goldens, from_logged
+from rankstream.offline.training.golden_requests import Samples, from_goldens, from_logged
 from rankstream.offline.training.model_files import check_ranked_classes, describe_file, ranked_terms
 from rankstream.offline.training.trainer import GOLDEN_CANDIDATES, log_warning, write_package
 
@@ -62,6 +64,8 @@ def pack(
     ):
         for name in given.keys() - set(known):
             raise RankstreamError(f"{algorithm} has no {kind} {name!r}; {suggest(name, known)}")
+    for table in (table for table in algorithm.live_tables if table.name in tables):
+        raise RankstreamError(f"table {table.name!r} is live, and so in no package; use `rankstream table load`")
     source.check_members()
     # New goldens would vouch for any code, so the old ones must vouch for this code first.
     without_rules = manifest.hyperparameters.adjusted({"policies": []})
@@ -75,7 +79,7 @@ def pack(
     def make_goldens(context: Context) -> Sequence[Golden]:
         if data:
             examples = map(ExampleReader(graph), islice(Log(data).entries(), GOLDEN_CANDIDATES))
-            return from_logged(context, examples)
+            return from_logged(context, examples, _live_samples(context, Log(data)))
         try:
             return from_goldens(context, recorded, with_rules=True)
         except PackageError as error:
@@ -148,6 +152,16 @@ def pack(
     if not (models or without) and (lost := _present(recorded) - _present(read_goldens(packed))):
         log_warning(f"now missing in every golden request: {', '.join(sorted(lost))}; check the new keys")
     return packed
+
+
+def _live_samples(context: Context, log: Log) -> Samples:
+    with tempfile.TemporaryDirectory() as folder:
+        live = with_histories(context, log, Path(folder), packaged=False).live
+        return (
+            {name: history.sample() for name, history in live.histories.items()}
+            if isinstance(live, DatedTables)
+            else {}
+        )
 
 
 def _refuse(cause: str, force: bool) -> None:

@@ -99,7 +99,7 @@ def write_package(
     return materializer.builder.write(
         output,
         materializer.algorithm,
-        lambda context: from_logged(context, sample),
+        lambda context: from_logged(context, sample, materializer.builder.live_samples),
         hyperparameters=materializer.hyperparameters,
         label=label,
         training=training,

@@ -9,6 +9,7 @@ from rankstream.models.stores.package_store import ServingStore, read_notes
 from rankstream.models.wire.messages import DesiredState, Experiment, Variant
 from rankstream.stream.deployment.state_log import Event
 from rankstream.stream.pool.protocol import Refusal
+from rankstream.stream.telemetry.live import ViewStatus
 from rankstream.stream.telemetry.traffic import Traffic
 
 INTERVAL_S = 1.0
@@ -68,6 +69,7 @@ class Heartbeat(msgspec.Struct, frozen=True):
     traffic: Traffic = Traffic()
     lag: int | None = None
     """The lag of its partitions, which `status` asks the brokers for."""
+    live: list[ViewStatus] = []
 
 
 def read_heartbeats(store: ServingStore) -> list[Heartbeat]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec.structs import replace
@@ -26,7 +26,14 @@ _LOCK_WAIT_S = 3.0
 class Reloader:
     """One worker's record of what it serves, which swaps the pool's packages when the desired state changes."""
 
-    def __init__(self, algorithms: Iterable[Algorithm], states: StateLog, stores: Stores, pool: Pool) -> None:
+    def __init__(
+        self,
+        algorithms: Iterable[Algorithm],
+        states: StateLog,
+        stores: Stores,
+        pool: Pool,
+        backfill: Callable[[str], None],
+    ) -> None:
         self.serving = {algorithm.name: Serving(algorithm.name, algorithm.version) for algorithm in algorithms}
         self.ready = asyncio.Event()
         """An event that is set once each algorithm has a verified package, or none that it should have."""
@@ -35,7 +42,7 @@ class Reloader:
         """The reason that it cannot tell whether an algorithm should have a package."""
         self._applied: dict[str, Event] = {}
         self._warnings = Throttle(log)
-        self._states, self._stores, self._pool = states, stores, pool
+        self._states, self._stores, self._pool, self._backfill = states, stores, pool, backfill
         self._waiting = set(self.serving)
         self._retry: set[str] = set()
         self._reported: set[tuple[str, int, str | None]] = set()
@@ -129,6 +136,7 @@ class Reloader:
         for needed in Deployment({}, {}).changed(name, package_id, experiment).ids:
             try:
                 await asyncio.to_thread(self.refill, needed, _LOCK_WAIT_S)
+                await asyncio.to_thread(self._backfill, needed)
                 self._pool.manifests[needed] = (await asyncio.to_thread(self._stores.serving.open, needed)).manifest
             except (RankstreamError, OSError) as error:
                 return Refusal.because(needed, error, isinstance(error, Unavailable | OSError))

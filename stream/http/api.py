@@ -1,4 +1,4 @@
-"""The HTTP routes that rank, predict and take feedback. None of them changes parameters."""
+"""The HTTP routes that rank, predict, and take feedback and rows. None of them changes a package."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,6 +14,7 @@ from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
 from rankstream.models.wire.messages import Answer, Problem
 from rankstream.models.wire.registry import codec_of
+from rankstream.models.wire.rows import RowDecoder, read_key, write_key
 from rankstream.stream.http.batcher import Overloaded, RequestBatcher
 from rankstream.stream.http.openapi import ServedModel, describe
 from rankstream.stream.http.server import AccessControl, failure
@@ -36,12 +37,17 @@ class Api:
     ) -> None:
         self._batcher, self._algorithms, self._access = batcher, algorithms, access
         self._count = self._bytes = 0
+        self._tables = [(table, RowDecoder(table)) for algorithm in algorithms for table in algorithm.live_tables]
 
     def routes(self) -> list[web.RouteDef]:
         """The routes, each behind the access control."""
         posts = {"/rank": self._rank, "/feedback": self._feedback, "/predict/{model}": self._predict}
         return [
             *(web.post(path, self._access(self._admitting(route))) for path, route in posts.items()),
+            *(
+                add("/tables/{table}/{key:.+}", self._access(self._admitting(self._upsert)))
+                for add in (web.put, web.delete)
+            ),
             web.get("/models", self._access(self._models)),
             web.get("/openapi.json", self._access(self._schema)),
         ]
@@ -84,6 +90,21 @@ class Api:
             await self._batcher.sink.feedback(body)
         except InvalidMessage as error:
             return failure(409 if isinstance(error, Contradiction) else 400, "invalid_feedback", str(error))
+        return web.Response(status=202)
+
+    async def _upsert(self, request: web.Request, body: bytes) -> web.Response:
+        name, key = request.match_info["table"], request.match_info["key"].encode(errors="surrogateescape")
+        if not (declared := [pair for pair in self._tables if pair[0].name == name]):
+            known = [table.name for table, _ in self._tables]
+            return failure(404, "unknown_table", f"there is no live table {brief(name)}; {suggest(name[:100], known)}")
+        try:
+            for table, decoder in declared:
+                key = write_key(read_key(key, table.key_size))
+                if request.method == "PUT":
+                    decoder.decode(body)
+            await self._batcher.sink.upsert(name, key, body if request.method == "PUT" else None)
+        except InvalidMessage as error:
+            return failure(409 if isinstance(error, Contradiction) else 400, "invalid_row", str(error))
         return web.Response(status=202)
 
     async def _predict(self, request: web.Request, body: bytes) -> web.Response:

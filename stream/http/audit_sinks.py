@@ -3,26 +3,28 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
-from rankstream.features.graph.counters import CounterTable
 from rankstream.models.errors import Contradiction, Unavailable
-from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.messages import Answer, Record
+from rankstream.models.wire.messages import TABLES, Answer, Record
+from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.models.wire.registry import codec_of
 from rankstream.stream.http.audit_file import AuditFile
 from rankstream.stream.http.batcher import AuditSink
 from rankstream.stream.http.loss_counter import LossCounter
-from rankstream.stream.kafka.cluster import TIMEOUT_S
+from rankstream.stream.ingest.direct_counting import DirectCounting
+from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka
+from rankstream.stream.kafka.confirmed import ConfirmedProducer
 from rankstream.stream.kafka.producer import OutputProducer
 from rankstream.stream.kafka.request_consumer import MAX_UNCONFIRMED, MAX_UNCONFIRMED_BYTES
 from rankstream.stream.kafka.routing import Output
-from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, Settings
+from rankstream.stream.settings import EVENTS, HTTP_REQUESTS, HTTP_RESPONSES
 from rankstream.stream.telemetry.logs import Throttle
 
 log = logging.getLogger(__name__)
@@ -35,8 +37,9 @@ class KafkaSink(AuditSink):
 
     trouble = None
 
-    def __init__(self, settings: Settings, producer: OutputProducer, max_bytes: int, losses: LossCounter) -> None:
-        self._topic, self._producer, self._max_bytes, self._losses = settings.topic, producer, max_bytes, losses
+    def __init__(self, kafka: Kafka, producer: OutputProducer, max_bytes: int, losses: LossCounter) -> None:
+        self._topic, self._producer, self._max_bytes, self._losses = kafka.settings.topic, producer, max_bytes, losses
+        self._rows = cache(lambda: ConfirmedProducer(kafka))
         self._loop = asyncio.get_running_loop()
         self._changed = threading.Condition()
         self._count = self._bytes = self._unnoted = 0
@@ -58,6 +61,7 @@ class KafkaSink(AuditSink):
         if answer.status in ("ok", "degraded") and record[0] and answer.response:
             parts += [(HTTP_REQUESTS, record[0]), (HTTP_RESPONSES, answer.response)]
         is_ranking = len(parts) > len(answer.audits)
+        parts += [(EVENTS, answer.served[1])] if answer.served else []
         if parts and self._is_full():
             self._warnings.warning("records_dropped", f"{_FULL}, so HTTP requests go unrecorded")
             self._lose(is_ranking)
@@ -96,6 +100,11 @@ class KafkaSink(AuditSink):
         if refused.is_set():
             raise too_large
 
+    async def upsert(self, table: str, key: bytes, row: bytes | None) -> None:
+        if len(key) + len(row or b"") > self._max_bytes:
+            raise Contradiction(f"it has {len(row or b'')} bytes, which is more than Kafka takes")
+        await asyncio.to_thread(self._rows().send, self._topic(TABLES + table), [(key, row)])
+
     def wait(self, timeout_s: float) -> bool:
         """Wait until Kafka has confirmed every record, and say whether it has."""
         with self._changed:
@@ -114,8 +123,10 @@ class KafkaSink(AuditSink):
 class FileSink(AuditSink):
     """An `AuditSink` that writes audits as JSON Lines, if there is a file, and adds feedback to the counters."""
 
-    def __init__(self, file: AuditFile | None, tables: Sequence[CounterTable], counters: RedisCounters | None) -> None:
-        self._file, self._tables, self._counters = file, tables, counters
+    def __init__(self, file: AuditFile | None, counting: DirectCounting | None) -> None:
+        self._file, self._counting = file, counting
+        self._thread = ThreadPoolExecutor(1)
+        self._waiting = threading.BoundedSemaphore(MAX_UNCONFIRMED)
 
     @property
     def trouble(self) -> str | None:
@@ -125,6 +136,10 @@ class FileSink(AuditSink):
         pass
 
     def note(self, record: Record, answer: Answer | None) -> None:
+        if self._counting and answer and answer.served and self._waiting.acquire(blocking=False):
+            self._thread.submit(self._counting.add, answer.served[1]).add_done_callback(
+                lambda _: self._waiting.release()
+            )
         if self._file and answer:
             for audit in answer.audits:
                 self._file.append(
@@ -133,6 +148,9 @@ class FileSink(AuditSink):
 
     async def feedback(self, value: bytes) -> None:
         event = read_feedback(value, None)
-        if not (self._tables and self._counters):
+        if not self._counting:
             raise Contradiction("with no Kafka, feedback goes only to live counters, and no algorithm here has one")
-        await asyncio.to_thread(self._counters.add, self._tables, [event])
+        await asyncio.wrap_future(self._thread.submit(self._counting.add, MSGPACK.encode(event)))
+
+    async def upsert(self, table: str, key: bytes, row: bytes | None) -> None:
+        raise Contradiction("rows go through Kafka, and this server has none; send them to a worker that has")

@@ -42,6 +42,9 @@ class AuditSink(Protocol):
     def feedback(self, value: bytes) -> Awaitable[None]:
         """Store an event."""
 
+    def upsert(self, table: str, key: bytes, row: bytes | None) -> Awaitable[None]:
+        """Store a live table's row, or with none delete it."""
+
 
 class _Call(NamedTuple):
     record: Record

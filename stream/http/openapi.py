@@ -31,7 +31,7 @@ _FAILURES = {
     400: "The body does not fit the schema. The message names the field.",
     401: "The bearer token is missing or wrong.",
     403: "The request comes from another site's page.",
-    404: "There is no such algorithm or model.",
+    404: "There is no such algorithm, model or table.",
     408: "The body was too slow.",
     409: "The body fits the schema, but cannot be used: two actions have one id, say.",
     413: "The body is over 8 MiB.",
@@ -108,6 +108,15 @@ def describe(algorithms: Sequence[Algorithm], models: Sequence[str], needs_token
             "schema": names,
         },
     ]
+    tables = sorted({table.name for algorithm in algorithms for table in algorithm.live_tables})
+    rows = {
+        "parameters": [
+            {"name": "table", "in": "path", "required": True, "schema": {"type": "string", "enum": tables}},
+            {"name": "key", "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}},
+        ],
+        "put": operation("The row is stored.", {"type": "object"}, 202, None),
+        "delete": operation("The row's deletion is stored.", None, 202, None),
+    }
     predict = operation("One model's prediction for one record.", _any_of(records), 200, prediction)
     return {
         "openapi": "3.1.0",
@@ -117,6 +126,7 @@ def describe(algorithms: Sequence[Algorithm], models: Sequence[str], needs_token
             "/feedback": {"post": operation("The event is stored.", feedback, 202, None)},
             "/predict/{model}": {"post": predict | {"parameters": parameters}},
             "/models": {"get": operation("The models that serve.", None, 200, served)},
+            **({"/tables/{table}/{key}": rows} if tables else {}),
         },
         "components": {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
         "security": [{"token": []}] if needs_token else [],

@@ -21,6 +21,7 @@ from rankstream.stream.http.audit_file import AuditFile
 from rankstream.stream.http.audit_sinks import FileSink
 from rankstream.stream.http.batcher import RequestBatcher
 from rankstream.stream.http.server import TOKEN_VARIABLE, AccessControl, health_routes, listening
+from rankstream.stream.ingest.live_data import LiveData
 from rankstream.stream.lifecycle import Lifecycle
 from rankstream.stream.pool.protocol import ProcessConfig
 from rankstream.stream.pool.supervisor import new_pool
@@ -54,7 +55,7 @@ class _Server:
             raise RankstreamError(f"--http beyond loopback needs a bearer token in {TOKEN_VARIABLE}")
         self._algorithms, self._stores = config.algorithms(), Stores(config.settings)
         self._folder = Path(config.settings.packages)
-        self._stores.check_counters(self._algorithms.values())
+        self._live = LiveData(list(self._algorithms.values()), self._stores, options.max_staleness_s)
         self._life, self._metrics = Lifecycle(), Metrics(list(self._algorithms))
         self._pool = new_pool(config, options)
         self._stamps: dict[Path, object] = dict.fromkeys(files)
@@ -66,9 +67,9 @@ class _Server:
         life.stop_on_signals()
         async with AsyncExitStack() as stack:
             file = stack.enter_context(closing(AuditFile(audit_file))) if audit_file else None
-            sink = FileSink(
-                file, [table for algorithm in algorithms for table in algorithm.counter_tables], self._stores.counters
-            )
+            sink = FileSink(file, self._live.stand_alone())
+            for loop in self._live.loops:
+                stack.push_async_callback(life.thread(loop.run, loop.stop))
             stack.push_async_callback(life.task(self._pool.run))
             api = Api(
                 RequestBatcher(self._pool, self._metrics, sink, self._why_not_ready),
@@ -81,7 +82,7 @@ class _Server:
 
             routes = [*health_routes(why_not_ready, partial(self._scrape, why_not_ready)), *api.routes()]
             await stack.enter_async_context(listening(*self._address, routes))
-            if await life.unless_stopped(self._pool.started()):
+            if await life.unless_stopped(asyncio.gather(self._pool.started(), self._live.caught_up())):
                 for path in self._stamps:
                     await self._load(path)
                 if idle := self._algorithms.keys() - self._pool.deployment.active.keys():
@@ -110,6 +111,7 @@ class _Server:
         package = Package(path)
         await asyncio.to_thread(package.check_members)
         await asyncio.to_thread(self._stores.source.put, package)
+        await asyncio.to_thread(self._live.backfill, package.id)
         name = package.manifest.algorithm
         self._pool.manifests[package.id] = package.manifest
         refusal = await self._pool.swap(name, package.id)
@@ -124,11 +126,24 @@ class _Server:
         )
 
     def _why_not_ready(self) -> str | None:
-        return "stopping" if self._life.stopping.is_set() else None if self._loaded else "no verified package yet"
+        return (
+            "stopping"
+            if self._life.stopping.is_set()
+            else None
+            if self._loaded
+            else self._live.why_not_ready() or "no verified package yet"
+        )
 
     async def _scrape(self, why_not_ready: Callable[[], str | None]) -> bytes:
         return self._metrics.render(
-            WorkerStatus(not why_not_ready(), {}, self._pool.packages, self._refusals, self._pool.restarts)
+            WorkerStatus(
+                not why_not_ready(),
+                {},
+                self._pool.packages,
+                self._refusals,
+                self._pool.restarts,
+                live=self._live.statuses(),
+            )
         )
 
 

@@ -1,121 +1,86 @@
-"""The consumer of feedback, which keeps the live counters and stores its offsets only once Redis has the events."""
+"""The consumer of feedback, which checks each event and passes it on to the events topic.
 
-import asyncio
-import hashlib
+That topic is keyed by request, however the clients have partitioned theirs, so one reader sees a request's response
+and each repeat of its events.
+"""
+
 import logging
 import threading
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from rankstream.features.graph.counters import CounterTable
-from rankstream.models.errors import InvalidMessage, Unavailable
-from rankstream.models.stores.counters import GRACE_MS, RedisCounters
+from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.messages import Problem
+from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.models.wire.problems import problem
-from rankstream.stream.agents import Agents
 from rankstream.stream.kafka.cluster import Kafka, KafkaException, Message, TopicPartition, arrival_ms
-from rankstream.stream.kafka.reader import Reader
+from rankstream.stream.kafka.producer import OutputProducer
+from rankstream.stream.kafka.reader import PartitionId, Reader
+from rankstream.stream.kafka.routing import Output
+from rankstream.stream.settings import EVENTS, Settings
 from rankstream.stream.telemetry.logs import Throttle
 
 log = logging.getLogger(__name__)
 
-_BATCH_SIZE = 200
-_POLL_S, _RETRY_S, _CHECK_S = 0.2, 0.5, 1.0
+_BATCH_SIZE = 2_000
+_POLL_S = 0.2
 
-Reject = Callable[[Message, Problem, Callable[[], None]], None]
-"""A function that sends a dead letter, and calls back when the broker has it."""
+
+def feedback_group(settings: Settings) -> str:
+    """The consumer group that passes feedback on."""
+    return f"{settings.prefix}.counters"
 
 
 class FeedbackConsumer:
-    """The thread and the agent that count feedback.
+    """The thread that passes feedback on. It stores an offset only once the broker has the event or its dead letter."""
 
-    The consumer group is named for the counters and for this Redis. So after a change to either, or a flush, a new
-    group counts again whatever the topic still holds. An event that is counted twice counts once.
-    """
-
-    def __init__(
-        self,
-        kafka: Kafka,
-        tables: Sequence[CounterTable],
-        counters: RedisCounters,
-        agents: Agents,
-        reject: Reject,
-        on_delay: Callable[[float], None],
-    ) -> None:
-        self._kafka, self._tables, self._counters = kafka, tables, counters
-        self._reject, self._on_delay = reject, on_delay
-        self._topic = kafka.settings.topic("feedback")
-        self._submit = agents.agent("count", self._count)
+    def __init__(self, kafka: Kafka, producer: OutputProducer) -> None:
+        self._kafka, self._producer = kafka, producer
+        self._topic, self._events = map(kafka.settings.topic, ("feedback", EVENTS))
         self._stopping = threading.Event()
         self._warnings = Throttle(log)
 
     def run(self) -> None:
-        """Count events until `stop` is called."""
-        definitions = hashlib.sha256(" ".join(sorted(table.id for table in self._tables)).encode()).hexdigest()[:8]
-        while not self._stopping.is_set():
-            if epoch := self._epoch(None):
-                self._follow(f"{self._kafka.settings.prefix}.counters.{definitions}.{epoch}", epoch)
-            else:
-                self._stopping.wait(_RETRY_S)
+        """Pass events on until `stop` is called."""
+        commits: dict[str, Any] = {
+            "enable.auto.commit": True,
+            "enable.auto.offset.store": False,
+            "auto.commit.interval.ms": 250,
+        }
+        with Reader(
+            self._kafka, self._topic, group=feedback_group(self._kafka.settings), bounded=True, **commits
+        ) as reader:
+            reader.consumer.subscribe([self._topic])
+            while not self._stopping.is_set():
+                reader.positions = {}
+                if self._passed_on(reader.take(_POLL_S, _BATCH_SIZE)):
+                    _store(reader.consumer, reader.positions)
 
     def stop(self) -> None:
         """Make `run` return."""
         self._stopping.set()
 
-    def _epoch(self, otherwise: str | None) -> str | None:
-        try:
-            return self._counters.epoch()
-        except Unavailable as error:
-            self._warnings.warning("counting_failed", str(error))
-            return otherwise
-
-    def _follow(self, group: str, epoch: str) -> None:
-        commits: dict[str, Any] = {"enable.auto.commit": True, "enable.auto.offset.store": False}
-        with Reader(self._kafka, self._topic, group=group, **commits) as reader:
-            (consumer := reader.consumer).subscribe([self._topic])
-            checked = time.monotonic()
-            while not self._stopping.is_set():
-                if time.monotonic() - checked > _CHECK_S:
-                    if self._epoch(epoch) != epoch:
-                        return
-                    checked = time.monotonic()
-                if (batch := reader.take(_POLL_S, _BATCH_SIZE)) and self._counted(batch):
-                    ends = {message.partition(): message.offset() + 1 for message in batch}
-                    with suppress(KafkaException):  # A partition that was lost meanwhile is read again.
-                        consumer.store_offsets(offsets=[TopicPartition(self._topic, *end) for end in ends.items()])
-
-    def _counted(self, batch: list[Message]) -> bool:
-        done: Future[None] = Future()
-        self._submit((batch, done))
-        while not (done.done() or self._stopping.is_set()):
-            with suppress(TimeoutError):
-                done.result(_POLL_S)
-        return done.done()
-
-    async def _count(self, work: tuple[list[Message], Future[None]]) -> None:
-        (batch, done), events, letters = work, [], list[Future[None]]()
-        now_ms = time.time() * 1000
-        horizon_ms = now_ms - max(table.window_ms for table in self._tables) - GRACE_MS
-        for message in (message for message in batch if (arrival_ms(message) or now_ms) > horizon_ms):
+    def _passed_on(self, batch: Sequence[Message]) -> bool:
+        outputs, confirmed, expected = [], threading.Semaphore(0), 0
+        for message in batch:
             try:
-                events.append(read_feedback(message.value(), arrival_ms(message)))
+                event = read_feedback(message.value(), time_ms := arrival_ms(message))
+                key, value = str(event.request).encode(), MSGPACK.encode(event)
+                outputs.append(Output("record", self._events, key, value, [], time_ms=time_ms or 0))
             except InvalidMessage as error:
                 self._warnings.warning("invalid_feedback", f"{self._topic} offset {message.offset()}: {error}")
-                letters.append(letter := Future[None]())
-                letter.set_running_or_notify_cancel()
-                self._reject(message, problem("invalid_feedback", error), partial(letter.set_result, None))
-        while True:
-            try:
-                await asyncio.to_thread(self._counters.add, self._tables, events)
-                break
-            except Unavailable as error:
-                self._warnings.warning("counting_failed", f"{error}; retrying, and holding the offsets back")
-                await asyncio.sleep(_RETRY_S)
-        await asyncio.gather(*map(asyncio.wrap_future, letters))
-        self._on_delay(max(0, time.time() - (arrival_ms(batch[0]) or now_ms) / 1000))
-        done.set_result(None)
+                self._producer.reject(message, problem("invalid_feedback", error), confirmed.release)
+                expected += 1
+        if outputs:
+            self._producer.record(outputs, confirmed.release, lambda: None)
+            expected += 1
+        while expected and not self._stopping.is_set():
+            expected -= confirmed.acquire(timeout=_POLL_S)
+        return not expected
+
+
+def _store(consumer: Any, positions: dict[PartitionId, int]) -> None:
+    for place, offset in positions.items():
+        with suppress(KafkaException):  # A partition that was lost meanwhile is read again.
+            consumer.store_offsets(offsets=[TopicPartition(*place, offset)])

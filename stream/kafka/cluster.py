@@ -15,6 +15,7 @@ from confluent_kafka import (
     KafkaError,
     KafkaException,
     Producer,
+    TopicCollection,
     TopicPartition,
 )
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
@@ -27,7 +28,14 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Denied, Unavailable
-from rankstream.stream.settings import DEFAULT_PARTITIONS, HTTP_REQUESTS, TOPICS, Settings
+from rankstream.models.wire.messages import TABLES
+from rankstream.stream.settings import (
+    DEFAULT_PARTITIONS,
+    FORGOTTEN,
+    HTTP_REQUESTS,
+    HTTP_RESPONSES,
+    Settings,
+)
 from rankstream.stream.telemetry.logs import Throttle
 
 __all__ = ["OFFSET_BEGINNING", "OFFSET_END", "Kafka", "KafkaError", "KafkaException", "Message", "TopicPartition"]
@@ -38,6 +46,8 @@ TIMEOUT_S = 10.0
 REPLICAS = 3
 """The replication factor of a topic that we create, where the cluster has that many brokers."""
 Headers = list[tuple[str, bytes]]
+_COMPACTED = {"cleanup.policy": "compact", "min.compaction.lag.ms": str(86_400_000)}
+"""A record stays for a day after it is replaced, so that `collect` sees every version of a row."""
 _NO_CREATION = {"allow.auto.create.topics": False}
 
 
@@ -118,7 +128,8 @@ class Kafka:
         self._last_error = "no answer"
         self._admin = self._client(AdminClient, {"error_cb": self._note_error, "log_level": 0}, _NO_CREATION)
         # librdkafka's test cluster, which the demo embeds, has no admin API and holds every fetch.
-        self.is_embedded = str(self._metadata().cluster_id).startswith("mockCluster")
+        self._id = str(self._metadata().cluster_id)
+        self.is_embedded = self._id.startswith("mockCluster")
 
     def producer(self, defaults: dict[str, Any] | None = None, /, **properties: Any) -> Any:
         """An idempotent producer. The user's settings replace `defaults`, and not `properties`."""
@@ -173,7 +184,7 @@ class Kafka:
         if partitions := self.partitions(topic):
             return partitions
         raise Unavailable(
-            f"there is no topic {topic}; check --prefix, or start a worker, which creates {', '.join(TOPICS)}"
+            f"there is no topic {topic}; check --prefix, or start a worker that uses it, which creates it"
         )
 
     def broker_count(self) -> int:
@@ -184,13 +195,36 @@ class Kafka:
         """The topics that hold `requests`, `audits`, `feedback` and `responses`, in that order, with HTTP's copies."""
         topic = self.settings.topic
         kinds = {topic(HTTP_REQUESTS): "requests"} | {topic(kind): kind for kind in ("requests", "audits", "feedback")}
-        replies = (name for name in sorted(self._metadata().topics) if name.startswith(topic("responses")))
+        starts = (topic("responses"), topic(HTTP_RESPONSES))
+        replies = (name for name in sorted(self._metadata().topics) if name.startswith(starts) and name not in kinds)
         # Kafka does not list a topic that we may not describe, and reading this one must then fail.
         return kinds | dict.fromkeys([topic("responses"), *replies], "responses")
 
+    def table_topics(self) -> dict[str, str]:
+        """The topics of live tables that exist, by the table's name."""
+        start, topics = f"{self.settings.prefix}.{TABLES}", self._metadata().topics
+        roles = {
+            *self.settings.topics,
+            *(TABLES + name.removeprefix(start) for name in topics if name.startswith(start)),
+        }
+        named = {
+            role.removeprefix(TABLES): self.settings.topic(role) for role in sorted(roles) if role.startswith(TABLES)
+        }
+        return {name: topic for name, topic in named.items() if topic in topics}
+
+    def topic_id(self, topic: str) -> str:
+        """A name that changes if the topic is deleted and made again."""
+        if self.is_embedded:
+            return self._id
+        try:
+            found = self._admin.describe_topics(TopicCollection([topic]), request_timeout=TIMEOUT_S / 2)[topic].result()
+        except KafkaException as error:
+            raise Unavailable(f"cannot describe {topic}: {error.args[0].str()}") from None
+        return f"{self._id}/{found.topic_id}"
+
     def ensure_topics(self, topics: Iterable[str], partitions: int = DEFAULT_PARTITIONS) -> None:
         """Create those that are missing, with up to three replicas and the broker's own retention."""
-        topics, state_topic = list(topics), self.settings.topic("parameters")
+        topics = list(topics)
         missing = [topic for topic in topics if not self.partitions(topic)]
         if missing and self.is_embedded:
             creator = self.producer(**{"allow.auto.create.topics": True})
@@ -203,15 +237,22 @@ class Kafka:
             if time.monotonic() > deadline:
                 raise Unavailable(f"topic {missing[0]} was created, but does not appear")
             time.sleep(0.05)
-        if state_topic in topics and not self.is_embedded:
-            self._ensure_compacted(state_topic)
+        for topic in () if self.is_embedded else filter(self._holds_state, topics):
+            self._ensure_compacted(topic)
+
+    def _holds_state(self, topic: str) -> bool:
+        """Whether a topic is one of the latest value of each key. It then gets one partition, whatever writes to it."""
+        settings = self.settings
+        tables = (name for role, name in settings.topics.items() if role.startswith(TABLES))
+        named = (settings.topic("parameters"), settings.topic(FORGOTTEN), *tables)
+        return topic in named or topic.startswith(f"{settings.prefix}.{TABLES}")
 
     def _create(self, topics: list[str], partitions: int, replicas: int) -> None:
         """It asks for fewer replicas only when it is refused, since the metadata leaves out a broker that is down."""
-        state_topic, config = self.settings.topic("parameters"), {"min.insync.replicas": str(max(1, replicas - 1))}
+        config = {"min.insync.replicas": str(max(1, replicas - 1))}
         new = [
-            NewTopic(topic, 1, replicas, config=config | {"cleanup.policy": "compact"})
-            if topic == state_topic
+            NewTopic(topic, 1, replicas, config=config | _COMPACTED)
+            if self._holds_state(topic)
             else NewTopic(topic, partitions, replicas, config=config)
             for topic in topics
         ]
@@ -270,7 +311,11 @@ class Kafka:
         """A topic that some client created by using it would forget the state after a week."""
         try:
             described = self._admin.describe_configs([ConfigResource("topic", topic)], request_timeout=TIMEOUT_S)
-            if next(iter(described.values())).result()["cleanup.policy"].value != "compact":
+            if next(iter(described.values())).result()["cleanup.policy"].value == "compact":
+                return
+            if topic in self.settings.topics.values():  # It may be another team's.
+                log.warning("%s loses old records; give it cleanup.policy=compact, or Redis cannot be rebuilt", topic)
+            else:
                 entry = ConfigEntry("cleanup.policy", "compact", incremental_operation=AlterConfigOpType.SET)
                 change = ConfigResource("topic", topic, incremental_configs=[entry])
                 next(iter(self._admin.incremental_alter_configs([change]).values())).result()

@@ -14,6 +14,7 @@ from rankstream.models.errors import Unavailable
 from rankstream.models.wire.messages import Answer, Problem
 from rankstream.stream.kafka.cluster import Kafka, KafkaError, KafkaException, Message
 from rankstream.stream.kafka.routing import ANY_PARTITION, Output, OutputRouter, cut_to_fit
+from rankstream.stream.settings import EVENTS
 from rankstream.stream.telemetry.logs import Throttle, facts
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class OutputProducer:
     """The sender of responses, audits and dead letters. It retries until the broker has them."""
 
     def __init__(self, kafka: Kafka, max_bytes: int, on_latency: Callable[[float], None]) -> None:
-        self._on_latency, self._feedback = on_latency, kafka.settings.topic("feedback")
+        self._on_latency, self._urgent = on_latency, set(map(kafka.settings.topic, ("feedback", EVENTS)))
         self._kafka = kafka
         self._router = OutputRouter(kafka.settings, max_bytes)
         common = {
@@ -139,7 +140,7 @@ class OutputProducer:
     def _produce(self, output: Output, pending: _Pending) -> None:
         usual = (
             self._audit_producer
-            if output.kind in ("audit", "record") and output.topic != self._feedback
+            if output.kind in ("audit", "record") and output.topic not in self._urgent
             else self._producer
         )
         partition = output.partition
@@ -202,7 +203,7 @@ class OutputProducer:
         elif output.kind == "dead letter" and code in _TOO_LARGE and len(output.value or b"") > _SMALLEST_CUT:
             self._produce(replace(output, value=output.value and output.value[: len(output.value) // 2]), pending)
         elif output.kind == "record" and code in _TOO_LARGE:
-            self._warnings.warning("record_too_large", f"{cause}; an HTTP request goes unrecorded")
+            self._warnings.warning("record_too_large", f"{cause}; it goes unrecorded")
             if on_loss := pending.on_loss:
                 pending.on_loss = None
                 on_loss()

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -80,6 +80,20 @@ class Reader:
         """The offsets that each partition of these topics holds, asked for in the order of the topics."""
         places = [PartitionId(topic, number) for topic in topics for number in self._kafka.partitions(topic)]
         return {place: self.span(place) for place in places}
+
+    def offsets(self, topic: str, partitions: Sequence[int], *, committed: bool = False) -> tuple[int, ...]:
+        """The end of each partition, in one quick attempt; or else the offset that the reader's group has committed."""
+        places = [TopicPartition(topic, partition, OFFSET_END) for partition in partitions]
+        try:
+            found = (self.consumer.committed if committed else self.consumer.offsets_for_times)(places, _LEADERLESS_S)
+            error = next((entry.error for entry in found if entry.error), None)
+        except KafkaException as raised:
+            error = raised.args[0]
+        if error:
+            refresh_leaders(self.consumer, topic)
+            raise Unavailable(f"cannot read the offsets of {topic}: {error.str()}")
+        by_partition = {entry.partition: max(0, entry.offset) for entry in found}
+        return tuple(map(by_partition.__getitem__, partitions))
 
     def assign(self, starts: Mapping[PartitionId, int]) -> None:
         """Read these places from these offsets on, and no others."""

@@ -13,7 +13,7 @@ from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Answer, Problem, Response
 from rankstream.models.wire.registry import codec_of
 from rankstream.stream.kafka.cluster import Headers, Message, headers_of
-from rankstream.stream.settings import Settings
+from rankstream.stream.settings import EVENTS, Settings
 
 CORRELATION, REPLY_TOPIC, REPLY_PARTITION = "kafka_correlationId", "kafka_replyTopic", "kafka_replyPartition"
 ECHOED = (CORRELATION, "traceparent")
@@ -51,7 +51,7 @@ class OutputRouter:
     def __init__(self, settings: Settings, max_bytes: int) -> None:
         self.responses, self._audits, self._dead_letters = map(settings.topic, ("responses", "audits", "dead-letters"))
         self._reply_topics = re.compile(re.escape(self.responses).encode() + rb"[A-Za-z0-9._-]*")
-        self._max_bytes = max_bytes
+        self._max_bytes, self._events = max_bytes, settings.topic(EVENTS)
 
     def of(self, request: Message, answer: Answer) -> list[Output]:
         """The outputs of one answer."""
@@ -64,6 +64,8 @@ class OutputRouter:
             if answer.unknown_fields and CORRELATION in given:
                 response.headers = [*echoed, (UNKNOWN_FIELDS, JSON.encode(answer.unknown_fields))]
             outputs.insert(0, self._addressed(response, given) if given else response)
+        if answer.served:  # First, so that it is there before any feedback on the response.
+            outputs.insert(0, Output("record", self._events, *answer.served, []))
         if answer.status == "error" and answer.problem:
             outputs.append(self.dead_letter(request, answer.problem))
         return outputs

@@ -35,8 +35,9 @@ class Executor:
         self._store = stores.serving if config.from_redis else stores.source
         self._cache = RowCache(config.cache_mb)
         self._algorithms = config.algorithms()
+        self._live = {name: stores.live_tables(algorithm, self._cache) for name, algorithm in self._algorithms.items()}
         self._contexts: dict[tuple[str, str | None], Context] = {
-            (name, None): bare_context(algorithm, counters=self._counters)
+            (name, None): bare_context(algorithm, counters=self._counters, live=self._live[name])
             for name, algorithm in self._algorithms.items()
         }
         self._routed: tuple[Deployment, Routes] | None = None
@@ -51,7 +52,13 @@ class Executor:
             if algorithm not in self._algorithms:
                 raise RankstreamError(f"it is for {algorithm}, which this worker does not serve")
             package = self._store.open(package_id)
-            context = package_context(self._algorithms[algorithm], package, cache=self._cache, counters=self._counters)
+            context = package_context(
+                self._algorithms[algorithm],
+                package,
+                cache=self._cache,
+                counters=self._counters,
+                live=self._live[algorithm],
+            )
             verified(context, self._between_batches)
             if routed := self._routed:
                 for _ in context.tables.warm_from(routed[1].contexts[algorithm].tables, package):
@@ -92,9 +99,9 @@ class Executor:
                 deployment,
                 self._config.routes(deployment, self._algorithms, lambda *key: contexts[key]),
             )
-            self._cache.retain(
-                key for entry in deployment.packages for key in contexts[entry].tables.cache_keys.values()
-            )
+            tables = [contexts[entry].tables for entry in deployment.packages]
+            tables += [live.cached for live in self._live.values() if live]
+            self._cache.retain(key for cached in tables for key in cached.cache_keys.values())
         return routed[1]
 
     @contextmanager

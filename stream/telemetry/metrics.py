@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import pairwise, repeat
-from operator import add
+from operator import add, attrgetter
 from typing import NamedTuple
 
 import prometheus_client
@@ -15,10 +15,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.pipeline.stats import BatchStats
 from rankstream.models.wire.messages import Answer
+from rankstream.stream.telemetry.live import ViewStatus
 from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow
 
 CONTENT_TYPE = prometheus_client.CONTENT_TYPE_LATEST
 _MOST_UNKNOWN_FIELDS = 100
+_FATES = ("counted", "no_key", "unknown_request")
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
@@ -32,6 +34,7 @@ class WorkerStatus(NamedTuple):
     restarts: int
     unrecorded: int = 0
     has_state_trouble: bool = False
+    live: Sequence[ViewStatus] = ()
 
 
 class Metrics:
@@ -142,6 +145,20 @@ class Metrics:
         yield _gauge(
             "lag", "Requests past the committed offset.", "partition", {(str(p),): n for p, n in now.lag.items()}
         )
+        live = {(view.kind, view.name): view for view in now.live}
+        for name, meaning, value in (
+            ("live_lag", "Records of a live table or a counter that Redis lacks.", attrgetter("lag")),
+            ("live_staleness_seconds", "Since the last moment whose records Redis has.", attrgetter("staleness_s")),
+            ("live_current", "Whether requests may read it.", attrgetter("is_current")),
+        ):
+            yield _gauge(name, meaning, "kind name", {labels: value(view) for labels, view in live.items()})
+        events = {
+            (view.name, fate): view.events.get(fate, 0)
+            for view in now.live
+            if view.kind == "counter"
+            for fate in _FATES
+        }
+        yield _counter("counter_events", "Feedback for a counter, by what became of it.", "name fate", events)
         serving = {
             (manifest.algorithm, manifest.version, package, manifest.label): 1 for package, manifest in packages.items()
         }

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 
 from rankstream.models.errors import Unavailable
-from rankstream.models.wire.messages import Arrival
+from rankstream.models.wire.messages import TABLES, Arrival
 from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms
 from rankstream.stream.kafka.reader import Reader
 
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 def read_new(kafka: Kafka, offsets: Mapping[tuple[str, int], int]) -> Iterator[Arrival]:
     """The messages after these offsets, with responses from every reply topic. It needs no consumer group."""
-    kinds = kafka.kinds()
+    kinds = kafka.kinds() | {topic: TABLES + name for name, topic in kafka.table_topics().items()}
     kafka.require(kafka.settings.topic("requests"))
     with Reader(kafka, kafka.settings.topic("*"), bounded=True, fetch_wait_ms=20) as reader:
         # Requests first: whatever answers one of them then has a later end, or comes in a later round.
@@ -34,4 +34,12 @@ def read_new(kafka: Kafka, offsets: Mapping[tuple[str, int], int]) -> Iterator[A
 
 def as_arrival(kind: str, message: Message) -> Arrival:
     """A record as `collect` takes it."""
-    return Arrival(kind, message.topic(), message.partition(), message.offset(), arrival_ms(message), message.value())
+    return Arrival(
+        kind,
+        message.topic(),
+        message.partition(),
+        message.offset(),
+        arrival_ms(message),
+        message.value(),
+        message.key(),
+    )

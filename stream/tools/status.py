@@ -17,6 +17,7 @@ from rankstream.stream.kafka.cluster import REPLICAS, TIMEOUT_S, Kafka
 from rankstream.stream.kafka.lag import LagReader
 from rankstream.stream.settings import TOPICS, Settings
 from rankstream.stream.stores import Stores
+from rankstream.stream.telemetry.live import warnings_of
 
 
 class Published(msgspec.Struct, frozen=True):
@@ -69,7 +70,11 @@ class StatusReader:
         self.states.catch_up()
         states = (event.state for _, event in sorted(self.states.latest.items()))
         published = [self._published(state, workers, bool(outage)) for state in states if state.parameters]
-        warnings = [*self.states.troubles, *self._topic_warnings()]
+        warnings = [
+            *self.states.troubles,
+            *self._topic_warnings(),
+            *warnings_of([view for w in workers for view in w.live]),
+        ]
         if not outage:
             warnings += [
                 *filter(None, [missing_state(self._stores, self.states)]),

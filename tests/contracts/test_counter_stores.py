@@ -3,12 +3,9 @@
 import pytest
 
 from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.stores.counters import RedisCounters
-from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.offline.data.log import Log
 from rankstream.offline.materialize.materializer import Materializer
-from tests.support import live, toy
+from tests.support import live, stock, toy
 
 ALGORITHM = load_algorithm(live.SOURCE)
 ACTIVITY, TASTE, LATEST = ALGORITHM.counter_tables
@@ -21,9 +18,7 @@ def store(request, tmp_path):
     asked = live.request(1, "ann", NOW)
     events = [live.click(asked, action, timestamp=time_ms) for action, time_ms in CLICKS]
     if request.param == "redis":
-        counters = RedisCounters(request.getfixturevalue("redis_store"))
-        counters.add(ALGORITHM.counter_tables, [read_feedback(MSGPACK.encode(event), NOW) for event in events])
-        return counters
+        return stock.counted(request.getfixturevalue("redis_store"), ALGORITHM.counter_tables, events)
     log = Log(toy.write_data(tmp_path, [asked | {"attempt": "collected", "outcomes": events}]))
     return Materializer(ALGORITHM, log, tmp_path).evaluator().context.counters
 
@@ -32,8 +27,8 @@ def rows(store, wanted):
     return [list(map(list, of_table)) for of_table in store.read(wanted)]
 
 
-def test_a_window_ends_at_the_time_that_is_asked_for_and_leaves_out_its_start(store):
-    times = [NOW + 9, NOW + 10, NOW + 60_009, NOW + 60_010]
+def test_a_window_ends_at_the_time_that_is_asked_for_and_leaves_out_the_bucket_of_its_start(store):
+    times = [NOW - 1, NOW + 10, NOW + 59_999, NOW + 60_000]
     assert rows(store, {ACTIVITY: [("i1", time_ms) for time_ms in times]}) == [[[0, 0], [0, 1], [0, 1], [0, 0]]]
 
 

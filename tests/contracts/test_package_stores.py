@@ -3,8 +3,8 @@
 import pytest
 
 from rankstream.models.errors import Unavailable
-from rankstream.models.ranker import Ranker
 from rankstream.models.stores.registry import open_package_store
+from rankstream.ranker import Ranker
 from tests.support import toy
 from tests.support.servers import wait_until
 

@@ -9,15 +9,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankstream import InvalidMessage, PackageError, Ranker, train
+from rankstream import (
+    Action,
+    Algorithm,
+    Count,
+    FeatureGraph,
+    InvalidMessage,
+    PackageError,
+    Ranker,
+    RankstreamError,
+    train,
+)
 from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.stores.counters import RedisCounters
+from rankstream.models.stores import counters as counters_module
+from rankstream.models.stores.counter_upkeep import forget, sweep
+from rankstream.models.stores.counters import CounterView, Increment, field_of
 from rankstream.models.stores.redis import RedisStore
+from rankstream.models.stores.views import SHARDS
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.offline.data.log import Log
 from rankstream.offline.debugging.audits import audits_as_trained
 from rankstream.offline.materialize.materializer import Materializer
-from tests.support import live, pipeline, toy
+from tests.support import live, live_algorithm, pipeline, stock, toy
 
 ALGORITHM = load_algorithm(live.SOURCE)
 ACTIVITY, TASTE, LATEST = ALGORITHM.counter_tables
@@ -27,9 +40,9 @@ def feedback(**fields):
     return read_feedback(msgspec.msgpack.encode(fields), toy.START_MS)
 
 
-def trained_on(examples):
+def trained_on(examples, algorithm=ALGORITHM):
     with tempfile.TemporaryDirectory() as folder:
-        materializer = Materializer(ALGORITHM, Log(toy.write_data(Path(folder), examples)), Path(folder))
+        materializer = Materializer(algorithm, Log(toy.write_data(Path(folder), examples)), Path(folder))
         return [msgspec.json.decode(line) for line in b"".join(audits_as_trained(materializer)).splitlines()]
 
 
@@ -40,16 +53,17 @@ clicks = st.dictionaries(st.sampled_from(["i1", "i6", "i10", "i2"]), moments, ma
 @settings(max_examples=40)
 @given(st.lists(st.tuples(moments, st.sampled_from(["ann", "bo"]), clicks), min_size=1, max_size=6), st.randoms())
 def test_a_window_ends_at_the_request_s_time_both_live_and_rebuilt(redis_server, visits, generator):
+    visits += [
+        (max(at + 1 + max(own.values(), default=0) for at, _, own in visits) + wait, "ann", {}) for wait in (0, 59_000)
+    ]
     requests = [live.request(number, user, toy.START_MS + at) for number, (at, user, _) in enumerate(visits)]
     events = [
         live.click(request, action, timestamp=request["timestamp"] + 1 + delay)
         for request, (_, _, own) in zip(requests, visits, strict=True)
         for action, delay in own.items()
     ]
-    counters = RedisCounters(RedisStore(redis_server.url, uuid.uuid4().hex))
-    counters.add(
-        ALGORITHM.counter_tables, [feedback(**event) for event in generator.sample(events * 2, 2 * len(events))]
-    )
+    store = RedisStore(redis_server.url, uuid.uuid4().hex)
+    counters = stock.counted(store, ALGORITHM.counter_tables, generator.sample(events * 2, 2 * len(events)))
     outcomes = [
         [{k: e[k] for k in ("action", "event", "timestamp")} for e in events if e["request"] == r["id"]]
         for r in requests
@@ -58,14 +72,15 @@ def test_a_window_ends_at_the_request_s_time_both_live_and_rebuilt(redis_server,
     for request, audit in zip(requests, rebuilt, strict=True):
         now, user = request["timestamp"], request["shared"]["user"]
         past = sorted((e["timestamp"], e["action"], e["keys"]["user"]) for e in events if e["timestamp"] <= now)
-        count = sum(action == "i1" and at > now - 60_000 for at, action, _ in past)
+        count = sum(action == "i1" and at // 1000 > now // 1000 - 60 for at, action, _ in past)
         own = [action for _, action, who in past if who == user]
         brand = sum(action in ("i1", "i6") for action in own)
         wanted = {ACTIVITY: [("i1", now)], TASTE: [((user, "b1"), now)], LATEST: [(user, now)]}
-        assert counters.read(wanted) == [[(0, count)], [(brand,)], [own[-3:]]]
+        if len(past) == len(events):  # A bucket in Redis cannot leave out an event from after the request.
+            assert counters.read(wanted) == [[[0, count]], [[brand]], [own[-3:]]]
         assert (audit["features"]["clicks"][1], audit["features"]["brand_clicks"][1]) == (count, brand)
         assert audit["counters"][LATEST.id] == {"keys": [user], "rows": [own[-3:]]}
-        shown = sum(now - 60_000 <= other["timestamp"] < now for other in requests)
+        shown = sum((at := other["timestamp"] + 1) <= now and at // 1000 > now // 1000 - 60 for other in requests)
         assert audit["counters"][ACTIVITY.id]["rows"][1] == [shown, count]
 
 
@@ -82,19 +97,55 @@ def test_training_uses_the_values_that_were_logged_and_rebuilds_only_the_rest():
 
 def test_state_expires_events_with_ids_repeat_and_one_user_can_be_deleted(redis_server):
     store = RedisStore(redis_server.url, "t")
-    counters, now = RedisCounters(store), toy.START_MS
+    now = toy.START_MS
     events = [
         live.click(live.request(1, user), "i1", id=f"{user}{number}") for user in ("ann", "bo*") for number in (1, 2, 2)
     ]
-    counters.add(ALGORITHM.counter_tables, [feedback(**event) for event in events])
+    counters = stock.counted(store, ALGORITHM.counter_tables, events)
     (keys,) = store.run([("KEYS", "*")])
     assert all(ttl > 0 for ttl in store.run([("PTTL", key) for key in keys]))
-    assert not any(b"ann" in key for key in keys)
-    assert counters.forget("user", "bo*") == 2
+    assert not any(b"ann" in dump for dump in store.run([("DUMP", key) for key in keys]))
+
+    views = [CounterView(store, table) for table in ALGORITHM.counter_tables]
+    assert forget(store, views, "user", "bo*") == 2
     wanted = {TASTE: [(("ann", "b1"), now), (("bo*", "b1"), now)], LATEST: [("bo*", now)], ACTIVITY: [("i1", now)]}
-    assert counters.read(wanted) == [[(2,), (0,)], [[]], [(0, 4)]]
-    counters.add([ACTIVITY], [feedback(request=2, action="i1", event="Click", timestamp=now + 86_400_000)])
-    assert counters.read({ACTIVITY: [("i1", now)]}) == [[(0, 0)]]
+    assert counters.read(wanted) == [[[2], [0]], [[]], [[0, 4]]]
+    stock.counted(store, [ACTIVITY], [{"request": 2, "action": "i1", "event": "Click", "timestamp": now + 86_400_000}])
+    assert counters.read({ACTIVITY: [("i1", now)]}) == [[[0, 0]]]
+    for shard in range(SHARDS):
+        sweep(views[0], shard, {}, views[0].width, now + 2 * 86_400_000)
+    assert (views[0].size(), views[1].size()) == (0, 1)
+
+
+def test_memory_and_the_size_of_a_command_do_not_grow_with_the_events_or_the_keys(redis_store):
+    view, now = CounterView(redis_store, ACTIVITY), toy.START_MS
+    for start in range(0, 300_000, 10_000):
+        view.add(Increment(field_of("i1"), "", 0, now + at, "click", "i1") for at in range(start, start + 10_000, 5))
+    assert max(len(value) for shard in range(SHARDS) for _, value in view.rows(shard)) < 2_000
+    assert max(len(command) for *_, command in view.reads(map(field_of, map(str, range(20_000))))) < 300
+    before = counters_module._short_field.cache_info().currsize
+    field_of(("u" * 98_000, "b1"))
+    assert counters_module._short_field.cache_info().currsize == before
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(1, 500_000), min_size=1, max_size=8), st.integers(0, 100_000))
+def test_decay_and_windows_are_the_same_in_redis_in_a_rebuild_and_in_a_log_table(redis_server, times, wait):
+    graph = FeatureGraph(shared=live_algorithm.Visit, action=Action)
+    for name, length in (("decayed", {"half_life": "1m"}), ("windowed", {"window": "2m"})):
+        for kind, declare, key in (("counter", graph.counter, graph.shared.user), ("log", graph.log_table, "user")):
+            table = declare(f"{name}_{kind}", key=key, n=Count("click"), **length)
+            graph.numerical((name, kind), table[graph.shared.user].n)
+    algorithm, now = Algorithm("decay", version="1", features=graph), toy.START_MS + max(times) + wait
+    asked = live.request(0, "ann", toy.START_MS)
+    events = [live.click(asked, "i1", id=n, timestamp=toy.START_MS + at) for n, at in enumerate(times)]
+    decayed = sum(0.5 ** ((now - event["timestamp"]) / 60_000) for event in events)
+    windowed = sum(event["timestamp"] // 2000 > now // 2000 - 60 for event in events)
+    found = trained_on([asked | {"outcomes": events}, live.request(1, "ann", now)], algorithm)[1]["shared"]
+    assert list(found.values()) == pytest.approx([decayed, decayed, windowed, windowed])
+    counters = stock.counted(RedisStore(redis_server.url, uuid.uuid4().hex), algorithm.counter_tables, events)
+    rows = counters.read({table: [("ann", now)] for table in algorithm.counter_tables})
+    assert [row[0][0] for row in rows] == pytest.approx([decayed, windowed])
 
 
 @pytest.mark.parametrize(
@@ -119,7 +170,10 @@ def test_values_are_logged_whatever_the_audit_rate_and_goldens_notice_another_wi
         msgspec.json.encode(live.request(1, "ann") | {"counters": {LATEST.id: {"keys": ["ann"], "rows": [["i1"]]}}}),
         1,
     )
-    (answer,) = pipeline.answers(Ranker(ALGORITHM, package).context, record[0], arrival_ms=record[1], audit_rate=0)
+    with pytest.raises(RankstreamError, match="reads the counter 'activity'; give it"):
+        Ranker(ALGORITHM, package)
+    ranker = Ranker(ALGORITHM, package, data=tmp_path)
+    (answer,) = pipeline.answers(ranker.context, record[0], arrival_ms=record[1], audit_rate=0)
     audit = msgspec.json.decode(*answer.audits)
     assert (audit["features"], audit["counters"][LATEST.id]) == ({}, {"keys": ["ann"], "rows": [[]]})
     (tmp_path / "other.py").write_text(live.SOURCE.read_text().replace('"1h"', '"2h"'))

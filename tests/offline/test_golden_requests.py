@@ -104,7 +104,7 @@ def test_they_notice_a_change_to_what_reads_a_user_s_row_field_or_counter(people
 
 def test_a_made_up_user_has_no_row_when_serving(people):
     goldens = msgpack.unpackb(Package(people / "p.zip").read("goldens.msgpack"))
-    ((_, user, _), *_), ranker = goldens[0]["rows"], Ranker(people / "algorithm.py", people / "p.zip")
+    ((_, user, _), *_), ranker = goldens[0]["rows"], Ranker(people / "algorithm.py", people / "p.zip", data=people)
     assert ranker.audit({"id": 1, "shared": visit(0) | {"user": user}, "actions": [{"id": "i1"}]}).features[
         "spare"
     ] == [None]

@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import msgspec
@@ -20,8 +21,11 @@ from rankstream.offline.debugging.explanation import explain
 from rankstream.offline.learning.collector import collect
 from rankstream.offline.learning.replay import logged_audit
 from rankstream.offline.training.packer import pack
+from rankstream.stream.ingest.live_data import LiveData
+from rankstream.stream.settings import Settings
+from rankstream.stream.stores import Stores
 from tests.support import pipeline
-from tests.support.servers import RedisServer
+from tests.support.servers import RedisServer, wait_until
 
 FILES = Path(__file__).with_name("0.1.0")
 ALGORITHM = load_algorithm(Path(__file__).with_name("algorithm.py"))
@@ -34,11 +38,11 @@ def test_its_package_passes_its_goldens_and_keeps_its_tokens_also_when_it_is_pac
     tables = {"items": FILES / "log/tables/items.csv"}
     packed = pack(ALGORITHM, PACKAGE, tmp_path / "new.zip", tables=tables, blobs={}, models={})
     request = {"id": 1, "actions": [{"id": "i1"}, {"id": "i2", "banned": True}]}
-    for ranker in (Ranker(ALGORITHM, package) for package in (PACKAGE, packed)):
+    for ranker in (Ranker(ALGORITHM, package, data=FILES / "log") for package in (PACKAGE, packed)):
         assert ranker.audit(request).features["words"] == [1, 2]
         assert [entry.id for entry in ranker.rank(request).ranking] == ["i1"]
     trained = train(ALGORITHM, FILES / "log", tmp_path / "trained.zip", allow_leaks=True)
-    assert Ranker(ALGORITHM, trained).audit(request).features["words"] == [2, 2]
+    assert Ranker(ALGORITHM, trained, data=FILES / "log").audit(request).features["words"] == [2, 2]
 
 
 @pytest.mark.server
@@ -48,6 +52,12 @@ def test_its_redis_dump_gives_the_audit_that_it_gave(tmp_path):
     with RedisServer(tmp_path, dump=FILES / "dump.rdb") as server:
         store = RedisStore(server.url, "rank")
         assert store.has(PACKAGE.id)
+        live = LiveData([ALGORITHM], Stores(Settings.resolve(redis=server.url, packages=str(tmp_path))), 600)
+        live.stand_alone()
+        for loop in live.loops:
+            threading.Thread(target=loop.run, daemon=True).start()
+        wait_until(lambda: not live.why_not_ready())
+        live.loops[0].stop()
         context = verified(package_context(ALGORITHM, store.open(PACKAGE.id), counters=RedisCounters(store)))
         (answer,) = pipeline.answers(context, json.dumps(PROBE).encode())
     assert all(AUDIT["features"]["clicks"])
@@ -55,7 +65,7 @@ def test_its_redis_dump_gives_the_audit_that_it_gave(tmp_path):
 
 
 def test_each_example_of_its_collected_log_replays_and_collecting_goes_on(tmp_path):
-    log, context = Log(FILES / "log"), Ranker(ALGORITHM, PACKAGE).context
+    log, context = Log(FILES / "log"), package_context(ALGORITHM, PACKAGE)
     replays = [explain(context, entry, logged_audit(log, entry)).replay for entry in log.entries()]
     assert [msgspec.structs.astuple(replay) for replay in replays] == [(True, None, True)] * 41
     lines = b"".join(gzip.decompress(file.read_bytes()) for file in log.files)

@@ -3,17 +3,18 @@
 import json
 import subprocess
 import time
+from contextlib import suppress
 
 import msgspec
 import pytest
 
-from rankstream import Client, train
+from rankstream import Client, Unavailable, train
 from rankstream.demo import learning_loop
 from rankstream.demo.simulator import Shop
 from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.data.log import Log
 from tests.support import live, toy
-from tests.support.cluster import COMMAND, Cluster
+from tests.support.cluster import COMMAND
 from tests.support.servers import wait_until
 
 TABLES = load_algorithm(live.SOURCE).counter_tables
@@ -26,16 +27,13 @@ def live_package(tmp_path_factory):
     return data / "live.zip"
 
 
-@pytest.fixture
-def bare(apache_kafka, redis_server, tmp_path):
-    with Cluster(apache_kafka.address, redis_server.url, tmp_path) as cluster:
-        yield cluster
-
-
 def counts(cluster, now_ms):
-    return [
-        row[0] for row in cluster.stores.counters.read({TABLES[1]: [((f"u{n}", "b1"), now_ms) for n in range(10)]})[0]
-    ]
+    with suppress(Unavailable):
+        return [
+            row[0]
+            for row in cluster.stores.counters.read({TABLES[1]: [((f"u{n}", "b1"), now_ms) for n in range(10)]})[0]
+        ]
+    return [0] * 10
 
 
 def test_a_click_changes_the_user_s_next_ranking_which_is_collected_and_replayed(bare, live_package, tmp_path):

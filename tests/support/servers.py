@@ -1,5 +1,6 @@
 """Real servers on loopback, which a test can stop, pause and start again."""
 
+import itertools
 import os
 import selectors
 import shutil
@@ -82,14 +83,14 @@ class RedisServer(Server):
 
     available = shutil.which("redis-server") is not None
 
-    def __init__(self, folder, *options, dump=None):
+    def __init__(self, folder, *options, dump=None, program="redis-server"):
         self._dump = dump
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis.from_url(self.url, protocol=2)
         fixed = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--dir", str(folder)]
         self._snapshot = folder / "dump.rdb"
-        super().__init__(folder, ["redis-server", *fixed, *options])
+        super().__init__(folder, [program, *fixed, *options])
 
     def start(self):
         self._snapshot.unlink(missing_ok=True)  # A replica writes one all the same.
@@ -97,6 +98,11 @@ class RedisServer(Server):
             self._snapshot.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._dump, self._snapshot)
         return super().start()
+
+    def snapshot(self):
+        """From now on, a restart goes back to this moment."""
+        self.client.save()
+        self._dump = shutil.copyfile(self._snapshot, self._snapshot.with_name("kept.rdb"))
 
     def answers(self):
         try:
@@ -205,6 +211,90 @@ class ReplicatedRedis:
         self._listener.close()
         self.primary.stop()
         self.replica.stop()
+
+
+class RedisCluster:
+    """Three primaries. `primary` is the first, for faults, and has a replica that can take its place."""
+
+    def __init__(self, folder):
+        options = ["--cluster-enabled", "yes", "--cluster-node-timeout", "60000", "--repl-diskless-sync-delay", "0"]
+        self.nodes = [RedisServer(folder / name, *options, "--cluster-port", str(free_port())) for name in "abcd"]
+        self.primary, self.replica = self.nodes[0], self.nodes[3]
+        self.url = "redis+cluster://" + ",".join(f"127.0.0.1:{node.port}" for node in self.nodes)
+
+    def fail_over(self):
+        wait_until(lambda: self.replica.client.info("replication").get("master_link_status") == "up")
+        wait_until(
+            lambda: (
+                _cluster(self.replica, "FAILOVER", "FORCE")
+                and time.sleep(0.3) is None
+                and self.replica.client.role()[0] == b"master"
+            )
+        )
+        self.primary, self.replica = self.replica, self.primary
+
+    def __enter__(self):
+        for number, node in enumerate(self.nodes):
+            node.start()
+            _cluster(node, "SET-CONFIG-EPOCH", number + 1)
+            if number < 3:
+                _cluster(node, "ADDSLOTSRANGE", 16384 * number // 3, 16384 * (number + 1) // 3 - 1)
+        for node, other in itertools.combinations(self.nodes, 2):
+            _cluster(node, "MEET", "127.0.0.1", other.port, other.client.config_get("cluster-port")["cluster-port"])
+        for node in self.nodes:
+            wait_until(lambda node=node: node.client.execute_command("CLUSTER INFO")["cluster_state"] == "ok")
+        _cluster(self.replica, "REPLICATE", _cluster(self.primary, "MYID"))
+        return self
+
+    def __exit__(self, *exception):
+        for node in self.nodes:
+            node.stop()
+
+
+def _cluster(node, *words):
+    return node.client.execute_command("CLUSTER", *words)
+
+
+class RedisSentinel:
+    """A primary and a replica, with one Sentinel that has a password of its own."""
+
+    def __init__(self, folder):
+        self.primary, self.replica = (RedisServer(folder / name, "--repl-diskless-sync-delay", "0") for name in "ab")
+        port, configuration = free_port(), folder / "sentinel.conf"
+        lines = [
+            f"port {port}",
+            "bind 127.0.0.1",
+            "requirepass watch",
+            f"sentinel monitor main 127.0.0.1 {self.primary.port} 1",
+        ]
+        configuration.write_text("\n".join(lines) + "\n")
+        self._sentinel = Server(folder / "sentinel", ["redis-server", configuration, "--sentinel"])
+        self._client = redis.Redis("127.0.0.1", port, password="watch", protocol=2)
+        self._sentinel.answers = lambda: self._succeeds("PING")
+        self.url = f"redis+sentinel://127.0.0.1:{port}/main?sentinel_password=watch"
+
+    def _succeeds(self, *command):
+        with suppress(redis.RedisError):
+            return self._client.execute_command(*command)
+        return False
+
+    def fail_over(self):
+        """The old primary then dies."""
+        wait_until(lambda: self._succeeds("SENTINEL", "FAILOVER", "main"))
+        wait_until(lambda: self.replica.client.role()[0] == b"master")
+        self.primary.stop()
+        self.primary, self.replica = self.replica, self.primary
+
+    def __enter__(self):
+        self.primary.start()
+        self.replica.start().client.replicaof("127.0.0.1", self.primary.port)
+        wait_until(lambda: self.replica.client.info("replication")["master_link_status"] == "up")
+        self._sentinel.start()
+        return self
+
+    def __exit__(self, *exception):
+        for server in (self._sentinel, self.primary, self.replica):
+            server.stop()
 
 
 class S3Server(Server):

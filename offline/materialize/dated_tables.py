@@ -1,0 +1,96 @@
+"""Tables that change, as each logged request saw them."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from rankstream.features.columns.keys import Key, encode_keys
+from rankstream.features.columns.layouts import Rows
+from rankstream.features.graph.tables import LiveTable, Query, Table
+from rankstream.features.runtime.live_tables import LiveTables
+from rankstream.features.runtime.row_cache import CachedTables, Row, RowStore
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.table_history import NO_VERSION, TableHistory, Versions, write_history
+from rankstream.offline.data.tables import is_dated, table_files
+
+_KEYS_KEPT = 2**17
+
+
+def history_file(folder: Path, table: Table) -> Path:
+    """The place of a table's history in a scratch folder."""
+    return folder / f"{table.name}.history"
+
+
+def stage_history(table: Table, log: Log, folder: Path) -> None:
+    """Write a table's history into a scratch folder, if the table is live or its file has `valid_from`."""
+    if history_file(folder, table).exists():
+        return
+    files = table_files(log.folder, table.name)
+    if (is_dated_file := len(files) == 1 and is_dated(files[0], table)) and not log.timed:
+        raise DataError(f"{files[0]} has `valid_from`, so it needs examples with a timestamp")
+    if is_dated_file or isinstance(table, LiveTable):
+        write_history(table, log.folder, history_file(folder, table))
+
+
+def staged_tables(tables: Iterable[Table], folder: Path) -> "DatedTables | None":
+    """Those of these tables that have a history in a scratch folder, if any has."""
+    files = ((table, history_file(folder, table)) for table in tables)
+    histories = {table.name: TableHistory(table, file) for table, file in files if file.exists()}
+    return DatedTables(histories) if histories else None
+
+
+class DatedTables(LiveTables):
+    """The `LiveTables` of some histories.
+
+    A request gets the version of a row that it has logged, and otherwise the latest one from before its time.
+    """
+
+    def __init__(self, histories: Mapping[str, TableHistory]) -> None:
+        self.histories = histories
+        self.unmatched: dict[str, Key | None] = {}
+        """A key that each table has lacked, or `None` once the table has had one that it was asked for."""
+        self._versions = {name: lru_cache(_KEYS_KEPT)(history.versions) for name, history in histories.items()}
+        self._cached = CachedTables({name: history.columns for name, history in histories.items()})
+
+    @property
+    def names(self) -> Collection[str]:
+        return self.histories
+
+    def refresh(self) -> None:
+        pass
+
+    def resolve(self, queries: Sequence[Query], through: Callable[[RowStore], RowStore]) -> Sequence[Rows]:
+        return self._cached.resolve(list(map(self._by_version, queries)), self)
+
+    def fetch(self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None) -> dict[str, list[Row | None]]:
+        """The rows of some versions, by their ids."""
+        return {name: list(map(self.histories[name].row, ids)) for name, ids in wanted.items()}
+
+    def _by_version(self, query: Query) -> Query:
+        name, versions_of = query.table.name, self._versions[query.table.name]
+        choosers = [_chooser(request, name) for request in query.arguments.frame.requests]
+        pairs = zip(query.keys, query.requests().tolist(), strict=True)
+        ids = [None if key is None else choosers[owner](key, versions_of(key)) for key, owner in pairs]
+        if any(ids):
+            self.unmatched[name] = None
+        elif key := next(filter(None, query.keys), None):
+            self.unmatched.setdefault(name, key)
+        return replace(query, encoded=encode_keys(ids), _keys=ids)
+
+
+def _chooser(request: Any, table: str) -> Callable[[Key, Versions], str | None]:
+    time_ms, reading = request.timestamp or 2**62, (getattr(request, "tables", None) or {}).get(table)
+    read, unknown = ({*reading.versions} - {NO_VERSION}, set(reading.unknown)) if reading else (set(), set())
+
+    def choose(key: Key, versions: Versions) -> str | None:
+        if read and not read.isdisjoint(versions.numbers):
+            return versions.ids[max(at for at, number in enumerate(versions.numbers) if number in read)]
+        before = 0 if key in unknown else bisect_left(versions.times, time_ms)
+        return versions.ids[before - 1] if before else None
+
+    return choose

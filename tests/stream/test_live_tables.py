@@ -1,0 +1,196 @@
+"""Live tables on Apache Kafka and Redis."""
+
+import json
+import shutil
+from contextlib import ExitStack
+
+import pytest
+import requests
+from confluent_kafka import KafkaException
+
+from rankstream import Client, RankstreamError
+from rankstream.stream.kafka.cluster import Kafka
+from tests.support import stock
+from tests.support.cluster import Cluster, json_lines
+from tests.support.servers import RedisCluster, RedisSentinel, RedisServer, free_port, wait_until
+from tests.support.stock import ROWS, Probe, ingesting, upsert
+
+PRICES = [row["price"] for row in ROWS.values()]
+
+
+def load_rows(cluster):
+    cluster.create("tables.stock")
+    for key, row in ROWS.items():
+        upsert(cluster, key, row)
+
+
+def test_a_worker_serves_each_change_and_offline_computes_what_it_served(bare, stock_package, tmp_path):
+    port, data = free_port(), tmp_path / "data"
+    file = stock_package.parent / "tables/stock.jsonl"
+    assert json.loads(bare.run("table", "load", "stock", file, "--json").stdout)["sent"] == 4
+    bare.publish(stock_package)
+    worker = bare.worker(stock.SOURCE, "--http", port).ready()
+    numbers = iter(range(10_000))
+
+    def ranked(user="ann"):
+        response = client.rank(stock.request(next(numbers), user))
+        assert response.status == "ok", response.error
+        return response
+
+    def features(user="ann"):
+        (audit,) = bare.reader("audits").wait_for([ranked(user).id])
+        return audit["shared"] | audit["features"]
+
+    with Client(bare.settings.brokers, prefix=bare.settings.prefix) as client:
+        first = ranked()
+        assert features()["price"] == PRICES
+        client.feedback({"request": first.id, "action": "i1", "event": "click"})
+        client.upsert("stock", "i0", ROWS["i0"] | {"price": 1.5})
+        client.upsert("stock", "i1", {"price": "free"})
+        client.upsert("stock", "i3", None)
+        client.upsert("profiles", "bo", {"age": 41})
+        url = f"http://127.0.0.1:{port}/tables/stock/i2"
+        assert "$.units" in requests.put(url, json={"units": "few"}).json()["error"]["message"]
+        assert requests.put(url.replace("stock", "stok"), json={}).status_code == 404
+        assert requests.put(url, json=ROWS["i2"] | {"units": 0}).status_code == 202
+        wait_until(lambda: "i2" not in [entry.id for entry in ranked().ranking])
+        wait_until(lambda: features()["brand_clicks"] == [0, 1, 0, None] and features("bo")["age"] == 41)
+        found = features()
+    assert (found["price"], found["doubled"][0], found["first_price"]) == ([1.5, 11, 12, None], 3, 1.5)
+    assert found["shown"][1] > 2
+    (letter,) = bare.reader("dead-letters").wait_for_count(1)
+    assert (letter.key(), dict(letter.headers())["rankstream.code"]) == (b"i1", b"invalid_row")
+    assert json.loads(bare.run("table", "get", "stock", "i1").stdout) == ROWS["i1"]
+    assert (
+        'rankstream_live_current{kind="table",name="stock"} 1'
+        in requests.get(url.partition("tables")[0] + "metrics").text
+    )
+    listed = {table["name"]: table["rows"] for table in json.loads(bare.run("table", "list", "--json").stdout)}
+    assert listed == {"profiles": 1, "stock": 3}
+
+    audits = bare.reader("audits").wait_for(range(next(numbers)))
+    bare.run("collect", "--data", data, "--flush")
+    (tmp_path / "live").write_text("".join(json.dumps(audit) + "\n" for audit in audits))
+    bare.run("audit", stock.SOURCE, "--data", data, "-o", tmp_path / "offline")
+    assert "No feature differs." in bare.run("compare-audit", tmp_path / "live", tmp_path / "offline").stdout
+    assert "every feature is as it was" in bare.run("explain", stock.SOURCE, "--data", data, "--id", first.id).stdout
+
+    deleted = json.loads(bare.run("forget", "user=bo", "--data", data, "--json").stdout)
+    assert (deleted["rows of profiles"], deleted["versions of rows"]) == (1, 1)
+    ranking = ["rank", stock.SOURCE, "--parameters", stock_package, "--audit"]
+    wait_until(
+        lambda: (
+            json_lines(bare.run(*ranking, stdin=json.dumps(stock.request(1, "bo"))).stdout)[0]["shared"]["age"] is None
+        )
+    )
+    assert worker.stop() == 0
+
+
+def test_load_sends_what_differs_and_asks_before_it_deletes_most(bare, tmp_path):
+    def load(text, *options, ok=True):
+        (tmp_path / "stock.csv").write_text(text)
+        done = bare.run("table", "load", "stock", tmp_path / "stock.csv", "--json", *options, ok=ok)
+        return json.loads(done.stdout) if ok else done.stderr
+
+    with ingesting(bare):
+        for key, row in ROWS.items():
+            upsert(bare, key, json.dumps(row).encode())
+        text = "Stock\nID;Brand;Units;Price\ni0;b0;5;10,0\ni1;007;5;11,5\ni2;b0;5;12\n"
+        assert load(text, "--replace") == {"sent": 1, "unchanged": 2, "deleted": 1}
+        assert "lacks 2 of the 3 rows" in load("id,brand,units,price\ni1,007,5,11.5\n", "--replace", ok=False)
+        assert "stock.csv:3: " in load("id,brand,units,price\ni1,a,1,1\ni2,a,many,1\n", ok=False)
+        assert json.loads(bare.run("table", "get", "stock", "i1").stdout) == {"brand": "007", "price": 11.5, "units": 5}
+
+
+def test_no_reading_is_older_than_an_earlier_one_when_redis_goes_back(bare, redis_server, stock_package):
+    load_rows(bare)
+    with ingesting(bare):
+        probe = Probe(bare, stock_package)
+        probe.wait_for("price", PRICES)
+        redis_server.snapshot()
+        for price in range(50):
+            upsert(bare, "i0", ROWS["i0"] | {"price": price})
+        upsert(bare, "i3", None)
+        probe.wait_for("price", latest := [49, 11, 12, None])
+        for fault in ("restart", "flush", "evict"):
+            if fault == "restart":
+                redis_server.stop()
+                redis_server.start()
+            else:
+                redis_server.client.delete(
+                    *redis_server.client.keys("*:view:stock*:[0-9]*" if fault == "evict" else "*")
+                )
+            upsert(bare, "i1", ROWS["i1"] | {"price": (price := latest[1] + 1)})
+            before, latest = latest, [49, price, 12, None]
+            for reader in (probe, Probe(bare, stock_package)):
+                assert all(isinstance(seen, str) or seen == before for seen in reader.wait_for("price", latest))
+
+
+def test_rows_are_refused_once_nobody_keeps_them_current(bare, stock_package):
+    load_rows(bare)
+    with ingesting(bare, max_staleness_s=3):
+        (probe := Probe(bare, stock_package)).wait_for("price", PRICES)
+    response = wait_until(
+        lambda: (found := probe.ranker.rank(stock.request(1))).error and "live table" in found.error.message and found
+    )
+    assert (response.status, response.error.code, response.ranking) == ("degraded", "lookup_failed", [])
+
+
+def test_a_topic_that_is_made_anew_replaces_the_rows(bare, apache_kafka, stock_package):
+    load_rows(bare)
+    with ingesting(bare):
+        (probe := Probe(bare, stock_package)).wait_for("price", PRICES)
+    admin, topic = apache_kafka.admin(), bare.topic("tables.stock")
+    admin.delete_topics([topic])[topic].result()
+
+    def is_made():
+        try:
+            return not Kafka(bare.settings).partitions(topic) and bare.create("tables.stock") is None
+        except (RankstreamError, KafkaException):
+            return False
+
+    wait_until(is_made)
+    with Cluster(bare.settings.brokers, None, bare.folder) as other:
+        other.topic = bare.topic
+        for price in range(9):
+            upsert(other, "i2", {"price": price})
+    with ingesting(bare):
+        probe.wait_for("price", [None, None, 8, None])
+
+
+@pytest.mark.parametrize("kind", ["cluster", "sentinel", "valkey"])
+def test_all_that_is_kept_in_redis_works_on(kind, apache_kafka, redis_server, stock_package, toy_package, tmp_path):
+    if kind == "valkey" and not shutil.which("valkey-server"):
+        pytest.skip("needs valkey-server")
+    kinds = {
+        "cluster": RedisCluster,
+        "sentinel": RedisSentinel,
+        "valkey": lambda f: RedisServer(f, program="valkey-server"),
+    }
+    with ExitStack() as stack:
+        redis = stack.enter_context(kinds[kind](tmp_path / kind))
+        cluster = stack.enter_context(Cluster(apache_kafka.address, redis.url, tmp_path))
+        package_id, store = cluster.publish(toy_package).state.parameters, cluster.stores.cache
+        assert store.open(package_id).fetch({"items": ["i1", "none"]})["items"][1] is None
+        store.announce("w", b"beat", 60)
+        assert store.heartbeats() == [b"beat"]
+        load_rows(cluster)
+        for name in ("one", "two"):
+            stack.enter_context(ingesting(cluster, name=name))
+        (probe := Probe(cluster, stock_package)).wait_for("price", PRICES)
+        for number in (1, 2):
+            cluster.send(
+                {"request": number, "action": "i0", "event": "click", "keys": {"user": "ann", "brand": "b0"}},
+                topic="feedback",
+            )
+            upsert(cluster, "i0", ROWS["i0"] | {"price": number})
+            probe.wait_for("brand_clicks", [number, 0, number, 0])
+            probe.wait_for("first_price", number)
+            if number == 1 and kind != "valkey":
+                redis.fail_over()
+        assert json.loads(cluster.run("forget", "user=ann", "--no-log", "--json").stdout)["counters"] == 1
+        store.retain([])
+        assert not store.has(package_id)
+        if kind == "cluster":
+            with pytest.raises(RankstreamError, match=r"redis[+]cluster://"):
+                type(store)(redis.primary.url, "x").run([("GET", key) for key in "abcdef"])
