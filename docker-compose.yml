@@ -99,13 +99,14 @@ services:
       - |
         work=$$(mktemp -d)
         rankstream simulate "$$work" --examples 1
-        rankstream load "$$work/requests.jsonl" --rate 20 --duration 10 &
+        rankstream load "$$work/requests.jsonl" --rate 20 --duration 5 &
         printf 'id,price,units\nsku-000001,9.99,10\nsku-000002,25,0\n' > "$$work/changes.csv"
         rankstream table load offers "$$work/changes.csv"
         wait $$!
         rankstream table list
     depends_on:
       worker: { condition: service_healthy }
+
   collect:
     <<: *rankstream
     restart: unless-stopped

@@ -1,7 +1,9 @@
 """What each part of the learning loop adds to a request's CPU time, in batches of 32. Redis's own is counted too."""
 
 import time
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import msgpack
 import redis
@@ -11,12 +13,14 @@ from benchmarks.workload import ALL_TREES, Workload
 from rankstream import train
 from rankstream.demo.shop import algorithm as shop
 from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.models.clock import unix_ms
+from rankstream.models.counting import EventJoiner
 from rankstream.models.experiments import Assigner, with_shares
 from rankstream.models.pipeline.context import Context
 from rankstream.models.pipeline.routes import ActiveExperiment
-from rankstream.models.stores.counters import RedisCounters
+from rankstream.models.stores.counters import CounterView, Increment, RedisCounters, field_of
 from rankstream.models.stores.redis import RedisStore
-from rankstream.models.wire.feedback import read_feedback
+from rankstream.models.stores.views import Progress
 from rankstream.models.wire.messages import Experiment, Variant
 
 _GREEDY = {"exploration.policy": "epsilon-greedy"}
@@ -50,8 +54,8 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
         name: workload.context(shop.algorithm, hyperparameters=workload.package.manifest.hyperparameters.adjusted(own))
         for name, own in _SETTINGS.items()
     }
-    store = RedisCounters(RedisStore(workload.redis_url, "rank"))
-    contexts["counters"] = counting = _with_counters(workload, store)
+    store = RedisStore(workload.redis_url, "rank")
+    contexts["counters"] = counting = _with_counters(workload, RedisCounters(store))
     sides = {name: Side(in_batches(context, 32), requests) for name, context in contexts.items()}
     sides |= {f"{name}_batch_1": Side(in_batches(contexts[name], 1), requests) for name in ("none", "all_rules")}
     variants = with_shares([Variant("b", "shop", "1", plain.package_id)], {"b": 50})
@@ -59,12 +63,15 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     sides["experiment"] = Side(in_batches(plain, 32, experiments={"shop": experiment}), requests)
 
     events = [
-        read_feedback(
-            msgpack.packb({"request": one["id"], "action": action["id"], "event": "impression"}), one["timestamp"]
+        msgpack.packb(
+            {"request": one["id"], "action": action["id"], "event": "impression", "timestamp": one["timestamp"]}
         )
         for one in map(msgpack.unpackb, requests())
         for action in one["actions"]
     ]
+    (table,) = counting.algorithm.counter_tables
+    view, joiner = CounterView(store, table), EventJoiner([table], {}, Counter())
+    view.vouch(Progress(), 3_600)
     with redis.Redis.from_url(workload.redis_url) as client:
 
         def redis_us() -> float:
@@ -72,14 +79,26 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
 
         start, ours = redis_us(), time.process_time()
         for first in range(0, len(events), 200):
-            store.add(counting.algorithm.counter_tables, events[first : first + 200])
+            batch = enumerate(events[first : first + 200], first)
+            view.add(increment for offset, event in batch for _, increment in joiner.increments(offset, 0, event))
         written, ours = redis_us(), (time.process_time() - ours) * 1e6
         costs = cpu_us(sides, rounds)
-        return costs | {
+        costs |= {
             "counters_in_redis": round((redis_us() - written) / (160 * rounds), 1),
             "an_event": round(ours / len(events), 1),
             "an_event_in_redis": round((written - start) / len(events), 1),
         }
+        return costs | {"bytes_of_a_million_events": _bytes_of_a_million_events(CounterView(store, table), client)}
+
+
+def _bytes_of_a_million_events(view: CounterView, client: Any) -> int:
+    """All of one key, spread over its window."""
+    view.delete()
+    field, start_ms = field_of("sku-000000"), unix_ms() - 3_600_000
+    for first in range(0, 1_000_000, 10_000):
+        times = (start_ms + int(number * 3.6) for number in range(first, first + 10_000))
+        view.add(Increment(field, "", time_ms, time_ms, "impression", "sku-000000") for time_ms in times)
+    return sum(client.memory_usage(key) or 0 for key in view.keys)
 
 
 def _with_counters(workload: Workload, store: RedisCounters) -> Context:

@@ -19,6 +19,7 @@ from benchmarks import (
     engine,
     films,
     large_table,
+    live_catalogue,
     loop,
     plot,
     streaming,
@@ -28,7 +29,7 @@ from benchmarks import (
 from rankstream.demo.services import redis_server
 from tests.support.servers import KafkaServer
 
-ON_KAFKA = ("service", "http", "click_delay", "large_table")
+ON_KAFKA = ("service", "http", "click_delay", "live_catalogue", "large_table")
 PARTS = ("engine", "stages", "scaling", "content", "films", "combinations", "loop", *ON_KAFKA)
 
 
@@ -66,6 +67,7 @@ def main() -> None:
             "service": lambda: {"service": streaming.measure(built, brokers())},
             "http": lambda: {"http_ms": synchronous.measure(built, brokers())},
             "click_delay": lambda: {"click_delay_ms": click_delay.measure(built, brokers())},
+            "live_catalogue": lambda: {"live_catalogue": live_catalogue.measure(built, brokers())},
             "large_table": lambda: {"table_rows": large_table.measure(built, brokers())},
         }
         for part in parts:

@@ -81,8 +81,10 @@ def settings_for(name: str, brokers: str, workload: Workload) -> Settings:
     return Settings.resolve(brokers, workload.redis_url, str(workload.folder / "packages"), name)
 
 
-def cold_worker(settings: Settings, workload: Workload, *options: str) -> AbstractContextManager[Service]:
-    command = [*RANKSTREAM, "serve", shop.__name__, "--processes", "1", "--partitions", "2", *options]
+def cold_worker(
+    settings: Settings, workload: Workload, *options: str, source: str = shop.__name__
+) -> AbstractContextManager[Service]:
+    command = [*RANKSTREAM, "serve", source, "--processes", "1", "--partitions", "2", *options]
     return _running(settings, command, workload)
 
 

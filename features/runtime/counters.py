@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, pairwise, repeat, starmap
+from itertools import chain, filterfalse, pairwise, repeat, starmap
 from typing import Any, Protocol
 
 import numpy as np
@@ -56,8 +56,10 @@ class CounterLookups(Lookups):
         for table, runs in counted:
             for owner, keys in runs:
                 seen, request = self._read[owner].setdefault(table.id, {}), self._requests[owner]
-                new = [key for key in dict.fromkeys(keys) if key is not None and key not in seen]
-                seen.update(dict.fromkeys(new, table.empty))
+                blank = dict.fromkeys(filterfalse(seen.__contains__, keys) if seen else keys, table.empty)
+                blank.pop(None, None)
+                seen.update(blank)
+                new: list[Any] = list(blank)
                 if logged := _logged(request, table):
                     seen.update({key: logged[key] for key in new if key in logged})
                     new = [key for key in new if key not in logged]

@@ -11,7 +11,7 @@ that the key names, the arrival of its first event, and then its entries, oldest
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgpack
@@ -91,14 +91,19 @@ def hashed(value: Any) -> str:
     ).hexdigest()
 
 
-@lru_cache(2**16)
-def _short_field(key: Key) -> bytes:
-    return hashed(key).encode()
+class _Fields(dict[Key, bytes]):
+    """The field of each key's row. Only short keys are remembered, and only so many."""
+
+    def __missing__(self, key: Key) -> bytes:
+        if len(self) >= 2**16:
+            self.clear()
+        field = hashed(key).encode()
+        if len(key if type(key) is str else "".join(key)) < 64:
+            self[key] = field
+        return field
 
 
-def field_of(key: Key) -> bytes:
-    """The field of a key's row. Only short keys are remembered."""
-    return _short_field(key) if len(key if type(key) is str else "".join(key)) < 64 else hashed(key).encode()
+field_of = _Fields().__getitem__
 
 
 def users_of(table: CounterTable, key: Key) -> str:
@@ -186,22 +191,24 @@ class RedisCounters(CounterStore):
 
     def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
         views = [self._views.get(t.id) or self._views.setdefault(t.id, CounterView(self._store, t)) for t in wanted]
-        fields = [[field_of(key) for key, _ in pairs] for pairs in wanted.values()]
-        reads = [view.reads(dict.fromkeys(some)) for view, some in zip(views, fields, strict=True)]
+        reads = [
+            view.reads(list(map(field_of, map(itemgetter(0), pairs))))
+            for view, pairs in zip(views, wanted.values(), strict=True)
+        ]
         floors = [("GET", view.floor_key) for view in views]
-        replies = iter(self._store.ask([*floors, *(read[2] for some in reads for read in some)], deadline))
+        replies = iter(self._store.ask([*floors, *(command for _, some in reads for _, command in some)], deadline))
         results = []
-        for view, floor, some, asked, pairs in zip(
-            views, [next(replies) for _ in views], reads, fields, wanted.values(), strict=True
+        for view, floor, (order, commands), pairs in zip(
+            views, [next(replies) for _ in views], reads, wanted.values(), strict=True
         ):
             if not floor:
                 raise view.unvouched()
-            values, lowest = dict[bytes, bytes | None](), read_progress(floor)
-            for (shard, listed, _), reply in zip(some, replies, strict=False):
+            values, lowest = list[bytes | None](), read_progress(floor)
+            for (shard, _), reply in zip(commands, replies, strict=False):
                 self._check(view, shard, read_progress(reply[0]), lowest)
-                values.update(zip(listed, reply[1:], strict=True))
-            times = np.array([time_ms for _, time_ms in pairs], np.int64)
-            results.append(_rows(view.table, list(map(values.__getitem__, asked)), times))
+                values += reply[1:]
+            times = np.fromiter(map(itemgetter(1), pairs), np.int64, len(pairs))
+            results.append(_rows(view.table, list(map(values.__getitem__, order.argsort().tolist())), times))
         return results
 
     def _check(self, view: View, shard: int, progress: Progress, floor: Progress) -> None:

@@ -69,7 +69,7 @@ def stored_keys(view: View) -> Iterable[Key]:
 
 def stored_row(view: View, key: Key) -> dict[str, Any] | None:
     """One row of a live table. It raises `Stale` unless that is current."""
-    ((_, _, command),) = view.reads([_encode(key)])
+    _, ((_, command),) = view.reads([_encode(key)])
     floor, (progress, value) = view.store.run([("GET", view.floor_key), command])
     if not (floor and read_progress(progress).reaches(read_progress(floor))):
         raise view.unvouched()
@@ -219,19 +219,21 @@ class RedisLiveTables(LiveTables):
         self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
     ) -> Mapping[str, Sequence[Row | None]]:
         """The rows from Redis, which must hold all that this process has heard of."""
-        fields = {name: list(map(_encode, keys)) for name, keys in wanted.items()}
-        reads = [(self._tables[name], *read) for name in wanted for read in self._tables[name].view.reads(fields[name])]
+        reads = {
+            self._tables[name]: self._tables[name].view.reads(list(map(_encode, keys))) for name, keys in wanted.items()
+        }
+        asked = [(table, shard, command) for table, (_, commands) in reads.items() for shard, command in commands]
         with self._listener.lock:
-            floors = [Progress(table.origin, table.offsets(shard)) for table, shard, _, _ in reads]
-        replies, values = self._store.ask([command for *_, command in reads], deadline), {}
-        for (table, _, some, _), floor, (progress, *found) in zip(reads, floors, replies, strict=True):
+            floors = [Progress(table.origin, table.offsets(shard)) for table, shard, _ in asked]
+        replies = self._store.ask([command for *_, command in asked], deadline)
+        values: dict[_Followed, list[bytes | None]] = {table: [] for table in reads}
+        for (table, _, _), floor, (progress, *found) in zip(asked, floors, replies, strict=True):
             if not read_progress(progress).reaches(floor):
                 raise table.view.rewound()
-            values.update({(table, field): value for field, value in zip(some, found, strict=True)})
+            values[table] += found
         return {
-            name: [_row(table, values[table, field]) for field in fields[name]]
-            for name, table in self._tables.items()
-            if name in wanted
+            table.view.table.name: [_row(table, values[table][at]) for at in order.argsort().tolist()]
+            for table, (order, _) in reads.items()
         }
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+import hiredis
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -221,7 +222,7 @@ class RedisClient:
 
         def attempt() -> list[Any]:
             try:
-                connection.send_packed_command([b"".join(connection.pack_commands(commands))])
+                connection.send_packed_command([b"".join(map(hiredis.pack_command, commands))])
                 if not connection.can_read(timeout_s):
                     raise redis.TimeoutError("no answer")
                 return [connection.read_response() for _ in commands]

@@ -9,13 +9,16 @@ one command, and refuses a shard that is below the floor.
 """
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from operator import ge
 from typing import Any, Literal
 
 import msgpack
 import msgspec
+import numpy as np
 
+from rankstream.features.columns.types import Index
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Stale
 from rankstream.models.stores.package_store import read_notes
@@ -151,16 +154,18 @@ class View:
         """One shard's changes in the form that the script takes, with one entry for each row."""
         return changes
 
-    def reads(self, fields: Iterable[bytes]) -> list[tuple[int, list[bytes], Command]]:
-        """The commands that read these rows, each with its shard and its fields. A reply starts with the progress."""
-        by_shard: list[list[bytes]] = [[] for _ in range(SHARDS)]
-        for field in fields:
-            by_shard[zlib.crc32(field) % SHARDS].append(field)
-        return [
-            (shard, some, ("HMGET", self.keys[shard], PROGRESS, *some))
-            for shard, listed in enumerate(by_shard)
-            for start in range(0, len(listed), _FIELDS_A_COMMAND)
-            for some in [listed[start : start + _FIELDS_A_COMMAND]]
+    def reads(self, fields: Sequence[bytes]) -> tuple[Index, list[tuple[int, Command]]]:
+        """The order in which some rows are read, and the commands, each after its shard.
+
+        A reply starts with the shard's progress, and then has the next rows in that order.
+        """
+        shards = (np.fromiter(map(zlib.crc32, fields), np.int64, len(fields)) % SHARDS).astype(np.uint8)
+        order, ends = shards.argsort(kind="stable"), np.bincount(shards, minlength=SHARDS).cumsum().tolist()
+        ordered = list(map(fields.__getitem__, order.tolist()))
+        return order, [
+            (shard, ("HMGET", self.keys[shard], PROGRESS, *ordered[start : min(end, start + _FIELDS_A_COMMAND)]))
+            for shard, (first, end) in enumerate(pairwise([0, *ends]))
+            for start in range(first, end, _FIELDS_A_COMMAND)
         ]
 
     def rows(self, shard: int) -> Iterator[tuple[bytes, bytes]]:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -92,7 +93,13 @@ def test_the_demo(request, with_redis, tmp_path):
     assert ("from redis-server" if with_redis else "from the package file") in output
     first, second = (text[:16] for text in output.split("by package ")[1:])
     assert first != second
-    assert output.count("sku-") == 10
+    tables = re.findall(r"(?:   sku-.*\n)+", output)
+    assert [table.count("sku-") for table in tables] == [5] * (3 if with_redis else 2)
+    if with_redis:
+        cheaper, sold_out = re.search(r"(sku-\d+) gets a tenth off its price, and (sku-\d+) sells out", output).groups()
+        assert (sold_out in tables[1], sold_out in tables[2]) == (True, False)
+        prices = [line.split()[-2] for line in (tables[1] + tables[2]).splitlines() if cheaper in line]
+        assert float(prices[1]) == pytest.approx(0.9 * float(prices[0]), abs=0.01)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ def services():
     if not shutil.which("docker-compose"):
         pytest.skip("needs docker-compose")
     return json.loads(
-        subprocess.check_output(["docker-compose", "--profile", "monitoring", "config", "--format", "json"], cwd=ROOT)
+        subprocess.check_output(["docker-compose", "--profile", "*", "config", "--format", "json"], cwd=ROOT)
     )["services"]
 
 
@@ -84,7 +84,10 @@ def test_the_services_commands_and_variables_make_a_working_stack(services, tmp_
         subprocess.run(command("train"), env=os.environ | variables("train"), check=True)
         start("worker", command("worker"), variables("worker"))
         with Client(f"127.0.0.1:{ports[services['kafka']['ports'][0]['published']]}") as client:
-            assert {client.rank(shop.request(), timeout_s=60).status for _ in range(2)} == {"ok"}
+            request = shop.request() | {"actions": [{"id": "sku-000001"}, {"id": "sku-000002"}]}
+            assert len(client.rank(request, timeout_s=60).ranking) == 2
+            subprocess.run(command("traffic"), env=os.environ | variables("traffic"), check=True)
+            assert [entry.id for entry in client.rank(request | {"id": 2}, timeout_s=60).ranking] == ["sku-000001"]
         assert "wrote" not in subprocess.check_output(command("train"), env=os.environ | variables("train"), text=True)
         assert first_line("collect").startswith("collected into")
         subprocess.run(["sh", "-c", 'rankstream collect --data "$DATA" --flush'], env=variables("collect"), check=True)

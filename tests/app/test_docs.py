@@ -30,8 +30,13 @@ def test_the_tutorial_and_then_each_kind_of_client(live, tmp_path, monkeypatch):
         pytest.skip("needs kcat and a JDK")
     (tmp_path / "algorithm.py").write_text(blocks("docs/tutorial.md", "python")[0])
     monkeypatch.chdir(tmp_path)
-    printed = ""
+    printed, (first, change) = "", blocks("docs/tutorial.md", "python")
+    (tmp_path / "first.py").write_text(first)
     for block in blocks("docs/tutorial.md", "sh"):
+        if block.startswith("rankstream table load"):
+            (tmp_path / "algorithm.py").write_text(first.rpartition("algorithm = ")[0] + change)
+            live.workers[0].stop()
+            live.worker("algorithm.py").ready()
         if block.startswith("rankstream serve"):
             live.worker(*block.split()[2:]).ready()
         elif block.startswith("rankstream ui"):
@@ -40,7 +45,8 @@ def test_the_tutorial_and_then_each_kind_of_client(live, tmp_path, monkeypatch):
         elif "scripts/kafka" not in block and "activate" not in block:
             printed += shell(block, tmp_path, **live.env)
     responses = [json.loads(line) for line in printed.splitlines() if line.startswith("{") and '"status"' in line]
-    assert [response["status"] for response in responses] == ["ok"] * 3
+    assert [response["status"] for response in responses] == ["ok"] * 4
+    assert [entry["id"] for entry in responses[3]["ranking"]] == ["sku-000001"]
     assert responses[0]["ranking"] == responses[1]["ranking"]
     assert responses[1]["parameters"] != responses[2]["parameters"]
 
@@ -60,11 +66,11 @@ def test_the_tutorial_and_then_each_kind_of_client(live, tmp_path, monkeypatch):
     assert [(one["id"], one["status"]) for one in many] == [(one["id"], "ok") for one in sent]
 
     _, asking = blocks("docs/http.md", "sh")
-    with HttpServer(tmp_path, "algorithm.py", "--parameters", "first.zip") as server:
+    with HttpServer(tmp_path, "first.py", "--parameters", "first.zip") as server:
         ranked, predicted = (
             json.loads(shell(one, tmp_path)) for one in asking.replace("8080", str(server.port)).splitlines()
         )
-    assert (ranked["ranking"], predicted["model"]) == (expected["ranking"], "main")
+    assert (ranked["status"], len(ranked["ranking"]), predicted["model"]) == ("ok", 2, "main")
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +142,7 @@ def test_the_unit_tests_of_the_debugging_page_pass_on_the_readme_s_algorithm(tmp
         )
 
 
-@pytest.mark.parametrize("name", ["features", "policies", "learning"])
+@pytest.mark.parametrize("name", ["features", "policies", "live-data"])
 def test_a_page_s_snippets_make_one_valid_graph(tmp_path, name):
     (tmp_path / "algorithm.py").write_text("\n".join(blocks(f"docs/{name}.md", "python")))
     assert len(load_algorithm(tmp_path / "algorithm.py").feature_names) > 2

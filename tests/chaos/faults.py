@@ -7,6 +7,7 @@ from contextlib import suppress
 from rankstream import RankstreamError, train
 from rankstream.models.packages.package import Package
 from rankstream.stream.deployment.publisher import Publisher
+from tests.chaos.ledger import LIVE_CODE, LIVE_OPTIONS, MAX_STALENESS_S
 from tests.support import toy
 from tests.support.cluster import COMMAND
 from tests.support.servers import paused, wait_until
@@ -18,6 +19,8 @@ NAMES = (
     "pause_worker",
     "restart_kafka",
     "restart_redis",
+    "restart_redis_from_snapshot",
+    "evict_from_redis",
     "fail_over_redis",
     "flush_redis",
     "pause_redis",
@@ -30,28 +33,29 @@ NAMES = (
 )
 LIMIT_S = 180
 """For whatever must start or recover, on a machine that the traffic keeps busy."""
-COUNTER = 'from rankstream import Count\ngraph.counter("clicks", window="1d", n=Count("click"))\nalgorithm = '
 
 
 class Faults:
     def __init__(self, cluster, kafka, redis, generator):
-        """`kafka` is one node or a cluster, and `redis` is a `ReplicatedRedis`."""
+        """`kafka` is one node or a cluster, and `redis` is a `ReplicatedRedis` or a `RedisCluster`."""
         self._cluster, self._redis, self._generator = cluster, redis, generator
         self._kafka, self._nodes = kafka, list(getattr(kafka, "nodes", {1: kafka}).values())
         self.undone = 0
         """Publishes that a paused publisher took back."""
         folder = cluster.folder
-        data = toy.write_data(folder / "data")
+        self.data = data = toy.write_data(folder / "data")
+        (data / "tables/stamps.csv").write_text("id,number\ni1,0\n")
+        live = ("algorithm = ", LIVE_CODE), ("model=", LIVE_OPTIONS)
+        self.source = toy.variant(folder, *live, name="live")
         self.good, self._bad = [folder / "good.zip"], folder / "bad.zip"
-        train(toy.SOURCE, data, self.good[0])
-        train(toy.variant(folder, ("price / 2", "price / 3")), data, self._bad)
+        train(self.source, data, self.good[0])
+        train(toy.variant(folder, *live, ("price / 2", "price / 3")), data, self._bad)
         cluster.publish(self.good[0])
-        self.source = toy.variant(folder, ("algorithm = ", COUNTER), name="counting")
         self.collect = ["collect", "--data", folder / "collected", "--window", "1h"]
         self.workers = [self._worker(), self._worker()]
 
     def _worker(self):
-        return self._cluster.worker(self.source, "--processes", 2)
+        return self._cluster.worker(self.source, "--processes", 2, "--max-staleness", MAX_STALENESS_S)
 
     def await_workers(self):
         wait_until(lambda: all((beat := worker.heartbeat()) and beat.ready for worker in self.workers), LIMIT_S)
@@ -84,6 +88,21 @@ class Faults:
     def restart_redis(self):
         self._restart(self._redis.primary)
 
+    def restart_redis_from_snapshot(self):
+        self._redis.primary.snapshot()
+        time.sleep(2)
+        self.restart_redis()
+
+    def evict_from_redis(self):
+        """Redis itself evicts keys at random, until a third of them are gone."""
+        client = self._redis.primary.client
+        wanted = client.info("stats")["evicted_keys"] + client.dbsize() // 3
+        client.config_set("maxmemory-policy", "allkeys-random")
+        limit = client.info("memory")["used_memory"]
+        while client.info("stats")["evicted_keys"] < wanted and client.dbsize() and (limit := limit - 2_000) > 0:
+            client.config_set("maxmemory", limit)
+        client.config_set("maxmemory", 0)
+
     def fail_over_redis(self):
         self._await_start()
         self._redis.fail_over()
@@ -107,7 +126,7 @@ class Faults:
             time.sleep(self._generator.uniform(1, 4))
 
     def publish_good(self):
-        self.good.append(toy.repriced(self.good[0], self._cluster.folder, len(self.good)))
+        self.good.append(toy.repriced(self.good[0], self._cluster.folder, len(self.good), self.source))
         with suppress(RankstreamError):  # Right after another fault, it may rightly fail.
             self._cluster.publish(self.good[-1])
 
@@ -129,7 +148,7 @@ class Faults:
         self.undone += state.parameters == Package(self.good[-1]).id and publisher.state("toy", "1") != state
 
     def announce_damaged(self):
-        path = toy.repriced(self.good[0], self._cluster.folder, -1)
+        path = toy.repriced(self.good[0], self._cluster.folder, -1, self.source)
         damaged = Package(path).id
         (self._cluster.stores.source.folder / f"{damaged}.zip").write_bytes(path.read_bytes()[:-500])
         self._cluster.emit(damaged, *(Package(good).id for good in self.good[:1]))

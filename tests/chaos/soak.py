@@ -1,4 +1,4 @@
-"""Sends steady traffic through seeded faults, then checks each response, the counters and the collected log."""
+"""Sends steady traffic through seeded faults, then checks each response, the live data and the collected log."""
 
 import argparse
 import json
@@ -11,13 +11,19 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+from rankstream import RankstreamError
 from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.data.log import ExampleReader, Log
 from tests.chaos.faults import LIMIT_S, NAMES, Faults
+from tests.chaos.ledger import MAX_STALENESS_S, Ledger
 from tests.support import toy
-from tests.support.cluster import Cluster
-from tests.support.servers import KafkaCluster, KafkaServer, RedisServer, ReplicatedRedis, wait_until
+from tests.support.cluster import Cluster, decoded
+from tests.support.servers import KafkaCluster, KafkaServer, RedisCluster, RedisServer, ReplicatedRedis, wait_until
 from tests.support.traffic import Traffic
+
+REDIS_KINDS = {"replicated": ReplicatedRedis, "cluster": RedisCluster}
+FAILURES = ("unanswered", "wrong", "unaudited", "miscounted", "miscollected", "undone", "too_stale", "wrong_rows")
+"""The entries of a report that must be 0."""
 
 
 def request(number):
@@ -26,13 +32,7 @@ def request(number):
     return plain | {"actions": [*plain["actions"], {"id": f"new {number}"}]} if number % 10 == 0 else plain
 
 
-def feedback(number):
-    """Every third request gets a click, and every other one of those is delivered twice."""
-    click = {"request": number, "action": request(number)["actions"][0]["id"], "event": "click"}
-    return [click] * (number % 3 == 0) * (1 + number % 2)
-
-
-def soak(folder, seed, requests, count, rate, nodes=1):
+def soak(folder, seed, requests, count, rate, nodes=1, redis_kind=ReplicatedRedis):
     generator = random.Random(seed)
     # Each kind once and alone, before any comes twice or on top of another.
     names = [name for _ in range(count) for name in generator.sample(NAMES, len(NAMES))][:count]
@@ -40,12 +40,13 @@ def soak(folder, seed, requests, count, rate, nodes=1):
     recoveries = defaultdict(list)
     with (
         (KafkaCluster if nodes == 3 else KafkaServer)(folder / "kafka") as kafka,
-        ReplicatedRedis(folder / "redis") as redis,
+        redis_kind(folder / "redis") as redis,
         Cluster(kafka.address, redis.url, folder) as cluster,
     ):
         faults = Faults(cluster, kafka, redis, generator)
         faults.await_workers()
-        with Traffic(cluster, rate, request, feedback) as traffic:
+        ledger = Ledger(cluster, request)
+        with Traffic(cluster, rate, request, ledger.send) as traffic:
             alone = True
             for name, overlap in zip(names, overlaps, strict=True):
                 print(f"{traffic.sent:,} sent: {name}", file=sys.stderr)
@@ -58,8 +59,9 @@ def soak(folder, seed, requests, count, rate, nodes=1):
         cluster.producer.flush()
         return (
             {"seed": seed, "nodes": nodes, "faults": count, "undone": faults.undone}
-            | _outcome(cluster, traffic, faults.good)
-            | _learnt(cluster, faults, traffic.sent)
+            | _outcome(cluster, traffic, faults)
+            | _learnt(cluster, faults, ledger, traffic.sent)
+            | _live(cluster, ledger)
             | {
                 "recovery_s": {
                     name: {"median": round(statistics.median(times), 1), "max": round(max(times), 1)}
@@ -76,7 +78,7 @@ def _recovery_s(traffic):
     return time.monotonic() - start
 
 
-def _outcome(cluster, traffic, packages):
+def _outcome(cluster, traffic, faults):
     responses, audits = cluster.reader("responses"), cluster.reader("audits")
     deadline = time.monotonic() + LIMIT_S
     while min(len(responses.by_id()), len(audits.by_id())) < traffic.sent and time.monotonic() < deadline:
@@ -86,7 +88,7 @@ def _outcome(cluster, traffic, packages):
     return {
         "requests": traffic.sent,
         "unanswered": unanswered,
-        "wrong": None if unanswered else len(traffic.wrong(packages)),
+        "wrong": None if unanswered else len(traffic.wrong(faults.good, faults.source, faults.data)),
         "unaudited": len(sent - audits.by_id().keys()),
         "duplicates": len(responses.messages()) - len(first),
         "not_ok": dict(Counter(answer["error"]["code"] for answer in first.values() if "error" in answer)),
@@ -94,13 +96,32 @@ def _outcome(cluster, traffic, packages):
     }
 
 
-def _learnt(cluster, faults, sent):
+def _live(cluster, ledger):
+    """Whether an `ok` response held too old a value, and whether Redis has the table's rows in the end."""
+    responses = map(decoded, cluster.reader("responses").messages())
+    ok = {response["attempt"] for response in responses if response["status"] == "ok"}
+    audits = map(decoded, cluster.reader("audits").messages())
+    ages_s = [ledger.staleness_s(audit) for audit in audits if audit["attempt"] in ok]
+    with suppress(AssertionError):
+        wait_until(lambda: not ledger.wrong_rows(), LIMIT_S)
+    return {
+        "upserts": ledger.upserts,
+        "stalest_s": round(max(ages_s), 1),
+        "too_stale": sum(age_s > MAX_STALENESS_S for age_s in ages_s),
+        "wrong_rows": ledger.wrong_rows(),
+    }
+
+
+def _learnt(cluster, faults, ledger, sent):
     """How far the counters and the collected log are from each click and each request, once."""
-    clicks = Counter(event["action"] for number in range(sent) for event in feedback(number)[:1])
+    clicks = Counter(click["action"] for click in map(ledger.click, range(sent)) if click)
     (table,) = load_algorithm(faults.source).counter_tables
 
     def miscounted():
-        (rows,) = cluster.stores.counters.read({table: [(action, int(time.time() * 1000)) for action in clicks]})
+        try:
+            (rows,) = cluster.stores.counters.read({table: [(action, int(time.time() * 1000)) for action in clicks]})
+        except RankstreamError:
+            return clicks.total()
         return sum(abs(count - clicks[action]) for action, (count,) in zip(clicks, rows, strict=True))
 
     with suppress(AssertionError, TimeoutError):
@@ -108,7 +129,7 @@ def _learnt(cluster, faults, sent):
     cluster.run(*faults.collect, "--flush")
     examples = map(ExampleReader(None), Log(faults.collect[2]).entries(failures=True))
     collected = Counter((one.example.id, len(one.example.outcomes)) for one in examples)
-    collected.subtract((number, len(feedback(number)[:1])) for number in range(sent))
+    collected.subtract((number, int(bool(ledger.click(number)))) for number in range(sent))
     return {"clicks": clicks.total(), "miscounted": miscounted(), "miscollected": sum(map(abs, collected.values()))}
 
 
@@ -119,15 +140,17 @@ def main():
     parser.add_argument("--faults", type=int, default=20)
     parser.add_argument("--rate", type=int, default=100, help="requests a second")
     parser.add_argument("--nodes", type=int, choices=(1, 3), default=3, help="of Kafka")
+    parser.add_argument("--redis", choices=REDIS_KINDS, default="replicated", help="with a replica, or a cluster")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the logs in this new folder")
     arguments = parser.parse_args()
     if not (KafkaServer.available and RedisServer.available):
         parser.error("it needs redis-server, Java and Maven")
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
-        report = soak(folder, arguments.seed, arguments.requests, arguments.faults, arguments.rate, arguments.nodes)
+        sizes = arguments.requests, arguments.faults, arguments.rate, arguments.nodes
+        report = soak(folder, arguments.seed, *sizes, REDIS_KINDS[arguments.redis])
     print(json.dumps(report, indent=2))
-    sys.exit(any(report[name] for name in ("unanswered", "wrong", "unaudited", "miscounted", "miscollected", "undone")))
+    sys.exit(any(report[name] for name in FAILURES))
 
 
 if __name__ == "__main__":

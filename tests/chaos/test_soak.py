@@ -1,7 +1,7 @@
 import pytest
 
 from tests.chaos.faults import NAMES
-from tests.chaos.soak import soak
+from tests.chaos.soak import FAILURES, soak
 
 pytestmark = pytest.mark.slow
 
@@ -9,7 +9,6 @@ pytestmark = pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_each_fault_once(apache_kafka, redis_server, tmp_path):
     report = soak(tmp_path / "soak", seed=0, requests=5_000, count=len(NAMES), rate=200)
-    assert (report["unanswered"], report["wrong"], report["unaudited"]) == (0, 0, 0)
-    assert (report["miscounted"], report["miscollected"], report["undone"]) == (0, 0, 0)
+    assert {name: report[name] for name in FAILURES} == dict.fromkeys(FAILURES, 0)
     assert report["not_ok"].keys() <= {"lookup_failed", "crashed"}
     assert report["packages_served"] > 1

@@ -21,7 +21,6 @@ from rankstream import (
     train,
 )
 from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.stores import counters as counters_module
 from rankstream.models.stores.counter_upkeep import forget, sweep
 from rankstream.models.stores.counters import CounterView, Increment, field_of
 from rankstream.models.stores.redis import RedisStore
@@ -122,10 +121,9 @@ def test_memory_and_the_size_of_a_command_do_not_grow_with_the_events_or_the_key
     for start in range(0, 300_000, 10_000):
         view.add(Increment(field_of("i1"), "", 0, now + at, "click", "i1") for at in range(start, start + 10_000, 5))
     assert max(len(value) for shard in range(SHARDS) for _, value in view.rows(shard)) < 2_000
-    assert max(len(command) for *_, command in view.reads(map(field_of, map(str, range(20_000))))) < 300
-    before = counters_module._short_field.cache_info().currsize
+    assert max(len(command) for _, command in view.reads(list(map(field_of, map(str, range(20_000)))))[1]) < 300
     field_of(("u" * 98_000, "b1"))
-    assert counters_module._short_field.cache_info().currsize == before
+    assert ("u" * 98_000, "b1") not in field_of.__self__
 
 
 @settings(max_examples=25)

@@ -14,7 +14,8 @@ from confluent_kafka.admin import (
 )
 
 from rankstream import Client, Unavailable
-from tests.chaos.faults import COUNTER
+from rankstream.models.stores.views import declared_views
+from tests.chaos.ledger import LIVE_CODE
 from tests.support import toy
 from tests.support.cluster import COMMAND, Cluster, json_lines
 from tests.support.http import HttpClient
@@ -94,7 +95,7 @@ def rights(guarded, cluster):
 
 @pytest.fixture
 def counting(tmp_path):
-    return toy.variant(tmp_path, ("algorithm = ", COUNTER))
+    return toy.variant(tmp_path, ("algorithm = ", LIVE_CODE))
 
 
 def test_the_rights_in_the_manual_are_enough(cluster, rights, counting, toy_package, redis_server, tmp_path):
@@ -104,10 +105,11 @@ def test_the_rights_in_the_manual_are_enough(cluster, rights, counting, toy_pack
     with rights.client("client") as client:
         best = client.rank(toy.request(1), timeout_s=60).ranking[0].id
         assert client.rank({"id": "bad", "actions": 1}).status == "error"
-        client.feedback({"request": 1, "action": best, "event": "click"})
+        client.feedback({"request": 1, "action": best, "event": "like"})
+        client.upsert("stamps", "i1", {"number": 7})
     assert http.post("/rank", toy.request(2)).ok
     assert http.post("/feedback", {"request": 2, "action": "i1", "event": "click"}).status_code == 202
-    wait_until(lambda: redis_server.client.keys("*:count:*"))
+    wait_until(lambda: [view.size() for view in declared_views(cluster.stores.cache)] == [1, 1])
     variant = f"b={toy.repriced(toy_package, tmp_path, 1)}"
     cluster.run("experiment", "start", "toy", "--variant", variant, "--by", "region", *rights.options("publisher"))
     assert worker.stop() == 0
@@ -119,6 +121,8 @@ def test_the_rights_in_the_manual_are_enough(cluster, rights, counting, toy_pack
     assert "sent 1 distinct" in cluster.run("dead-letters", "--resend", *operator).stderr
     collected = cluster.run("collect", "--data", tmp_path / "data", "--flush", "--json", *operator)
     assert json_lines(collected.stdout)[0]["examples"] == 2
+    assert "stamps" in cluster.run("table", "list", *operator).stdout
+    cluster.run("forget", "user=ann", "--no-log", *operator)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,8 @@ def test_the_rights_in_the_manual_are_enough(cluster, rights, counting, toy_pack
         ("requests", "topic", "requests"),
         ("parameters", "topic", "parameters"),
         ("workers", "group", "workers"),
-        ("counters.*", "group", "feedback"),
+        ("counters", "group", "feedback"),
+        ("tables.stamps", "topic", "tables.stamps"),
     ],
 )
 def test_a_worker_that_may_not_read_exits_and_says_what(cluster, rights, counting, name, kind, named):

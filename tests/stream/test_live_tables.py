@@ -1,6 +1,7 @@
 """Live tables on Apache Kafka and Redis."""
 
 import json
+import re
 import shutil
 from contextlib import ExitStack
 
@@ -12,7 +13,7 @@ from rankstream import Client, RankstreamError
 from rankstream.stream.kafka.cluster import Kafka
 from tests.support import stock
 from tests.support.cluster import Cluster, json_lines
-from tests.support.servers import RedisCluster, RedisSentinel, RedisServer, free_port, wait_until
+from tests.support.servers import ROOT, RedisCluster, RedisSentinel, RedisServer, free_port, wait_until
 from tests.support.stock import ROWS, Probe, ingesting, upsert
 
 PRICES = [row["price"] for row in ROWS.values()]
@@ -156,6 +157,22 @@ def test_a_topic_that_is_made_anew_replaces_the_rows(bare, apache_kafka, stock_p
             upsert(other, "i2", {"price": price})
     with ingesting(bare):
         probe.wait_for("price", [None, None, 8, None])
+
+
+def test_the_manual_s_redis_permissions_are_enough(apache_kafka, redis_server, stock_package, tmp_path):
+    (rules,) = re.findall(r"ACL SETUSER rankstream on >PASSWORD (.*)", (ROOT / "docs/operations.md").read_text())
+    redis_server.client.execute_command(
+        "ACL", "SETUSER", "u", "on", ">p", *rules.replace("rank:", "t????????:").split()
+    )
+    with (
+        Cluster(apache_kafka.address, redis_server.url.replace("//", "//u:p@"), tmp_path) as cluster,
+        ingesting(cluster),
+    ):
+        load_rows(cluster)
+        cluster.send({"request": 1, "action": "i0", "event": "click"}, topic="feedback")
+        (probe := Probe(cluster, stock_package)).wait_for("clicks", [1, 0, 0, 0])
+        probe.wait_for("price", PRICES)
+    assert not redis_server.client.acl_log()
 
 
 @pytest.mark.parametrize("kind", ["cluster", "sentinel", "valkey"])

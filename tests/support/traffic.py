@@ -9,8 +9,8 @@ from tests.support.cluster import decoded
 
 
 class Traffic:
-    def __init__(self, cluster, per_second=300, request=toy.request, feedback=lambda number: ()):
-        self._feedback = feedback
+    def __init__(self, cluster, per_second=300, request=toy.request, also=lambda number: None):
+        self._also = also
         self.sent = 0
         self._cluster, self._per_second, self._request = cluster, per_second, request
         self._stopping = threading.Event()
@@ -21,7 +21,7 @@ class Traffic:
         while not self._stopping.wait(0.01):
             while self.sent < (time.monotonic() - start) * self._per_second:
                 self._cluster.send(self._request(self.sent), flush=False)
-                self._cluster.send(*self._feedback(self.sent), topic="feedback", flush=False)
+                self._also(self.sent)
                 self.sent += 1
             self._cluster.producer.poll(0)
 
@@ -43,9 +43,9 @@ class Traffic:
         reader.wait_for(range(self.sent), 180)
         return list(map(decoded, reader.messages()))
 
-    def wrong(self, packages, source=toy.SOURCE):
+    def wrong(self, packages, source=toy.SOURCE, data=None):
         """The `ok` responses that differ from offline ranking with the package that they name."""
-        rankers = {ranker.parameters.id: ranker for ranker in (Ranker(source, path) for path in packages)}
+        rankers = {ranker.parameters.id: ranker for ranker in (Ranker(source, path, data=data) for path in packages)}
         answers = [answer for answer in self.answers() if answer["status"] == "ok"]
         wrong = [answer for answer in answers if answer["parameters"] not in rankers]
         for package_id, ranker in rankers.items():
