@@ -9,12 +9,20 @@ import msgspec
 from rankstream.features.columns.values import as_text
 from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, RESPONSE, CounterTable
 from rankstream.models.stores.counters import Increment, field_of, is_forgotten, users_of
-from rankstream.models.wire.feedback import Feedback, Served
+from rankstream.models.wire.feedback import CLOCK_SKEW_MS, Feedback, Served
 
 REMEMBERED, REMEMBERED_BYTES = 50_000, 16 * 2**20
 """How many of a partition's latest records are remembered, and how many bytes of responses and waiting events."""
 
 _feedback, _served = msgspec.msgpack.Decoder(Feedback).decode, msgspec.msgpack.Decoder(Served).decode
+
+
+class _Start(msgspec.Struct, array_like=True):
+    request: Any
+    timestamp: int
+
+
+_start = msgspec.msgpack.Decoder(_Start).decode
 
 
 class EventJoiner:
@@ -47,13 +55,15 @@ class EventJoiner:
             return []
         name, results, lacking = record.event.casefold(), [], []
         remembered = self._memory.get(str(record.request))
+        # As in a log, an event comes after its request, whatever the client's clock says.
+        time_ms = max(record.timestamp or 0, _start(remembered[1]).timestamp + 1 if remembered else 0)
         for number, table in enumerate(self._tables):
             if name in table.events:
                 key = _key(table, record, None) or (remembered and _key(table, record, _served(remembered[1])))
                 self.fates[table.name, "counted" if key else "no_key" if remembered else "unknown_request"] += 1
                 if IMPRESSION in table.events:
                     self.fates[table.name, IMPRESSION] += name == IMPRESSION
-                results += self._increment(number, key, arrival_ms, record.timestamp or 0, name, str(record.action))
+                results += self._increment(number, key, arrival_ms, time_ms, name, str(record.action))
                 lacking += [] if key or remembered else [number]
         if lacking:
             self._remember(identity, offset, value)
@@ -63,7 +73,8 @@ class EventJoiner:
     def _of_response(
         self, served: Served, offset: int, arrival_ms: int, value: bytes
     ) -> Iterator[tuple[int, Increment]]:
-        if self._remember(str(served.request), offset, value):
+        is_in_future = 0 < arrival_ms < served.timestamp - CLOCK_SKEW_MS  # `collect` leaves it out too.
+        if is_in_future or self._remember(str(served.request), offset, value):
             return
         for number, table in enumerate(self._tables):
             for at, action in enumerate(served.actions if RESPONSE in table.events else ()):
@@ -76,7 +87,12 @@ class EventJoiner:
             for number in lacking:
                 key = _key(self._tables[number], event, served)
                 yield from self._increment(
-                    number, key, arrival_ms, event.timestamp or 0, event.event.casefold(), str(event.action)
+                    number,
+                    key,
+                    arrival_ms,
+                    max(event.timestamp or 0, served.timestamp + 1),
+                    event.event.casefold(),
+                    str(event.action),
                 )
 
     def _increment(

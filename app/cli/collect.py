@@ -83,22 +83,25 @@ def forget(
     from rankstream.offline.learning import erasure
     from rankstream.stream.kafka.cluster import Kafka
     from rankstream.stream.stores import Stores
-    from rankstream.stream.tools.tables import forget_in_topics, table_views
+    from rankstream.stream.tools.tables import forget_in_topics, user_parts
 
     field, _, value = who.partition("=")
     if not (field and value):
         raise BadParameter("use FIELD=VALUE, such as user=u-17", param_hint="FIELD=VALUE")
-    counts, keys = Counter({"counters": 0}), {}
+    counts, keys, parts = Counter({"counters": 0}), {}, {}
     if redis := Stores(settings).cache:
         views = declared_views(redis)
-        counts["counters"] = counter_upkeep.forget(redis, views, field, value)
-        if no_kafka:
-            counter_upkeep.note_forgotten(redis, field, value)
-        else:
-            keys = forget_in_topics(Kafka(settings), table_views(views), field, value)
+        parts = user_parts(views, field)
+        for name in counter_upkeep.key_names(views, field):
+            counts["counters"] += counter_upkeep.forget(redis, views, name, value)
+            if no_kafka:
+                counter_upkeep.note_forgotten(redis, name, value)
+        if not no_kafka:
+            keys = forget_in_topics(Kafka(settings), views, field, value)
             counts.update({f"rows of {name}": len(deleted) for name, deleted in keys.items()})
     for folder in data or ():
-        counts.update(erasure.forget(folder, field, value, keys))
+        collected = {name: erasure.collected_keys(folder, name, *place, value) for name, place in parts.items()}
+        counts.update(erasure.forget(folder, field, value, {n: {*keys.get(n, ()), *collected[n]} for n in parts}))
     if json:
         print_json(counts)
     else:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
+from rankstream.features.graph.nodes import Expression, Field
+from rankstream.features.graph.sources import SharedSource
 from rankstream.features.graph.tables import EventTable
 
 ACTION_KEY, IMPRESSION = "action", "impression"
@@ -17,7 +19,7 @@ RESPONSE = " response"
 """The event of being in a response. No client can send it, since the spaces around an event's name are removed."""
 
 _LATE_MS = 3_600_000
-_HALF_LIVES = 40
+_HALF_LIVES, _BUCKETS_A_HALF_LIFE = 30, 4
 
 CounterRow = Sequence[Any]
 """A count for each column, or else the recent actions, oldest first."""
@@ -39,8 +41,13 @@ class CounterTable(EventTable):
         return f"{self.name}:{hashlib.sha256(meaning).hexdigest()[:8]}"
 
     @property
+    def shared_fields(self) -> tuple[tuple[str, ...], ...]:
+        """For each part of the key, the shared field that it is, if it is one."""
+        return tuple(tuple(_shared_field(self.key_nodes.get(name))) for name in self.key)
+
+    @property
     def resolution_ms(self) -> int:
-        return 1 if self.size else super().resolution_ms
+        return 1 if self.size else self.half_life_ms // _BUCKETS_A_HALF_LIFE or super().resolution_ms
 
     @property
     def life_ms(self) -> int:
@@ -51,6 +58,14 @@ class CounterTable(EventTable):
     def empty(self) -> CounterRow:
         """The row of a key that has had no event."""
         return () if self.size else (0,) * len(self.events)
+
+
+def _shared_field(expression: Expression | None) -> Iterator[str]:
+    path = list[str]()
+    while expression and isinstance(expression.op, Field):
+        path, expression = [expression.op.name, *path], expression.inputs[0]
+    if expression and isinstance(expression.op, SharedSource):
+        yield ".".join(path)
 
 
 class Reading(msgspec.Struct, frozen=True):

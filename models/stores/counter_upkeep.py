@@ -88,6 +88,12 @@ def sweep(view: View, shard: int, forgotten: Mapping[str, int], width: int = 0, 
     return count
 
 
+def key_names(views: Iterable[View], field: str) -> set[str]:
+    """The names under which counters' keys hold a field: its own, and those of the parts that come from it."""
+    counters = (view.declaration for view in views if view.declaration.kind == "counter")
+    return {field, *(name for c in counters for name, fields in zip(c.key, c.fields, strict=False) if field in fields)}
+
+
 def forget(store: RedisStore, views: Iterable[View], name: str, value: str) -> int:
     """Delete every row whose key has this value under this name, and return how many there were."""
     user = hashed((name, value))

@@ -4,7 +4,7 @@ A counter is a view. A row's field is a hash of its key, and its value is one Me
 that the key names, the arrival of its first event, and then its entries, oldest first. An entry is a time and
 
 - with a window: the amounts of the bucket that starts then;
-- with a half-life: the amounts as they stood then. There is only one such entry;
+- with a half-life: the same, with each event weighted as of the bucket's start;
 - in a list of recent actions: one action.
 """
 
@@ -34,10 +34,16 @@ _IDLE_MS = 86_400_000
 _WRITE = (
     SCRIPT_START
     + """
-local width, most, life, half_life, idle, backfill = unpack(settings)
+local width, most, life, idle, backfill, writer = unpack(settings)
 if partition >= 0 and progress[1] ~= origin then
     offsets = {}
-    progress[1], progress[2] = origin, offsets
+    progress[1], progress[2], progress[8] = origin, offsets, {progress[1], now}
+end
+if writer then  -- A write from no topic is numbered by its time, so that trying it again is harmless.
+    local numbers = progress[9] or {}
+    if (numbers[writer] or 0) >= from then return -1 end
+    for name, number in pairs(numbers) do if number < now - idle then numbers[name] = nil end end
+    numbers[writer], progress[9] = from, numbers
 end
 if backfill and stored and progress[6] ~= backfill or backfill and not stored and backfill > 0 then return 0 end
 if not advance() then return offsets[partition + 1] end
@@ -46,15 +52,6 @@ local combine = backfill and math.max or function(a, b) return a + b end
 
 local function add(row, new, at)
     local time, place = new[at], #row - width + 1
-    if half_life > 0 and place > 2 then
-        local latest = math.max(time, row[place])
-        local old_weight, new_weight = 2 ^ ((row[place] - latest) / half_life), 2 ^ ((time - latest) / half_life)
-        for column = 1, width - 1 do
-            row[place + column] = combine(row[place + column] * old_weight, new[at + column] * new_weight)
-        end
-        row[place] = latest
-        return
-    end
     while place > 2 and row[place] >= time do
         if row[place] == time and most == 0 then
             for column = 1, width - 1 do row[place + column] = combine(row[place + column], new[at + column]) end
@@ -134,14 +131,11 @@ def row_of(table: CounterTable, users: str, first_ms: int, events: Iterable[tupl
     if table.size:
         latest = sorted((time_ms, action) for time_ms, _, action in events)[-table.size - _SPARE_ACTIONS :]
         return [users, first_ms, *(part for entry in latest for part in entry)]
-    events, resolution_ms = list(events), table.resolution_ms
+    resolution_ms = table.resolution_ms
     buckets: dict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(table.events, 0))
-    last_ms = max(events)[0] if table.half_life_ms else 0
     for time_ms, event, _ in events:
-        if table.half_life_ms:
-            buckets[last_ms][event] += 2 ** ((time_ms - last_ms) / table.half_life_ms)
-        else:
-            buckets[time_ms - time_ms % resolution_ms][event] += 1
+        late_ms = time_ms % resolution_ms
+        buckets[time_ms - late_ms][event] += 2 ** (late_ms / table.half_life_ms) if table.half_life_ms else 1
     row: list[Any] = [users, first_ms]
     for start_ms in sorted(buckets):
         row += (start_ms, *map(buckets[start_ms].__getitem__, table.events))
@@ -154,7 +148,7 @@ class CounterView(View):
     script = _WRITE
 
     def __init__(self, store: RedisStore, table: CounterTable) -> None:
-        super().__init__(store, Declaration(table.id, table.name, "counter", table.key))
+        super().__init__(store, Declaration(table.id, table.name, "counter", table.key, fields=table.shared_fields))
         self.table = table
         self.width = 1 + len(table.columns)
         """The number of values in an entry."""
@@ -162,7 +156,7 @@ class CounterView(View):
     @property
     def settings(self) -> Sequence[Any]:
         table = self.table
-        return self.width, table.size + _SPARE_ACTIONS if table.size else 0, table.life_ms, table.half_life_ms, _IDLE_MS
+        return self.width, table.size + _SPARE_ACTIONS if table.size else 0, table.life_ms, _IDLE_MS
 
     def combined(self, changes: Iterable[Increment]) -> list[tuple[bytes, list[Any]]]:
         by_field: dict[bytes, list[Increment]] = defaultdict(list)
@@ -173,12 +167,13 @@ class CounterView(View):
             for field, some in by_field.items()
         ]
 
-    def add(self, increments: Iterable[Increment]) -> None:
-        """Count events that come from no topic."""
+    def add(self, increments: Iterable[Increment], writer: str = "", time_ms: int = 0) -> None:
+        """Count events that come from no topic. A shard takes a named writer's events only for a later `time_ms`."""
         by_shard: dict[int, list[Increment]] = defaultdict(list)
         for increment in increments:
             by_shard[shard_of(increment.field)].append(increment)
-        self.write("", -1, dict.fromkeys(by_shard, range(0)), by_shard)
+        span, settings = range(time_ms, time_ms), (False, writer or False)
+        self.store.run([self.command(shard, "", -1, span, some, *settings) for shard, some in by_shard.items()])
 
 
 class RedisCounters(CounterStore):
@@ -245,9 +240,9 @@ def _add_up(rows: bytes, starts: Integers, ends: Integers, half_life: int, total
         at = skip_value(rows, skip_value(rows, at))
         for _ in range(min(count - 2, len(rows)) // (columns + 1)):
             _, time, at = read_value(rows, at)
-            weight = (
-                2.0 ** (min(0, time - ends[row]) / half_life) if half_life else 1.0 * (starts[row] <= time <= ends[row])
-            )
+            weight = 1.0 * (starts[row] <= time <= ends[row])
+            if weight and half_life:
+                weight = 2.0 ** ((time - ends[row]) / half_life)
             for column in range(columns):
                 kind, number, at = read_value(rows, at)
                 totals[row, column] += weight * as_float(kind, number)

@@ -39,7 +39,7 @@ local channel, tombstone_life = unpack(settings)
 if progress[1] ~= origin or to > from and now - progress[7] > tombstone_life then
     redis.call('UNLINK', key)
     offsets = {}
-    progress = {origin, offsets, 0, 0, 0, now, now}
+    progress = {origin, offsets, 0, 0, 0, now, now, {progress[1] ~= origin and progress[1] or '', now}}
 end
 if not advance() then return offsets[partition + 1] end
 for _, change in ipairs(changes) do

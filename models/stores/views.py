@@ -37,6 +37,8 @@ local _, _, origin, partition, from, to, now, settings, changes = unpack(cmsgpac
 local stored = redis.call('HGET', key, '')
 local progress = stored and cmsgpack.unpack(stored) or {origin, {}, 0, 0, 0, now, now}
 local offsets = progress[2]
+progress[8] = progress[8] or {'', 0}  -- The former topic, and when it ended. A worker may not know that yet.
+if origin ~= '' and origin == progress[8][1] and now - progress[8][2] < 60000 then return -1 end
 local function advance()
     if partition >= 0 then
         for at = #offsets + 1, partition + 1 do offsets[at] = 0 end
@@ -99,7 +101,7 @@ class Declaration(msgspec.Struct, frozen=True):
     """The name of each part of the key. A table's are its key columns, where it declares them."""
     columns: dict[str, str] = {}
     fields: tuple[tuple[str, ...], ...] = ()
-    """The fields of requests that each part of a table's key is looked up with."""
+    """The shared fields that each part of the key comes from."""
     renewed: int = 0
 
 

@@ -3,6 +3,8 @@
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from rankstream.offline.data.tables import collected_folder, find_table, table_f
 
 NO_VERSION = -1
 """The version of a row that is from a file, and not from a topic."""
+_CLEARED = -2
 _SAMPLED_ROWS = 200
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
 
@@ -34,6 +37,8 @@ class CollectedChange(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     deleted: bool = False
     row: msgspec.Raw = msgspec.Raw()
+    clears: bool = False
+    """Whether it says that the topic was made anew, which deletes every row."""
 
 
 class Versions(NamedTuple):
@@ -75,18 +80,28 @@ def write_history(table: Table, data: Path, target: Path, file: Path | None = No
         database.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; CREATE TABLE rows (key, time, number, cells)"
         )
-        for some in (versions if source else (), _collected(table, parts)):
-            rows = (
-                (_encode(key), at, number, None if cells is None else _encode([number, *cells]))
-                for key, at, number, cells in some
-            )
-            database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows)
+        _insert(database, versions if source else ())
+        changes = (change for part in parts for change, _ in collected_changes(part))
+        for clears, some in groupby(changes, attrgetter("clears")):
+            if clears:
+                deletes = f"INSERT INTO rows SELECT DISTINCT key, ?, {_CLEARED}, NULL FROM rows"
+                database.execute(deletes, (next(some).valid_from,))
+            else:
+                _insert(database, _collected(table, some))
         database.executescript("CREATE INDEX by_key ON rows (key)")
 
 
-def _collected(table: Table, parts: Iterable[Path]) -> Iterator[_Version]:
+def _insert(database: sqlite3.Connection, versions: Iterable[_Version]) -> None:
+    rows = (
+        (_encode(key), at, number, None if cells is None else _encode([number, *cells]))
+        for key, at, number, cells in versions
+    )
+    database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows)
+
+
+def _collected(table: Table, changes: Iterable[CollectedChange]) -> Iterator[_Version]:
     decode = RowDecoder(table).decode
-    for change, _ in (change for part in parts for change in collected_changes(part)):
+    for change in changes:
         with suppress(InvalidMessage):  # The workers have refused it too.
             cells = None if change.deleted else decode(bytes(change.row))
             yield read_key(change.key.encode(), table.key_size), change.valid_from, change.version, cells

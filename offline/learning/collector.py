@@ -31,7 +31,7 @@ from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.messages import LOAD_TEST_PREFIX, TABLES, Arrival
 from rankstream.models.wire.rows import read_key
 from rankstream.offline.data.files import DataError, replacing
-from rankstream.offline.data.table_history import CollectedChange
+from rankstream.offline.data.table_history import NO_VERSION, CollectedChange
 from rankstream.offline.data.tables import COLLECTED, collected_folder
 from rankstream.offline.data.visitors import shared_text
 from rankstream.offline.learning import joiner
@@ -160,6 +160,10 @@ class _Collector:
             self._state.execute("INSERT INTO held VALUES (?, ?, ?, ?)", (request, arrival.kind, time_ms, arrival.value))
 
     def _hold_change(self, name: str, arrival: Arrival, time_ms: int) -> None:
+        if self._facts.setdefault(arrival.kind, arrival.topic) != arrival.topic:
+            self._facts[arrival.kind] = arrival.topic
+            line = msgspec.json.encode(CollectedChange("", time_ms, NO_VERSION, clears=True))
+            self._state.execute("INSERT INTO changes VALUES (?, NULL, ?)", (name, line))
         try:
             key = str(read_key(arrival.key, 1))
             row = b"" if arrival.value is None else msgspec.json.encode(decode_map(arrival.value))

@@ -13,10 +13,17 @@ from rankstream.models.clock import unix_ms
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.decoder import decode_map
 from rankstream.models.wire.messages import TABLES
+from rankstream.models.wire.rows import has_part
 from rankstream.offline.data.files import DataError, read_lines, replacing
 from rankstream.offline.data.log import example_files
 from rankstream.offline.data.table_history import collected_changes, collected_parts
 from rankstream.offline.learning.collector import digest, open_state, values_of
+
+
+def collected_keys(folder: Path, table: str, size: int, parts: Collection[int], value: str) -> set[bytes]:
+    """The keys in a table's collected history that have a value in one of these parts. Its topic may have lost them."""
+    keys = (change.key.encode() for file in collected_parts(folder, table) for change, _ in collected_changes(file))
+    return {key for key in keys if has_part(key, size, parts, value)}
 
 
 def forget(folder: Path, field: str, value: str, keys: Mapping[str, Collection[bytes]] = {}) -> Counter[str]:

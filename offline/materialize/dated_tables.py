@@ -89,7 +89,9 @@ def _chooser(request: Any, table: str) -> Callable[[Key, Versions], str | None]:
 
     def choose(key: Key, versions: Versions) -> str | None:
         if read and not read.isdisjoint(versions.numbers):
-            return versions.ids[max(at for at, number in enumerate(versions.numbers) if number in read)]
+            # A number comes twice if the topic was made anew.
+            found = [at for at, number in enumerate(versions.numbers) if number in read]
+            return versions.ids[max((at for at in found if versions.times[at] <= time_ms), default=found[0])]
         before = 0 if key in unknown else bisect_left(versions.times, time_ms)
         return versions.ids[before - 1] if before else None
 

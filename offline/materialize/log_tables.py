@@ -68,6 +68,17 @@ def _files(table: Counted, folder: Path) -> tuple[Path, Path]:
     return folder / f"{table.name}.events", folder / f"{table.name}.keys"
 
 
+def _decayed_entries(table: CounterTable, times: Integers, totals: Floats) -> list[Any]:
+    """Each bucket's start and its own events' weights as of then, from running totals that decay."""
+    last = np.flatnonzero(np.diff(buckets := times - times % table.resolution_ms, append=-1))
+    starts, times, totals = buckets[last], times[last], totals[last]
+    amounts = totals * np.exp2((times - starts) / table.half_life_ms)[:, None]
+    amounts[1:] -= totals[:-1] * np.exp2((times[:-1] - starts[1:]) / table.half_life_ms)[:, None]
+    return [
+        part for start, row in zip(starts.tolist(), amounts.clip(0).tolist(), strict=True) for part in (start, *row)
+    ]
+
+
 class History:
     """Running totals in the order of key, then time. A row at any moment is one search."""
 
@@ -125,7 +136,7 @@ class History:
                 latest = zip(times[-table.size :].tolist(), amounts[-table.size :, 0].tolist(), strict=True)
                 entries = [part for time_ms, code in latest for part in (time_ms, self._actions[int(code) - 1])]
             elif table.half_life_ms:
-                entries = [int(times[-1]), *amounts[-1].tolist()]
+                entries = _decayed_entries(table, times, amounts)
             else:
                 buckets = times - times % table.resolution_ms
                 last = np.flatnonzero(np.diff(buckets, append=-1))

@@ -20,7 +20,8 @@ class Freshness:
         """The latest sample whose records every shard has been seen to have."""
         self.floor: Progress | None = None
         self.wanted_backfill = 0
-        self.trouble: str | None = None
+        self._truncated: str | None = None
+        """The id of the topic, once that has been seen to end before what Redis has."""
         self._samples: deque[Sample] = deque(maxlen=_MOST_SAMPLES)
         self._started_s, self._lag, self._is_whole = time.time(), 0, False
 
@@ -30,9 +31,9 @@ class Freshness:
         ends = list(enumerate(sample.offsets))
         behind = [[end - shard.offset(sample.origin, number) for shard in shards] for number, end in ends]
         self._lag = sample.upstream_lag + sum(max(0, *of_partition) for of_partition in behind)
-        self.trouble = None
+        self._truncated = sample.origin if sample.origin == self._truncated else None
         if any(min(of_partition) < 0 for of_partition in behind):
-            self.trouble = "its topic has lost records that Redis has; delete that topic, and send its records again"
+            self._truncated = sample.origin
             return
         while self._samples and self._is_settled(self._samples[0], shards, sample.origin):
             if (reached := self._samples.popleft()).origin == sample.origin and reached.time_s:
@@ -74,6 +75,7 @@ class Freshness:
             self._lag,
             round(self.staleness_s, 2),
             self.is_current,
-            self.trouble or trouble,
+            trouble,
             events,
+            self._truncated is not None,
         )

@@ -20,7 +20,7 @@ from rankstream.features.graph.tables import LiveTable, Lookup
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.clock import unix_ms
 from rankstream.models.counting import REMEMBERED
-from rankstream.models.errors import Denied, Unavailable
+from rankstream.models.errors import Denied, PackageError, Unavailable
 from rankstream.models.packages.manifest import backfill_member
 from rankstream.models.packages.reader import PackageReader
 from rankstream.models.stores.counter_upkeep import Rows, noted_forgotten, read_backfill
@@ -221,6 +221,8 @@ class LiveData:
         return (stores.serving if stores.serving.has(package_id) else stores.source).open(package_id)
 
     def _rows(self, package_id: str, view: CounterView) -> Rows:
+        if not (self._stores.serving.has(package_id) or self._stores.source.has(package_id)):
+            raise PackageError(f"package {package_id}, which has the backfill of {view}, is in no store")
         return read_backfill(self._open(package_id).read(backfill_member(view.id)), view.table)
 
 

@@ -126,14 +126,14 @@ class ViewWriter:
         if starts != self._reader.positions:
             self._reader.assign(starts)
         for place, position in starts.items():
-            is_at_end = position >= sample.offsets[place.partition]
             for view, shards in enumerate(progress):
-                touched = [at for at, shard in enumerate(shards) if self._needs_touch(shard, is_at_end)]
+                touched = [at for at, shard in enumerate(shards) if self._needs_touch(shard, sample)]
                 self._write(place.partition, view, position, dict.fromkeys(range(SHARDS), ()), touched)
 
-    def _needs_touch(self, shard: Progress, is_at_end: bool) -> bool:
+    def _needs_touch(self, shard: Progress, sample: Sample) -> bool:
         """A write with no change clears what is of another topic, and shows that a shard is not neglected."""
-        return shard.origin not in ("", self._origin) or (is_at_end and 0 < shard.updated < unix_ms() - _TOUCH_MS)
+        is_idle = 0 < shard.updated < unix_ms() - _TOUCH_MS and shard.has_read(sample.origin, sample.offsets)
+        return shard.origin not in ("", self._origin) or is_idle
 
     def _share(self, sample: Sample) -> list[int]:
         if time.time() - self._ends.sampled_s > 3 * _MEMBER_MS / 1000:  # Another worker may be able to reach Kafka.

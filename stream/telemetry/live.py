@@ -23,6 +23,8 @@ class ViewStatus(msgspec.Struct, frozen=True):
     trouble: str | None = None
     events: dict[str, int] = {}
     """The number of a counter's events that this worker has seen, by what became of them."""
+    is_truncated: bool = False
+    """Whether its topic has lost records that Redis had."""
 
 
 def warnings_of(reports: Sequence[ViewStatus]) -> Iterator[str]:
@@ -32,6 +34,8 @@ def warnings_of(reports: Sequence[ViewStatus]) -> Iterator[str]:
         if not (worst := max(own, key=lambda report: (not report.is_current, report.staleness_s))).is_current:
             cause = f": {worst.trouble}" if worst.trouble else ""
             yield f"{kind} {name!r} is not current, with a lag of {worst.lag:,}, so its readers are degraded{cause}"
+        if any(report.is_truncated for report in own):
+            yield f"the topic of {kind} {name!r} has lost records, so others were passed over; make it anew"
         events = sum((Counter(report.events) for report in own), Counter[str]())
         if lost := events["no_key"] + events["unknown_request"]:
             yield (

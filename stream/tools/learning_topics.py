@@ -13,13 +13,15 @@ log = logging.getLogger(__name__)
 
 def read_new(kafka: Kafka, offsets: Mapping[tuple[str, int], int]) -> Iterator[Arrival]:
     """The messages after these offsets, with responses from every reply topic. It needs no consumer group."""
-    kinds = kafka.kinds() | {topic: TABLES + name for name, topic in kafka.table_topics().items()}
+    tables = {topic: TABLES + name for name, topic in kafka.table_topics().items()}
+    # A table's topic may be made anew, so its offsets go under its id.
+    kinds, ids = kafka.kinds() | tables, {topic: f"{topic} {kafka.topic_id(topic)}" for topic in tables}
     kafka.require(kafka.settings.topic("requests"))
     with Reader(kafka, kafka.settings.topic("*"), bounded=True, fetch_wait_ms=20) as reader:
         # Requests first: whatever answers one of them then has a later end, or comes in a later round.
         spans = reader.spans(kinds)
         for place, span in spans.items():
-            start = offsets.get(place, span.start)
+            start = offsets.get((ids.get(place.topic, place.topic), place.partition), span.start)
             if start > span.stop:
                 raise Unavailable(
                     f"{place.topic} is shorter than when it was last read: is this another cluster? Use a new folder"
@@ -29,7 +31,8 @@ def read_new(kafka: Kafka, offsets: Mapping[tuple[str, int], int]) -> Iterator[A
                 log.warning("warning: Kafka deleted %d messages of %s before they were collected", lost, place.topic)
             spans[place] = range(max(start, span.start), span.stop)
         for message in reader.read(spans):
-            yield as_arrival(kinds[message.topic()], message)
+            arrival = as_arrival(kinds[message.topic()], message)
+            yield arrival._replace(topic=ids[arrival.topic]) if arrival.topic in ids else arrival
 
 
 def as_arrival(kind: str, message: Message) -> Arrival:

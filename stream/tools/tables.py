@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,12 +11,13 @@ import msgspec
 from rankstream.features.columns.keys import Key
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import InvalidMessage
+from rankstream.models.stores.counter_upkeep import key_names
 from rankstream.models.stores.counters import hashed
 from rankstream.models.stores.views import View
 from rankstream.models.wire.codec import from_numpy
 from rankstream.models.wire.decoder import decode_map
 from rankstream.models.wire.messages import TABLES
-from rankstream.models.wire.rows import has_part, write_key
+from rankstream.models.wire.rows import has_part, read_key, write_key
 from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms
 from rankstream.stream.kafka.confirmed import ConfirmedProducer
 from rankstream.stream.kafka.reader import Reader
@@ -61,17 +62,28 @@ def _digest(row: Mapping[str, Any]) -> bytes:
     return hashlib.blake2b(_encode(cells), digest_size=8).digest()
 
 
+def _as_written(key: bytes, size: int) -> bytes:
+    """A composite key in one of the many ways that JSON can spell it."""
+    try:
+        return write_key(read_key(key, size)) if size > 1 else key
+    except InvalidMessage:
+        return key
+
+
 def load_table(kafka: Kafka, name: str, rows: Rows, replace: bool, confirm: Callable[[int, int], None]) -> Counter[str]:
     """Send the rows that differ from the topic's, and with `replace` delete the others.
 
     Nothing is sent until the whole file has been read. `confirm` is first told how many of how many rows would go.
     """
     kafka.ensure_topics([topic := kafka.settings.topic(TABLES + name)])
-    others: dict[bytes, bytes] = {}
+    key_size = next((1 if isinstance(key, str) else len(key) for key, _ in rows()), 1)
+    others, spellings = dict[bytes, bytes](), dict[bytes, bytes]()
     for message in _records(kafka, topic):
-        others.pop(key := message.key() or b"", None)
+        others.pop(key := _as_written(spelt := message.key() or b"", key_size), None)
         if message.key() is not None and (value := message.value()) is not None:
             others[key] = b""
+            if spelt != key or key in spellings:
+                spellings[key] = spelt
             with suppress(InvalidMessage, OverflowError):
                 others[key] = _digest(decode_map(value))
     size, differs = len(others), bytearray()
@@ -79,9 +91,11 @@ def load_table(kafka: Kafka, name: str, rows: Rows, replace: bool, confirm: Call
         differs.append(others.pop(write_key(key_parts), None) != _digest(row))
     if replace:
         confirm(len(others), size)
-    producer, changed = ConfirmedProducer(kafka), (pair for pair, is_new in zip(rows(), differs, strict=True) if is_new)
-    sent = producer.send(topic, ((write_key(key_parts), _encode(row)) for key_parts, row in changed))
-    deleted = producer.send(topic, ((key, None) for key in others)) if replace else 0
+    # Kafka compacts by bytes, so a key keeps the spelling that it has in the topic.
+    changed = ((write_key(key), row) for (key, row), is_new in zip(rows(), differs, strict=True) if is_new)
+    producer = ConfirmedProducer(kafka)
+    sent = producer.send(topic, ((spellings.get(key, key), _encode(row)) for key, row in changed))
+    deleted = producer.send(topic, ((spellings.get(key, key), None) for key in others)) if replace else 0
     return Counter({"sent": sent, "unchanged": len(differs) - sent, "deleted": deleted})
 
 
@@ -89,7 +103,9 @@ def row_in_topic(kafka: Kafka, name: str, key: bytes) -> dict[str, Any] | None:
     """The last readable row of a key. It reads the whole topic."""
     kafka.require(topic := kafka.settings.topic(TABLES + name))
     row = None
-    for value in (message.value() for message in _records(kafka, topic) if message.key() == key):
+    size = 1 + key.count(b",") * key.startswith(b"[")
+    key = _as_written(key, size)
+    for value in (m.value() for m in _records(kafka, topic) if _as_written(m.key() or b"", size) == key):
         with suppress(InvalidMessage):
             row = None if value is None else decode_map(value)
     return row
@@ -110,17 +126,18 @@ def summaries(kafka: Kafka, views: Mapping[str, View]) -> Iterator[TableSummary]
 
 def user_parts(views: Iterable[View], field: str) -> dict[str, tuple[int, list[int]]]:
     """For each live table that is keyed by this field: the size of its key, and the parts that hold the field."""
-    tables = (view.declaration for view in views if view.declaration.kind == "table")
+    tables = (view.declaration for view in table_views(views).values())
     found = {t.name: (len(t.fields), [at for at, names in enumerate(t.fields) if field in names]) for t in tables}
     return {name: place for name, place in found.items() if place[1]}
 
 
-def forget_in_topics(kafka: Kafka, views: Mapping[str, View], field: str, value: str) -> dict[str, list[bytes]]:
+def forget_in_topics(kafka: Kafka, views: Sequence[View], field: str, value: str) -> dict[str, list[bytes]]:
     """Keep a user out of every later recount, and delete their rows. It returns the deleted keys by table."""
     kafka.ensure_topics([topic := kafka.settings.topic(FORGOTTEN)])
-    (producer := ConfirmedProducer(kafka)).send(topic, [(hashed((field, value)).encode(), str(unix_ms()).encode())])
+    users, producer = (hashed((name, value)) for name in key_names(views, field)), ConfirmedProducer(kafka)
+    producer.send(topic, [(user.encode(), str(unix_ms()).encode()) for user in users])
     deleted = {}
-    for name, (size, parts) in user_parts(views.values(), field).items():
+    for name, (size, parts) in user_parts(views, field).items():
         topic = kafka.settings.topic(TABLES + name)
         keys = {value.encode()}
         if size > 1:

@@ -2,6 +2,8 @@
 
 import tempfile
 import uuid
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -21,14 +23,18 @@ from rankstream import (
     train,
 )
 from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.stores.counter_upkeep import forget, sweep
-from rankstream.models.stores.counters import CounterView, Increment, field_of
+from rankstream.models.clock import unix_ms
+from rankstream.models.counting import EventJoiner
+from rankstream.models.packages.manifest import backfill_member
+from rankstream.models.stores.counter_upkeep import backfill, forget, key_names, read_backfill, sweep
+from rankstream.models.stores.counters import CounterView, Increment, RedisCounters, field_of
 from rankstream.models.stores.redis import RedisStore
-from rankstream.models.stores.views import SHARDS
-from rankstream.models.wire.feedback import read_feedback
+from rankstream.models.stores.views import SHARDS, Progress, shard_of
+from rankstream.models.wire.feedback import Served, read_feedback
 from rankstream.offline.data.log import Log
 from rankstream.offline.debugging.audits import audits_as_trained
 from rankstream.offline.materialize.materializer import Materializer
+from rankstream.stream.ingest.direct_counting import DirectCounting
 from tests.support import live, live_algorithm, pipeline, stock, toy
 
 ALGORITHM = load_algorithm(live.SOURCE)
@@ -177,3 +183,65 @@ def test_values_are_logged_whatever_the_audit_rate_and_goldens_notice_another_wi
     (tmp_path / "other.py").write_text(live.SOURCE.read_text().replace('"1h"', '"2h"'))
     with pytest.raises(PackageError, match="for 'brand_clicks'"):
         Ranker(tmp_path / "other.py", package)
+
+
+def decaying():
+    graph = FeatureGraph(shared=live_algorithm.Visit, action=Action)
+    columns = {"shown": Count(from_responses=True), "clicks": Count("click")}
+    table = graph.counter("decayed", key={"who": graph.shared.user}, half_life="1h", **columns)
+    graph.numerical("clicks", table[graph.shared.user].clicks)
+    return Algorithm("decay", version="1", features=graph)
+
+
+def test_a_rebuild_adds_a_decayed_backfill_to_the_events_that_came_after_it(redis_store, tmp_path):
+    (table,), now = (algorithm := decaying()).counter_tables, unix_ms()
+    asked = [live.request(n, "ann", now - 3_600_000 * (5 - n)) for n in range(4)]
+    clicks = [live.click(request, "i1", timestamp=request["timestamp"] + 1, keys={"who": "ann"}) for request in asked]
+    logged = [request | {"outcomes": [click]} for request, click in zip(asked[:3], clicks, strict=False)]
+    package = train(algorithm, toy.write_data(tmp_path, logged * 4), tmp_path / "p.zip", allow_leaks=True)
+    counting = DirectCounting([view := CounterView(redis_store, table)], Counter())
+    for click in clicks[2:]:  # The topic still has the last click of the log.
+        counting.add(msgspec.msgpack.encode(click))
+    rows = read_backfill(package.read(backfill_member(table.id)), table)
+    backfill(view, dict(enumerate(view.progress())), rows, now, {})
+    view.vouch(Progress(), 60)
+    (((_, count),),) = RedisCounters(redis_store).read({table: [("ann", now)]})
+    assert count == pytest.approx(4 * (2**-5 + 2**-4 + 2**-3) + 2**-2, rel=1e-4)
+    assert key_names([view], "user") == {"user", "who"}
+
+
+def test_an_event_follows_its_request_and_a_request_from_the_future_is_not_counted():
+    joiner, now = EventJoiner(decaying().counter_tables, {}, Counter()), toy.START_MS
+    records = [
+        Served(1, now, ["a"], {"who": "ann"}),
+        feedback(request=1, action="a", event="click", timestamp=now - 2_000),
+        Served(2, now + 10**10, ["a"], {"who": "ann"}),
+    ]
+    found = [joiner.increments(offset, now, msgspec.msgpack.encode(record)) for offset, record in enumerate(records)]
+    assert [[increment.time_ms for _, increment in some] for some in found] == [[now + 1], [now + 1], []]
+
+
+def test_a_write_that_partly_failed_is_not_counted_twice(redis_store):
+    counting = DirectCounting([view := CounterView(redis_store, ACTIVITY)], Counter())
+    actions = [f"i{number}" for number in range(20)]
+    first, second = (view.keys[shard_of(field_of(action))] for action in actions[:2])
+    assert first != second
+    # The events pile up behind the first broken shard, and their one write then fails in the second.
+    repairs = {0: [("SET", first, "no hash"), ("SET", second, "no hash")], 30: [("DEL", first)], 59: [("DEL", second)]}
+    for number in range(60):
+        redis_store.run(repairs.get(number, []))
+        with suppress(RankstreamError):
+            counting.add(msgspec.msgpack.encode(feedback(request=number, action=actions[number % 20], event="click")))
+    view.vouch(Progress(), 60)
+    assert RedisCounters(redis_store).read({ACTIVITY: [(action, toy.START_MS) for action in actions]}) == [
+        [[0, 3]] * 20
+    ]
+
+
+def test_a_worker_that_still_reads_the_former_topic_changes_nothing(redis_store):
+    view, click = CounterView(redis_store, ACTIVITY), Increment(field_of("i1"), "", 0, toy.START_MS, "click", "i1")
+    shard = shard_of(click.field)
+    for origin in ("old", "new") * 3:
+        view.write(origin, 0, {shard: range(1)}, {shard: [click] * (origin == "new")})
+    view.vouch(Progress(), 60)
+    assert RedisCounters(redis_store).read({ACTIVITY: [("i1", toy.START_MS)]}) == [[[0, 1]]]

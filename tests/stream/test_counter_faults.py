@@ -104,6 +104,10 @@ def test_a_package_backfills_the_counters_once_and_again_after_a_loss(bare, redi
         ]
         redis_server.client.flushall()
         assert all(isinstance(seen, str) for seen in probe.wait_for("brand_clicks", [20] * 4))
+        # With the package gone, the topic alone is what there is.
+        (bare.stores.source.folder / f"{package.id}.zip").unlink()
+        redis_server.client.flushall()
+        probe.wait_for("clicks", [0, 1, 0, 0])
     assert b"ann" not in path.read_bytes().partition(b"counters/taste")[2][:2000]
 
 

@@ -4,13 +4,18 @@ import json
 import re
 import shutil
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import requests
 from confluent_kafka import KafkaException
 
 from rankstream import Client, RankstreamError
+from rankstream.offline.data.table_history import TableHistory, write_history
+from rankstream.offline.learning.collector import collect
 from rankstream.stream.kafka.cluster import Kafka
+from rankstream.stream.tools.learning_topics import read_new
+from rankstream.stream.tools.tables import load_table
 from tests.support import stock
 from tests.support.cluster import Cluster, json_lines
 from tests.support.servers import ROOT, RedisCluster, RedisSentinel, RedisServer, free_port, wait_until
@@ -103,6 +108,16 @@ def test_load_sends_what_differs_and_asks_before_it_deletes_most(bare, tmp_path)
         assert json.loads(bare.run("table", "get", "stock", "i1").stdout) == {"brand": "007", "price": 11.5, "units": 5}
 
 
+def test_load_knows_a_composite_key_in_any_spelling(bare):
+    bare.create("tables.pairs")
+    for key in ('["u", 1]', '["u", 2]'):
+        upsert(bare, key, {"n": 1}, "pairs")
+    counts = load_table(Kafka(bare.settings), "pairs", lambda: [(("u", "1"), {"n": 2})], True, lambda *sizes: None)
+    assert counts == {"sent": 1, "unchanged": 0, "deleted": 1}
+    records = bare.reader("tables.pairs").wait_for_count(4)[2:]
+    assert [(record.key(), record.value() is None) for record in records] == [(b'["u", 1]', False), (b'["u", 2]', True)]
+
+
 def test_no_reading_is_older_than_an_earlier_one_when_redis_goes_back(bare, redis_server, stock_package):
     load_rows(bare)
     with ingesting(bare):
@@ -131,16 +146,18 @@ def test_rows_are_refused_once_nobody_keeps_them_current(bare, stock_package):
     load_rows(bare)
     with ingesting(bare, max_staleness_s=3):
         (probe := Probe(bare, stock_package)).wait_for("price", PRICES)
-    response = wait_until(
-        lambda: (found := probe.ranker.rank(stock.request(1))).error and "live table" in found.error.message and found
-    )
-    assert (response.status, response.error.code, response.ranking) == ("degraded", "lookup_failed", [])
+    wait_until(lambda: not probe.ranker.rank(stock.request(1)).ranking)  # The filter on stock has no value.
+    response = probe.ranker.rank(stock.request(1))
+    assert (response.status, response.error.code) == ("degraded", "lookup_failed")
+    assert "no worker has found" in response.error.message
 
 
 def test_a_topic_that_is_made_anew_replaces_the_rows(bare, apache_kafka, stock_package):
+    bare.create("requests", "responses", "audits")
     load_rows(bare)
     with ingesting(bare):
         (probe := Probe(bare, stock_package)).wait_for("price", PRICES)
+    collect(data := bare.folder / "data", read := partial(read_new, Kafka(bare.settings)), 0)
     admin, topic = apache_kafka.admin(), bare.topic("tables.stock")
     admin.delete_topics([topic])[topic].result()
 
@@ -157,6 +174,12 @@ def test_a_topic_that_is_made_anew_replaces_the_rows(bare, apache_kafka, stock_p
             upsert(other, "i2", {"price": price})
     with ingesting(bare):
         probe.wait_for("price", [None, None, 8, None])
+    collect(data, read, 0)
+    table = next(table for table in stock.ALGORITHM.live_tables if table.name == "stock")
+    write_history(table, data, data / "history")
+    history = TableHistory(table, data / "history")
+    prices = [[row and history.row(row)["price"] for row in history.versions(key).ids] for key in ("i0", "i2")]
+    assert prices == [[10, None], [12, None, *range(9)]]
 
 
 def test_the_manual_s_redis_permissions_are_enough(apache_kafka, redis_server, stock_package, tmp_path):
