@@ -1,4 +1,7 @@
-"""Everything that touches CatBoost: fitting a model, and scoring with one."""
+"""Everything that touches CatBoost: fitting a model, and scoring with one.
+
+The library takes half a second to import, so that waits until it is needed.
+"""
 
 import struct
 import tempfile
@@ -8,10 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import catboost
 import msgspec
 import numpy as np
-import pandas
 
 from rankstream.features.columns.types import Array, Floats
 from rankstream.features.columns.values import as_text
@@ -70,6 +71,11 @@ class Labelled(NamedTuple):
     """The request of each row. A request's rows are together."""
 
 
+def import_library() -> None:
+    """Import CatBoost now, in a process that must not stop for that later."""
+    import catboost  # noqa: F401
+
+
 def _loss(options: Mapping[str, Any]) -> str:
     return str(options.get("loss_function", "")).partition(":")[0]
 
@@ -80,6 +86,8 @@ def compares_actions(options: Mapping[str, Any]) -> bool:
 
 
 def _pool(encoder: Encoder, inputs: ModelInput, named: bool, **options: Any) -> Any:
+    import catboost
+
     if not (encoder.text or encoder.embedding):
         data = catboost.FeaturesData(
             inputs.numbers if encoder.number_names else None,
@@ -95,6 +103,9 @@ def _pool(encoder: Encoder, inputs: ModelInput, named: bool, **options: Any) -> 
 
 
 def _pool_from_frame(encoder: Encoder, inputs: ModelInput, order: Sequence[str] | None, **options: Any) -> Any:
+    import catboost
+    import pandas
+
     columns: dict[str, Any] = dict(zip(encoder.number_names, inputs.numbers.T, strict=True))
     for names, values in ((encoder.categorical, inputs.categories), (encoder.text, inputs.texts)):
         columns |= {name: pandas.Series(values[:, i], dtype=object) for i, name in enumerate(names)}
@@ -109,6 +120,8 @@ def _pool_from_frame(encoder: Encoder, inputs: ModelInput, order: Sequence[str] 
 
 
 def _pool_from_lists(encoder: Encoder, inputs: ModelInput, **options: Any) -> Any:
+    import catboost
+
     embeddings = map(np.array, inputs.embeddings)  # CatBoost refuses read-only ones here.
     parts = zip(inputs.numbers.tolist(), inputs.categories.tolist(), inputs.texts.tolist(), *embeddings, strict=True)
     return catboost.Pool(
@@ -123,6 +136,8 @@ def _pool_from_lists(encoder: Encoder, inputs: ModelInput, **options: Any) -> An
 
 def check_options(options: Mapping[str, Any]) -> None:
     """Find a misspelt setting now, not after the features of a long log are computed."""
+    import catboost
+
     if _loss(options).startswith("Multi") and _loss(options) not in _CLASS_LOSSES:
         raise RankstreamError(f"the loss {_loss(options)} needs several labels an action; a reward gives one")
     # These are the checks that `fit` starts with. CatBoost has no public way to run them without data.
@@ -142,6 +157,8 @@ def fit(
     progress: Callable[[int, int], None],
 ) -> bytes:
     """The file of a model that is fitted to `training`. It stops early on `validation`, if there is one."""
+    import catboost
+
     settings = _DEFAULTS | {"thread_count": threads}
     if not _TEXT_OPTIONS & set(options):
         settings["text_processing"] = _TEXT_PROCESSING
@@ -190,6 +207,8 @@ def _saved(model: Any) -> bytes:
 
 
 def _loaded(content: bytes) -> Any:
+    import catboost
+
     try:
         return catboost.CatBoost().load_model(blob=content)
     except catboost.CatBoostError as error:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from rankstream.features.errors import RankstreamError
 from rankstream.features.kernels import load_kernels
 from rankstream.features.runtime.row_cache import RowCache
+from rankstream.models.backends.catboost import import_library
 from rankstream.models.errors import Unavailable
 from rankstream.models.goldens.replay import verified
 from rankstream.models.pipeline.context import Context, bare_context, package_context
@@ -33,6 +34,7 @@ class Executor:
         stores = Stores(config.settings)
         self._config, self._counters = config, stores.counters
         self._store = stores.serving if config.from_redis else stores.source
+        import_library()
         self._cache = RowCache(config.cache_mb)
         self._algorithms = config.algorithms()
         self._live = {name: stores.live_tables(algorithm, self._cache) for name, algorithm in self._algorithms.items()}

@@ -44,7 +44,7 @@ class Faults:
         """Publishes that a paused publisher took back."""
         folder = cluster.folder
         self.data = data = toy.write_data(folder / "data")
-        (data / "tables/stamps.csv").write_text("id,number\ni1,0\n")
+        (data / "tables/stamps.csv").write_text("id,number\n" + "".join(f"i{item},0\n" for item in range(100)))
         live = ("algorithm = ", LIVE_CODE), ("model=", LIVE_OPTIONS)
         self.source = toy.variant(folder, *live, name="live")
         self.good, self._bad = [folder / "good.zip"], folder / "bad.zip"

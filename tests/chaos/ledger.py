@@ -19,7 +19,7 @@ clicks = graph.counter("clicks", window="1d", n=Count("like"))[graph.action.id].
 graph.numerical("stamp", stamp)
 graph.numerical("clicks", clicks)
 algorithm = """
-LIVE_OPTIONS = "policies=[Filter(drop=stamp < 0), Filter(drop=clicks < 0)], model="
+LIVE_OPTIONS = "policies=[Filter(drop=value < 0, on_failure='keep') for value in (stamp, clicks)], model="
 """The model's scores do not depend on either value, and the rules drop nothing, but an `ok` response needs both."""
 
 

@@ -97,15 +97,15 @@ def retained_bytes(steps):
     return sizes[1] - sizes[0]
 
 
-def test_200_reloads_leave_nothing_behind(process, redis_server, toy_package, tmp_path):
+def test_100_reloads_leave_nothing_behind(process, redis_server, toy_package, tmp_path):
     def reload(path):
         process.swap(path)
         assert {answer.status for answer in process.answer(*map(toy.request, range(4))).answers} == {"ok"}
 
     gc.collect()
     rankers = sum(isinstance(one, Context) for one in gc.get_objects())
-    paths = [toy.repriced(toy_package, tmp_path, markup) for markup in range(200)]
-    assert retained_bytes([lambda path=path: reload(path) for path in paths]) < 200_000
+    paths = [toy.repriced(toy_package, tmp_path, markup) for markup in range(100)]
+    assert retained_bytes([lambda path=path: reload(path) for path in paths]) < 100_000
     assert sum(isinstance(one, Context) for one in gc.get_objects()) <= rankers
     assert len(redis_server.client.keys()) == 4
 

@@ -62,7 +62,8 @@ def test_metrics_add_up_over_all_processes(live, promtool, gate, toy_data, tmp_p
 
     subprocess.run([promtool, "check", "metrics"], input=value.text, text=True, check=True)
     named = re.findall(r"\brankstream_\w+", (ROOT / "deploy/alerts.yml").read_text())
-    assert set(named) <= {sample.name for sample in value.samples}
+    # With no live data, some have no sample.
+    assert set(named) <= {sample.name for sample in value.samples} | set(re.findall(r"# TYPE (\w+)", value.text))
 
 
 def test_readyz_says_why_not(cluster, toy_package, tmp_path):

@@ -80,7 +80,9 @@ def test_a_worker_serves_on_when_a_lone_replica_is_away_and_when_it_comes_back_e
         answers = spread.ask(*map(toy.request, range(30)), partition=1)
         assert {answer["parameters"] for answer in answers} == {second}
         assert (http.get("/readyz").status_code, http.post("/rank", toy.request("h")).json()["status"]) == (200, "ok")
-        shutil.rmtree(victim.folder / "log")
+        # The disk keeps its id, since Kafka may wait for minutes before it elects a replica on a new one.
+        for partition in (victim.folder / "log").glob(spread.topic("*")):
+            shutil.rmtree(partition)
     finally:
         victim.start()
 

@@ -108,7 +108,7 @@ def test_a_kept_demo_prints_the_page_s_address_and_ends_cleanly(page, tmp_path):
     with UiServer(tmp_path, command=("demo", "--keep")) as ui:
         try:
             page.goto(ui.url)
-            assert [row["algorithm"] for row in rows(page.locator("#workers table"))] == ["shop 1"]
+            assert [row["algorithm"] for row in rows(page.locator("#workers table"))] == ["shop live-1"]
         finally:
             ui.process.terminate()
             status = ui.process.wait(60)
