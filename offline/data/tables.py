@@ -160,7 +160,7 @@ def _dates(sheet: Sheet, types: Types, declared: Collection[str]) -> tuple[str, 
     """A row with no time is valid from the start."""
     if not (column := _valid_from(sheet, declared)):
         return None
-    time_ms = f"coalesce(({_declared(sheet, types, column, data_type(int))})::BIGINT, 0)"
+    time_ms = f"coalesce(floor({_declared(sheet, types, column, FLOAT)})::BIGINT, 0)"
     sheet.refuse(f"{time_ms} NOT BETWEEN 1e11 AND 1e14 AND {time_ms} <> 0", column, "is no date or Unix milliseconds")
     deleted = sheet.find("deleted")
     return (
