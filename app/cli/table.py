@@ -29,7 +29,9 @@ def load(
     name: Name,
     file: Annotated[Path, Argument(metavar="FILE", help="CSV, JSON or Parquet, or a folder of parts.")],
     replace: Annotated[bool, Option("--replace", help="Also delete the rows that the file lacks.")] = False,
-    yes: Annotated[bool, Option("--yes", help="Do not ask before --replace deletes most of the table.")] = False,
+    yes: Annotated[
+        bool, Option("--yes", help="Go on if --replace deletes most of the table, or the name is like another table's.")
+    ] = False,
     key: Annotated[
         list[str] | None,
         Option(metavar="COLUMN", help="A part of the key. By default as declared, or the first column."),
@@ -40,6 +42,7 @@ def load(
 
     Example: rankstream table load stock stock.csv --replace
     """
+    import difflib
     import re
 
     from rankstream.features.errors import RankstreamError
@@ -51,6 +54,8 @@ def load(
         raise RankstreamError(f"{name!r} cannot name a live table: use up to 40 ASCII letters, digits and _.-")
     views = _views(settings)
     declared, known = views.get(name), _declared_columns(views[name]) if name in views else {}
+    if not (declared or yes) and (meant := difflib.get_close_matches(name, list(views), 1, 0.75)):
+        raise RankstreamError(f"no worker has a live table {name!r}; did you mean {meant[0]!r}? If not, add --yes")
     parts = key or (declared.declaration.key if declared else ())
     batches, size = current_rows(file, parts, known), len(parts) or 1
     if not sum(map(len, batches)):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from rankstream.features.errors import brief
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.tables import LiveTable
 from rankstream.features.runtime.live_tables import version_of
@@ -33,8 +34,11 @@ def row_changes(table: LiveTable, producer: OutputProducer) -> Changes:
             yield 0, table_change(key, offset, cells)
         except InvalidMessage as error:
             if is_new:
+                key_text = (message.key() or b"").decode(errors="replace")
                 _warnings.warning("invalid_row", f"{message.topic()} offset {message.offset()}: {error}")
-                producer.reject(message, problem("invalid_row", error))
+                producer.reject(
+                    message, problem("invalid_row", InvalidMessage(f"row {brief(key_text)} of {table.name}: {error}"))
+                )
 
     return changes
 

@@ -70,6 +70,8 @@ class ViewWriter:
         self._group = zlib.crc32(" ".join(sorted(view.id for view in views)).encode())
         self._members = self._store.key("writers", f"{self._group:08x}")
         self._origin, self._partitions = "", dict[int, _Partition]()
+        self._applied: dict[tuple[str, int], int] = {}
+        """The furthest that this writer has come, by the topic's id and the partition."""
         self._stopping = threading.Event()
         self._warnings = Throttle(log)
 
@@ -121,7 +123,9 @@ class ViewWriter:
             if state and all(now >= before for of_view in pairs for now, before in zip(*of_view, strict=True)):
                 self._partitions[number], starts[place] = state._replace(known=stored), self._reader.positions[place]
             else:
-                self._partitions[number] = _Partition(self._new_reader(), stored, max(map(max, stored)))
+                if min(map(min, stored)) < (applied := self._applied.get((sample.origin, number), 0)):
+                    self._warnings.warning("rebuilding", f"{self._store} lost data; reading {self._ends.topic} again")
+                self._partitions[number] = _Partition(self._new_reader(), stored, max(applied, *map(max, stored)))
                 starts[place] = max(0, min(map(min, stored)) - self._lookback)
         if starts != self._reader.positions:
             self._reader.assign(starts)
@@ -161,6 +165,7 @@ class ViewWriter:
                         self._retrying(self._write, number, view, offset + 1, of_view, ())
                         of_view.clear()
                     count = 0
+            self._applied[self._origin, number] = max(offset + 1, self._applied.get((self._origin, number), 0))
 
     def _write(self, number: int, view: int, end: int, changes: Any, touched: Sequence[int]) -> None:
         """Bring the shards that `changes` names up to `end`. If Redis has lost any, the partition starts over."""

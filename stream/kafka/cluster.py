@@ -184,7 +184,7 @@ class Kafka:
         if partitions := self.partitions(topic):
             return partitions
         raise Unavailable(
-            f"there is no topic {topic}; check --prefix, or start a worker that uses it, which creates it"
+            f"there is no topic {topic}; check its name and --prefix, or start a worker that uses it, which creates it"
         )
 
     def broker_count(self) -> int:

@@ -111,7 +111,7 @@ def test_a_package_backfills_the_counters_once_and_again_after_a_loss(bare, redi
     assert b"ann" not in path.read_bytes().partition(b"counters/taste")[2][:2000]
 
 
-def test_feedback_takes_its_keys_from_its_request_and_the_rest_is_reported(bare, stock_package):
+def test_feedback_takes_its_keys_from_its_request_and_the_rest_is_reported(bare, redis_server, stock_package):
     def serve(number):
         served = Served(number, int(time.time() * 1000), ["i0", "i1"], {"user": "ann", "brand": ["b0", "b1"]})
         bare.producer.produce(bare.topic("events"), msgspec.msgpack.encode(served), partition=0)
@@ -126,6 +126,9 @@ def test_feedback_takes_its_keys_from_its_request_and_the_rest_is_reported(bare,
         serve(2)
         probe.wait_for("brand_clicks", [2, 0, 2, 0])
         probe.wait_for("shown", [2, 2, 0, 0])
+        redis_server.client.flushall()  # A rebuild reports nothing again.
+        probe.wait_for("brand_clicks", [2, 0, 2, 0])
+        wait_until(lambda: all(status.is_current for status in live.statuses()))
         assert [warning[:40] for warning in warnings_of(live.statuses())] == [
             "counter 'taste' could not count 2 events"
         ]

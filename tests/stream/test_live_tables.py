@@ -66,6 +66,7 @@ def test_a_worker_serves_each_change_and_offline_computes_what_it_served(bare, s
     assert found["shown"][1] > 2
     (letter,) = bare.reader("dead-letters").wait_for_count(1)
     assert (letter.key(), dict(letter.headers())["rankstream.code"]) == (b"i1", b"invalid_row")
+    assert dict(letter.headers())["rankstream.message"].startswith(b"row 'i1' of stock: ")
     assert json.loads(bare.run("table", "get", "stock", "i1").stdout) == ROWS["i1"]
     assert (
         'rankstream_live_current{kind="table",name="stock"} 1'
@@ -104,6 +105,7 @@ def test_load_sends_what_differs_and_asks_before_it_deletes_most(bare, tmp_path)
         text = "Stock\nID;Brand;Units;Price\ni0;b0;5;10,0\ni1;007;5;11,5\ni2;b0;5;12\n"
         assert load(text, "--replace") == {"sent": 1, "unchanged": 2, "deleted": 1}
         assert "lacks 2 of the 3 rows" in load("id,brand,units,price\ni1,007,5,11.5\n", "--replace", ok=False)
+        assert "did you mean 'stock'" in bare.run("table", "load", "stok", tmp_path / "stock.csv", ok=False).stderr
         assert "stock.csv:3: " in load("id,brand,units,price\ni1,a,1,1\ni2,a,many,1\n", ok=False)
         assert json.loads(bare.run("table", "get", "stock", "i1").stdout) == {"brand": "007", "price": 11.5, "units": 5}
 
