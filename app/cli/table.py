@@ -46,11 +46,12 @@ def load(
     import re
 
     from rankstream.features.errors import RankstreamError
+    from rankstream.features.graph.tables import LIVE_NAME
     from rankstream.offline.data.tables import current_rows
     from rankstream.stream.kafka.cluster import Kafka
     from rankstream.stream.tools.tables import load_table
 
-    if not re.fullmatch(r"[A-Za-z0-9._-]{1,40}", name):
+    if not re.fullmatch(LIVE_NAME, name):
         raise RankstreamError(f"{name!r} cannot name a live table: use up to 40 ASCII letters, digits and _.-")
     views = _views(settings)
     declared, known = views.get(name), _declared_columns(views[name]) if name in views else {}

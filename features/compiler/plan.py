@@ -76,11 +76,6 @@ class Plan:
         return {table.name: table for table in tables if not isinstance(table, CounterTable)}
 
     @property
-    def live_tables(self) -> list[LiveTable]:
-        """The live tables that it reads."""
-        return [table for table in self.tables.values() if isinstance(table, LiveTable)]
-
-    @property
     def packaged_columns(self) -> dict[str, dict[str, DataType]]:
         """The columns that are read of the tables that are not live."""
         return {name: read for name, read in self.columns.items() if not isinstance(self.tables[name], LiveTable)}

@@ -22,7 +22,7 @@ from rankstream.features.graph.sources import (
     SharedSource,
     SlotSource,
 )
-from rankstream.features.graph.tables import Count, LiveTable, LogTable, Sum, Table
+from rankstream.features.graph.tables import LIVE_NAME, Count, LiveTable, LogTable, Sum, Table
 
 Name = str | tuple["Name | int | enum.Enum", ...]
 """A string, or parts that are joined with underscores: `("clicked", "brand", "count")`."""
@@ -201,7 +201,7 @@ class FeatureGraph:
         types = {column: _column_type(column, given) for column, given in {**(columns or {}), **named}.items()}
         if not isinstance(live, bool):
             raise GraphError(f'{caller()}: live is True or False; declare a column of that name as {{"live": bool}}')
-        if live and not re.fullmatch(r"[A-Za-z0-9._-]{1,40}", name):
+        if live and not re.fullmatch(LIVE_NAME, name):
             raise GraphError(f"{caller()}: {name!r} names a topic, so use up to 40 ASCII letters, digits and _.-")
         table = (LiveTable if live else Table)(name, types, (key,) if isinstance(key, str) else key, caller())
         return self._add_table(table)

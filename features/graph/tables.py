@@ -20,6 +20,8 @@ from rankstream.features.graph.nodes import Expression, Input, Node, Op, apply, 
 
 MAX_KEY_PART = 4_096
 BUCKETS_A_WINDOW = 60
+LIVE_NAME = r"[A-Za-z0-9._-]{1,40}"
+"""The pattern of a live table's name, which is part of its topic's."""
 
 
 @dataclass(frozen=True)

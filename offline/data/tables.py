@@ -113,7 +113,7 @@ def current_rows(source: Path, key: Sequence[str], declared: Mapping[str, DataTy
         (select, dates), keys = _declared_columns(sheet, table), _key_columns(sheet, table)
         if not dates:
             _refuse_repeats(sheet, select[: table.key_size])
-        taken = {*keys, *map(sheet.__getitem__, declared), *(_date_columns(sheet) if dates else ())}
+        taken = {*keys, *map(sheet.__getitem__, declared), *_date_columns(sheet, declared)}
         others = _inferred(sheet, [column for column in sheet.columns if column not in taken], [])
         names = [*schema(table).names, *others]
         batches = _batches(sheet, [*select, *others.values()], _latest(select[: table.key_size], dates, None))
@@ -127,10 +127,7 @@ def current_rows(source: Path, key: Sequence[str], declared: Mapping[str, DataTy
 
 
 def _key_columns(sheet: Sheet, table: Table) -> list[Column]:
-    values = [
-        *map(sheet.__getitem__, table.columns),
-        *(_date_columns(sheet) if _valid_from(sheet, table.columns) else ()),
-    ]
+    values = [*map(sheet.__getitem__, table.columns), *_date_columns(sheet, table.columns)]
     return [sheet[name] for name in table.key] if table.key else [_key_of(sheet, values)]
 
 
@@ -152,8 +149,9 @@ def _valid_from(sheet: Sheet, declared: Collection[str]) -> Column | None:
     return column if column and column not in map(sheet.find, declared) else None
 
 
-def _date_columns(sheet: Sheet) -> list[Column]:
-    return list(filter(None, map(sheet.find, ("valid_from", "deleted"))))
+def _date_columns(sheet: Sheet, declared: Collection[str]) -> list[Column]:
+    """The columns that date a file's rows, if it is dated."""
+    return list(filter(None, map(sheet.find, ("valid_from", "deleted")))) if _valid_from(sheet, declared) else []
 
 
 def _dates(sheet: Sheet, types: Types, declared: Collection[str]) -> tuple[str, str] | None:
@@ -187,12 +185,10 @@ def table_batches(source: Path, texts: Collection[str] = ()) -> Iterator[Any]:
     """Arrow batches, key first, with the types that a declared table could give the columns. `texts` stay text."""
     with scratch_database() as database:
         sheet = Sheet(database, [source], texts)
-        key = _key_of(
-            sheet, [*map(sheet.__getitem__, texts), *(_date_columns(sheet) if _valid_from(sheet, texts) else ())]
-        )
+        key = _key_of(sheet, [*map(sheet.__getitem__, texts), *_date_columns(sheet, texts)])
         dates = _dates(sheet, Types(sheet, {column.name: "text" for column in sheet.columns}), texts)
         columns = [
-            column for column in dict.fromkeys([key, *sheet.columns]) if not dates or column not in _date_columns(sheet)
+            column for column in dict.fromkeys([key, *sheet.columns]) if column not in _date_columns(sheet, texts)
         ]
         select = _inferred(sheet, columns, [key, *map(sheet.__getitem__, texts)])
         for batch in _batches(sheet, select.values(), _latest([select[key.name]], dates, None)):

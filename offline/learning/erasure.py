@@ -52,10 +52,11 @@ def forget(folder: Path, field: str, value: str, keys: Mapping[str, Collection[b
             state.execute("REPLACE INTO forgotten VALUES (?, ?, ?)", (TABLES + name, digest(key.decode()), now_ms))
             state.execute("DELETE FROM changes WHERE name = ? AND key = ?", (name, key))
         state.commit()
-        for name, file in ((table, part) for table in keys for part in collected_parts(folder, table)):
-            texts = {key.decode() for key in keys[name]}
-            if any(change.key in texts for change, _ in collected_changes(file)):
-                counts["versions of rows"] += _rewrite(file, lambda change: change["key"] in texts)  # noqa: B023
+        for name, of_table in keys.items():
+            texts = {key.decode() for key in of_table}
+            for file in collected_parts(folder, name):
+                if any(change.key in texts for change, _ in collected_changes(file)):
+                    counts["versions of rows"] += _rewrite(file, lambda change: change["key"] in texts)  # noqa: B023
         counts["open requests"] = len(requests)
         for file in example_files(folder):
             if ids := {str(record.get("id")) for record in _read(file) if is_theirs(record)}:

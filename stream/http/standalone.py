@@ -126,13 +126,9 @@ class _Server:
         )
 
     def _why_not_ready(self) -> str | None:
-        return (
-            "stopping"
-            if self._life.stopping.is_set()
-            else None
-            if self._loaded
-            else self._live.why_not_ready() or "no verified package yet"
-        )
+        if self._life.stopping.is_set():
+            return "stopping"
+        return None if self._loaded else self._live.why_not_ready() or "no verified package yet"
 
     async def _scrape(self, why_not_ready: Callable[[], str | None]) -> bytes:
         return self._metrics.render(
