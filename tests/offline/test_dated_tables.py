@@ -24,10 +24,12 @@ from rankstream.models.packages.package import Package
 from rankstream.models.wire.rows import RowDecoder, read_key, write_key
 from rankstream.offline.data.log import Log
 from rankstream.offline.debugging.audits import audits_as_trained
+from rankstream.offline.importers.metarank import import_metarank
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.training.packer import pack
 from tests.support import stock
-from tests.support.toy import START_MS
+from tests.support.cluster import run
+from tests.support.toy import START_MS, write_lines
 
 
 def priced(live):
@@ -152,3 +154,31 @@ def test_a_bad_row_is_refused(row):
 def test_a_key_comes_back_as_text(parts):
     texts = tuple(map(str, parts))
     assert read_key(write_key(tuple(parts)), len(parts)) == (texts if len(parts) > 1 else texts[0])
+
+
+def test_an_example_of_metarank_s_does_not_see_a_later_item_event(tmp_path):
+    def item(at, price):
+        return {
+            "event": "item",
+            "id": f"e{at}",
+            "timestamp": START_MS + at,
+            "item": "a",
+            "fields": [{"name": "price", "value": price}],
+        }
+
+    def ranking(at):
+        return {"event": "ranking", "id": f"r{at}", "timestamp": START_MS + at, "user": "u", "items": [{"id": "a"}]}
+
+    events = write_lines(tmp_path / "events.jsonl", [item(0, 1), ranking(10), item(20, 2), ranking(30)])
+    import_metarank([events], data := tmp_path / "data")
+    (data / "tables/items.parquet").rename(data / "tables/prices.parquet")
+    assert [found["price"] for found in as_trained(priced(live=False), data, tmp_path)] == [[1], [2]]
+
+
+@pytest.mark.slow
+def test_a_backtest_runs_on_a_live_table(tmp_path):
+    data = stock.write_data(tmp_path / "data", count=300)
+    options = ("--windows", 1, "--processes", 1, "--json")
+    report = json.loads(run("backtest", stock.SOURCE, "--data", data, *options).stdout)
+    assert report["requests"] > 0
+    assert report["results"][-1]["metrics"]["ndcg@10"] > report["results"][0]["metrics"]["ndcg@10"]
