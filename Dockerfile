@@ -1,8 +1,11 @@
 FROM python:3.12-slim
 
+# The extras to install, such as "s3,schemas,tracing".
+ARG EXTRAS=""
+
 WORKDIR /app
 COPY . .
-RUN pip install --no-cache-dir . \
+RUN pip install --no-cache-dir ".${EXTRAS:+[$EXTRAS]}" \
     && rm -r build \
     && useradd --uid 10001 --create-home rankstream \
     && install -d -o rankstream /var/lib/rankstream /var/lib/rankstream-data

@@ -18,6 +18,7 @@ from benchmarks import (
     content,
     engine,
     films,
+    formats,
     large_table,
     live_catalogue,
     loop,
@@ -30,7 +31,7 @@ from rankstream.demo.services import redis_server
 from tests.support.servers import KafkaServer
 
 ON_KAFKA = ("service", "http", "click_delay", "live_catalogue", "large_table")
-PARTS = ("engine", "stages", "scaling", "content", "films", "combinations", "loop", *ON_KAFKA)
+PARTS = ("engine", "stages", "scaling", "formats", "drift", "content", "films", "combinations", "loop", *ON_KAFKA)
 
 
 def main() -> None:
@@ -60,6 +61,8 @@ def main() -> None:
             "engine": lambda: {"engine_cpu_us": engine.measure(built, rounds)},
             "stages": lambda: {"stages_us": engine.stages(built, rounds)},
             "scaling": lambda: {"scaling_cpu_us": engine.scaling(built, rounds)},
+            "formats": lambda: {"formats_cpu_us": formats.measure(built, rounds)},
+            "drift": lambda: {"drift_cpu_us": formats.drift(built, rounds)},
             "content": lambda: {"content_cpu_us": content.measure(built, rounds)},
             "films": lambda: {"films_cpu_us": films.measure(built, rounds)},
             "combinations": lambda: {"max_ctr_complexity": combinations.measure(built, rounds)},

@@ -73,6 +73,16 @@ groups:
         for: 10m
         labels: { severity: ticket }
         annotations: { summary: A feature is missing far more often than an hour ago. }
+      - alert: RankstreamDrift
+        expr: avg by (algorithm, feature) (rankstream_drift) > 0.15
+        for: 15m
+        labels: { severity: ticket }
+        annotations: { summary: A feature or the score has left its training distribution. }
+      - alert: RankstreamSchemaUnavailable
+        expr: sum(rankstream_awaiting_schema) > 0 or sum(increase(rankstream_requests_total{cause="schema_unavailable"}[5m])) > 0
+        for: 1m
+        labels: { severity: page }
+        annotations: { summary: Requests need a schema that the registry does not give. }
       - record: rankstream:missing_rate
         expr: >-
           sum by (algorithm, feature) (rate(rankstream_missing_values_total[10m]))

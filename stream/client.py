@@ -40,18 +40,27 @@ class Client:
     ...     client.rank({"id": 1, "actions": [{"id": "a"}, {"id": "b"}]}).status
     'ok'
 
-    It asks for its responses on one partition, so it reads only a share of other clients'.
+    It asks for its responses on one partition, so it reads only a share of other clients'. With a schema registry, it
+    writes each topic that has a registered schema in the latest version of that.
     """
 
     def __init__(
         self,
-        brokers: str | None = None,
+        brokers: str | Settings | None = None,
         *,
         prefix: str | None = None,
         kafka: Mapping[str, str] | None = None,
         topics: Mapping[str, str] | None = None,
+        schema_registry: str | None = None,
+        config: str | os.PathLike[str] | None = None,
     ) -> None:
-        settings = Settings.resolve(brokers, prefix=prefix, kafka=kafka, topic=topics)
+        settings = (
+            brokers
+            if isinstance(brokers, Settings)
+            else Settings.resolve(
+                brokers, prefix=prefix, kafka=kafka, topic=topics, schema_registry=schema_registry, config=config
+            )
+        )
         self._cluster = cluster = Kafka(settings)
         self._requests, responses = settings.topic("requests"), settings.topic("responses")
         cluster.require(self._requests)
@@ -87,9 +96,10 @@ class Client:
         if self._failure:
             raise self._failure.with_traceback(None)
         value = request if isinstance(request, bytes) else MSGPACK.encode(request)
-        request_id = read_envelope(value).id
+        request_id = read_envelope(self._cluster.schemas.plain(value, "requests")).id
         if request_id is None:
             raise InvalidMessage("a request is a map with an `id`, which is a string or a 64-bit integer")
+        value = self._cluster.schemas.framed(value, self._requests)
         token = f"{self._name}-{next(self._numbers)}".encode()
         future = self._waiting[token] = Future()
         future.add_done_callback(lambda _: self._waiting.pop(token, None))
@@ -108,7 +118,10 @@ class Client:
     def feedback(self, *events: RawRequest) -> None:
         """Send events, and wait until the broker has them all. If one is invalid, it raises before it sends any."""
         values = [event if isinstance(event, bytes) else MSGPACK.encode(event) for event in events]
-        self._send("feedback", [(str(read_feedback(value, None).request).encode(), value) for value in values])
+        checked = (read_feedback(self._cluster.schemas.plain(value, "feedback"), None) for value in values)
+        self._send(
+            "feedback", [(str(event.request).encode(), value) for event, value in zip(checked, values, strict=True)]
+        )
 
     def upsert(self, table: str, key: Any, row: RawRequest | None) -> None:
         """Replace a live table's whole row, or with `None` delete it, and wait until the broker has that.
@@ -123,7 +136,8 @@ class Client:
         if (topic := self._cluster.settings.topic(role)) not in self._known_topics:
             self._cluster.require(topic)
             self._known_topics.add(topic)
-        self._confirmed.send(topic, records)
+        framed = self._cluster.schemas.framed
+        self._confirmed.send(topic, [(key, value and framed(value, topic)) for key, value in records])
 
     @cached_property
     def _confirmed(self) -> ConfirmedProducer:
@@ -169,19 +183,18 @@ class Client:
                                 self.unknown_fields |= msgspec.json.decode(
                                     headers[UNKNOWN_FIELDS] or b"", type=set[str]
                                 )
-                        _settle(future, _decoded(message))
+                        _settle(future, self._decoded(message))
             except RankstreamError as error:
                 self._failure = error
                 for future in list(self._waiting.values()):
                     _settle(future, error)
             self._producer.poll(0)
 
-
-def _decoded(message: Message) -> Response | InvalidMessage:
-    try:
-        return _responses.decode(message.value())
-    except InvalidMessage as error:
-        return error
+    def _decoded(self, message: Message) -> Response | RankstreamError:
+        try:
+            return _responses.decode(self._cluster.schemas.plain(message.value(), "responses"))
+        except (InvalidMessage, Unavailable) as error:
+            return error
 
 
 def _settle(future: Future[Response], outcome: Response | Exception) -> None:
@@ -209,13 +222,17 @@ class AsyncClient:
 
     def __init__(
         self,
-        brokers: str | None = None,
+        brokers: str | Settings | None = None,
         *,
         prefix: str | None = None,
         kafka: Mapping[str, str] | None = None,
         topics: Mapping[str, str] | None = None,
+        schema_registry: str | None = None,
+        config: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._connect = partial(Client, brokers, prefix=prefix, kafka=kafka, topics=topics)
+        self._connect = partial(
+            Client, brokers, prefix=prefix, kafka=kafka, topics=topics, schema_registry=schema_registry, config=config
+        )
         self._client: Client | None = None
 
     async def __aenter__(self) -> Self:

@@ -20,6 +20,8 @@ from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import InvalidMessage, Unavailable
+from rankstream.models.pipeline.stats import BatchStats
+from rankstream.models.wire.messages import Answer, Problem
 from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.models.wire.problems import problem
 from rankstream.stream.agents import Agents
@@ -34,13 +36,14 @@ from rankstream.stream.http.batcher import RequestBatcher
 from rankstream.stream.http.loss_counter import LossCounter, remove_old_losses
 from rankstream.stream.http.server import AccessControl, health_routes, listening
 from rankstream.stream.ingest.live_data import LiveData, live_topics
-from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms
+from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms, headers_of
 from rankstream.stream.kafka.groups import position_group
 from rankstream.stream.kafka.lag import LagReader
 from rankstream.stream.kafka.offsets import InFlight, OffsetLedger
 from rankstream.stream.kafka.producer import OutputProducer
 from rankstream.stream.kafka.reader import check_readable
 from rankstream.stream.kafka.request_consumer import Delivery, RequestConsumer
+from rankstream.stream.kafka.schema_queue import LONGEST_WAIT_S, SchemaQueue
 from rankstream.stream.lifecycle import Lifecycle
 from rankstream.stream.pool.protocol import ProcessConfig, Reply
 from rankstream.stream.pool.shadows import shadow_audits
@@ -49,6 +52,7 @@ from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS, Wo
 from rankstream.stream.stores import Stores
 from rankstream.stream.telemetry.logs import Throttle, facts
 from rankstream.stream.telemetry.metrics import Metrics, WorkerStatus
+from rankstream.stream.telemetry.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -105,8 +109,15 @@ class Worker:
         config = replace(config, max_audit_bytes=max_bytes)
 
         self._pool = new_pool(config, options)
+        self._pool.schemas = self._kafka.schemas.catalog
+        roles = ("responses", "audits") if options.schema_audits else ("responses",)
+        wait_s = min(LONGEST_WAIT_S, options.progress_timeout_s / 2)
+        self._schema_queue = SchemaQueue(self._kafka.schemas, roles, wait_s, self._answer, self._refuse)
         self._metrics = Metrics(list(by_name))
-        self._producer = OutputProducer(self._kafka, max_bytes, partial(self._metrics.time, "deliver"))
+        self._tracer = Tracer() if options.tracing else None
+        self._producer = OutputProducer(
+            self._kafka, max_bytes, partial(self._metrics.time, "deliver"), options.audit_compression
+        )
         self._ledger = OffsetLedger()
         self._states = StateLog(self._kafka, self._stores.serving, self._reject_event)
         self._reloader = Reloader(algorithms, self._states, self._stores, self._pool, self._live.backfill)
@@ -115,7 +126,7 @@ class Worker:
         self._losses = LossCounter(self._stores.serving, self.name)
         self._sink = KafkaSink(self._kafka, self._producer, max_bytes, self._losses)
         self._batcher = RequestBatcher(
-            self._pool, self._metrics, self._sink, self._why_not_serving, self._catch_up_after_pause
+            self._pool, self._metrics, self._sink, self._why_not_serving, self._catch_up_after_pause, self._tracer
         )
         self._routes = Api(self._batcher, algorithms, access).routes() if access else []
 
@@ -128,6 +139,7 @@ class Worker:
         self._agents.timer(heartbeats.INTERVAL_S, self._sink.settle)
         self._agents.timer(_MAINTENANCE_INTERVAL_S, self._maintain)
         self._agents.timer(_CHECK_INTERVAL_S, self._check_servers)
+        self._agents.timer(heartbeats.INTERVAL_S, self._retry_schemas)
         self._agents.timer(_MAINTENANCE_INTERVAL_S, self._check_progress)
         self._consumer = RequestConsumer(self._kafka, self._group, self._ledger, self._pool.size, put_batch)
         self._live.connect(self._kafka, self._producer, self.name)
@@ -138,6 +150,8 @@ class Worker:
         life.stop_on_signals()
         # What starts last stops first: no new requests, then the drain, then what the drain needs.
         async with AsyncExitStack() as stack:
+            if self._tracer:
+                stack.callback(self._tracer.close)
             if self._options.http:
                 lag_reader = stack.enter_context(closing(LagReader(self._kafka, self._group, _LAG_TIMEOUT_S)))
                 scrape = partial(self._scrape, lag_reader, asyncio.Lock())
@@ -165,6 +179,12 @@ class Worker:
             raise life.failure
 
     async def _rank(self, batch: list[Delivery]) -> None:
+        if self._kafka.schemas.is_used and not (batch := await self._schema_queue.admit(batch)):
+            self._consumer.batch_done()
+        else:
+            await self._answer(batch, self._consumer.batch_done)
+
+    async def _answer(self, batch: list[Delivery], batch_done: Callable[[], None] = lambda: None) -> None:
         await self._catch_up_after_pause()
         started, records = time.time(), [(message.value(), arrival_ms(message)) for message, _ in batch]
         shadowed = self._pool.deployment.has_shadows
@@ -172,7 +192,7 @@ class Worker:
         def deliver(start: int, reply: Reply) -> None:
             end = start + len(reply.answers)
             if end == len(batch) and not shadowed:
-                self._consumer.batch_done()
+                batch_done()
             for (message, in_flight), answer in zip(batch[start:end], reply.answers, strict=True):
                 size = len(message.value() or b"") + len(answer.response or b"") + sum(map(len, answer.audits))
                 self._ledger.weigh(in_flight, size)
@@ -182,14 +202,32 @@ class Worker:
                 )
                 if answer.problem:
                     self._warnings.warning(answer.problem.code, answer.problem.message)
-            self._metrics.count([arrival for _, arrival in records[start:end]], started, reply.answers, reply.stats)
+            arrivals = [arrival for _, arrival in records[start:end]]
+            self._metrics.count(arrivals, started, reply.answers, reply.stats, reply.histograms)
+            if self._tracer:
+                for (message, _), arrival, answer in zip(batch[start:end], arrivals, reply.answers, strict=True):
+                    headers = {name: (value or b"").decode("latin-1") for name, value in headers_of(message)}
+                    place = (message.topic(), message.partition(), message.offset())
+                    self._tracer.record(headers, arrival, answer, reply.stats, end - start, place)
 
         await self._pool.answer(records, deliver)
         if shadowed:
             answers = await shadow_audits(self._pool, self._metrics, records, started)
-            self._consumer.batch_done()
+            batch_done()
             for (message, _), answer in zip(batch, () if self._producer.trouble else answers, strict=False):
                 self._producer.send(message, answer, lambda: None, False)
+
+    def _refuse(self, delivery: Delivery, cause: Problem) -> None:
+        (message, in_flight), answer = delivery, Answer("error", None, (), cause)
+        self._ledger.weigh(in_flight, len(message.value() or b""))
+        self._producer.send(message, answer, partial(self._ledger.confirm, in_flight), False)
+        self._warnings.warning(cause.code, cause.message)
+        self._metrics.count([], time.time(), [answer], BatchStats())
+
+    async def _retry_schemas(self) -> None:
+        await self._schema_queue.retry()
+        if self._schema_queue and (cause := self._schema_queue.trouble):
+            self._warnings.warning("schema_unavailable", f"{cause}; requests that need it are waiting")
 
     async def _check_progress(self) -> None:
         now, limit_s = time.monotonic(), self._options.progress_timeout_s
@@ -217,6 +255,8 @@ class Worker:
             self._losses.lost,
             bool(self._states.troubles or reloader.doubt),
             self._live.statuses(),
+            len(self._schema_queue),
+            self._pool.manifests,
         )
         return self._metrics.render(status)
 
@@ -299,6 +339,7 @@ class Worker:
 
     async def _drain(self) -> None:
         deadline = time.monotonic() + (0 if self._life.failure else DRAIN_TIMEOUT_S)
+        self._schema_queue.wait_s = 0
         await self._batcher.finish()
         if not await asyncio.to_thread(self._sink.wait, deadline - time.monotonic()):
             self._life.fail(Unavailable("stopped before Kafka confirmed the audits of some HTTP requests"))

@@ -14,7 +14,7 @@ from rankstream.models.stores.redis import RedisStore
 from rankstream.stream.kafka.cluster import EmbeddedBroker
 from tests.support import stock, toy
 from tests.support.cluster import Cluster
-from tests.support.servers import KafkaServer, RedisServer, S3Server
+from tests.support.servers import KafkaServer, RedisServer, RegistryServer, S3Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -74,6 +74,12 @@ def brokers(request):
     else:
         broker = EmbeddedBroker()
         yield broker.address
+
+
+@pytest.fixture(scope="module")
+def registry(apache_kafka, tmp_path_factory):
+    with RegistryServer(tmp_path_factory.mktemp("registry")) as server:
+        yield server
 
 
 @pytest.fixture

@@ -12,7 +12,15 @@ from rankstream.cli.output import print_json, print_table
 if TYPE_CHECKING:
     from rankstream.stream.settings import Settings
 
-_CODES = ("invalid_request", "unknown_algorithm", "invalid_event", "invalid_feedback", "audit_too_large")
+_CODES = (
+    "invalid_request",
+    "unknown_algorithm",
+    "invalid_event",
+    "invalid_feedback",
+    "audit_too_large",
+    "invalid_row",
+    "schema_unavailable",
+)
 
 
 @with_settings("brokers", "prefix", "kafka")

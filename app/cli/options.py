@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from rankstream.cli.config import read_defaults
+
 if TYPE_CHECKING:
     from rankstream.offline.data.log import Log
 
@@ -75,12 +77,44 @@ Topics = Annotated[
 Wait = Annotated[float, Option("--timeout", metavar="SECONDS", min=0, help="How long to wait for the workers.")]
 
 
+SchemaRegistry = Annotated[
+    str | None,
+    Option(metavar="URL", help="Read Avro, Protobuf and JSON Schema messages. Also RANKSTREAM_SCHEMA_REGISTRY."),
+]
+TokenProvider = Annotated[
+    str | None,
+    Option(metavar="FILE.py:NAME", help="A function that gives OAuth tokens. Also RANKSTREAM_TOKEN_PROVIDER."),
+]
+CreateTopics = Annotated[
+    bool | None,
+    Option(
+        "--create-topics/--no-create-topics",
+        help="By default, missing topics are created. Also RANKSTREAM_CREATE_TOPICS.",
+    ),
+]
+Config = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        envvar="RANKSTREAM_CONFIG",
+        is_eager=True,
+        callback=read_defaults,
+        help="A TOML file with options. Flags and variables come before it.",
+    ),
+]
+_WITH_BROKERS = {
+    "topic": Topics,
+    "schema_registry": SchemaRegistry,
+    "token_provider": TokenProvider,
+    "create_topics": CreateTopics,
+}
+
+
 def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """A decorator that replaces a command's parameter `settings` with these cluster options, or with all of them."""
     known = {"brokers": Brokers, "redis": Redis, "packages": Packages, "prefix": Prefix, "kafka": KafkaProperties}
-    chosen = {name: known[name] for name in names or known} | (
-        {"topic": Topics} if not names or "brokers" in names else {}
-    )
+    chosen: dict[str, Any] = {name: known[name] for name in names or known}
+    chosen |= (_WITH_BROKERS if "brokers" in chosen else {}) | {"config": Config}
     options = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in chosen.items()]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

@@ -84,6 +84,24 @@ def serve(
     partitions: Annotated[
         int, Option(min=1, envvar="RANKSTREAM_PARTITIONS", help="For topics that have to be created.")
     ] = 8,
+    audit_compression: Annotated[
+        Literal["lz4", "zstd", "snappy", "gzip", "none"] | None,
+        Option(envvar="RANKSTREAM_AUDIT_COMPRESSION", help="The codec of the audits. By default it is lz4."),
+    ] = None,
+    schema_audits: Annotated[
+        bool,
+        Option(
+            "--schema-audits",
+            envvar="RANKSTREAM_SCHEMA_AUDITS",
+            help="Give the audit of a request that has a schema one too, which costs more CPU.",
+        ),
+    ] = False,
+    tracing: Annotated[
+        bool,
+        Option(
+            "--tracing", envvar="RANKSTREAM_TRACING", help="Export OpenTelemetry spans, as the OTEL_* variables say."
+        ),
+    ] = False,
 ) -> None:
     """Run a worker: answer requests from Kafka and HTTP with each algorithm's published package.
 
@@ -121,6 +139,9 @@ def serve(
         address,
         os.environ.get(TOKEN_VARIABLE),
         max_staleness,
+        audit_compression,
+        schema_audits,
+        tracing,
     )
     if no_kafka:
         from rankstream.stream.http import standalone
@@ -163,7 +184,7 @@ def send(
             sent.put(error)
 
     failed = False
-    with Client(settings.brokers, prefix=settings.prefix, kafka=settings.kafka, topics=settings.topics) as client:
+    with Client(settings) as client:
         threading.Thread(target=submit_all, args=(client,), daemon=True).start()
         while item := sent.get():
             if isinstance(item, Exception):

@@ -2,14 +2,20 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from rankstream.cli.options import Brokers, KafkaProperties, Packages, Prefix, Redis
+from rankstream.cli.options import with_settings
+
+if TYPE_CHECKING:
+    from rankstream.stream.settings import Settings
 
 
+@with_settings()
 def ui(
+    settings: "Settings",
+    context: Context,
     algos: Annotated[
         list[str] | None, Argument(metavar="[ALGO]...", help="The code that requests are explained with.")
     ] = None,
@@ -22,11 +28,6 @@ def ui(
         list[str] | None, Option(metavar="TABLE.COLUMN", help="Names the actions. By default a title or name column.")
     ] = None,
     live: Annotated[bool, Option("--live", help="Use Kafka and Redis, although files are given.")] = False,
-    brokers: Brokers = None,
-    redis: Redis = None,
-    packages: Packages = None,
-    prefix: Prefix = None,
-    kafka: KafkaProperties = None,
 ) -> None:
     """Serve a local page that shows the workers, why a request was ranked as it was, and the features.
 
@@ -35,12 +36,10 @@ def ui(
     Example: rankstream ui algorithm.py --parameters shop.zip --data data/shop
     """
     from rankstream.offline.data.remote import local_copy
-    from rankstream.stream.settings import Settings
     from rankstream.ui.server import serve
     from rankstream.ui.site import open_site
 
-    settings = Settings.resolve(brokers, redis, packages, prefix, kafka)
-    live = bool(live or brokers or not (parameters or data))
+    live = bool(live or context.params["brokers"] or not (parameters or data))
     with (
         local_copy(data) if data else nullcontext() as path,
         open_site(algos or (), parameters or (), path, titles or (), settings, live) as site,

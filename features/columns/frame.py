@@ -92,6 +92,8 @@ class Frame:
         self._compute = compute
         self.failed_rows: list[int] = []
         """The action rows that an error has been traced to, so that a caller can go on without them."""
+        self.missing_counts: list[tuple[tuple[str, ...], list[int]]] = []
+        """The features of each model that has scored it, and for how many action rows each was missing."""
         self.finds_all_failures = False
         """Whether a function that raises is still called for the remaining rows, to complete `failed_rows`."""
         counts = [len(request.actions) for request in requests]

@@ -54,6 +54,9 @@ class Scorer:
 
     def score(self, batch: FeatureBatch, class_name: str | None = None, inputs: ModelInput | None = None) -> Floats:
         """One number for each row: the prediction, or the probability of one class."""
+        if batch.frame.size:
+            inputs = inputs or self.encoder.encode(batch)
+            batch.frame.missing_counts.append((self.encoder.counted, self.encoder.count_missing(batch, inputs)))
         predictions, column = self.predict(batch, inputs), self.column(class_name)
         return predictions if column is None else predictions[:, column].copy()
 

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from rankstream.models.algorithms.hyperparameters import Hyperparameters
 from rankstream.models.backends.info import ModelInfo
 from rankstream.models.errors import PackageError
+from rankstream.models.packages.distributions import Distributions
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -88,6 +89,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     """The revision of the built-ins that the models learnt from."""
     live_tables: dict[str, TableInfo] = {}
     """The columns of the live tables that its code declared. It holds none of their rows."""
+    distributions: Distributions | None = None
 
     def encode(self) -> bytes:
         """The manifest as JSON."""

@@ -34,6 +34,8 @@ class RequestState(msgspec.Struct, gc=False):
     algorithm: str = ""
     arrival_ms: int | None = None
     unknown_fields: Sequence[str] = ()
+    schema_format: str | None = None
+    """The format of the message's schema, if it has one. `codec` and `document` are then those of its plain form."""
     variant: str | None = None
     split: Split | None = None
     is_shadow: bool = False

@@ -87,6 +87,8 @@ class Context:
     """The parts of the score. There are none if the models only predict."""
     model_features: Mapping[str, Evaluator] = field(default_factory=dict)
     """The evaluator of each model's features alone."""
+    formula_features: tuple[str, ...] = ()
+    """The features that only a formula of the score reads, and no model."""
 
     @property
     def manifest(self) -> Manifest:
@@ -129,7 +131,7 @@ class Context:
     def computing(self, features: Evaluator, **changes: Any) -> "Context":
         """A copy that computes other features, for every action."""
         changes.setdefault("shortlister", None)
-        return replace(self, features=features, **changes)
+        return replace(self, features=features, formula_features=(), **changes)
 
 
 @lru_cache(64)
@@ -221,8 +223,10 @@ def package_context(
     if not settings.score and any(len(models[term.name].info.classes or ()) > 2 for term in terms):
         terms = []
 
-    def evaluator(extra: Mapping[str, Expression], of_models: Iterable[str] = ()) -> Evaluator:
-        names = dict.fromkeys(name for model in of_models for name in features[model])
+    def evaluator(
+        extra: Mapping[str, Expression], of_models: Iterable[str] = (), others: Iterable[str] = ()
+    ) -> Evaluator:
+        names = dict.fromkeys([*(name for model in of_models for name in features[model]), *others])
         plan = algorithm.plan(names, settings, extra=extra, models=features)
         return Evaluator(plan, constants, lambda op, batch: models[op.model].score(batch, op.class_name))
 
@@ -237,12 +241,16 @@ def package_context(
         _counter_keys(algorithm, constants, lambda plan: not lacking(plan, manifest)),
         whole.packaged_columns,
     )
-    for name, read in (pair for keys in counter_keys for pair in keys.plan.packaged_columns.items()):
-        columns[name] = columns.get(name, {}) | read
+    for name, of_table in (pair for keys in counter_keys for pair in keys.plan.packaged_columns.items()):
+        columns[name] = columns.get(name, {}) | of_table
+    read = evaluator(term_values(algorithm, terms, models)).plan
+    in_formulas = [d.name for d in algorithm.graph.definitions if d.is_feature and d.expression in read.step_ids]
+    of_models = {name for model in (*read.models, *(op.model for op in ranked_by)) for name in features[model]}
     return replace(
         context,
         counter_keys=counter_keys,
-        features=evaluator(values, [op.model for op in ranked_by] if terms else models),
+        formula_features=tuple(name for name in in_formulas if name not in of_models),
+        features=evaluator(values, [op.model for op in ranked_by] if terms else models, in_formulas),
         tables=CachedTables(columns, cache, manifest.digest),
         rows=package,
         shortlister=shortlister_of(context, models, evaluator),

@@ -7,6 +7,7 @@ from rankstream.models.errors import Contradiction, InvalidMessage
 from rankstream.models.pipeline.batch import RequestState
 from rankstream.models.pipeline.context import Context
 from rankstream.models.pipeline.routes import Routes
+from rankstream.models.schemas.schema import schema_id
 from rankstream.models.wire.codec import Document
 from rankstream.models.wire.decoder import load, read_envelope
 from rankstream.models.wire.messages import Answer, AnyRequest, Record, Request, Response, new_attempt
@@ -20,7 +21,10 @@ _untyped: RequestDecoder[AnyRequest] = RequestDecoder(Request)
 def decode(record: Record, routes: Routes) -> RequestState:
     """The state of one message. An invalid one has no request, and already has its answer."""
     value, arrival_ms = record
+    schema_format = None
     try:
+        if routes.schemas.definitions and (schema := routes.schemas.get(schema_id(value))):
+            value, schema_format = routes.schemas.plain(value, "requests"), schema.definition.format
         document = load(value)
         context = routes.sole_context
         if context is None:
@@ -30,8 +34,9 @@ def decode(record: Record, routes: Routes) -> RequestState:
         if request.algorithm is not None:
             _context_named(request.algorithm, routes)
     except InvalidMessage as error:
-        return RequestState(None, answer=_refusal(value, error, routes))
-    return RequestState(request, False, codec_of(value), document, context.algorithm.name, arrival_ms, unknown)
+        return RequestState(None, answer=_refusal(value, schema_format, error, routes))
+    name = context.algorithm.name
+    return RequestState(request, False, codec_of(value), document, name, arrival_ms, unknown, schema_format)
 
 
 def read_request(context: Context, document: Document, arrival_ms: int | None) -> tuple[AnyRequest, Sequence[str]]:
@@ -55,7 +60,7 @@ def _context_named(name: object, routes: Routes) -> Context:
     raise _UnknownAlgorithm(f"`algorithm` {given}; this worker serves {', '.join(routes.contexts)}")
 
 
-def _refusal(value: bytes | None, error: InvalidMessage, routes: Routes) -> Answer:
+def _refusal(value: bytes | None, schema_format: str | None, error: InvalidMessage, routes: Routes) -> Answer:
     (request_id, named), name, version = read_envelope(value), None, None
     try:
         algorithm = _context_named(named, routes).algorithm
@@ -67,4 +72,6 @@ def _refusal(value: bytes | None, error: InvalidMessage, routes: Routes) -> Answ
     if request_id is None:
         return Answer("error", None, (), cause)
     response = codec_of(value).encode(Response(request_id, new_attempt(), "error", name, version, None, [], cause))
+    if schema_format and (schema := routes.schemas.writer(schema_format, "responses")):
+        response = schema.framed(response)
     return Answer("error", response, (), cause, name, isinstance(error, Contradiction))

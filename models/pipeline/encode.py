@@ -18,14 +18,23 @@ from rankstream.models.wire.packing import packed_ids, packed_numbers, packed_ra
 
 Result = tuple[Response, Audit | None]
 
+_MOST_GROWTH = 4
+"""How many times larger than its MessagePack an audit can be in Avro or Protobuf."""
+
 
 def encode(batch: Batch, routes: Routes) -> None:
     """Set each request's answer."""
     served = list(served_records(batch)) if batch.context.reports_responses else repeat(None)
     for state, (response, audit), record in zip(batch.states, results(batch), served):  # noqa: B905
         assert state.codec
-        audits = encode_audit(audit, state.codec, routes.max_audit_bytes) if audit else ()
-        encoded = state.codec.encode(response)
+        encoded, audit_schema = state.codec.encode(response), None
+        if state.schema_format and (schema := routes.schemas.writer(state.schema_format, "responses")):
+            encoded, audit_schema = schema.framed(encoded), routes.schemas.writer(state.schema_format, "audits")
+        if audit and audit_schema:
+            parts = encode_audit(audit, state.codec, routes.max_audit_bytes // _MOST_GROWTH)
+            audits: Sequence[bytes] = list(map(audit_schema.framed, parts))
+        else:
+            audits = encode_audit(audit, state.codec, routes.max_audit_bytes) if audit else ()
         state.answer = Answer(
             response.status, encoded, audits, response.error, response.algorithm, False, state.unknown_fields, record
         )

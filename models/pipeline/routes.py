@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rankstream.models.experiments import Assigner
 from rankstream.models.pipeline.context import Context
+from rankstream.models.schemas.catalog import Catalog
 
 MAX_AUDIT_BYTES = 900_000
 """The default size of an audit's parts, which is under Kafka's default limit of 1 MB a message."""
@@ -28,6 +29,7 @@ class Routes:
     audit_rate: float = 1.0
     max_audit_bytes: int = MAX_AUDIT_BYTES
     timeout_ms: float | None = None
+    schemas: Catalog = field(default_factory=Catalog)
 
     @cached_property
     def sole_context(self) -> Context | None:

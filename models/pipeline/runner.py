@@ -10,6 +10,7 @@ from itertools import chain
 from rankstream.models.pipeline.batch import Batch, RequestState
 from rankstream.models.pipeline.context import Context
 from rankstream.models.pipeline.decode import decode
+from rankstream.models.pipeline.drift import DriftSampler
 from rankstream.models.pipeline.encode import encode
 from rankstream.models.pipeline.fallback import fall_back
 from rankstream.models.pipeline.features import compute_features
@@ -32,7 +33,11 @@ THROUGH_SLATE: Stages = (*THROUGH_SCORE, build_slates)
 
 
 def answer(
-    records: Sequence[Record], routes: Routes, stats: BatchStats | None = None, failure: Problem | None = None
+    records: Sequence[Record],
+    routes: Routes,
+    stats: BatchStats | None = None,
+    failure: Problem | None = None,
+    sampler: DriftSampler | None = None,
 ) -> list[Answer]:
     """One answer for each message, in order. It never raises. With a `failure`, every request is degraded for it."""
     stats = stats or BatchStats()
@@ -41,6 +46,8 @@ def answer(
     for batch in route(states, routes, stats, failure):
         for part in rank(batch):
             encode(part, routes)
+            if sampler:
+                sampler.offer(part)
     return [state.answer for state in states]  # type: ignore[misc]
 
 

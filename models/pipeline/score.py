@@ -24,18 +24,21 @@ def weighted_terms(batch: Batch) -> dict[str, Floats]:
     if not features.frame.size:
         return {term.name: np.empty(0) for term in context.terms}
     parts = {}
-    names, counts = tuple[str, ...](), list[int]()
     for name, weight, op in context.terms:
         if op:
             model = context.models[op.model]
             inputs = model.encoder.encode(features)
-            names, counts = names + model.encoder.counted, counts + model.encoder.count_missing(features, inputs)
             stats.lap("features")
             values = model.score(features, op.class_name, inputs)
         elif not np.isfinite(values := features.by_action(f"<{name}>").floats()).all():
             raise FeatureError(f"{name!r} is part of the score, and is missing for an action")
         parts[name] = values if weight == 1 else values * weight
         stats.lap("score")
+    names, counts = context.formula_features, []
+    for name in names:
+        counts.append(int(np.count_nonzero(features.by_action(name).missing())))
+    for of_model, missing in features.frame.missing_counts:
+        names, counts = names + of_model, counts + missing
     stats.values.append((context.algorithm.name, features.frame.size, names, counts))
     return parts
 

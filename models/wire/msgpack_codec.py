@@ -27,6 +27,8 @@ class MsgpackCodec(Codec):
     def load(self, value: bytes) -> Document:
         if value.startswith((b"[", b"\xef\xbb\xbf")):
             raise InvalidMessage("a JSON message is one object and starts with `{`: no array, no byte order mark")
+        if value.startswith(b"\0"):
+            raise InvalidMessage("it starts like a message with a schema, which is not known; check --schema-registry")
         return Document(value, _read, msgspec.Raw, len(value), value)
 
 

@@ -16,12 +16,7 @@ from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.decoder import Decoder, decode_map
 from rankstream.models.wire.limits import MAX_LENGTH
 
-_SCALARS: dict[Any, Any] = {
-    str: Annotated[str, msgspec.Meta(max_length=MAX_LENGTH)] | int,
-    int: int,
-    float: float,
-    bool: bool,
-}
+_TEXT = Annotated[str, msgspec.Meta(max_length=MAX_LENGTH)] | int
 _parts = msgspec.json.Decoder(list[str | int]).decode
 
 
@@ -66,7 +61,7 @@ class RowDecoder:
     def __init__(self, table: Table) -> None:
         self._columns = columns = sorted(table.columns.items())
         fields = [
-            (f"column{at}", _wire_type(kind) | None, msgspec.field(default=None, name=name))
+            (f"column{at}", cell_type(kind) | None, msgspec.field(default=None, name=name))
             for at, (name, kind) in enumerate(columns)
         ]
         self._decoder: Decoder[Any] = Decoder(msgspec.defstruct("Row", fields, gc=False))
@@ -88,14 +83,19 @@ class RowDecoder:
             raise InvalidMessage(f"the row has {brief(list(row))}, and none of the columns {brief(names)}")
 
 
-def _wire_type(kind: DataType) -> Any:
+def cell_type(kind: DataType, text: Any = _TEXT) -> Any:
+    """The type that a column's cells have in a message, where a string's is `text`."""
     if kind.size:
         return list[float]
-    return list[_wire_type(kind.item) | None] if kind.item else _SCALARS[kind.annotation]  # type: ignore[misc]
+    if kind.item:
+        return list[cell_type(kind.item, text) | None]  # type: ignore[misc]
+    return text if kind.annotation is str else kind.annotation
 
 
 def _stored(cell: Any, name: str, kind: DataType) -> Any:
     if kind.size:
+        if not cell:  # Protobuf cannot leave a list out.
+            return None
         if len(cell) != kind.size or not math.isfinite(sum(cell)):
             raise InvalidMessage(f"expected {kind.size} finite numbers - at `$.{name}`")
         return np.array(cell, "<f4").tobytes()

@@ -66,7 +66,7 @@ def fit(
         package.write_bytes(contender.package)
     else:
         materializer = Materializer(contender.code, log, package.parent, span=span, overrides=contender.overrides)
-        fit_package(materializer, package, threads=threads, warn=warn, report=report)
+        fit_package(materializer, package, threads=threads, warn=warn, report=report, will_serve=False)
     (counters := package.with_name("counters")).mkdir()
     context = context_for_log(contender.code.load(), Package(package), log, counters)
 

@@ -1,13 +1,11 @@
 """A backtest's report as one HTML file that needs nothing else."""
 
-import base64
 from functools import partial
 from typing import Any
 
-import jinja2
-
 from rankstream.offline.backtest.backtester import Report
-from rankstream.offline.plots import svg
+from rankstream.offline.pages import render_page
+from rankstream.offline.plots import data_url, svg
 
 _COLOURS = {"better": "#1a7f37", "worse": "#cf222e"}
 
@@ -20,11 +18,8 @@ def render(report: Report) -> str:
         plots["differences"] = svg(partial(_differences, report), 1 + 0.4 * len(differences))
     if any(result.calibration for result in report.results):
         plots["calibration"] = svg(partial(_calibration, report), 4)
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    images = {name: "data:image/svg+xml;base64," + base64.b64encode(plot).decode() for name, plot in plots.items()}
-    return pages.get_template("page.html").render(report=report, differences=differences, images=images)
+    images = {name: data_url(plot) for name, plot in plots.items()}
+    return render_page("backtest/page.html", report=report, differences=differences, images=images)
 
 
 def _short(name: str) -> str:

@@ -56,6 +56,11 @@ class Change(msgspec.Struct):
     """The largest of the differences between two numbers."""
     examples: list[Example] = []
 
+    @property
+    def share(self) -> float | None:
+        """The share of the values that differ, or `None` if none was compared."""
+        return self.values / self.compared if self.compared else None
+
 
 class AuditDiff:
     """The differences between two sets of audits.
@@ -75,6 +80,10 @@ class AuditDiff:
     def changed(self) -> dict[str, Change]:
         """The features that differ, by name."""
         return {name: change for name, change in self._changes.items() if change.values}
+
+    def change(self, name: str) -> Change:
+        """The differences in one feature."""
+        return self._changes.get(name, Change())
 
     @property
     def removed(self) -> list[str]:

@@ -63,6 +63,10 @@ def _serving(code: Code, rebuilt: bool, folder: Path) -> Callable[[Sequence[Entr
 
 
 def _lines(examples: Sequence[Logged], batch: Batch) -> bytes:
+    return msgspec.json.Encoder().encode_lines(audits_of(examples, batch))
+
+
+def audits_of(examples: Sequence[Logged], batch: Batch) -> list[Audit]:
     """The audits, with each action's values in the slot where it was shown."""
     context, values, audits = batch.context, AuditValues(batch.features, packed=False), []
     name, version, package_id = context.algorithm.name, context.algorithm.version, context.package_id
@@ -74,4 +78,4 @@ def _lines(examples: Sequence[Logged], batch: Batch) -> bytes:
         )
         content = (ids, values.shared(number), values.features(rows), scores, batch.readings(number))
         audits.append(Audit(request.id, _ATTEMPT, request.timestamp, name, version, package_id, *content))
-    return msgspec.json.Encoder().encode_lines(audits)
+    return audits

@@ -29,6 +29,7 @@ from rankstream.offline.materialize.dated_tables import history_file, stage_hist
 from rankstream.offline.materialize.log_events import Counted, Events, events_of
 from rankstream.offline.materialize.log_tables import History, HistoryWriter
 from rankstream.offline.materialize.package_builder import PackageBuilder
+from rankstream.offline.materialize.run_sample import RunSample
 from rankstream.offline.materialize.runners import Job, Runner, open_runner
 from rankstream.offline.progress import Progress, no_progress
 
@@ -63,6 +64,7 @@ class Materializer:
         )
         self._folder, self.progress = folder, progress
         self._prepared = False
+        self._sample: RunSample | None = None
 
     def run(
         self, stage: str, work: Callable[[ChunkEvaluator, Sequence[Entry]], R], model: str | None = None
@@ -75,6 +77,13 @@ class Materializer:
         """An evaluator in this process, of a model's features or of all."""
         self.prepare()
         return ChunkEvaluator(self._setup(), self._folder, model)
+
+    def sample(self) -> list[list[Entry]]:
+        """Some runs of the span's examples. It reads the log only if no pass has done so."""
+        if self._sample is None:
+            self._sample = RunSample()
+            self._sample.offer(self.log.entries(self.span))
+        return self._sample.runs
 
     def prepare(self) -> None:
         """Stages the tables and blobs."""
@@ -131,9 +140,12 @@ class Materializer:
         sent: deque[list[Entry]] = deque()
 
         def chunks() -> Iterator[list[Entry]]:
+            sample = RunSample()
             for chunk in self.log.chunks(span):
                 sent.append(chunk)
+                sample.offer(chunk)
                 yield chunk
+            self._sample = sample if span == self.span else self._sample
 
         done = 0
         for result in self._runner.map(job, chunks(), self._folder, light=True):

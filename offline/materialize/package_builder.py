@@ -20,6 +20,7 @@ from rankstream.models.backends.info import ModelInfo
 from rankstream.models.clock import unix_ms
 from rankstream.models.goldens.records import Golden
 from rankstream.models.goldens.replay import verified
+from rankstream.models.packages.distributions import Distributions
 from rankstream.models.packages.manifest import (
     GOLDENS,
     Manifest,
@@ -119,6 +120,7 @@ class PackageBuilder:
         trained: int | None = None,
         retrained: bool = False,
         revision: int = REVISION,
+        distributions: Callable[[Context], Distributions | None] = lambda context: None,
     ) -> Package:
         """Compute the goldens from the finished members, check that they replay, and save."""
         manifest = Manifest(
@@ -142,8 +144,8 @@ class PackageBuilder:
         context = package_context(algorithm, self._draft(manifest), compiled=False)
         self._path(GOLDENS).write_bytes(msgspec.msgpack.encode(make_goldens(context)))
         draft = self._draft(manifest)
-        verified(package_context(algorithm, draft))
-        draft.save(output)
+        measured = distributions(verified(package_context(algorithm, draft)))
+        Draft(msgspec.structs.replace(draft.manifest, distributions=measured), self._files).save(output)
         return Package(output)
 
     def _draft(self, manifest: Manifest) -> Draft:

@@ -19,6 +19,7 @@ from rankstream.models.clock import unix_ms
 from rankstream.models.errors import PackageError
 from rankstream.models.goldens.records import Golden, read_goldens
 from rankstream.models.goldens.replay import verified
+from rankstream.models.packages.distributions import SCORE
 from rankstream.models.packages.lineage import origin_of
 from rankstream.models.packages.manifest import GOLDENS, Origin, table_member
 from rankstream.models.packages.package import Package
@@ -137,6 +138,14 @@ def pack(
             metrics["importance"] = {
                 name: shares for name, shares in metrics["importance"].items() if name not in without
             }
+        was = manifest.hyperparameters
+        has_same_scores = not (models or without) and (settings.score, settings.first_stage) == (
+            was.score,
+            was.first_stage,
+        )
+        if (distributions := manifest.distributions) and not has_same_scores:
+            kept = {name: shares for name, shares in distributions.features.items() if name != SCORE}
+            distributions = replace(distributions, features=kept)
         packed = builder.write(
             output,
             algorithm,
@@ -148,6 +157,7 @@ def pack(
             trained=None if models else manifest.trained or manifest.created,
             revision=manifest.revision if manifest.models.keys() - {*models, *without} else REVISION,
             retrained=retrained or (manifest.retrained and not models),
+            distributions=lambda context: distributions,
         )
     if not (models or without) and (lost := _present(recorded) - _present(read_goldens(packed))):
         log_warning(f"now missing in every golden request: {', '.join(sorted(lost))}; check the new keys")

@@ -17,6 +17,7 @@ from rankstream.offline.data.remote import Location
 from rankstream.offline.materialize.materializer import Materializer, Source, open_materializer
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.training.diagnosis import Finding, Leak, UnmatchedTable
+from rankstream.offline.training.distributions import measure
 from rankstream.offline.training.fitter import Fitter
 from rankstream.offline.training.golden_requests import from_logged
 
@@ -72,8 +73,9 @@ def fit_package(
     threads: int = -1,
     warn: Callable[[str], None] = log_warning,
     report: Callable[[Finding], None] | None = None,
+    will_serve: bool = True,
 ) -> Package:
-    """Fit the materializer's models, and write their package."""
+    """Fit the materializer's models, and write their package. Only one that `will_serve` records distributions."""
     models = materializer.algorithm.models(materializer.hyperparameters)
     if len(models) > 1 and not any(model.model.classes for model in models.values()):
         blend_of(materializer.hyperparameters, models, materializer.algorithm)
@@ -81,7 +83,7 @@ def fit_package(
     fitter.fit_all()
     if not materializer.builder.models:
         raise RankstreamError(f"{materializer.algorithm} has no model to train; `pack --model` adds a trained one")
-    return write_package(materializer, output, fitter.sample, label, fitter.training, fitter.metrics)
+    return write_package(materializer, output, fitter.sample, label, fitter.training, fitter.metrics, will_serve)
 
 
 def write_package(
@@ -91,6 +93,7 @@ def write_package(
     label: str | None,
     training: TrainingInfo | None,
     metrics: dict[str, Any],
+    will_serve: bool = True,
 ) -> Package:
     """Write the staged package. Its golden requests are made from `sample`, or else from the log's first examples."""
     materializer.prepare()
@@ -104,4 +107,5 @@ def write_package(
         label=label,
         training=training,
         metrics=metrics,
+        distributions=lambda context: measure(materializer, context) if will_serve else None,
     )

@@ -10,6 +10,7 @@ from aiohttp import web
 from rankstream.features.errors import brief, suggest
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.errors import Contradiction, InvalidMessage, Unavailable
+from rankstream.models.schemas.schema import schema_id
 from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
 from rankstream.models.wire.messages import Answer, Problem
@@ -83,7 +84,11 @@ class Api:
         return failure(503, "overloaded", cause)
 
     async def _rank(self, request: web.Request, body: bytes) -> web.Response:
-        return _sent(await self._batcher.answer(body, partial(_is_connected, request)))
+        if schema_id(body) is not None:
+            return failure(
+                400, "invalid_request", "a message with a schema goes through Kafka; send JSON or MessagePack"
+            )
+        return _sent(await self._batcher.answer(body, partial(_is_connected, request), headers=request.headers))
 
     async def _feedback(self, request: web.Request, body: bytes) -> web.Response:
         try:

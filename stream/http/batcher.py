@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ from rankstream.stream.pool.protocol import RANK, Reply, Task
 from rankstream.stream.pool.shadows import shadow_audits
 from rankstream.stream.pool.supervisor import Pool
 from rankstream.stream.telemetry.metrics import Metrics
+from rankstream.stream.telemetry.tracing import Tracer
 
 MAX_WAIT_S = 1.0
 """A request that no process has taken by then is refused. So is a new one that would wait for over half of that."""
@@ -52,6 +53,7 @@ class _Call(NamedTuple):
     is_wanted: Callable[[], bool]
     deadline: float
     answered: asyncio.Future[Answer]
+    headers: Mapping[str, str]
 
 
 class RequestBatcher:
@@ -64,7 +66,9 @@ class RequestBatcher:
         sink: AuditSink,
         why_closed: Callable[[], str | None],
         before_batch: Callable[[], Awaitable[None]] | None = None,
+        tracer: Tracer | None = None,
     ) -> None:
+        self._tracer = tracer
         self.pool, self.sink, self.metrics = pool, sink, metrics
         self._why_closed, self._before_batch = why_closed, before_batch
         self._loop = asyncio.get_running_loop()
@@ -80,11 +84,20 @@ class RequestBatcher:
         if reason := self._why_closed() or self.sink.trouble:
             raise Unavailable(reason)
 
-    async def answer(self, value: bytes, is_wanted: Callable[[], bool], task: Task = RANK) -> Answer:
+    async def answer(
+        self, value: bytes, is_wanted: Callable[[], bool], task: Task = RANK, headers: Mapping[str, str] | None = None
+    ) -> Answer:
         """The answer to a message. It raises `Overloaded`, or `ConnectionResetError` once `is_wanted` is false."""
         if self._waiting and len(self._waiting) * median(self._recent_s) > MAX_WAIT_S / 2 * self.pool.size:
             raise Overloaded("more requests are waiting than can be answered in time")
-        call = _Call((value, unix_ms()), task, is_wanted, self._loop.time() + MAX_WAIT_S, self._loop.create_future())
+        call = _Call(
+            (value, unix_ms()),
+            task,
+            is_wanted,
+            self._loop.time() + MAX_WAIT_S,
+            self._loop.create_future(),
+            headers or {},
+        )
         self._waiting.append(call)
         if len(self._runners) < self.pool.size:
             self._runners.add(asyncio.create_task(self._run()))
@@ -162,7 +175,10 @@ class RequestBatcher:
             for call, answer in zip(calls, sent, strict=True):
                 self.sink.note(call.record, answer)
             arrivals = [call.record[1] for call, answer in zip(calls, sent, strict=True) if answer]
-            self.metrics.count(arrivals, started, list(filter(None, sent)), reply.stats)
+            self.metrics.count(arrivals, started, list(filter(None, sent)), reply.stats, reply.histograms)
+            if self._tracer:
+                for call, answer in zip(calls, reply.answers, strict=True):
+                    self._tracer.record(call.headers, call.record[1], answer, reply.stats, len(calls))
 
         await self.sink.expect(len(batch))
         await self.pool.answer([call.record for call in batch], deliver)

@@ -29,6 +29,7 @@ from rankstream.stream.settings import WorkerOptions
 from rankstream.stream.stores import Stores
 from rankstream.stream.telemetry.logs import facts
 from rankstream.stream.telemetry.metrics import Metrics, WorkerStatus
+from rankstream.stream.telemetry.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -60,19 +61,21 @@ class _Server:
         self._pool = new_pool(config, options)
         self._stamps: dict[Path, object] = dict.fromkeys(files)
         self._refusals = dict.fromkeys(self._algorithms, 0)
-        self._loaded = False
+        self._loaded, self._tracer = False, Tracer() if options.tracing else None
 
     async def run(self, audit_file: Path | None) -> None:
         life, algorithms = self._life, list(self._algorithms.values())
         life.stop_on_signals()
         async with AsyncExitStack() as stack:
+            if self._tracer:
+                stack.callback(self._tracer.close)
             file = stack.enter_context(closing(AuditFile(audit_file))) if audit_file else None
             sink = FileSink(file, self._live.stand_alone())
             for loop in self._live.loops:
                 stack.push_async_callback(life.thread(loop.run, loop.stop))
             stack.push_async_callback(life.task(self._pool.run))
             api = Api(
-                RequestBatcher(self._pool, self._metrics, sink, self._why_not_ready),
+                RequestBatcher(self._pool, self._metrics, sink, self._why_not_ready, tracer=self._tracer),
                 algorithms,
                 self._access,
             )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from rankstream.models.errors import InvalidMessage
+from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.models.wire.problems import problem
@@ -24,7 +24,7 @@ from rankstream.stream.telemetry.logs import Throttle
 log = logging.getLogger(__name__)
 
 _BATCH_SIZE = 2_000
-_POLL_S = 0.2
+_POLL_S, _RETRY_S = 0.2, 1.0
 
 
 def feedback_group(settings: Settings) -> str:
@@ -65,19 +65,31 @@ class FeedbackConsumer:
         outputs, confirmed, expected = [], threading.Semaphore(0), 0
         for message in batch:
             try:
-                event = read_feedback(message.value(), time_ms := arrival_ms(message))
+                event = read_feedback(self._plain(message), time_ms := arrival_ms(message))
                 key, value = str(event.request).encode(), MSGPACK.encode(event)
                 outputs.append(Output("record", self._events, key, value, [], time_ms=time_ms or 0))
             except InvalidMessage as error:
                 self._warnings.warning("invalid_feedback", f"{self._topic} offset {message.offset()}: {error}")
                 self._producer.reject(message, problem("invalid_feedback", error), confirmed.release)
                 expected += 1
+            except Unavailable:
+                return False
         if outputs:
             self._producer.record(outputs, confirmed.release, lambda: None)
             expected += 1
         while expected and not self._stopping.is_set():
             expected -= confirmed.acquire(timeout=_POLL_S)
         return not expected
+
+    def _plain(self, message: Message) -> bytes | None:
+        """It waits for the schema registry, and raises `Unavailable` only when the consumer is stopping."""
+        while True:
+            try:
+                return self._kafka.schemas.plain(message.value(), "feedback")
+            except Unavailable as error:
+                self._warnings.warning("schema_unavailable", f"{error}; retrying, while {self._topic} keeps the events")
+                if self._stopping.wait(_RETRY_S):
+                    raise
 
 
 def _store(consumer: Any, positions: dict[PartitionId, int]) -> None:

@@ -108,7 +108,8 @@ class LiveData:
         for table in tables.values():
             view = TableView(self._stores.redis_for(table), table, _fields_of(table, self._algorithms))
             ends = TopicEnds(kafka, kafka.settings.topic(TABLES + table.name))
-            self._writers[ends] = ViewWriter(kafka, ends, [view], partial(row_changes, table, producer), name)
+            new_reader = partial(row_changes, table, producer, kafka.schemas.catalog)
+            self._writers[ends] = ViewWriter(kafka, ends, [view], new_reader, name)
             self._watch(ends, [view])
         if self._counters:
             ends = EventEnds(kafka, self._forgotten)

@@ -88,7 +88,9 @@ class ViewWriter:
                         time.sleep(wait_s)
                         batch += self._reader.take(0, _BATCH_SIZE)
                     written = time.monotonic()
-                    self._apply(batch)
+                    self._retrying(self._fetch_schemas, batch)
+                    if not self._stopping.is_set():
+                        self._apply(batch)
         with suppress(Unavailable):
             self._store.run([("ZREM", self._members, self._name)])
 
@@ -110,6 +112,10 @@ class ViewWriter:
                     "ingest_failed", f"{error}; retrying, while {self._ends.topic} keeps the records"
                 )
                 self._stopping.wait(_CHECK_S)
+
+    def _fetch_schemas(self, batch: Sequence[Message]) -> None:
+        if self._views[0].declaration.kind == "table":
+            self._kafka.schemas.fetch_for(part for message in batch for part in (message.key(), message.value()))
 
     def _check(self, sample: Sample) -> None:
         """Take this worker's share of the partitions, go back where Redis has, and move up the unchanged shards."""

@@ -29,6 +29,8 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Denied, Unavailable
 from rankstream.models.wire.messages import TABLES
+from rankstream.stream.kafka.schema_registry import SchemaRegistry
+from rankstream.stream.kafka.tokens import TokenProvider
 from rankstream.stream.settings import (
     DEFAULT_PARTITIONS,
     FORGOTTEN,
@@ -125,6 +127,8 @@ class Kafka:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.schemas = SchemaRegistry(settings)
+        self._tokens = TokenProvider(settings.token_provider) if settings.token_provider else None
         self._last_error = "no answer"
         self._admin = self._client(AdminClient, {"error_cb": self._note_error, "log_level": 0}, _NO_CREATION)
         # librdkafka's test cluster, which the demo embeds, has no admin API and holds every fetch.
@@ -195,8 +199,8 @@ class Kafka:
         """The topics that hold `requests`, `audits`, `feedback` and `responses`, in that order, with HTTP's copies."""
         topic = self.settings.topic
         kinds = {topic(HTTP_REQUESTS): "requests"} | {topic(kind): kind for kind in ("requests", "audits", "feedback")}
-        starts = (topic("responses"), topic(HTTP_RESPONSES))
-        replies = (name for name in sorted(self._metadata().topics) if name.startswith(starts) and name not in kinds)
+        starts, others = (topic("responses"), topic(HTTP_RESPONSES)), self.settings.other_than_responses
+        replies = (name for name in sorted(self._metadata().topics) if name.startswith(starts) and name not in others)
         # Kafka does not list a topic that we may not describe, and reading this one must then fail.
         return kinds | dict.fromkeys([topic("responses"), *replies], "responses")
 
@@ -226,6 +230,9 @@ class Kafka:
         """Create those that are missing, with up to three replicas and the broker's own retention."""
         topics = list(topics)
         missing = [topic for topic in topics if not self.partitions(topic)]
+        if missing and not self.settings.create_topics:
+            listed = (topic + " (compacted)" * self._holds_state(topic) for topic in missing)
+            raise RankstreamError(f"these topics are missing, and --no-create-topics is set: {', '.join(listed)}")
         if missing and self.is_embedded:
             creator = self.producer(**{"allow.auto.create.topics": True})
             for topic in missing:
@@ -313,7 +320,7 @@ class Kafka:
             described = self._admin.describe_configs([ConfigResource("topic", topic)], request_timeout=TIMEOUT_S)
             if next(iter(described.values())).result()["cleanup.policy"].value == "compact":
                 return
-            if topic in self.settings.topics.values():  # It may be another team's.
+            if topic in self.settings.topics.values() or not self.settings.create_topics:  # It is another team's.
                 log.warning("%s loses old records; give it cleanup.policy=compact, or Redis cannot be rebuilt", topic)
             else:
                 entry = ConfigEntry("cleanup.policy", "compact", incremental_operation=AlterConfigOpType.SET)
@@ -337,6 +344,8 @@ class Kafka:
         """The user's properties replace our defaults, but not what the guarantees rest on."""
         common = {"bootstrap.servers": self.settings.brokers, "client.id": "rankstream", "logger": _library_log}
         common |= {"reconnect.backoff.max.ms": 1_000, "socket.keepalive.enable": True, "socket.nagle.disable": True}
+        if self._tokens:
+            common |= {"security.protocol": "SASL_SSL", "sasl.mechanism": "OAUTHBEARER", "oauth_cb": self._tokens}
         try:
             return kind(common | defaults | dict(self.settings.kafka) | (fixed or {}))
         except KafkaException as error:

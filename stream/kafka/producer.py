@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire.messages import Answer, Problem
 from rankstream.stream.kafka.cluster import Kafka, KafkaError, KafkaException, Message
-from rankstream.stream.kafka.routing import ANY_PARTITION, Output, OutputRouter, cut_to_fit
-from rankstream.stream.settings import EVENTS
+from rankstream.stream.kafka.routing import ANY_PARTITION, Output, OutputRouter
+from rankstream.stream.settings import EVENTS, Compression
 from rankstream.stream.telemetry.logs import Throttle, facts
 
 log = logging.getLogger(__name__)
@@ -57,10 +57,12 @@ class _Pending:
 class OutputProducer:
     """The sender of responses, audits and dead letters. It retries until the broker has them."""
 
-    def __init__(self, kafka: Kafka, max_bytes: int, on_latency: Callable[[float], None]) -> None:
+    def __init__(
+        self, kafka: Kafka, max_bytes: int, on_latency: Callable[[float], None], compression: Compression | None = None
+    ) -> None:
         self._on_latency, self._urgent = on_latency, set(map(kafka.settings.topic, ("feedback", EVENTS)))
         self._kafka = kafka
-        self._router = OutputRouter(kafka.settings, max_bytes)
+        self._router = OutputRouter(kafka.settings, max_bytes, kafka.schemas.catalog)
         common = {
             "error_cb": self._note_error,
             "message.timeout.ms": 30_000,
@@ -68,8 +70,9 @@ class OutputProducer:
         }
         self._producer = kafka.producer(**common, **{"batch.size": max_bytes})
         # Only audits are compressed: they are large, and several popular clients lack LZ4 unless it is added.
+        fixed = {"batch.size": max_bytes} | ({"compression.type": compression} if compression else {})
         self._audit_producer = kafka.producer(
-            {"compression.type": "lz4", "linger.ms": _AUDIT_LINGER_MS}, **common, **{"batch.size": max_bytes}
+            {"compression.type": "lz4", "linger.ms": _AUDIT_LINGER_MS}, **common, **fixed
         )
         self._new_solo_producer = partial(kafka.producer, **common, **{"batch.num.messages": 1})
         self._solo_producer: Any = None
@@ -187,7 +190,7 @@ class OutputProducer:
                 self._solo_producer = self._new_solo_producer()
             self._produce(replace(output, alone=True), pending)
         elif output.kind == "response" and code in _TOO_LARGE:
-            shorter = cut_to_fit(output, self._kafka.max_message_bytes([output.topic]))
+            shorter = self._router.cut_to_fit(output, self._kafka.max_message_bytes([output.topic]))
             self._produce(shorter or self._router.short(output, Problem("too_large", cause)), pending)
         elif code == KafkaError._UNKNOWN_PARTITION and output.partition != ANY_PARTITION:
             self._produce(self._router.short(output, Problem("undeliverable", cause)), pending)

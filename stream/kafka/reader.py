@@ -152,7 +152,7 @@ class Reader:
             if self._group:
                 self._failure = Denied(f"cannot read {subject} in the group {self._group}: {error.str()}")
         elif code in _DENIALS or self._failed_logins >= _FAILED_LOGINS:
-            self._failure = Denied(f"cannot read {subject}: {error.str()}")
+            self._failure = self._failure or Denied(f"cannot read {subject}: {error.str()}")
         elif error.fatal() or code == KafkaError._FATAL:
             self._failure = Unavailable(f"the consumer of {subject} has failed: {error.str()}")
         else:

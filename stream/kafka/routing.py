@@ -2,13 +2,15 @@
 
 import re
 from bisect import bisect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import msgspec
 
-from rankstream.models.wire.codec import Codec
-from rankstream.models.wire.decoder import read_envelope
+from rankstream.models.schemas.catalog import Catalog
+from rankstream.models.schemas.schema import schema_id
+from rankstream.models.wire.decoder import Decoder, read_envelope
 from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Answer, Problem, Response
 from rankstream.models.wire.registry import codec_of
@@ -27,6 +29,9 @@ _SHORT_BYTES = 256
 _MAX_NAME_BYTES = 4096
 _FRAMING_BYTES = 200
 """More than a record and its batch add to the key, the value and the headers."""
+
+
+_responses = Decoder(Response)
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +53,8 @@ class Output:
 class OutputRouter:
     """The choice of topic, partition, key and headers for each output."""
 
-    def __init__(self, settings: Settings, max_bytes: int) -> None:
+    def __init__(self, settings: Settings, max_bytes: int, schemas: Catalog) -> None:
+        self._schemas, self._others = schemas, {topic.encode() for topic in settings.other_than_responses}
         self.responses, self._audits, self._dead_letters = map(settings.topic, ("responses", "audits", "dead-letters"))
         self._reply_topics = re.compile(re.escape(self.responses).encode() + rb"[A-Za-z0-9._-]*")
         self._max_bytes, self._events = max_bytes, settings.topic(EVENTS)
@@ -73,7 +79,7 @@ class OutputRouter:
     def _addressed(self, response: Output, headers: dict[str, bytes]) -> Output:
         topic, partition = headers.get(REPLY_TOPIC), headers.get(REPLY_PARTITION)
         if topic is not None:
-            if not (len(topic) < 250 and self._reply_topics.fullmatch(topic)):
+            if not (len(topic) < 250 and self._reply_topics.fullmatch(topic)) or topic in self._others:
                 return response
             response.topic = topic.decode()
         if partition is not None:
@@ -93,7 +99,8 @@ class OutputRouter:
             "offset": message.offset(),
             "size": len(value or b""),
         }
-        if len(value or b"") > _SHORT_BYTES and (request_id := read_envelope(value).id) is not None:
+        plain = self._schemas.readable(value, "requests") if len(value or b"") > _SHORT_BYTES else None
+        if plain and (request_id := read_envelope(plain).id) is not None:
             facts["id"] = JSON.encode(request_id).decode()  # A message that is cut cannot be read.
         headers = [(FACT + name, str(fact).encode()) for name, fact in facts.items()]
         given = dict(headers_of(message))
@@ -108,38 +115,38 @@ class OutputRouter:
 
     def short(self, response: Output, cause: Problem) -> Output:
         """An error response, in place of one that can never be delivered."""
-        whole, codec = _decoded(response)
+        whole, encode = self._decoded(response)
         record = msgspec.structs.replace(whole, status="error", ranking=[], error=cause, cut=0)
         same_place = response.topic == self.responses and cause.code == "too_large"
         return Output(
             "short response",
             self.responses,
             response.key and response.key[:_MAX_NAME_BYTES],
-            codec.encode(record),
+            encode(record),
             _short(response.headers),
             response.partition if same_place else ANY_PARTITION,
         )
 
+    def cut_to_fit(self, response: Output, max_bytes: int) -> Output | None:
+        """A response that Kafka has refused as too large, with as many of its first entries as fit, if any does."""
+        (whole, encode), size = self._decoded(response), len(response.value or b"")
+        headers = sum(len(name) + len(value or b"") for name, value in response.headers)
+        room = max_bytes - _FRAMING_BYTES - len(response.key or b"") - headers
+        if room >= size:  # The true limit is one that we may not read.
+            room = size * 3 // 4
 
-def cut_to_fit(response: Output, max_bytes: int) -> Output | None:
-    """A response that Kafka has refused as too large, with as many of its first entries as fit. None if none does."""
-    (whole, codec), size = _decoded(response), len(response.value or b"")
-    headers = sum(len(name) + len(value or b"") for name, value in response.headers)
-    room = max_bytes - _FRAMING_BYTES - len(response.key or b"") - headers
-    if room >= size:  # The true limit is one that we may not read.
-        room = size * 3 // 4
+        def with_first(count: int) -> bytes:
+            cut = whole.cut + len(whole.ranking) - count
+            return encode(msgspec.structs.replace(whole, ranking=whole.ranking[:count], cut=cut))
 
-    def with_first(count: int) -> bytes:
-        cut = whole.cut + len(whole.ranking) - count
-        return codec.encode(msgspec.structs.replace(whole, ranking=whole.ranking[:count], cut=cut))
+        count = bisect(range(1, len(whole.ranking)), room, key=lambda count: len(with_first(count)))
+        return replace(response, value=with_first(count)) if count else None
 
-    count = bisect(range(1, len(whole.ranking)), room, key=lambda count: len(with_first(count)))
-    return replace(response, value=with_first(count)) if count else None
-
-
-def _decoded(response: Output) -> tuple[Response, Codec]:
-    codec = codec_of(response.value)
-    return codec.load(response.value or b"").read(Response), codec
+    def _decoded(self, response: Output) -> tuple[Response, Callable[[Response], bytes]]:
+        """A response, and the function that writes another in its format."""
+        value, schema = self._schemas.plain(response.value, "responses"), self._schemas.get(schema_id(response.value))
+        encode = codec_of(value).encode
+        return _responses.decode(value), (lambda record: schema.framed(encode(record))) if schema else encode
 
 
 def _short(headers: Headers) -> Headers:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from rankstream.features.errors import RankstreamError
@@ -13,10 +13,12 @@ from rankstream.models.backends.catboost import import_library
 from rankstream.models.errors import Unavailable
 from rankstream.models.goldens.replay import verified
 from rankstream.models.pipeline.context import Context, bare_context, package_context
+from rankstream.models.pipeline.drift import DriftSampler
 from rankstream.models.pipeline.routes import Routes
 from rankstream.models.pipeline.runner import answer, answer_for_shadows
 from rankstream.models.pipeline.stats import BatchStats
 from rankstream.models.prediction import predict
+from rankstream.models.schemas.catalog import FORMATS, Catalog, schema_class
 from rankstream.stream.pool.protocol import Deployment, ProcessConfig, Refusal, Reply, Work
 from rankstream.stream.stores import Stores
 from rankstream.stream.telemetry.logs import facts
@@ -35,6 +37,8 @@ class Executor:
         self._config, self._counters = config, stores.counters
         self._store = stores.serving if config.from_redis else stores.source
         import_library()
+        if config.settings.has_registry:  # Now, so that no request waits for an import.
+            list(map(schema_class, FORMATS))
         self._cache = RowCache(config.cache_mb)
         self._algorithms = config.algorithms()
         self._live = {name: stores.live_tables(algorithm, self._cache) for name, algorithm in self._algorithms.items()}
@@ -44,6 +48,7 @@ class Executor:
         }
         self._routed: tuple[Deployment, Routes] | None = None
         self._executing = threading.Lock()
+        self._sampler, self.schemas = DriftSampler(), Catalog()
 
     def prepare(self, algorithm: str, package_id: str) -> Refusal | None:
         """Load a package beside those that are serving, replay its goldens, and warm its cache."""
@@ -80,26 +85,33 @@ class Executor:
         if (routed := self._routed) and not set(routed[0].ids) <= set(package_ids):
             self._routed = None
 
-    def execute(self, work: Work) -> Reply:
-        """The answers to a batch. The deployment comes with it, so no batch mixes two packages."""
+    def execute(self, work: Work, send: Callable[[Reply], None] = lambda reply: None) -> Reply:
+        """The answers to a batch. The deployment comes with it, so no batch mixes two packages.
+
+        `send` gets them first, so that no response waits for the drift metrics.
+        """
+        if work.schemas:
+            self.schemas.add(work.schemas)
         routes, records, task = self._routes(work.deployment), work.records, work.task
         with self._executing:
-            stats = BatchStats()
+            started = (stats := BatchStats()).since
             if task.kind == "predict":
                 answers = [predict(routes.contexts[task.algorithm], task.model, record) for record in records]
                 stats.lap("score")
+            elif task.kind == "shadow":
+                answers = answer_for_shadows(records, routes)
             else:
-                answers = (
-                    answer_for_shadows(records, routes) if task.kind == "shadow" else answer(records, routes, stats)
-                )
-            return Reply(answers, stats)
+                answers = answer(records, routes, stats, sampler=self._sampler)
+            send(reply := Reply(answers, stats, self._sampler.take() if task.kind == "rank" else ()))
+            self._sampler.observe(stats.since - started)
+            return reply
 
     def _routes(self, deployment: Deployment) -> Routes:
         if (routed := self._routed) is None or routed[0] != deployment:
             contexts = self._contexts
             routed = self._routed = (
                 deployment,
-                self._config.routes(deployment, self._algorithms, lambda *key: contexts[key]),
+                self._config.routes(deployment, self._algorithms, lambda *key: contexts[key], self.schemas),
             )
             tables = [contexts[entry].tables for entry in deployment.packages]
             tables += [live.cached for live in self._live.values() if live]

@@ -73,6 +73,8 @@ class Process:
     def __init__(self, system: asyncio.subprocess.Process, batches: _Link, orders: _Link) -> None:
         self._system, self._batches, self._orders = system, batches, orders
         self.pid = system.pid
+        self.schema_count = 0
+        """How many of the pool's schemas it has been sent."""
 
     @staticmethod
     async def spawn() -> "Process":

@@ -79,7 +79,7 @@ def main() -> None:
     orders.send(None)
     threading.Thread(target=_follow_orders, args=(orders, executor), daemon=True).start()
     while True:
-        batches.send(executor.execute(batches.receive(Work)))
+        executor.execute(batches.receive(Work), batches.send)
 
 
 if __name__ == "__main__":

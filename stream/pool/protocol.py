@@ -1,6 +1,6 @@
 """The messages between the supervisor and a pool process. Each is a length and then MessagePack."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -10,8 +10,11 @@ from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.loader import Code, load_together
 from rankstream.models.experiments import Assigner
 from rankstream.models.pipeline.context import Context
+from rankstream.models.pipeline.drift import Histograms
 from rankstream.models.pipeline.routes import MAX_AUDIT_BYTES, ActiveExperiment, Routes
 from rankstream.models.pipeline.stats import BatchStats
+from rankstream.models.schemas.catalog import Catalog
+from rankstream.models.schemas.schema import Definition
 from rankstream.models.wire.messages import Answer, Experiment, Record
 from rankstream.models.wire.problems import problem
 from rankstream.stream.settings import Settings
@@ -39,7 +42,11 @@ class ProcessConfig(msgspec.Struct, frozen=True):
         return algorithms
 
     def routes(
-        self, deployment: "Deployment", names: Iterable[str], context_of: Callable[[str, str | None], Context]
+        self,
+        deployment: "Deployment",
+        names: Iterable[str],
+        context_of: Callable[[str, str | None], Context],
+        schemas: Catalog,
     ) -> Routes:
         """The routes of a deployment. `context_of` takes an algorithm's name and a package's id."""
         experiments = {
@@ -49,7 +56,7 @@ class ProcessConfig(msgspec.Struct, frozen=True):
             for name, experiment in deployment.experiments.items()
         }
         contexts = {name: context_of(name, deployment.active.get(name)) for name in names}
-        return Routes(contexts, experiments, self.audit_rate, self.max_audit_bytes, self.timeout_ms)
+        return Routes(contexts, experiments, self.audit_rate, self.max_audit_bytes, self.timeout_ms, schemas)
 
 
 class Deployment(NamedTuple):
@@ -120,6 +127,8 @@ class Reply(msgspec.Struct, array_like=True):
 
     answers: list[Answer]
     stats: BatchStats
+    histograms: Sequence[Histograms] = ()
+    """Those of earlier batches, which were counted after their replies."""
 
 
 LENGTH_BYTES = 8
@@ -144,6 +153,8 @@ class Work(msgspec.Struct, array_like=True):
     records: list[Record]
     deployment: Deployment
     task: Task
+    schemas: Sequence[Definition] = ()
+    """The schemas that the process has not been sent yet."""
 
 
 _encoder = msgspec.msgpack.Encoder()

@@ -15,6 +15,7 @@ from rankstream.models.pipeline.context import Context, crash_safe_context
 from rankstream.models.pipeline.routes import Routes
 from rankstream.models.pipeline.runner import answer
 from rankstream.models.pipeline.stats import BatchStats
+from rankstream.models.schemas.catalog import Catalog
 from rankstream.models.wire.messages import Experiment, Problem, Record
 from rankstream.stream.pool.executor import Executor
 from rankstream.stream.pool.handle import Process, ProcessDied
@@ -37,6 +38,8 @@ class _Pool:
 
     def __init__(self) -> None:
         self.deployment = Deployment({}, {})
+        self.schemas = Catalog()
+        """The schemas of framed requests. Each process is sent those that it lacks with its next batch."""
         self.manifests: dict[str, Manifest] = {}
         """The manifests of the deployment's packages by id. Add a package's before `swap`."""
 
@@ -115,7 +118,10 @@ class ProcessPool(_Pool):
             return crash_safe_context(self._algorithms[name], package_id, settings)
 
         if self._crash_safe is None or self._crash_safe[0] != self.deployment:
-            self._crash_safe = self.deployment, self._config.routes(self.deployment, self._algorithms, context_of)
+            self._crash_safe = (
+                self.deployment,
+                self._config.routes(self.deployment, self._algorithms, context_of, self.schemas),
+            )
         return self._crash_safe[1]
 
     async def _swap(self, wanted: Deployment) -> Refusal | None:
@@ -138,9 +144,11 @@ class ProcessPool(_Pool):
             async with self._changed:
                 await self._changed.wait_for(lambda: self._idle or (self._outage and not self._ready))
         process = self._idle.pop()
+        schemas = self.schemas.definitions[process.schema_count :]
+        process.schema_count += len(schemas)
         try:
             async with asyncio.timeout(self._stall_timeout_s):
-                reply = await process.answer(Work(list(records), self.deployment, task))
+                reply = await process.answer(Work(list(records), self.deployment, task, schemas))
         except (ProcessDied, TimeoutError) as error:
             self._ready.discard(process)
             if isinstance(error, TimeoutError):
@@ -248,7 +256,8 @@ class InlinePool(_Pool):
 
     async def attempt(self, records: Sequence[Record], task: Task) -> Reply:
         """The reply to a batch."""
-        return self._executor.execute(Work(list(records), self.deployment, task))
+        schemas = self.schemas.definitions[len(self._executor.schemas.definitions) :]
+        return self._executor.execute(Work(list(records), self.deployment, task, schemas))
 
     async def swap(
         self, algorithm: str, package_id: str | None, experiment: Experiment | None = None

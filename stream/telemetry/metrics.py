@@ -13,8 +13,10 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from rankstream.models.packages.manifest import Manifest
+from rankstream.models.pipeline.drift import Histograms
 from rankstream.models.pipeline.stats import BatchStats
 from rankstream.models.wire.messages import Answer
+from rankstream.stream.telemetry.drift import DriftWindow
 from rankstream.stream.telemetry.live import ViewStatus
 from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow
 
@@ -35,6 +37,9 @@ class WorkerStatus(NamedTuple):
     unrecorded: int = 0
     has_state_trouble: bool = False
     live: Sequence[ViewStatus] = ()
+    awaiting_schema: int = 0
+    manifests: Mapping[str, Manifest] = {}
+    """Those of `packages`, and of the variants."""
 
 
 class Metrics:
@@ -72,10 +77,15 @@ class Metrics:
         self._unknown_fields = Counter[tuple[str, str]]()
         self._missing: dict[tuple[str, tuple[str, ...]], list[int]] = {}
         self._status = WorkerStatus(False, {}, {}, {}, 0)
-        self._window = TrafficWindow()
+        self._window, self._drift = TrafficWindow(), DriftWindow()
 
     def count(
-        self, arrivals_ms: Sequence[int | None], started: float, answers: Sequence[Answer], stats: BatchStats
+        self,
+        arrivals_ms: Sequence[int | None],
+        started: float,
+        answers: Sequence[Answer],
+        stats: BatchStats,
+        histograms: Sequence[Histograms] = (),
     ) -> None:
         """Count one batch, which was taken up at `started`, by `time.time`."""
         now, arrivals = time.time(), [arrival / 1000 for arrival in arrivals_ms if arrival]
@@ -89,6 +99,8 @@ class Metrics:
         self.time("queue", max(0, started - min(arrivals, default=started)))
         for stage, seconds in stats.seconds.items():
             self.time(stage, seconds)
+        for sampled in histograms:
+            self._drift.add(sampled)
         self._keys_asked += stats.keys_asked
         self._keys_missed += stats.keys_missed
         for algorithm, actions, names, missing in stats.values:
@@ -141,6 +153,7 @@ class Metrics:
         )
         yield _counter("refusals", "Packages refused.", "algorithm", {(name,): n for name, n in now.refusals.items()})
         yield _counter("process_restarts", "Pool processes replaced.", "", {(): now.restarts})
+        yield _gauge("awaiting_schema", "Requests that wait for the schema registry.", "", {(): now.awaiting_schema})
         yield _gauge("ready", "Whether it is ready, and Kafka is not away.", "", {(): now.ready})
         yield _gauge(
             "lag", "Requests past the committed offset.", "partition", {(str(p),): n for p, n in now.lag.items()}
@@ -159,6 +172,12 @@ class Metrics:
             for fate in _FATES
         }
         yield _counter("counter_events", "Feedback for a counter, by what became of it.", "name fate", events)
+        distances = {
+            (manifest.algorithm, package, name): distance
+            for manifest, package, name, distance in self._drift.distances({**packages, **now.manifests})
+        }
+        meaning = "The distance of a feature's latest values, or of the scores, from those of training."
+        yield _gauge("drift", meaning, "algorithm parameters feature", distances)
         serving = {
             (manifest.algorithm, manifest.version, package, manifest.label): 1 for package, manifest in packages.items()
         }

@@ -31,6 +31,7 @@ class Letter(msgspec.Struct, frozen=True):
 def read_letters(kafka: Kafka) -> Iterator[tuple[Letter, Message]]:
     """Each dead letter, with its message."""
     requests, topic = kafka.settings.topic("requests"), kafka.settings.topic("dead-letters")
+    is_registry_up = True
     for message in read_topic(kafka, topic, from_beginning=True, follow=False):
         facts, value = dead_letter_facts(message), message.value()
         unsendable = None
@@ -39,6 +40,11 @@ def read_letters(kafka: Kafka) -> Iterator[tuple[Letter, Message]]:
         elif facts.get("size") != len(value or b""):
             unsendable = "it was cut to fit"
         place = f"{message.partition()}:{message.offset()}"
+        if "id" not in facts and is_registry_up:
+            try:
+                value = kafka.schemas.readable(value, "requests")
+            except Unavailable:
+                is_registry_up = False  # The letters of its outage are listed all the same, with no id.
         request_id = read_envelope(value if "id" not in facts else f'{{"id": {facts["id"]}}}'.encode()).id
         yield (
             Letter(place, message.timestamp()[1], facts.get("code"), facts.get("message"), request_id, unsendable),

@@ -31,18 +31,19 @@ def read_new(kafka: Kafka, offsets: Mapping[tuple[str, int], int]) -> Iterator[A
                 log.warning("warning: Kafka deleted %d messages of %s before they were collected", lost, place.topic)
             spans[place] = range(max(start, span.start), span.stop)
         for message in reader.read(spans):
-            arrival = as_arrival(kinds[message.topic()], message)
+            kafka.schemas.fetch_for([message.value()])
+            arrival = as_arrival(kafka, kinds[message.topic()], message)
             yield arrival._replace(topic=ids[arrival.topic]) if arrival.topic in ids else arrival
 
 
-def as_arrival(kind: str, message: Message) -> Arrival:
-    """A record as `collect` takes it."""
+def as_arrival(kafka: Kafka, kind: str, message: Message) -> Arrival:
+    """A record as `collect` takes it, with no schema."""
     return Arrival(
         kind,
         message.topic(),
         message.partition(),
         message.offset(),
         arrival_ms(message),
-        message.value(),
-        message.key(),
+        kafka.schemas.readable(message.value(), kind),
+        kafka.schemas.plain_key(message.key()) if kind.startswith(TABLES) else message.key(),
     )

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
 
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire.decoder import read_envelope
@@ -58,7 +59,7 @@ class _BackwardReader:
     """Reads all the topics of one kind from their ends, or only the time around `near_ms`."""
 
     def __init__(self, kafka: Kafka, kind: str, near_ms: int | None = None) -> None:
-        self._kind = kind
+        self._as_arrival = partial(as_arrival, kafka, kind)
         self._reader = Reader(kafka, kafka.settings.topic(kind), bounded=True, fetch_wait_ms=5)
         spans = self._reader.spans(topic for topic, role in kafka.kinds().items() if role == kind)
         if near_ms and spans and not kafka.is_embedded:
@@ -70,7 +71,7 @@ class _BackwardReader:
         """The last `size` unread messages of each partition."""
         wanted = {place: offsets[-size:] for place, offsets in self.unread.items()}
         self.unread = {place: offsets[:-size] for place, offsets in self.unread.items() if offsets[:-size]}
-        return (as_arrival(self._kind, message) for message in self._reader.read(wanted, TIMEOUT_S))
+        return map(self._as_arrival, self._reader.read(wanted, TIMEOUT_S))
 
     def close(self) -> None:
         self._reader.close()

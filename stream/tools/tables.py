@@ -79,13 +79,14 @@ def load_table(kafka: Kafka, name: str, rows: Rows, replace: bool, confirm: Call
     key_size = next((1 if isinstance(key, str) else len(key) for key, _ in rows()), 1)
     others, spellings = dict[bytes, bytes](), dict[bytes, bytes]()
     for message in _records(kafka, topic):
-        others.pop(key := _as_written(spelt := message.key() or b"", key_size), None)
+        kafka.schemas.fetch_for([spelt := message.key() or b"", message.value()])
+        others.pop(key := _as_written(kafka.schemas.plain_key(spelt) or b"", key_size), None)
         if message.key() is not None and (value := message.value()) is not None:
             others[key] = b""
             if spelt != key or key in spellings:
                 spellings[key] = spelt
             with suppress(InvalidMessage, OverflowError):
-                others[key] = _digest(decode_map(value))
+                others[key] = _digest(decode_map(kafka.schemas.plain(value, TABLES)))
     size, differs = len(others), bytearray()
     for key_parts, row in rows():
         differs.append(others.pop(write_key(key_parts), None) != _digest(row))
@@ -94,7 +95,9 @@ def load_table(kafka: Kafka, name: str, rows: Rows, replace: bool, confirm: Call
     # Kafka compacts by bytes, so a key keeps the spelling that it has in the topic.
     changed = ((write_key(key), row) for (key, row), is_new in zip(rows(), differs, strict=True) if is_new)
     producer = ConfirmedProducer(kafka)
-    sent = producer.send(topic, ((spellings.get(key, key), _encode(row)) for key, row in changed))
+    sent = producer.send(
+        topic, ((spellings.get(key, key), kafka.schemas.framed(_encode(row), topic)) for key, row in changed)
+    )
     deleted = producer.send(topic, ((spellings.get(key, key), None) for key in others)) if replace else 0
     return Counter({"sent": sent, "unchanged": len(differs) - sent, "deleted": deleted})
 
@@ -105,9 +108,11 @@ def row_in_topic(kafka: Kafka, name: str, key: bytes) -> dict[str, Any] | None:
     row = None
     size = 1 + key.count(b",") * key.startswith(b"[")
     key = _as_written(key, size)
-    for value in (m.value() for m in _records(kafka, topic) if _as_written(m.key() or b"", size) == key):
-        with suppress(InvalidMessage):
-            row = None if value is None else decode_map(value)
+    for message in _records(kafka, topic):
+        if _as_written(kafka.schemas.plain_key(message.key()) or b"", size) == key:
+            with suppress(InvalidMessage):
+                value = kafka.schemas.plain(message.value(), TABLES)
+                row = None if value is None else decode_map(value)
     return row
 
 
@@ -139,10 +144,12 @@ def forget_in_topics(kafka: Kafka, views: Sequence[View], field: str, value: str
     deleted = {}
     for name, (size, parts) in user_parts(views, field).items():
         topic = kafka.settings.topic(TABLES + name)
-        keys = {value.encode()}
-        if size > 1:
-            texts = (message.key() for message in _records(kafka, topic))
-            keys = {text for text in texts if text and has_part(text, size, parts, value)}
+        keys = {value.encode(): value.encode()} if size == 1 else {}
+        for spelt in (
+            (message.key() or b"" for message in _records(kafka, topic)) if size > 1 or kafka.schemas.is_used else ()
+        ):
+            if has_part(text := kafka.schemas.plain_key(spelt) or b"", size, parts, value):
+                keys[spelt] = text
         producer.send(topic, ((key, None) for key in keys))
-        deleted[name] = sorted(keys)
+        deleted[name] = sorted(set(keys.values()))
     return deleted

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import InvalidMessage
+from rankstream.models.schemas.schema import schema_id
 from rankstream.models.wire.audits import join_audit
 from rankstream.models.wire.decoder import decode_map
 from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.messages import Audit
+from rankstream.models.wire.messages import TABLES, Audit
 from rankstream.stream.kafka.cluster import Kafka, Message, headers_of
 from rankstream.stream.kafka.reader import Reader, check_readable
 from rankstream.stream.kafka.routing import FACT
-from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS, Settings
+from rankstream.stream.settings import ROLES, Settings
 
 _OPEN_AUDITS = 100
 
@@ -22,11 +25,13 @@ _OPEN_AUDITS = 100
 def read_records(settings: Settings, name: str, *, from_beginning: bool, follow: bool) -> Iterator[Any]:
     """A topic's messages as records. `name` may leave out the prefix."""
     kafka = Kafka(settings)
-    topic = settings.topic(name) if name in (*TOPICS, HTTP_REQUESTS, HTTP_RESPONSES) else name
+    topic = settings.topic(name) if name in (*ROLES, *settings.topics) or name.startswith(TABLES) else name
+    role = next((role for role in ROLES if settings.topic(role) == topic), "")
     messages = read_topic(kafka, topic, from_beginning, follow)
-    if topic == settings.topic("dead-letters"):
-        return map(_dead_letter, messages)
-    return _joined(map(_record, messages)) if topic == settings.topic("audits") else map(_record, messages)
+    if role == "dead-letters":
+        return (_dead_letter(kafka, message) for message in messages)
+    records = (_record(kafka, message, role) for message in messages)
+    return _joined(records) if role == "audits" else records
 
 
 def read_topic(kafka: Kafka, topic: str, from_beginning: bool, follow: bool) -> Iterator[Message]:
@@ -42,9 +47,9 @@ def read_topic(kafka: Kafka, topic: str, from_beginning: bool, follow: bool) -> 
         yield from reader.read(spans)
 
 
-def _record(message: Message) -> Any:
+def _record(kafka: Kafka, message: Message, role: str) -> Any:
     try:
-        record = decode_map(message.value())
+        record = decode_map(kafka.schemas.plain(message.value(), role))
         JSON.encode(record)
     except (InvalidMessage, TypeError, RecursionError) as error:
         place = {"partition": message.partition(), "offset": message.offset()}
@@ -63,8 +68,13 @@ def dead_letter_facts(message: Message) -> dict[str, Any]:
     return facts | numbers
 
 
-def _dead_letter(message: Message) -> dict[str, Any]:
-    return dead_letter_facts(message) | {"key": _text(message.key()), "value": _text(message.value())}
+def _dead_letter(kafka: Kafka, message: Message) -> dict[str, Any]:
+    key, value = message.key(), message.value()
+    with suppress(RankstreamError, TypeError, RecursionError):  # A letter is shown even while the registry is away.
+        key = kafka.schemas.plain_key(key)
+        if schema_id(value) is not None:
+            value = JSON.encode(decode_map(kafka.schemas.plain(value, "")))
+    return dead_letter_facts(message) | {"key": _text(key), "value": _text(value)}
 
 
 def _text(value: bytes | None) -> str | None:

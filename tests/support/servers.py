@@ -1,6 +1,7 @@
 """Real servers on loopback, which a test can stop, pause and start again."""
 
 import itertools
+import json
 import os
 import selectors
 import shutil
@@ -14,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import redis
+import requests
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
 
@@ -316,3 +318,41 @@ class S3Server(Server):
     def answers(self):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+class RegistryServer(Server):
+    """Apicurio Registry, through its implementation of Confluent's API."""
+
+    def __init__(self, folder):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}/apis/ccompat/v6"
+        super().__init__(folder, [ROOT / "scripts/registry"], {"REGISTRY_PORT": str(port)})
+
+    def answers(self):
+        return is_up(f"{self.url}/subjects")
+
+
+class PrometheusServer(Server):
+    """It scrapes one address four times a second."""
+
+    def __init__(self, folder, target):
+        self._address = f"127.0.0.1:{free_port()}"
+        options = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}"]
+        super().__init__(folder, ["prometheus", *options, f"--web.listen-address={self._address}"])
+        job = {"job_name": "rankstream", "scrape_interval": "250ms", "static_configs": [{"targets": [target]}]}
+        (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+
+    def answers(self):
+        return is_up(f"http://{self._address}/-/ready")
+
+    def query(self, expression):
+        reply = requests.get(f"http://{self._address}/api/v1/query", {"query": expression}).json()
+        assert reply["status"] == "success", reply
+        return reply["data"]["result"]
+
+
+def is_up(url, **options):
+    try:
+        return requests.get(url, **options).ok
+    except requests.ConnectionError:
+        return False

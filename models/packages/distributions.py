@@ -1,0 +1,96 @@
+"""What a package records of each feature's distribution in training, and the distance of other traffic from that."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from rankstream.features.columns.types import Floats
+
+SCORE = "(score)"
+"""The name under which the scores stand among the features."""
+THRESHOLD = 0.15
+"""The distance past which a feature has drifted. deploy/alerts.yml has the same."""
+LEAST_REQUESTS = 100
+
+_BINS, _LEAST_CATEGORY_SHARE, _MARGIN = 10, 0.02, 1e-6
+
+
+class Distribution(Struct, frozen=True, omit_defaults=True):
+    """The shares of one feature's values in some bins. The last bin holds the missing values.
+
+    A number is in the first bin whose edge it does not pass. A common category has a bin of its own, whose edge is its
+    hash, and all others share the bin after those. A text counts as its number of tokens, and a vector as its length.
+    """
+
+    edges: Annotated[tuple[float, ...], Meta(max_length=100)]
+    shares: tuple[float, ...]
+    is_categorical: bool = False
+    varies_with_time: bool = False
+    """Whether it moved during training, as an hour or an age does. Only its missing share is then compared."""
+
+    def __post_init__(self) -> None:
+        if len(self.shares) != len(self.edges) + 2:
+            raise ValueError("a distribution needs two more shares than edges")
+
+    @staticmethod
+    def of(values: Floats, weights: Floats, is_categorical: bool) -> "Distribution":
+        """The distribution of some values, which `as_numbers` has given."""
+        present, edges = np.isfinite(values), np.empty(0)
+        if is_categorical:
+            hashes, codes = np.unique(values[present], return_inverse=True)
+            edges = hashes[np.bincount(codes, weights[present]) >= _LEAST_CATEGORY_SHARE * weights.sum()]
+        elif present.any():
+            levels = np.linspace(0, 1, _BINS + 1)
+            found = np.unique(np.quantile(values[present], levels, weights=weights[present], method="inverted_cdf"))
+            margins = _MARGIN * np.maximum(np.abs(found), 1e-30)  # So that rounding moves no value across an edge.
+            with np.errstate(over="ignore"):
+                edges = np.unique(np.nan_to_num([found[0] - margins[0], *(found + margins)]))
+        blank = Distribution(tuple(edges.tolist()), (0.0,) * (len(edges) + 2), is_categorical)
+        shares = blank.count(values, weights) / weights.sum()
+        return Distribution(blank.edges, tuple(shares.round(5).tolist()), is_categorical)
+
+    def count(self, values: Floats, weights: Floats) -> Floats:
+        """The sum of the weights in each bin."""
+        edges = np.array([*self.edges, np.inf])
+        bins = edges[:-1].searchsorted(values)
+        if self.is_categorical:
+            bins[edges[bins] != values] = len(self.edges)
+        bins[~np.isfinite(values)] = len(edges)
+        return np.bincount(bins, weights, len(self.shares))  # type: ignore[return-value]
+
+    def distance(self, counts: Floats, requests: int, trained_requests: int) -> float:
+        """The share of the values that are in other bins than in training, beyond what chance would move.
+
+        This is the total variation distance, less its mean for two samples of these sizes from one distribution.
+        """
+        trained, seen = np.array(self.shares), counts / counts.sum()
+        spread = math.sqrt(2 / math.pi * (1 / requests + 1 / trained_requests))
+        pooled = (trained * trained_requests + seen * requests) / (trained_requests + requests)
+        excess = np.abs(seen - trained) - spread * np.sqrt(np.abs(pooled * (1 - pooled)))
+        return float(max(0, excess[-1], 0 if self.varies_with_time else excess.sum() / 2))
+
+
+class Distributions(Struct, frozen=True):
+    """The distributions of a package's features and scores, over a sample of the requests that it was trained on."""
+
+    requests: Annotated[int, Meta(ge=1)]
+    features: dict[str, Distribution]
+
+
+def as_numbers(values: Sequence[Any]) -> Floats:
+    """A feature's values as the numbers that are binned, with NaN where one is missing."""
+    return np.array(list(map(_as_number, values)), np.float64)
+
+
+def _as_number(value: Any) -> float:
+    if value is None or isinstance(value, int | float):
+        return math.nan if value is None else value
+    if isinstance(value, str):
+        return zlib.crc32(value.encode(errors="surrogatepass"))
+    if not len(value) or isinstance(value[0], str):
+        return len(value) or math.nan
+    return round(float(np.linalg.norm(np.array(value, np.float64))), 3)

@@ -1,0 +1,1 @@
+"""Avro, Protobuf and JSON Schema in Confluent's framing: a zero byte, a schema's id, and the payload."""

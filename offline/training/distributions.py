@@ -1,0 +1,44 @@
+"""The measuring of the distributions that a package records, by ranking a sample of its log as a worker would."""
+
+import dataclasses
+from collections import defaultdict
+
+import numpy as np
+from msgspec.structs import replace
+
+from rankstream.features.columns.types import Floats
+from rankstream.models.packages.distributions import SCORE, THRESHOLD, Distribution, Distributions
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.context import Context
+from rankstream.models.pipeline.drift import binned_values
+from rankstream.models.pipeline.runner import rank
+from rankstream.offline.materialize.materializer import Materializer
+
+_MOST_ACTIONS, _LEAST_RUNS = 200_000, 4
+
+_Run = tuple[Floats, Floats]
+"""One feature's values and their weights, over some neighbouring requests."""
+
+
+def measure(materializer: Materializer, context: Context) -> Distributions | None:
+    """The distributions over every candidate, whether or not it was shown. There are none if nothing can be ranked."""
+    evaluator, runs, actions = materializer.evaluator(), defaultdict[str, list[_Run]](list), 0
+    context = dataclasses.replace(context, live=evaluator.context.live, counters=evaluator.context.counters)
+    for number, entries in enumerate(materializer.sample() if context.terms else ()):
+        if (actions := actions + sum(entry.size for entry in entries)) > _MOST_ACTIONS and number >= _LEAST_RUNS:
+            break
+        for batch in rank(Batch.of(context, (evaluator.read(entry).example for entry in entries))):
+            for name, values, weights in () if batch.cause or not batch.features.frame.size else binned_values(batch):
+                runs[name].append((values.copy(), weights))
+    if not runs:
+        return None
+    requests, plan = round(sum(weights.sum() for _, weights in runs[SCORE])), context.features.plan
+    kinds = {name: name != SCORE and plan.spec(name).type == "categorical" for name in runs}
+    return Distributions(requests, {name: _distribution(runs[name], kinds[name], requests) for name in runs})
+
+
+def _distribution(runs: list[_Run], is_categorical: bool, requests: int) -> Distribution:
+    values, weights = map(np.concatenate, zip(*runs, strict=True))
+    whole = Distribution.of(values, weights, is_categorical)
+    distances = [whole.distance(whole.count(*run), round(run[1].sum()), requests) for run in runs]
+    return replace(whole, varies_with_time=bool(np.mean(distances) > THRESHOLD))
