@@ -6,29 +6,35 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from msgspec import Struct
 
+    from rankstream.api.backtester import backtest
+    from rankstream.api.evaluator import evaluate
+    from rankstream.api.explainer import explain
+    from rankstream.api.importer import import_log
+    from rankstream.api.trainer import dataset, train
     from rankstream.features import Count, Embedding, FeatureGraph, Floats, Node, Sum
     from rankstream.features.errors import FeatureError, GraphError, RankstreamError
     from rankstream.models.algorithms.algorithm import Algorithm
-    from rankstream.models.algorithms.model import CatBoost, Model
+    from rankstream.models.algorithms.model import CatBoost, LightGBM, Model, XGBoost
     from rankstream.models.errors import InvalidMessage, PackageError, Unavailable
     from rankstream.models.wire.messages import Action, Audit, Outcome, Response, Slot
-    from rankstream.offline.training.export import dataset
-    from rankstream.offline.training.trainer import train
     from rankstream.ranker import Ranker
     from rankstream.stream.client import AsyncClient, Client
 
 # Each name is imported when it is first used, so that a client never loads CatBoost or Faust.
 _HOMES = {
     "msgspec": ("Struct",),
+    "rankstream.api.backtester": ("backtest",),
+    "rankstream.api.evaluator": ("evaluate",),
+    "rankstream.api.explainer": ("explain",),
+    "rankstream.api.importer": ("import_log",),
+    "rankstream.api.trainer": ("dataset", "train"),
     "rankstream.features": ("Count", "Embedding", "FeatureGraph", "Floats", "Node", "Sum"),
     "rankstream.features.errors": ("FeatureError", "GraphError", "RankstreamError"),
     "rankstream.models.algorithms.algorithm": ("Algorithm",),
-    "rankstream.models.algorithms.model": ("CatBoost", "Model"),
-    "rankstream.offline.training.export": ("dataset",),
+    "rankstream.models.algorithms.model": ("CatBoost", "LightGBM", "Model", "XGBoost"),
     "rankstream.models.errors": ("InvalidMessage", "PackageError", "Unavailable"),
     "rankstream.models.wire.messages": ("Action", "Audit", "Outcome", "Response", "Slot"),
     "rankstream.ranker": ("Ranker",),
-    "rankstream.offline.training.trainer": ("train",),
     "rankstream.stream.client": ("AsyncClient", "Client"),
 }
 
@@ -46,6 +52,7 @@ __all__ = [
     "Floats",
     "GraphError",
     "InvalidMessage",
+    "LightGBM",
     "Model",
     "Node",
     "Outcome",
@@ -57,7 +64,12 @@ __all__ = [
     "Struct",
     "Sum",
     "Unavailable",
+    "XGBoost",
+    "backtest",
     "dataset",
+    "evaluate",
+    "explain",
+    "import_log",
     "train",
 ]
 

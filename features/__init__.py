@@ -37,6 +37,8 @@ from rankstream.features.transforms.aggregates import (
 )
 from rankstream.features.transforms.arithmetic import ratio, smoothed_rate
 from rankstream.features.transforms.matches import match_count, match_share
+from rankstream.features.transforms.search import bm25, fuzzy_match, phrase_match, prefix_match
+from rankstream.features.transforms.terms import query_key, terms
 from rankstream.features.transforms.text import tokens
 from rankstream.features.transforms.times import age_days, day_of_week, time_of_day
 from rankstream.features.transforms.vectors import concatenate, cosine_similarity, l2_normalised, similarity_to_history
@@ -49,9 +51,11 @@ __all__ = [
     "Node",
     "Sum",
     "age_days",
+    "bm25",
     "concatenate",
     "cosine_similarity",
     "day_of_week",
+    "fuzzy_match",
     "l2_normalised",
     "length",
     "match_count",
@@ -60,10 +64,14 @@ __all__ = [
     "mean",
     "minimum",
     "normalised_in_request",
+    "phrase_match",
+    "prefix_match",
+    "query_key",
     "rank_in_request",
     "ratio",
     "similarity_to_history",
     "smoothed_rate",
+    "terms",
     "time_of_day",
     "tokens",
     "total",

@@ -13,6 +13,17 @@ class RankstreamError(Exception):
     """A mistake or an outage that the user can act on."""
 
 
+class BadArgument(RankstreamError):
+    """An argument of a function, or the option of the same name, that cannot be used."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(name, cause)
+        self.name, self.cause = name, cause
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.cause}"
+
+
 class GraphError(RankstreamError):
     """The feature graph is declared wrongly."""
 

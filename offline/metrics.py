@@ -48,6 +48,11 @@ class Rankings:
         expected, floor = self._in_tie(self._gains) / self._tie_size, np.minimum(worst, 0)
         return self._ratio((expected - floor) * discounts, self._sum((best - floor) * discounts))
 
+    def dcg(self, k: int) -> Floats:
+        """The sum of gain / log2(1 + rank) over the top k, in the units of the gains."""
+        discounts = (self.ranks < k) / np.log2(self.ranks + 2)
+        return self._ratio(self._in_tie(self._gains) / self._tie_size * discounts, self._sum(self._gains != 0) > 0)
+
     def average_precision(self) -> Floats:
         """The mean, over the rewarded actions, of the share of rewarded ones at their rank or above."""
         tied = self._in_tie(self._hits)

@@ -13,6 +13,6 @@ _pages.filters["percent"] = lambda share: "n/a" if share is None else f"{share:.
 _pages.filters["moment"] = lambda time_ms: datetime.fromtimestamp(time_ms / 1000, UTC).strftime("%Y-%m-%d %H:%M UTC")
 
 
-def render_page(template: str, **values: Any) -> str:
-    """The HTML of a template, whose path starts in this package."""
-    return _pages.get_template(template).render(values)
+def render_page(template: str, is_fragment: bool = False, **values: Any) -> str:
+    """The HTML of a template, whose path starts in this package. A fragment is for a notebook's page."""
+    return _pages.get_template(template).render(values, is_fragment=is_fragment)

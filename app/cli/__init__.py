@@ -100,8 +100,12 @@ def main() -> None:
     try:
         app(prog_name="rankstream")
     except Exception as error:
-        from rankstream.features.errors import RankstreamError
+        from rankstream.features.errors import BadArgument, RankstreamError
 
+        if isinstance(error, BadArgument):
+            option = error.name.strip("-").replace("_", "-")
+            print(printable(f"Error: Invalid value for --{option}: {error.cause}"), file=sys.stderr)
+            sys.exit(2)  # As for the options that Typer refuses.
         if os.environ.get("RANKSTREAM_TRACEBACK") or not isinstance(error, RankstreamError | OSError):
             raise
         sys.exit("error: " + "\n".join(map(printable, str(error).split("\n"))))

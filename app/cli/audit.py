@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
+from rankstream.api.arguments import time_ms
 from rankstream.cli.options import (
     Algo,
     Cluster,
@@ -20,7 +21,6 @@ from rankstream.cli.options import (
     Since,
     Until,
     check_output,
-    milliseconds,
     one_log,
 )
 from rankstream.cli.output import print_json, printable, progress
@@ -56,7 +56,7 @@ def audit(
 
     if parameters and set_:
         raise BadParameter("a package has its own hyperparameters", param_hint="--set")
-    code, span = Code.of(algo), Span(milliseconds(since, "--since"), milliseconds(until, "--until"))
+    code, span = Code.of(algo), Span(time_ms(since, "--since"), time_ms(until, "--until"))
     with ExitStack() as stack:
         log, folder = stack.enter_context(one_log(file, data)), Path(stack.enter_context(tempfile.TemporaryDirectory()))
         log.require_times(since=since, until=until)

@@ -17,14 +17,11 @@ from rankstream.cli.options import (
     SageMaker,
     Set,
     Until,
-    duration_ms,
-    milliseconds,
 )
 from rankstream.cli.output import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
     from rankstream.offline.backtest.backtester import Report
-    from rankstream.offline.backtest.windows import Schedule
 
 Windows = Annotated[int | None, Option(min=1, help="How many. By default 3, each testing a tenth of the examples.")]
 Test = Annotated[str | None, Option(metavar="DURATION", help="A test window's length, such as 10m, 6h or 1d.")]
@@ -53,6 +50,15 @@ AllowSlowdown = Annotated[float, Option(min=0, help="The ratio of cost per reque
 def backtest(
     algos: Annotated[list[str], Argument(metavar="ALGO...", help="The first is the one that the others must beat.")],
     data: Data,
+    against: Annotated[
+        str | None,
+        Option(
+            metavar="[ALGO=]FILE",
+            help="A package or a model's file to beat instead, which is tested as it is. ALGO names its own code.",
+        ),
+    ] = None,
+    features: options.Features = None,
+    trained_until: options.TrainedUntil = None,
     set_: Set = None,
     try_: Annotated[
         list[str] | None,
@@ -68,6 +74,18 @@ def backtest(
     until: Until = None,
     k: K = 10,
     metric: Metric = None,
+    objective: Annotated[
+        str | None,
+        Option(
+            metavar="EVENT[:value]", help="Decide by this event alone. With :value, its values count, as for revenue."
+        ),
+    ] = None,
+    guard: Annotated[
+        list[str] | None,
+        Option(
+            metavar="EVENT[:value][=DROP]", help="Also fail the gate if a candidate is clearly worse in this event."
+        ),
+    ] = None,
     user: User = None,
     segment: Annotated[list[str] | None, Option(metavar="FIELD", help="Also report by this shared field.")] = None,
     diverse_by: Annotated[
@@ -91,36 +109,47 @@ def backtest(
     Example: rankstream backtest old.py new.py --data data/shop --gate --html report.html
     """
 
+    from rankstream.api import backtester
     from rankstream.models.algorithms.hyperparameters import parse_assignments
-    from rankstream.offline.backtest import backtester
-    from rankstream.offline.backtest.comparison import Gate
-    from rankstream.offline.backtest.measurement import MetricSettings
-    from rankstream.offline.materialize.runners import open_runner
 
     if html:
         options.check_output(html)
-    tries = {entry: parse_assignments(entry.split() if entry.count("=") > 1 else [entry]) for entry in try_ or ()}
-    contenders = backtester.contenders_of(algos, parse_assignments(set_ or ()), tries)
-    assert contenders[0].code
-    asked = backtester.Backtest(
-        contenders,
-        MetricSettings(contenders[0].code, k, user, tuple(segment or ()), diverse_by),
-        _schedule(windows, test, lag, train, test_from, until),
-        metric,
-        Gate(allow_drop, allow_slowdown, allow_leaks),
-    )
+    code, _, file = ("", "", against) if not against or Path(against).exists() else against.rpartition("=")
     with progress() as tell:
-        if sagemaker:
-            from rankstream.offline.sagemaker.submission import Account, backtest_remotely
-
-            report = backtest_remotely(asked, data, Account.from_environment(), tell)
-        else:
-            with open_runner(processes, cluster) as runner:
-                report = backtester.backtest(asked, data, runner, _cache(cache), tell)
+        result = backtester.backtest(
+            algos,
+            data,
+            against=file,
+            against_code=code or None,
+            features=options.comma_separated([features]) if features else None,
+            trained_until=trained_until,
+            hyperparameters=parse_assignments(set_ or ()),
+            tries={text: parse_assignments(text.split() if text.count("=") > 1 else [text]) for text in try_ or ()},
+            windows=windows,
+            test=test,
+            lag=lag,
+            train=train,
+            test_from=test_from,
+            until=until,
+            k=k,
+            metric=metric,
+            objective=objective,
+            guards=_guards(guard),
+            user=user,
+            segments=segment or (),
+            diverse_by=diverse_by,
+            allow_drop=allow_drop,
+            allow_slowdown=allow_slowdown,
+            allow_leaks=allow_leaks,
+            cache=cache,
+            processes=processes,
+            cluster=cluster,
+            sagemaker=sagemaker,
+            progress=tell,
+        )
+    report = result.report
     if html:
-        from rankstream.offline.backtest.page import render
-
-        html.write_text(render(report), encoding="utf-8", errors="backslashreplace")
+        result.save(html)
     if json:
         print_json(report)
     else:
@@ -149,19 +178,21 @@ def print_report(report: "Report", gate: bool) -> None:
     print(f"\nPaired differences in {report.metric}, with 95% intervals, resampled by {printable(report.unit)}:\n")
     main = (difference for difference in report.differences if difference.metric == report.metric)
     print_table(("candidate", "against", "difference", ""), ((d.candidate, d.against, d.text, d.verdict) for d in main))
+    if guarded := [difference for difference in report.decisive if difference.metric != report.metric]:
+        print()
+        rows = ((d.metric, d.candidate, d.against, d.text, d.verdict) for d in guarded)
+        print_table(("guard", "candidate", "against", "difference", ""), rows)
     if report.segments:
-        names = [result.name for result in report.results]
         print()
         print_table(
-            (f"{report.metric} by segment", "requests", *names, "differences"),
+            (f"{report.metric} by segment", "requests", "candidate", "", "against", "", "difference", ""),
             (
                 (
-                    f"{s.field}={s.value}",
-                    s.requests,
-                    *(_number(s.means.get(name)) for name in names),
-                    ", ".join(d.text for d in s.differences),
+                    *(f"{s.field}={s.value}", s.requests, d.candidate, _number(s.means.get(d.candidate))),
+                    *(d.against, _number(s.means.get(d.against)), d.text, d.verdict),
                 )
                 for s in report.segments
+                for d in s.differences
             ),
         )
     for line in (f"{result.name}: {text}" for result in report.results for text in result.warnings):
@@ -204,6 +235,7 @@ def tune(
 
     Example: rankstream tune algorithm.py --data data/shop --space model.depth=3..8 --trials 12
     """
+    from rankstream.api.backtester import cache_folder, schedule_of
     from rankstream.models.algorithms.hyperparameters import parse_assignments
     from rankstream.offline.backtest.backtester import contenders_of, open_window_runner
     from rankstream.offline.backtest.measurement import MetricSettings
@@ -215,13 +247,13 @@ def tune(
     (contender,) = contenders_of([algo], parse_assignments(set_ or ()), {})
     assert contender.code
     schedule, metric_settings = (
-        _schedule(windows, test, lag, train, test_from, until),
+        schedule_of(windows, test, lag, train, test_from, until),
         MetricSettings(contender.code, k, user),
     )
     with (
         progress() as tell,
         open_runner(processes, cluster) as runner,
-        open_window_runner(data, metric_settings, runner, _cache(cache), tell) as window_runner,
+        open_window_runner(data, metric_settings, runner, cache_folder(cache), tell) as window_runner,
     ):
         tuner = Tuner(window_runner, contender, schedule, metric)
         found = tuner.ablate(without or ()) if ablate or without else tuner.search(space or (), trials, seed)
@@ -255,22 +287,14 @@ def _number(value: float | None) -> str | None:
     return None if value is None else f"{value:.4f}"
 
 
-def _cache(given: str | None) -> Path | None:
-    from rankstream.offline.backtest.window_runner import default_cache
-
-    return default_cache() if given is None else None if given.lower() == "none" else Path(given)
-
-
-def _schedule(
-    windows: int | None, test: str | None, lag: str | None, train: str | None, test_from: str | None, until: str | None
-) -> "Schedule":
-    from rankstream.offline.backtest.windows import Schedule
-
-    return Schedule(
-        windows,
-        duration_ms(test, "--test"),
-        duration_ms(lag, "--lag"),
-        duration_ms(train, "--train"),
-        milliseconds(test_from, "--test-from"),
-        milliseconds(until, "--until"),
-    )
+def _guards(entries: list[str] | None) -> dict[str, float]:
+    try:
+        parts = (entry.partition("=") for entry in options.comma_separated(entries))
+        drops = {event: float(drop or 0) for event, _, drop in parts}
+    except ValueError:
+        drops = {"": -1}
+    if not all(drop >= 0 for drop in drops.values()):
+        raise BadParameter(
+            "use EVENT, or EVENT=DROP with a drop of 0 or more, such as order=0.01", param_hint="--guard"
+        )
+    return drops

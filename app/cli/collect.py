@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
+from rankstream.api.arguments import duration_ms
 from rankstream.cli.options import (
     Json,
-    duration_ms,
     with_settings,
 )
 from rankstream.cli.output import print_json, print_table, printable
@@ -19,11 +19,20 @@ if TYPE_CHECKING:
     from rankstream.stream.settings import Settings
 
 
+_WINDOW_MS = 3_600_000
+
+
 @with_settings("brokers", "prefix", "kafka")
 def collect(
     settings: "Settings",
     data: Annotated[Path, Option("--data", "--output", "-o", metavar="DIR", help="The data directory to add to.")],
-    window: Annotated[str, Option(metavar="DURATION", help="How long after a response its feedback counts.")] = "1h",
+    window: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[EVENT=]DURATION",
+            help="How long after a response its feedback counts: 1h by default. order=7d sets it for one event.",
+        ),
+    ] = None,
     flush: Annotated[bool, Option("--flush", help="Also write the examples whose window is still open.")] = False,
     every: Annotated[str | None, Option(metavar="DURATION", help="Go on collecting, at this interval.")] = None,
     algorithm: Annotated[str | None, Option(metavar="NAME", help="Needed where the topics carry several.")] = None,
@@ -31,16 +40,19 @@ def collect(
 ) -> None:
     """Join requests, responses, audits and feedback into examples, going on from where it last stopped.
 
-    Example: rankstream collect --data data/shop --window 30m --every 5m
+    Example: rankstream collect --data data/shop --window 30m --window order=7d --every 5m
     """
     from functools import partial
 
     from rankstream.models.errors import Unavailable
     from rankstream.offline.learning import collector
+    from rankstream.offline.learning.joiner import Windows
     from rankstream.stream.kafka.cluster import Kafka
     from rankstream.stream.tools.learning_topics import read_new
 
-    window_ms, every_ms = duration_ms(window, "--window") or 0, duration_ms(every, "--every")
+    pairs = (part.rpartition("=") for entry in window or () for part in entry.split(","))
+    lengths = {event.strip().casefold(): duration_ms(length.strip(), "--window") or 0 for event, _, length in pairs}
+    windows, every_ms = Windows(lengths.pop("", _WINDOW_MS), lengths), duration_ms(every, "--every")
     if flush and every:
         raise BadParameter("it would lose the feedback that comes after each round", param_hint="--flush with --every")
     read, stopping = partial(read_new, Kafka(settings)), threading.Event()
@@ -48,7 +60,7 @@ def collect(
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     while True:
         try:
-            counts = collector.collect(data, read, window_ms, algorithm=algorithm, flush=flush)
+            counts = collector.collect(data, read, windows, algorithm=algorithm, flush=flush)
             if json:
                 print_json(counts)
             else:

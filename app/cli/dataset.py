@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from rankstream.cli.options import Algo, Cluster, Data, Json, Processes, Set, Since, Until, check_output, milliseconds
+from rankstream.cli.options import Algo, Cluster, Data, Json, Processes, Set, Since, Until, check_output
 from rankstream.cli.output import print_json, print_table, printable, progress
 
 
@@ -22,14 +22,14 @@ def embed(
 
     Example: rankstream embed items.csv --column title -o data/tables/items.parquet
     """
-    from rankstream.offline.training.embeddings import SentenceModel, embed_table
+    from rankstream.offline.training.embeddings import embed_table, sentence_model
 
     if check_output(output).suffix.lower() != ".parquet":
         raise BadParameter("its name must end in .parquet", param_hint="-o")
     pairs = (entry.rpartition("=") for entry in column)
     columns = {new or f"{old}_embedding": old for new, _, old in pairs}
     with progress() as tell:
-        counts = embed_table(table, output, columns, SentenceModel(model), tell)
+        counts = embed_table(table, output, columns, sentence_model(model), tell)
     if json:
         print_json(counts | {"columns": list(columns)})
     else:
@@ -64,14 +64,14 @@ def dataset(
     import numpy as np
     import pyarrow.parquet
 
+    from rankstream.api import trainer
     from rankstream.models.algorithms.hyperparameters import parse_assignments
     from rankstream.offline.data.files import replacing
-    from rankstream.offline.training import export
 
-    span: dict[str, Any] = {"since": milliseconds(since, "--since"), "until": milliseconds(until, "--until")}
+    span: dict[str, Any] = {"since": since, "until": until}
     with progress() as tell:
         changes = parse_assignments(set_ or ())
-        whole = export.dataset(
+        whole = trainer.dataset(
             algo, data, model, **span, hyperparameters=changes, processes=processes, cluster=cluster, progress=tell
         )
     parts = dict(zip(("train", "test"), whole.split(test_share, split, seed), strict=True)) if split else {"all": whole}

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from rankstream.cli.options import Json, milliseconds, with_settings
+from rankstream.api.arguments import time_ms
+from rankstream.cli.options import Json, with_settings
 from rankstream.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def dead_letters(
     from rankstream.stream.kafka.cluster import Kafka
     from rankstream.stream.tools import dead_letters as topic
 
-    since_ms = milliseconds(since, "--since") or 0
+    since_ms = time_ms(since, "--since") or 0
     cluster = Kafka(settings)
     found = sorted((letter for letter, _ in topic.read_letters(cluster)), key=lambda letter: letter.timestamp)
     if code and code not in _CODES:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option, Typer
 
+from rankstream.api.arguments import time_ms
 from rankstream.cli.options import (
     Data,
     Json,
     Since,
     Until,
     Wait,
-    milliseconds,
     one_log,
     with_settings,
 )
@@ -138,7 +138,7 @@ def report(
     from rankstream.offline.data.log import Span
     from rankstream.offline.learning.experiment_report import report_experiment
 
-    span = Span(milliseconds(since, "--since"), milliseconds(until, "--until"))
+    span = Span(time_ms(since, "--since"), time_ms(until, "--until"))
     with one_log(None, data) as log:
         found = report_experiment(log, span, load_algorithm(algo).reward if algo else total_value, name)
     if json:

@@ -38,30 +38,13 @@ def explain(
     """
     import msgspec
 
+    from rankstream.api.explainer import explain_logged
     from rankstream.models.algorithms.loader import load_algorithm
     from rankstream.models.packages.package import Package
-    from rankstream.models.pipeline.context import package_context
-    from rankstream.offline.data.log import ExampleReader
-    from rankstream.offline.debugging import explanation
-    from rankstream.offline.learning.replay import logged_audit
-    from rankstream.offline.materialize.log_sources import context_for_log, with_histories
-    from rankstream.stream.stores import Stores
 
-    algorithm = load_algorithm(algo)
-    with one_log(file, data) as log, tempfile.TemporaryDirectory() as folder:
-        entry = explanation.find_entry(log, id_)
-        logged = ExampleReader(None)(entry).example
-        if not (parameters or logged.parameters):
-            raise BadParameter(f"no package answered request {entry.id!r}, so name one", param_hint="--parameters")
-        package = Package(parameters) if parameters else Stores(settings).source.open(logged.parameters or "")
-        is_replay = (package.id, logged.status) == (logged.parameters, "ok")
-        # A replay is there to find what changed, so it runs code that a worker would refuse.
-        context = (
-            with_histories(package_context(algorithm, package), log, Path(folder), packaged=False)
-            if is_replay
-            else context_for_log(algorithm, package, log, Path(folder))
-        )
-        found = explanation.explain(context, entry, logged_audit(log, entry) if is_replay else None)
+    algorithm, package = load_algorithm(algo), Package(parameters) if parameters else None
+    with one_log(file, data) as log:
+        found = explain_logged(algorithm, log, id_, package, lambda: settings).report
     pair = why or [explained.id for explained in found.actions[:2]]
     contrast = found.contrast(*pair) if len(pair) == 2 else None
     if json:

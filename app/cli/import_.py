@@ -1,28 +1,14 @@
 """Commands that turn a user's files into a data directory, and that into a first algorithm."""
 
-import math
-import re
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from typer import Argument, BadParameter, Context, Option
+from typer import Argument, BadParameter, Option
 
-from rankstream.cli.options import Json, duration_ms
+from rankstream.cli.options import Json, comma_separated
 from rankstream.cli.output import print_json, print_table, printable, progress
 
 Format = Literal["table", "metarank", "svmlight", "open-bandit", "movielens"]
-
-_DATES = ("dates", "zone")
-_COLUMNS = ("request", "action", "time", "position", "outcome", "outcome_time", "impressions", "user", "shared")
-_OWN_OPTIONS = {
-    "table": (*_COLUMNS, "text", "ignore", "events", "window", "reward", "history", "liked", *_DATES),
-    "metarank": ("reward", "history", "liked"),
-    "svmlight": (),
-    "open-bandit": _DATES,
-    "movielens": ("history", "negatives", "seed", *_DATES),
-}
-_HISTORY = 200
 
 
 def _column(help: str) -> Any:
@@ -30,8 +16,7 @@ def _column(help: str) -> Any:
 
 
 def import_(
-    context: Context,
-    format: Annotated[Format, Argument(metavar="FORMAT", help=", ".join(_OWN_OPTIONS))],
+    format: Annotated[Format, Argument(metavar="FORMAT", help=", ".join(get_args(Format)))],
     sources: Annotated[
         list[str], Argument(metavar="SRC...", help="Files, folders of parts or URLs, plain or compressed.")
     ],
@@ -75,97 +60,61 @@ def import_(
 
     Example: rankstream import table log.csv --request search --action sku --time at --outcome click -o data
     """
-    from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+    from rankstream.api.importer import import_log
+    from rankstream.offline.importers.writer import REWARDED
 
-    from rankstream.offline.data.column_types import Conventions
-    from rankstream.offline.data.remote import local_copy
-    from rankstream.offline.data.tables import table_batches
-    from rankstream.offline.importers import metarank, movielens, open_bandit, svmlight
-    from rankstream.offline.importers.roles import Columns
-    from rankstream.offline.importers.table import import_table
-    from rankstream.offline.importers.writer import REWARDED, copy_table
-
-    for option in context.command.params:
-        foreign = option.name not in _OWN_OPTIONS[format] and any(
-            option.name in names for names in _OWN_OPTIONS.values()
+    files = _named(events, "--events")
+    with progress() as report:
+        imported = import_log(
+            list(sources),
+            output,
+            format=format,
+            request=request,
+            action=action,
+            time=time,
+            position=position,
+            outcome=comma_separated(outcome),
+            outcome_time=comma_separated(outcome_time),
+            reward=_rewards(reward),
+            events={event: [file for name, file in files if name == event] for event, _ in files},
+            window=window,
+            user=user,
+            impressions=impressions,
+            tables=dict(_named(table, "--table")),
+            shared=comma_separated(shared),
+            text=comma_separated(text),
+            ignore=comma_separated(ignore),
+            dates=dates,
+            zone=zone,
+            history=history,
+            liked=liked or (),
+            negatives=negatives,
+            seed=seed,
+            progress=report,
         )
-        if foreign and context.params[option.name or ""] not in (option.default, (), []):
-            raise BadParameter(f"it does not apply to {format}", param_hint=option.opts[0])
-    try:
-        conventions = Conventions(None if dates is None else dates == "dmy", ZoneInfo(zone))
-    except (ZoneInfoNotFoundError, ValueError):
-        raise BadParameter("use a name such as Europe/Berlin", param_hint="--zone") from None
-    with ExitStack() as stack:
-        files, report = [stack.enter_context(local_copy(source)) for source in sources], stack.enter_context(progress())
-        tables, outcomes = (
-            [(name, stack.enter_context(local_copy(place))) for name, place in _named(given, option)]
-            for given, option in ((table, "--table"), (events, "--events"))
-        )
-        rows = {name: sum(map(len, table_batches(path))) for name, path in tables}
-        size, rewards = _HISTORY if history is None else history, _rewards(reward)
-        found: dict[str, Any]
-        if format == "table":
-            lists = _split(outcome), _split(shared), _split(text), _split(ignore)
-            later = _split(outcome_time), user, impressions, rewards
-            found = import_table(
-                files,
-                output,
-                Columns(request, action, time, position, *lists, conventions, *later),
-                report,
-                events={path: name for name, path in outcomes},
-                window_ms=duration_ms(window, "--window") or 0,
-                history=history,
-                liked_events=liked or (),
-            )
-        elif format == "metarank":
-            found = metarank.import_metarank(
-                files, output, history=size, liked_events=liked or (), rewards=rewards, progress=report
-            )
-        elif format == "svmlight":
-            found = svmlight.import_svmlight(files, output, report)
-        elif format == "open-bandit":
-            found = open_bandit.import_open_bandit(files, output, conventions, report)
-        else:
-            found = movielens.import_movielens(
-                files, output, conventions, negatives=negatives, history=size, seed=seed, progress=report
-            )
-        for name, path in tables:
-            copy_table(path, output, name)
-    share = found.pop(REWARDED)
-    found |= rows
     if json:
-        print_json(found | {REWARDED: share})
+        described = {"columns": imported.columns} if imported.columns else {}
+        print_json(imported.counts | described | {REWARDED: imported.rewarded_share})
         return
-    described: Any = found.pop("columns", None)
-    if described:
-        print_table(("column", "became"), described.items())
+    if imported.columns:
+        print_table(("column", "became"), imported.columns.items())
         print()
-    print_table((f"wrote {output}", "count"), ((name, f"{count:,}") for name, count in found.items()))
-    print(f"\n{share:.1%} of the shown actions earned something.")
+    print_table((f"wrote {output}", "count"), ((name, f"{count:,}") for name, count in imported.counts.items()))
+    print(f"\n{imported.rewarded_share:.1%} of the shown actions earned something.")
 
 
 def _named(entries: list[str] | None, option: str) -> list[tuple[str, str]]:
     pairs = [entry.partition("=")[::2] for entry in entries or ()]
-    if not all(re.fullmatch(r"\w[\w.-]*", name) and place for name, place in pairs):
-        raise BadParameter("use NAME=FILE, with a name of letters, digits and _.-", param_hint=option)
+    if not all(place for _, place in pairs):
+        raise BadParameter("use NAME=FILE", param_hint=option)
     return pairs
 
 
 def _rewards(entries: list[str] | None) -> dict[str, float]:
     try:
-        rewards = {
-            word.strip(): float(number) for word, _, number in (entry.rpartition("=") for entry in entries or ())
-        }
+        return {word.strip(): float(number) for word, _, number in (entry.rpartition("=") for entry in entries or ())}
     except ValueError:
-        rewards = {"": 0}
-    if "" in rewards or not all(map(math.isfinite, rewards.values())):
-        raise BadParameter("use EVENT=NUMBER, such as Exact=3", param_hint="--reward")
-    return rewards
-
-
-def _split(entries: list[str] | None) -> list[str]:
-    """An option may be repeated, or list its columns with commas."""
-    return [name.strip() for entry in entries or () for name in entry.split(",")]
+        raise BadParameter("use EVENT=NUMBER, such as Exact=3", param_hint="--reward") from None
 
 
 def init(

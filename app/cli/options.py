@@ -3,9 +3,8 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import UTC, datetime
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -29,6 +28,13 @@ Set = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Override a hyperparameter: model.depth=4, 'features.*_share=false'."),
 ]
 
+Features = Annotated[
+    str | None,
+    Option(metavar="A,B,...", help="The model's features in the order of its columns, if its file does not name them."),
+]
+TrainedUntil = Annotated[
+    str | None, Option(metavar="TIME", help="When its training data ended. Only later examples are tested.")
+]
 AllowLeaks = Annotated[bool, Option("--allow-leaks", help="Accept a feature that seems to leak the outcome.")]
 AllowUnmatched = Annotated[bool, Option("--allow-unmatched", help="Accept a table that has none of the log's keys.")]
 Force = Annotated[
@@ -132,29 +138,9 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
     return decorate
 
 
-def milliseconds(time: str | None, option: str) -> int | None:
-    """An option's time, in Unix milliseconds."""
-    from rankstream.models.wire.messages import to_milliseconds
-
-    if time is None:
-        return None
-    if time.isdecimal() and len(time) != len("20261230"):
-        return to_milliseconds(int(time), option)
-    try:
-        moment = datetime.fromisoformat(time)
-    except ValueError:
-        raise BadParameter("use Unix milliseconds, 2026-12-30 or 2026-12-30T08:00Z", param_hint=option) from None
-    return to_milliseconds(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
-
-
-def duration_ms(text: str | None, option: str) -> int | None:
-    """An option's duration, in milliseconds."""
-    from rankstream.features.graph.durations import parse_duration
-
-    try:
-        return None if text is None else parse_duration(text)
-    except ValueError as error:
-        raise BadParameter(str(error), param_hint=option) from None
+def comma_separated(entries: Iterable[str] | None) -> list[str]:
+    """The names of an option that may be repeated, and may list several with commas."""
+    return [name.strip() for entry in entries or () for name in entry.split(",") if name.strip()]
 
 
 def named_files(entries: list[str] | None) -> dict[str, Path]:

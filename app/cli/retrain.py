@@ -7,22 +7,23 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
+from rankstream.api.arguments import duration_ms
 from rankstream.cli.backtest import AllowDrop, AllowSlowdown, Train, User, print_report
 from rankstream.cli.options import (
     Algo,
     AllowLeaks,
     AllowUnmatched,
     Data,
+    Features,
     Json,
     MaybePackage,
     Processes,
     Set,
     Since,
+    TrainedUntil,
     Until,
     Wait,
-    duration_ms,
-    milliseconds,
-    one_log,
+    comma_separated,
     with_settings,
 )
 from rankstream.cli.output import print_json, print_table, printable, progress
@@ -38,6 +39,11 @@ def evaluate(
     algo: Algo,
     data: Data,
     parameters: MaybePackage = None,
+    model: Annotated[
+        Path | None, Option(metavar="FILE", help="A model that was trained elsewhere, to use in place of a package.")
+    ] = None,
+    features: Features = None,
+    trained_until: TrainedUntil = None,
     top: Annotated[
         int | None, Option(min=1, max=100, help="How many positions. By default 1, or up to 10 with propensities.")
     ] = None,
@@ -54,29 +60,32 @@ def evaluate(
 
     Example: rankstream evaluate algorithm.py --parameters new.zip --data data/shop --set exploration.policy=none
     """
-    from rankstream.features.errors import RankstreamError
+    from rankstream.api import evaluator
     from rankstream.models.algorithms.hyperparameters import parse_assignments
-    from rankstream.models.algorithms.loader import load_algorithm
-    from rankstream.models.packages.package import Package
-    from rankstream.offline.data.log import Span
-    from rankstream.offline.learning.evaluation import evaluate_candidate
 
-    algorithm, package = load_algorithm(algo), Package(parameters) if parameters else None
-    span, changes = Span(milliseconds(since, "--since"), milliseconds(until, "--until")), parse_assignments(set_ or ())
-    with one_log(None, data) as log, progress() as tell:
-        log.require_times(since=since, until=until)
-        found = evaluate_candidate(algorithm, package, log, span, changes=changes, top=top, user=user, progress=tell)
-    if found.refusal and not force:
-        raise RankstreamError(found.refusal)
+    with progress() as tell:
+        result = evaluator.evaluate(
+            algo,
+            data,
+            parameters,
+            model=model,
+            features=comma_separated([features]) if features else None,
+            trained_until=trained_until,
+            top=top,
+            hyperparameters=parse_assignments(set_ or ()),
+            since=since,
+            until=until,
+            user=user,
+            force=force,
+            progress=tell,
+        )
+    found = result.report
     if json:
         print_json(found)
         return
     left_out = "".join(f"; {count:,} {reason} are left out" for reason, count in found.skipped.items())
     print(f"Reward for a request in the top {found.top}, from {found.examples:,} examples{left_out}\n")
-    rows = {"logged": found.logged, "candidate, IPS": found.ips, "candidate, SNIPS": found.snips}
-    lines = [(name, f"{estimate:.5f}") for name, estimate in rows.items()] + [
-        ("SNIPS less logged", f"{found.difference:+.5f}")
-    ]
+    lines = ((name, format(e, "+.5f" if e is found.difference else ".5f")) for name, e in result.estimates.items())
     print_table(("", "estimate [95% interval]"), lines)
     print(f"\nEffective sample size {found.effective_sample_size:,.0f}; mean weight {found.mean_weight:.2f}")
     if found.refusal:

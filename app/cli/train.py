@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
+from rankstream.api.arguments import time_ms
 from rankstream.cli.options import (
     Algo,
     AllowLeaks,
@@ -12,6 +13,7 @@ from rankstream.cli.options import (
     Blobs,
     Cluster,
     Data,
+    Features,
     Force,
     Json,
     Label,
@@ -23,7 +25,7 @@ from rankstream.cli.options import (
     Tables,
     Until,
     check_output,
-    milliseconds,
+    comma_separated,
     named_files,
 )
 from rankstream.cli.output import print_json, printable, progress
@@ -57,8 +59,8 @@ def train(
     check_output(output)
     settings: dict[str, Any] = {
         "hyperparameters": parse_assignments(set_ or ()),
-        "since": milliseconds(since, "--since"),
-        "until": milliseconds(until, "--until"),
+        "since": time_ms(since, "--since"),
+        "until": time_ms(until, "--until"),
         "label": label,
         "allow_leaks": allow_leaks,
         "allow_unmatched": allow_unmatched,
@@ -85,11 +87,10 @@ def pack(
     table: Tables = None,
     blob: Blobs = None,
     model: Annotated[
-        list[str] | None, Option(metavar="NAME=FILE", help="A CatBoost or ONNX model to add or replace.")
+        list[str] | None,
+        Option(metavar="NAME=FILE", help="A model to add or replace: CatBoost's, LightGBM's, XGBoost's or ONNX."),
     ] = None,
-    features: Annotated[
-        str | None, Option(metavar="A,B,...", help="An ONNX model's, in the order of its columns.")
-    ] = None,
+    features: Features = None,
     classes: Annotated[str | None, Option(metavar="A,B,...", help="Names for its classes 0, 1, ...")] = None,
     meaning: Annotated[
         Literal["probability", "regression", "raw"] | None,
@@ -113,6 +114,7 @@ def pack(
     from rankstream.models.algorithms.loader import load_algorithm
     from rankstream.models.backends.backend import ModelFile
     from rankstream.models.packages.package import Package
+    from rankstream.offline.data.log import Log
     from rankstream.offline.training import packer
 
     check_output(output)
@@ -120,10 +122,7 @@ def pack(
         raise BadParameter(
             "they describe one --model; pack the others one at a time", param_hint="--features, --classes"
         )
-    described = [
-        None if text is None else [name.strip() for name in text.split(",") if name.strip()]
-        for text in (features, classes)
-    ]
+    described = [None if text is None else comma_separated([text]) for text in (features, classes)]
     models = {
         name: ModelFile(path, described[0], described[1], meaning, onnx_output)
         for name, path in named_files(model).items()
@@ -144,7 +143,7 @@ def pack(
             force=force,
         )
     elif data and models and not (table or blob or remove):
-        packed = packer.first_package(algorithm, data, output, models, changes, label, force)
+        packed = packer.first_package(algorithm, Log(data), output, models, changes, label, force)
     else:
         raise BadParameter("give a package, or else only --model and --data", param_hint="PKG")
     _print_package(packed, output, json, trained=False)
@@ -161,7 +160,7 @@ def _print_package(package: "Package", path: Path, json: bool, trained: bool = T
     print(f"wrote {path}: package {package.id} ({label}) of {manifest.algorithm} version {manifest.version}")
     for name, model in manifest.models.items():
         examples = f", from {manifest.training.examples:,} examples" if manifest.training and trained else ""
-        kind = f"{model.trees} trees" if model.kind == "catboost" else model.kind
+        kind = f"{model.trees} trees" if model.trees else model.kind
         print(f"  model {name}: {kind} on {len(model.features)} features{examples}")
     for name, table in manifest.tables.items():
         print(f"  table {name}: {table.rows:,} rows")

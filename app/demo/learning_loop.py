@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rankstream.demo.simulator import Shop
 from rankstream.models.algorithms.loader import Code
 from rankstream.offline.learning.collector import collect
+from rankstream.offline.learning.joiner import Windows
 from rankstream.offline.learning.retrainer import retrain
 from rankstream.stream.client import Client
 from rankstream.stream.deployment.publisher import Publisher
@@ -38,7 +39,7 @@ def learn(shop: Shop, settings: Settings, folder: Path, rounds: int, visits: int
             parameters, clicks = _serve_shoppers(client, [shop.example(CANDIDATES, 20) for _ in range(visits)])
             package = None
             if number < rounds:
-                collect(folder, read, _WINDOW_MS, flush=True)
+                collect(folder, read, Windows(_WINDOW_MS), flush=True)
                 serving = publisher.package_of(publisher.state(code.load().name, code.load().version))
                 if package := retrain(code, folder, serving, folder / f"round-{number}.zip", processes=1).package:
                     publisher.publish(package)

@@ -1,6 +1,7 @@
 """A seeded fashion shop: a catalogue, visits, and clicks that follow a known rule."""
 
 import gzip
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,11 @@ def _zipf(size: int, offset: float = 1, exponent: float = 1) -> Floats:
     """Cumulative weights."""
     weights = np.cumsum((np.arange(size) + offset) ** -float(exponent))
     return weights / weights[-1]  # type: ignore[no-any-return]
+
+
+def position_bias(positions: int) -> Floats:
+    """The chance that a visitor looks at each of the first positions."""
+    return np.arange(1.0, positions + 1) ** -0.7
 
 
 class Shop:
@@ -56,7 +62,19 @@ class Shop:
         return request
 
     def example(self, actions: int = 100, history: int = 50) -> dict[str, Any]:
-        """The request of the next visit, with its clicks."""
+        """The request of the next visit, with its clicks. This visitor looks at every action."""
+        request, chances = self.visit(actions, history)
+        clicked = np.flatnonzero(self._random.random(actions) < list(chances.values()))
+        return request | {"outcomes": [{"action": request["actions"][at]["id"], "event": "click"} for at in clicked]}
+
+    def clicks(self, chances: dict[str, float], ranking: Sequence[str]) -> list[dict[str, str]]:
+        """The outcomes of a visit whose visitor looks at the lower positions less often, as `position_bias` says."""
+        seen = position_bias(len(ranking)) * [chances[action] for action in ranking]
+        clicked = np.flatnonzero(self._random.random(len(seen)) < seen).tolist()
+        return [{"action": ranking[at], "event": "click"} for at in clicked]
+
+    def visit(self, actions: int = 100, history: int = 50) -> tuple[dict[str, Any], dict[str, float]]:
+        """The request of the next visit, and the chance of a click on each action that is looked at."""
         random = self._random
         self._visits += 1
         region, device = random.integers(len(REGIONS)), random.integers(len(DEVICES))
@@ -64,7 +82,7 @@ class Shop:
         histories = {name: self._draw(random.integers(limit + 1)) for name, limit in limits.items()}
         shown, relevance = self._draw_distinct(actions), random.random(actions).round(3)
         chances = self._click_chances(shown, relevance, histories, int(region), int(device))
-        return {
+        request = {
             "id": f"visit-{self._visits}",
             "timestamp": START_MS + 1000 * self._visits,
             "shared": {
@@ -78,10 +96,8 @@ class Shop:
                 {"id": self._ids[item], "relevance": score}
                 for item, score in zip(shown.tolist(), relevance.tolist(), strict=True)
             ],
-            "outcomes": [
-                {"action": self._ids[item], "event": "click"} for item in shown[random.random(actions) < chances]
-            ],
         }
+        return request, dict(zip(map(self._ids.__getitem__, shown.tolist()), chances.tolist(), strict=True))
 
     def write(self, folder: Path, examples: int, actions: int = 20) -> None:
         """Write a data directory, and some later visits as `requests.jsonl`."""

@@ -172,7 +172,7 @@ class RequestSource:
         if not arrivals:
             return None
         held = [joiner.HeldMessage(arrival.kind, arrival.time_ms or 0, arrival.value or b"") for arrival in arrivals]
-        if joined := joiner.join(held, 0, str, Counter()):
+        if joined := joiner.join(held, joiner.Windows(0), str, Counter()):
             return RequestRecord.of(arrivals[0].topic, joined.line, joined.audit)
         response = joiner.responses.decode(arrivals[0].value)
         cause = response.error.message if response.error else "its request is no longer on the topic"

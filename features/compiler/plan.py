@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from rankstream.features.columns.frame import Signature
 from rankstream.features.columns.types import DataType
 from rankstream.features.graph.counters import CounterTable
-from rankstream.features.graph.feature_types import AsFeature, AsNumerical, AsText, FeatureSpec
-from rankstream.features.graph.functions import Call
+from rankstream.features.graph.feature_types import AsFeature, AsNumerical, FeatureSpec
 from rankstream.features.graph.nodes import Expression, Field, Op
 from rankstream.features.graph.sources import Blob, ModelScore
 from rankstream.features.graph.tables import LiveTable, Lookup, Table
@@ -36,7 +35,7 @@ class Step(Signature):
     def memo_anchor(self) -> int | None:
         """The lookup on whose rows its results are kept. Other ops cost less than the keeping."""
         converts = isinstance(self.op, AsNumerical) and self.input_types[0].kind == "any"
-        return max(self.anchors) if self.anchors and (converts or isinstance(self.op, Call | AsText)) else None
+        return max(self.anchors) if self.anchors and (converts or self.op.is_costly) else None
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,17 @@ class Plan:
     @property
     def blobs(self) -> list[str]:
         """The names of the blobs that it reads."""
-        return [step.op.name for step in self.steps if isinstance(step.op, Blob)]
+        return [op.name for op in self.blob_ops]
+
+    @property
+    def blob_ops(self) -> list[Blob]:
+        """The ops that read those blobs."""
+        return [step.op for step in self.steps if isinstance(step.op, Blob)]
+
+    @property
+    def tolerance(self) -> float:
+        """How far its outputs may differ between two batches or two processors, beyond rounding."""
+        return max((step.op.tolerance for step in self.steps), default=0)
 
     @property
     def tables(self) -> dict[str, Table]:

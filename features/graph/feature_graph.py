@@ -1,5 +1,6 @@
 """The feature graph: what an algorithm declares. Nothing is computed here."""
 
+import copy
 import enum
 import re
 from collections.abc import Callable, Mapping
@@ -8,6 +9,7 @@ from typing import Any, Protocol, overload
 
 from rankstream.features.columns.types import FLOAT, STRING, DataType, data_type, field_types, list_of
 from rankstream.features.errors import GraphError, brief, suggest
+from rankstream.features.graph.cells import Declarations, running_cell
 from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, RESPONSE, CounterTable
 from rankstream.features.graph.durations import parse_duration
 from rankstream.features.graph.feature_types import AsCategorical, AsEmbedding, AsFeature, AsNumerical, AsText
@@ -22,7 +24,7 @@ from rankstream.features.graph.sources import (
     SharedSource,
     SlotSource,
 )
-from rankstream.features.graph.tables import LIVE_NAME, Count, LiveTable, LogTable, Sum, Table
+from rankstream.features.graph.tables import LIVE_NAME, Count, ItemVectors, LiveTable, LogTable, Sum, Table
 
 Name = str | tuple["Name | int | enum.Enum", ...]
 """A string, or parts that are joined with underscores: `("clicked", "brand", "count")`."""
@@ -67,8 +69,8 @@ class Declare:
     `per_request=True` passes arrays over one request's actions. `size` is an embedding's length.
     """
 
-    def __init__(self, definitions: list[Definition], kind: type[AsFeature] | None) -> None:
-        self._definitions = definitions
+    def __init__(self, definitions: list[Definition], kind: type[AsFeature] | None, cells: Declarations) -> None:
+        self._definitions, self._cells = definitions, cells
         self._kind = kind
 
     @overload
@@ -123,7 +125,11 @@ class Declare:
         else:
             op = AsEmbedding(size) if self._kind is AsEmbedding else self._kind()
             expression = Expression(op, (expression,), where)
-        self._definitions.append(Definition(name, expression, self._kind is not None))
+        definition = Definition(name, expression, self._kind is not None)
+        if self._cells.replaces("value", name):
+            self._definitions[:] = [definition if other.name == name else other for other in self._definitions]
+        else:
+            self._definitions.append(definition)
         return expression
 
 
@@ -174,14 +180,24 @@ class FeatureGraph:
         self.slot = apply(SlotSource("slot", slot or type(None)))
         self.position = apply(Position())
 
-        self.value = Declare(self.definitions, None)
-        self.numerical = Declare(self.definitions, AsNumerical)
-        self.categorical = Declare(self.definitions, AsCategorical)
-        self.text = Declare(self.definitions, AsText)
-        self.embedding = Declare(self.definitions, AsEmbedding)
+        self._cells = Declarations()
+        self.value = Declare(self.definitions, None, self._cells)
+        self.numerical = Declare(self.definitions, AsNumerical, self._cells)
+        self.categorical = Declare(self.definitions, AsCategorical, self._cells)
+        self.text = Declare(self.definitions, AsText, self._cells)
+        self.embedding = Declare(self.definitions, AsEmbedding, self._cells)
 
     def __getitem__(self, name: Name) -> Node:
         return Node(Expression(_join(name)))
+
+    def as_it_stands(self) -> "FeatureGraph":
+        """The graph itself, or in a notebook a copy, so that a later cell cannot change an algorithm that exists."""
+        if running_cell() is None:
+            return self
+        graph = copy.copy(self)
+        for name in ("definitions", "tables", "blobs", "hyperparameters", "scored"):
+            setattr(graph, name, copy.copy(getattr(self, name)))
+        return graph
 
     def table(
         self,
@@ -222,6 +238,16 @@ class FeatureGraph:
             raise GraphError(f"{caller()}: the key {part!r} is no field; {suggest(part, self._key_fields())}")
         types = dict.fromkeys(columns, FLOAT)
         return self._add_table(LogTable(name, types, names, caller(), nodes, *_durations(window, half_life), columns))
+
+    def item_vectors(self, name: str, /, *, user: str, event: str, size: int = 32) -> Table:
+        """A table with one column, `vector`, in which two actions are alike if the same users had `event` on both.
+
+        `user` names a shared field of the log. Each example sees vectors that were learnt before its own time.
+        """
+        if not 2 <= size <= 512:
+            raise GraphError(f"{caller()}: size must be from 2 to 512")
+        columns = {"vector": DataType("embedding", size=size)}
+        return self._add_table(ItemVectors(name, columns, None, caller(), user, _event_name(event)))
 
     def counter(
         self, name: str, /, *, key: EventKey = ACTION_KEY, window: str = "", half_life: str = "", **columns: Count
@@ -289,19 +315,22 @@ class FeatureGraph:
 
     def blob(self, name: str, parse: Callable[[bytes], Any] = bytes) -> Node:
         """A node for a file in the package, which is parsed once by `parse`."""
-        _check_member_name("blob", name, self.blobs)
-        self.blobs.append(name)
+        if not self._cells.replaces("blob", name):
+            _check_member_name("blob", name, self.blobs)
+            self.blobs.append(name)
         return apply(Blob(name, parse))
 
     def hyperparameter(self, name: str, default: Any) -> Node:
         """A JSON setting, which `--set NAME=VALUE` overrides. The package keeps the value."""
-        if not name.isidentifier() or name in self.hyperparameters:
+        if not name.isidentifier() or (
+            not self._cells.replaces("hyperparameter", name) and name in self.hyperparameters
+        ):
             raise GraphError(f"{caller()}: hyperparameter {name!r} is declared twice, or is no identifier")
         self.hyperparameters[name] = default
         return apply(Hyperparameter(name, default))
 
     def _add_table(self, table: Table) -> Table:
-        _check_member_name("table", table.name, list(self.tables))
+        _check_member_name("table", table.name, [] if self._cells.replaces("table", table.name) else list(self.tables))
         self.tables[table.name] = table
         return table
 

@@ -98,6 +98,7 @@ class AsText(AsFeature):
     """An op that turns a value into a list of tokens."""
 
     type = "text"
+    is_costly = True
 
     def result_type(self, *inputs: DataType) -> DataType:
         require("a text feature", inputs[0], ("list",), "a list of tokens (see `tokens`)")

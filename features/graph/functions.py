@@ -32,6 +32,8 @@ class CallFailed(Exception):
 class Call(Op):
     """The base of the ops that call a user's function."""
 
+    is_costly = True
+
     function: Callable[..., Any]
     name: str
 

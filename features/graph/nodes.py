@@ -29,6 +29,10 @@ class Op(ABC):
 
     scope: ClassVar[Scope] = Scope.CONSTANT
     """What the op varies with, beyond its inputs."""
+    is_costly: ClassVar[bool] = False
+    """Whether its result is worth keeping with a table's row, where it depends on that row alone."""
+    tolerance: ClassVar[float] = 0.0
+    """How far its numbers may differ between two batches or two processors, beyond rounding."""
 
     def result_type(self, *inputs: DataType) -> DataType:
         """The type of the result, which by default is a number. It raises `GraphError` if the inputs do not fit."""
@@ -52,7 +56,9 @@ class RequestWide(Op):
 def caller() -> str:
     """The `file:line` of the user's code that is declaring something."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("rankstream.features."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        ("rankstream.features.", "rankstream.models.")
+    ):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 

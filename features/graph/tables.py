@@ -82,6 +82,15 @@ class LiveTable(Table):
 
 
 @dataclass(frozen=True, eq=False)
+class ItemVectors(Table):
+    """A table of a vector for each action, which training learns from who had an event on which actions."""
+
+    user: str
+    """The shared field that names a user in the log."""
+    event: str
+
+
+@dataclass(frozen=True, eq=False)
 class EventTable(Table):
     """The base of the tables that add up events: all of them, those of a window, or with weights that decay."""
 

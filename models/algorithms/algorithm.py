@@ -18,7 +18,7 @@ from rankstream.features.graph.tables import LiveTable
 from rankstream.models.algorithms.blend import blend_expression, blend_of
 from rankstream.models.algorithms.fallback_order import FallbackOrder
 from rankstream.models.algorithms.hyperparameters import MAIN_MODEL, Hyperparameters, check_patterns, switches
-from rankstream.models.algorithms.model import CatBoost, Model, Reward, total_value
+from rankstream.models.algorithms.model import CatBoost, Model, Reward, Trees, Weight, total_value
 from rankstream.models.slate.policy import Policy
 from rankstream.models.slate.rules import Rule
 
@@ -38,7 +38,8 @@ class ResolvedModel(NamedTuple):
 class Algorithm:
     """A feature graph with its models, reward and rules, under a name and a version.
 
-    `reward` turns one action's outcomes into its label; an action with none earned 0.
+    `reward` turns one action's outcomes into its label; an action with none earned 0. `weight` gives an example
+    its sample weight in training.
 
     `model` is short for `models={"main": Model(model)}`. `uses` names other algorithms, whose models are trained
     into this one's package, and whose scores are `graph.score(NAME)`. `score` is what actions are ranked by: a
@@ -63,11 +64,12 @@ class Algorithm:
         *,
         version: str,
         features: FeatureGraph,
-        model: CatBoost | None = None,
+        model: Trees | None = None,
         models: Mapping[str, Model] | None = None,
         uses: Sequence["Algorithm"] = (),
         score: str | Mapping[str, float] | None = None,
         reward: Reward = total_value,
+        weight: Weight | None = None,
         fallback: str | None = None,
         policies: Sequence[Rule] = (),
         hyperparameters: Mapping[str, Any] | None = None,
@@ -80,7 +82,8 @@ class Algorithm:
             )
         self.name = name
         self.version = version
-        self.reward = reward
+        self.reward, self.weight = reward, weight
+        features = features.as_it_stands()
         self.uses = tuple(uses)
         self.fallback = FallbackOrder(fallback, features.action_type)
         self._models = {
@@ -153,7 +156,7 @@ class Algorithm:
         on = [name for name in self.features_on(hyperparameters) if known is None or name in known]
         for position, (name, model) in enumerate(self._models.items()):
             prefix, has_main = f"{name}.", MAIN_MODEL in self._models
-            options = (model.scorer.options if isinstance(model.scorer, CatBoost) else {}) | (
+            options = (model.scorer.options if isinstance(model.scorer, Trees) else {}) | (
                 hyperparameters.model if name == MAIN_MODEL or not has_main else {}
             )
             options |= {k.removeprefix(prefix): v for k, v in hyperparameters.models.items() if k.startswith(prefix)}
@@ -188,7 +191,7 @@ class Algorithm:
             raise RankstreamError(f"the hyperparameter name {reserved.pop()!r} is reserved")
         main = self._models.get(MAIN_MODEL, Model()).scorer
         defaults = Hyperparameters(
-            model=main.options if isinstance(main, CatBoost) else {}, values=self.graph.hyperparameters
+            model=main.options if isinstance(main, Trees) else {}, values=self.graph.hyperparameters
         )
         return defaults.override(self._changes).override(overrides)
 

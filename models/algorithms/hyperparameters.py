@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError, suggest
+from rankstream.features.graph.durations import parse_duration
 from rankstream.models.slate.exploration import Exploration
 from rankstream.models.slate.rules import DeclaredRule
 
@@ -22,11 +23,24 @@ class FirstStage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     top: Annotated[int, msgspec.Meta(ge=1)] = 100
 
 
+class SampleWeights(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings by which some examples, and some positions, count for more in training."""
+
+    half_life: str | None = None
+    """The age at which an example counts for half as much as the latest one, such as `14d`."""
+    position_bias: bool | tuple[Annotated[float, msgspec.Meta(gt=0, le=1)], ...] = False
+    """The chance that each position is looked at, or true to estimate that from the log's exploration or swaps."""
+
+    def __post_init__(self) -> None:
+        if self.half_life is not None and not parse_duration(self.half_life):
+            raise ValueError("a half_life must be above 0")
+
+
 class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The settings of an algorithm."""
 
     model: dict[str, Any] = {}
-    """CatBoost's own parameters."""
+    """The tree library's own parameters."""
     models: dict[str, Any] = {}
     """The same for one of several models, each as `MODEL.PARAMETER`."""
     score: str | dict[str, float] | None = None
@@ -39,6 +53,7 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Whether to use several processes and threads. A debugger or a profiler needs it off."""
     validation: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.15
     """The latest share of the examples, held out for early stopping."""
+    sample_weights: SampleWeights = SampleWeights()
     policies: tuple[DeclaredRule, ...] = ()
     """Rules, which follow those in the algorithm's code."""
     exploration: Exploration = Exploration()
@@ -53,9 +68,15 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             if key in self.values:
                 _check_like_default(key, value, self.values[key])
                 merged["values"][key] = value
-            elif section in ("model", "models", "first_stage", "features", "memoize", "exploration") and (
-                name or isinstance(value, Mapping)
-            ):
+            elif section in (
+                "model",
+                "models",
+                "first_stage",
+                "features",
+                "memoize",
+                "exploration",
+                "sample_weights",
+            ) and (name or isinstance(value, Mapping)):
                 for entry, setting in ({name: value} if name else value).items():
                     merged[section].pop(entry, None)  # So that it counts as the last pattern.
                     merged[section][entry] = setting
@@ -64,6 +85,7 @@ class Hyperparameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             else:
                 known = ["model.NAME", "features.PATTERN", "memoize.PATTERN", "parallel", "validation"]
                 known += ["models.MODEL.NAME", "score", "first_stage.score", "first_stage.top"]
+                known += ["sample_weights.half_life", "sample_weights.position_bias"]
                 known += ["policies", "exploration.policy", "exploration.epsilon", "exploration.temperature"]
                 raise RankstreamError(f"unknown hyperparameter {key!r}; {suggest(key, [*known, *self.values])}")
         try:

@@ -9,11 +9,12 @@ import sys
 import sysconfig
 import threading
 import traceback
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
@@ -55,9 +56,14 @@ class Code(msgspec.Struct, frozen=True):
     surroundings: str = ""
     """A hash of the other files and the variables that it reads, where a cache needs one."""
 
+    is_portable: ClassVar[bool] = True
+    """Whether another process can load it."""
+
     @staticmethod
-    def of(reference: str | os.PathLike[str]) -> "Code":
+    def of(reference: "str | os.PathLike[str] | Algorithm") -> "Code":
         """A snapshot of `file.py`, `file.py:name` or `module:name`, which is imported to find its files."""
+        if isinstance(reference, Algorithm):
+            return _InMemory("", str(reference), "", uuid.uuid4().hex, {}, algorithm=reference)
         reference = os.fspath(reference)
         if reference.endswith(".zip"):
             raise RankstreamError(f"{reference} is a package, where the algorithm (file.py) is expected")
@@ -165,7 +171,22 @@ class Code(msgspec.Struct, frozen=True):
         return next(iter(found.values()))
 
 
-def load_algorithm(reference: str | os.PathLike[str]) -> Algorithm:
+class _InMemory(Code, frozen=True):
+    """An algorithm that has no file, such as one from a notebook's cell. Only this process can run it."""
+
+    algorithm: Any = None
+    is_portable: ClassVar[bool] = False
+
+    @property
+    def digest(self) -> str:
+        return self.module
+
+    def load(self) -> Algorithm:
+        self.algorithm.hyperparameters()
+        return self.algorithm  # type: ignore[no-any-return]
+
+
+def load_algorithm(reference: str | os.PathLike[str] | Algorithm) -> Algorithm:
     """The algorithm in `file.py`, `file.py:name` or `module:name`. The name may be left out where there is one."""
     return Code.of(reference).load()
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
-from rankstream.features.columns.types import Floats
+import numpy as np
+
+from rankstream.features.columns.types import Array, Floats
 from rankstream.features.columns.values import NO, YES
 from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.runtime.batch import FeatureBatch
@@ -14,6 +16,10 @@ from rankstream.models.errors import PackageError
 
 Described = tuple[ModelInfo, dict[str, bytes]]
 """A model's record in the manifest, and its members."""
+
+
+LossKind = Literal["order", "differences", "binary", "other"]
+"""What a loss learns from: the order of a request's rewards, their differences, or only whether each row earned."""
 
 
 class ModelFile(NamedTuple):
@@ -75,6 +81,58 @@ class ModelBackend(Protocol):
         """
 
 
+class Labelled(NamedTuple):
+    """Rows to learn from, with their labels."""
+
+    inputs: ModelInput
+    labels: Floats
+    groups: Array
+    """The request of each row. A request's rows are together."""
+    weights: Floats | None = None
+    """Each row's weight. Unless the loss is binary, it is the same within a request."""
+
+
+class Fitting(NamedTuple):
+    """All that a library is given to fit one model. It stops early on `validation`, if there is one."""
+
+    features: Sequence[FeatureSpec]
+    training: Labelled
+    validation: Labelled | None
+    options: Mapping[str, Any]
+    threads: int
+    progress: Callable[[int, int], None]
+
+
+class Learner(ModelBackend, Protocol):
+    """A model library that `train` can fit. Its `options` are the user's, by the library's own names."""
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        """Refuse a misspelt setting now, and not after the features of a long log are computed."""
+
+    def loss_kind(self, options: Mapping[str, Any]) -> LossKind:
+        """What the loss learns from."""
+
+    def fit(self, fitting: Fitting) -> bytes:
+        """The file of a fitted model."""
+
+    def describe_fitted(
+        self, name: str, content: bytes, features: Sequence[FeatureSpec], classes: Sequence[str] | None
+    ) -> Described:
+        """What a package holds of a model that `fit` has made."""
+
+    def inspect(self, content: bytes, features: Sequence[FeatureSpec]) -> "Fitted":
+        """What training reports on a model that `fit` has made."""
+
+
+class Fitted(NamedTuple):
+    """A model that has just been fitted."""
+
+    importance: dict[str, float]
+    """Each feature's share, in percent, by the library's usual measure."""
+    score: Callable[[ModelInput], Floats] | None
+    """Its scores, unless it gives several numbers for a row."""
+
+
 def named_classes(model: str, found: Sequence[str] | None, names: Sequence[str] | None) -> tuple[str, ...] | None:
     """A model's classes, with names in place of those that it knows by number."""
     if names and not found:
@@ -89,3 +147,9 @@ def named_classes(model: str, found: Sequence[str] | None, names: Sequence[str] 
 def is_no_and_yes(classes: Sequence[str]) -> bool:
     """Whether two classes plainly mean no and yes, in that order."""
     return classes[0].lower() in (*NO, "-1") and classes[1].lower() in YES
+
+
+def sigmoid(raw: Floats) -> Floats:
+    """The probabilities that these log-odds stand for."""
+    chances: Floats = 1 / (1 + np.exp(np.minimum(-raw, 700)))
+    return chances

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -23,11 +23,16 @@ from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import Encoder, ModelInput, flag_name
 from rankstream.models.backends.backend import (
     Described,
-    ModelBackend,
+    Fitted,
+    Fitting,
+    Labelled,
+    Learner,
+    LossKind,
     NewModel,
     Predictor,
     is_no_and_yes,
     named_classes,
+    sigmoid,
 )
 from rankstream.models.backends.cbm import read_ensemble
 from rankstream.models.backends.compiled_catboost import CompiledModel, LeavesOf
@@ -54,21 +59,13 @@ _ITERATIONS = ("iterations", "n_estimators", "num_boost_round", "num_trees")
 _LIST_ROWS = 400
 """Up to here, lists cost less than making and reading a DataFrame."""
 _PROBABILITY_LOSSES = ("Logloss", "CrossEntropy")
+_LISTWISE_LOSSES = ("Pair", "Yeti", "Stochastic", "Lambda")
 _CLASS_LOSSES = ("MultiClass", "MultiClassOneVsAll")
 _REGRESSION_LOSSES = ("RMSE", "MAE", "MAPE", "Quantile", "Expectile", "Huber", "Lq", "LogCosh")
 
 
 Score = Callable[[Any, ModelInput], Floats]
 """A function of a batch and of its encoded features. Without the compiled walk, it does not read the batch."""
-
-
-class Labelled(NamedTuple):
-    """Rows to learn from, with their labels."""
-
-    inputs: ModelInput
-    labels: Floats
-    groups: Array
-    """The request of each row. A request's rows are together."""
 
 
 def import_library() -> None:
@@ -78,11 +75,6 @@ def import_library() -> None:
 
 def _loss(options: Mapping[str, Any]) -> str:
     return str(options.get("loss_function", "")).partition(":")[0]
-
-
-def compares_actions(options: Mapping[str, Any]) -> bool:
-    """Whether the loss learns only from the differences within a request."""
-    return _loss(options).startswith(("QueryRMSE", "Pair", "Yeti", "Stochastic", "Lambda", "GroupQuantile"))
 
 
 def _pool(encoder: Encoder, inputs: ModelInput, named: bool, **options: Any) -> Any:
@@ -134,8 +126,7 @@ def _pool_from_lists(encoder: Encoder, inputs: ModelInput, **options: Any) -> An
     )
 
 
-def check_options(options: Mapping[str, Any]) -> None:
-    """Find a misspelt setting now, not after the features of a long log are computed."""
+def _check_options(options: Mapping[str, Any]) -> None:
     import catboost
 
     if _loss(options).startswith("Multi") and _loss(options) not in _CLASS_LOSSES:
@@ -148,7 +139,7 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise RankstreamError(f"CatBoost refuses the model's settings: {_cause(error)}") from None
 
 
-def fit(
+def _fit(
     encoder: Encoder,
     training: Labelled,
     validation: Labelled | None,
@@ -171,7 +162,8 @@ def fit(
 
     def pool(rows: Labelled) -> Any:
         labels = (rows.labels > 0).astype(np.float32) if _loss(settings) == "Logloss" else rows.labels
-        return _pool(encoder, rows.inputs, True, label=labels, group_id=rows.groups, thread_count=threads)
+        weights = {"group_weight" if _loss(settings).startswith(_LISTWISE_LOSSES) else "weight": rows.weights}
+        return _pool(encoder, rows.inputs, True, label=labels, group_id=rows.groups, thread_count=threads, **weights)
 
     class Progress:
         def after_iteration(self, info: Any) -> bool:
@@ -213,11 +205,6 @@ def _loaded(content: bytes) -> Any:
         return catboost.CatBoost().load_model(blob=content)
     except catboost.CatBoostError as error:
         raise PackageError(f"not a CatBoost model: {_cause(error)}") from None
-
-
-def _sigmoid(raw: Floats) -> Floats:
-    chances: Floats = 1 / (1 + np.exp(np.minimum(-raw, 700)))
-    return chances
 
 
 class CatBoostModel:
@@ -314,13 +301,13 @@ class CatBoostModel:
     def _meant(self, raw: Floats) -> Floats:
         """The predictions that the raw sums stand for."""
         if self._one_against_all:
-            return _sigmoid(raw)
+            return sigmoid(raw)
         if self.classes:
             weights = np.exp(raw - raw.max(axis=1, keepdims=True))
             return weights / weights.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
         if raw.ndim != 1:
             raise PackageError("the model gives several numbers an action, and they are not classes")
-        return _sigmoid(raw) if self.meaning == "probability" else raw
+        return sigmoid(raw) if self.meaning == "probability" else raw
 
 
 @kernel
@@ -330,19 +317,36 @@ def _finish(sums: Out[Doubles], scale: float, bias: float, is_log_odds: bool) ->
         sums[row] = 1 / (1 + np.exp(min(-raw, 700))) if is_log_odds else raw
 
 
-def describe_trees(
-    name: str, content: bytes, features: Sequence[FeatureSpec], classes: Sequence[str] | None
-) -> Described:
-    """What a package holds of a CatBoost model."""
-    model = CatBoostModel(content)
-    info = ModelInfo(tuple(features), model.meaning, model.trees, classes=named_classes(name, model.classes, classes))
-    return info, {model_member(name): content}
-
-
-class CatBoostBackend(ModelBackend):
-    """The `ModelBackend` of CatBoost."""
+class CatBoostBackend(Learner):
+    """The `Learner` of CatBoost."""
 
     kind, tolerance = "catboost", 0.0
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        _check_options(options)
+
+    def loss_kind(self, options: Mapping[str, Any]) -> LossKind:
+        if _loss(options).startswith(("QueryRMSE", "GroupQuantile", "QuerySoftMax")):
+            return "differences"
+        if _loss(options).startswith(_LISTWISE_LOSSES):
+            return "order"
+        return "binary" if _loss(options) in _PROBABILITY_LOSSES else "other"
+
+    def fit(self, fitting: Fitting) -> bytes:
+        return _fit(Encoder(fitting.features), *fitting[1:])
+
+    def describe_fitted(
+        self, name: str, content: bytes, features: Sequence[FeatureSpec], classes: Sequence[str] | None
+    ) -> Described:
+        model = CatBoostModel(content)
+        named = named_classes(name, model.classes, classes)
+        return ModelInfo(tuple(features), model.meaning, model.trees, classes=named), {model_member(name): content}
+
+    def inspect(self, content: bytes, features: Sequence[FeatureSpec]) -> Fitted:
+        model = CatBoostModel(content)
+        return Fitted(
+            model.importance, None if model.classes else partial(model.predictor(features, compiled=False)[1], None)
+        )
 
     def recognises(self, content: bytes) -> bool:
         return content.startswith(b"CBM1")
@@ -360,7 +364,7 @@ class CatBoostBackend(ModelBackend):
             raise PackageError(
                 f"feature {feature.name!r} is {columns[feature.name]} in the model, but {feature.type} in the code"
             )
-        info, members = describe_trees(model.name, model.content, features, file.classes)
+        info, members = self.describe_fitted(model.name, model.content, features, file.classes)
         if len(trees.binary_classes) == 2 and not is_no_and_yes(trees.binary_classes):
             info = msgspec.structs.replace(info, score="classes", classes=tuple(trees.binary_classes))
         return info, members

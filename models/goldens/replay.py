@@ -156,6 +156,8 @@ def _compare(context: Context, pairs: Sequence[tuple[Golden, Golden]]) -> None:
     slack = max((model.backend.tolerance for model in context.models.values()), default=0)
     close_score = partial(close, relative=RELATIVE_TOLERANCE + slack, absolute=ABSOLUTE_TOLERANCE + slack)
     close_feature = close_score if context.features.plan.scores else close
+    if inexact := context.features.plan.tolerance:
+        close_feature = partial(close, relative=inexact, absolute=inexact)
     changed: dict[str, str] = {}
     for then, now in pairs:
         for name, values in now.features.items():
@@ -166,6 +168,14 @@ def _compare(context: Context, pairs: Sequence[tuple[Golden, Golden]]) -> None:
         listed = ", ".join([*list(changed.values())[:5], *map(repr, list(changed)[5:])])
         raise PackageError(f"the code computes other values than the package's did for {listed}; {_ADVICE}")
     for then, now in pairs:
+        if inexact:  # A text model's last digits differ between processors, and a tree's threshold may lie between.
+            if any(
+                list(then.features.get(name, values)) != values
+                for name, values in now.features.items()
+                if _is_number(values)
+            ):
+                continue
+            close_score = partial(close, relative=inexact, absolute=inexact)
         for name, values in then.predictions.items():
             if not close_score(values, now.predictions.get(name)):
                 raise PackageError(f"the features match the golden requests, but the scores of model {name!r} do not")
@@ -180,6 +190,10 @@ def _compare(context: Context, pairs: Sequence[tuple[Golden, Golden]]) -> None:
             is_same_code = was.source is not None and was.source == effect.source
             if not is_same_code and not (close_score(was.utilities, effect.utilities) and was.slate == effect.slate):
                 raise _changed_rule(f"{was.title} gives other results than it did when the package was built")
+
+
+def _is_number(values: Sequence[object]) -> bool:
+    return any(isinstance(value, float) for value in values)
 
 
 def _changed_rule(cause: str) -> PackageError:

@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from rankstream.features.errors import RankstreamError
-from rankstream.offline.backtest.comparison import Comparison, Difference, Gate, Segment, gate_failures, joined
+from rankstream.features.columns.types import Floats
+from rankstream.features.errors import RankstreamError, suggest
+from rankstream.models.clock import unix_ms
+from rankstream.models.stores.url import without_secrets
+from rankstream.offline.backtest.comparison import Comparison, Difference, Gate, Segment, joined, worsening
 from rankstream.offline.backtest.contenders import POPULARITY, SHOWN, Contender
-from rankstream.offline.backtest.fingerprint import code_with_surroundings
+from rankstream.offline.backtest.fingerprint import Reference, code_with_surroundings
 from rankstream.offline.backtest.measurement import Measured, MetricSettings
 from rankstream.offline.backtest.window_runner import WindowRunner
 from rankstream.offline.backtest.windows import Schedule, Window, plan_windows
@@ -42,6 +45,8 @@ class WindowInfo(Struct):
     tested_until: str
     train_examples: int
     test_examples: int
+    counted: int
+    """The number of its test examples that have the main metric."""
 
 
 class Result(Struct):
@@ -73,6 +78,19 @@ class Report(Struct):
     """The reasons that the gate would stop a candidate."""
     passed: bool
     reused: int
+    gate: Gate
+    judged: list[tuple[str, str]]
+    """Each candidate, with the contender that it must not be worse than."""
+    data: str
+    created: int
+    """When the backtest ran, in Unix milliseconds."""
+
+    @property
+    def decisive(self) -> list[Difference]:
+        """The differences that the gate looks at, with those of the main metric first."""
+        by_key = {(found.metric, found.candidate, found.against): found for found in self.differences}
+        keys = ((metric, *pair) for metric in dict.fromkeys((self.metric, *self.gate.guards)) for pair in self.judged)
+        return [by_key[key] for key in keys if key in by_key]
 
     @property
     def metrics(self) -> list[str]:
@@ -81,7 +99,7 @@ class Report(Struct):
 
 
 def contenders_of(
-    references: Sequence[str | os.PathLike[str]], common: Mapping[str, Any], tries: Mapping[str, Mapping[str, Any]]
+    references: Sequence[Reference], common: Mapping[str, Any], tries: Mapping[str, Mapping[str, Any]]
 ) -> list[Contender]:
     """Each algorithm, and then the last one with each of the `tries`, which are hyperparameters by name."""
     codes = list(map(code_with_surroundings, references))
@@ -113,17 +131,20 @@ def backtest(
 ) -> Report:
     """Run a backtest, and return its report."""
     contenders = [SHOWN, POPULARITY, *asked.contenders]
+    if not all(contender.code and contender.code.is_portable for contender in asked.contenders):
+        runner = cache = None
     with open_window_runner(data, asked.metric_settings, runner or Runner(), cache, progress) as window_runner:
         windows = plan_windows(window_runner.log, asked.schedule)
         rows = window_runner.measure(contenders, windows, keep_packages=True)
         measured = {contender.name: row for contender, row in zip(contenders, rows, strict=True)}
         packages = [measured[contender.name][-1].package or b"" for contender in asked.contenders]
         costs = window_runner.costs_us(asked.contenders, packages, windows[-1])
-        return _report(asked, window_runner, windows, measured, costs)
+        return _report(asked, without_secrets(os.fspath(data)), window_runner, windows, measured, costs)
 
 
 def _report(
     asked: Backtest,
+    data: str,
     window_runner: WindowRunner,
     windows: Sequence[Window],
     measured: dict[str, list[Measured]],
@@ -133,36 +154,44 @@ def _report(
     fields = sorted({field for window in shown for field in window.user_fields})
     if asked.metric_settings.user and not fields:
         raise RankstreamError(f"--user: no test example has the shared field {asked.metric_settings.user!r}")
+    events = sorted({event for window in shown for event in window.events})
+    for event in (objective.event for objective in asked.metric_settings.objectives if objective.event not in events):
+        raise RankstreamError(f"no test example has the event {event!r}; {suggest(event, events)}")
     comparison, costs = Comparison(measured, shown, asked.metric), dict(zip(names, costs_us, strict=True))
     metric = comparison.metric
     baseline = SHOWN.name if metric in comparison.values[SHOWN.name] else POPULARITY.name
     judged = [(name, names[0]) for name in names[1:]] or [(names[0], baseline)]
     pairs = dict.fromkeys([*judged, *((name, other.name) for name in names for other in (POPULARITY, SHOWN))])
     differences = (comparison.difference(*pair, compared) for pair in pairs for compared in comparison.values[pair[0]])
+    drops = {metric: asked.gate.allowed_drop} | asked.gate.guards
+    checks = ((name, other, judging, drop) for name, other in judged for judging, drop in drops.items())
     failures = [
         failure
+        for name, other, judging, drop in checks
+        if (failure := worsening(name, judging, comparison.difference(name, other, judging), drop))
+    ]
+    failures += [
+        f"{name} costs {ratio:.2f} times as much a request; {asked.gate.allowed_slowdown:g} is allowed"
         for name, other in judged
-        for failure in gate_failures(
-            asked.gate,
-            name,
-            comparison.difference(name, other, metric),
-            costs[name] / costs[other] if other in costs else None,
-        )
+        if other in costs and (ratio := costs[name] / costs[other]) > asked.gate.allowed_slowdown
     ]
     failures += [
         f"in {name}, {leak}; remove it, or add --allow-leaks"
         for name, _ in (() if asked.gate.allows_leaks else judged)
         for leak in _leaks(measured[name])
     ]
-    main, moment = mean_of(comparison.values[names[-1]][metric]), window_runner.log.moment
+    counts = [mean_of(_values(window, metric)).counted for window in measured[names[-1]]]
+    moment = window_runner.log.moment
     return Report(
         metric,
-        main.counted,
-        main.left_out,
+        sum(counts),
+        sum(window.test_examples for window in windows) - sum(counts),
         " or ".join(fields) or "request",
         [
-            WindowInfo(moment(train.until or 0), moment(test.since or 0), moment(test.until or 0), trained, tested)
-            for train, test, trained, tested in windows
+            WindowInfo(
+                moment(train.until or 0), moment(test.since or 0), moment(test.until or 0), trained, tested, counted
+            )
+            for (train, test, trained, tested), counted in zip(windows, counts, strict=True)
         ],
         [_result(name, results, metric, costs.get(name)) for name, results in measured.items()],
         list(filter(None, differences)),
@@ -170,7 +199,15 @@ def _report(
         failures,
         not failures,
         window_runner.reused,
+        asked.gate,
+        judged,
+        data,
+        unix_ms(),
     )
+
+
+def _values(window: Measured, metric: str) -> Floats:
+    return np.frombuffer(window.metrics.get(metric, b""), np.float32)
 
 
 def _result(name: str, windows: Sequence[Measured], metric: str, cost_us: float | None) -> Result:
@@ -183,7 +220,7 @@ def _result(name: str, windows: Sequence[Measured], metric: str, cost_us: float 
         calibration = [(total / count, hits / count, int(count)) for count, total, hits in bins.T.tolist() if count]
     for overall in ("coverage", "evenness"):
         metrics[overall] = float(np.mean([window.overall[overall] for window in windows if window.overall]))
-    by_window = [mean_of(np.frombuffer(window.metrics.get(metric, b""), np.float32)).value for window in windows]
+    by_window = [mean_of(_values(window, metric)).value for window in windows]
     # The latest window's wording stands for all that warn of the same thing.
     texts = (str(text) for window in windows for text in (*window.warnings, *window.findings))
     warnings = {text.partition(" (")[0].lstrip("0123456789"): text for text in texts}

@@ -39,6 +39,7 @@ class Segment(Struct):
     field: str
     value: str
     requests: int
+    """The number of its requests that have the main metric."""
     means: dict[str, float | None]
     differences: list[Difference]
 
@@ -49,6 +50,8 @@ class Gate(Struct, frozen=True):
     allowed_drop: float = 0.0
     allowed_slowdown: float = 2.0
     allows_leaks: bool = False
+    guards: dict[str, float] = {}
+    """Other metrics that must not get worse, each with the drop that it is allowed."""
 
 
 def sign_of(metric: str) -> int:
@@ -111,7 +114,7 @@ class Comparison:
             Segment(
                 field,
                 name,
-                int(rows.sum()),
+                mean_of(list(self.values.values())[-1][self.metric][rows]).counted,
                 {
                     who: mean_of(metrics[self.metric][rows]).value
                     for who, metrics in self.values.items()
@@ -124,14 +127,11 @@ class Comparison:
         ]
 
 
-def gate_failures(gate: Gate, name: str, difference: Difference | None, slowdown: float | None) -> list[str]:
-    """The reasons to stop a candidate. Its whole interval must be worse, so an equal one passes 97.5% of the time."""
-    failures = []
+def worsening(name: str, metric: str, difference: Difference | None, allowed_drop: float) -> str | None:
+    """The reason to stop a candidate, if any. Its whole interval must be worse, so an equal one passes 39 in 40."""
     if difference is None or difference.units < LEAST_UNITS:
         units = difference.units if difference else 0
-        failures.append(f"{name} can be compared on {units} users or requests, and a verdict needs {LEAST_UNITS}")
-    elif max(sign_of(difference.metric) * end for end in (difference.low, difference.high)) < -gate.allowed_drop:
-        failures.append(f"{name} is worse than {difference.against}: {difference.metric} {difference.text}")
-    if slowdown and slowdown > gate.allowed_slowdown:
-        failures.append(f"{name} costs {slowdown:.2f} times as much a request; {gate.allowed_slowdown:g} is allowed")
-    return failures
+        return f"{name} can be compared on {units} users or requests in {metric}, and a verdict needs {LEAST_UNITS}"
+    if max(sign_of(metric) * end for end in (difference.low, difference.high)) < -allowed_drop:
+        return f"{name} is worse than {difference.against}: {metric} {difference.text}"
+    return None

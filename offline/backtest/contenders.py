@@ -19,6 +19,7 @@ from rankstream.offline.materialize.chunks import scored
 from rankstream.offline.materialize.log_sources import context_for_log
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.training.diagnosis import Finding
+from rankstream.offline.training.outside_model import OutsideModel
 from rankstream.offline.training.trainer import fit_package
 
 _PRIOR_WEIGHT = 10
@@ -32,6 +33,8 @@ class Contender(msgspec.Struct, frozen=True):
     overrides: dict[str, Any] = {}
     package: bytes | None = None
     """A package that is tested as it is, with no training."""
+    model: OutsideModel | None = None
+    """A model that is tested as it is, on the code's features."""
 
 
 SHOWN, POPULARITY = Contender("shown order"), Contender("popularity")
@@ -64,6 +67,8 @@ def fit(
         return _popularity(log, span, reward) if contender == POPULARITY else in_order
     if contender.package:
         package.write_bytes(contender.package)
+    elif contender.model:
+        contender.model.package(contender.code.load(), log, span, package)
     else:
         materializer = Materializer(contender.code, log, package.parent, span=span, overrides=contender.overrides)
         fit_package(materializer, package, threads=threads, warn=warn, report=report, will_serve=False)

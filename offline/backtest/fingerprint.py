@@ -12,7 +12,10 @@ from typing import Any
 
 import msgspec
 
+from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.loader import Code
+
+Reference = str | os.PathLike[str] | Algorithm
 
 _watching: list[set[str]] = []
 _read: dict[str, set[str]] = {}
@@ -55,7 +58,7 @@ def _digest(root: Path, sources: Iterable[bytes], files: Iterable[str]) -> str:
     return digest.hexdigest()
 
 
-def code_with_surroundings(reference: str | os.PathLike[str]) -> Code:
+def code_with_surroundings(reference: Reference) -> Code:
     """A snapshot of an algorithm, with a hash of what it reads apart from its source files."""
     with _files_read() as read:
         code = Code.of(reference)

@@ -16,6 +16,7 @@ from rankstream.features.columns.types import Array
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.models.algorithms.loader import Code
 from rankstream.offline.backtest.contenders import SHOWN, Contender, fit, shown_ids
+from rankstream.offline.backtest.objectives import Objective
 from rankstream.offline.backtest.windows import Window
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged
@@ -38,6 +39,7 @@ class MetricSettings(msgspec.Struct, frozen=True):
     segments: tuple[str, ...] = ()
     diverse_by: str | None = None
     """A `TABLE.COLUMN` of a table that the action's id is the key of."""
+    objectives: tuple[Objective, ...] = ()
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -58,7 +60,7 @@ class Task(msgspec.Struct, frozen=True):
         ruler = msgspec.structs.replace(
             metric_settings, judge=(metric_settings.judge.digest, metric_settings.judge.surroundings)
         )
-        parts = (environment, what, contender.package, self.window, self.keep_package, ruler)
+        parts = (environment, what, contender.package, contender.model, self.window, self.keep_package, ruler)
         return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]
 
 
@@ -75,6 +77,7 @@ class Measured(msgspec.Struct):
     units: bytes
     """Each example's unit, as int64. This and what follows come with the shown order alone."""
     user_fields: list[str]
+    events: list[str]
     segments: dict[str, tuple[list[str | None], bytes]]
     """The values of each field, and each example's value as an int32 index."""
 
@@ -117,12 +120,13 @@ class _Meter:
         self._metrics: dict[str, bytearray] = defaultdict(bytearray)
         self._calibration: Any = None
         self._exposures: Counter[str] = Counter()
-        self._units, self._user_fields = bytearray(), set[str]()
+        self._units, self._user_fields, self._events = bytearray(), set[str](), set[str]()
         self._segments = {name: (Vocabulary(), bytearray()) for name in metric_settings.segments}
 
     def add(self, batch: Sequence[Logged], gains: Array, scores: Array) -> None:
         k, ids = self._settings.k, [action for logged in batch for action in shown_ids(logged)]
-        ranked = Rankings(gains, scores, np.arange(len(batch)).repeat([len(logged.outcomes) for logged in batch]))
+        groups = np.arange(len(batch)).repeat([len(logged.outcomes) for logged in batch])
+        ranked = Rankings(gains, scores, groups)
         values = {
             f"ndcg@{k}": ranked.ndcg(k),
             "map": ranked.average_precision(),
@@ -134,6 +138,9 @@ class _Meter:
             self._calibration = ranked.calibration() + (0 if self._calibration is None else self._calibration)
         if self._attribute is not None:
             values["diversity"] = ranked.diversity(np.array([self._attribute.get(action, 0) for action in ids]), k)
+        for objective in self._settings.objectives:
+            earned = np.array([value for logged in batch for value in rewards(objective.reward, logged)])
+            values[objective.metric(k)] = objective.measure(Rankings(earned, scores, groups), k)
         for name, column in values.items():
             self._metrics[name] += column.astype(np.float32).tobytes()
         self._exposures.update(dict.fromkeys(ids, 0))
@@ -143,6 +150,7 @@ class _Meter:
         fields, units = zip(*(unit_of(logged, self._settings.user) for logged in batch), strict=True)
         self._units += np.array(units, np.int64).tobytes()
         self._user_fields.update(filter(None, fields))
+        self._events.update(o.event.casefold() for logged in batch for some in logged.outcomes.values() for o in some)
         for name, (values, codes) in self._segments.items():
             texts = [shared_text(logged.example.shared or {}, name) for logged in batch]
             codes += values.encode(texts).codes.astype(np.int32).tobytes()
@@ -159,6 +167,7 @@ class _Meter:
             package,
             bytes(self._units),
             sorted(self._user_fields),
+            sorted(self._events),
             {name: (values.words, bytes(codes)) for name, (values, codes) in self._segments.items()},
         )
 

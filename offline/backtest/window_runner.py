@@ -6,13 +6,16 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import distributions
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import numpy as np
 import platformdirs
 
+from rankstream.models.algorithms.text_models import forget_results
 from rankstream.models.atomic import replacement_for
 from rankstream.models.packages.package import Package
 from rankstream.models.pipeline.context import package_context
@@ -26,7 +29,8 @@ from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.progress import Progress
 
 _KEPT_DAYS = 14
-_TIMED_REQUESTS, _BATCH, _ROUNDS = 256, 32, 5
+_TIMED_REQUESTS, _BATCH = 256, 32
+_LEAST_ROUNDS, _MOST_ROUNDS, _TIMING_S = 3, 200, 1.0
 
 
 def default_cache() -> Path:
@@ -86,8 +90,12 @@ class WindowRunner:
         ]
 
     def costs_us(self, contenders: Sequence[Contender], packages: Sequence[bytes], window: Window) -> list[float]:
-        """CPU time to decode and rank a request, in batches, with rows cached. They take turns, here and now."""
+        """The CPU time to decode and rank a request, in batches, with rows cached and texts not yet embedded.
+
+        The contenders take turns at each batch, and a batch's least time counts, so a busy machine affects all alike.
+        """
         records = [entry.record for entry in islice(self.log.entries(window.test), _TIMED_REQUESTS)]
+        batches = [records[first : first + _BATCH] for first in range(0, len(records), _BATCH)]
         with tempfile.TemporaryDirectory() as scratch:
             rankers = []
             for contender, package in zip(contenders, packages, strict=True):
@@ -95,14 +103,10 @@ class WindowRunner:
                     context = package_context(contender.code.load(), Package(contender.name, io.BytesIO(package)))
                     folder = Path(tempfile.mkdtemp(dir=scratch))
                     rankers.append(ContextRanker(with_histories(context, self.log, folder, packaged=False)))
-
-        def cost_us(ranker: ContextRanker) -> float:
-            start = time.thread_time()
-            for first in range(0, len(records), _BATCH):
-                ranker.rank_many(records[first : first + _BATCH])
-            return (time.thread_time() - start) / len(records) * 1e6
-
-        return list(map(min, zip(*(map(cost_us, rankers) for _ in range(_ROUNDS)), strict=True)))
+            rounds: list[list[list[float]]] = []
+            while len(rounds) < _LEAST_ROUNDS or (np.sum(rounds[1:]) < _TIMING_S and len(rounds) < _MOST_ROUNDS):
+                rounds.append([[_cpu_s(ranker, batch) for ranker in rankers] for batch in batches])
+        return list(map(float, np.min(rounds, axis=0).sum(axis=0) / len(records) * 1e6))
 
     def _cached(self, key: str) -> Measured | None:
         if self._cache:
@@ -117,10 +121,17 @@ class WindowRunner:
                 partial.write_bytes(msgspec.msgpack.encode(result))
 
 
+def _cpu_s(ranker: ContextRanker, records: Sequence[Any]) -> float:
+    forget_results()
+    start = time.thread_time()
+    ranker.rank_many(records)
+    return time.thread_time() - start
+
+
 def _fingerprint(log: Log) -> str:
-    """Of the data's content, and of the code that computes on it."""
+    """Of the data's content, and of the code and the libraries that compute on it."""
     source = Path(__file__).parents[2]
-    digest = hashlib.sha256(f"{version('catboost')} {version('numpy')}".encode())
+    digest = hashlib.sha256(repr(sorted((found.name, found.version) for found in distributions())).encode())
     for path in (*log.all_files, *sorted(source.rglob("*.py"))):
         with path.open("rb") as file:
             digest.update(path.name.encode(errors="surrogateescape") + hashlib.file_digest(file, "sha256").digest())

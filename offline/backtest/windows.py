@@ -27,6 +27,8 @@ class Schedule(msgspec.Struct, frozen=True):
     test_from: int | None = None
     """The time at which the test starts, or in a log with no times the number of examples before it."""
     until: int | None = None
+    trained_until: int | None = None
+    """The end of the training of a contender that is tested as it is. No window starts before it."""
 
 
 class Window(NamedTuple):
@@ -49,7 +51,15 @@ def plan_windows(log: Log, schedule: Schedule) -> list[Window]:
         )
     extent = f"the log runs from {log.moment(clocks[0])} to {log.moment(clocks[-1])}"
     windows = []
-    for start, end in pairwise(_bounds(clocks, schedule)):
+    bounds, earliest = _bounds(clocks, schedule), schedule.trained_until or 0
+    if bounds[0] < earliest:
+        if schedule.test_from is not None or earliest > clocks[-1]:
+            raise DataError(
+                f"the incumbent was trained until {log.moment(earliest)}, and can be tested only after that: {extent}"
+            )
+        count = None if schedule.test_ms else schedule.windows or _WINDOWS
+        bounds = _bounds(clocks, msgspec.structs.replace(schedule, test_from=earliest, windows=count))
+    for start, end in pairwise(bounds):
         until = start - (schedule.lag_ms or 0)
         since = until - schedule.train_ms if schedule.train_ms else None
         counts = np.diff(clocks.searchsorted([since or 0, until, start, end])).tolist()

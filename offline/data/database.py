@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import chain, count, groupby, islice
 from operator import itemgetter
 from typing import Any
@@ -89,7 +89,9 @@ def scratch_database() -> Iterator[Database]:
     with tempfile.TemporaryDirectory(prefix="rankstream-") as folder:
         try:
             with closing(duckdb.connect(config=_SETTINGS | {"temp_directory": folder})) as connection:
-                connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+                connection.execute("SET GLOBAL TimeZone = 'UTC'")
+                with suppress(duckdb.InvalidInputException):  # In Jupyter without ipywidgets it is off, and locked.
+                    connection.execute("SET enable_progress_bar = false")
                 yield Database(connection)
         except (duckdb.OperationalError, duckdb.InvalidInputException, duckdb.ConversionException) as error:
             raise DataError(f"cannot read the data, or sort it in TMPDIR: {str(error).splitlines()[0]}") from None

@@ -133,6 +133,11 @@ class TableHistory:
         (cells,) = self._database.execute("SELECT cells FROM rows WHERE rowid = ?", (row_id,)).fetchone()
         return as_row(self.columns, _decode(cells))
 
+    def cells(self, column: str) -> Iterator[Any]:
+        """One column's cell in every version of every row."""
+        rows = self._database.execute("SELECT cells FROM rows WHERE cells NOT NULL")
+        return (as_row(self.columns, _decode(cells))[column] for (cells,) in rows)
+
     def sample(self) -> list[Row]:
         """Some of its rows."""
         (count,) = self._database.execute("SELECT coalesce(max(rowid), 0) FROM rows").fetchone()

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rankstream.features.compiler.planner import check_graph
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.errors import InvalidMessage, PackageError
 from rankstream.models.packages.distributions import LEAST_REQUESTS, SCORE, THRESHOLD, Distribution, as_numbers
@@ -104,7 +105,8 @@ def drift_report(
         times += [audit.timestamp] if audit.timestamp else []
         if audit.parameters == package.id:
             ours[audit.attempt] = line
-    period, diff = Span(min(times), max(times) + 1) if times else WHOLE, AuditDiff()
+    period = Span(min(times), max(times) + 1) if times else WHOLE
+    diff = AuditDiff(check_graph(algorithm.graph).tolerance or None)
     if log and ours:
         _compare_offline(algorithm, package, log, period, ours, diff)
     features = []

@@ -18,6 +18,7 @@ from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.context import bare_context
 from rankstream.models.pipeline.runner import THROUGH_FEATURES, run
 from rankstream.models.wire.messages import AnyRequest
+from rankstream.offline.materialize.derived_blobs import derive_blob
 
 Tables = Mapping[str, Mapping[Any, Mapping[str, Any]]]
 """The rows of each table, by key. What is left out is missing."""
@@ -47,9 +48,15 @@ class Literals:
                 raise RankstreamError(f"table {name!r} has no column {column!r}; {suggest(column, blank)}")
             self._tables[name] = {_key(key): {**blank, **row} for key, row in rows.items()}
         self.plan = algorithm.plan(algorithm.features_on(settings) if names is None else names, settings)
-        if lacking := set(self.plan.blobs) - set(blobs or ()):
-            raise RankstreamError(f"give the blob {lacking.pop()!r}, as blobs={{NAME: bytes}}")
-        self._constants = partial(Constants, settings.values, dict(blobs or {}).__getitem__)
+        contents = dict(blobs or {})
+        for op in (op for op in self.plan.blob_ops if op.name not in contents):
+            content = derive_blob(
+                op, lambda table, column: (row[column] for row in self._tables.get(table, {}).values())
+            )
+            if content is None:
+                raise RankstreamError(f"give the blob {op.name!r}, as blobs={{NAME: bytes}}")
+            contents[op.name] = content
+        self._constants = partial(Constants, settings.values, contents.__getitem__)
         self._context = bare_context(algorithm, settings, self)
         self.restart()
 

@@ -35,7 +35,7 @@ from rankstream.offline.data.table_history import NO_VERSION, CollectedChange
 from rankstream.offline.data.tables import COLLECTED, collected_folder
 from rankstream.offline.data.visitors import shared_text
 from rankstream.offline.learning import joiner
-from rankstream.offline.learning.joiner import HeldMessage, Joined
+from rankstream.offline.learning.joiner import HeldMessage, Joined, Windows
 
 log = logging.getLogger(__name__)
 
@@ -80,11 +80,11 @@ def open_state(folder: Path, wait_s: float = 600) -> Iterator[sqlite3.Connection
 
 
 def collect(
-    folder: Path, read: Read, window_ms: int, *, algorithm: str | None = None, flush: bool = False
+    folder: Path, read: Read, windows: Windows, *, algorithm: str | None = None, flush: bool = False
 ) -> Counter[str]:
-    """One round. An example is written once its response is `window_ms` old, or with `flush` at once."""
+    """One round. An example is written once its longest window has closed, or with `flush` at once."""
     with open_state(folder) as state:
-        collector = _Collector(folder, state, window_ms, algorithm)
+        collector = _Collector(folder, state, windows, algorithm)
         now_ms = unix_ms()
         offsets = {(topic, partition): at for topic, partition, at in state.execute("SELECT * FROM offsets")}
         collector.take(iter(read(offsets)), now_ms)
@@ -97,9 +97,9 @@ def collect(
 
 
 class _Collector:
-    def __init__(self, folder: Path, state: sqlite3.Connection, window_ms: int, algorithm: str | None) -> None:
+    def __init__(self, folder: Path, state: sqlite3.Connection, windows: Windows, algorithm: str | None) -> None:
         self.counts: Counter[str] = Counter()
-        self._folder, self._state, self._window_ms, self._only = folder, state, window_ms, algorithm
+        self._folder, self._state, self._windows, self._only = folder, state, windows, algorithm
         self._facts: dict[str, Any] = dict(state.execute("SELECT * FROM facts"))
         self._forgotten = {(field, value): at for field, value, at in state.execute("SELECT * FROM forgotten")}
         parts = [path for name in ("examples", "audits") for path in (folder / name).glob("day=*/*part-*.jsonl.gz")]
@@ -191,7 +191,7 @@ class _Collector:
 
     def close_windows(self, now_ms: int, flush: bool) -> None:
         """A request that has no response yet may be in a backlog, so it waits for longer."""
-        cutoff = 2**62 if flush else now_ms - self._window_ms - _SETTLE_MS
+        cutoff = 2**62 if flush else now_ms - self._windows.longest_ms - _SETTLE_MS
         self._state.execute("DROP TABLE IF EXISTS temp.due")
         self._state.execute(
             """CREATE TEMP TABLE due AS SELECT request FROM held GROUP BY request HAVING CASE
@@ -199,7 +199,7 @@ class _Collector:
                 WHEN max(kind = 'responses') THEN min(time) FILTER (WHERE kind = 'responses') <= :cutoff
                 ELSE min(time) <= :given_up END
             ORDER BY min(time), request""",
-            {"cutoff": cutoff, "given_up": now_ms - max(_UNANSWERED_MS, self._window_ms)},
+            {"cutoff": cutoff, "given_up": now_ms - max(_UNANSWERED_MS, self._windows.longest_ms)},
         )
         due = self._state.execute("SELECT request FROM due ORDER BY rowid")
         while self._write_part((request for (request,) in due), now_ms):
@@ -217,7 +217,7 @@ class _Collector:
             )
             messages = list(map(HeldMessage._make, rows))
             self._state.execute("DELETE FROM held WHERE request = ?", (request,))
-            if not (joined := joiner.join(messages, self._window_ms, self._spelt, self.counts)):
+            if not (joined := joiner.join(messages, self._windows, self._spelt, self.counts)):
                 continue
             self._state.execute("INSERT INTO closed VALUES (?, ?)", (digest(request), now_ms))
             if self._is_wanted(joined, messages[0].time_ms):

@@ -2,9 +2,9 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -23,7 +23,8 @@ from rankstream.offline.intervals import Estimate, bootstrap
 
 LEAST_SAMPLE, LEAST_REWARDED = 100, 10
 _LEAST_MEAN_WEIGHT = 0.7
-_DRAWS = 100
+_DRAWS, _FEW_DRAWS = 100, 5
+"""The candidate's rankings to draw where they give the weights, and where only the reward model reads them."""
 
 Builders = Callable[[Sequence[Logged]], Iterable[SlateBuilder]]
 """The candidate's, one for each example, with its rules applied."""
@@ -39,12 +40,28 @@ class Evaluation(Struct):
     logged: Estimate
     ips: Estimate
     snips: Estimate
+    doubly_robust: Estimate
+    """A reward model's prediction for the candidate, corrected by the weighted errors that it made on the log."""
     difference: Estimate
     """The difference of `snips` less `logged`."""
     effective_sample_size: float
     effective_rewarded: float
     mean_weight: float
     refusal: str | None
+
+
+class _Cells(NamedTuple):
+    """What is known of the log. Each array has a row for each position, and a column for each example."""
+
+    present: Floats
+    weights: Floats
+    earned: Floats
+    scores: Floats
+    """The candidate's score of the action that was shown."""
+    filled: Floats
+    """The chance that the candidate shows any action there."""
+    expected_scores: Floats
+    """The mean score of the action that the candidate shows there."""
 
 
 def evaluate(
@@ -70,11 +87,19 @@ def evaluate(
             shown = logged.example.ranking or ()
             ids = (str(logged.example.actions[row].id) for row in logged.outcomes)
             earned = dict(zip(ids, rewards(reward, logged), strict=True))
-            weigh = _by_prefix if weighting == "prefix" else _by_position
-            # For each position: whether it was logged, its weight, and its reward.
-            cells = np.zeros((3, top))
-            for position, weight, entry in weigh(builder, exploration, shown, top):
-                cells[:, position] = 1, weight, earned.get(str(entry.id), 0)
+            rows = {str(action.id): row for row, action in enumerate(builder.request.actions)}
+            rankings = _rankings(builder, exploration, top, _DRAWS if weighting == "position" else _FEW_DRAWS)
+            weighed = (
+                _by_prefix(builder, exploration, shown, top)
+                if weighting == "prefix"
+                else _by_position(rankings, rows, shown, top)
+            )
+            cells, scores = np.zeros((len(_Cells._fields), top)), np.nan_to_num(builder.utility[0], posinf=0, neginf=0)
+            for position, weight, entry in weighed:
+                placed = [ranking[position] for ranking in rankings if len(ranking) > position]
+                score = scores[rows[str(entry.id)]] if weight else 0
+                expected = len(placed) / len(rankings), scores[placed].sum() / len(rankings)
+                cells[:, position] = 1, weight, earned.get(str(entry.id), 0), score, *expected
             numbers.extend(cells.ravel().tolist())
             units.append(unit_of(raw, user)[1])
     if weighting is None:
@@ -82,8 +107,8 @@ def evaluate(
             f"none of the {skipped.total():,} examples has a ranking with `probability` or `propensity`; "
             "collect a log with exploration.policy set"
         )
-    present, weights, earned_at = np.reshape(numbers, (-1, 3, top)).transpose(1, 2, 0)
-    return _estimates(weighting, present, weights, earned_at, np.array(units), +skipped)
+    columns = np.reshape(numbers, (-1, len(_Cells._fields), top)).transpose(1, 2, 0)
+    return _estimates(weighting, _Cells(*columns), np.array(units), +skipped)
 
 
 def _weighting(logged: Logged) -> Literal["prefix", "position"] | None:
@@ -102,35 +127,54 @@ def _by_prefix(
         yield position, (weight := weight * chance / (entry.probability or 1)), entry
 
 
-def _by_position(
-    builder: SlateBuilder, exploration: Exploration, shown: Sequence[Shown], top: int
-) -> Iterator[tuple[int, float, Shown]]:
-    """How much likelier it is to show this entry at this position."""
-    ids = [str(action.id) for action in builder.request.actions]
+def _rankings(builder: SlateBuilder, exploration: Exploration, top: int, draws: int) -> list[list[int]]:
+    """Equally likely rankings of the candidate's. Drawing them leaves an estimate unbiased."""
+    builder = copy(builder)
     builder.request = copy(builder.request)
     builder.request.top_k = top
     if exploration.epsilon == 1 and exploration.policy == "epsilon-greedy" and builder.is_static:
         present = (~np.isnan(builder.utility[0])).nonzero()[0]
-        rankings = [np.roll(present, -shift)[:top].tolist() for shift in range(len(present))] or [[]]
-    else:
-        # An exploring candidate's chance is its share of some draws, which leaves the estimate unbiased.
-        seeds = (f"{builder.request.id}/{draw}" for draw in range(_DRAWS if exploration.is_on else 1))
-        rankings = [place(builder, exploration, seed).actions.tolist() for seed in seeds]
+        shifted = np.add.outer(np.arange(len(present)), np.arange(min(top, len(present))))
+        return present[shifted % len(present)].tolist() or [[]]
+    seeds = (f"{builder.request.id}/{draw}" for draw in range(draws if exploration.is_on else 1))
+    return [place(builder, exploration, seed).actions.tolist() for seed in seeds]
+
+
+def _by_position(
+    rankings: Sequence[Sequence[int]], rows: Mapping[str, int], shown: Sequence[Shown], top: int
+) -> Iterator[tuple[int, float, Shown]]:
+    """How much likelier it is to show this entry at this position."""
     for number, entry in enumerate(shown, 1):
         if (position := (entry.position or number) - 1) < top:
-            hits = sum(len(ranking) > position and ids[ranking[position]] == str(entry.id) for ranking in rankings)
+            row = rows.get(str(entry.id))
+            hits = sum(len(ranking) > position and ranking[position] == row for ranking in rankings)
             yield position, hits / len(rankings) / (entry.propensity or 1), entry
 
 
+def _doubly_robust(cells: _Cells, units: Array) -> Floats:
+    """Each example's doubly robust value.
+
+    The reward model is a line in the candidate's score for each position, fitted by weighted least squares. Half of
+    the units get the model of the other half, so that no example is judged by a model that saw it.
+    """
+    _, first, owner = np.unique(units, return_index=True, return_inverse=True)
+    is_odd, values = first.argsort().argsort()[owner] % 2 == 1, np.zeros(len(units))
+    for _, weights, earned, scores, filled, expected in zip(*cells, strict=True):
+        for judged in (is_odd, ~is_odd):
+            learnt, level, slope = weights * ~judged, 0.0, 0.0
+            if learnt.any():
+                centre, mean = (np.average(column, weights=learnt) for column in (scores, earned))
+                if np.ptp(scores[learnt > 0]):
+                    slope = learnt @ ((scores - centre) * (earned - mean)) / (learnt @ (scores - centre) ** 2)
+                level = mean - slope * centre
+            values += judged * (level * filled + slope * expected + weights * (earned - level - slope * scores))
+    return values
+
+
 def _estimates(
-    weighting: Literal["prefix", "position"],
-    present: Floats,
-    weights: Floats,
-    earned: Floats,
-    units: Array,
-    skipped: dict[str, int],
+    weighting: Literal["prefix", "position"], cells: _Cells, units: Array, skipped: dict[str, int]
 ) -> Evaluation:
-    """The arrays have a row for each position, and a column for each example."""
+    present, weights, earned = cells[:3]
     top = int(np.flatnonzero(present.sum(axis=1)).max(initial=0)) + 1
     parts = np.array([present, weights, weights * earned])[:, :top]
     # A prefix's weights spread out as it grows, so each position is normalised by itself.
@@ -161,6 +205,7 @@ def _estimates(
         bootstrap(units, columns[:2], lambda count, total: total / count),
         bootstrap(units, np.array([parts[2].sum(axis=0), columns[0]]), np.divide),
         bootstrap(units, columns, snips),
+        bootstrap(units, np.array([_doubly_robust(cells, units), columns[0]]), np.divide),
         bootstrap(units, columns, lambda count, total, *rest: snips(count, total, *rest) - total / count),
         sample,
         rewarded,

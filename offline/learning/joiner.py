@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,6 +23,23 @@ class HeldMessage(NamedTuple):
     kind: str
     time_ms: int
     value: bytes
+
+
+class Windows(NamedTuple):
+    """How long after a response its feedback counts."""
+
+    default_ms: int
+    by_event: Mapping[str, int] = MappingProxyType({})
+    """The windows of the events that have their own, by name in lower case."""
+
+    @property
+    def longest_ms(self) -> int:
+        """How long a request is held."""
+        return max([self.default_ms, *self.by_event.values()])
+
+    def of(self, event: str) -> int:
+        """An event's window."""
+        return self.by_event.get(event.casefold(), self.default_ms)
 
 
 class _Request(msgspec.Struct, omit_defaults=True):
@@ -51,7 +69,7 @@ _examples: RequestDecoder[Example[Any, Any, Any]] = RequestDecoder(Example)
 
 
 def join(
-    messages: Sequence[HeldMessage], window_ms: int, spelt: Callable[[str], str], counts: Counter[str]
+    messages: Sequence[HeldMessage], windows: Windows, spelt: Callable[[str], str], counts: Counter[str]
 ) -> Joined | None:
     """The example of one request's messages, which are in order of time. Whatever is left out is counted, by reason."""
     by_kind = {
@@ -77,7 +95,7 @@ def join(
         counts["requests dated over an hour after their arrival"] += 1
         return None
     counts["repeated responses"] += len(answers) - 1
-    outcomes = _outcomes(events, response, asked_ms - window_ms, answered_ms + window_ms, counts)
+    outcomes = _outcomes(events, response, asked_ms, answered_ms, windows, counts)
     kept = {id(outcome) for outcome in outcomes}
     counts["outcomes that came before their request"] += sum(
         at < asked_ms and id(event) in kept for at, event in events
@@ -146,12 +164,18 @@ def _request_of(
 
 
 def _outcomes(
-    events: Sequence[tuple[int, Feedback]], response: Response, first_ms: int, last_ms: int, counts: Counter[str]
+    events: Sequence[tuple[int, Feedback]],
+    response: Response,
+    asked_ms: int,
+    answered_ms: int,
+    windows: Windows,
+    counts: Counter[str],
 ) -> list[Feedback]:
     shown, kept = {str(entry.id) for entry in response.ranking}, dict[bytes, Feedback]()
     # Of an event's deliveries, the one with the earliest time counts, as in the live counters.
     for arrival_ms, event in sorted(events, key=lambda pair: pair[1].timestamp or 0):
-        if not first_ms <= arrival_ms <= last_ms:
+        last_ms = answered_ms + windows.of(event.event)
+        if not asked_ms - windows.default_ms <= arrival_ms <= last_ms:
             counts["feedback after the window" if arrival_ms > last_ms else "feedback for an unknown request"] += 1
         elif str(event.action) not in shown:
             counts["feedback for an unknown action"] += 1

@@ -161,7 +161,9 @@ class ChunkEvaluator:
         for number in np.unique(chosen[chosen >= 0]).tolist():
             if (op.model, number) not in self._scorers:
                 _, info, file = folds[number]
-                read = {model_member(op.model): (self._folder / file).read_bytes() if file else b""}.__getitem__
+                read = {
+                    model_member(op.model, info.kind): (self._folder / file).read_bytes() if file else b""
+                }.__getitem__
                 self._scorers[op.model, number] = Scorer(op.model, info, read, self.models[op.model].model.scorer)
             scorer = self._scorers[op.model, number]
             # An early part of the log may not have had the class yet.

@@ -1,7 +1,7 @@
 """Labelled features from a log, computed by the code that serves."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -17,11 +17,11 @@ from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import Encoder, ModelInput
 from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
-from rankstream.models.algorithms.model import Reward
+from rankstream.models.algorithms.model import Reward, Weight
 from rankstream.models.goldens.records import close
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Entry, Logged, Spellings
-from rankstream.offline.data.shown import kept_rows, narrowed, rewards, shown_rows
+from rankstream.offline.data.shown import kept_rows, narrowed, rewards, shown_positions, shown_rows
 from rankstream.offline.materialize.chunks import ChunkEvaluator
 from rankstream.offline.materialize.materializer import Materializer
 
@@ -48,6 +48,10 @@ class Dataset:
     """Each row's request and action, if they were asked for."""
     unmatched: dict[str, Key]
     """The tables that have none of the keys that were asked for, each with one such key."""
+    positions: Array
+    """The position that each row was shown in, from 1. It is empty unless position bias is corrected."""
+    weights: Floats
+    """Each example's weight by the algorithm's own function."""
 
 
 class _Part(NamedTuple):
@@ -59,6 +63,8 @@ class _Part(NamedTuple):
     spellings: Spellings
     unmatched: dict[str, Key | None]
     ids: list[tuple[str, str]]
+    positions: Array
+    weights: Floats
 
 
 def build_dataset(
@@ -66,6 +72,7 @@ def build_dataset(
 ) -> Dataset:
     """The dataset of a model's features, label and rows, or with no model of all features and the reward."""
     inputs, labels, sizes, clocks, identities, ids = [], [], [], [], [], []
+    positions, weights = [], []
     sampler, spellings = _Sampler(), Spellings()
     unmatched: dict[str, Key | None] = {}
     for chunk, part in materializer.run("computing features", partial(_compute, model, with_ids), model):
@@ -73,6 +80,8 @@ def build_dataset(
         inputs.append(part.inputs)
         labels.append(part.labels)
         sizes.append(part.sizes)
+        positions.append(part.positions)
+        weights.append(part.weights)
         clocks.append(np.array([entry.clock for entry in chunk]))
         identities.append(np.array([hash((entry.id, materializer.log.timed and entry.clock)) for entry in chunk]))
         sampler.offer(chunk, part)
@@ -101,7 +110,16 @@ def build_dataset(
     groups = np.arange(sum(map(len, sizes)), dtype=np.int32).repeat(np.concatenate(sizes))
     absent = {table: key for table, key in unmatched.items() if key is not None}
     return Dataset(
-        features, ModelInput.join(inputs), np.concatenate(labels), groups, np.concatenate(clocks), sample, ids, absent
+        features,
+        ModelInput.join(inputs),
+        np.concatenate(labels),
+        groups,
+        np.concatenate(clocks),
+        sample,
+        ids,
+        absent,
+        np.concatenate(positions),
+        np.concatenate(weights),
     )
 
 
@@ -133,7 +151,27 @@ def _compute(model: str | None, with_ids: bool, evaluator: ChunkEvaluator, chunk
             if with_ids
             for at in logged.outcomes
         ],
+        np.array(
+            list(_positions(batch, shown)) if evaluator.hyperparameters.sample_weights.position_bias else (), np.int32
+        ),
+        np.array([_weight(evaluator.models[model].owner.weight if model else None, logged) for logged in batch]),
     )
+
+
+def _positions(whole: Sequence[Logged], narrowed: Sequence[Logged]) -> Iterator[int]:
+    for before, after in zip(whole, narrowed, strict=True):
+        by_id = dict(zip((action.id for action in before.example.actions), shown_positions(before), strict=True))
+        yield from (by_id[after.example.actions[at].id] for at in after.outcomes)
+
+
+def _weight(function: Weight | None, logged: Logged) -> float:
+    try:
+        weight = float(function(logged.example)) if function else 1.0
+    except Exception as error:
+        raise DataError(f"{logged.place}: the weight raised {type(error).__name__}: {error}") from error
+    if not 0 <= weight < np.inf:
+        raise DataError(f"{logged.place}: the weight is {weight}, and must be a finite number of at least 0")
+    return weight
 
 
 def _firsts(evaluated: FeatureBatch) -> dict[Case, int]:
@@ -152,12 +190,13 @@ def check_independence(evaluator: ChunkEvaluator, sample: Sequence[Logged]) -> N
     """Refuse a feature whose value for a request depends on the other requests of its batch, or on chance."""
     evaluator.context.features.forget_rows()
     together = evaluator.evaluate(sample).features
+    tolerances = [inexact] * 2 if (inexact := evaluator.plan.tolerance) else []
     values = {name: together.values(name) for name in together.names}
     for logged, (start, end) in zip(sample, pairwise(together.frame.bounds), strict=True):
         evaluator.context.features.forget_rows()
         alone = evaluator.evaluate([logged]).features
         for name in values:
-            if not close(values[name][start:end], alone.values(name)):
+            if not close(values[name][start:end], alone.values(name), *tolerances):
                 raise FeatureError(
                     f"feature {name!r} depends on its batch mates or on chance: request "
                     f"{logged.example.id!r} gets {brief(values[name][start:end])} in a batch and "

@@ -1,5 +1,6 @@
 """The materializer, which stages what an algorithm's features read and computes them over a log's chunks."""
 
+import io
 import os
 import tempfile
 from collections import deque
@@ -12,20 +13,23 @@ from typing import Any, TypeVar
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.compiler.planner import compile_keys
 from rankstream.features.errors import RankstreamError
-from rankstream.features.graph.tables import LiveTable, LogTable
+from rankstream.features.graph.tables import ItemVectors, LiveTable, LogTable
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.blend import blend_of, score_expression
 from rankstream.models.algorithms.hyperparameters import Hyperparameters
 from rankstream.models.algorithms.loader import Code
 from rankstream.models.clock import unix_ms
+from rankstream.models.packages.manifest import blob_member, table_member
 from rankstream.models.pipeline.context import first_stage_value
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import WHOLE, Entry, Log, Span
 from rankstream.offline.data.remote import Location, local_copy
-from rankstream.offline.data.table_history import TableHistory
+from rankstream.offline.data.table_history import TableHistory, write_history
 from rankstream.offline.data.tables import find_table
 from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup, training_plan
 from rankstream.offline.materialize.dated_tables import history_file, stage_history
+from rankstream.offline.materialize.derived_blobs import derive_blob, packaged_cells
+from rankstream.offline.materialize.item_vectors import write_item_vectors
 from rankstream.offline.materialize.log_events import Counted, Events, events_of
 from rankstream.offline.materialize.log_tables import History, HistoryWriter
 from rankstream.offline.materialize.package_builder import PackageBuilder
@@ -60,7 +64,9 @@ class Materializer:
         """The folds of each model whose score features read. Any other model's score is missing."""
         self.log, self.span, self.builder = log, span, PackageBuilder(folder)
         self._runner = (
-            runner if runner and isinstance(self._source, Code) and self.hyperparameters.parallel else Runner()
+            runner
+            if runner and isinstance(self._source, Code) and self._source.is_portable and self.hyperparameters.parallel
+            else Runner()
         )
         self._folder, self.progress = folder, progress
         self._prepared = False
@@ -117,13 +123,34 @@ class Materializer:
         for name, table in plan.tables.items():
             if isinstance(table, LogTable) or name in self.builder.tables:
                 continue
+            if isinstance(table, ItemVectors):
+                self._stage_vectors(table)
+                continue
             stage_history(table, self.log, self._folder)
             if isinstance(table, LiveTable):
                 self.builder.live_samples[name] = TableHistory(table, history_file(self._folder, table)).sample()
             else:
                 self.builder.add_table_file(table, find_table(data, name), self.span.until)
-        for name in plan.blobs:
-            self.builder.add_blob(name, data / "blobs" / name)
+        for op in (op for op in plan.blob_ops if blob_member(op.name) not in self.builder):
+            if (content := derive_blob(op, self._cells)) is None:
+                self.builder.add_blob(op.name, data / "blobs" / op.name)
+            else:
+                self.builder.add_member(blob_member(op.name), io.BytesIO(content))
+
+    def _stage_vectors(self, table: ItemVectors) -> None:
+        self.progress(f"learning {table.name}", 0, None)
+        with tempfile.TemporaryDirectory() as folder:
+            (file := Path(folder, "tables", f"{table.name}.parquet")).parent.mkdir()
+            write_item_vectors(table, self.log, self.span, file)
+            write_history(table, Path(folder), history_file(self._folder, table))
+            self.builder.add_table_file(table, file)
+        del self.builder.origins[table_member(table.name)]  # It belongs to the model, as a log table does.
+
+    def _cells(self, table: str, column: str) -> Iterator[Any]:
+        if table in self.builder.tables:
+            return packaged_cells(self.builder.open(table_member(table)), column)
+        declared = self.algorithm.graph.tables[table]
+        return TableHistory(declared, history_file(self._folder, declared)).cells(column)
 
     def _setup(self) -> Setup:
         builder = self.builder

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 _USED_BY_THE_CODE = """
     Action Algorithm Candidate CatBoost Context Count Embedding FeatureGraph Node Struct Sum add_gap algorithm bool
     field float graph int length match_count match_share mean cosine_similarity normalised_in_request smoothed_rate str
-    tokens tuple
+    tokens tuple bm25 fuzzy_match phrase_match prefix_match query_key terms
 """.split()  # noqa: SIM905
 
 

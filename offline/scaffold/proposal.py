@@ -10,11 +10,20 @@ from rankstream.offline.scaffold.structs import Input, Structs
 from rankstream.offline.scaffold.survey import Field, Survey, TableSurvey
 
 _WHO = re.compile(r"(user|session|visitor|customer|member)[\W_]*(id)?", re.IGNORECASE)
+_QUERY = re.compile(
+    r"q|(search[\W_]*|user[\W_]*)?(query|keywords?)([\W_]*(text|string))?|search([\W_]*(terms?|text|phrase))?",
+    re.IGNORECASE,
+)
+_WORD = re.compile(r"(^|\s)[^\W\d_]{2,}(\W|$)")
+_TITLE_WORDS = 15
 _TEXT_WORDS = 2.5
 """A string with more words than this, on average, is text and no category."""
 _MOST_CATEGORIES = 200
 """Of a table's column. A rarer attribute says more through its matches."""
-_BUILT_INS = "cosine_similarity length match_count match_share mean normalised_in_request smoothed_rate tokens"
+_BUILT_INS = """
+    bm25 cosine_similarity fuzzy_match length match_count match_share mean normalised_in_request phrase_match
+    prefix_match query_key smoothed_rate terms tokens
+"""
 _DOCSTRING = "Proposed by `rankstream init`. Edit it, and judge each change with `rankstream backtest`."
 _GAP = '''def add_gap(name: str, value: Node, others: Node) -> None:
     """Adds a feature: how far the value is above the mean of the others."""
@@ -50,6 +59,8 @@ class Proposal:
         self._rates()
         self._histories()
         self._texts()
+        for given in filter(_is_query, self._inputs):
+            self._search(given)
         for table in found.tables:
             if table.name not in self._declared:
                 self.notes.append(f"table {table.name} is left out: no field holds its keys")
@@ -81,7 +92,9 @@ class Proposal:
 
         def imports(module: str, names: str) -> str:
             used = [name for name in names.split() if re.search(rf"(?<![\w.\"]){name}[(,)\]:]", body)]
-            return f"from {module} import {', '.join(used)}\n" if used else ""
+            if len(line := f"from {module} import {', '.join(used)}\n") > 120:
+                return f"from {module} import (\n" + "".join(f"    {name},\n" for name in used) + ")\n"
+            return line if used else ""
 
         head = imports("msgspec", "field") and "from msgspec import field\n\n"
         head += imports("rankstream", "Action Algorithm CatBoost Count Embedding FeatureGraph Node Struct Sum")
@@ -107,6 +120,8 @@ class Proposal:
         is_label = shape == "label" or (found.types == {int} and is_id_name(given.name))
         if not found.varies and (in_table or found.present == total):
             self.notes.append(f"{given.title} is no feature: it is always the same")
+        elif _is_query(given) and not in_table:
+            return  # Its matches say more than its words, which would make training slow.
         elif is_label and _is_text(found):
             name = self._add("text", [given.title], f"tokens({given.code})")
             self._off += [name] * in_table
@@ -196,12 +211,61 @@ class Proposal:
     def _texts(self) -> None:
         texts = [given for given in (*self._inputs, *self._columns) if given.field.types == {str}]
         self._section("Words that the request and the candidate have in common.")
-        for query in (
-            text for text in texts if not text.per_action and (_is_text(text.field) or "query" in text.title)
-        ):
+        for shared in (text for text in texts if not text.per_action and _is_text(text.field) and not _is_query(text)):
             for text in (text for text in texts if text.per_action and _is_text(text.field)):
-                code = f"match_count(tokens({query.code}), tokens({text.code}))"
-                self._add("numerical", [query.title, "in", text.title], code)
+                code = f"match_count(tokens({shared.code}), tokens({text.code}))"
+                self._add("numerical", [shared.title, "in", text.title], code)
+
+    def _search(self, query: Input) -> None:
+        candidates = [given for given in (*self._inputs, *self._columns) if given.per_action and given is not self._id]
+        texts = [given for given in candidates if _has_words(given.field)]
+        language = literal("english") if any(_is_english(given.field) for given in (query, *texts)) else "None"
+        self._section(f'How well each text matches {query.title}. A language, such as "german", turns on stemming.')
+        language = self._assign(["language"], language)
+        self._add("numerical", [query.title, "words"], f"length(terms({query.code}))")
+        for text in texts:
+            pair = f"{query.code}, {text.code}, language={language}"
+            if text in self._columns:
+                score = self._add("numerical", [text.title, "bm25"], f"bm25({pair})")
+                self._add(
+                    "numerical", [score, "in_request"], f'normalised_in_request(graph["{score}"], method="zscore")'
+                )
+            if text not in self._columns or (text.field.shape == "label" and text.field.words < _TITLE_WORDS):
+                for kind in ("phrase", "prefix", "fuzzy"):
+                    self._add("numerical", [text.title, kind], f"{kind}_match({pair})")
+                self._add(
+                    "numerical", [text.title, "covered"], f"fuzzy_match({text.code}, {query.code}, language={language})"
+                )
+        events = [event for event, _ in self._found.events.most_common(2) if event.casefold() != "impression"]
+        if events and query.field.repeats:
+            self._section("How each action has fared for this query before.")
+            key = self._assign(["query_and_action"], f"(query_key({query.code}, language={language}), graph.action.id)")
+            name = Names(table.name for table in self._found.tables).new(query.title, "reception")
+            counts = f"key={key}, shown=Count(), earned=Count({literal(events[0])})"
+            row = self._assign(["for_query"], f"graph.log_table({literal(name)}, {counts})[{key}]")
+            prior = f"prior={self._found.events[events[0]] / self._found.rows:.2g}, weight=3"
+            self._add(
+                "numerical",
+                [query.title, events[0], "rate"],
+                f'smoothed_rate({row}["earned"], {row}["shown"], {prior})',
+            )
+            self._add("numerical", [query.title, "shown"], f'{row}["shown"]')
+
+
+def _is_query(given: Input) -> bool:
+    return not given.per_action and given.field.types == {str} and bool(_QUERY.fullmatch(given.name))
+
+
+def _has_words(found: Field) -> bool:
+    """Whether a field holds words that someone might search for, and not links or codes."""
+    is_words = found.types == {str} or (found.shape == "labels" and str in found.item_types)
+    worded = sum(count for value, count in found.values.items() if "://" not in value and _WORD.search(value))
+    return is_words and found.varies and worded > found.counted / 2
+
+
+def _is_english(found: Field) -> bool:
+    words = [word for value in found.values for word in value.lower().split()]
+    return sum(word in ("the", "and", "of", "with", "for") for word in words) > 0.03 * len(words)
 
 
 def _is_text(found: Field) -> bool:

@@ -1,6 +1,6 @@
 """Labelled features for training elsewhere: as Arrow, NumPy or a PyTorch dataset."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -12,10 +12,7 @@ from rankstream.features.errors import RankstreamError, suggest
 from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.runtime.encoder import Encoder, ModelInput
 from rankstream.models.extras import require
-from rankstream.offline.data.log import Span
-from rankstream.offline.data.remote import Location
-from rankstream.offline.materialize.materializer import Source, open_materializer
-from rankstream.offline.progress import Progress, no_progress
+from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.training.fitter import Fitter
 from rankstream.offline.training.trainer import log_warning
 
@@ -102,29 +99,10 @@ class LabelledFeatures:
         return {feature.name: columns[feature.name] for feature in self.features}
 
 
-def dataset(
-    algorithm: Source,
-    data: Location,
-    model: str | None = None,
-    *,
-    since: int | None = None,
-    until: int | None = None,
-    hyperparameters: Mapping[str, Any] | None = None,
-    processes: int | None = None,
-    cluster: str | None = None,
-    progress: Progress = no_progress,
-) -> LabelledFeatures:
-    """What training would see: a model's features, label and rows, or with no model all features and the reward.
-
-    >>> matrix, labels = dataset("algorithm.py", "data").to_numpy()
-    >>> matrix.shape
-    (400, 1)
-    """
-    with open_materializer(
-        algorithm, data, Span(since, until), hyperparameters, processes, cluster, progress
-    ) as materializer:
-        if model is not None and model not in (known := materializer.algorithm.models(materializer.hyperparameters)):
-            raise RankstreamError(f"{materializer.algorithm} has no model {model!r}; {suggest(model, known)}")
-        built = Fitter(materializer, processes or -1, log_warning).dataset(model, with_ids=True)
+def labelled_features(materializer: Materializer, model: str | None, threads: int) -> LabelledFeatures:
+    """A model's features, label and rows, or with no model all features and the reward."""
+    if model is not None and model not in (known := materializer.algorithm.models(materializer.hyperparameters)):
+        raise RankstreamError(f"{materializer.algorithm} has no model {model!r}; {suggest(model, known)}")
+    built = Fitter(materializer, threads, log_warning).dataset(model, with_ids=True)
     requests, actions = np.array(built.ids, object).reshape(-1, 2).T
     return LabelledFeatures(built.features, built.inputs, built.labels, requests, actions, built.clocks[built.groups])

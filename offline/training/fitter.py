@@ -4,7 +4,8 @@ A model whose score others learn from is also fitted to each first part of the l
 of the latest of those that has seen only earlier examples, so no score knows its own label.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,10 @@ from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.graph.sources import Position
 from rankstream.features.runtime.encoder import Encoder
 from rankstream.models.algorithms.blend import blend_of
-from rankstream.models.algorithms.model import CatBoost
-from rankstream.models.backends import catboost
-from rankstream.models.backends.backend import ModelFile, NewModel
-from rankstream.models.backends.catboost import CatBoostModel, Labelled, describe_trees
+from rankstream.models.algorithms.model import Trees
+from rankstream.models.backends.backend import Fitting, Labelled, Learner, ModelFile, NewModel
 from rankstream.models.backends.function import FunctionBackend
+from rankstream.models.backends.registry import LEARNERS
 from rankstream.models.packages.manifest import TrainingInfo
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Logged
@@ -30,6 +30,8 @@ from rankstream.offline.materialize.dataset import Dataset, build_dataset
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.metrics import ndcg
 from rankstream.offline.training.diagnosis import Finding, UnmatchedTable, can_leak, constant_features, find_leaks
+from rankstream.offline.training.position_bias import estimate_position_bias
+from rankstream.offline.training.sample_weights import weighted_rows
 
 _PARTS = 5
 _LEAST_HELD_OUT = 10
@@ -54,8 +56,8 @@ class Fitter:
         self.metrics: dict[str, Any] = {}
         self.training: TrainingInfo | None = None
         for model in self._models.values():
-            if isinstance(model.model.scorer, CatBoost):
-                catboost.check_options(model.options)
+            if isinstance(model.model.scorer, Trees):
+                LEARNERS[model.model.scorer.kind].check_options(model.options)
         self._stacked = {needed for name in self._models for needed in materializer.evaluator(name).needed_models}
 
     def fit_all(self) -> None:
@@ -85,8 +87,9 @@ class Fitter:
         if not resolved.features:
             raise RankstreamError(f"model {name!r} of {resolved.owner} has no feature that is switched on")
         features = list(map(self._materializer.evaluator(name).plan.spec, resolved.features))
-        if isinstance(resolved.model.scorer, CatBoost):
-            info, members = describe_trees(name, self._fit_trees(name, features), features, resolved.model.classes)
+        if isinstance(resolved.model.scorer, Trees):
+            content = self._fit_trees(name, features)
+            info, members = self._learner(name).describe_fitted(name, content, features, resolved.model.classes)
         else:
             function = NewModel(
                 name, b"", ModelFile(Path(), classes=resolved.model.classes), (), None, lambda _: features
@@ -98,6 +101,21 @@ class Fitter:
             replace(info, owner=None if resolved.owner is self._materializer.algorithm else str(resolved.owner)),
             members,
         )
+
+    def _learner(self, name: str) -> Learner:
+        scorer = self._models[name].model.scorer
+        assert isinstance(scorer, Trees)
+        return LEARNERS[scorer.kind]
+
+    @cached_property
+    def _position_bias(self) -> Sequence[float]:
+        """The chance that each position is looked at, or nothing if all count alike."""
+        materializer = self._materializer
+        if (given := materializer.hyperparameters.sample_weights.position_bias) is True:
+            materializer.progress("estimating position bias", 0, None)
+            given = tuple(estimate_position_bias(materializer.log, materializer.span))
+            self.metrics["position_bias"] = given
+        return given or ()
 
     def _fit_trees(self, name: str, features: list[FeatureSpec]) -> bytes:
         materializer, encoder, dataset = self._materializer, Encoder(features), self.dataset(name)
@@ -118,79 +136,80 @@ class Fitter:
             else (None, None, None)
         )
         self.training = TrainingInfo(len(clocks), len(dataset.labels), *window)
-        if name in self._stacked:
-            self._fit_folds(name, features, dataset)
-        training, validation = _split(dataset, materializer.hyperparameters.validation)
-        del dataset
-        model = self._fitted(
-            name, encoder, training, validation, "fitting trees" if len(self._models) == 1 else f"fitting {name}"
+        model_kind = (
+            "classes" if self._models[name].model.classes else self._learner(name).loss_kind(self._models[name].options)
         )
-        scorer = CatBoostModel(model)
-        self.metrics.setdefault("importance", {})[name] = scorer.importance
+        rows = weighted_rows(dataset, materializer, self._position_bias, model_kind)
+        if name in self._stacked:
+            self._fit_folds(name, features, rows, clocks)
+        training, validation = _split(rows, clocks, materializer.hyperparameters.validation)
+        rewards = dataset.labels[np.isin(dataset.groups, validation.groups)] if validation else dataset.labels
+        del dataset, rows
+        model = self._fitted(
+            name, features, training, validation, "fitting trees" if len(self._models) == 1 else f"fitting {name}"
+        )
+        fitted = self._learner(name).inspect(model, features)
+        self.metrics.setdefault("importance", {})[name] = fitted.importance
         # The held-out figure is for the model that ranks alone. Positions or a first stage would flatter it.
         ranks_alone = (
             blend_of(materializer.hyperparameters, self._models) == {name: 1}
             and not materializer.hyperparameters.first_stage.score
         )
-        if validation and ranks_alone and not (scorer.classes or materializer.evaluator(name).plan.has(Position)):
-            scores = scorer.predictor(features, compiled=False)[1](None, validation.inputs)
-            quality = ndcg(validation.labels, scores, validation.groups)
+        if validation and ranks_alone and fitted.score and not materializer.evaluator(name).plan.has(Position):
+            scores = fitted.score(validation.inputs)
+            quality = ndcg(rewards, scores, validation.groups)
             self.metrics["validation"] = {
                 "ndcg@10": quality.value,
-                "ndcg@10_input_order": ndcg(
-                    validation.labels, -np.arange(len(scores), dtype=float), validation.groups
-                ).value,
+                "ndcg@10_input_order": ndcg(rewards, -np.arange(len(scores), dtype=float), validation.groups).value,
                 "examples": quality.counted,
                 "examples_without_reward": quality.left_out,
             }
         return model
 
-    def _fit_folds(self, name: str, features: list[FeatureSpec], dataset: Dataset) -> None:
+    def _fit_folds(self, name: str, features: list[FeatureSpec], rows: Labelled, clocks: Array) -> None:
         materializer, folds = self._materializer, []
-        starts = np.unique(np.quantile(dataset.clocks, np.arange(1, _PARTS) / _PARTS, method="lower")).tolist()
+        starts = np.unique(np.quantile(clocks, np.arange(1, _PARTS) / _PARTS, method="lower")).tolist()
         for number, start in enumerate(starts, 1):
-            training, validation = _split(dataset, materializer.hyperparameters.validation, dataset.clocks < start)
+            training, validation = _split(rows, clocks, materializer.hyperparameters.validation, clocks < start)
             try:
-                model = self._fitted(name, Encoder(features), training, validation, f"fitting {name} to part {number}")
+                model = self._fitted(name, features, training, validation, f"fitting {name} to part {number}")
             except RankstreamError:
                 continue  # It is too small to learn from, so the score is missing for longer.
-            info, _ = describe_trees(name, model, features, self._models[name].model.classes)
+            info, _ = self._learner(name).describe_fitted(name, model, features, self._models[name].model.classes)
             folds.append(Fold(start, info, materializer.builder.add_scratch(model)))
         materializer.folds[name] = folds
 
     def _fitted(
-        self, name: str, encoder: Encoder, training: Labelled, validation: Labelled | None, stage: str
+        self, name: str, features: list[FeatureSpec], training: Labelled, validation: Labelled | None, stage: str
     ) -> bytes:
-        options = self._models[name].options
-        _check_learnable(training, encoder, options)
-        return catboost.fit(
-            encoder,
-            training,
-            validation,
-            options,
-            self._threads,
-            lambda done, total: self._materializer.progress(stage, done, total),
-        )
+        learner, options = self._learner(name), self._models[name].options
+        _check_learnable(training, Encoder(features), learner.loss_kind(options) in ("order", "differences"))
+        progress = partial(self._materializer.progress, stage)
+        return learner.fit(Fitting(features, training, validation, options, self._threads, progress))
 
 
-def _split(dataset: Dataset, share: float, examples: Array | None = None) -> tuple[Labelled, Labelled | None]:
+def _split(
+    rows: Labelled, clocks: Array, share: float, examples: Array | None = None
+) -> tuple[Labelled, Labelled | None]:
     """Hold out the latest of the examples, unless either side would have nothing to tell apart."""
-    order = dataset.clocks.argsort(kind="stable")
+    order = clocks.argsort(kind="stable")
     order = order if examples is None else order[examples[order]]
-    count, used = int(len(order) * share), np.isin(dataset.groups, order)
+    count, used = int(len(order) * share), np.isin(rows.groups, order)
     if count >= _LEAST_HELD_OUT:
-        latest = np.isin(dataset.groups, order[-count:])
-        if all(len(np.unique(dataset.labels[side])) > 1 for side in (latest, used & ~latest)):
-            return _rows(dataset, used & ~latest), _rows(dataset, latest)
-    return Labelled(dataset.inputs, dataset.labels, dataset.groups) if used.all() else _rows(dataset, used), None
+        latest = np.isin(rows.groups, order[-count:])
+        if all(len(np.unique(rows.labels[side])) > 1 for side in (latest, used & ~latest)):
+            return _some(rows, used & ~latest), _some(rows, latest)
+    return rows if used.all() else _some(rows, used), None
 
 
-def _rows(dataset: Dataset, chosen: Array) -> Labelled:
-    rows = chosen.nonzero()[0]
-    return Labelled(dataset.inputs.take(rows), dataset.labels[rows], dataset.groups[rows])
+def _some(rows: Labelled, chosen: Array) -> Labelled:
+    at = chosen.nonzero()[0]
+    return Labelled(
+        rows.inputs.take(at), rows.labels[at], rows.groups[at], None if rows.weights is None else rows.weights[at]
+    )
 
 
-def _check_learnable(rows: Labelled, encoder: Encoder, model: Mapping[str, Any]) -> None:
+def _check_learnable(rows: Labelled, encoder: Encoder, compares_actions: bool) -> None:
     if not len(rows.labels):
         raise DataError("there is no row to learn from")
     if rows.labels.min() == rows.labels.max():
@@ -198,10 +217,10 @@ def _check_learnable(rows: Labelled, encoder: Encoder, model: Mapping[str, Any])
             f"every action's reward is {rows.labels[0]:g}, so there is nothing to learn; "
             "check the examples' `outcomes` and the algorithm's reward"
         )
-    if catboost.compares_actions(model) and not (np.diff(rows.labels) != 0)[np.diff(rows.groups) == 0].any():
+    if compares_actions and not (np.diff(rows.labels) != 0)[np.diff(rows.groups) == 0].any():
         raise DataError(
-            f"the loss {model['loss_function']} compares a request's actions, but no request shows two with "
-            "different rewards; check the request ids, or use --set model.loss_function=Logloss"
+            "the loss compares a request's actions, but no request shows two with different rewards; check the "
+            "request ids, or use a binary loss, such as CatBoost's --set model.loss_function=Logloss"
         )
     for position, name in enumerate(encoder.text):
         if not any(rows.inputs.texts[:, position]):

@@ -18,7 +18,10 @@ def describe_file(algorithm: Algorithm, settings: Hyperparameters, name: str, fi
     check_name(name)
     content = file.path.read_bytes()
     if content.startswith((b"\x80", b"PK")):
-        raise PackageError(f"{file.path} is a pickle, which is never loaded; export the model as ONNX")
+        raise PackageError(
+            f"{file.path} is a pickle, which is never loaded; save it with its library's own `save_model`, "
+            "or export it as ONNX"
+        )
     backend = next(backend for backend in BACKENDS.values() if backend.recognises(content))
     return backend.describe(new_model(algorithm, settings, name, content, file))
 

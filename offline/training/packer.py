@@ -1,5 +1,6 @@
 """A new package from an old one, with some members replaced and no training."""
 
+import io
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +12,9 @@ import pyarrow.parquet
 from msgspec.structs import replace
 
 from rankstream.features.columns.frame import REVISION
+from rankstream.features.compiler.planner import check_graph
 from rankstream.features.errors import RankstreamError, brief, suggest
+from rankstream.features.transforms.search import StatisticsBlob
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.blend import blend_of
 from rankstream.models.backends.backend import ModelFile
@@ -21,11 +24,12 @@ from rankstream.models.goldens.records import Golden, read_goldens
 from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.distributions import SCORE
 from rankstream.models.packages.lineage import origin_of
-from rankstream.models.packages.manifest import GOLDENS, Origin, table_member
+from rankstream.models.packages.manifest import GOLDENS, Origin, blob_member, table_member
 from rankstream.models.packages.package import Package
 from rankstream.models.pipeline.context import Context, package_context
-from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.data.log import WHOLE, ExampleReader, Log, Span
 from rankstream.offline.materialize.dated_tables import DatedTables
+from rankstream.offline.materialize.derived_blobs import packaged_cells
 from rankstream.offline.materialize.log_sources import with_histories
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.materialize.package_builder import PackageBuilder
@@ -111,6 +115,10 @@ def pack(
             )
             with other.open(member) as content:
                 builder.add_member(member, content)
+        for op in check_graph(graph).blob_ops:  # BM25's statistics follow their table.
+            if isinstance(op, StatisticsBlob) and table_member(op.table) in builder:
+                cells = packaged_cells(builder.open(table_member(op.table)), op.column)
+                builder.add_member(blob_member(op.name), io.BytesIO(op.build(cells)))
         builder.origins = manifest.origins | builder.origins
         for name, file in models.items():
             builder.add_model(name, *describe_file(algorithm, manifest.hyperparameters, name, file))
@@ -204,16 +212,17 @@ def _present(recorded: Sequence[Golden]) -> set[str]:
 
 def first_package(
     algorithm: Algorithm,
-    data: Path,
+    log: Log,
     output: Path,
     models: Mapping[str, ModelFile],
     changes: Mapping[str, Any],
     label: str | None,
     force: bool = False,
+    span: Span = WHOLE,
 ) -> Package:
     """Write a package of models that were trained elsewhere, with the data directory's tables."""
     with tempfile.TemporaryDirectory() as folder:
-        materializer = Materializer(algorithm, Log(data), Path(folder), overrides=changes)
+        materializer = Materializer(algorithm, log, Path(folder), span=span, overrides=changes)
         for name, file in models.items():
             materializer.builder.add_model(name, *describe_file(algorithm, materializer.hyperparameters, name, file))
         check_ranked_classes(algorithm, materializer.hyperparameters, materializer.builder.models)
@@ -227,6 +236,7 @@ def first_package(
                 _refuse(f"{UnmatchedTable(table, brief(key))}; check its key column", force)
         fitter = Fitter(materializer, 1, log_warning)
         for name, model in algorithm.models(materializer.hyperparameters).items():
-            if callable(model.model.scorer):
+            if callable(model.model.scorer) and name not in models:
                 fitter.fit(name)
-        return write_package(materializer, output, (), label, None, {})
+        sample = list(map(evaluator.read, islice(log.entries(), GOLDEN_CANDIDATES)))
+        return write_package(materializer, output, sample, label, None, {}, will_serve=span == WHOLE)

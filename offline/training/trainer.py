@@ -44,13 +44,7 @@ def train(
     allow_unmatched: bool = False,
     progress: Progress = no_progress,
 ) -> Package:
-    """Train on the data directory's examples from `since` and before `until`, and write a package.
-
-    It refuses a feature that seems to leak the outcome, and a table that has none of the log's keys, unless allowed.
-
-    >>> train("algorithm.py", "data", "new.zip", hyperparameters={"model.depth": 2}).manifest.algorithm
-    'shop'
-    """
+    """Train on the data directory's examples from `since` and before `until`, and write a package."""
 
     def report(finding: Finding) -> None:
         if isinstance(finding, Leak) and not allow_leaks:

@@ -58,6 +58,10 @@ def shop(tmp_path_factory):
     actions = [{"id": "a", "relevance": 0.1}, {"id": "b", "relevance": 0.9}]
     clicks = ([{"action": "b" if number % 4 else "a", "event": "click"}] for number in range(200))
     toy.write_data(folder / "data", [{"id": n, "actions": actions, "outcomes": x} for n, x in enumerate(clicks)])
+    shown = ([{"id": "ab"[number % 2], "probability": 0.5}] for number in range(800))
+    clicked = [{"action": "b", "event": "click"}]
+    explored = [{"id": n, "actions": actions, "ranking": first, "outcomes": clicked} for n, first in enumerate(shown)]
+    toy.write_data(folder / "explored", explored)
     (folder / "algorithm.py").write_text(ALGORITHM)
     rankstream.train(folder / "algorithm.py", folder / "data", folder / "shop.zip")
     return folder

@@ -1,16 +1,18 @@
 """What every `ModelBackend` must do. A new one adds an entry to `MODELS`."""
 
 import catboost
+import lightgbm
 import numpy as np
 import pandas
 import pytest
 import skl2onnx
+import xgboost
 from sklearn.linear_model import LinearRegression
 
 from rankstream import Action, Algorithm, FeatureGraph, Model, PackageError, Ranker
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.backends.registry import BACKENDS
-from rankstream.offline.data.log import Entry
+from rankstream.offline.data.log import Entry, Log
 from rankstream.offline.debugging.explanation import explain
 from rankstream.offline.training.packer import first_package
 from tests.support import toy
@@ -25,6 +27,19 @@ def trees(folder):
     return None, model.predict
 
 
+def leafwise(folder):
+    rows = lightgbm.Dataset(ROWS, LABELS, feature_name=["x", "y"])
+    model = lightgbm.train({"min_data_in_leaf": 3, "verbosity": -1, "num_threads": 1}, rows, 20)
+    model.save_model(folder / "model")
+    return None, model.predict
+
+
+def depthwise(folder):
+    model = xgboost.train({"nthread": 1}, xgboost.DMatrix(ROWS, LABELS, feature_names=["x", "y"]), 20)
+    (folder / "model").write_bytes(model.save_raw("json"))
+    return None, lambda rows: model.predict(xgboost.DMatrix(rows, feature_names=["x", "y"]))
+
+
 def linear(folder):
     model = LinearRegression().fit(ROWS, LABELS)
     (folder / "model").write_bytes(skl2onnx.to_onnx(model, ROWS[:1]).SerializeToString())
@@ -35,7 +50,7 @@ def formula(folder):
     return lambda x, y: x - 2 * y, lambda rows: rows[:, 0] - 2 * rows[:, 1]
 
 
-MODELS = {"catboost": trees, "onnx": linear, "function": formula}
+MODELS = {"catboost": trees, "lightgbm": leafwise, "xgboost": depthwise, "onnx": linear, "function": formula}
 """Each writes `model`, unless it has no file, and returns what the code declares and the library's own `predict`."""
 
 
@@ -59,7 +74,7 @@ def served(request, tmp_path_factory):
     data = toy.write_data(folder, [{"id": 1, "actions": [{"id": 1, "x": 0.2}, {"id": 2, "y": 0.7}]}])
     return (
         BACKENDS[request.param],
-        Ranker(algorithm, first_package(algorithm, data, folder / "p.zip", files, {}, None)),
+        Ranker(algorithm, first_package(algorithm, Log(data), folder / "p.zip", files, {}, None)),
         predict,
     )
 

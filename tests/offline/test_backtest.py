@@ -8,7 +8,7 @@ from sklearn.metrics import ndcg_score
 
 from rankstream import Ranker, RankstreamError, train
 from rankstream.offline.backtest.backtester import Backtest, backtest, contenders_of, open_window_runner
-from rankstream.offline.backtest.comparison import Comparison, Gate, gate_failures
+from rankstream.offline.backtest.comparison import Comparison, Gate, worsening
 from rankstream.offline.backtest.measurement import Measured, MetricSettings
 from rankstream.offline.backtest.tuner import Tuner
 from rankstream.offline.backtest.windows import Schedule, plan_windows
@@ -28,7 +28,7 @@ def asking(*sources, tries=None, metric_settings=None, **settings):
 
 def timeless(report):
     results = [msgspec.structs.replace(one, cost_us=None) for one in report.results]
-    return msgspec.structs.replace(report, results=results, reused=0, failures=[], passed=None)
+    return msgspec.structs.replace(report, results=results, reused=0, created=0, data="", failures=[], passed=None)
 
 
 def at(second):
@@ -84,7 +84,7 @@ def test_a_damaged_candidate_is_stopped_and_segments_and_users_are_told_apart(to
     assert sum(one.requests for one in report.segments) == 60
     assert 0.6 < report.results[-1].metrics["diversity"] < 1
     one_user = backtest(asking(metric_settings={"user": "email"}), toy_data)
-    assert one_user.failures == ["toy can be compared on 1 users or requests, and a verdict needs 30"]
+    assert one_user.failures == ["toy can be compared on 1 users or requests in ndcg@10, and a verdict needs 30"]
 
 
 @pytest.mark.slow
@@ -126,7 +126,9 @@ def test_a_rerun_resumes_and_a_change_of_code_or_data_does_not(tmp_path):
 
 
 def measured(values, units):
-    return [Measured({"ndcg@10": values.astype(np.float32).tobytes()}, {}, None, [], [], None, units.tobytes(), [], {})]
+    return [
+        Measured({"ndcg@10": values.astype(np.float32).tobytes()}, {}, None, [], [], None, units.tobytes(), [], [], {})
+    ]
 
 
 def gate_pass_rate(drop, by_user):
@@ -138,7 +140,7 @@ def gate_pass_rate(drop, by_user):
         new = old - drop + generator.normal(0, 0.05, 80)[users] + generator.normal(0, 0.05, len(users))
         units = users if by_user else np.arange(len(users))
         comparison = Comparison({"old": measured(old, units), "new": measured(new, units)}, measured(old, units), None)
-        passed += not gate_failures(Gate(), "new", comparison.difference("new", "old", "ndcg@10"), 1)
+        passed += not worsening("new", "ndcg@10", comparison.difference("new", "old", "ndcg@10"), 0)
     return passed / 300
 
 

@@ -10,6 +10,7 @@ from rankstream.models.wire.messages import Arrival
 from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.learning import collector
 from rankstream.offline.learning.erasure import forget
+from rankstream.offline.learning.joiner import Windows
 
 MINUTE = 60_000
 NOW = int(time.time() * 1000)
@@ -56,8 +57,8 @@ class Topics:
     def read(self, offsets):
         return [one for one in self.arrivals if one.offset >= offsets.get((one.topic, 0), 0)]
 
-    def collect(self, folder, **options):
-        return collector.collect(folder, self.read, 30 * MINUTE, **options)
+    def collect(self, folder, windows=None, **options):
+        return collector.collect(folder, self.read, Windows(30 * MINUTE, windows or {}), **options)
 
 
 def collected(folder):
@@ -176,3 +177,17 @@ def test_a_user_is_deleted_from_examples_audits_open_requests_and_what_is_yet_to
     assert topics.collect(tmp_path, flush=True)["requests of forgotten users"] == 1
     assert sorted(entry.id for entry in Log(tmp_path).entries()) == [1, 3, 9]
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and gone.encode() in path.read_bytes()]
+
+
+def test_an_event_with_a_window_of_its_own_counts_for_longer_and_its_request_is_held_meanwhile(tmp_path):
+    topics, windows = Topics(), {"order": 300 * MINUTE}
+    for number, ago in ((1, 400), (2, 200)):
+        topics.ask(number, ago)
+        topics.tell(number, ago - 10, "a", "click")
+        topics.tell(number, ago - 100, "b", "click")
+        topics.tell(number, ago - 150, "a", "Order")
+    topics.tell(1, 50, "b", "order")
+    counts = topics.collect(tmp_path, windows)
+    assert (counts["feedback after the window"], counts["requests still open"]) == (2, 1)
+    outcomes = collected(tmp_path)[1]["outcomes"]
+    assert [(outcome["action"], outcome["event"]) for outcome in outcomes] == [("a", "click"), ("a", "Order")]

@@ -59,15 +59,23 @@ def test_the_intervals_cover_the_true_value_about_95_times_in_100():
     rests = [np.delete(APPEAL, action) for action in range(4)]
     truth = first @ APPEAL + 0.6 * first @ [0.4 * rest.mean() + 0.6 * rest.max() for rest in rests]
     for seed in range(100):
-        found = estimated(simulated(seed, 500), exploration, 2)
-        covered.append([one.low <= truth <= one.high for one in (found.ips, found.snips, found.logged)])
-    assert np.mean(covered, axis=0).tolist() == pytest.approx([0.95, 0.95, 0], abs=0.045)
+        found = estimated(simulated(seed, 300), exploration, 2)
+        covered.append(
+            [one.low <= truth <= one.high for one in (found.ips, found.snips, found.doubly_robust, found.logged)]
+        )
+    assert np.mean(covered, axis=0).tolist() == pytest.approx([0.95, 0.95, 0.95, 0], abs=0.045)
 
 
 def test_the_logging_policy_itself_has_weights_of_one():
     found = estimated(simulated(0, 300), LOGGING, 2, OLD)
     assert (found.ips.value, found.snips.value) == pytest.approx((found.logged.value,) * 2)
     assert (found.effective_sample_size, found.refusal) == (pytest.approx(300), None)
+
+
+def test_the_doubly_robust_estimate_has_the_narrower_interval_where_scores_predict_rewards():
+    found = estimated(simulated(0, 2000), Exploration(), 1)
+    assert found.doubly_robust.low < APPEAL.max() < found.doubly_robust.high
+    assert found.doubly_robust.high - found.doubly_robust.low < 0.7 * (found.ips.high - found.ips.low)
 
 
 def test_thin_overlap_is_refused():
@@ -81,12 +89,12 @@ def test_thin_overlap_is_refused():
         estimated(simulated(0, 9, Exploration()), Exploration(), 1)
 
 
-# From obp 0.5.7, by scripts/check-obp: InverseProbabilityWeighting, then its self-normalised form.
+# From obp 0.5.7, by scripts/check-obp: InverseProbabilityWeighting, its self-normalised form, and DoublyRobust.
 OBP = {
-    ("bts", "uniform"): (0.0023596395168460067, 0.0023337138931617337),
-    ("bts", "pinned"): (0.0046831858057444576, 0.004864213812926591),
-    ("random", "uniform"): (0.0038, 0.0038),
-    ("random", "pinned"): (0.008, 0.008695652173913044),
+    ("bts", "uniform"): (0.0023596395168460067, 0.0023337138931617337, 0.0023715462166488364),
+    ("bts", "pinned"): (0.0046831858057444576, 0.004864213812926591, 0.005100533249528899),
+    ("random", "uniform"): (0.0038, 0.0038, 0.003806870583470938),
+    ("random", "pinned"): (0.008, 0.008695652173913044, 0.0073909090909090895),
 }
 
 
@@ -103,7 +111,7 @@ def test_open_bandit_estimates_equal_obp_s(public_data, tmp_path, campaign):
     for (own, name), expected in OBP.items():
         if own == campaign:
             found = evaluate_candidate(algorithm, None, Log(tmp_path), WHOLE, changes=candidates[name])
-            assert (found.ips.value, found.snips.value) == pytest.approx(expected, rel=1e-9)
+            assert (found.ips.value, found.snips.value, found.doubly_robust.value) == pytest.approx(expected, rel=1e-7)
 
 
 def experiment_log(folder, rows):

@@ -15,7 +15,7 @@ from sklearn.neural_network import MLPClassifier
 
 from rankstream import PackageError, Ranker, RankstreamError
 from rankstream.models.backends.backend import ModelFile
-from rankstream.offline.training.embeddings import SentenceModel
+from rankstream.offline.training import embeddings
 from tests.offline.test_packing import packed
 from tests.support import toy
 
@@ -114,7 +114,7 @@ def sentence_model(folder, pooling, longest=None, last="Normalize"):
         ],
     }.items():
         (folder / name).write_text(json.dumps(content))
-    return SentenceModel(str(folder))
+    return embeddings.sentence_model(str(folder))
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,11 @@
 """How sentence-transformers would turn a model's token vectors into one vector, as the model's folder says."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from rankstream.features.columns.types import Array
 from rankstream.features.errors import RankstreamError
+from rankstream.models.backends.transformer import POOLINGS
 
 FILES = ("modules.json", "*config*.json")
 """The patterns of the files that are read."""
@@ -18,16 +15,6 @@ _OLDER_NAMES = {
     "mean_tokens": "mean",
     "max_tokens": "max",
     "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-}
-
-POOLINGS: dict[str, Callable[[Array, Array], Array]] = {
-    "cls": lambda states, mask: states[:, 0],
-    "max": lambda states, mask: np.where(mask[..., None], states, -np.inf).max(axis=1),
-    "lasttoken": lambda states, mask: states[np.arange(len(mask)), mask.sum(axis=1) - 1],
-    # These are sums, since the vector is then scaled to length 1.
-    "mean": lambda states, mask: (states * mask[..., None]).sum(axis=1),
-    "mean_sqrt_len_tokens": lambda states, mask: (states * mask[..., None]).sum(axis=1),
-    "weightedmean": lambda states, mask: (states * (mask * mask.cumsum(axis=1))[..., None]).sum(axis=1),
 }
 
 

@@ -1,0 +1,46 @@
+"""Times, durations and names as callers give them. It imports little, so that `--help` is quick."""
+
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, timedelta
+
+Time = int | str | date
+"""Unix milliseconds, ISO 8601 text, a date or a datetime. One with no zone is in UTC."""
+Duration = str | timedelta
+"""Text such as `10m` or `7d`, or a timedelta."""
+Names = str | Sequence[str]
+"""One name, or several."""
+
+
+def listed(names: Names) -> tuple[str, ...]:
+    """An argument's names."""
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def time_ms(time: Time | None, name: str) -> int | None:
+    """An argument's time, in Unix milliseconds."""
+    from rankstream.features.errors import BadArgument
+    from rankstream.models.wire.messages import to_milliseconds
+
+    if time is None:
+        return None
+    text = str(time)
+    if text.isdecimal() and len(text) != len("20261230"):
+        return to_milliseconds(int(text), name)
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise BadArgument(name, "use Unix milliseconds, 2026-12-30 or 2026-12-30T08:00Z") from None
+    return to_milliseconds(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+
+
+def duration_ms(duration: Duration | None, name: str) -> int | None:
+    """An argument's duration, in milliseconds."""
+    from rankstream.features.errors import BadArgument
+    from rankstream.features.graph.durations import parse_duration
+
+    if isinstance(duration, timedelta):
+        duration = f"{duration.total_seconds():f}s"
+    try:
+        return None if duration is None else parse_duration(str(duration))
+    except ValueError as error:
+        raise BadArgument(name, str(error)) from None

@@ -1,0 +1,107 @@
+"""The function `evaluate`, which estimates what a candidate would have earned on a log that explored."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rankstream.api.arguments import Time, time_ms
+from rankstream.api.importer import Source, as_data
+from rankstream.api.incumbents import read_model, training_end
+from rankstream.api.notebook_progress import shown
+from rankstream.api.results import Result, Rows
+from rankstream.features.errors import BadArgument, RankstreamError
+from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.models.packages.package import Package
+from rankstream.offline.backtest.fingerprint import Reference
+from rankstream.offline.data.log import Log, Span
+from rankstream.offline.data.remote import local_copy
+from rankstream.offline.learning.estimators import Evaluation
+from rankstream.offline.learning.evaluation import evaluate_candidate
+from rankstream.offline.plots import data_url, intervals
+from rankstream.offline.progress import Progress
+
+
+class EvaluationResult(Result):
+    """The result of `evaluate`. `report` has every figure, as `rankstream evaluate --json` prints them."""
+
+    def __init__(self, report: Evaluation) -> None:
+        self.report = report
+        self.estimates = {
+            "logged": report.logged,
+            "candidate, IPS": report.ips,
+            "candidate, SNIPS": report.snips,
+            "candidate, doubly robust": report.doubly_robust,
+            "SNIPS less logged": report.difference,
+        }
+
+    def tables(self) -> Mapping[str, Rows]:
+        """The table `estimates`."""
+        rows = [{"estimate": n, "value": e.value, "low": e.low, "high": e.high} for n, e in self.estimates.items()]
+        return {"estimates": rows}
+
+    def plots(self) -> Mapping[str, str]:
+        """The estimates, with their intervals."""
+        rows = [
+            (name, e.low, e.value, e.high, "C0")
+            for name, e in self.estimates.items()
+            if e is not self.report.difference
+        ]
+        return {"The estimates in the table below": data_url(intervals(rows, "reward for a request"))}
+
+    def __repr__(self) -> str:
+        report = self.report
+        summary = f"In the top {report.top}, the candidate would earn {report.difference:+.5f} more for a request."
+        return summary + (f"\nWarning: {report.refusal}" if report.refusal else "")
+
+
+def evaluate(
+    algorithm: Reference,
+    data: Source,
+    parameters: Package | str | os.PathLike[str] | None = None,
+    *,
+    model: str | os.PathLike[str] | None = None,
+    features: Sequence[str] | None = None,
+    trained_until: Time | None = None,
+    top: int | None = None,
+    hyperparameters: Mapping[str, Any] | None = None,
+    since: Time | None = None,
+    until: Time | None = None,
+    user: str | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> EvaluationResult:
+    """Estimate what a package or a model's file would have earned, from a log that records its probabilities.
+
+    Only examples after the candidate's training count. It raises `RankstreamError` where the log overlaps the
+    candidate too little to tell, unless it is forced.
+
+    >>> evaluate("algorithm.py", "explored", "shop.zip").report.difference.low > 0
+    True
+    """
+    if parameters and model:
+        raise BadArgument("model", "give a package or a model, and not both")
+    if features is not None and not model:
+        raise BadArgument("features", "it describes a model's file, and none is given")
+    loaded, span = load_algorithm(algorithm), Span(time_ms(since, "since"), time_ms(until, "until"))
+    package = parameters if isinstance(parameters, Package | None) else Package(Path(parameters))
+    with (
+        shown(progress) as report,
+        as_data(data, report) as folder,
+        local_copy(folder) as path,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        (log := Log(path)).require_times(since=since, until=until)
+        if model or trained_until is not None:
+            end = training_end(Path(model or "the package"), package, trained_until)
+            span = span._replace(since=max(end, span.since or 0))
+        if model:
+            outside = read_model(Path(model), features)
+            package = outside.package(loaded, log, Span(None, span.since, span.since), Path(scratch, "package.zip"))
+        found = evaluate_candidate(
+            loaded, package, log, span, changes=hyperparameters, top=top, user=user, progress=report
+        )
+    if found.refusal and not force:
+        raise RankstreamError(found.refusal)
+    return EvaluationResult(found)

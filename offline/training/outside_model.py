@@ -1,0 +1,35 @@
+"""A model that was trained elsewhere, as a contender: it is packaged with an algorithm's features, and never fitted."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
+from rankstream.models.backends.backend import ModelFile
+from rankstream.models.packages.package import Package
+from rankstream.offline.data.log import Log, Span
+from rankstream.offline.training.packer import first_package
+
+
+class OutsideModel(msgspec.Struct, frozen=True):
+    """A model's file, which any process can be sent."""
+
+    name: str
+    content: bytes
+    features: tuple[str, ...] | None = None
+    """The algorithm's features in the order of the model's columns, if the file does not name them."""
+
+    def package(
+        self, algorithm: Algorithm, log: Log, span: Span, output: Path, changes: Mapping[str, Any] | None = None
+    ) -> Package:
+        """Write a package that ranks by this model alone, with the tables as they were at the span's end."""
+        changes = {**(changes or {}), "score": None, "first_stage.score": None}
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, self.name)).write_bytes(self.content)
+            return first_package(
+                algorithm, log, output, {MAIN_MODEL: ModelFile(path, self.features)}, changes, None, span=span
+            )

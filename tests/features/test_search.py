@@ -1,0 +1,114 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankstream import Action, Algorithm, CatBoost, FeatureGraph, GraphError, Ranker, Struct, train
+from rankstream.features import bm25, fuzzy_match, phrase_match, prefix_match, query_key, terms
+from rankstream.offline.training.packer import pack
+from tests.features.harness import new_graph, request, values_of
+from tests.support import toy
+
+TITLES = {"a": "The Big Sleep", "b": "Sleeping, sleeping beauty", "c": "Amélie", "d": "Big", "e": ""}
+
+
+def matched(function, query, text, **options):
+    graph = new_graph()
+    node = function(graph.shared.query, graph.action.brand, **options)
+    return values_of(graph, node, request({"id": 1, "brand": text}, query=query))[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "query", "text", "expected"),
+    [
+        (phrase_match, "big sleep", "The BIG Sleep", 1),
+        (phrase_match, "sleep big", "The Big Sleep", 0.5),
+        (prefix_match, "ame", "Amélie", 1),
+        (prefix_match, "lie", "Amélie", 0),
+        (fuzzy_match, "amelei", "Amélie", pytest.approx(5 / 6)),
+        (fuzzy_match, "big", "", 0),
+        *(
+            (function, *pair, None)
+            for function in (phrase_match, prefix_match, fuzzy_match)
+            for pair in ((" ?", "a"), ("a", None))
+        ),
+    ],
+)
+def test_matches(function, query, text, expected):
+    assert matched(function, query, text) == expected
+
+
+WORDS = st.lists(st.sampled_from(["a", "b", "c"]), min_size=1, max_size=7)
+
+
+@given(WORDS, WORDS)
+def test_a_phrase_match_is_the_longest_run_that_the_text_contains(query, text):
+    runs = (query[start:end] for start in range(len(query)) for end in range(start, len(query) + 1))
+    longest = max(len(run) for run in runs if " ".join(run) in " ".join(text))
+    assert matched(phrase_match, " ".join(query), " ".join(text)) == longest / len(query)
+
+
+@pytest.mark.parametrize(
+    ("language", "first", "second", "is_same"),
+    [
+        ("english", "Running shoes", "shoe run", True),
+        ("german", "Häuser", "haus", True),
+        ("french", "cafés", "CAFE", True),
+        ("spanish", "año", "ano", False),
+        ("swedish", "får", "far", False),
+        (None, "Ångström", "angstrom", True),
+        (None, "東京", "京都", False),
+    ],
+)
+def test_a_query_s_key_follows_its_language(language, first, second, is_same):
+    def key(query):
+        graph = new_graph()
+        return values_of(graph, query_key(graph.shared.query, language=language), request("a", query=query))
+
+    assert (key(first) == key(second)) == is_same
+
+
+def test_mistakes_are_named():
+    graph = new_graph()
+    with pytest.raises(GraphError, match="did you mean 'english'"):
+        terms(graph.shared.query, language="englsh")
+    with pytest.raises(GraphError, match="needs a table's column"):
+        bm25(graph.shared.query, graph.action.brand)
+
+
+class Search(Struct, frozen=True):
+    query: str = ""
+
+
+def lucene(query, title, titles):
+    texts = [text.lower().replace(",", "").replace("ing", "").split() for text in (title, *filter(None, titles))]
+    words, mean = texts[0], sum(map(len, texts[1:])) / len(texts[1:])
+    holders = {term: sum(term in text for text in texts[1:]) for term in query.split()}
+    return sum(
+        math.log(1 + (len(texts) - 1 - count + 0.5) / (count + 0.5))
+        * words.count(term)
+        / (words.count(term) + 1.2 * (0.25 + 0.75 * len(words) / mean))
+        for term, count in holders.items()
+    )
+
+
+def test_bm25_has_the_statistics_of_the_package_s_table_also_after_a_refresh(tmp_path):
+    graph = FeatureGraph(shared=Search, action=Action)
+    film = graph.table("films", title=str)[graph.action.id]
+    graph.numerical("bm25", bm25(graph.shared.query, film.title, language="english"))
+    algorithm = Algorithm("films", version="1", features=graph, model=CatBoost(iterations=3))
+    asked = {"shared": {"query": "big sleep"}, "actions": [{"id": name} for name in "abc"]}
+    clicks = [{"id": n, "outcomes": [{"action": "abc"[n % 3], "event": "click"}]} | asked for n in range(30)]
+    films = toy.write_data(tmp_path, clicks) / "tables/films.jsonl"
+    package = None
+    for number, titles in enumerate((TITLES, TITLES | {"f": "Big fish", "g": "Big night"})):
+        toy.write_lines(films, ({"id": name, "title": title} for name, title in titles.items()))
+        output = tmp_path / f"{number}.zip"
+        package = (
+            pack(algorithm, package, output, tables={"films": films}, blobs={}, models={})
+            if package
+            else train(algorithm, tmp_path, output)
+        )
+        expected = [lucene("big sleep", titles[name], titles.values()) for name in "abc"]
+        assert Ranker(algorithm, package).audit({"id": 1} | asked).features["bm25"] == pytest.approx(expected)
