@@ -20,9 +20,11 @@ from benchmarks import (
     films,
     formats,
     large_table,
+    libraries,
     live_catalogue,
     loop,
     plot,
+    search,
     streaming,
     synchronous,
     workload,
@@ -31,7 +33,20 @@ from rankstream.demo.services import redis_server
 from tests.support.servers import KafkaServer
 
 ON_KAFKA = ("service", "http", "click_delay", "live_catalogue", "large_table")
-PARTS = ("engine", "stages", "scaling", "formats", "drift", "content", "films", "combinations", "loop", *ON_KAFKA)
+ON_PUBLIC_DATA = ("films", "search")
+PARTS = (
+    "engine",
+    "stages",
+    "scaling",
+    "formats",
+    "drift",
+    "content",
+    "libraries",
+    "combinations",
+    "loop",
+    *ON_PUBLIC_DATA,
+    *ON_KAFKA,
+)
 
 
 def main() -> None:
@@ -47,8 +62,8 @@ def main() -> None:
     if not KafkaServer.available and set(ON_KAFKA) & set(parts):
         parser.error(f"{', '.join(ON_KAFKA)} need Java and Maven, for Apache Kafka; try --quick")
 
-    if "films" in parts and "RANKSTREAM_DATA" not in os.environ:
-        parser.error("films needs the public data, in the folder that RANKSTREAM_DATA names")
+    if set(ON_PUBLIC_DATA) & set(parts) and "RANKSTREAM_DATA" not in os.environ:
+        parser.error("films and search need the public data, in the folder that RANKSTREAM_DATA names")
 
     results, rounds = {}, 7 if arguments.quick else 25
     with ExitStack() as stack:
@@ -65,6 +80,8 @@ def main() -> None:
             "drift": lambda: {"drift_cpu_us": formats.drift(built, rounds)},
             "content": lambda: {"content_cpu_us": content.measure(built, rounds)},
             "films": lambda: {"films_cpu_us": films.measure(built, rounds)},
+            "search": lambda: {"search_cpu_us": search.measure(built, rounds)},
+            "libraries": lambda: {"libraries_cpu_us": libraries.measure(built, rounds)},
             "combinations": lambda: {"max_ctr_complexity": combinations.measure(built, rounds)},
             "loop": lambda: {"loop_cpu_us": loop.measure(built, rounds)},
             "service": lambda: {"service": streaming.measure(built, brokers())},

@@ -53,6 +53,7 @@ from rankstream.stream.stores import Stores
 from rankstream.stream.telemetry.logs import Throttle, facts
 from rankstream.stream.telemetry.metrics import Metrics, WorkerStatus
 from rankstream.stream.telemetry.tracing import Tracer
+from rankstream.stream.telemetry.traffic import keep_traffic, remove_old_traffic
 
 log = logging.getLogger(__name__)
 
@@ -318,7 +319,10 @@ class Worker:
                 reason,
                 self._metrics.traffic(),
                 live=self._live.statuses(),
+                drift=self._metrics.drift({**self._pool.packages, **self._pool.manifests}),
             )
+            if heartbeat.traffic.statuses:
+                await self._tolerating(keep_traffic, self._stores.serving, self.name, heartbeat.traffic)
             await self._tolerating(self._stores.serving.announce, self.name, MSGPACK.encode(heartbeat), ttl_s)
 
     async def _maintain(self) -> None:
@@ -330,6 +334,7 @@ class Worker:
         await self._tolerating(self._producer.find_leaders, self._written_topics)
         await self._reloader.check_store()
         await self._tolerating(remove_old_losses, self._stores.serving)
+        await self._tolerating(remove_old_traffic, self._stores.serving)
 
     async def _tolerating(self, chore: Callable[..., None], *arguments: object) -> None:
         try:

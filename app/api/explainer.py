@@ -47,7 +47,7 @@ class ExplanationResult(Result):
         return {
             "ranking": [
                 {"action": str(a.id), "rank": a.rank, "input_rank": a.input_rank, "score": a.score}
-                | {"moved_by": "; ".join(move.by for move in a.moves)}
+                | {"moved_by": "; ".join(move.label for move in a.moves)}
                 for a in actions
             ],
             "features": [{"<action>": str(action.id), **action.features} for action in actions],

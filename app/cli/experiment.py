@@ -167,6 +167,8 @@ def report(
         facts = f"p = {phase.split_p_value:.2g}; {phase.units_in_two_variants} units are in two variants"
         verdict = "sound" if phase.split_is_sound else "UNSOUND, so do not trust these figures"
         print(f"\nThe split is {verdict} ({facts}).\n")
+    if len(found.controls) > 1 and not json:
+        print("The control changed during the experiment, so each verdict holds only against its own phase's control.")
     raise Exit(not all(phase.split_is_sound for phase in found.phases))
 
 

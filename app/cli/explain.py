@@ -55,14 +55,16 @@ def explain(
 
 def _print_explanation(found: "Explanation", contrast: "Contrast | None", detailed: list[str]) -> None:
     print(printable(f"request {found.id}, package {found.parameters}; contributions start from {found.baseline:.4f}"))
+    if found.link != "identity":
+        print("They add up to a raw score" + (", the log-odds of the score." if found.link == "logistic" else "."))
     if found.replay:
         print(printable(str(found.replay)))
     rows = []
     for action in found.actions:
         top = sorted(action.contributions.items(), key=lambda item: -abs(item[1]))[:3]
         reasons = ", ".join(f"{name}={_short(action.features.get(name))} ({share:+.3f})" for name, share in top)
-        moves = "; ".join(f"{move.by}: {move.before or 'out'} to {move.after or 'out'}" for move in action.moves)
-        rows.append((action.rank, action.input_rank, action.id, f"{action.score:.4f}", reasons, moves))
+        moves = "; ".join(f"{move.label}: {move.before or 'out'} to {move.after or 'out'}" for move in action.moves)
+        rows.append((action.rank, action.input_rank, action.id, action.score and f"{action.score:.4f}", reasons, moves))
     print()
     print_table(
         ("rank", "was", "action", "score", "largest contributions", "moved by" * any(row[-1] for row in rows)), rows
@@ -75,12 +77,16 @@ def _print_explanation(found: "Explanation", contrast: "Contrast | None", detail
             ((n, _short(action.features.get(n)), f"{s:+.4f}") for n, s in shares),
         )
     if contrast:
-        print(
-            "\n"
-            + printable(
-                f"Why {contrast.higher} ranks above {contrast.lower}; their scores differ by {contrast.gap:+.4f}:"
-            )
-        )
+        print()
+        for action in map(found.action, (contrast.higher, contrast.lower)):
+            if action.removal:
+                print(printable(f"{action.id} is not in the ranking: {action.removal}"))
+        if contrast.decided_by and found.action(contrast.lower).rank:
+            print(printable(f"{contrast.higher} was put above {contrast.lower} by {contrast.decided_by}."))
+    if contrast and contrast.reasons:
+        pair = f"{contrast.higher} ranks above {contrast.lower}"
+        opening = "By the scores alone" if contrast.decided_by else f"Why {pair}"
+        print(printable(f"{opening}; their scores differ by {contrast.gap:+.4f}:"))
         lines = [(r.feature, _short(r.higher), _short(r.lower), r.contribution) for r in contrast.reasons[:_WEIGHTIEST]]
         if rest := contrast.reasons[_WEIGHTIEST:]:
             lines.append((f"({len(rest)} others)", "", "", sum(reason.contribution for reason in rest)))

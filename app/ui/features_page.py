@@ -1,7 +1,8 @@
 """The page of an algorithm's features: the graph, and each one's cost, importance and missing rate."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,9 +15,14 @@ from rankstream.models.clock import unix_ms
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.context import Context
 from rankstream.models.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
-from rankstream.models.wire.messages import AnyRequest, Example
+from rankstream.models.wire.decoder import decode_map
+from rankstream.models.wire.messages import Example
 from rankstream.models.wire.requests import RequestDecoder
 from rankstream.offline.debugging.profiles import profile_as_served
+from rankstream.ui.request_source import Sampled
+
+_REQUEST = re.compile(r" (?:on|in|for) request |[\[:]")
+"""What follows the part of an error's message that other requests would share."""
 
 
 class Row(NamedTuple):
@@ -28,6 +34,7 @@ class Row(NamedTuple):
     """The feature's importance to each model, in percent."""
     missing_in_training: float | None = None
     missing: float | None = None
+    drift: float | None = None
 
     @property
     def importance(self) -> float | None:
@@ -47,18 +54,32 @@ class Row(NamedTuple):
         return " · ".join(filter(None, parts))
 
 
+class Failure(NamedTuple):
+    """The requests that fail for one reason, with the message and the query of the latest."""
+
+    requests: int
+    message: str
+    query: dict[str, str]
+
+
 def of_code(algorithm: Algorithm) -> dict[str, Any]:
     """The page's data for an algorithm that has no package."""
     entries = list_definitions(algorithm.graph, algorithm.features_used(algorithm.hyperparameters()))
-    unmeasured = {"models": [], "others": [], "sampled": 0}
+    unmeasured = {"models": [], "others": [], "sampled": 0, "failures": [], "has_drift": False}
     return {"algorithm": algorithm, "rows": list(map(Row, entries)), "graph": draw(entries)} | unmeasured
 
 
-def of_package(context: Context, records: Iterable[bytes | dict[str, Any]]) -> dict[str, Any]:
-    """The page's data for a package, with costs and missing rates from these requests."""
-    manifest, requests = context.manifest, list(_readable(context, records))
-    counted = isolating(lambda batch: _count_missing(context, batch), requests) if requests else []
-    scored = [request for request, counts in zip(requests, counted, strict=True) if not isinstance(counts, Exception)]
+def of_package(context: Context, sample: Sequence[Sampled], drift: Mapping[str, float]) -> dict[str, Any]:
+    """The page's data for a package, with costs and missing rates from these requests, and the workers' drift."""
+    manifest, decoder = context.manifest, RequestDecoder(Example, context.algorithm.graph)
+    ours = [sampled for sampled in sample if _is_for(context, sampled.record)]
+    counted = isolating(lambda batch: _count_missing(context, [_decoded(decoder, s.record) for s in batch]), ours)
+    scored, failed = [], defaultdict[str, list[tuple[str, dict[str, str]]]](list)
+    for sampled, counts in zip(ours, counted, strict=True):
+        if isinstance(counts, Exception):
+            failed[_REQUEST.split(str(counts))[0]].append((str(counts), sampled.query))
+        elif (request := _decoded(decoder, sampled.record)).actions:
+            scored.append(request)
     absent = sum((counts for counts in counted if not isinstance(counts, Exception)), Counter[str | None]())
     costs = {cost.name: cost for cost in profile_as_served(context, scored)} if scored else {}
     importances = manifest.metrics.get("importance", {})
@@ -71,6 +92,7 @@ def of_package(context: Context, records: Iterable[bytes | dict[str, Any]]) -> d
             {model: shares[entry.name] for model, shares in importances.items() if entry.name in shares},
             manifest.metrics.get("missing", {}).get(entry.name),
             absent[entry.name] / absent[None] if absent[None] and entry.name in computed else None,
+            drift.get(entry.name),
         )
         for entry in entries
     ]
@@ -81,17 +103,22 @@ def of_package(context: Context, records: Iterable[bytes | dict[str, Any]]) -> d
         "models": list(importances),
         "others": list(costs.values()),
         "sampled": len(scored),
+        "failures": [Failure(len(alike), *alike[0]) for alike in failed.values()],
+        "has_drift": bool(drift),
     }
 
 
-def _readable(context: Context, records: Iterable[bytes | dict[str, Any]]) -> Iterable[AnyRequest]:
-    decoder = RequestDecoder(Example, context.algorithm.graph)
-    for record in records:
-        with suppress(RankstreamError):
-            request = decoder.decode(record) if isinstance(record, bytes) else decoder.convert(record)
-            request.timestamp = request.timestamp or unix_ms()
-            if request.actions and request.algorithm in (None, context.algorithm.name):
-                yield request
+def _is_for(context: Context, record: bytes | dict[str, Any]) -> bool:
+    with suppress(RankstreamError):
+        named = (decode_map(record) if isinstance(record, bytes) else record).get("algorithm")
+        return named in (None, context.algorithm.name)
+    return True
+
+
+def _decoded(decoder: RequestDecoder[Any], record: bytes | dict[str, Any]) -> Any:
+    request = decoder.decode(record) if isinstance(record, bytes) else decoder.convert(record)
+    request.timestamp = request.timestamp or unix_ms()
+    return request
 
 
 def _count_missing(context: Context, requests: Any) -> list[Counter[str | None]]:

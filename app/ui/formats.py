@@ -1,5 +1,6 @@
 """How values are written on the page."""
 
+import hashlib
 from datetime import UTC, datetime
 from typing import Any
 
@@ -38,3 +39,14 @@ def value(given: Any) -> str:
 def by_weight(contributions: dict[str, float]) -> list[tuple[str, float]]:
     """The contributions, the largest in size first."""
     return sorted(contributions.items(), key=lambda item: -abs(item[1]))
+
+
+def age(elapsed_ms: float) -> str:
+    """How long ago something was."""
+    seconds = round(elapsed_ms / 1000)
+    return f"{seconds} s ago" if seconds < 120 else f"{seconds // 60:,} min ago"
+
+
+def digest(text: str) -> str:
+    """A hash of a form's text, which tells whether it was edited. A browser changes the ends of lines."""
+    return hashlib.sha256(" ".join(text.strip().splitlines()).encode(errors="backslashreplace")).hexdigest()

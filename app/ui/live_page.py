@@ -1,17 +1,26 @@
 """The page of a running stack: its traffic, workers, packages and experiments."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.packages.manifest import Manifest
-from rankstream.stream.telemetry.traffic import Traffic
-from rankstream.stream.tools.status import Status, StatusReader
-from rankstream.ui.package_index import PackageIndex
+from msgspec.structs import replace
 
-_LISTED = 30
+from rankstream.features.errors import RankstreamError
+from rankstream.models.clock import unix_ms
+from rankstream.models.errors import Unavailable
+from rankstream.models.packages.manifest import Manifest
+from rankstream.models.wire.messages import DesiredState, Variant
+from rankstream.stream.deployment.heartbeats import Serving
+from rankstream.stream.stores import Stores
+from rankstream.stream.telemetry.traffic import Traffic, kept_traffic
+from rankstream.stream.tools.status import Published, Status, StatusReader
+from rankstream.ui.package_index import PackageIndex
+from rankstream.ui.request_source import Listed, RequestSource
+
+_LISTED, _SEARCHED = 30, 200
 
 
 class Release(NamedTuple):
@@ -21,41 +30,81 @@ class Release(NamedTuple):
     algorithm: str
     version: str
     published_ms: int | None
-    """The last time that it was, if the topic still has that event."""
+    """The first time that it was, as far as the topic still has its events. Restoring it changes nothing."""
     manifest: Manifest | None = None
     workers: int = 0
     refusals: dict[str, list[str]] = {}  # noqa: RUF012
     """The workers, by their reason."""
 
 
+class Figure(NamedTuple):
+    """A figure as it was last known."""
+
+    value: Any
+    time_ms: int
+
+
 class Live:
     """A reader of a running stack's status, for the page."""
 
-    def __init__(self, status_reader: StatusReader, packages: PackageIndex) -> None:
-        self._status_reader, self._packages = status_reader, packages
+    def __init__(self, reader: StatusReader, stores: Stores, packages: PackageIndex, source: RequestSource) -> None:
+        self._reader, self._stores, self._packages, self._source = reader, stores, packages, source
         self.package_ids: list[str] = []
         """The packages of the last reading, with the published ones first."""
-        self.read()
+        self.drift: dict[str, dict[str, float]] = {}
+        """The largest distance that a worker has for each feature, by package."""
+        self._known: dict[str, Figure] = {}
+        self._lock = threading.Lock()
 
     def read(self) -> dict[str, Any]:
-        """The page's data now."""
-        status = self._status_reader.read()
+        """The page's data now. What cannot be read keeps its last value, with the time of that."""
+        with self._lock:
+            status, now_ms = self._reader.read(), unix_ms()
+            if not status.trouble:
+                self._known["traffic"] = Figure(self._traffic(status), now_ms)
+                self.drift = _largest_drift(status)
+            if status.lag:
+                self._known["lag"] = Figure(sum(status.lag.values()), now_ms)
+            if status.published or not status.kafka_trouble:
+                self._known["published"] = Figure(status.published, now_ms)
+            if status.kafka_trouble and "published" in self._known:
+                status = replace(status, published=self._known["published"].value)
+            return self._described(status) | {"known": dict(self._known), "now_ms": now_ms}
+
+    def _traffic(self, status: Status) -> Traffic:
+        kept = {}
+        with suppress(Unavailable):
+            kept = kept_traffic(self._stores.serving)
+        running = {worker.worker: worker.traffic for worker in status.workers}
+        return Traffic.total(running.values(), (traffic for name, traffic in kept.items() if name not in running))
+
+    def _causes(self, status: Status) -> list[Listed]:
+        """One of the latest responses for each reason that requests were degraded or refused."""
+        if status.kafka_trouble or all(worker.traffic.statuses.keys() <= {"ok"} for worker in status.workers):
+            return []
+        with suppress(Unavailable):
+            return list({row.status: row for row in reversed(self._source.answered(_SEARCHED)) if row.cause}.values())
+        return []
+
+    def _described(self, status: Status) -> dict[str, Any]:
         releases = list(self._releases(status))
         published = (entry.parameters for entry in status.published)
         self.package_ids = list(dict.fromkeys([*published, *(release.id for release in releases if release.manifest)]))
-        traffic = Traffic.total(worker.traffic for worker in status.workers)
+        views = (view for worker in status.workers for view in worker.live)
+        worst = {(v.kind, v.name): v for v in sorted(views, key=lambda view: (not view.is_current, view.staleness_s))}
         on_trial = {
             variant.parameters
             for entry in status.published
             if entry.experiment
             for variant in entry.experiment.variants
         }
-        return {"status": status, "traffic": traffic, "releases": releases, "on_trial": on_trial}
+        live = {"views": [worst[key] for key in sorted(worst)], "drift": self.drift, "causes": self._causes(status)}
+        return {"status": status, "releases": releases, "on_trial": on_trial} | live
 
     def _releases(self, status: Status) -> Iterator[Release]:
-        """The latest first."""
+        """Those in use, and then the others, the latest first."""
         serving = [(worker.worker, entry) for worker in status.workers for entry in worker.serving]
-        for release in self._named()[:_LISTED]:
+        for release in self._named(status)[:_LISTED]:
             manifest, refusals = None, defaultdict(list)
             with suppress(RankstreamError):
                 manifest = self._packages.manifest(release.id)
@@ -66,22 +115,32 @@ class Live:
             workers = sum(entry.parameters == release.id for _, entry in serving)
             yield release._replace(manifest=manifest, workers=workers, refusals=dict(refusals))
 
-    def _named(self) -> list[Release]:
+    def _named(self, status: Status) -> list[Release]:
         found: dict[str, Release] = {}
-        active: dict[tuple[str, str], set[str]] = {}
-        for time_ms, state in self._status_reader.states.history:
+        for time_ms, state in self._reader.history:
             for package in reversed(state.previous):
                 found.setdefault(package, Release(package, state.algorithm, state.version, None))
-            by_id = {
-                variant.parameters: Release(variant.parameters, variant.algorithm, variant.version, time_ms)
-                for variant in state.variants
-            }
-            if state.parameters:
-                by_id[state.parameters] = Release(state.parameters, state.algorithm, state.version, time_ms)
-            for package in (
-                package for package in by_id if package not in active.get((state.algorithm, state.version), ())
-            ):
-                found.pop(package, None)
-                found[package] = by_id[package]
-            active[state.algorithm, state.version] = set(by_id)
-        return list(found.values())[::-1]
+            entries: list[DesiredState | Variant] = [*state.variants, state]
+            for entry in entries:
+                if entry.parameters:
+                    found.setdefault(
+                        entry.parameters, Release(entry.parameters, entry.algorithm, entry.version, time_ms)
+                    )
+        # A topic that was emptied has no events, while Redis or a worker may still know a package.
+        known: list[Published | Serving] = [
+            *status.published,
+            *(e for worker in status.workers for e in worker.serving),
+        ]
+        for held in known:
+            if held.parameters:
+                found.setdefault(held.parameters, Release(held.parameters, held.algorithm, held.version, None))
+        current = {held.parameters for held in known}
+        return sorted(found.values(), key=lambda release: release.id in current)[::-1]
+
+
+def _largest_drift(status: Status) -> dict[str, dict[str, float]]:
+    largest: dict[str, dict[str, float]] = {}
+    for package, distances in (pair for worker in status.workers for pair in worker.drift.items()):
+        known = largest.setdefault(package, {})
+        known |= {name: max(distance, known.get(name, 0)) for name, distance in distances.items()}
+    return largest

@@ -1,7 +1,7 @@
 """The packages that the page can rank with, each paired with the code that fits it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -21,12 +21,22 @@ from rankstream.models.pipeline.context import Context, package_context
 from rankstream.models.stores.package_store import PackageStore
 from rankstream.offline.materialize.log_sources import rebuild_counters, with_histories
 from rankstream.stream.stores import Stores
-from rankstream.ui.request_source import log_in
+from rankstream.ui.log_source import LogSource
 
-_NOW = "Live tables have their rows of now here. With --data, a collected request gets those of its time."
+_NOW = "A live table's row is the one that the audit recorded, if it did, and otherwise the one of now."
 _LOADED = 4
 """Each may hold its tables whole."""
 _NO_COUNTERS = "Live counters that a request did not log are empty here. They need --live, or --data with times."
+
+
+class Choice(NamedTuple):
+    """A package with the code to run it."""
+
+    key: str
+    """The package's id, followed by the code's name where several files have its version."""
+    package_id: str
+    manifest: Manifest
+    code: str | None
 
 
 class Loaded(NamedTuple):
@@ -34,33 +44,48 @@ class Loaded(NamedTuple):
 
     context: Context
     warnings: list[str]
+    choice: Choice
 
 
 class PackageIndex:
-    """The packages by id: the files, and then those of `package_stores` in turn. `folder` is for scratch files."""
+    """The packages by id: the files, and then those of `package_stores` in turn.
+
+    `algorithms` are by their files' names, and `folder` is for scratch files.
+    """
 
     def __init__(
         self,
-        algorithms: Sequence[Algorithm],
+        algorithms: Mapping[str, Algorithm],
         files: Sequence[Path],
         package_stores: Sequence[PackageStore],
-        data: Path | None,
+        log: LogSource,
         live: Stores | None,
         folder: Path,
     ) -> None:
         self.algorithms = algorithms
         self.files = {package.id: package for package in map(Package, files)}
-        self._package_stores, self._data, self._folder = package_stores, data, folder
+        self._package_stores, self._log, self._folder = package_stores, log, folder
         self._live = live
         self.load = lru_cache(_LOADED)(self._load)
+        self._is_accepted = lru_cache(256)(self._accepts)
         self.manifest = lru_cache(256)(lambda package_id: self._open(package_id).manifest)
         for package in self.files.values():
             self._code_for(package.id, package.manifest)
 
-    def has(self, package_id: str) -> bool:
-        """Whether it is there, and the code of its version too."""
+    def choices(self, package_id: str) -> list[Choice]:
+        """The package with each code of its version, with the code that a worker would accept first."""
+        try:
+            names = self._code_for(package_id, manifest := self.manifest(package_id))
+        except RankstreamError:
+            return []
+        if len(names) == 1:
+            return [Choice(package_id, package_id, manifest, None)]
+        names.sort(key=lambda name: not self._is_accepted(package_id, name))
+        return [Choice(f"{package_id}@{name}", package_id, manifest, name) for name in names]
+
+    def _accepts(self, package_id: str, code: str) -> bool:
         with suppress(RankstreamError):
-            return bool(self._code_for(package_id, self.manifest(package_id)))
+            return bool(verified(package_context(self.algorithms[code], self._open(package_id))))
         return False
 
     def _open(self, package_id: str) -> PackageReader:
@@ -74,41 +99,36 @@ class PackageIndex:
                 causes.append(str(error))
         raise Unavailable("; ".join(causes))
 
-    def _code_for(self, package_id: str, manifest: Manifest) -> list[Algorithm]:
+    def _code_for(self, package_id: str, manifest: Manifest) -> list[str]:
         name, version = manifest.algorithm, manifest.version
-        if found := [
-            algorithm for algorithm in self.algorithms if (algorithm.name, algorithm.version) == (name, version)
-        ]:
+        if found := [code for code, given in self.algorithms.items() if (given.name, given.version) == (name, version)]:
             return found
-        given = ", ".join(map(str, self.algorithms)) or "none"
-        raise PackageError(f"package {package_id} needs the code of {name} version {version} as ALGO; given: {given}")
+        known = ", ".join(map(str, self.algorithms.values())) or "none"
+        raise PackageError(f"package {package_id} needs the code of {name} version {version} as ALGO; given: {known}")
 
-    def _load(self, package_id: str, for_log: bool) -> Loaded:
+    def _load(self, key: str, for_log: bool) -> Loaded:
         """Counters that a request did not log are rebuilt `for_log`, and otherwise read from Redis if it is there."""
-        package, refusals = self._open(package_id), []
-        algorithms = self._code_for(package.id, package.manifest)
-
-        def loaded(algorithm: Algorithm, *warnings: str) -> Loaded:
-            context = package_context(algorithm, package)
-            context, redis = context if warnings else verified(context), None if for_log else self._live
-            if redis and algorithm.live_tables:
-                context, warnings = dataclasses.replace(context, live=redis.live_tables(algorithm)), (*warnings, _NOW)
-            elif algorithm.live_tables and (log := log_in(self._data)):
-                context = with_histories(context, log, Path(mkdtemp(dir=self._folder)), packaged=False)
-            counters = (redis and redis.counters) or self._rebuilding(context)
-            context = dataclasses.replace(context, counters=counters)
-            return Loaded(context, [*warnings, *([_NO_COUNTERS] if algorithm.counter_tables and not counters else [])])
-
-        for algorithm in algorithms:
-            try:
-                return loaded(algorithm)
-            except PackageError as error:
-                refusals.append(str(error))
-        return loaded(algorithms[0], f"A worker with this code would refuse the package: {refusals[0]}.")
+        package = self._open(key.partition("@")[0])
+        first, choices = self._code_for(package.id, package.manifest)[0], self.choices(package.id)
+        choice = next((choice for choice in choices if choice.key == key), choices[0])
+        algorithm, warnings, redis = self.algorithms[choice.code or first], [], None if for_log else self._live
+        context = package_context(algorithm, package)
+        try:
+            context = verified(context)
+        except PackageError as error:
+            warnings.append(f"A worker with this code would refuse the package: {error}.")
+        if redis and algorithm.live_tables:
+            context = dataclasses.replace(context, live=redis.live_tables(algorithm))
+            warnings.append(_NOW)
+        elif algorithm.live_tables and (log := self._log.open()):
+            context = with_histories(context, log, Path(mkdtemp(dir=self._folder)), packaged=False)
+        counters = (redis and redis.counters) or self._rebuilding(context)
+        warnings += [_NO_COUNTERS] if algorithm.counter_tables and not counters else []
+        return Loaded(dataclasses.replace(context, counters=counters), warnings, choice)
 
     def _rebuilding(self, context: Context) -> CounterStore | None:
         """Counters from the log. That reads all of it, so it waits for the first request that needs them."""
-        if not (context.reads_counters and (log := log_in(self._data)) and log.timed):
+        if not (context.reads_counters and (log := self._log.open()) and log.timed):
             return None
         rebuilt: Any = cache(lambda: rebuild_counters(context, log, Path(mkdtemp(dir=self._folder))))
         return SimpleNamespace(read=lambda *arguments: rebuilt().read(*arguments))

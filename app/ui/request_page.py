@@ -6,23 +6,20 @@ from typing import Any, NamedTuple
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.clock import unix_ms
-from rankstream.models.packages.manifest import Manifest
 from rankstream.models.pipeline.context import Context
 from rankstream.models.prediction import model_features
 from rankstream.models.wire.messages import Id
 from rankstream.offline.data.log import ExampleReader
 from rankstream.offline.debugging.explanation import Contrast, Explained, Explanation, explain
-from rankstream.ui.package_index import Loaded
+from rankstream.ui.package_index import Choice, Loaded
 from rankstream.ui.request_source import RequestRecord
 from rankstream.ui.titles import Titles
-
-_NAMED = 50
 
 
 class Side(NamedTuple):
     """How one package ranks the request."""
 
-    manifest: Manifest
+    choice: Choice
     explanation: Explanation
     titles: dict[str, str]
     chosen: Explained
@@ -44,12 +41,14 @@ class Side(NamedTuple):
 def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, y: str | None) -> Side:
     """One package's side. It looks at action `x`, by default the first, against `y`, by default its neighbour."""
     context, warnings = loaded.context, list(loaded.warnings)
+    x, y = (name if name is None else _spelt(name, case) for name in (x, y))
     explanation = explain(context, case.entry, case.audit)
     by_id = {str(action.id): action for action in explanation.actions}
-    if dropped := [str(action["id"]) for action in case.record["actions"] if str(action["id"]) not in by_id]:
-        listed = ", ".join(dropped[:_NAMED]) + (", …" if dropped[_NAMED:] else ".")
-        warnings.append(f"The first stage left out {len(dropped):,} actions: {listed}")
-    warnings += [f"{name} is not among the scored actions." for name in (x, y) if name and name not in by_id]
+    warnings += [
+        f"{name} is not among the request's actions, so the caller never sent it."
+        for name in (x, y)
+        if name and name not in by_id
+    ]
     chosen = by_id.get(x or "", explanation.actions[0])
     place = explanation.actions.index(chosen)
     neighbours = explanation.actions[max(0, place - 1) : place + 2]
@@ -62,7 +61,21 @@ def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, 
         named = {}
         warnings.append(str(error))
     contrast = explanation.contrast(chosen.id, other.id) if other else None
-    return Side(context.manifest, explanation, named, chosen, contrast, warnings)
+    return Side(loaded.choice, explanation, named, chosen, contrast, warnings)
+
+
+def _spelt(name: str, case: RequestRecord) -> str:
+    actions = case.record.get("actions")
+    is_exact = isinstance(actions, list) and any(isinstance(a, dict) and str(a.get("id")) == name for a in actions)
+    return name if is_exact else name.strip()
+
+
+def shown_of(case: RequestRecord) -> dict[str, tuple[int, Any]]:
+    """The position and the slot in which each action was shown, by id. With no `ranking`, a log's order was shown."""
+    if (ranking := case.record.get("ranking")) is None:
+        ranking = case.record["actions"] if case.from_log and "outcomes" in case.record else ()
+        return {str(action["id"]): (number, None) for number, action in enumerate(ranking, 1)}
+    return {str(e["id"]): (e.get("position") or number, e.get("slot")) for number, e in enumerate(ranking, 1)}
 
 
 def predictions_of(case: RequestRecord, context: Context) -> list[tuple[Id, dict[str, Any]]]:

@@ -1,29 +1,26 @@
 """The requests that the page can show: from a log, from the topics, or as the user has edited them."""
 
-import heapq
 import json
 import secrets
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
-from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from rankstream.features.errors import RankstreamError, brief
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.decoder import decode_map
+from rankstream.models.errors import InvalidMessage, Unavailable
+from rankstream.models.wire.decoder import decode_map, read_envelope
 from rankstream.models.wire.messages import Audit, Request
-from rankstream.offline.data.log import Entry, Log, example_files
+from rankstream.offline.data.log import Entry
 from rankstream.offline.learning import joiner
 from rankstream.offline.learning.replay import logged_audit
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.tools import search
+from rankstream.ui.log_source import LogSource
 
-_LISTED, _SAMPLED, _DRAFTS, _LOGGED = 50, 200, 20, 32
+_LISTED, _SAMPLED, _DRAFTS = 50, 200, 20
 _EDITABLE = (*Request.__struct_fields__, "counters")
 
 
@@ -38,6 +35,9 @@ class RequestRecord(NamedTuple):
     entry: Entry
     audit: Audit | None = None
     from_log: bool = False
+    notes: Sequence[str] = ()
+    others: Sequence[dict[str, str]] = ()
+    """The queries that open the other requests with its id."""
 
     @staticmethod
     def of(place: str, record: bytes | dict[str, Any], audit: Audit | None = None) -> "RequestRecord":
@@ -86,36 +86,42 @@ class Listed(NamedTuple):
     parameters: str | None
     variant: str | None
     actions: int
+    cause: str | None
+    """The message of a response that was degraded or refused."""
+    query: dict[str, str]
+    """The query that opens this very request."""
 
 
-def log_in(data: Path | None) -> Log | None:
-    """The log in a data directory, if it has one. A collector's folder has none at first."""
-    return Log(data) if data and (data.is_file() or example_files(data)) else None
+class Sampled(NamedTuple):
+    """A request to measure features on."""
+
+    record: bytes | dict[str, Any]
+    query: dict[str, str]
 
 
 class RequestSource:
-    """The requests of a log and of the topics, and the user's drafts."""
+    """The requests of a log and of the topics, and the user's drafts. `connect` gives a connection to Kafka."""
 
-    def __init__(self, data: Path | None, kafka: Kafka | None) -> None:
-        self._data, self._kafka = data, kafka
+    def __init__(self, log: LogSource, connect: Callable[[], Kafka] | None) -> None:
+        self._log, self._connect = log, connect
         self._drafts: dict[str, str] = {}
-        self._find_logged = lru_cache(_LOGGED)(self._search_log)
 
-    def answered(self) -> list[Listed]:
-        """The latest requests on the topics."""
+    def answered(self, count: int = _LISTED) -> list[Listed]:
+        """The latest responses on the topics."""
         listed = []
-        for arrival in search.latest(self._kafka, "responses", _LISTED) if self._kafka else ():
+        for arrival in search.latest(self._connect(), "responses", count) if self._connect else ():
             with suppress(InvalidMessage):
                 response = joiner.responses.decode(arrival.value)
-                status = f"{response.status}: {response.error.code}" if response.error else response.status
                 listed.append(
                     Listed(
                         response.id,
                         arrival.time_ms,
-                        status,
+                        f"{response.status}: {response.error.code}" if response.error else response.status,
                         response.parameters,
                         response.variant,
                         len(response.ranking),
+                        response.error.message if response.error else None,
+                        {"id": str(response.id), "attempt": response.attempt},
                     )
                 )
         return listed
@@ -126,34 +132,45 @@ class RequestSource:
             Listed(
                 fields["id"],
                 entry.clock if fields.get("timestamp") is not None else None,
-                fields.get("status"),
+                ": ".join(filter(None, (fields.get("status"), fields.get("degraded")))) or None,
                 fields.get("parameters"),
                 fields.get("variant"),
                 len(fields["actions"]),
+                fields.get("degraded_message"),
+                _query_of(entry),
             )
-            for entry in self._latest_logged(_LISTED)
+            for entry in self._log.latest(_LISTED)
             for fields in [RequestRecord.of(entry.place, entry.record).record]
         ]
 
-    def sample(self) -> tuple[list[bytes | dict[str, Any]], bool]:
+    def sample(self) -> tuple[list[Sampled], bool]:
         """The latest requests on the topics, or with none in the log; and whether they are the log's."""
-        if latest := search.latest(self._kafka, "requests", _SAMPLED) if self._kafka else ():
-            return [arrival.value or b"" for arrival in latest], False
-        return [entry.record for entry in self._latest_logged(_SAMPLED)], True
+        with suppress(Unavailable):
+            if latest := search.latest(self._connect(), "requests", _SAMPLED) if self._connect else ():
+                return [Sampled(a.value or b"", {"id": str(read_envelope(a.value).id)}) for a in latest], False
+        return [Sampled(entry.record, _query_of(entry)) for entry in self._log.latest(_SAMPLED)], True
 
-    def find(self, request_id: str, in_log: bool = False) -> RequestRecord:
-        """The request with this id. It raises `NotFound`."""
-        searched = []
-        if self._kafka and not in_log:
-            if case := self._recall(self._kafka, request_id):
-                return case
-            searched.append(f"among the latest responses (the search goes back for {search.SEARCH_S:g} s of reading)")
-        if log_in(self._data):
-            with suppress(NotFound):
-                return self._find_logged(self._data, request_id)
-            searched.append(f"in {self._data}")
+    def find(self, query: Mapping[str, str]) -> RequestRecord:
+        """The request that a query names. An id that was pasted with spaces is found too. It raises `NotFound`."""
+        asked, searched, log = query.get("id", ""), [], self._log.open()
+        spellings = list(dict.fromkeys([asked.strip(), asked][:: -1 if query.keys() & {"attempt", "log"} else 1]))
+        if self._connect and "log" not in query:
+            try:
+                recalls = (search.recall(self._connect(), spelt, query.get("attempt")) for spelt in spellings)
+                if recalled := next(filter(None, recalls), None):
+                    return _from_topics(recalled)
+                searched.append(f"among the latest responses (the search reads back for {search.SEARCH_S:g} s)")
+            except Unavailable as error:
+                searched.append(f"on the topics, which cannot be read ({error})")
+        if log:
+            found = [entry for entry in log.entries(failures=True) if str(entry.id) in spellings]
+            if entry := next((e for e in found if e.place == query.get("log")), next(iter(found), None)):
+                others = [_query_of(other) for other in found if other is not entry][:_LISTED]
+                case = RequestRecord.of(entry.place, entry.record, logged_audit(log, entry))
+                return case._replace(from_log=True, others=others)
+            searched.append(f"in {self._log.path}")
         where = " or ".join(searched) or "here: give --live, or --data with a log"
-        raise NotFound(f"there is no request {brief(request_id)} {where}")
+        raise NotFound(f"there is no request {brief(asked.strip())} {where}")
 
     def keep_draft(self, text: str) -> str:
         """Keep an edited request in memory, and return its name."""
@@ -167,34 +184,24 @@ class RequestSource:
             raise NotFound(f"this edit is gone: the page keeps the last {_DRAFTS}, until it stops")
         return self._drafts[name]
 
-    def _recall(self, kafka: Kafka, request_id: str) -> RequestRecord | None:
-        arrivals = search.recall(kafka, request_id)
-        if not arrivals:
-            return None
-        held = [joiner.HeldMessage(arrival.kind, arrival.time_ms or 0, arrival.value or b"") for arrival in arrivals]
-        if joined := joiner.join(held, joiner.Windows(0), str, Counter()):
-            return RequestRecord.of(arrivals[0].topic, joined.line, joined.audit)
-        response = joiner.responses.decode(arrivals[0].value)
-        cause = response.error.message if response.error else "its request is no longer on the topic"
-        for request in (arrival for arrival in arrivals if arrival.kind == "requests" and response.error):
-            with suppress(InvalidMessage):
-                case = RequestRecord.of(request.topic, request.value or b"")
-                return case._replace(record=case.record | {"status": response.status, "degraded": cause})
-        raise NotFound(f"request {brief(request_id)} was answered as {response.status}: {cause}")
 
-    def _search_log(self, data: Path, request_id: str) -> RequestRecord:
-        log = Log(data)
-        for entry in log.entries(failures=True):
-            if str(entry.id) == request_id:
-                return RequestRecord.of(entry.place, entry.record, logged_audit(log, entry))._replace(from_log=True)
-        raise NotFound
-
-    def _latest_logged(self, count: int) -> Iterator[Entry]:
-        """Of the log's last files."""
-        files = (example_files(self._data) if self._data.is_dir() else [self._data]) if self._data else []
-        return islice((listed for file in files[::-1] for listed in _latest_in(file, file.stat().st_mtime)), count)
+def _query_of(entry: Entry) -> dict[str, str]:
+    return {"id": str(entry.id), "log": entry.place}
 
 
-@lru_cache(_LISTED)
-def _latest_in(file: Path, changed: float) -> list[Entry]:
-    return heapq.nlargest(_SAMPLED, Log(file).entries(failures=True), key=lambda entry: entry.clock)
+def _from_topics(recalled: search.Recalled) -> RequestRecord:
+    arrivals, notes = recalled.arrivals, []
+    if recalled.answers > 1:
+        notes.append(
+            f"It was answered {recalled.answers} times. This is the first answer, which is the one that counts."
+        )
+    held = [joiner.HeldMessage(arrival.kind, arrival.time_ms or 0, arrival.value or b"") for arrival in arrivals]
+    if joined := joiner.join(held, joiner.Windows(0), str, Counter()):
+        return RequestRecord.of(arrivals[0].topic, joined.line, joined.audit)._replace(notes=notes)
+    response = joiner.responses.decode(arrivals[0].value)
+    cause = response.error.message if response.error else "its request is no longer on the topic"
+    for request in (arrival for arrival in arrivals if arrival.kind == "requests" and response.error):
+        with suppress(InvalidMessage):
+            case = RequestRecord.of(request.topic, request.value or b"")
+            return case._replace(record=case.record | {"status": response.status, "degraded_message": cause})
+    raise NotFound(f"request {brief(response.id)} was answered as {response.status}: {cause}")

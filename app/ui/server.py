@@ -13,6 +13,7 @@ from aiohttp import web
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Unavailable
+from rankstream.models.packages.distributions import THRESHOLD
 from rankstream.stream.http.server import AccessControl, Handler, listening
 from rankstream.ui import formats
 from rankstream.ui.request_source import NotFound
@@ -54,8 +55,10 @@ def _routes(site: Site, watching: Executor, ranking: Executor) -> list[web.Route
         lstrip_blocks=True,
     )
     templates.filters |= {
-        name: getattr(formats, name) for name in ("moment", "percent", "number", "value", "by_weight")
+        name: getattr(formats, name) for name in ("moment", "percent", "number", "value", "by_weight", "age", "digest")
     }
+
+    templates.globals["drift_threshold"] = THRESHOLD
 
     def render(name: str, read: Callable[[Query], PageData], query: Query) -> web.Response:
         common = {"site": site, "page": name, "query": query, "link": partial(_link, query)}
@@ -79,8 +82,11 @@ def _routes(site: Site, watching: Executor, ranking: Executor) -> list[web.Route
         return send
 
     async def rerun(request: web.Request) -> web.Response:
-        draft = site.source.keep_draft(str((await request.post()).get("request", "")))
-        raise web.HTTPSeeOther("/request" + _link(request.query, draft=draft, id=None))
+        form = await request.post()
+        text, changes = str(form.get("request", "")), {name: form.get(name) or None for name in ("package", "versus")}
+        if formats.digest(text) != form.get("digest"):
+            changes |= {"draft": site.source.keep_draft(text), "id": None, "attempt": None}
+        raise web.HTTPSeeOther("/request" + _link(request.query, **changes))
 
     requests, access = page("requests", site.requests), AccessControl(HOST, None)
     pages = {

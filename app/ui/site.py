@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,18 +10,19 @@ from typing import Any
 from rankstream.features.errors import RankstreamError
 from rankstream.models.algorithms.loader import Code, load_together
 from rankstream.models.algorithms.model import total_value
-from rankstream.models.packages.manifest import Manifest
+from rankstream.models.errors import Unavailable
 from rankstream.models.stores.package_store import PackageStore
-from rankstream.offline.data.log import WHOLE, Log
-from rankstream.offline.learning.experiment_report import report_experiment
+from rankstream.offline.data.log import WHOLE
+from rankstream.offline.learning.experiment_report import list_experiments, report_experiment
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import Settings
 from rankstream.stream.stores import Stores
 from rankstream.stream.tools.status import StatusReader
 from rankstream.ui import features_page
 from rankstream.ui.live_page import Live
-from rankstream.ui.package_index import PackageIndex
-from rankstream.ui.request_page import outcomes_of, predictions_of, side_of
+from rankstream.ui.log_source import LogSource
+from rankstream.ui.package_index import Choice, PackageIndex
+from rankstream.ui.request_page import outcomes_of, predictions_of, shown_of, side_of
 from rankstream.ui.request_source import NotFound, RequestRecord, RequestSource
 from rankstream.ui.titles import Titles
 
@@ -41,24 +43,26 @@ def open_site(
     with ExitStack() as stack:
         if data and not data.exists():
             raise NotFound(f"there is no {data}")
-        stores, kafka = Stores(settings), Kafka(settings) if live else None
+        stores, log = Stores(settings), LogSource(data)
         package_stores: list[PackageStore] = [stores.source, *([stores.cache] if live and stores.cache else [])]
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="rankstream-")))
-        redis = stores if live and stores.cache else None
-        packages = PackageIndex(
-            load_together(list(map(Code.of, algorithms))), files, package_stores, data, redis, folder
-        )
-        watched = Live(stack.enter_context(closing(StatusReader(kafka, stores))), packages) if kafka else None
-        yield Site(packages, RequestSource(data, kafka), Titles(titles, data), watched, data)
+        loaded = dict(zip(algorithms, load_together(list(map(Code.of, algorithms))), strict=True))
+        packages = PackageIndex(loaded, files, package_stores, log, stores if live and stores.cache else None, folder)
+        # A connection for each page, so that the site starts without Kafka, and follows one that was made anew.
+        source, watched = RequestSource(log, partial(Kafka, settings) if live else None), None
+        if live:
+            watched = Live(stack.enter_context(closing(StatusReader(settings, stores))), stores, packages, source)
+            watched.read()
+        yield Site(packages, source, Titles(titles, data), watched, log)
 
 
 class Site:
     """The pages, each as a method."""
 
     def __init__(
-        self, packages: PackageIndex, source: RequestSource, titles: Titles, live: Live | None, data: Path | None
+        self, packages: PackageIndex, source: RequestSource, titles: Titles, live: Live | None, log: LogSource
     ):
-        self.source, self.live, self.data = source, live, data
+        self.source, self.live, self.log = source, live, log
         self._packages, self._titles = packages, titles
 
     def overview(self, query: Query) -> PageData:
@@ -68,70 +72,69 @@ class Site:
 
     def requests(self, query: Query) -> PageData:
         """The data of the list of requests."""
-        return {"answered": self.source.answered(), "logged": self.source.logged()}
+        try:
+            answered, trouble = self.source.answered(), None
+        except Unavailable as error:
+            answered, trouble = [], str(error)
+        return {"answered": answered, "logged": self.source.logged(), "trouble": trouble}
 
     def request(self, query: Query) -> PageData:
         """The data of one request's page. Whatever goes wrong with ranking it, the request is there to edit."""
         draft = self.source.draft(query["draft"]) if "draft" in query else None
-        case = None if draft is not None else self.source.find(query.get("id", ""), "log" in query)
-        page: PageData = {"text": case.text if case else draft, "record": {}, "choices": {}}
-        page |= {"sides": [], "predictions": []}
+        case = None if draft is not None else self.source.find(query)
+        page: PageData = {"text": case.text if case else draft, "case": case, "record": {}, "choices": []}
+        page |= {"sides": [], "predictions": [], "chosen": [], "outcomes": {}, "shown": {}, "trouble": None}
         try:
             case = case or RequestRecord.edited(draft or "")
             choices = self._choices(case.record.get("parameters"), case.record.get("algorithm"))
             page |= {"record": case.record, "choices": choices}
             x, y = query.get("x"), query.get("y")
-            for package in filter(None, (self._chosen(query, choices), query.get("versus"))):
-                loaded = self._packages.load(package, case.from_log or "log" in query)
+            page["chosen"] = list(filter(None, (self._chosen(query, choices), query.get("versus"))))
+            for number, key in enumerate(page["chosen"]):
+                loaded = self._packages.load(key, case.from_log or "log" in query)
+                page["chosen"][number] = loaded.choice.key
                 if not loaded.context.terms:
                     page["predictions"] = predictions_of(case, loaded.context)
                     continue
                 page["sides"].append(side := side_of(case, loaded, self._titles, x, y))
                 x, y = str(side.chosen.id), side.rival
-            return page | {"outcomes": outcomes_of(case), "trouble": None}
+            return page | {"outcomes": outcomes_of(case), "shown": shown_of(case)}
         except RankstreamError as error:
-            return page | {"outcomes": {}, "trouble": str(error)}
+            return page | {"trouble": str(error)}
 
     def features(self, query: Query) -> PageData:
         """The data of the features' page."""
         choices = self._choices()
         if not choices and self._packages.algorithms:
-            return features_page.of_code(self._packages.algorithms[0]) | {
-                "choices": choices,
-                "package": None,
-                "warnings": [],
-            }
-        package, (sample, from_log) = self._chosen(query, choices), self.source.sample()
-        context, warnings = self._packages.load(package, from_log)
-        return features_page.of_package(context, sample) | {
-            "choices": choices,
-            "package": package,
-            "warnings": warnings,
-        }
+            page = features_page.of_code(next(iter(self._packages.algorithms.values())))
+            return page | {"choices": choices, "package": None, "warnings": []}
+        key, (sample, from_log) = self._chosen(query, choices), self.source.sample()
+        context, warnings, choice = self._packages.load(key, from_log)
+        page = features_page.of_package(
+            context, sample, self.live.drift.get(choice.package_id, {}) if self.live else {}
+        )
+        return page | {"choices": choices, "package": choice.key, "warnings": warnings}
 
     def experiment(self, query: Query) -> PageData:
-        """The data of an experiment's report."""
-        if not self.data:
-            raise NotFound("an experiment's report needs the collected log: give --data")
-        named = [
-            algorithm for algorithm in self._packages.algorithms if query.get("algorithm") in (None, algorithm.name)
-        ]
-        reward = named[0].reward if named else total_value
-        report = report_experiment(Log(self.data), WHOLE, reward, query.get("name"))
-        return {"report": report, "rewarded_by": named[0] if named else None}
+        """The data of an experiment's report, by default the latest one's."""
+        if not (log := self.log.open()):
+            raise NotFound("an experiment's report needs examples from `rankstream collect`, in the folder --data")
+        listed = list_experiments(log)
+        chosen = next((entry for entry in listed if query.get("name") in (None, entry.name)), None)
+        codes = (code for code in self._packages.algorithms.values() if chosen and code.name == chosen.algorithm)
+        judge = next(codes, None)
+        report = report_experiment(log, WHOLE, judge.reward if judge else total_value, query.get("name"))
+        return {"report": report, "rewarded_by": judge, "listed": listed}
 
-    def _choices(self, answered_by: object = None, algorithm: object = None) -> dict[str, Manifest]:
+    def _choices(self, answered_by: object = None, algorithm: object = None) -> list[Choice]:
         """The likeliest first."""
         ids = [answered_by, *self._packages.files, *(self.live.package_ids if self.live else ())]
-        found = {
-            package_id: self._packages.manifest(package_id)
-            for package_id in ids
-            if isinstance(package_id, str) and self._packages.has(package_id)
-        }
-        return dict(sorted(found.items(), key=lambda item: (item[0] != answered_by, item[1].algorithm != algorithm)))
+        known = dict.fromkeys(package_id for package_id in ids if isinstance(package_id, str))
+        found = (choice for package_id in known for choice in self._packages.choices(package_id))
+        return sorted(found, key=lambda c: (c.package_id != answered_by, c.manifest.algorithm != algorithm))
 
-    def _chosen(self, query: Query, choices: Mapping[str, Manifest]) -> str:
-        if package := query.get("package") or next(iter(choices), None):
+    def _chosen(self, query: Query, choices: Sequence[Choice]) -> str:
+        if package := query.get("package") or next((choice.key for choice in choices), None):
             return package
         raise NotFound(
             "there is no package to rank with: give the algorithm's file as ALGO, "

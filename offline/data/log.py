@@ -131,9 +131,13 @@ class Log:
             return f"example {clock + 1}"
         return datetime.fromtimestamp(clock / 1000, UTC).strftime("%Y-%m-%d %H:%M:%S")
 
+    def records(self, file: Path) -> Iterator[tuple[str, Any]]:
+        """The place and the content of each example in one of its files."""
+        return _records(file)
+
     def _stamped(self) -> Iterator[tuple[str, _Stamp, Any]]:
         stamps = Decoder(_Stamp)
-        for place, record in (item for file in self.files for item in _records(file)):
+        for place, record in (item for file in self.files for item in self.records(file)):
             try:
                 stamp = stamps.decode(record) if type(record) is bytes else stamps.convert(record)
                 stamp.timestamp = to_milliseconds(stamp.timestamp)

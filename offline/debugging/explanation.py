@@ -1,47 +1,56 @@
 """The explanation of a ranking: each feature's value, and its SHAP contribution to each score."""
 
-from itertools import pairwise
-from typing import Any
+import math
+from typing import Any, Literal
 
+import numpy as np
 from msgspec import Struct
+from scipy.special import expit
 
-from rankstream.features.columns.types import Floats
 from rankstream.features.errors import RankstreamError, brief, suggest
-from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.models.clock import unix_ms
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.context import Context
 from rankstream.models.pipeline.encode import results
 from rankstream.models.pipeline.runner import THROUGH_SLATE, run
 from rankstream.models.pipeline.score import sole_model, weighted_terms
-from rankstream.models.slate.exploration import Exploration
-from rankstream.models.slate.policy import apply_rules, place
-from rankstream.models.slate.rules import AtMost, Diversify, Pin
 from rankstream.models.wire.messages import Audit, Id
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Entry, ExampleReader, Log
+from rankstream.offline.debugging.moves import Move, shortlist_moves, slate_moves
 from rankstream.offline.learning.replay import Replay, compare
 
-
-class Move(Struct):
-    """What one rule did to an action's rank. A rank is `None` outside the ranking."""
-
-    by: str
-    before: int | None
-    after: int | None
+_LINKS: dict[str, Any] = {"identity": np.asarray, "logistic": expit}
 
 
 class Explained(Struct):
-    """One action's rank, score and features."""
+    """One action's rank, score and features. One that the first stage did not pass has no score and no features."""
 
     id: Id
     rank: int | None
     input_rank: int
-    score: float
+    score: float | None
     features: dict[str, Any]
     contributions: dict[str, float]
-    """Each feature's part. With `baseline` they add up to the raw score, which for a chance is its log-odds."""
+    """Each feature's part. With `baseline` they add up to the raw score, which for a probability is its log-odds."""
     moves: list[Move]
+    slot: Id | None = None
+
+    @property
+    def removal(self) -> str | None:
+        """A sentence on why it is not in the ranking, or `None` if it is."""
+        if self.rank or not self.moves:
+            return None
+        move = self.moves[-1]
+        if move.by in ("top_k", "slots"):
+            earlier = "".join(f", after {other.label} moved it from {other.before}" for other in self.moves[-2:-1])
+            return f"it stood at rank {move.before}{earlier}, and {move.label} left no room for it."
+        read = " and ".join(f"{name} is {_plain(value)}" for name, value in move.values.items())
+        return f"it was removed by {move.label}." + (f" For this action, {read}." if read else "")
+
+
+def _plain(value: Any) -> str:
+    return "missing" if value is None else f"{value:g}" if isinstance(value, float) else brief(value)
 
 
 class Reason(Struct):
@@ -62,7 +71,9 @@ class Contrast(Struct):
     lower: Id
     gap: float
     reasons: list[Reason]
-    """The weightiest first."""
+    """The weightiest first. There are none if either action has no score."""
+    decided_by: str | None
+    """The label of the rule or the other step that put the two in this order, or `None` if their scores did."""
 
 
 class Explanation(Struct):
@@ -74,6 +85,8 @@ class Explanation(Struct):
     actions: list[Explained]
     """The actions in the order of the ranking, and then those that are not in it."""
     replay: Replay | None
+    link: Literal["identity", "logistic", "other"] = "identity"
+    """The function that turns a raw score into the score."""
 
     def action(self, action_id: Id) -> Explained:
         """The action with this id."""
@@ -88,15 +101,30 @@ class Explanation(Struct):
         reasons = [
             Reason(name, higher.features.get(name), lower.features.get(name), share - lower.contributions[name])
             for name, share in higher.contributions.items()
+            if name in lower.contributions
         ]
         reasons.sort(key=lambda reason: -abs(reason.contribution))
-        return Contrast(higher.id, lower.id, sum(reason.contribution for reason in reasons), reasons)
+        gap = sum(reason.contribution for reason in reasons)
+        return Contrast(higher.id, lower.id, gap, reasons, _decider(higher, lower))
+
+
+def _decider(higher: Explained, lower: Explained) -> str | None:
+    """The last step that put `higher` in front."""
+    ranks = [(action.moves[0].before if action.moves else action.rank) or math.inf for action in (higher, lower)]
+    decider = lower.moves[0].label if lower.score is None else None
+    steps = {move.step: move.label for action in (higher, lower) for move in action.moves if move.step}
+    for step, label in sorted(steps.items()) if lower.score is not None else ():
+        was_behind = ranks[0] > ranks[1]
+        for side, action in enumerate((higher, lower)):
+            ranks[side] = next((move.after or math.inf for move in action.moves if move.step == step), ranks[side])
+        decider = label if was_behind and ranks[0] < ranks[1] else decider
+    return decider
 
 
 def find_entry(log: Log, request_id: str | None) -> Entry:
     """The example with this id, or with no id the first."""
     for entry in log.entries(failures=True):
-        if request_id in (None, str(entry.id)):
+        if request_id is None or str(entry.id) in (request_id, request_id.strip()):
             return entry
     raise DataError(f"{log.path} has no request" + ("" if request_id is None else f" with the id {request_id!r}"))
 
@@ -109,13 +137,14 @@ def explain(context: Context, entry: Entry, logged_audit: Audit | None) -> Expla
     if not example.actions:
         raise DataError(f"{entry.place}: the request has no actions")
     ranked = run(Batch.of(context, [example], is_audited=True), THROUGH_SLATE)
+    slots = dict(zip(ranked.slates[0].actions.tolist(), ranked.slates[0].slots, strict=False))
     batch, scores, (slate,), model = ranked.features, ranked.scores, ranked.slates, sole_model(context)
     was = {action.id: rank for rank, action in enumerate(example.actions, 1)}
     passed = batch.frame.requests[0].actions
     baseline, contributions = (
-        model.contributions(batch) if model and model.contributions else (0.0, weighted_terms(ranked))
+        model.contributions(batch) if model and model.contributions and passed else (0.0, weighted_terms(ranked))
     )
-    moves = _moves(context, batch, scores)
+    moves = slate_moves(ranked)
     rows = batch.frame.action_rows(0, dict(zip(slate.actions.tolist(), slate.layers, strict=False))).tolist()
     values = {name: batch.values(name) for name in batch.names}
     ranks = {action: rank for rank, action in enumerate(slate.actions.tolist(), 1)}
@@ -129,32 +158,19 @@ def explain(context: Context, entry: Entry, logged_audit: Audit | None) -> Expla
             {name: column[rows[action]] for name, column in values.items()},
             {name: float(shares[rows[action]]) for name, shares in contributions.items()},
             moves[action],
+            slots.get(action),
         )
         for action in order
+    ]
+    raw = baseline + sum(contributions.values(), np.zeros(len(scores)))
+    link: Any = next((name for name, turn in _LINKS.items() if np.allclose(turn(raw), scores, 1e-4, 1e-4)), "other")
+    actions += [
+        Explained(example.actions[at].id, None, at + 1, None, {}, {}, [move])
+        for at, move in sorted(shortlist_moves(ranked, example).items())
     ]
     replay = None
     if (example.parameters, example.status) == (context.package_id, "ok"):
         ((response, audit),) = results(ranked)
         assert audit
         replay = compare(example, logged_audit, response, audit)
-    return Explanation(example.id, str(context.package_id), baseline, actions, replay)
-
-
-def _moves(context: Context, batch: FeatureBatch, scores: Floats) -> list[list[Move]]:
-    """For each action, what every rule in turn, and then exploration, did to its rank."""
-    request, none, policy = batch.frame.requests[0], Exploration(), context.policy
-    # Wherever they are listed, rules on positions act on the scores that the others have left.
-    rules = sorted(context.slate_rules, key=lambda bound: isinstance(bound.rule, Pin | AtMost | Diversify))
-    steps = [("", [], none), *((bound.title, rules[:count], none) for count, bound in enumerate(rules, 1))]
-    steps += [("exploration", rules, policy.exploration)] * policy.exploration.is_on
-    slates = [place(next(apply_rules(batch, scores, some)), exploration, request.id) for _, some, exploration in steps]
-    ranks = [{action: rank for rank, action in enumerate(slate.actions.tolist(), 1)} for slate in slates]
-    changes = [(title, *pair) for (title, _, _), pair in zip(steps[1:], pairwise(ranks), strict=True)]
-    return [
-        [
-            Move(title, old.get(action), new.get(action))
-            for title, old, new in changes
-            if old.get(action) != new.get(action)
-        ]
-        for action in range(len(request.actions))
-    ]
+    return Explanation(example.id, str(context.package_id), baseline, actions, replay, link)

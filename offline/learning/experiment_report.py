@@ -38,6 +38,7 @@ class Arm(Struct):
     difference: Estimate | None
     """The difference from the control."""
     verdict: Verdict | None
+    """The verdict on that difference. There is none where the split is unsound."""
 
 
 class Phase(Struct):
@@ -61,6 +62,32 @@ class ExperimentReport(Struct):
     name: str
     by: str
     phases: list[Phase]
+
+    @property
+    def controls(self) -> list[str]:
+        """The packages that the control has had."""
+        arms = (arm for phase in self.phases for arm in phase.arms if arm.variant == CONTROL)
+        return list(dict.fromkeys(package for arm in arms for package in arm.packages))
+
+
+class Listed(Struct):
+    """An experiment that a log has examples of."""
+
+    name: str
+    first_ms: int
+    algorithm: str | None = None
+    """The algorithm of its control, whose reward judges every variant."""
+
+
+def list_experiments(log: Log) -> list[Listed]:
+    """The experiments of a log, the latest first."""
+    found: dict[str, Listed] = {}
+    for logged in map(ExampleReader(None), log.entries(failures=True)):
+        if split := logged.example.experiment:
+            listed = found.setdefault(split.name, Listed(split.name, logged.clock))
+            listed.first_ms = min(listed.first_ms, logged.clock)
+            listed.algorithm = logged.example.algorithm if logged.example.variant == CONTROL else listed.algorithm
+    return sorted(found.values(), key=lambda listed: -listed.first_ms)
 
 
 def report_experiment(log: Log, span: Span, reward: Reward, name: str | None) -> ExperimentReport:
@@ -144,6 +171,7 @@ def _phase(log: Log, package_ids: Sequence[str | None], split: Split, facts: Arr
     expected = np.maximum(percents, 1e-9)
     p_value = float(chisquare(counts, expected / expected.sum() * counts.sum()).pvalue) if len(counts) > 1 else 1.0
     twice = int(counts.sum()) - len(np.unique(units))
-    return Phase(
-        log.moment(clocks.min()), log.moment(clocks.max()), arms, p_value, twice, p_value >= SPLIT_ALARM and not twice
-    )
+    is_sound = p_value >= SPLIT_ALARM and not twice
+    for arm in () if is_sound else arms:
+        arm.verdict = None
+    return Phase(log.moment(clocks.min()), log.moment(clocks.max()), arms, p_value, twice, is_sound)

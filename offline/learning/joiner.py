@@ -104,6 +104,7 @@ def join(
     touched, audit = {str(outcome.action) for outcome in outcomes}, _audit_of(response, by_kind["audits"])
     optional = {
         "degraded": response.error and response.error.code,
+        "degraded_message": response.error and response.error.message,
         "variant": response.variant,
         "experiment": response.experiment,
         "counters": audit and audit.counters,

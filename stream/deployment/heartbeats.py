@@ -70,6 +70,8 @@ class Heartbeat(msgspec.Struct, frozen=True):
     lag: int | None = None
     """The lag of its partitions, which `status` asks the brokers for."""
     live: list[ViewStatus] = []
+    drift: dict[str, dict[str, float]] = {}
+    """The distance of each feature from its training, by package."""
 
 
 def read_heartbeats(store: ServingStore) -> list[Heartbeat]:

@@ -121,6 +121,13 @@ class Metrics:
         counts = (high - low for low, high in pairwise(within))
         return self._window.advance(statuses, {limit * 1000: next(counts) for limit in _SECONDS})
 
+    def drift(self, manifests: Mapping[str, Manifest]) -> dict[str, dict[str, float]]:
+        """The distance of each feature from its training, by package, for those that have had enough requests."""
+        distances: dict[str, dict[str, float]] = {}
+        for _, package, name, distance in self._drift.distances(manifests):
+            distances.setdefault(package, {})[name] = round(distance, 3)
+        return distances
+
     def render(self, status: WorkerStatus) -> bytes:
         """The text of `/metrics`."""
         self._status = status

@@ -1,9 +1,12 @@
 """The search for recent requests on the topics. Kafka has no index by id, so it reads backwards for a limited time."""
 
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire.decoder import read_envelope
@@ -14,63 +17,86 @@ from rankstream.stream.tools.learning_topics import as_arrival
 
 SEARCH_S = 5.0
 _FIRST_STEP, _LARGEST_STEP = 64, 8_192
-_AUDIT_WITHIN_MS = 60_000
+_SKEW_MS, _WITHIN_MS = 5_000, 60_000
 
 
 def latest(kafka: Kafka, kind: str, count: int) -> list[Arrival]:
     """The latest `requests` or `responses`, the newest first."""
-    with closing(_BackwardReader(kafka, kind)) as topics:
+    with closing(_SteppingReader(kafka, kind)) as topics:
         return sorted(topics.step(count), key=_recency, reverse=True)[:count]
 
 
-def recall(kafka: Kafka, request_id: str) -> list[Arrival]:
-    """The latest response of this id, and then what is found of its request and its audit."""
-    responses = _search(kafka, "responses", request_id)
-    if not responses:
-        return []
-    response = max(responses, key=_recency)
-    # An id may have been used before, so its latest request comes first.
-    requests = sorted(_search(kafka, "requests", request_id), key=_recency)[::-1]
-    return [response, *requests, *_search(kafka, "audits", request_id, response.time_ms)]
+class Recalled(NamedTuple):
+    """What the topics have of one request."""
+
+    arrivals: list[Arrival]
+    """The response that counts, and then the request and the parts of the audit that were found."""
+    answers: int
+    """The number of responses to it that were found."""
+
+
+def recall(kafka: Kafka, request_id: str, attempt: str | None = None) -> Recalled | None:
+    """The request that got the response of this `attempt`, or else the latest of this id, with its first response."""
+
+    def is_named(arrival: Arrival) -> bool:
+        return attempt is None or attempt.encode() in (arrival.value or b"")
+
+    responses = _search(kafka, "responses", request_id, is_named)
+    if not (named := max(filter(is_named, responses), key=_recency, default=None)):
+        return None
+    requests = sorted(_search(kafka, "requests", request_id, lambda a: _recency(a) <= _recency(named)), key=_recency)
+    # An id may have been used for another request too. A copy with the same content is only a client's retry.
+    versions = [next(copies) for _, copies in groupby(requests, lambda arrival: arrival.value)]
+    number = max(0, sum((version.time_ms or 0) <= (named.time_ms or 0) for version in versions) - 1)
+    request, later = versions[number : number + 1], versions[number + 1 : number + 2]
+    responses += _search(kafka, "responses", request_id, since_ms=request[0].time_ms) if request else []
+    since, until = request[0].time_ms if number else 0, later[0].time_ms if later else None
+    answers = {named, *(a for a in responses if (since or 0) <= (a.time_ms or 0) < (until or math.inf))}
+    first = min(answers, key=_recency)
+    return Recalled([first, *request, *_search(kafka, "audits", request_id, since_ms=first.time_ms)], len(answers))
 
 
 def _recency(arrival: Arrival) -> tuple[int, int]:
     return arrival.time_ms or 0, arrival.offset
 
 
-def _search(kafka: Kafka, kind: str, request_id: str, near_ms: int | None = None) -> list[Arrival]:
-    """It goes one step past the first match, for the other parts of an audit."""
+def _search(
+    kafka: Kafka, kind: str, request_id: str, is_wanted: Callable[[Arrival], bool] = bool, since_ms: int | None = None
+) -> list[Arrival]:
+    """The messages of this id, until one step past one that is wanted, which finds an audit's other parts too."""
     found, size, deadline = list[Arrival](), _FIRST_STEP, time.monotonic() + SEARCH_S
-    with closing(_BackwardReader(kafka, kind, near_ms)) as topics:
+    with closing(_SteppingReader(kafka, kind, since_ms)) as topics:
         while topics.unread and time.monotonic() < deadline:
-            is_last = bool(found)
+            is_last = any(map(is_wanted, found))
             for arrival in topics.step(_FIRST_STEP if is_last else size):
                 if str(read_envelope(arrival.value).id) == request_id:
                     found.append(arrival)
                 if time.monotonic() > deadline:
                     break
-            if is_last or (found and kind != "audits"):
+            if is_last:
                 break
             size = min(4 * size, _LARGEST_STEP)
     return found
 
 
-class _BackwardReader:
-    """Reads all the topics of one kind from their ends, or only the time around `near_ms`."""
+class _SteppingReader:
+    """A reader of all the topics of one kind: backwards from their ends, or forwards from just before `since_ms`."""
 
-    def __init__(self, kafka: Kafka, kind: str, near_ms: int | None = None) -> None:
+    def __init__(self, kafka: Kafka, kind: str, since_ms: int | None = None) -> None:
         self._as_arrival = partial(as_arrival, kafka, kind)
         self._reader = Reader(kafka, kafka.settings.topic(kind), bounded=True, fetch_wait_ms=5)
         spans = self._reader.spans(topic for topic, role in kafka.kinds().items() if role == kind)
-        if near_ms and spans and not kafka.is_embedded:
-            firsts, ends = (self._offsets_at(list(spans), near_ms + sign * _AUDIT_WITHIN_MS) for sign in (-1, 1))
+        self._is_forward = bool(since_ms and spans and not kafka.is_embedded)
+        if since_ms and self._is_forward:
+            firsts, ends = (self._offsets_at(list(spans), since_ms + shift) for shift in (-_SKEW_MS, _WITHIN_MS))
             spans = {at: range(firsts.get(at, span.stop), ends.get(at, span.stop)) for at, span in spans.items()}
         self.unread = {place: span for place, span in spans.items() if span}
 
     def step(self, size: int) -> Iterator[Arrival]:
-        """The last `size` unread messages of each partition."""
-        wanted = {place: offsets[-size:] for place, offsets in self.unread.items()}
-        self.unread = {place: offsets[:-size] for place, offsets in self.unread.items() if offsets[:-size]}
+        """The next `size` unread messages of each partition."""
+        read, left = (slice(size), slice(size, None)) if self._is_forward else (slice(-size, None), slice(-size))
+        wanted = {place: offsets[read] for place, offsets in self.unread.items()}
+        self.unread = {place: offsets[left] for place, offsets in self.unread.items() if offsets[left]}
         return map(self._as_arrival, self._reader.read(wanted, TIMEOUT_S))
 
     def close(self) -> None:

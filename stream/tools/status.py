@@ -43,58 +43,91 @@ class Status(msgspec.Struct, frozen=True):
     """The reason that the workers are unknown, if they are."""
     warnings: list[str]
     """What is lost or at risk, although the workers may serve."""
+    kafka_trouble: str | None = None
+    """The reason that the lag is unknown, and that what is published may be out of date."""
 
 
 def read_status(settings: Settings) -> Status:
     """The status of a cluster, read once."""
-    stores = Stores(settings)
-    try:
-        kafka = Kafka(settings)
-    except Unavailable as error:
-        raise Unavailable("; ".join(filter(None, (_workers(stores)[1], str(error))))) from None
-    with closing(StatusReader(kafka, stores)) as watch:
-        return watch.read()
+    with closing(StatusReader(settings, Stores(settings))) as reader:
+        status = reader.read()
+    if status.kafka_trouble and status.kafka_trouble not in status.warnings:
+        raise Unavailable("; ".join(filter(None, (status.trouble, status.kafka_trouble))))
+    return status
 
 
 class StatusReader:
-    """A reader of the status that keeps its connections. It writes nothing."""
+    """A reader of the status that keeps its connections while all is well. It writes nothing."""
 
-    def __init__(self, kafka: Kafka, stores: Stores) -> None:
-        self._kafka, self._stores, self._stack = kafka, stores, ExitStack()
-        self.states = self._stack.enter_context(StateLog(kafka, stores.serving))
-        self._lag_reader = cache(lambda group: self._stack.enter_context(closing(LagReader(kafka, group, TIMEOUT_S))))
+    def __init__(self, settings: Settings, stores: Stores) -> None:
+        self._settings, self._stores = settings, stores
+        self._connection: _Connection | None = None
+        self.history: list[tuple[int | None, DesiredState]] = []
+        """The latest states on the topic with their times, the oldest first."""
 
     def read(self) -> Status:
-        """The status now."""
-        settings, (workers, outage) = self._kafka.settings, _workers(self._stores)
+        """The status now. An outage of Kafka or Redis is part of it, and each is told whatever the other does."""
+        workers, outage = _workers(self._stores)
+        status = Status([], workers, {}, outage, list(warnings_of([view for w in workers for view in w.live])))
+        try:
+            if self._connection and not self._connection.catch_up():
+                self.close()  # It may hold what an emptied Kafka no longer has.
+            self._connection = self._connection or _Connection(Kafka(self._settings), self._stores)
+            status, self.history = self._connection.completed(status), list(self._connection.states.history)
+        except Denied:
+            raise
+        except Unavailable as error:
+            status = replace(status, kafka_trouble=str(error))
+        if status.kafka_trouble:
+            self.close()
+        return status
+
+    def close(self) -> None:
+        """Close its connections."""
+        if self._connection:
+            self._connection.stack.close()
+        self._connection = None
+
+
+class _Connection:
+    """The readers of one Kafka cluster."""
+
+    def __init__(self, kafka: Kafka, stores: Stores) -> None:
+        self._kafka, self._stores, self.stack = kafka, stores, ExitStack()
+        self.states = self.stack.enter_context(StateLog(kafka, stores.serving))
+        self._lag_reader = cache(lambda group: self.stack.enter_context(closing(LagReader(kafka, group, TIMEOUT_S))))
+
+    def catch_up(self) -> bool:
+        """Read the new states, and say whether the topic still has all that were known."""
         self.states.catch_up()
+        return not self.states.lost
+
+    def completed(self, status: Status) -> Status:
+        """The status, with what Kafka knows."""
+        settings, workers, is_away = self._kafka.settings, status.workers, bool(status.trouble)
         states = (event.state for _, event in sorted(self.states.latest.items()))
-        published = [self._published(state, workers, bool(outage)) for state in states if state.parameters]
-        warnings = [
-            *self.states.troubles,
-            *self._topic_warnings(),
-            *warnings_of([view for w in workers for view in w.live]),
-        ]
-        if not outage:
+        published = [self._published(state, workers, is_away) for state in states if state.parameters]
+        warnings, lags, trouble = (
+            [*self.states.troubles, *self._topic_warnings(), *status.warnings],
+            {},
+            self.states.outage,
+        )
+        if not is_away:
             warnings += [
                 *filter(None, [missing_state(self._stores, self.states)]),
                 *losses(self._stores.serving, workers),
             ]
-        lags = {}
         for group in sorted({worker.group for worker in workers}) or [settings.default_group]:
             try:
                 lags[group] = self._lag_reader(group).read(self._kafka.available_partitions(settings.topic("requests")))
             except Unavailable as error:
-                warnings.append(str(error))
+                warnings.append(trouble := str(error))
         workers = [
             replace(w, lag=sum(lags[w.group].get(partition, 0) for partition in w.partitions)) if w.group in lags else w
             for w in workers
         ]
-        return Status(published, workers, {group: sum(lag.values()) for group, lag in lags.items()}, outage, warnings)
-
-    def close(self) -> None:
-        """Close its connections."""
-        self._stack.close()
+        totals = {group: sum(lag.values()) for group, lag in lags.items()}
+        return Status(published, workers, totals, status.trouble, warnings, trouble)
 
     def _published(self, state: DesiredState, workers: list[Heartbeat], is_away: bool) -> Published:
         store, package_id, label, trouble = self._stores.serving, state.parameters or "", None, None

@@ -61,7 +61,7 @@ def test_a_recent_request_shows_the_order_before_and_after_with_titles(ui, page)
     known = [row["action"].split() for row in rows(page.locator(".ranking")) if row["action"].startswith("Thing")]
     assert known
     assert all(f"i{number}" == action for _, number, action in known)
-    page.get_by_role("link", name="before").click()
+    page.get_by_role("button", name="sent").click()
     assert ranked_ids(page.locator(".ranking")) == [action["id"] for action in toy.request(199)["actions"]]
 
 
@@ -70,7 +70,7 @@ def test_why_one_beat_another_adds_up_to_the_gap_between_their_scores(ui, page, 
     best, *_, worst = Ranker(toy.SOURCE, toy_package).rank(toy.request(7)).ranking
     page.get_by_label("against").select_option(worst.id)
     page.get_by_role("button", name="Explain").click()
-    gaps = [float(text) for text in page.locator(".why tbody td:last-child").all_inner_texts()]
+    gaps = [float(text) for text in page.locator(".why table td:last-child").all_inner_texts()]
     assert sum(gaps) == pytest.approx(best.score - worst.score, abs=1e-3)
     features = {row["feature"]: row for row in rows(page.locator(".detail table"))}
     assert float(features["price"]["value"]) == toy.price(int(best.id[1:]))
@@ -150,7 +150,7 @@ def test_it_works_by_keyboard(ui, page):
     with page.expect_navigation():
         page.keyboard.type("/7\n")
     second = ui.expected(toy.request(7))[1]
-    for _ in range(20):
+    for _ in range(30):
         page.keyboard.press("Tab")
         if f"x={second}" in (page.evaluate("document.activeElement.href") or ""):
             break

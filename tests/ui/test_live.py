@@ -2,17 +2,22 @@
 
 import json
 import re
+import shutil
 
 import msgpack
+import msgspec
 import redis
 from confluent_kafka.admin import AdminClient
 from playwright.sync_api import expect
 
 from rankstream import train
-from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow
+from rankstream.models.clock import unix_ms
+from rankstream.stream.deployment.heartbeats import Heartbeat
+from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow, keep_traffic, kept_traffic
 from tests.support import live as counting
 from tests.support import toy
-from tests.support.servers import wait_until
+from tests.support.cluster import Cluster
+from tests.support.servers import KafkaServer, wait_until
 from tests.support.ui import UiServer, ranked_ids, rows
 
 expect.set_options(timeout=60_000)
@@ -33,6 +38,12 @@ def test_the_overview_follows_traffic_packages_refusals_and_experiments(live, pa
         expect(page.locator("#degraded dd")).to_have_text("25.0%")
         expect(page.locator("#rate dd")).not_to_have_text("0.0")
         expect(page.locator("#workers")).to_contain_text(re.compile(r"≤ [\d.]+ ms"))
+        expect(page.locator(".cause")).to_contain_text(re.compile("degraded.*fragile.*ZeroDivisionError"))
+        (before,) = rows(page.locator("#packages table"))
+        page.locator("#workers td").first.select_text()
+        expect(page.locator("#workers")).to_have_class("paused")
+        page.evaluate("getSelection().empty()")
+        page.locator("#packages").get_by_role("button", name="label").focus()
 
         stranger = train(toy.variant(tmp_path, ("price / 2", "price / 3")), toy_data, tmp_path / "stranger.zip")
         live.run("publish", tmp_path / "stranger.zip", ok=False)
@@ -40,6 +51,8 @@ def test_the_overview_follows_traffic_packages_refusals_and_experiments(live, pa
             re.compile("refused by 1.*half_price")
         )
         expect(page.locator("#packages tr", has_text=live.package)).to_contain_text("serves on 1")
+        assert rows(page.locator("#packages table"))[0] == before
+        expect(page.locator("#packages").get_by_role("button", name="label")).to_be_focused()
 
         live.run(
             "experiment", "start", "toy", "--name", "e", "--variant", f"b={toy.repriced(toy_package, tmp_path, 5)}:20"
@@ -54,6 +67,8 @@ def test_the_overview_follows_traffic_packages_refusals_and_experiments(live, pa
         page.goto(f"{ui.url}/features")
         expect(page.get_by_text("measured just now")).to_be_visible()
     assert admin.acl_log() == []
+    live.workers[0].stop()
+    assert [traffic.answered[-1][1] for traffic in kept_traffic(live.stores.serving).values()] == [140]
 
 
 def test_a_request_is_found_on_the_topics_and_replayed(cluster, page, toy_package, tmp_path):
@@ -75,6 +90,18 @@ def test_a_request_is_found_on_the_topics_and_replayed(cluster, page, toy_packag
         expect(page.locator(".banner.good")).to_be_visible()
         assert page.goto(f"{ui.url}/request?id=never").status == 404
 
+        # One request is answered again by another package, and then its id is used for another request.
+        cluster.publish(toy.repriced(toy_package, tmp_path, 50))
+        for count, request in enumerate((toy.request(0), toy.request(0, 2)), 1):
+            cluster.send(request)
+            cluster.reader("responses").wait_for_count(1_003 + count)
+        for place, size in ((0, 2), (1, 8)):
+            page.goto(f"{ui.url}/requests")
+            page.get_by_role("link", name="0", exact=True).nth(place).click()
+            assert len(ranked_ids(page.locator(".ranking"))) == size
+        expect(page.get_by_text("It was answered 2 times")).to_be_visible()
+        expect(page.get_by_label("Package")).to_have_value(first["parameters"])
+
 
 def test_a_written_request_reads_the_live_counters(live, page, tmp_path):
     train(counting.SOURCE, toy.write_data(tmp_path, counting.examples()), tmp_path / "counting.zip")
@@ -89,6 +116,10 @@ def test_a_written_request_reads_the_live_counters(live, page, tmp_path):
         page.get_by_label("The request, as JSON").fill(json.dumps(counting.request("new", "u1")))
         page.get_by_role("button", name="Rank it").click()
         assert ranked_ids(page.locator(".ranking"))[0] == "i6"
+        page.goto(ui.url)
+        assert {(row["kind"], row["state"]) for row in rows(page.locator("#live-data table"))} == {
+            ("counter", "current")
+        }
 
 
 def test_it_creates_no_topic_and_outlasts_redis(live, redis_server, page, tmp_path):
@@ -97,11 +128,52 @@ def test_it_creates_no_topic_and_outlasts_redis(live, redis_server, page, tmp_pa
         expect(page.get_by_text("Nothing is published")).to_be_visible()
         redis_server.stop()
         expect(page.get_by_role("alert")).to_contain_text("Redis")
+        expect(page.locator("#rate dd")).to_have_text(re.compile(r"unknown It was 0.0, \d+ s ago"))
         redis_server.start()
         expect(page.get_by_text("No worker is running")).to_be_visible()
     expect(page.locator("main")).to_have_class("stale")
     topics = AdminClient({"bootstrap.servers": live.settings.brokers}).list_topics(timeout=30).topics
     assert not [topic for topic in topics if topic.startswith("unused")]
+
+
+def test_both_outages_are_told_and_a_kafka_that_comes_back_empty_is_shown_empty(
+    redis_server, page, toy_package, tmp_path
+):
+    with KafkaServer(tmp_path / "kafka") as kafka, Cluster(kafka.address, redis_server.url, tmp_path) as cluster:
+        package = cluster.publish(toy_package).state.parameters
+        with UiServer(tmp_path, environment=cluster.env) as ui:
+            page.goto(ui.url)
+            kafka.stop()
+            redis_server.stop()
+            expect(page.get_by_role("alert")).to_contain_text(["Redis", "cannot reach Kafka"])
+            expect(page.locator("#lag dd")).to_contain_text("unknown")
+            expect(page.locator("#packages")).to_contain_text(re.compile(f"last read \\d+ s ago.*{package}", re.DOTALL))
+            shutil.rmtree(tmp_path / "kafka/log")
+            for dump in (tmp_path / "redis").glob("*.rdb"):
+                dump.unlink()
+            kafka.start()
+            redis_server.start()
+            expect(page.get_by_text("Nothing is published")).to_be_visible()
+            expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_the_rate_keeps_a_stopped_worker_s_requests_and_drift_is_shown(live, page, toy_package, tmp_path):
+    now_ms = unix_ms()
+
+    def beats(first_s, last_s, rate):
+        return Traffic(answered=tuple((now_ms + 1000 * s, rate * (s - first_s)) for s in range(first_s, last_s + 1)))
+
+    keep_traffic(live.stores.serving, "stopped", beats(-80, -20, 4))
+    survivor = beats(-60, -20, 4).answered + tuple((t, 160 + n) for t, n in beats(-20, 0, 8).answered[1:])
+    drift = {live.package: {"price": 0.9, "relevance": 0.01}}
+    heartbeat = Heartbeat("survivor", "rank", True, [0], [], None, Traffic(answered=survivor), drift=drift)
+    live.stores.serving.announce("survivor", msgspec.msgpack.encode(heartbeat), 600)
+    with UiServer(tmp_path, toy.SOURCE, environment=live.env) as ui:
+        page.goto(ui.url)
+        expect(page.locator("#rate dd")).to_have_text("8.0")
+        expect(page.locator("#drift")).to_contain_text("trained on: price (0.90).")
+        page.locator("#drift a").click()
+        assert {row["name"]: row["drift"] for row in rows(page.locator("#features"))}["price"] == "0.90"
 
 
 def test_a_kept_demo_prints_the_page_s_address_and_ends_cleanly(page, tmp_path):
@@ -124,3 +196,8 @@ def test_traffic_is_that_of_the_last_minute():
     both = Traffic.total([traffic, traffic])
     assert (both.per_s, both.share("degraded"), both.rates[0], both.rates[-1]) == (20, 0.1, 22, 18)
     assert (both.latency_limit_ms(0.5), both.latency_limit_ms(0.99)) == (5, 500)
+
+
+def test_a_worker_that_starts_does_not_raise_the_rate():
+    old = Traffic(answered=((0, 0), (50_000, 400), (60_000, 440)))
+    assert Traffic.total([old, Traffic(answered=((50_000, 0), (60_000, 40)))]).per_s == 8
