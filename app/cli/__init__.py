@@ -30,7 +30,7 @@ from rankstream.cli import (
 from rankstream.cli.output import printable
 
 app = typer.Typer(
-    help="A streaming re-ranker: Kafka in, lazy features, CatBoost, Kafka out. Start with `rankstream demo`.",
+    help="A re-ranker whose Python features train, backtest and serve. Start with `rankstream demo`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -32,7 +32,13 @@ def audit(
     data: MaybeData = None,
     parameters: MaybePackage = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="By default, standard output. .gz compresses.")
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The file to write, which is compressed if its name ends in .gz. By default it is standard output.",
+        ),
     ] = None,
     since: Since = None,
     until: Until = None,
@@ -74,10 +80,16 @@ def audit(
 
 
 def compare_audit(
-    before: Annotated[Path, Argument(metavar="BEFORE", help="From `audit`, `rank --audit` or `tail audits`.")],
-    after: Annotated[Path, Argument(metavar="AFTER", help="The same, of the other version.")],
+    before: Annotated[
+        Path, Argument(metavar="BEFORE", help="A file of audits, from `audit`, `rank --audit` or `tail audits`.")
+    ],
+    after: Annotated[Path, Argument(metavar="AFTER", help="The file of audits to compare it with.")],
     tolerance: Annotated[
-        float | None, Option(min=0, help="Absolute or relative. By default, one part in a million.")
+        float | None,
+        Option(
+            min=0,
+            help="How far two numbers may differ, absolutely or relatively. By default it is one part in a million.",
+        ),
     ] = None,
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="A feature that has a new name.")] = None,
     json: Json = False,

@@ -23,24 +23,44 @@ from rankstream.cli.output import print_json, print_table, printable, progress
 if TYPE_CHECKING:
     from rankstream.offline.backtest.backtester import Report
 
-Windows = Annotated[int | None, Option(min=1, help="How many. By default 3, each testing a tenth of the examples.")]
-Test = Annotated[str | None, Option(metavar="DURATION", help="A test window's length, such as 10m, 6h or 1d.")]
-Lag = Annotated[str | None, Option(metavar="DURATION", help="From the end of training to the start of the test.")]
-Train = Annotated[str | None, Option(metavar="DURATION", help="How much to train on. By default, all the past.")]
-TestFrom = Annotated[
-    str | None, Option(metavar="TIME", help="Where the test starts. With no times: after so many examples.")
+Windows = Annotated[
+    int | None,
+    Option(min=1, help="The number of windows. By default there are 3, and each tests a tenth of the examples."),
 ]
-K = Annotated[int, Option("--k", "-k", min=1, help="The top that NDCG, coverage and diversity look at.")]
-Metric = Annotated[str | None, Option(help="The one that decides. By default NDCG, or else log_loss.")]
+Test = Annotated[str | None, Option(metavar="DURATION", help="A test window's length, such as 10m, 6h or 1d.")]
+Lag = Annotated[
+    str | None, Option(metavar="DURATION", help="The time between the end of training and the start of the test.")
+]
+Train = Annotated[
+    str | None, Option(metavar="DURATION", help="The length of time to train on. By default it is all of the past.")
+]
+TestFrom = Annotated[
+    str | None,
+    Option(
+        metavar="TIME",
+        help="The time at which the test starts, or in a log with no times the number of examples before it.",
+    ),
+]
+K = Annotated[
+    int, Option("--k", "-k", min=1, help="How many of the top positions NDCG, coverage and diversity look at.")
+]
+Metric = Annotated[
+    str | None,
+    Option(help="The metric that decides. By default it is NDCG, or log_loss where no request has two actions."),
+]
 User = Annotated[
-    str | None, Option(metavar="FIELD", help="The shared field to resample by. By default user, or the like.")
+    str | None,
+    Option(
+        metavar="FIELD",
+        help="The shared field that names a user, for the intervals. By default it is one with a usual name.",
+    ),
 ]
 Cache = Annotated[
     str | None,
     Option(
         metavar="DIR",
         envvar="RANKSTREAM_CACHE",
-        help="For finished windows, or none. By default, in your cache folder.",
+        help="The folder that keeps finished windows, or `none`. By default it is in your cache folder.",
     ),
 ]
 AllowDrop = Annotated[float, Option(min=0, help="The loss in the metric that the gate allows.")]
@@ -48,7 +68,9 @@ AllowSlowdown = Annotated[float, Option(min=0, help="The ratio of cost per reque
 
 
 def backtest(
-    algos: Annotated[list[str], Argument(metavar="ALGO...", help="The first is the one that the others must beat.")],
+    algos: Annotated[
+        list[str], Argument(metavar="ALGO...", help="The algorithms to compare. The others must beat the first.")
+    ],
     data: Data,
     against: Annotated[
         str | None,
@@ -89,7 +111,7 @@ def backtest(
     user: User = None,
     segment: Annotated[list[str] | None, Option(metavar="FIELD", help="Also report by this shared field.")] = None,
     diverse_by: Annotated[
-        str | None, Option(metavar="TABLE.COLUMN", help="Also report how much the top k differ in this.")
+        str | None, Option(metavar="TABLE.COLUMN", help="Also report how much the top actions differ in this column.")
     ] = None,
     gate: Annotated[bool, Option("--gate", help="Exit with 1 if a candidate is worse or slower than allowed.")] = False,
     allow_drop: AllowDrop = 0.0,
@@ -161,7 +183,10 @@ def backtest(
 def print_report(report: "Report", gate: bool) -> None:
     """Print a backtest's report as tables, with the gate's verdict if it is asked for."""
     first, last = report.windows[0], report.windows[-1]
-    print(f"{len(report.windows)} test windows, from {first.tested_from} to {last.tested_until}", end="")
+    print(
+        f"{len(report.windows)} test window{'s' * (first is not last)}, from {first.tested_from} to {last.tested_until}",
+        end="",
+    )
     print(f" ({report.reused} results were cached)" if report.reused else "")
     print(f"{report.requests:,} requests count; {report.left_out:,} have no reward or one action, and are left out\n")
     print_table(
@@ -208,14 +233,24 @@ def tune(
     data: Data,
     space: Annotated[
         list[str] | None,
-        Option(metavar="KEY=RANGE", help="3..8, 0.01..0.3:log or a|b|c. By default depth, learning rate and L2."),
+        Option(
+            metavar="KEY=RANGE",
+            help="A hyperparameter to search, and its range: 3..8, 0.01..0.3:log or a|b|c. By default it "
+            "searches depth, learning rate and L2.",
+        ),
     ] = None,
     trials: Annotated[int, Option(min=1, help="How many settings to try.")] = 20,
-    ablate: Annotated[bool, Option("--ablate", help="Instead, try the algorithm without each feature.")] = False,
+    ablate: Annotated[
+        bool, Option("--ablate", help="Do not search, but try the algorithm without each feature in turn.")
+    ] = False,
     without: Annotated[
-        list[str] | None, Option(metavar="PATTERN", help="Instead, try it without these features together.")
+        list[str] | None,
+        Option(
+            metavar="PATTERN",
+            help="Do not search, but try the algorithm without all the features that match this pattern.",
+        ),
     ] = None,
-    seed: Annotated[int, Option(min=0, help="Of the search.")] = 0,
+    seed: Annotated[int, Option(min=0, help="The random seed of the search.")] = 0,
     set_: Set = None,
     windows: Windows = None,
     test: Test = None,

@@ -35,7 +35,10 @@ def collect(
     ] = None,
     flush: Annotated[bool, Option("--flush", help="Also write the examples whose window is still open.")] = False,
     every: Annotated[str | None, Option(metavar="DURATION", help="Go on collecting, at this interval.")] = None,
-    algorithm: Annotated[str | None, Option(metavar="NAME", help="Needed where the topics carry several.")] = None,
+    algorithm: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The algorithm to collect. It is needed where the topics carry several."),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Join requests, responses, audits and feedback into examples, going on from where it last stopped.
@@ -78,7 +81,9 @@ def collect(
 def forget(
     settings: "Settings",
     who: Annotated[str, Argument(metavar="FIELD=VALUE", help="A shared field or a feedback key, such as user=u-17.")],
-    data: Annotated[list[Path] | None, Option(metavar="DIR", help="A data directory to delete them from.")] = None,
+    data: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="A data directory to delete the user's examples from.")
+    ] = None,
     no_log: Annotated[bool, Option("--no-log", help="There is no data directory: delete only live data.")] = False,
     no_kafka: Annotated[bool, Option("--no-kafka", help="The servers run with --no-kafka.")] = False,
     json: Json = False,

@@ -11,7 +11,13 @@ from rankstream.cli.output import print_json, print_table, printable, progress
 
 def embed(
     table: Annotated[Path, Argument(metavar="FILE", help="A table: CSV or Parquet.")],
-    column: Annotated[list[str], Option(metavar="[NEW=]COLUMN", help="Text. Its vectors go into COLUMN_embedding.")],
+    column: Annotated[
+        list[str],
+        Option(
+            metavar="[NEW=]COLUMN",
+            help="A column of text. Its vectors go into the column NEW, or by default COLUMN_embedding.",
+        ),
+    ],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The Parquet file to write.")],
     model: Annotated[
         str, Option(metavar="NAME|DIR", help="A sentence model in ONNX: a folder, or a name on the Hugging Face Hub.")
@@ -41,14 +47,24 @@ def embed(
 def dataset(
     algo: Algo,
     data: Data,
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Gets all.*, or train.* and test.*.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="The folder to write all.*, or train.* and test.*, into.")
+    ],
     model: Annotated[str | None, Option(metavar="NAME", help="Take this model's features, label and rows.")] = None,
-    format: Annotated[Literal["parquet", "numpy"], Option(help="numpy writes .npz files with X and y.")] = "parquet",
-    split: Annotated[Literal["time", "stratified"] | None, Option(help="Into a training and a test part.")] = None,
-    test_share: Annotated[float, Option(min=0.001, max=0.999, help="Of the rows.")] = 0.2,
-    seed: Annotated[int, Option(min=0, help="Of a stratified split.")] = 0,
+    format: Annotated[
+        Literal["parquet", "numpy"],
+        Option(help="The format of the files. With numpy they are .npz files that hold X and y."),
+    ] = "parquet",
+    split: Annotated[
+        Literal["time", "stratified"] | None, Option(help="Split the rows into a training part and a test part.")
+    ] = None,
+    test_share: Annotated[
+        float, Option(min=0.001, max=0.999, help="The share of the rows that goes into the test part.")
+    ] = 0.2,
+    seed: Annotated[int, Option(min=0, help="The random seed of a stratified split.")] = 0,
     require: Annotated[
-        list[str] | None, Option(metavar="FEATURE", help="After the split, drop the rows that miss it.")
+        list[str] | None,
+        Option(metavar="FEATURE", help="After the split, drop the rows in which this feature is missing."),
     ] = None,
     since: Since = None,
     until: Until = None,

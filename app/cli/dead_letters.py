@@ -27,9 +27,12 @@ _CODES = (
 @with_settings("brokers", "prefix", "kafka")
 def dead_letters(
     settings: "Settings",
-    letters: Annotated[list[str] | None, Argument(metavar="[LETTER]...", help="Only these, such as 0:17.")] = None,
-    code: Annotated[str | None, Option(help="Only those with this error code.")] = None,
-    since: Annotated[str | None, Option(metavar="TIME", help="Only those from this time on.")] = None,
+    letters: Annotated[
+        list[str] | None,
+        Argument(metavar="[LETTER]...", help="List only these dead letters, each as PARTITION:OFFSET."),
+    ] = None,
+    code: Annotated[str | None, Option(help="List only the dead letters with this error code.")] = None,
+    since: Annotated[str | None, Option(metavar="TIME", help="List only the dead letters from this time on.")] = None,
     resend: Annotated[bool, Option("--resend", help="Send the listed requests to the workers again.")] = False,
     json: Json = False,
 ) -> None:

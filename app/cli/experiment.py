@@ -37,13 +37,18 @@ def start(
     settings: "Settings",
     algorithm: Name,
     variant: Annotated[
-        list[str] | None, Option(metavar="NAME=PKG[:PERCENT]", help="Answers this share of the units: by default 10.")
+        list[str] | None,
+        Option(
+            metavar="NAME=PKG[:PERCENT]",
+            help="A package that answers this percentage of the users. By default it is 10.",
+        ),
     ] = None,
     shadow: Annotated[
-        list[str] | None, Option(metavar="NAME=PKG[:PERCENT]", help="Is scored and audited, and never answers.")
+        list[str] | None,
+        Option(metavar="NAME=PKG[:PERCENT]", help="A package that is scored and audited, and never answers."),
     ] = None,
     by: Annotated[str, Option(metavar="FIELD", help="The shared field that names the unit of assignment.")] = "user",
-    name: Annotated[str | None, Option(help="Of the experiment. By default, the time.")] = None,
+    name: Annotated[str | None, Option(help="A name for the experiment. By default it is the present time.")] = None,
     version: Version = None,
     timeout: Wait = 300,
     json: Json = False,
@@ -80,7 +85,10 @@ def start(
 def ramp(
     settings: "Settings",
     algorithm: Name,
-    shares: Annotated[list[str], Argument(metavar="VARIANT=PERCENT...", help="The control gets the rest.")],
+    shares: Annotated[
+        list[str],
+        Argument(metavar="VARIANT=PERCENT...", help="The new percentage of each variant. The control gets the rest."),
+    ],
     version: Version = None,
     timeout: Wait = 300,
     json: Json = False,
@@ -102,7 +110,9 @@ def ramp(
 def stop(
     settings: "Settings",
     algorithm: Name,
-    keep: Annotated[str, Option(metavar="VARIANT", help="The one whose package everyone gets.")] = "control",
+    keep: Annotated[
+        str, Option(metavar="VARIANT", help="The variant whose package everyone gets afterwards.")
+    ] = "control",
     version: Version = None,
     timeout: Wait = 300,
     json: Json = False,
@@ -122,9 +132,13 @@ def stop(
 def report(
     data: Data,
     algo: Annotated[
-        str | None, Argument(metavar="[ALGO]", help="Gives the reward. By default, the sum of the outcomes' values.")
+        str | None,
+        Argument(
+            metavar="[ALGO]",
+            help="The algorithm whose reward counts. By default the reward is the sum of the outcomes' values.",
+        ),
     ] = None,
-    name: Annotated[str | None, Option(help="Of the experiment. By default, the latest.")] = None,
+    name: Annotated[str | None, Option(help="The experiment's name. By default it is the latest experiment.")] = None,
     since: Since = None,
     until: Until = None,
     json: Json = False,

@@ -23,9 +23,13 @@ def explain(
     file: LogFile = None,
     data: MaybeData = None,
     parameters: MaybePackage = None,
-    id_: Annotated[str | None, Option("--id", metavar="ID", help="Of the request. By default, the first.")] = None,
+    id_: Annotated[
+        str | None,
+        Option("--id", metavar="ID", help="The id of the request to explain. By default it is the first request."),
+    ] = None,
     why: Annotated[
-        tuple[str, str] | None, Option(metavar="X Y", help="Why one ranks above the other. By default, the top two.")
+        tuple[str, str] | None,
+        Option(metavar="X Y", help="Two actions whose order to explain. By default they are the top two."),
     ] = None,
     action: Annotated[list[str] | None, Option(metavar="ID", help="Show all of this action's features.")] = None,
     json: Json = False,
@@ -105,7 +109,7 @@ def profile(
     file: LogFile = None,
     data: MaybeData = None,
     parameters: MaybePackage = None,
-    requests: Annotated[int, Option(min=1, help="How many to run, in batches of 32.")] = 1_000,
+    requests: Annotated[int, Option(min=1, help="How many requests to run, in batches of 32.")] = 1_000,
     set_: Set = None,
     json: Json = False,
 ) -> None:

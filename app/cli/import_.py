@@ -12,7 +12,7 @@ Format = Literal["table", "metarank", "svmlight", "open-bandit", "movielens"]
 
 
 def _column(help: str) -> Any:
-    return Option(metavar="COLUMN", help=f"table: {help}")
+    return Option(metavar="COLUMN", help=f"For table: a column {help}")
 
 
 def import_(
@@ -21,39 +21,55 @@ def import_(
         list[str], Argument(metavar="SRC...", help="Files, folders of parts or URLs, plain or compressed.")
     ],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The data directory to write.")],
-    request: Annotated[str | None, _column("the request's id.")] = None,
-    action: Annotated[str | None, _column("the action's id.")] = None,
-    time: Annotated[str | None, _column("when the request was made.")] = None,
-    position: Annotated[str | None, _column("where the action was shown. By default, in the rows' order.")] = None,
-    outcome: Annotated[list[str] | None, _column("numbers, booleans or events. EVENT=COLUMN renames it.")] = None,
-    outcome_time: Annotated[list[str] | None, _column("when an outcome happened. EVENT=COLUMN is for one.")] = None,
+    request: Annotated[str | None, _column("that has the request's id.")] = None,
+    action: Annotated[str | None, _column("that has the action's id.")] = None,
+    time: Annotated[str | None, _column("that has the request's time.")] = None,
+    position: Annotated[
+        str | None, _column("that has the action's position. By default the rows' order counts.")
+    ] = None,
+    outcome: Annotated[
+        list[str] | None, _column("that has an outcome, as numbers, booleans or events. EVENT=COLUMN names it.")
+    ] = None,
+    outcome_time: Annotated[
+        list[str] | None, _column("that has the outcomes' time. EVENT=COLUMN gives it for one event.")
+    ] = None,
     reward: Annotated[
-        list[str] | None, Option(metavar="EVENT=NUMBER", help="table, metarank: what a word or an event is worth.")
+        list[str] | None,
+        Option(metavar="EVENT=NUMBER", help="For table and metarank: what a word or an event is worth."),
     ] = None,
     events: Annotated[
-        list[str] | None, Option(metavar="EVENT=FILE", help="table: a file of outcomes, such as clicks or orders.")
+        list[str] | None,
+        Option(metavar="EVENT=FILE", help="For table: a separate file of outcomes, such as clicks or orders."),
     ] = None,
     window: Annotated[
-        str, Option(metavar="DURATION", help="table: how long after a showing an event that names no request counts.")
+        str,
+        Option(metavar="DURATION", help="For table: how long after a showing an event counts, if it names no request."),
     ] = "1d",
-    user: Annotated[str | None, _column("who made the request, for --history and --events.")] = None,
-    impressions: Annotated[str | None, _column("how often the action was shown, where outcomes are counts.")] = None,
+    user: Annotated[str | None, _column("that names the user, for --history and --events.")] = None,
+    impressions: Annotated[str | None, _column("that counts the action's showings, where outcomes are counts.")] = None,
     table: Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A lookup table to add.")] = None,
-    shared: Annotated[list[str] | None, _column("holds for a whole request. By default, all that do.")] = None,
-    text: Annotated[list[str] | None, _column("stays text, whatever it looks like.")] = None,
-    ignore: Annotated[list[str] | None, _column("is left out.")] = None,
+    shared: Annotated[
+        list[str] | None, _column("that holds for a whole request. By default all such columns are found.")
+    ] = None,
+    text: Annotated[list[str] | None, _column("that stays text, whatever it looks like.")] = None,
+    ignore: Annotated[list[str] | None, _column("that is left out.")] = None,
     dates: Annotated[Literal["dmy", "mdy"] | None, Option(help="How to read a date such as 01/02/2026.")] = None,
-    zone: Annotated[str, Option(help="Of times that name none, such as Europe/Berlin.")] = "UTC",
+    zone: Annotated[str, Option(help="The time zone of times that name none, such as Europe/Berlin.")] = "UTC",
     history: Annotated[
         int | None,
         Option(min=0, help="How many items a user's history keeps. By default 200, and for a table there is none."),
     ] = None,
     liked: Annotated[
         list[str] | None,
-        Option(metavar="EVENT", help="table, metarank: what counts as liking. By default, all that earns."),
+        Option(
+            metavar="EVENT",
+            help="For table and metarank: an event that counts as liking. By default all rewarded events do.",
+        ),
     ] = None,
-    negatives: Annotated[int, Option(min=0, max=5000, help="movielens: unrated films to add to an example.")] = 20,
-    seed: Annotated[int, Option(min=0, help="movielens: of those samples.")] = 0,
+    negatives: Annotated[
+        int, Option(min=0, max=5000, help="For movielens: how many unrated films to add to each example.")
+    ] = 20,
+    seed: Annotated[int, Option(min=0, help="For movielens: the random seed of the unrated films.")] = 0,
     json: Json = False,
 ) -> None:
     """Turn a log into a data directory. A table is CSV, TSV, Parquet or JSON.
@@ -118,7 +134,9 @@ def _rewards(entries: list[str] | None) -> dict[str, float]:
 
 
 def init(
-    folder: Annotated[Path, Argument(metavar="DIR", help="Gets algorithm.py and test_algorithm.py.")],
+    folder: Annotated[
+        Path, Argument(metavar="DIR", help="The folder to write algorithm.py and test_algorithm.py into.")
+    ],
     data: Annotated[
         str | None, Option("--from", metavar="DATA", help="A data directory, to propose features from.")
     ] = None,

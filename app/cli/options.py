@@ -17,9 +17,11 @@ from rankstream.cli.config import read_defaults
 if TYPE_CHECKING:
     from rankstream.offline.data.log import Log
 
-Algo = Annotated[str, Argument(metavar="ALGO", help="file.py, file.py:name or module:name")]
+Algo = Annotated[str, Argument(metavar="ALGO", help="The algorithm, as file.py, file.py:name or module:name.")]
 PackageFile = Annotated[Path, Argument(metavar="PKG", help="A package, from `train` or `pack`.")]
-Requests = Annotated[Path, Argument(metavar="[FILE]", help="One JSON request a line; - is standard input.")]
+Requests = Annotated[
+    Path, Argument(metavar="[FILE]", help="A file with one JSON request on each line, or - for standard input.")
+]
 Output = Annotated[Path, Option("--output", "-o", metavar="PKG", help="The package to write.")]
 Label = Annotated[str | None, Option(help="A readable name for the package. By default, the time.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -33,51 +35,79 @@ Features = Annotated[
     Option(metavar="A,B,...", help="The model's features in the order of its columns, if its file does not name them."),
 ]
 TrainedUntil = Annotated[
-    str | None, Option(metavar="TIME", help="When its training data ended. Only later examples are tested.")
+    str | None,
+    Option(
+        metavar="TIME", help="When the package's or the model's training data ended. Only later examples are tested."
+    ),
 ]
 AllowLeaks = Annotated[bool, Option("--allow-leaks", help="Accept a feature that seems to leak the outcome.")]
 AllowUnmatched = Annotated[bool, Option("--allow-unmatched", help="Accept a table that has none of the log's keys.")]
 Force = Annotated[
     bool, Option("--force", help="Accept a table that loses most of its keys, or a new model under a stacked one.")
 ]
-Tables = Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new table: CSV, JSON or Parquet.")]
-Blobs = Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A new blob.")]
+Tables = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=FILE", help="A CSV, JSON or Parquet file that replaces the table of this name."),
+]
+Blobs = Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A file that replaces the blob of this name.")]
 PackageOption = Annotated[Path, Option(metavar="PKG", help="A package, from `train` or `pack`.")]
 MaybePackage = Annotated[Path | None, Option("--parameters", metavar="PKG", help="A package, from `train` or `pack`.")]
-Data = Annotated[str, Option(metavar="DIR|URL", help="Holds examples* files, tables/ and blobs/.")]
-MaybeData = Annotated[str | None, Option("--data", metavar="DIR|URL", help="A data directory, instead of FILE.")]
-LogFile = Annotated[str | None, Argument(metavar="[FILE]", help="One JSON request a line; - is standard input.")]
-Since = Annotated[str | None, Option(metavar="TIME", help="Only examples from this time on.")]
-Until = Annotated[
-    str | None, Option(metavar="TIME", help="Only examples before this: Unix milliseconds, or ISO 8601 (UTC).")
+Data = Annotated[
+    str, Option(metavar="DIR|URL", help="The data directory, which holds the examples, tables/ and blobs/.")
 ]
-Processes = Annotated[int | None, Option(min=1, help="How many to work in. By default one a CPU.")]
+MaybeData = Annotated[str | None, Option("--data", metavar="DIR|URL", help="A data directory, instead of FILE.")]
+LogFile = Annotated[
+    str | None, Argument(metavar="[FILE]", help="A file with one JSON request on each line, or - for standard input.")
+]
+Since = Annotated[str | None, Option(metavar="TIME", help="Use only the examples from this time on.")]
+Until = Annotated[
+    str | None,
+    Option(metavar="TIME", help="Use only the examples before this time, in Unix milliseconds or ISO 8601 (UTC)."),
+]
+Processes = Annotated[
+    int | None, Option(min=1, help="The number of processes to work in. By default there is one for each CPU.")
+]
 Cluster = Annotated[str | None, Option(metavar="ADDRESS", help="Work on this Dask scheduler's workers instead.")]
 SageMaker = Annotated[
     bool, Option("--sagemaker", help="Run as a SageMaker job, with RANKSTREAM_SAGEMAKER_ROLE, _IMAGE and _URL.")
 ]
 
-Brokers = Annotated[str | None, Option(metavar="HOST:PORT", help="RANKSTREAM_BROKERS, or 127.0.0.1:9092.")]
+Brokers = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", help="The Kafka brokers. By default they are RANKSTREAM_BROKERS, or 127.0.0.1:9092."),
+]
 Redis = Annotated[
     str | None,
-    Option(metavar="URL", help="RANKSTREAM_REDIS, or redis://127.0.0.1:6379. With none, workers read --packages."),
+    Option(
+        metavar="URL",
+        help="The Redis server. By default it is RANKSTREAM_REDIS, or redis://127.0.0.1:6379. With "
+        "`none`, workers read --packages.",
+    ),
 ]
 Packages = Annotated[
     str | None,
     Option(
         metavar="DIR|URL",
-        help="The package store, such as s3://bucket/path: RANKSTREAM_PACKAGES, or one in your data folder.",
+        help="The package store, such as s3://bucket/path. By default it is RANKSTREAM_PACKAGES, or a local folder.",
     ),
 ]
-Prefix = Annotated[str | None, Option(help="Of the topics and the Redis keys: RANKSTREAM_PREFIX, or rank.")]
+Prefix = Annotated[
+    str | None, Option(help="The prefix of the topics and the Redis keys. By default it is RANKSTREAM_PREFIX, or rank.")
+]
 KafkaProperties = Annotated[
     list[str] | None,
-    Option("--kafka", metavar="NAME=VALUE", help="A librdkafka property. Also as RANKSTREAM_KAFKA_SASL_PASSWORD etc."),
+    Option(
+        "--kafka",
+        metavar="NAME=VALUE",
+        help="A librdkafka property. It can also be a variable, such as RANKSTREAM_KAFKA_SASL_PASSWORD.",
+    ),
 ]
 Topics = Annotated[
     list[str] | None,
     Option(
-        "--topic", metavar="ROLE=NAME", help="A topic's own name, as in tables.stock=erp.stock. Also RANKSTREAM_TOPIC."
+        "--topic",
+        metavar="ROLE=NAME",
+        help="A topic's own name, as in tables.stock=erp.stock. The variable is RANKSTREAM_TOPIC.",
     ),
 ]
 Wait = Annotated[float, Option("--timeout", metavar="SECONDS", min=0, help="How long to wait for the workers.")]
@@ -85,17 +115,21 @@ Wait = Annotated[float, Option("--timeout", metavar="SECONDS", min=0, help="How 
 
 SchemaRegistry = Annotated[
     str | None,
-    Option(metavar="URL", help="Read Avro, Protobuf and JSON Schema messages. Also RANKSTREAM_SCHEMA_REGISTRY."),
+    Option(
+        metavar="URL", help="Read Avro, Protobuf and JSON Schema messages. The variable is RANKSTREAM_SCHEMA_REGISTRY."
+    ),
 ]
 TokenProvider = Annotated[
     str | None,
-    Option(metavar="FILE.py:NAME", help="A function that gives OAuth tokens. Also RANKSTREAM_TOKEN_PROVIDER."),
+    Option(
+        metavar="FILE.py:NAME", help="A function that gives OAuth tokens. The variable is RANKSTREAM_TOKEN_PROVIDER."
+    ),
 ]
 CreateTopics = Annotated[
     bool | None,
     Option(
         "--create-topics/--no-create-topics",
-        help="By default, missing topics are created. Also RANKSTREAM_CREATE_TOPICS.",
+        help="Whether to create missing topics, which is the default. The variable is RANKSTREAM_CREATE_TOPICS.",
     ),
 ]
 Config = Annotated[
@@ -105,7 +139,7 @@ Config = Annotated[
         envvar="RANKSTREAM_CONFIG",
         is_eager=True,
         callback=read_defaults,
-        help="A TOML file with options. Flags and variables come before it.",
+        help="A TOML file with options. A flag or a variable overrides it.",
     ),
 ]
 _WITH_BROKERS = {

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from rankstream.stream.tools.status import Status
 
 Name = Annotated[str, Argument(metavar="NAME", help="The algorithm's name.")]
-Version = Annotated[str | None, Option(help="Needed only where several versions are in use.")]
+Version = Annotated[str | None, Option(help="The algorithm's version. It is needed only where several are in use.")]
 
 
 @with_settings()
@@ -36,7 +36,8 @@ def publish(
     settings: "Settings",
     package: PackageFile,
     force: Annotated[
-        bool, Option("--force", help="Also if new tables come with a model that `retrain` replaced.")
+        bool,
+        Option("--force", help="Publish even if the package would bring back a model that `retrain` has replaced."),
     ] = False,
     timeout: Wait = 300,
     json: Json = False,
@@ -63,7 +64,7 @@ def refresh(
     timeout: Wait = 300,
     json: Json = False,
 ) -> None:
-    """Replace tables or blobs in the package that is published, and publish the result. For cron.
+    """Replace tables or blobs in the package that is published, and publish the result. It suits cron.
 
     Example: rankstream refresh algorithm.py --table catalogue=today.parquet
     """

@@ -70,7 +70,9 @@ def rank(
     audit: Annotated[bool, Option("--audit", help="Print each request's features instead of its response.")] = False,
     redis: Annotated[
         str | None,
-        Option(metavar="URL", help="The workers' Redis, for live tables and counters. Also RANKSTREAM_REDIS."),
+        Option(
+            metavar="URL", help="The workers' Redis, for live tables and counters. The variable is RANKSTREAM_REDIS."
+        ),
     ] = None,
     prefix: Prefix = None,
     data: Annotated[

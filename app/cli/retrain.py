@@ -45,7 +45,12 @@ def evaluate(
     features: Features = None,
     trained_until: TrainedUntil = None,
     top: Annotated[
-        int | None, Option(min=1, max=100, help="How many positions. By default 1, or up to 10 with propensities.")
+        int | None,
+        Option(
+            min=1,
+            max=100,
+            help="How many of the top positions count. By default it is 1, or up to 10 if the log has propensities.",
+        ),
     ] = None,
     set_: Set = None,
     since: Since = None,
@@ -111,7 +116,7 @@ def retrain(
     timeout: Wait = 300,
     json: Json = False,
 ) -> None:
-    """Train on the latest data, and publish if a backtest against the serving package passes the gate. For cron.
+    """Train on the latest data, and publish if a backtest against the serving package passes the gate. It suits cron.
 
     Exits with 1 if the gate fails, and with 0 if it published, nothing was new or an experiment is running.
 

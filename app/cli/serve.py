@@ -25,36 +25,62 @@ _REQUESTS_IN_FLIGHT = 256
 @with_settings()
 def serve(
     settings: "Settings",
-    algos: Annotated[list[str], Argument(metavar="ALGO...", help="file.py, file.py:name or module:name")],
+    algos: Annotated[
+        list[str], Argument(metavar="ALGO...", help="The algorithm, as file.py, file.py:name or module:name.")
+    ],
     processes: Annotated[
-        int | None, Option(min=0, envvar="RANKSTREAM_PROCESSES", help="By default one a CPU. 0 ranks in this process.")
+        int | None,
+        Option(
+            min=0,
+            envvar="RANKSTREAM_PROCESSES",
+            help="The number of pool processes. By default there is one for each CPU. With 0, the worker itself ranks.",
+        ),
     ] = None,
     http: Annotated[
         str | None,
         Option(
             metavar="[HOST:]PORT",
             envvar="RANKSTREAM_HTTP",
-            help="For /rank and the other routes. A host other than loopback needs RANKSTREAM_HTTP_TOKEN.",
+            help="Also answer HTTP on this port. A host other than loopback needs RANKSTREAM_HTTP_TOKEN.",
         ),
     ] = None,
-    no_kafka: Annotated[bool, Option("--no-kafka", help="Only HTTP, on the packages of --parameters.")] = False,
+    no_kafka: Annotated[
+        bool, Option("--no-kafka", help="Answer only HTTP, with the packages that --parameters names.")
+    ] = False,
     parameters: Annotated[
-        list[Path] | None, Option(metavar="PKG", help="With --no-kafka. It is loaded again when the file is replaced.")
+        list[Path] | None,
+        Option(metavar="PKG", help="A package to serve with --no-kafka. It is loaded again when its file is replaced."),
     ] = None,
-    audit_file: Annotated[Path | None, Option(metavar="FILE", help="With --no-kafka: gets the audits.")] = None,
+    audit_file: Annotated[
+        Path | None, Option(metavar="FILE", help="The file that gets the audits, with --no-kafka.")
+    ] = None,
     timeout_ms: Annotated[
         float | None,
-        Option(min=1, envvar="RANKSTREAM_TIMEOUT_MS", help="A request that has waited longer is degraded."),
+        Option(
+            min=1,
+            envvar="RANKSTREAM_TIMEOUT_MS",
+            help="Answer a request as degraded once it has waited for this many milliseconds.",
+        ),
     ] = None,
     audit_rate: Annotated[
         float, Option(min=0, max=1, envvar="RANKSTREAM_AUDIT_RATE", help="The share of requests that is audited.")
     ] = 1.0,
     cache_mb: Annotated[
-        float, Option(min=1, envvar="RANKSTREAM_CACHE_MB", help="Each process's memory for table rows.")
+        float,
+        Option(
+            min=1,
+            envvar="RANKSTREAM_CACHE_MB",
+            help="The megabytes that each pool process may use to cache table rows.",
+        ),
     ] = 256,
     stall_timeout: Annotated[
         float,
-        Option(metavar="SECONDS", min=0.1, envvar="RANKSTREAM_STALL_TIMEOUT", help="A slower process is replaced."),
+        Option(
+            metavar="SECONDS",
+            min=0.1,
+            envvar="RANKSTREAM_STALL_TIMEOUT",
+            help="Replace a pool process that spends more than this many seconds on one batch.",
+        ),
     ] = 10,
     progress_timeout: Annotated[
         float,
@@ -76,13 +102,19 @@ def serve(
     ] = 30,
     log_format: Annotated[
         Literal["json", "text"] | None,
-        Option(envvar="RANKSTREAM_LOG_FORMAT", help="By default text on a terminal, else JSON."),
+        Option(
+            envvar="RANKSTREAM_LOG_FORMAT",
+            help="The format of the log. By default it is text on a terminal, and JSON elsewhere.",
+        ),
     ] = None,
     group: Annotated[
         str | None, Option(envvar="RANKSTREAM_GROUP", help="The consumer group. By default PREFIX.workers.")
     ] = None,
     partitions: Annotated[
-        int, Option(min=1, envvar="RANKSTREAM_PARTITIONS", help="For topics that have to be created.")
+        int,
+        Option(
+            min=1, envvar="RANKSTREAM_PARTITIONS", help="The number of partitions of each topic that has to be created."
+        ),
     ] = 8,
     audit_compression: Annotated[
         Literal["lz4", "zstd", "snappy", "gzip", "none"] | None,
@@ -93,7 +125,7 @@ def serve(
         Option(
             "--schema-audits",
             envvar="RANKSTREAM_SCHEMA_AUDITS",
-            help="Give the audit of a request that has a schema one too, which costs more CPU.",
+            help="Write the audit of an Avro or Protobuf request in that format too. It costs more CPU.",
         ),
     ] = False,
     tracing: Annotated[
@@ -210,9 +242,12 @@ def send(
 @with_settings("brokers", "prefix", "kafka")
 def tail(
     settings: "Settings",
-    source: Annotated[str, Argument(metavar="TOPIC", help="responses, audits, dead-letters, ... or a full name.")],
+    source: Annotated[
+        str,
+        Argument(metavar="TOPIC", help="A topic's role, such as responses, audits or dead-letters, or its full name."),
+    ],
     follow: Annotated[bool, Option("--follow", "-f", help="Go on waiting for new messages.")] = False,
-    new: Annotated[bool, Option("--new", help="Only messages from now on. Implies --follow.")] = False,
+    new: Annotated[bool, Option("--new", help="Print only the messages from now on. It implies --follow.")] = False,
     limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Stop after the first this many.")] = None,
 ) -> None:
     """Print a topic as JSON Lines, from its beginning to its end.
@@ -229,7 +264,9 @@ def tail(
 def load(
     settings: "Settings",
     file: Requests,
-    rate: Annotated[float, Option(min=0.01, help="Requests a second, whether or not the responses keep up.")],
+    rate: Annotated[
+        float, Option(min=0.01, help="How many requests to send each second, whether or not the responses keep up.")
+    ],
     duration: Annotated[
         float | None, Option(metavar="SECONDS", min=0, help="Repeat the file for this long. By default, once.")
     ] = None,

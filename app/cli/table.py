@@ -27,14 +27,17 @@ _with_settings = with_settings("brokers", "redis", "prefix", "kafka")
 def load(
     settings: "Settings",
     name: Name,
-    file: Annotated[Path, Argument(metavar="FILE", help="CSV, JSON or Parquet, or a folder of parts.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="A CSV, JSON or Parquet file, or a folder of such parts.")],
     replace: Annotated[bool, Option("--replace", help="Also delete the rows that the file lacks.")] = False,
     yes: Annotated[
         bool, Option("--yes", help="Go on if --replace deletes most of the table, or the name is like another table's.")
     ] = False,
     key: Annotated[
         list[str] | None,
-        Option(metavar="COLUMN", help="A part of the key. By default as declared, or the first column."),
+        Option(
+            metavar="COLUMN",
+            help="A column that is part of the key. By default the key is the declared one, or the first column.",
+        ),
     ] = None,
     json: Json = False,
 ) -> None:

@@ -94,12 +94,16 @@ def pack(
     classes: Annotated[str | None, Option(metavar="A,B,...", help="Names for its classes 0, 1, ...")] = None,
     meaning: Annotated[
         Literal["probability", "regression", "raw"] | None,
-        Option(help="Of an ONNX model's one number. By default raw."),
+        Option(help="What an ONNX model's single output means. By default it is a raw score."),
     ] = None,
     onnx_output: Annotated[str | None, Option(metavar="NAME", help="Which of an ONNX model's outputs counts.")] = None,
     remove: Annotated[list[str] | None, Option(metavar="NAME", help="A model to take out.")] = None,
     data: Annotated[
-        Path | None, Option(metavar="DIR", help="Examples for new golden requests, if a new model reads more.")
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="A data directory to make new golden requests from. It is needed if a new model reads more fields.",
+        ),
     ] = None,
     set_: Set = None,
     label: Label = None,

@@ -23,9 +23,13 @@ def ui(
         list[Path] | None, Option(metavar="PKG", help="A package to rank with; repeat to compare.")
     ] = None,
     data: Annotated[str | None, Option(metavar="DIR|URL", help="A data directory, or a file of requests.")] = None,
-    port: Annotated[int, Option(min=0, max=65_535, help="On 127.0.0.1. With 0, any that is free.")] = 8400,
+    port: Annotated[int, Option(min=0, max=65_535, help="The port on 127.0.0.1. With 0 it is any free port.")] = 8400,
     titles: Annotated[
-        list[str] | None, Option(metavar="TABLE.COLUMN", help="Names the actions. By default a title or name column.")
+        list[str] | None,
+        Option(
+            metavar="TABLE.COLUMN",
+            help="The column that gives each action a readable name. By default it is one called title or name.",
+        ),
     ] = None,
     live: Annotated[bool, Option("--live", help="Use Kafka and Redis, although files are given.")] = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""What one message or package may hold. docs/operations.md lists these limits."""
+"""What one message or package may hold. docs/failures.md lists these limits."""
 
 from typing import Any
 

@@ -142,7 +142,7 @@ def test_the_unit_tests_of_the_debugging_page_pass_on_the_readme_s_algorithm(tmp
         )
 
 
-@pytest.mark.parametrize("name", ["features", "policies", "live-data"])
+@pytest.mark.parametrize("name", ["features", "policies", "live-data", "search"])
 def test_a_page_s_snippets_make_one_valid_graph(tmp_path, name):
     (tmp_path / "algorithm.py").write_text("\n".join(blocks(f"docs/{name}.md", "python")))
     assert len(load_algorithm(tmp_path / "algorithm.py").feature_names) > 2
@@ -179,3 +179,4 @@ def test_the_architecture_names_files_that_exist():
 
 def test_the_reference_is_up_to_date():
     assert reference.PAGE.read_text() == reference.text(), "run scripts/reference"
+    assert reference.API_PAGE.read_text() == reference.api_text(), "run scripts/reference"
