@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from rankstream.api.arguments import Duration, Names, Time, duration_ms, listed, time_ms
 from rankstream.api.importer import Source, as_data
@@ -14,6 +14,7 @@ from rankstream.api.notebook_progress import shown
 from rankstream.api.results import Result, Rows
 from rankstream.features.errors import BadArgument
 from rankstream.models.algorithms.algorithm import Algorithm
+from rankstream.models.packages.package import Package
 from rankstream.offline.backtest import backtester, page
 from rankstream.offline.backtest.comparison import Gate
 from rankstream.offline.backtest.fingerprint import Reference, code_with_surroundings
@@ -70,7 +71,7 @@ def backtest(
     algorithms: Reference | Sequence[Reference],
     data: Source,
     *,
-    against: str | os.PathLike[str] | None = None,
+    against: Package | str | os.PathLike[str] | None = None,
     against_code: Reference | None = None,
     features: Sequence[str] | None = None,
     trained_until: Time | None = None,
@@ -115,8 +116,11 @@ def backtest(
     codes = [contender.code for contender in contenders if contender.code]
     if against is not None:
         own = [code_with_surroundings(against_code)] if against_code else codes
-        incumbent, earliest = incumbent_of(Path(against), own, features, trained_until)
-        contenders.insert(0, incumbent)
+        given = against if isinstance(against, Package) else Path(against)
+        incumbent, earliest = incumbent_of(given, own, features, trained_until)
+        contenders.insert(
+            0, replace(incumbent, overrides=dict(hyperparameters or {})) if incumbent.model else incumbent
+        )
     elif (against_code, features, trained_until) != (None, None, None):
         raise BadArgument("against", "it is missing, and other arguments describe it")
     if metric and objective:

@@ -93,15 +93,22 @@ def evaluate(
         tempfile.TemporaryDirectory() as scratch,
     ):
         (log := Log(path)).require_times(since=since, until=until)
-        if model or trained_until is not None:
+        if model or trained_until is not None or (package and _may_have_seen(package, log)):
             end = training_end(Path(model or "the package"), package, trained_until)
+            log.check_clock(end, "trained_until")
             span = span._replace(since=max(end, span.since or 0))
+        changes = dict(hyperparameters or {})
         if model:
-            outside = read_model(Path(model), features)
-            package = outside.package(loaded, log, Span(None, span.since, span.since), Path(scratch, "package.zip"))
-        found = evaluate_candidate(
-            loaded, package, log, span, changes=hyperparameters, top=top, user=user, progress=report
-        )
+            outside, before = read_model(Path(model), features), Span(None, span.since, span.since)
+            package = outside.package(loaded, log, before, Path(scratch, "package.zip"), changes)
+            changes = {key: value for key, value in changes.items() if key not in loaded.graph.hyperparameters}
+        found = evaluate_candidate(loaded, package, log, span, changes=changes, top=top, user=user, progress=report)
     if found.refusal and not force:
         raise RankstreamError(found.refusal)
     return EvaluationResult(found)
+
+
+def _may_have_seen(package: Package, log: Log) -> bool:
+    """A package that learnt from a log with times has not seen one without, nor the other way round."""
+    training, is_fitted = package.manifest.training, any(m.kind != "function" for m in package.manifest.models.values())
+    return is_fitted and (training is None or log.timed == bool(training.last_timestamp))

@@ -96,7 +96,7 @@ def explain(
         paths = []
         if request is not None:
             paths.append(Path(stack.enter_context(tempfile.TemporaryDirectory()), "request"))
-            paths[0].write_bytes(msgspec.json.encode(request))
+            paths[0].write_bytes(msgspec.json.encode(request, enc_hook=_plain))
         if data is not None:
             paths.append(stack.enter_context(local_copy(stack.enter_context(as_data(data, no_progress)))))
         if not paths:
@@ -123,3 +123,11 @@ def explain_logged(
             else context_for_log(algorithm, package, log, Path(folder))
         )
         return ExplanationResult(explanation.explain(context, entry, logged_audit(log, entry) if is_replay else None))
+
+
+def _plain(value: Any) -> Any:
+    """A value of NumPy's or pandas' as Python's own."""
+    for method in ("to_pydatetime", "tolist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise BadArgument("request", f"it holds a {type(value).__name__}, which no request can")

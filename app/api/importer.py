@@ -118,7 +118,8 @@ def import_log(
             parts = sources if isinstance(sources, list) else [sources]
             return [stack.enter_context(as_file(part)) for part in parts]
 
-        files, lookups = opened(source), {name: opened(table)[0] for name, table in (tables or {}).items()}
+        files = opened(source)
+        lookups = {name: stack.enter_context(as_file(table, is_keyed=True)) for name, table in (tables or {}).items()}
         rows = {name: sum(map(len, table_batches(path))) for name, path in lookups.items()}
         if format == "table":
             lists = listed(outcome), listed(shared), listed(text), listed(ignore)

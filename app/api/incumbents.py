@@ -1,5 +1,6 @@
 """What a team serves today, as a contender: a package or a model's file, which is tested as it is."""
 
+import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from rankstream.features.errors import BadArgument
 from rankstream.models.algorithms.loader import Code
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.contenders import Contender
+from rankstream.offline.data.log import EARLIEST_MS
 from rankstream.offline.training.outside_model import OutsideModel
 
 
@@ -27,14 +29,18 @@ def training_end(path: Path, package: Package | None, given: Time | None) -> int
             f"{path} does not say when its training data ended, so give that time, or in a log with no times the "
             "number of examples that it learnt from",
         )
-    return max(recorded or 0, stated or 0)
+    return stated if stated is not None and stated < EARLIEST_MS else max(recorded or 0, stated or 0)
 
 
 def incumbent_of(
-    path: Path, codes: Sequence[Code], features: Sequence[str] | None, trained_until: Time | None
+    given: Package | Path, codes: Sequence[Code], features: Sequence[str] | None, trained_until: Time | None
 ) -> tuple[Contender, int]:
     """The contender for a file, and the end of its training. It runs with the first of the `codes` that suits it."""
-    if not zipfile.is_zipfile(path):
+    if isinstance(given, Package):
+        with tempfile.TemporaryDirectory() as folder:
+            given.save(copy := Path(folder, f"package {given.id}"))
+            return incumbent_of(copy, codes, features, trained_until)
+    if not zipfile.is_zipfile(path := given):
         return Contender(path.name, codes[0], model=read_model(path, features)), training_end(path, None, trained_until)
     if features is not None:
         raise BadArgument("features", "a package names its own features")

@@ -183,10 +183,8 @@ def backtest(
 def print_report(report: "Report", gate: bool) -> None:
     """Print a backtest's report as tables, with the gate's verdict if it is asked for."""
     first, last = report.windows[0], report.windows[-1]
-    print(
-        f"{len(report.windows)} test window{'s' * (first is not last)}, from {first.tested_from} to {last.tested_until}",
-        end="",
-    )
+    windows = f"{len(report.windows)} test window{'s' * (first is not last)}"
+    print(f"{windows}, from {first.tested_from} to {last.tested_until}", end="")
     print(f" ({report.reused} results were cached)" if report.reused else "")
     print(f"{report.requests:,} requests count; {report.left_out:,} have no reward or one action, and are left out\n")
     print_table(

@@ -47,18 +47,15 @@ class _GrowingLog(Log):
     def records(self, file: Path) -> Iterator[tuple[str, Any]]:
         last, note = None, None
         try:
-            for record in super().records(file):
-                if last:
-                    yield last
-                last = record
+            for place, record in super().records(file):
+                if _is_whole(record):
+                    yield (last := place), record
+                else:
+                    note = f"{place} is cut off, as a line is while it is being written, so it is left out."
         except DataError as error:
             if not last:
                 raise
-            note = f"The log is shown only as far as {last[0]}: {error}."
-        if last and _is_whole(last[1]):
-            yield last
-        elif last:
-            note = f"{last[0]} is cut off, as a line is while it is being written, so it is left out."
+            note = f"The log is shown only as far as {last}: {error}."
         self._notes.pop(file, None)
         self._notes.update({file: note} if note else {})
 

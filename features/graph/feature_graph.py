@@ -126,6 +126,8 @@ class Declare:
             op = AsEmbedding(size) if self._kind is AsEmbedding else self._kind()
             expression = Expression(op, (expression,), where)
         definition = Definition(name, expression, self._kind is not None)
+        if outdated := self._cells.forget_earlier_run("value"):
+            self._definitions[:] = [other for other in self._definitions if other.name not in outdated]
         if self._cells.replaces("value", name):
             self._definitions[:] = [definition if other.name == name else other for other in self._definitions]
         else:

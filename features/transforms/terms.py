@@ -28,6 +28,8 @@ _OWN_LETTERS = {
     "turkish": "çğöşü",
 }
 """The letters that a language does not think of as accented ones."""
+_STEMMED_FIRST = ("french", "hungarian", "portuguese")
+"""The languages whose stemmers know their endings only with the accents."""
 _stemming = threading.Lock()
 
 
@@ -92,7 +94,7 @@ class Terms(Op):
         return Objects(list(map(self.analyse, arguments.objects(0))))
 
     def analyse(self, text: Any) -> Sequence[str] | None:
-        """The terms of one value. Accents go first, so two spellings that differ only in those have one stem."""
+        """The terms of one value. Where accents go first, two spellings that differ only in those have one stem."""
         if isinstance(text, tuple | list | frozenset):
             parts = sorted(text) if isinstance(text, frozenset) else text
             text = " ".join(str(part) for part in parts if part is not None)
@@ -101,11 +103,14 @@ class Terms(Op):
         if (words := split_words(text, REVISION)) is None:
             return None
         folding, stemmer = _tools(self.language)
-        folded = [word if word.isascii() else word.translate(folding) for word in words]
+
+        def folded(words: Sequence[str]) -> list[str]:
+            return [word if word.isascii() else word.translate(folding) for word in words]
+
         if not (stemmer and self.stems):
-            return Tokens(folded)
+            return Tokens(folded(words))
         with _stemming:
-            return Tokens(stemmer.stemWords(folded))
+            return Tokens(folded(stemmer.stemWords(words if self.language in _STEMMED_FIRST else folded(words))))
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,18 @@
 """Everything that touches XGBoost."""
 
 import json
+import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote, unquote
 
 import numpy as np
 
 from rankstream.features.columns.types import Array, Floats
 from rankstream.features.errors import RankstreamError
-from rankstream.models.backends.backend import Fitting, Labelled, LossKind, sigmoid
+from rankstream.models.backends.backend import Described, Fitting, Labelled, LossKind, NewModel, sigmoid
 from rankstream.models.backends.binary_trees import BinaryTrees, Split, Tree
 from rankstream.models.backends.info import Meaning
 from rankstream.models.backends.matrix_trees import MatrixBackend, MatrixModel, group_starts, training_frames
@@ -45,6 +47,15 @@ class XgboostBackend(MatrixBackend):
 
     def recognises(self, content: bytes) -> bool:
         return content.startswith(b"{") and b"learner" in content[:100]
+
+    def describe(self, model: NewModel) -> Described:
+        if b"best_iteration" in model.content and b"scikit_learn" not in model.content:
+            logging.getLogger(__name__).warning(
+                "warning: %s stopped early, but is a Booster, which predicts with all its trees; to use its best "
+                "round, save it with the scikit-learn model's own save_model",
+                model.file.path.name,
+            )
+        return super().describe(model)
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         xgboost = require("xgboost", "xgboost")
@@ -95,7 +106,11 @@ class XgboostBackend(MatrixBackend):
                 return False
 
         try:
-            training, *others = map(dataset, parts, training_frames(self.library, fitting.features, *parts))
+            frames = training_frames(self.library, fitting.features, *parts)
+            for frame in frames:
+                for name in frame.select_dtypes("category"):
+                    frame[name] = frame[name].cat.rename_categories(quote)  # Its file garbles all but ASCII.
+            training, *others = map(dataset, parts, frames)
             patience = options.get("early_stopping_rounds", 50) if others else None
             stopping = [xgboost.callback.EarlyStopping(rounds=patience)] if patience else []
             evals = [(rows, "validation") for rows in others]
@@ -112,11 +127,11 @@ class XgboostBackend(MatrixBackend):
         try:
             booster = xgboost.Booster({"nthread": 1}, model_file=bytearray(content))
             booster.set_param({"nthread": 1})
+            _check_categories(json.loads(booster.save_raw("json"))["learner"]["gradient_booster"])
+            is_ours = bool(booster.attr("rankstream"))
             listed = booster.get_categories(export_to_arrow=True).to_arrow() or ()
             # Its scikit-learn classes predict with the best round, and its own `Booster` with all.
-            if (booster.attr("scikit_learn") or booster.attr("rankstream")) and (
-                best := booster.attr("best_iteration")
-            ):
+            if (booster.attr("scikit_learn") or is_ours) and (best := booster.attr("best_iteration")):
                 booster = booster[: int(best) + 1]
             learner = json.loads(booster.save_raw("json"))["learner"]
         except (xgboost.core.XGBoostError, ValueError) as error:
@@ -157,10 +172,11 @@ class XgboostBackend(MatrixBackend):
             gains = booster.get_score(importance_type="total_gain")
             return np.array([gains.get(name, 0.0) for name in names or (f"f{at}" for at in range(width))])
 
+        categories = {at: words.to_pylist() for at, (_, words) in enumerate(listed) if words is not None}
         return MatrixModel(
             names,
             width,
-            {at: words.to_pylist() for at, (_, words) in enumerate(listed) if words is not None},
+            {at: list(map(unquote, words)) for at, words in categories.items()} if is_ours else categories,
             meaning,
             classes,
             booster.num_boosted_rounds(),
@@ -168,6 +184,16 @@ class XgboostBackend(MatrixBackend):
             lambda matrix: predict(matrix, pred_contribs=True),
             importance,
             compiled,
+        )
+
+
+def _check_categories(ensemble: Mapping[str, Any]) -> None:
+    """XGBoost 3.2 counts the letters of its categories as bytes, so after an accent they are shifted and cut off."""
+    columns = ensemble.get("gbtree", ensemble).get("model", {}).get("cats", {}).get("enc", ())
+    if any(not 0 <= byte < 128 for column in columns if column.get("offsets") for byte in column["values"]):
+        raise PackageError(
+            "the model has a category that is not ASCII, which XGBoost does not store correctly; train it with ASCII "
+            "names or whole numbers as its categories, or let `rankstream train` fit it"
         )
 
 

@@ -1,6 +1,7 @@
 """A whole backtest, from what was asked to its report."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -109,7 +110,7 @@ def contenders_of(
             names = fuller
     names = [name + f" ({position + 1})" * (name in names[:position]) for position, name in enumerate(names)]
     found = [Contender(name, code, dict(common)) for name, code in zip(names, codes, strict=True)]
-    return found + [Contender(name, codes[-1], {**common, **changes}) for name, changes in tries.items()]
+    return found + [Contender(str(name), codes[-1], {**common, **changes}) for name, changes in tries.items()]
 
 
 @contextmanager
@@ -131,6 +132,9 @@ def backtest(
 ) -> Report:
     """Run a backtest, and return its report."""
     contenders = [SHOWN, POPULARITY, *asked.contenders]
+    for name, count in Counter(contender.name for contender in contenders).most_common(1):
+        if count > 1:
+            raise RankstreamError(f"two contenders are named {name!r}; give the try another name")
     if not all(contender.code and contender.code.is_portable for contender in asked.contenders):
         runner = cache = None
     with open_window_runner(data, asked.metric_settings, runner or Runner(), cache, progress) as window_runner:

@@ -68,7 +68,7 @@ def fit(
     if contender.package:
         package.write_bytes(contender.package)
     elif contender.model:
-        contender.model.package(contender.code.load(), log, span, package)
+        contender.model.package(contender.code.load(), log, span, package, contender.overrides)
     else:
         materializer = Materializer(contender.code, log, package.parent, span=span, overrides=contender.overrides)
         fit_package(materializer, package, threads=threads, warn=warn, report=report, will_serve=False)

@@ -12,8 +12,10 @@ from typing import Any
 
 import msgspec
 
+from rankstream.features.compiler.planner import check_graph
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.loader import Code
+from rankstream.models.algorithms.text_models import ModelBlob
 
 Reference = str | os.PathLike[str] | Algorithm
 
@@ -64,5 +66,7 @@ def code_with_surroundings(reference: Reference) -> Code:
         code = Code.of(reference)
     # A module is run once, so a second call sees it read nothing.
     others = _read.setdefault(code.digest, read - {source.path for source in code.sources.values()})
+    models = (Path(op.source) for op in check_graph(code.load().graph).blob_ops if isinstance(op, ModelBlob))
+    others = others | {str(file) for folder in models for file in folder.rglob("*")}
     texts = [source.text for source in code.sources.values()]
     return msgspec.structs.replace(code, surroundings=_digest(Path(code.root), texts, others))

@@ -44,6 +44,7 @@ def plan_windows(log: Log, schedule: Schedule) -> list[Window]:
     """The windows of a schedule, without those that have nothing to test."""
     times = {"test": schedule.test_ms, "lag": schedule.lag_ms, "train": schedule.train_ms, "until": schedule.until}
     log.require_times(**times)
+    log.check_clock(schedule.trained_until, "trained_until")
     clocks = np.sort(np.fromiter((entry.clock for entry in log.entries(Span(None, schedule.until))), np.int64))
     if not len(clocks):
         raise DataError(

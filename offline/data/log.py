@@ -13,7 +13,7 @@ import msgspec
 import pyarrow
 import pyarrow.parquet
 
-from rankstream.features.errors import brief
+from rankstream.features.errors import BadArgument, brief
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.decoder import Decoder
@@ -23,6 +23,8 @@ from rankstream.offline.data.files import DataError, read_lines
 
 DEFAULTS = "defaults.json"
 """The file of a data directory that gives `init` the value of each field of an action that examples leave out."""
+EARLIEST_MS = 10**11
+"""A smaller clock is no time, but a number of examples."""
 _ROWS_PER_CHUNK = 8_000
 
 
@@ -124,6 +126,12 @@ class Log:
         for name, value in options.items():
             if value is not None and not self.timed:
                 raise DataError(f"{self.path}: --{name} needs examples with a timestamp")
+
+    def check_clock(self, clock: int | None, name: str) -> None:
+        """Refuse a time where the log has none, and a number of examples where it has."""
+        if clock and self.timed != (clock >= EARLIEST_MS):
+            wanted = "a time, such as 2026-12-30" if self.timed else "a number of examples, since the log has no times"
+            raise BadArgument(name, f"give {wanted}")
 
     def moment(self, clock: int) -> str:
         """A clock value, for people."""

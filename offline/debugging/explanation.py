@@ -43,8 +43,9 @@ class Explained(Struct):
             return None
         move = self.moves[-1]
         if move.by in ("top_k", "slots"):
-            earlier = "".join(f", after {other.label} moved it from {other.before}" for other in self.moves[-2:-1])
-            return f"it stood at rank {move.before}{earlier}, and {move.label} left no room for it."
+            lowered = (other for other in self.moves[:-1] if (other.after or 0) > (other.before or 0))
+            earlier = "".join(f" {m.label} had moved it down from {m.before} to {m.after}." for m in lowered)
+            return f"it stood at rank {move.before}, and {move.label} left no room for it.{earlier}"
         read = " and ".join(f"{name} is {_plain(value)}" for name, value in move.values.items())
         return f"it was removed by {move.label}." + (f" For this action, {read}." if read else "")
 

@@ -69,12 +69,13 @@ def shortlist_moves(ranked: Batch, request: AnyRequest) -> dict[int, Move]:
 
 def _steps(ranked: Batch) -> Iterator[_Step]:
     (request,), (slate,), exploration = ranked.requests, ranked.slates, ranked.context.policy.exploration
-    unlimited = copy(request)
+    unlimited, places = copy(request), request.top_k if request.slots is None else len(request.slots)
     unlimited.top_k = unlimited.slots = None
 
     def order(rules: Sequence[BoundRule], exploration: Exploration) -> list[int]:
         (builder,) = apply_rules(ranked.features, ranked.scores, rules)
         builder.request = unlimited
+        builder.claims = [claim for claim in builder.claims if places is None or claim[0] < places]
         return list(place(builder, exploration, request.id).actions.tolist())
 
     # Wherever they are listed, rules on positions act on the scores that the others have left.

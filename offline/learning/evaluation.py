@@ -32,19 +32,8 @@ def evaluate_candidate(
     user: str | None = None,
     progress: Progress = no_progress,
 ) -> Evaluation:
-    """Evaluate an algorithm with `changes` to its rules and exploration.
-
-    Unless `span` has a start, the training period is left out.
-    """
+    """Evaluate an algorithm with `changes` to its rules and exploration."""
     settings = (package.manifest.hyperparameters if package else algorithm.hyperparameters()).adjusted(changes or {})
-    if (
-        span.since is None
-        and package
-        and log.timed
-        and (trained := package.manifest.training)
-        and trained.last_timestamp
-    ):
-        span = span._replace(since=trained.last_timestamp + 1)
     if (first := next(log.entries(span), None)) is None:
         since = "" if span.since is None else f" from {log.moment(span.since)} on"
         raise DataError(f"{log.path} has no example{since}; those that the package was trained on do not count")

@@ -260,7 +260,7 @@ def _has_words(found: Field) -> bool:
     """Whether a field holds words that someone might search for, and not links or codes."""
     is_words = found.types == {str} or (found.shape == "labels" and str in found.item_types)
     worded = sum(count for value, count in found.values.items() if "://" not in value and _WORD.search(value))
-    return is_words and found.varies and worded > found.counted / 2
+    return is_words and found.varies and worded > found.counted / 2 and max(map(len, found.values)) > len("USD")
 
 
 def _is_english(found: Field) -> bool:

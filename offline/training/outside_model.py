@@ -26,8 +26,13 @@ class OutsideModel(msgspec.Struct, frozen=True):
     def package(
         self, algorithm: Algorithm, log: Log, span: Span, output: Path, changes: Mapping[str, Any] | None = None
     ) -> Package:
-        """Write a package that ranks by this model alone, with the tables as they were at the span's end."""
-        changes = {**(changes or {}), "score": None, "first_stage.score": None}
+        """Write a package that ranks by this model alone, with the tables as they were at the span's end.
+
+        Of the `changes`, it takes those that its features read, and a score that names one of its classes.
+        """
+        score = (changes or {}).get("score")
+        changes = {key: value for key, value in (changes or {}).items() if key in algorithm.graph.hyperparameters}
+        changes |= {"score": score if str(score).startswith(f"{MAIN_MODEL}:") else None, "first_stage.score": None}
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, self.name)).write_bytes(self.content)
             return first_package(

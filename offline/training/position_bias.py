@@ -122,7 +122,8 @@ class _Swapped:
         order = {str(action.id): at for at, action in enumerate(logged.example.actions)}
         intended = np.array([order[str(entry.id)] for entry in logged.example.ranking or ()])
         self._examples += 1
-        if np.count_nonzero(intended != np.arange(len(intended))) > 2:
+        (moved,) = np.nonzero(intended != np.arange(len(intended)))
+        if len(moved) and (len(moved) != 2 or intended[moved].tolist() != moved[::-1].tolist()):
             self._reordered += 1
         else:
             (places,) = np.nonzero(np.maximum(intended, np.arange(len(intended))) < _POSITIONS)

@@ -38,14 +38,14 @@ INTRODUCTION = """# Commands and settings
 
 ## Settings
 
-Commands that reach Kafka, Redis or the package store take these options. A flag overrides its variable, and both override
-the [TOML file](platform.md#one-file-of-options).
+Commands that reach Kafka, Redis or the package store take these options. A flag overrides its variable, and both
+override the [TOML file](platform.md#one-file-of-options).
 
 {settings}
 
 | variable with no flag | what it does |
 |---|---|
-| `RANKSTREAM_REGISTRY_*` | sets a property of the [schema registry's client](platform.md#avro-protobuf-and-json-schema) |
+| `RANKSTREAM_REGISTRY_*` | configures the [schema registry's client](platform.md#avro-protobuf-and-json-schema) |
 | `RANKSTREAM_HTTP_TOKEN` | gives the [bearer token](http.md#who-may-call) of `serve --http` |
 | `RANKSTREAM_TRACEBACK` | shows an error's traceback |
 | `RANKSTREAM_UPDATE_SNAPSHOTS` | lets [`assert_snapshot`](debugging.md#unit-tests) write |

@@ -10,6 +10,9 @@ import subprocess
 import sys
 from itertools import islice
 
+import lightgbm
+import numpy as np
+import pandas
 import pytest
 import typer
 
@@ -116,6 +119,23 @@ def test_the_importing_page(tmp_path):
     rows = (f"s{n // 4},k{n * 7 % 11},{1_700_000_000 + n // 4},{n % 7},{click}\n" for n, click in enumerate(clicks))
     (tmp_path / "log.csv").write_text("search,sku,at,stars,click\n" + "".join(rows))
     assert "better" in shell(blocks("docs/importing.md", "sh")[0], tmp_path)
+
+
+@pytest.mark.slow
+def test_the_page_on_comparing(tmp_path):
+    random = np.random.default_rng(0)
+    log = pandas.DataFrame({"search": np.arange(12_000) // 6, "sku": np.arange(12_000) * 7 % 60})
+    log = log.assign(at=pandas.Timestamp("2026-03-01 08:00") + pandas.to_timedelta(18 * log.search, "s"))
+    log = log.assign(es_score=random.random(len(log)), price=10 + log.sku % 9)
+    log["click"] = (random.random(len(log)) < 0.4 * log.es_score * (1 + (log.sku % 4 == 0)) ** 1.3).astype(int)
+    log.to_csv(tmp_path / "log.csv", index=False)
+    past = lightgbm.Dataset(log[["es_score", "price"]][:8_000], log.click[:8_000], group=[4] * 2_000)
+    lightgbm.train({"objective": "lambdarank", "verbosity": -1, "num_threads": 1}, past, 30).save_model(
+        tmp_path / "served.txt"
+    )
+    printed = shell("".join(blocks("docs/comparing.md", "sh")), tmp_path)
+    print(printed)
+    assert re.search(r"served\.txt +\+.* better", printed)
 
 
 @pytest.mark.slow

@@ -2,13 +2,17 @@
 
 import gc
 import json
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbclient
 import nbformat
+import numpy as np
 import pandas
 import polars
 import pyarrow
+import pyarrow.parquet
 import pytest
 
 import rankstream
@@ -28,7 +32,7 @@ ROWS = {
 FRAMES = {
     "pandas": lambda: pandas.DataFrame(ROWS, index=[9, 4, 7, 1]).astype({"sku": "category"}),
     "indexed": lambda: pandas.DataFrame(ROWS).set_index("search"),
-    "polars": lambda: polars.DataFrame(ROWS).cast({"sku": polars.Categorical}),
+    "polars": lambda: polars.DataFrame(ROWS).cast({"sku": polars.Categorical, "tags": polars.List(polars.Categorical)}),
     "arrow": lambda: pyarrow.table(ROWS),
 }
 
@@ -69,9 +73,25 @@ def test_bad_input_is_named(source, options, cause):
 
 
 def test_users_text_stays_text_in_a_result(toy_package):
-    request = toy.request("<script>a</script>", 1) | {"actions": [{"id": "<img src=x>"}]}
+    request = toy.request("<script>a</script>", 1) | {"actions": [{"id": "<img src=x>", "relevance": np.float32(1)}]}
     html = rankstream.explain(toy.SOURCE, parameters=toy_package, request=request)._repr_html_()
     assert ("&lt;img src=x&gt;" in html, "<img src=x" in html, "<script" in html) == (True, False, False)
+
+
+def test_a_cell_that_runs_again_loses_the_features_that_it_no_longer_declares(monkeypatch):
+    graph = rankstream.FeatureGraph(action=rankstream.Action)
+    for number, (cell, names) in enumerate([("first", "a"), ("second", "bc"), ("second", "c"), ("third", "a")]):
+        shell = SimpleNamespace(execution_count=number, parent_header={"metadata": {"cellId": cell}})
+        monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda shell=shell: shell))
+        for name in names:
+            graph.categorical(name, graph.action.id)
+    assert [definition.name for definition in graph.definitions] == ["a", "c"]
+
+
+def test_an_index_of_texts_is_a_table_s_key():
+    items = pandas.DataFrame({"brand": ["b1", "b2"]}, index=["007", "b"])
+    imported = rankstream.import_log(FRAMES["arrow"](), request="search", tables={"items": items})
+    assert pyarrow.parquet.read_table(imported.path / "tables/items.parquet")[0].to_pylist() == ["007", "b"]
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import json
 
 from tests.app.test_ranklens import EXAMPLE, SPLIT_MS
 from tests.support.cluster import run
+from tests.support.docs import blocks, shell
 
 
 def verdicts(report):
@@ -35,3 +36,14 @@ def test_movielens(public_data, tmp_path):
     run("init", "films", "--from", "data", cwd=tmp_path)
     command = ["backtest", "films/algorithm.py", "--data", "data", "--windows", 1, "--set", "model.iterations=100"]
     assert verdicts(json.loads(run(*command, "--json", cwd=tmp_path).stdout))["films", "popularity"] == "better"
+
+
+def test_msrd(public_data, tmp_path):
+    """The example's first commands, on an eighth of the queries."""
+    (tmp_path / "msrd").symlink_to(public_data / "msrd")
+    prepare, *others = blocks("examples/search/README.md", "sh")[0].splitlines()
+    commands = [prepare, "sed -i 48000q judgments.csv", *others]
+    printed = shell(
+        "\n".join(commands).replace("13023", "1500 --set model.iterations=150 --processes 1 --json"), tmp_path
+    )
+    assert json.loads(printed.splitlines()[-1])["results"][-1]["metrics"]["ndcg@10"] > 0.88

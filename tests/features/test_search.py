@@ -55,6 +55,7 @@ def test_a_phrase_match_is_the_longest_run_that_the_text_contains(query, text):
         ("english", "Running shoes", "shoe run", True),
         ("german", "Häuser", "haus", True),
         ("french", "cafés", "CAFE", True),
+        ("portuguese", "informação", "informações", True),
         ("spanish", "año", "ano", False),
         ("swedish", "får", "far", False),
         (None, "Ångström", "angstrom", True),

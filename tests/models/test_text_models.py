@@ -9,6 +9,7 @@ import pytest
 from rankstream import Action, Algorithm, CatBoost, Client, FeatureGraph, Model, Ranker, Struct, train
 from rankstream.models.algorithms.text_models import SENTENCE_MODEL
 from rankstream.models.backends.transformer import Transformer
+from rankstream.offline.backtest.fingerprint import code_with_surroundings
 from rankstream.offline.materialize.text_model_files import read_text_model
 from rankstream.text_models import cross_encoder
 from tests.support import toy
@@ -105,3 +106,13 @@ def test_a_cross_encoder_judges_only_the_shortlist_and_refuses_a_long_list(tmp_p
     audit = Ranker(algorithm, staged).audit(many)
     assert dict(zip(audit.actions, audit.features["judged"], strict=True)) == {"a car or a bus": 6, "fish": 2}
     assert "would judge 303 actions, and its limit is 200" in Ranker(algorithm, whole).rank(many).error.message
+
+
+def test_a_backtest_s_cache_notices_a_model_that_was_replaced_in_its_folder(tmp_path):
+    (folder := tmp_path / "tuned").mkdir()
+    (source := tmp_path / "search.py").write_text(ALGORITHM.replace("(text)", f"(text, model={str(folder)!r})"))
+    keys = set()
+    for content in ("before", "after"):
+        (folder / "model.onnx").write_text(content)
+        keys.add(code_with_surroundings(source).surroundings)
+    assert len(keys) == 2

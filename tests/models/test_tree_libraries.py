@@ -123,6 +123,20 @@ def test_each_library_learns_from_categories_and_missing_values_and_is_explained
     assert explained.why("liked", "middle").reasons[0].feature == "brand"
 
 
+def test_xgboost_learns_categories_of_any_script_and_a_file_that_has_garbled_them_is_refused(data, tmp_path):
+    words = ["Adidas", "Citroën", "Nestlé", "東京", "100%41"]
+    actions = [{"id": word, "brand": word} for word in words]
+    clicks = ([{"action": word, "event": "click"} for word in words[: 1 + n % 5]] for n in range(200))
+    log = toy.write_data(tmp_path, ({"id": n, "actions": actions, "outcomes": o} for n, o in enumerate(clicks)))
+    algorithm = algorithm_of(XGBoost("reg:squarederror"))
+    ranker = Ranker(algorithm, rankstream.train(algorithm, log, tmp_path / "p.zip", processes=1, allow_leaks=True))
+    assert ranker.audit({"id": 1, "actions": actions}).scores == pytest.approx([1, 0.8, 0.6, 0.4, 0.2], abs=0.03)
+    frame, labels = table(100, 0)
+    path, _ = by_xgboost()(frame.assign(brand=frame.brand.cat.rename_categories({"b3": "Café"})), labels, tmp_path)
+    with pytest.raises(PackageError, match="not ASCII"):
+        first_package(algorithm, Log(data), tmp_path / "q.zip", {"m": ModelFile(path)}, {}, None)
+
+
 @pytest.mark.parametrize("children", [(0, 1), (1, 1), (1, 3)])
 def test_nodes_that_form_no_tree_are_refused(children):
     with pytest.raises(PackageError, match="do not form trees"):

@@ -1,7 +1,7 @@
 from rankstream import Action, Algorithm, FeatureGraph, Model, Ranker, train
 from rankstream.offline.data.log import Log
 from rankstream.offline.debugging.explanation import explain, find_entry
-from rankstream.policies import AtMost, Boost
+from rankstream.policies import AtMost, Boost, Filter, Pin
 from tests.support import toy
 
 
@@ -23,3 +23,19 @@ def test_a_boost_moves_and_a_limit_removes_in_whichever_order_they_are_listed(tm
         ("rule 2 (Boost)", 1, 2),
         ("rule 1 (AtMost)", 2, None),
     ]
+
+
+def test_only_the_rules_that_lowered_an_action_are_blamed_and_a_pin_past_top_k_does_nothing(tmp_path):
+    graph = FeatureGraph(action=Offer)
+    graph.numerical("worth", graph.action.worth)
+    rules = [Boost("action.paid", by=-9), Filter(drop=graph.action.brand == "x"), Pin(action="b", position=3)]
+    algorithm = Algorithm("a", version="1", features=graph, models={"f": Model(lambda worth: worth)}, policies=rules)
+    actions = [{"id": name, "worth": -at, "paid": name == "a", "brand": name} for at, name in enumerate("abcx")]
+    data = toy.write_data(tmp_path, [{"id": 1, "actions": actions, "top_k": 2}])
+    ranker = Ranker(algorithm, train(algorithm, data, tmp_path / "p.zip"))
+    found = explain(ranker.context, find_entry(Log(data), "1"), None)
+    assert found.action("a").removal == (
+        "it stood at rank 3, and top_k=2 left no room for it. "
+        "Boost(value='action.paid', by=-9) had moved it down from 1 to 4."
+    )
+    assert found.contrast("b", "c").decided_by is None

@@ -9,6 +9,7 @@ import pytest
 
 import rankstream
 from rankstream import RankstreamError
+from rankstream.models.packages.package import Package
 from tests.support import toy
 from tests.support.cluster import run
 
@@ -46,7 +47,7 @@ def test_a_package_is_tested_as_it_is_with_its_own_code(toy_data, toy_package, t
     new = toy.variant(tmp_path, ('version="1"', 'version="2"'))
     result = rankstream.backtest(new, toy_data, against=package, against_code=toy.SOURCE, windows=1, **QUICK)
     assert (result.verdict, result.report.windows[0].test_examples) == ("too little data", 20)
-    result = rankstream.backtest(toy.SOURCE, toy_data, against=package, **QUICK)
+    result = rankstream.backtest(toy.SOURCE, toy_data, against=Package(package), **QUICK)
     assert (result.verdict, sum(result.to_arrow("windows")["test_examples"].to_pylist())) == ("better", 40)
     for options in ({"against": toy_package}, {"against": package, "test_from": toy.START_MS + 100_000}):
         with pytest.raises(RankstreamError, match="can be tested only after that"):
@@ -67,6 +68,37 @@ def test_a_model_s_file_is_evaluated_on_the_examples_after_its_training(served, 
     report = rankstream.evaluate(toy.SOURCE, data, model=served, features=["relevance"], trained_until=LATE).report
     assert report.examples == 1030
     assert report.doubly_robust.low < 0.75 < report.doubly_robust.high
+    with pytest.raises(RankstreamError, match="trained_until: give a time"):
+        rankstream.evaluate(toy.SOURCE, data, model=served, features=["relevance"], trained_until=2026)
+    package = rankstream.train(toy.SOURCE, data, tmp_path / "p.zip", until=LATE, allow_leaks=True, processes=1)
+    assert rankstream.evaluate(toy.SOURCE, data, package, since=toy.START_MS).report.examples == 1030
+    run(
+        "pack",
+        toy.SOURCE,
+        "--model",
+        f"main={served}",
+        "--features",
+        "relevance",
+        "--data",
+        data,
+        "-o",
+        tmp_path / "q.zip",
+    )
+    with pytest.raises(RankstreamError, match="does not say when its training data ended"):
+        rankstream.evaluate(toy.SOURCE, data, tmp_path / "q.zip")
+
+
+def test_a_model_s_features_get_the_hyperparameters_and_no_two_contenders_share_a_name(served, toy_data, tmp_path):
+    signed = toy.variant(
+        tmp_path, ("graph.action.relevance)", 'graph.action.relevance * graph.hyperparameter("sign", -1))')
+    )
+    options = {"against": served, "features": ["relevance"], "trained_until": LATE, "windows": 1} | QUICK
+    metrics = rankstream.backtest(
+        signed, toy_data, hyperparameters={"sign": 1, "features.relevance": False}, **options
+    ).report.results
+    assert metrics[2].metrics["auc"] > 0.7
+    with pytest.raises(RankstreamError, match="two contenders are named 'toy'"):
+        rankstream.backtest(toy.SOURCE, toy_data, tries={"toy": {"model.depth": 2}})
 
 
 def test_the_gate_is_on_one_objective_and_guards_watch_the_others(tmp_path):

@@ -72,6 +72,14 @@ def test_a_log_with_no_randomness_cannot_show_its_bias(visits, tmp_path):
         estimate_position_bias(logged(tmp_path, visits, never_changed), WHOLE)
 
 
+def test_a_ranker_s_own_top_two_are_no_swaps(visits, tmp_path):
+    def top_two(number, order, random):
+        return [{"id": order[at]} for at in random.permutation(SHOWN)[:2]]
+
+    with pytest.raises(RankstreamError, match="too little exploration"):
+        estimate_position_bias(logged(tmp_path, visits, top_two), WHOLE)
+
+
 class Visit(Struct, frozen=True):
     worth: float = 1
 

@@ -51,7 +51,7 @@ def ui(tmp_path_factory):
     log = toy.write_lines(
         data / "examples.jsonl", (e | {"timestamp": toy.START_MS + n} for n, e in enumerate(examples))
     )
-    log.write_text(log.read_text() + '{"id": "unfinished", "actions": [{"id"')
+    log.write_text('{"id": "cut", "act\n' + log.read_text() + '{"id": "unfinished", "actions": [{"id"')
     packages = ["--parameters", folder / "first.zip", "--parameters", folder / "staged.zip"]
     with UiServer(folder, pinned, cheap, *packages, "--data", data) as server:
         yield SimpleNamespace(url=server.url, first=first.id, staged=staged.id, cheap=cheap, pinned=pinned)
@@ -131,7 +131,7 @@ def test_of_two_requests_with_one_id_the_one_that_was_clicked_opens(ui, page):
 def test_requests_on_which_a_feature_raises_are_counted_and_a_cut_line_is_noted(ui, page):
     page.goto(f"{ui.url}/features")
     expect(page.locator(".failure")).to_contain_text(re.compile("2 more requests fail.*fragile"))
-    expect(page.get_by_text("examples.jsonl:8 is cut off")).to_be_visible()
+    expect(page.get_by_text("examples.jsonl:9 is cut off")).to_be_visible()
     page.locator(".failure a").click()
     expect(page.get_by_role("alert")).to_contain_text("ZeroDivisionError")
 
