@@ -21,5 +21,6 @@ nav:
       [docs/packages.md, docs/learning.md, docs/experiments.md, docs/drift.md, docs/operations.md, docs/platform.md, docs/kubernetes.md]
   - Reference:
       [docs/reference.md, docs/api.md, docs/messages.md, docs/file-formats.md, docs/failures.md, docs/performance.md]
-  - Examples: [examples/search/README.md, examples/ranklens/README.md, examples/iris/README.md, examples/articles/README.md]
+  - Examples:
+      [examples/search/README.md, examples/ranklens/README.md, examples/movielens/README.md, examples/iris/README.md, examples/articles/README.md]
   - The project: [docs/architecture.md, CONTRIBUTING.md, CHANGELOG.md]

@@ -2,17 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import msgspec
 import numpy as np
 from rapidfuzz.distance import OSA
-from rapidfuzz.process import extractOne
+from rapidfuzz.process import cdist
 
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Numbers
+from rankstream.features.columns.types import Floats
 from rankstream.features.errors import GraphError
 from rankstream.features.graph.nodes import Field, Node, Op, apply, caller, expression_of
 from rankstream.features.graph.sources import Blob
@@ -21,7 +23,7 @@ from rankstream.features.transforms.terms import Terms, checked_language
 
 MAX_QUERY_TERMS = 64
 """Only a query's first words count, so that its length cannot multiply the cost."""
-_LONGEST_FUZZY = 40
+_LONGEST_FUZZY, _PAIRS_AT_ONCE = 40, 2**20
 
 Words = Sequence[str]
 
@@ -73,7 +75,8 @@ def fuzzy_match(query: Node, text: Node, *, language: str | None = None) -> Node
     >>> values(fuzzy_match(graph.value("query", "slepe"), film.title))
     [0.8, 0.2]
     """
-    return _matching(_mean_likeness, query, text, language, stems=False)
+    analysis = Terms(checked_language(language), stems=False)
+    return apply(_FuzzyMatch(), apply(analysis, query), apply(analysis, text))
 
 
 def _matching(
@@ -112,12 +115,48 @@ def _prefix_share(query: Words, text: Words) -> float:
     return sum(f" {word}" in joined for word in query) / len(query)
 
 
-def _mean_likeness(query: Words, text: Words) -> float:
-    total = 0.0
-    for word in query if text else ():
-        nearest = None if word in text else extractOne(word[:_LONGEST_FUZZY], text, scorer=OSA.normalized_similarity)
-        total += nearest[1] if nearest else 1
-    return round(total / len(query), 9)
+@dataclass(frozen=True)
+class _FuzzyMatch(Op):
+    def run(self, arguments: Arguments) -> Column:
+        queries, texts, matches = arguments.objects(0), arguments.objects(1), np.full(arguments.size, np.nan)
+        matches[[row for row, text in enumerate(texts) if text is not None and queries[row]]] = 0
+        for rows in _runs(queries, texts):
+            asked, given = [queries[row][:MAX_QUERY_TERMS] for row in rows], [texts[row] for row in rows]
+            if queries[rows[0]] is queries[rows[-1]]:
+                nearest = np.maximum.reduceat(_likeness(asked[:1], given), _starts(given), axis=1)
+                totals = nearest.cumsum(axis=0)[-1]
+            else:
+                totals = np.add.reduceat(_likeness(asked, given[:1]).max(axis=1), _starts(asked))
+            matches[rows] = totals / list(map(len, asked))
+        return Numbers(matches.round(9))
+
+
+def _runs(queries: Sequence[Any], texts: Sequence[Any]) -> Iterator[list[int]]:
+    """The rows that have words on both sides, in runs that share their query or their text, as a request's do."""
+    rows, pairs = list[int](), 0
+    for row, (query, text) in enumerate(zip(queries, texts, strict=True)):
+        if not (query and text):
+            continue
+        if rows:
+            shares_query = queries[rows[0]] is queries[rows[-1]]
+            fits = (
+                query is queries[rows[0]] if shares_query else text is texts[rows[0]] and query is not queries[rows[0]]
+            )
+            if pairs > _PAIRS_AT_ONCE or not (fits or (len(rows) == 1 and text is texts[rows[0]])):
+                yield rows
+                rows, pairs = [], 0
+        rows.append(row)
+        pairs += len(query) * len(text)
+    yield from filter(None, [rows])
+
+
+def _likeness(queries: Sequence[Words], texts: Sequence[Words]) -> Floats:
+    first, second = ([word[:_LONGEST_FUZZY] for words in side for word in words] for side in (queries, texts))
+    return cdist(first, second, scorer=OSA.normalized_similarity, dtype=np.float64)
+
+
+def _starts(lists: Sequence[Words]) -> list[int]:
+    return list(accumulate(map(len, lists[:-1]), initial=0))
 
 
 class Statistics(msgspec.Struct, frozen=True):

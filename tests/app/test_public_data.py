@@ -2,7 +2,7 @@
 
 import json
 
-from tests.app.test_ranklens import EXAMPLE, SPLIT_MS
+from tests.app.test_ranklens import SPLIT_MS
 from tests.support.cluster import run
 from tests.support.docs import blocks, shell
 
@@ -18,24 +18,25 @@ def test_ranklens(public_data, tmp_path):
     command = [
         "backtest",
         "generated/algorithm.py",
-        EXAMPLE / "algorithm.py",
         "--data",
         "data",
         "--test-from",
         SPLIT_MS,
     ]
     report = json.loads(run(*command, "--json", "--html", "report.html", cwd=tmp_path).stdout)
-    shown, popularity, generated, _ = (one["metrics"]["ndcg@10"] for one in report["results"])
+    shown, popularity, generated = (one["metrics"]["ndcg@10"] for one in report["results"])
     assert (report["requests"], report["unit"], round(shown, 3), round(popularity, 2)) == (1799, "user", 0.378, 0.59)
     assert generated >= 0.60
-    assert verdicts(report)["ranklens", "popularity"] == "better"
+    assert verdicts(report)["generated", "popularity"] == "better"
 
 
 def test_movielens(public_data, tmp_path):
-    run("import", "movielens", public_data / "ml-latest-small", "-o", "data", cwd=tmp_path)
-    run("init", "films", "--from", "data", cwd=tmp_path)
-    command = ["backtest", "films/algorithm.py", "--data", "data", "--windows", 1, "--set", "model.iterations=100"]
-    assert verdicts(json.loads(run(*command, "--json", cwd=tmp_path).stdout))["films", "popularity"] == "better"
+    (tmp_path / "ml-latest-small").symlink_to(public_data / "ml-latest-small")
+    commands = (
+        blocks("examples/movielens/README.md", "sh")[0].rstrip() + " --windows 1 --set model.iterations=60 --json"
+    )
+    found = verdicts(json.loads(shell(commands, tmp_path).splitlines()[-1]))
+    assert (found["films", "popularity"], found["alike", "films"]) == ("better", "better")
 
 
 def test_msrd(public_data, tmp_path):

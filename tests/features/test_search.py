@@ -3,11 +3,12 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rapidfuzz.distance import OSA
 
 from rankstream import Action, Algorithm, CatBoost, FeatureGraph, GraphError, Ranker, Struct, train
 from rankstream.features import bm25, fuzzy_match, phrase_match, prefix_match, query_key, terms
 from rankstream.offline.training.packer import pack
-from tests.features.harness import new_graph, request, values_of
+from tests.features.harness import Engine, new_graph, request, values_of
 from tests.support import toy
 
 TITLES = {"a": "The Big Sleep", "b": "Sleeping, sleeping beauty", "c": "Amélie", "d": "Big", "e": ""}
@@ -47,6 +48,29 @@ def test_a_phrase_match_is_the_longest_run_that_the_text_contains(query, text):
     runs = (query[start:end] for start in range(len(query)) for end in range(start, len(query) + 1))
     longest = max(len(run) for run in runs if " ".join(run) in " ".join(text))
     assert matched(phrase_match, " ".join(query), " ".join(text)) == longest / len(query)
+
+
+TEXTS = st.none() | st.lists(st.sampled_from(["ab", "ba", "abc", "c"]), max_size=3).map(" ".join)
+
+
+@given(st.lists(st.tuples(TEXTS, st.lists(TEXTS, max_size=4)), min_size=1, max_size=3))
+def test_a_fuzzy_match_in_a_batch_is_the_mean_likeness_of_the_nearest_words_in_either_direction(searches):
+    def plain(query, text):
+        if not query or text is None:
+            return None
+        nearest = [max((OSA.normalized_similarity(a, b) for b in text.split()), default=0) for a in query.split()]
+        return pytest.approx(sum(nearest) / len(nearest))
+
+    graph = new_graph()
+    graph.value("found", fuzzy_match(graph.shared.query, graph.action.brand))
+    graph.value("covered", fuzzy_match(graph.action.brand, graph.shared.query))
+    requests = (
+        request(*({"id": n, "brand": t} for n, t in enumerate(texts)), query=query) for query, texts in searches
+    )
+    assert Engine(graph).each(*requests) == [
+        {"found": [plain(query, text) for text in texts], "covered": [plain(text, query) for text in texts]}
+        for query, texts in searches
+    ]
 
 
 @pytest.mark.parametrize(
