@@ -77,7 +77,7 @@ def evaluate(
     Only examples after the candidate's training count. It raises `RankstreamError` where the log overlaps the
     candidate too little to tell, unless it is forced.
 
-    >>> evaluate("algorithm.py", "explored", "shop.zip").report.difference.low > 0
+    >>> evaluate("algorithm.py", "explored", "shop.zip", trained_until=0).report.difference.low > 0
     True
     """
     if parameters and model:

@@ -19,6 +19,7 @@ from rankstream.models.stores.redis import RedisStore
 from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.debugging.explanation import explain
 from rankstream.offline.learning.collector import collect
+from rankstream.offline.learning.joiner import Windows
 from rankstream.offline.learning.replay import logged_audit
 from rankstream.offline.training.packer import pack
 from rankstream.stream.ingest.live_data import LiveData
@@ -73,6 +74,6 @@ def test_each_example_of_its_collected_log_replays_and_collecting_goes_on(tmp_pa
     assert outcomes == lines.count(b'"event":"click"') > 40
 
     folder, offsets = shutil.copytree(FILES / "log", tmp_path / "log"), {}
-    collect(folder, lambda known: offsets.update(known) or (), 1000)
+    collect(folder, lambda known: offsets.update(known) or (), Windows(1000))
     assert sum(offset for (topic, _), offset in offsets.items() if topic == "rank.requests") == 41
     assert len(list(Log(folder).entries())) == 41

@@ -13,6 +13,7 @@ from confluent_kafka import KafkaException
 from rankstream import Client, RankstreamError
 from rankstream.offline.data.table_history import TableHistory, write_history
 from rankstream.offline.learning.collector import collect
+from rankstream.offline.learning.joiner import Windows
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.tools.learning_topics import read_new
 from rankstream.stream.tools.tables import load_table
@@ -159,7 +160,7 @@ def test_a_topic_that_is_made_anew_replaces_the_rows(bare, apache_kafka, stock_p
     load_rows(bare)
     with ingesting(bare):
         (probe := Probe(bare, stock_package)).wait_for("price", PRICES)
-    collect(data := bare.folder / "data", read := partial(read_new, Kafka(bare.settings)), 0)
+    collect(data := bare.folder / "data", read := partial(read_new, Kafka(bare.settings)), Windows(0))
     admin, topic = apache_kafka.admin(), bare.topic("tables.stock")
     admin.delete_topics([topic])[topic].result()
 
@@ -176,7 +177,7 @@ def test_a_topic_that_is_made_anew_replaces_the_rows(bare, apache_kafka, stock_p
             upsert(other, "i2", {"price": price})
     with ingesting(bare):
         probe.wait_for("price", [None, None, 8, None])
-    collect(data, read, 0)
+    collect(data, read, Windows(0))
     table = next(table for table in stock.ALGORITHM.live_tables if table.name == "stock")
     write_history(table, data, data / "history")
     history = TableHistory(table, data / "history")
