@@ -56,12 +56,12 @@ class Catalog:
         """The schema that `responses` or `audits` are written with in a format, if there is one."""
         return self._by_role.get((format_name, role))
 
-    def plain(self, message: bytes | None, role: str) -> bytes | None:
+    def plain(self, message: bytes | None, role: str, max_bytes: float = MAX_MESSAGE_BYTES) -> bytes | None:
         """A message as MessagePack or JSON, if its schema is known, and otherwise as it is.
 
         It raises `InvalidMessage` for one that does not fit its schema.
         """
-        if not (message and (schema := self.get(schema_id(message)))) or len(message) > MAX_MESSAGE_BYTES:
+        if not (message and (schema := self.get(schema_id(message)))) or len(message) > max_bytes:
             return message
         try:
             return schema.plain(message, _OPTIONAL.get(role, ()))

@@ -1,5 +1,6 @@
 """What is sent for a request, and where: its response, audits and dead letter."""
 
+import math
 import re
 from bisect import bisect
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import msgspec
 
 from rankstream.models.schemas.catalog import Catalog
 from rankstream.models.schemas.schema import schema_id
-from rankstream.models.wire.decoder import Decoder, read_envelope
+from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Answer, Problem, Response
 from rankstream.models.wire.registry import codec_of
@@ -29,9 +30,6 @@ _SHORT_BYTES = 256
 _MAX_NAME_BYTES = 4096
 _FRAMING_BYTES = 200
 """More than a record and its batch add to the key, the value and the headers."""
-
-
-_responses = Decoder(Response)
 
 
 @dataclass(slots=True, eq=False)
@@ -144,9 +142,11 @@ class OutputRouter:
 
     def _decoded(self, response: Output) -> tuple[Response, Callable[[Response], bytes]]:
         """A response, and the function that writes another in its format."""
-        value, schema = self._schemas.plain(response.value, "responses"), self._schemas.get(schema_id(response.value))
-        encode = codec_of(value).encode
-        return _responses.decode(value), (lambda record: schema.framed(encode(record))) if schema else encode
+        schema = self._schemas.get(schema_id(response.value))
+        # It is our own, and may be over the limit on what others send.
+        value = self._schemas.plain(response.value, "responses", max_bytes=math.inf) or b""
+        whole, encode = codec_of(value).load(value).read(Response), codec_of(value).encode
+        return whole, (lambda record: schema.framed(encode(record))) if schema else encode
 
 
 def _short(headers: Headers) -> Headers:

@@ -16,7 +16,7 @@ from rankstream.stream.kafka.reader import PartitionId, Reader
 from rankstream.stream.tools.learning_topics import as_arrival
 
 SEARCH_S = 5.0
-_FIRST_STEP, _LARGEST_STEP = 64, 8_192
+_FIRST_STEP, _LARGEST_STEP, _READ_ON = 64, 8_192, 5_000
 _SKEW_MS, _WITHIN_MS = 5_000, 60_000
 
 
@@ -63,18 +63,18 @@ def _recency(arrival: Arrival) -> tuple[int, int]:
 def _search(
     kafka: Kafka, kind: str, request_id: str, is_wanted: Callable[[Arrival], bool] = bool, since_ms: int | None = None
 ) -> list[Arrival]:
-    """The messages of this id, until one step past one that is wanted, which finds an audit's other parts too."""
+    """The messages of this id. It reads on past one that is wanted, for earlier copies or an audit's other parts."""
     found, size, deadline = list[Arrival](), _FIRST_STEP, time.monotonic() + SEARCH_S
+    left = 1 if since_ms else _READ_ON
     with closing(_SteppingReader(kafka, kind, since_ms)) as topics:
-        while topics.unread and time.monotonic() < deadline:
-            is_last = any(map(is_wanted, found))
-            for arrival in topics.step(_FIRST_STEP if is_last else size):
+        while topics.unread and left > 0 and time.monotonic() < deadline:
+            has_match = any(map(is_wanted, found))
+            for arrival in topics.step(max(_FIRST_STEP, left // len(topics.unread)) if has_match else size):
+                left -= has_match
                 if str(read_envelope(arrival.value).id) == request_id:
                     found.append(arrival)
                 if time.monotonic() > deadline:
                     break
-            if is_last:
-                break
             size = min(4 * size, _LARGEST_STEP)
     return found
 

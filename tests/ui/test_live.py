@@ -51,7 +51,7 @@ def test_the_overview_follows_traffic_packages_refusals_and_experiments(live, pa
             re.compile("refused by 1.*half_price")
         )
         expect(page.locator("#packages tr", has_text=live.package)).to_contain_text("serves on 1")
-        assert rows(page.locator("#packages table"))[0] == before
+        wait_until(lambda: rows(page.locator("#packages table"))[0] == before)
         expect(page.locator("#packages").get_by_role("button", name="label")).to_be_focused()
 
         live.run(
