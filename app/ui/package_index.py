@@ -23,7 +23,6 @@ from rankstream.offline.materialize.log_sources import rebuild_counters, with_hi
 from rankstream.stream.stores import Stores
 from rankstream.ui.log_source import LogSource
 
-_NOW = "A live table's row is the one that the audit recorded, if it did, and otherwise the one of now."
 _LOADED = 4
 """Each may hold its tables whole."""
 _NO_COUNTERS = "Live counters that a request did not log are empty here. They need --live, or --data with times."
@@ -119,7 +118,6 @@ class PackageIndex:
             warnings.append(f"A worker with this code would refuse the package: {error}.")
         if redis and algorithm.live_tables:
             context = dataclasses.replace(context, live=redis.live_tables(algorithm))
-            warnings.append(_NOW)
         elif algorithm.live_tables and (log := self._log.open()):
             context = with_histories(context, log, Path(mkdtemp(dir=self._folder)), packaged=False)
         counters = (redis and redis.counters) or self._rebuilding(context)

@@ -11,6 +11,7 @@ import msgspec
 
 from rankstream.features.errors import RankstreamError, brief
 from rankstream.models.errors import InvalidMessage, Unavailable
+from rankstream.models.pipeline.context import Context
 from rankstream.models.wire.decoder import decode_map, read_envelope
 from rankstream.models.wire.messages import Audit, Request
 from rankstream.offline.data.log import Entry
@@ -19,6 +20,7 @@ from rankstream.offline.learning.replay import logged_audit
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.tools import search
 from rankstream.ui.log_source import LogSource
+from rankstream.ui.recorded_rows import RecordedRows
 
 _LISTED, _SAMPLED, _DRAFTS = 50, 200, 20
 _EDITABLE = (*Request.__struct_fields__, "counters")
@@ -171,6 +173,13 @@ class RequestSource:
             searched.append(f"in {self._log.path}")
         where = " or ".join(searched) or "here: give --live, or --data with a log"
         raise NotFound(f"there is no request {brief(asked.strip())} {where}")
+
+    def recorded_rows(self, case: RequestRecord, context: Context) -> RecordedRows | None:
+        """The live rows that a request from the topics has read, if it is one and reads any."""
+        if not (self._connect and context.live and case.record.get("attempt") and not case.from_log):
+            return None
+        readings = (case.audit and case.audit.tables) or {}
+        return RecordedRows(self._connect(), context.algorithm.live_tables, readings, context.live)
 
     def keep_draft(self, text: str) -> str:
         """Keep an edited request in memory, and return its name."""

@@ -1,5 +1,6 @@
 """What each address shows. A method takes the query, and returns what its template needs."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -28,6 +29,11 @@ from rankstream.ui.titles import Titles
 
 Query = Mapping[str, str]
 PageData = dict[str, Any]
+
+_OF_NOW = (
+    "The topics no longer have all the rows of {!r} that this request read, so this ranking uses the present ones, and "
+    "its causes may not be those of then. For the rows of then, open the request from a collected log (--data)."
+)
 
 
 @contextmanager
@@ -96,7 +102,10 @@ class Site:
                 if not loaded.context.terms:
                     page["predictions"] = predictions_of(case, loaded.context)
                     continue
+                if recorded := self.source.recorded_rows(case, loaded.context):
+                    loaded = loaded._replace(context=dataclasses.replace(loaded.context, live=recorded))
                 page["sides"].append(side := side_of(case, loaded, self._titles, x, y))
+                side.warnings.extend(map(_OF_NOW.format, sorted(recorded.uncovered) if recorded else ()))
                 x, y = str(side.chosen.id), side.rival
             return page | {"outcomes": outcomes_of(case), "shown": shown_of(case)}
         except RankstreamError as error:

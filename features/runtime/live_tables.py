@@ -22,6 +22,11 @@ def version_of(partition: int, offset: int) -> int:
     return offset * _MOST_PARTITIONS + partition % _MOST_PARTITIONS
 
 
+def place_of(version: int) -> tuple[int, int]:
+    """The partition and the offset of the record that a version names."""
+    return version % _MOST_PARTITIONS, version // _MOST_PARTITIONS
+
+
 def versioned_columns(table: Table) -> dict[str, DataType]:
     """A table's columns in a fixed order, with the version first."""
     return {VERSION: FLOAT, **dict(sorted(table.columns.items()))}

@@ -193,7 +193,12 @@ def _report(
         " or ".join(fields) or "request",
         [
             WindowInfo(
-                moment(train.until or 0), moment(test.since or 0), moment(test.until or 0), trained, tested, counted
+                moment(train.until or 0),
+                moment(test.since or 0),
+                moment((test.until or 0) - (not window_runner.log.timed)),
+                trained,
+                tested,
+                counted,
             )
             for (train, test, trained, tested), counted in zip(windows, counts, strict=True)
         ],

@@ -13,7 +13,7 @@ import numpy as np
 
 from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array
-from rankstream.features.errors import RankstreamError, suggest
+from rankstream.features.errors import BadArgument, RankstreamError, suggest
 from rankstream.models.algorithms.loader import Code
 from rankstream.offline.backtest.contenders import SHOWN, Contender, fit, shown_ids
 from rankstream.offline.backtest.objectives import Objective
@@ -99,7 +99,9 @@ def _measure(data: str, metric_settings: MetricSettings, threads: int, task: Tas
             )
         except RankstreamError as error:
             start = log.moment(task.window.test.since or 0)
-            raise type(error)(f"{task.contender.name}, training for the window from {start}: {error}") from error
+            step = "preparing" if task.contender.model or task.contender.package else "training"
+            kind = RankstreamError if isinstance(error, BadArgument) else type(error)
+            raise kind(f"{task.contender.name}, {step} for the window from {start}: {error}") from error
         read, meter = ExampleReader(scorer.graph), _Meter(metric_settings, log.folder, scorer.gives_probabilities)
         for chunk in log.chunks(task.window.test):
             if batch := [logged for logged in map(read, chunk) if logged.outcomes]:

@@ -10,6 +10,7 @@ import msgspec
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
 from rankstream.models.backends.backend import ModelFile
+from rankstream.models.errors import PackageError
 from rankstream.models.packages.package import Package
 from rankstream.offline.data.log import Log, Span
 from rankstream.offline.training.packer import first_package
@@ -35,6 +36,8 @@ class OutsideModel(msgspec.Struct, frozen=True):
         changes |= {"score": score if str(score).startswith(f"{MAIN_MODEL}:") else None, "first_stage.score": None}
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, self.name)).write_bytes(self.content)
-            return first_package(
-                algorithm, log, output, {MAIN_MODEL: ModelFile(path, self.features)}, changes, None, span=span
-            )
+            models = {MAIN_MODEL: ModelFile(path, self.features)}
+            try:
+                return first_package(algorithm, log, output, models, changes, None, span=span)
+            except PackageError as error:
+                raise PackageError(str(error).replace(str(path), self.name)) from None

@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+from rankstream.features.runtime.live_tables import place_of
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire.decoder import read_envelope
-from rankstream.models.wire.messages import Arrival
+from rankstream.models.wire.messages import TABLES, Arrival
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException, TopicPartition
 from rankstream.stream.kafka.reader import PartitionId, Reader
 from rankstream.stream.tools.learning_topics import as_arrival
@@ -18,6 +19,7 @@ from rankstream.stream.tools.learning_topics import as_arrival
 SEARCH_S = 5.0
 _FIRST_STEP, _LARGEST_STEP, _READ_ON = 64, 8_192, 5_000
 _SKEW_MS, _WITHIN_MS = 5_000, 60_000
+_ROWS_A_STEP = 1_000
 
 
 def latest(kafka: Kafka, kind: str, count: int) -> list[Arrival]:
@@ -54,6 +56,22 @@ def recall(kafka: Kafka, request_id: str, attempt: str | None = None) -> Recalle
     answers = {named, *(a for a in responses if (since or 0) <= (a.time_ms or 0) < (until or math.inf))}
     first = min(answers, key=_recency)
     return Recalled([first, *request, *_search(kafka, "audits", request_id, since_ms=first.time_ms)], len(answers))
+
+
+def recall_rows(kafka: Kafka, table: str, versions: Iterable[int]) -> Iterator[Arrival]:
+    """The records of these versions of a live table's rows, as far as its topic still has them."""
+    topic, wanted = kafka.settings.topic(role := TABLES + table), set(map(place_of, versions))
+    left, deadline = sorted(wanted), time.monotonic() + SEARCH_S
+    with Reader(kafka, topic, bounded=True, fetch_wait_ms=5) as reader:
+        spans = {place.partition: span for place, span in reader.spans([topic]).items()}
+        while (left := [at for at in left if at[1] in spans.get(at[0], ())]) and time.monotonic() < deadline:
+            firsts = dict(reversed(left))
+            some = {at: range(first, min(first + _ROWS_A_STEP, spans[at].stop)) for at, first in firsts.items()}
+            for message in reader.read({PartitionId(topic, at): span for at, span in some.items()}, TIMEOUT_S):
+                if (message.partition(), message.offset()) in wanted:
+                    kafka.schemas.fetch_for([message.value()])
+                    yield as_arrival(kafka, role, message)
+            left = [(at, offset) for at, offset in left if offset not in some[at]]
 
 
 def _recency(arrival: Arrival) -> tuple[int, int]:

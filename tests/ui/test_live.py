@@ -15,7 +15,7 @@ from rankstream.models.clock import unix_ms
 from rankstream.stream.deployment.heartbeats import Heartbeat
 from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow, keep_traffic, kept_traffic
 from tests.support import live as counting
-from tests.support import toy
+from tests.support import stock, toy
 from tests.support.cluster import Cluster
 from tests.support.servers import KafkaServer, wait_until
 from tests.support.ui import UiServer, ranked_ids, rows
@@ -120,6 +120,29 @@ def test_a_written_request_reads_the_live_counters(live, page, tmp_path):
         assert {(row["kind"], row["state"]) for row in rows(page.locator("#live-data table"))} == {
             ("counter", "current")
         }
+
+
+def test_a_request_is_explained_with_the_live_rows_that_it_read_and_not_with_today_s(
+    bare, page, stock_package, tmp_path
+):
+    bare.publish(stock_package)
+    bare.worker(stock.SOURCE).ready()
+    numbers = iter(range(10_000))
+
+    def asked_once_sold_out(item):
+        for key, row in stock.ROWS.items():
+            stock.upsert(bare, key, row | {"units": 5 * (key != item)})
+        responses = (bare.ask(stock.request(number))[0] for number in numbers)
+        return next(r["id"] for r in responses if {e["id"] for e in r["ranking"]} == stock.ROWS.keys() - {item})
+
+    earlier = asked_once_sold_out("i3")
+    asked_once_sold_out("i1")
+    with UiServer(tmp_path, stock.SOURCE, environment=bare.env) as ui:
+        page.goto(f"{ui.url}/request?id={earlier}&x=i3")
+        assert sorted(ranked_ids(page.locator(".ranking"))) == ["i0", "i1", "i2"]
+        assert "stock[action.id].units is 0" in page.locator(".cause").inner_text()
+        assert page.locator(".why h2").inner_text() == "Why i3 is not in the ranking"
+        assert page.locator(".banner.warn").all_inner_texts() == []
 
 
 def test_it_creates_no_topic_and_outlasts_redis(live, redis_server, page, tmp_path):
