@@ -11,7 +11,7 @@ import msgspec
 
 from rankstream.models.schemas.catalog import Catalog
 from rankstream.models.schemas.schema import schema_id
-from rankstream.models.wire.decoder import read_envelope
+from rankstream.models.wire.decoder import Decoder, read_envelope
 from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Answer, Problem, Response
 from rankstream.models.wire.registry import codec_of
@@ -26,6 +26,7 @@ UNKNOWN_FIELDS = FACT + "unknown-fields"
 """The header in which a response lists the ignored fields of a request that has a correlation id, as JSON."""
 ANY_PARTITION = -1
 
+_responses = Decoder(Response)
 _SHORT_BYTES = 256
 _MAX_NAME_BYTES = 4096
 _FRAMING_BYTES = 200
@@ -145,7 +146,7 @@ class OutputRouter:
         schema = self._schemas.get(schema_id(response.value))
         # It is our own, and may be over the limit on what others send.
         value = self._schemas.plain(response.value, "responses", max_bytes=math.inf) or b""
-        whole, encode = codec_of(value).load(value).read(Response), codec_of(value).encode
+        whole, encode = _responses.convert(codec_of(value).load(value).read(dict)), codec_of(value).encode
         return whole, (lambda record: schema.framed(encode(record))) if schema else encode
 
 
