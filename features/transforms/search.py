@@ -55,7 +55,7 @@ def phrase_match(query: Node, text: Node, *, language: str | None = None) -> Nod
     >>> values(phrase_match(graph.value("query", "the big sleep 1946"), film.title))
     [0.5, 0.0]
     """
-    return _matching(_longest_run, query, text, language, stems=True)
+    return _matching(_Match(_longest_run), query, text, language, stems=True)
 
 
 def prefix_match(query: Node, text: Node, *, language: str | None = None) -> Node:
@@ -64,7 +64,7 @@ def prefix_match(query: Node, text: Node, *, language: str | None = None) -> Nod
     >>> values(prefix_match(graph.value("query", "big sl"), film.title))
     [1.0, 0.0]
     """
-    return _matching(_prefix_share, query, text, language, stems=False)
+    return _matching(_Match(_prefix_share), query, text, language, stems=False)
 
 
 def fuzzy_match(query: Node, text: Node, *, language: str | None = None) -> Node:
@@ -75,15 +75,12 @@ def fuzzy_match(query: Node, text: Node, *, language: str | None = None) -> Node
     >>> values(fuzzy_match(graph.value("query", "slepe"), film.title))
     [0.8, 0.2]
     """
-    analysis = Terms(checked_language(language), stems=False)
-    return apply(_FuzzyMatch(), apply(analysis, query), apply(analysis, text))
+    return _matching(_FuzzyMatch(), query, text, language, stems=False)
 
 
-def _matching(
-    function: Callable[[Words, Words], float], query: Node, text: Node, language: str | None, stems: bool
-) -> Node:
+def _matching(match: Op, query: Node, text: Node, language: str | None, stems: bool) -> Node:
     analysis = Terms(checked_language(language), stems)
-    return apply(_Match(function), apply(analysis, query), apply(analysis, text))
+    return apply(match, apply(analysis, query), apply(analysis, text))
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
-from scipy.special import expit
 
 from rankstream.features.errors import RankstreamError, brief, suggest
+from rankstream.models.backends.backend import sigmoid
 from rankstream.models.clock import unix_ms
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.context import Context
@@ -20,7 +20,7 @@ from rankstream.offline.data.log import Entry, ExampleReader, Log
 from rankstream.offline.debugging.moves import Move, shortlist_moves, slate_moves
 from rankstream.offline.learning.replay import Replay, compare
 
-_LINKS: dict[str, Any] = {"identity": np.asarray, "logistic": expit}
+_LINKS: dict[str, Any] = {"identity": np.asarray, "logistic": sigmoid}
 
 
 class Explained(Struct):
@@ -138,8 +138,8 @@ def explain(context: Context, entry: Entry, logged_audit: Audit | None) -> Expla
     if not example.actions:
         raise DataError(f"{entry.place}: the request has no actions")
     ranked = run(Batch.of(context, [example], is_audited=True), THROUGH_SLATE)
-    slots = dict(zip(ranked.slates[0].actions.tolist(), ranked.slates[0].slots, strict=False))
     batch, scores, (slate,), model = ranked.features, ranked.scores, ranked.slates, sole_model(context)
+    slots = dict(zip(slate.actions.tolist(), slate.slots, strict=False))
     was = {action.id: rank for rank, action in enumerate(example.actions, 1)}
     passed = batch.frame.requests[0].actions
     baseline, contributions = (
