@@ -18,9 +18,9 @@ from benchmarks.streaming import percentiles
 from benchmarks.workload import Workload
 from rankstream import Client
 from rankstream.demo.shop import algorithm as shop
-from rankstream.models.stores.views import declared_views
 from rankstream.stream.deployment.publisher import Publisher
 from rankstream.stream.kafka.cluster import Kafka
+from rankstream.stream.live.views import Progress, Shards, declared_views
 from rankstream.stream.stores import Stores
 from tests.support.servers import wait_until
 
@@ -99,7 +99,7 @@ def _serve(service: Service, requests: list[bytes], upserts: Upserts) -> None:
 def _take_backlog(live: Service, upserts: Upserts) -> None:
     upserts.send_random(_BACKLOG)
     (view,) = declared_views(Stores(live.settings).cache)
-    wait_until(lambda: all(shard.offsets == (upserts.sent,) for shard in view.progress()))
+    wait_until(lambda: Shards(view, Progress).offsets == (upserts.sent,))
 
 
 def _delay(workload: Workload, live: Service) -> dict[str, float]:

@@ -13,7 +13,7 @@ from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.context import Context
 from rankstream.models.pipeline.runner import THROUGH_FEATURES, run
 from rankstream.models.wire.decoder import decode_map
-from rankstream.models.wire.messages import Answer, AnyRequest, Record
+from rankstream.models.wire.messages import Answer, AnyRequest, Problem, Record
 from rankstream.models.wire.problems import cause_of, problem
 from rankstream.models.wire.registry import codec_of
 
@@ -29,6 +29,8 @@ class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
     probabilities: dict[str, float] | None = None
     missing: tuple[str, ...] = ()
     """The model's features that the record gave no value."""
+    error: Problem | None = None
+    """A `stale_data` problem, if the prediction rests on values that may be out of date."""
 
 
 def predict(context: Context, model: str, record: Record) -> Answer:
@@ -46,7 +48,8 @@ def predict(context: Context, model: str, record: Record) -> Answer:
         return Answer("error", None, (), problem("invalid_request", str(error).replace("$.actions[0]", "$")))
     scorer = context.models[model]
     try:
-        batch = model_features(context, model, [decoded])
+        computed = _computed(context, model, [decoded])
+        batch = computed.features
         names = [feature.name for feature in scorer.info.features]
         missing = tuple(name for name in names if batch.values(name) == [None])
         if len(missing) == len(names) and not is_named:
@@ -56,13 +59,19 @@ def predict(context: Context, model: str, record: Record) -> Answer:
         return Answer("degraded", None, (), cause_of(error))
     chances = dict(zip(scorer.info.classes, result, strict=True)) if scorer.info.classes else None
     score, label = (None, max(chances, key=chances.__getitem__)) if chances else (result, None)
-    prediction = Prediction(model, str(context.package_id), scorer.info.score, score, label, chances, missing)
+    prediction = Prediction(
+        model, str(context.package_id), scorer.info.score, score, label, chances, missing, computed.problem(0)
+    )
     return Answer("ok", codec_of(value).encode(prediction), (), None)
 
 
 def model_features(context: Context, model: str, requests: Sequence[AnyRequest]) -> FeatureBatch:
     """The features of one model alone, for every action."""
-    return run(Batch.of(context.computing(context.model_features[model]), requests), THROUGH_FEATURES).features
+    return _computed(context, model, requests).features
+
+
+def _computed(context: Context, model: str, requests: Sequence[AnyRequest]) -> Batch:
+    return run(Batch.of(context.computing(context.model_features[model]), requests), THROUGH_FEATURES)
 
 
 @cache

@@ -5,7 +5,7 @@ import itertools
 import os
 import random
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import cached_property, partial
@@ -17,13 +17,14 @@ from rankstream.features.errors import RankstreamError, brief
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.wire.decoder import Decoder, read_envelope
 from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.messages import TABLES, RawRequest, Response
+from rankstream.models.wire.messages import RawRequest, Response
 from rankstream.models.wire.msgpack_codec import MSGPACK
-from rankstream.models.wire.rows import write_key
+from rankstream.models.wire.row_keys import key_parts, write_key
 from rankstream.stream.kafka.cluster import Kafka, KafkaException, Message, headers_of
-from rankstream.stream.kafka.confirmed import ConfirmedProducer
+from rankstream.stream.kafka.producers import ConfirmedProducer, OutgoingRecord, Producer
 from rankstream.stream.kafka.reader import PartitionId, Reader, check_readable
 from rankstream.stream.kafka.routing import CORRELATION, REPLY_PARTITION, UNKNOWN_FIELDS
+from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.settings import Settings
 
 _responses = Decoder(Response)
@@ -70,7 +71,7 @@ class Client:
             responses, random.SystemRandom().choice(cluster.available_partitions(responses) or partitions)
         )
         self._reply_header = (REPLY_PARTITION, place.partition.to_bytes(4))
-        self._producer = cluster.producer()
+        self._producer = Producer(cluster)
         self._responses = Reader(cluster, responses)
         # A fixed offset: "latest" is looked up later, and a quick response would be missed.
         self._responses.assign({place: self._responses.span(place).stop})
@@ -80,7 +81,7 @@ class Client:
         self._name = os.urandom(8).hex()
         self._numbers = itertools.count()
         self._waiting: dict[bytes, Future[Response]] = {}
-        self._known_topics: set[str] = set()
+        self._tables: dict[str, TableTopic] = {}
         self._closing = threading.Event()
         self._reader = threading.Thread(target=self._read, name="rankstream-client", daemon=True)
         self._reader.start()
@@ -118,10 +119,10 @@ class Client:
     def feedback(self, *events: RawRequest) -> None:
         """Send events, and wait until the broker has them all. If one is invalid, it raises before it sends any."""
         values = [event if isinstance(event, bytes) else MSGPACK.encode(event) for event in events]
-        checked = (read_feedback(self._cluster.schemas.plain(value, "feedback"), None) for value in values)
-        self._send(
-            "feedback", [(str(event.request).encode(), value) for event, value in zip(checked, values, strict=True)]
-        )
+        schemas, topic = self._cluster.schemas, self._cluster.settings.topic("feedback")
+        keys = [read_feedback(schemas.plain(value, "feedback"), None).record_key for value in values]
+        records = [OutgoingRecord(key, schemas.framed(value, topic)) for key, value in zip(keys, values, strict=True)]
+        self._feedback_producer.send(topic, records)
 
     def upsert(self, table: str, key: Any, row: RawRequest | None) -> None:
         """Replace a live table's whole row, or with `None` delete it, and wait until the broker has that.
@@ -130,17 +131,16 @@ class Client:
         """
         if not isinstance(row, Mapping | bytes | None):
             raise InvalidMessage(f"a row is a dict of its columns, or None to delete it, not {brief(row)}")
-        self._send(TABLES + table, [(write_key(key), MSGPACK.encode(row) if isinstance(row, Mapping) else row)])
-
-    def _send(self, role: str, records: Iterable[tuple[bytes, bytes | None]]) -> None:
-        if (topic := self._cluster.settings.topic(role)) not in self._known_topics:
-            self._cluster.require(topic)
-            self._known_topics.add(topic)
-        framed = self._cluster.schemas.framed
-        self._confirmed.send(topic, [(key, value and framed(value, topic)) for key, value in records])
+        parts = key_parts(write_key(key), [""] * (len(key) if isinstance(key, tuple | list) else 1))
+        if table not in self._tables:
+            topic = TableTopic(self._cluster, table)
+            self._cluster.require(topic.topic)
+            self._tables[table] = topic
+        self._tables[table].upsert(tuple(parts), MSGPACK.encode(row) if isinstance(row, Mapping) else row)
 
     @cached_property
-    def _confirmed(self) -> ConfirmedProducer:
+    def _feedback_producer(self) -> ConfirmedProducer:
+        self._cluster.require(self._cluster.settings.topic("feedback"))
         return ConfirmedProducer(self._cluster)
 
     def result(self, future: Future[Response], timeout_s: float) -> Response:

@@ -20,9 +20,11 @@ HTTP_REQUESTS, HTTP_RESPONSES = "requests.http", "responses.http"
 """Copies of what was answered over HTTP, for `collect`."""
 EVENTS, FORGOTTEN = "events", "forgotten"
 """What counters are built from: checked feedback and responses, by request; and hashes of the users to leave out."""
+CHECKPOINTS = "checkpoints"
+"""Saved copies of the counters, from which Redis is rebuilt."""
 DEFAULT_PARTITIONS = 8
 MAX_STALENESS_S = 30.0
-ROLES = (*TOPICS, HTTP_REQUESTS, HTTP_RESPONSES, EVENTS, FORGOTTEN)
+ROLES = (*TOPICS, HTTP_REQUESTS, HTTP_RESPONSES, EVENTS, FORGOTTEN, CHECKPOINTS)
 """The role of every topic, apart from those of live tables."""
 Compression = Literal["lz4", "zstd", "snappy", "gzip", "none"]
 

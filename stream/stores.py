@@ -7,13 +7,14 @@ from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.tables import Table
 from rankstream.features.runtime.row_cache import RowCache
 from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.errors import Unavailable
+from rankstream.models.errors import PackageError, Unavailable
 from rankstream.models.packages.package import Package
-from rankstream.models.stores.counters import RedisCounters
+from rankstream.models.packages.reader import PackageReader
 from rankstream.models.stores.folder import FolderStore
-from rankstream.models.stores.live_tables import RedisLiveTables
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.stores.registry import open_package_store
+from rankstream.stream.live.counter_reader import RedisCounters
+from rankstream.stream.live.table_reader import RedisLiveTables
 from rankstream.stream.settings import Settings
 
 
@@ -58,6 +59,13 @@ class Stores:
         package = self.source.open(package_id)
         assert isinstance(package, Package)
         return package
+
+    def open_anywhere(self, package_id: str) -> PackageReader:
+        """A package from whichever store has it. It raises `PackageError` if neither has."""
+        for store in (self.serving, self.source):
+            if store.has(package_id):
+                return store.open(package_id)
+        raise PackageError(f"package {package_id} is in no store")
 
     def refill(self, package_id: str) -> bool:
         """Put back what Redis has lost of a package, and say whether there was any. Hold the lock."""

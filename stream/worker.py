@@ -35,16 +35,17 @@ from rankstream.stream.http.audit_sinks import KafkaSink
 from rankstream.stream.http.batcher import RequestBatcher
 from rankstream.stream.http.loss_counter import LossCounter, remove_old_losses
 from rankstream.stream.http.server import AccessControl, health_routes, listening
-from rankstream.stream.ingest.live_data import LiveData, live_topics
 from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms, headers_of
 from rankstream.stream.kafka.groups import position_group
+from rankstream.stream.kafka.handover import Handover
 from rankstream.stream.kafka.lag import LagReader
 from rankstream.stream.kafka.offsets import InFlight, OffsetLedger
-from rankstream.stream.kafka.producer import OutputProducer
+from rankstream.stream.kafka.output_producer import OutputProducer
 from rankstream.stream.kafka.reader import check_readable
 from rankstream.stream.kafka.request_consumer import Delivery, RequestConsumer
 from rankstream.stream.kafka.schema_queue import LONGEST_WAIT_S, SchemaQueue
 from rankstream.stream.lifecycle import Lifecycle
+from rankstream.stream.live.live_data import LiveData, live_topics
 from rankstream.stream.pool.protocol import ProcessConfig, Reply
 from rankstream.stream.pool.shadows import shadow_audits
 from rankstream.stream.pool.supervisor import new_pool
@@ -61,6 +62,7 @@ DRAIN_TIMEOUT_S = 20.0
 _MAINTENANCE_INTERVAL_S = 2.0
 _CHECK_INTERVAL_S = 5.0
 _LAG_TIMEOUT_S = 1.0
+_HANDOVER_INTERVAL_S = 0.1
 _CATCH_UP_S = 15.0
 
 
@@ -143,7 +145,12 @@ class Worker:
         self._agents.timer(heartbeats.INTERVAL_S, self._retry_schemas)
         self._agents.timer(_MAINTENANCE_INTERVAL_S, self._check_progress)
         self._consumer = RequestConsumer(self._kafka, self._group, self._ledger, self._pool.size, put_batch)
-        self._live.connect(self._kafka, self._producer, self.name)
+        self._handover = Handover(
+            self._kafka, self._producer, by_name, self._confirm, self._send, self._consumer.step_aside
+        )
+        self._agents.timer(_HANDOVER_INTERVAL_S, self._hand_over)
+        self._reports_responses = any(algorithm.needs_responses for algorithm in algorithms)
+        self._live.connect(self._kafka, self._producer, self.name, heartbeats.SilentWorkerWatch(self._stores.serving))
 
     async def run(self) -> None:
         """Start the parts in order, and stop them in reverse at a signal or a failure."""
@@ -161,14 +168,13 @@ class Worker:
             stack.push_async_callback(self._announce, 0)
             stack.push_async_callback(life.task(self._pool.run))
             stack.push_async_callback(life.thread(self._producer.run, self._producer.stop))
-            stack.callback(self._live.close)
             for loop in self._live.loops:
                 stack.push_async_callback(life.thread(loop.run, loop.stop))
             if await life.unless_stopped(self._pool.started()):
                 await stack.enter_async_context(self._agents)
                 stack.push_async_callback(life.thread(self._follower.run, self._follower.stop))
                 await life.unless_stopped(self._catch_up_after_pause())
-            if await life.unless_stopped(asyncio.gather(self._reloader.ready.wait(), self._live.caught_up())):
+            if await life.unless_stopped(self._await_packages_and_live_data()):
                 log.info("worker %s is starting to serve", self.name, extra=facts("started", worker=self.name))
                 # What start-up made is not garbage, and scanning it would make each full collection a long pause.
                 gc.freeze()
@@ -178,6 +184,10 @@ class Worker:
                 await life.stopping.wait()
         if life.failure:
             raise life.failure
+
+    async def _await_packages_and_live_data(self) -> None:
+        await self._reloader.ready.wait()
+        await self._live.ready(lambda: self._pool.packages.values())
 
     async def _rank(self, batch: list[Delivery]) -> None:
         if self._kafka.schemas.is_used and not (batch := await self._schema_queue.admit(batch)):
@@ -191,12 +201,15 @@ class Worker:
         shadowed = self._pool.deployment.has_shadows
 
         def deliver(start: int, reply: Reply) -> None:
-            end = start + len(reply.answers)
+            end, handed_over = start + len(reply.answers), list[Answer]()
             if end == len(batch) and not shadowed:
                 batch_done()
             for (message, in_flight), answer in zip(batch[start:end], reply.answers, strict=True):
                 size = len(message.value() or b"") + len(answer.response or b"") + sum(map(len, answer.audits))
                 self._ledger.weigh(in_flight, size)
+                if answer.problem and self._handover.takes((message, in_flight), answer):
+                    handed_over.append(answer)
+                    continue
                 # The last request's wait for the broker stands for the batch's.
                 self._producer.send(
                     message, answer, partial(self._ledger.confirm, in_flight), in_flight is batch[-1][1]
@@ -204,7 +217,10 @@ class Worker:
                 if answer.problem:
                     self._warnings.warning(answer.problem.code, answer.problem.message)
             arrivals = [arrival for _, arrival in records[start:end]]
-            self._metrics.count(arrivals, started, reply.answers, reply.stats, reply.histograms)
+            answered = (
+                [answer for answer in reply.answers if answer not in handed_over] if handed_over else reply.answers
+            )
+            self._metrics.count(arrivals, started, answered, reply.stats, reply.histograms)
             if self._tracer:
                 for (message, _), arrival, answer in zip(batch[start:end], arrivals, reply.answers, strict=True):
                     headers = {name: (value or b"").decode("latin-1") for name, value in headers_of(message)}
@@ -219,11 +235,27 @@ class Worker:
                 self._producer.send(message, answer, lambda: None, False)
 
     def _refuse(self, delivery: Delivery, cause: Problem) -> None:
-        (message, in_flight), answer = delivery, Answer("error", None, (), cause)
+        message, in_flight = delivery
         self._ledger.weigh(in_flight, len(message.value() or b""))
-        self._producer.send(message, answer, partial(self._ledger.confirm, in_flight), False)
-        self._warnings.warning(cause.code, cause.message)
+        self._send(delivery, Answer("error", None, (), cause))
+
+    def _send(self, delivery: Delivery, answer: Answer) -> None:
+        """Send a refusal that is not part of a batch."""
+        self._producer.send(delivery[0], answer, partial(self._confirm, delivery), False)
+        if answer.problem:
+            self._warnings.warning(answer.problem.code, answer.problem.message)
         self._metrics.count([], time.time(), [answer], BatchStats())
+
+    def _confirm(self, delivery: Delivery) -> None:
+        self._ledger.confirm(delivery[1])
+
+    async def _hand_over(self) -> None:
+        if self._handover:
+            with suppress(Unavailable):  # While Redis is away, nobody knows who serves what.
+                workers = await asyncio.to_thread(heartbeats.read_heartbeats, self._stores.serving)
+                self._handover.settle(
+                    heartbeats.partitions_by_algorithm(workers, self._group), self._consumer.partitions
+                )
 
     async def _retry_schemas(self) -> None:
         await self._schema_queue.retry()
@@ -263,6 +295,7 @@ class Worker:
 
     async def _reload(self, cause: str) -> None:
         await self._reloader.reconcile()
+        self._live.knows_packages.set()
         await self._announce()
 
     async def _catch_up_after_pause(self) -> None:
@@ -276,6 +309,7 @@ class Worker:
                             await self._announce()
                             await self._follower.catch_up()
                     await self._reloader.reconcile()
+                    self._live.knows_packages.set()
                     self._waiting_since = {}
                     self._awake_at = time.time()
         self._awake_at = time.time()
@@ -291,7 +325,7 @@ class Worker:
         if self._life.stopping.is_set():
             return "stopping"
         loading = None if self._reloader.ready.is_set() else self._reloader.doubt or "no verified package yet"
-        return self._live.why_not_ready() or loading
+        return self._live.why_not_ready(self._pool.packages.values()) or loading
 
     def _why_not_ready(self) -> str | None:
         """For `/readyz`. An outage of Kafka is no reason, or a load balancer would drop every worker's HTTP."""
@@ -320,6 +354,7 @@ class Worker:
                 self._metrics.traffic(),
                 live=self._live.statuses(),
                 drift=self._metrics.drift({**self._pool.packages, **self._pool.manifests}),
+                reports_responses=self._reports_responses,
             )
             if heartbeat.traffic.statuses:
                 await self._tolerating(keep_traffic, self._stores.serving, self.name, heartbeat.traffic)

@@ -14,7 +14,7 @@ from rankstream.models.stores.redis import RedisStore
 from rankstream.stream.kafka.cluster import EmbeddedBroker
 from tests.support import stock, toy
 from tests.support.cluster import Cluster
-from tests.support.servers import KafkaServer, RedisServer, RegistryServer, S3Server
+from tests.support.servers import QUICK_CLEANER, KafkaServer, RedisServer, RegistryServer, S3Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -62,7 +62,7 @@ def public_data():
 def apache_kafka(tmp_path_factory):
     if not KafkaServer.available:
         pytest.skip("needs Apache Kafka, and so Java and Maven")
-    with KafkaServer(tmp_path_factory.mktemp("kafka")) as server:
+    with KafkaServer(tmp_path_factory.mktemp("kafka"), *QUICK_CLEANER) as server:
         yield server
 
 

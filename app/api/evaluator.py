@@ -92,7 +92,8 @@ def evaluate(
         local_copy(folder) as path,
         tempfile.TemporaryDirectory() as scratch,
     ):
-        (log := Log(path)).require_times(since=since, until=until)
+        log = Log(path).of(loaded.name)
+        log.require_times(since=since, until=until)
         if model or trained_until is not None or (package and _may_have_seen(package, log)):
             end = training_end(Path(model or "the package"), package, trained_until)
             log.check_clock(end, "trained_until")

@@ -25,6 +25,7 @@ from rankstream.offline.learning.replay import logged_audit
 from rankstream.offline.materialize.log_sources import context_for_log, with_histories
 from rankstream.offline.plots import data_url, svg, wrapped
 from rankstream.offline.progress import no_progress
+from rankstream.offline.training.trainer import log_warning
 from rankstream.stream.settings import Settings
 from rankstream.stream.stores import Stores
 
@@ -111,6 +112,11 @@ def explain_logged(
     """Explain a log's request. With no package, the one that answered it comes from the store of the `settings`."""
     entry = explanation.find_entry(log, None if request_id is None else str(request_id))
     logged = ExampleReader(None)(entry).example
+    for table in logged.lost_rows:
+        log_warning(
+            f"the history of live table {table!r} has a gap: Kafka compacted rows that this request read before "
+            "`collect` ran, so it is explained with older ones"
+        )
     if not (given or logged.parameters):
         raise BadArgument("parameters", f"no package answered request {entry.id!r}, so name one")
     package = given or Stores(settings()).source.open(logged.parameters or "")

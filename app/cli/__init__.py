@@ -11,6 +11,7 @@ from rankstream.cli import (
     audit,
     backtest,
     collect,
+    counter,
     dataset,
     dead_letters,
     demo,
@@ -75,6 +76,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 for name, command in _COMMANDS.items():
     app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(command)
 app.add_typer(table.app, name="table")
+app.add_typer(counter.app, name="counter")
 app.add_typer(experiment.app, name="experiment")
 
 

@@ -30,14 +30,14 @@ def collect(
         list[str] | None,
         Option(
             metavar="[EVENT=]DURATION",
-            help="How long after a response its feedback counts: 1h by default. order=7d sets it for one event.",
+            help="How long after a response its feedback is a label: 1h by default. order=7d sets it for one event.",
         ),
     ] = None,
     flush: Annotated[bool, Option("--flush", help="Also write the examples whose window is still open.")] = False,
     every: Annotated[str | None, Option(metavar="DURATION", help="Go on collecting, at this interval.")] = None,
     algorithm: Annotated[
         str | None,
-        Option(metavar="NAME", help="The algorithm to collect. It is needed where the topics carry several."),
+        Option(metavar="NAME", help="Keep only this algorithm's examples. By default it keeps all."),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -48,9 +48,10 @@ def collect(
     from functools import partial
 
     from rankstream.models.errors import Unavailable
+    from rankstream.models.wire.feedback import Windows
     from rankstream.offline.learning import collector
-    from rankstream.offline.learning.joiner import Windows
     from rankstream.stream.kafka.cluster import Kafka
+    from rankstream.stream.live.forgotten import read_forgotten
     from rankstream.stream.tools.learning_topics import read_new
 
     pairs = (part.rpartition("=") for entry in window or () for part in entry.split(","))
@@ -58,12 +59,15 @@ def collect(
     windows, every_ms = Windows(lengths.pop("", _WINDOW_MS), lengths), duration_ms(every, "--every")
     if flush and every:
         raise BadParameter("it would lose the feedback that comes after each round", param_hint="--flush with --every")
-    read, stopping = partial(read_new, Kafka(settings)), threading.Event()
+    kafka, stopping = Kafka(settings), threading.Event()
+    read = partial(read_new, kafka)
     if every:
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     while True:
         try:
-            counts = collector.collect(data, read, windows, algorithm=algorithm, flush=flush)
+            counts = collector.collect(
+                data, read, windows, algorithm=algorithm, flush=flush, forgotten=read_forgotten(kafka)
+            )
             if json:
                 print_json(counts)
             else:
@@ -92,37 +96,35 @@ def forget(
 
     Example: rankstream forget user=u-17 --data data/shop
     """
-    from collections import Counter
-
     from rankstream.features.errors import RankstreamError
-    from rankstream.models.stores import counter_upkeep
-    from rankstream.models.stores.views import declared_views
     from rankstream.offline.learning import erasure
     from rankstream.stream.kafka.cluster import Kafka
     from rankstream.stream.stores import Stores
-    from rankstream.stream.tools.tables import forget_in_topics, user_parts
+    from rankstream.stream.tools.forgetting import Forgetting
 
     field, _, value = who.partition("=")
     if not (field and value):
         raise BadParameter("use FIELD=VALUE, such as user=u-17", param_hint="FIELD=VALUE")
-    counts, keys, parts = Counter({"counters": 0}), {}, {}
-    if redis := Stores(settings).cache:
-        views = declared_views(redis)
-        parts = user_parts(views, field)
-        for name in counter_upkeep.key_names(views, field):
-            counts["counters"] += counter_upkeep.forget(redis, views, name, value)
-            if no_kafka:
-                counter_upkeep.note_forgotten(redis, name, value)
-        if not no_kafka:
-            keys = forget_in_topics(Kafka(settings), views, field, value)
-            counts.update({f"rows of {name}": len(deleted) for name, deleted in keys.items()})
+    live = Forgetting(Stores(settings).cache, field, value)
+    live.delete_from_redis(has_kafka=not no_kafka)
+    if not no_kafka:
+        live.delete_from_kafka(Kafka(settings))
+    counts = live.counts
     for folder in data or ():
-        collected = {name: erasure.collected_keys(folder, name, *place, value) for name, place in parts.items()}
-        counts.update(erasure.forget(folder, field, value, {n: {*keys.get(n, ()), *collected[n]} for n in parts}))
+        keys = {
+            name: user_keys.among(erasure.collected_keys(folder, name)) | live.spellings.get(name, set())
+            for name, user_keys in live.user_keys.items()
+        }
+        counts.update(erasure.forget(folder, field, value, keys))
     if json:
         print_json(counts)
     else:
         print_table(("deleted", "count"), counts.items())
+    if live.unreached:
+        raise RankstreamError(
+            f"live table {live.unreached[0]!r} has a key with {value!r}, and no worker has said whether that is a "
+            f"{field}, so its rows are not deleted; start a worker and run this again, or drop the table"
+        )
     if not (data or no_log):
         raise RankstreamError(
             "their examples and audits are not deleted; name each data directory with --data, or give --no-log if "

@@ -151,6 +151,8 @@ def status(
 
 
 def _print_status(found: "Status") -> None:
+    from rankstream.stream.telemetry.live import worst_reports
+
     if found.published:
         rows = ((p.algorithm, p.version, p.parameters, p.label, " ".join(p.previous) or None) for p in found.published)
         print_table(("algorithm", "version", "package", "label", "previous"), rows)
@@ -170,16 +172,14 @@ def _print_status(found: "Status") -> None:
         print("The workers are unknown." if found.trouble else "No worker is running.")
     for group, lag in found.lag.items():
         print(f"Requests waiting for {printable(group)}: {lag:,}")
-    if views := {
-        (view.kind, view.name): view
-        for view in sorted((v for w in found.workers for v in w.live), key=lambda v: v.staleness_s)
-    }:
+    views = worst_reports(view for worker in found.workers for view in worker.live)
+    if views:
         print()
         states = (
-            (v.name, v.kind, v.lag, f"{v.staleness_s:.1f}", "current" if v.is_current else "behind")
-            for v in views.values()
+            (view.name, view.kind, view.table and view.table.rows, view.lag, f"{view.staleness_s:.1f}", view.state)
+            for view in views
         )
-        print_table(("live data", "kind", "lag", "staleness in s", "state"), states)
+        print_table(("live data", "kind", "rows", "lag", "staleness in s", "state"), states)
     for published in found.published:
         if published.experiment:
             print(f"\n{printable(published.algorithm)} runs {_described(published.experiment)}")

@@ -1,7 +1,7 @@
 """The `table` commands, which change and show live tables."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,10 +13,10 @@ from rankstream.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
     from rankstream.features.columns.types import DataType
-    from rankstream.models.stores.views import View
     from rankstream.stream.settings import Settings
+    from rankstream.stream.telemetry.live import Declaration
 
-app = typer.Typer(help="Load and look into live tables.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="Load, look into and drop live tables.", no_args_is_help=True, rich_markup_mode=None)
 
 Name = Annotated[str, Argument(metavar="NAME", help="The live table.")]
 _with_settings = with_settings("brokers", "redis", "prefix", "kafka")
@@ -43,6 +43,8 @@ def load(
 ) -> None:
     """Send the rows of a file that differ from the table's. The columns that running workers declare are checked first.
 
+    A file with no rows declares the table empty.
+
     Example: rankstream table load stock stock.csv --replace
     """
     import difflib
@@ -50,20 +52,22 @@ def load(
 
     from rankstream.features.errors import RankstreamError
     from rankstream.features.graph.tables import LIVE_NAME
-    from rankstream.offline.data.tables import current_rows
+    from rankstream.stream.deployment.heartbeats import read_heartbeats
     from rankstream.stream.kafka.cluster import Kafka
-    from rankstream.stream.tools.tables import load_table
+    from rankstream.stream.live.table_topic import TableTopic
+    from rankstream.stream.stores import Stores
+    from rankstream.stream.tools.tables import running_declarations, table_views
 
     if not re.fullmatch(LIVE_NAME, name):
         raise RankstreamError(f"{name!r} cannot name a live table: use up to 40 ASCII letters, digits and _.-")
-    views = _views(settings)
-    declared, known = views.get(name), _declared_columns(views[name]) if name in views else {}
-    if not (declared or yes) and (meant := difflib.get_close_matches(name, list(views), 1, 0.75)):
-        raise RankstreamError(f"no worker has a live table {name!r}; did you mean {meant[0]!r}? If not, add --yes")
-    parts = key or (declared.declaration.key if declared else ())
-    batches, size = current_rows(file, parts, known), len(parts) or 1
-    if not sum(map(len, batches)):
-        raise RankstreamError(f"{file} has no rows")
+    stores = Stores(settings)
+    views, running = table_views(stores), running_declarations(read_heartbeats(stores.serving)).get(name, [])
+    declared = views[name].declaration if name in views else None
+    similar = difflib.get_close_matches(name, list(views), 1, 0.75)
+    if similar and not (declared or yes):
+        raise RankstreamError(f"no worker has a live table {name!r}; did you mean {similar[0]!r}? If not, add --yes")
+    key_names = key or (declared.key if declared else ())
+    batches, size = _checked_rows(file, key_names, running, declared), len(key_names) or 1
 
     def rows() -> Iterator[tuple[Any, dict[str, Any]]]:
         for batch in batches:
@@ -78,7 +82,7 @@ def load(
         ):
             raise RankstreamError(f"{question}; check the file and its key column, or add --yes")
 
-    counts = load_table(Kafka(settings), name, rows, replace, confirm)
+    counts = TableTopic(Kafka(settings), name, key_names).load(rows, replace, confirm)
     if json:
         print_json(counts)
     else:
@@ -102,19 +106,22 @@ def get(
 
     from rankstream.features.errors import RankstreamError
     from rankstream.models.errors import Stale
-    from rankstream.models.stores.live_tables import stored_row
-    from rankstream.models.wire.rows import read_key
+    from rankstream.models.wire.row_keys import read_key
     from rankstream.stream.kafka.cluster import Kafka
-    from rankstream.stream.tools.tables import row_in_topic
+    from rankstream.stream.live.table_topic import TableTopic
+    from rankstream.stream.live.table_view import stored_row
+    from rankstream.stream.stores import Stores
+    from rankstream.stream.tools.tables import table_views
 
     def row() -> dict[str, Any] | None:
-        text = key.encode(errors="surrogateescape")
-        if view := _views(settings).get(name):
+        spelling, view = key.encode(errors="surrogateescape"), table_views(Stores(settings)).get(name)
+        if view:
             with suppress(Stale):
-                return stored_row(view, read_key(text, len(view.declaration.key) or 1))
-        return row_in_topic(Kafka(settings), name, text)
+                return stored_row(view, read_key(spelling, view.declaration.key))
+        return TableTopic(Kafka(settings), name, view.declaration.key if view else ()).row(spelling)
 
-    if (found := row()) is None:
+    found = row()
+    if found is None:
         raise RankstreamError(f"{name} has no row with the key {key!r}")
     print_json(found)
 
@@ -127,9 +134,10 @@ def list_(settings: "Settings", json: Json = False) -> None:
     Example: rankstream table list
     """
     from rankstream.stream.kafka.cluster import Kafka
-    from rankstream.stream.tools.tables import summaries
+    from rankstream.stream.stores import Stores
+    from rankstream.stream.tools.tables import summaries, table_views
 
-    found = list(summaries(Kafka(settings), _views(settings)))
+    found = list(summaries(Kafka(settings), table_views(Stores(settings))))
     if json:
         print_json(found)
     elif found:
@@ -140,15 +148,43 @@ def list_(settings: "Settings", json: Json = False) -> None:
         print("There is no live table.")
 
 
-def _views(settings: "Settings") -> "dict[str, View]":
-    from rankstream.models.stores.views import declared_views
+@app.command(short_help="Remove a live table that no running worker declares.")
+@_with_settings
+def drop(
+    settings: "Settings",
+    name: Name,
+    yes: Annotated[bool, Option("--yes", help="Do not ask first, as it does on a terminal.")] = False,
+) -> None:
+    """Remove a live table that no running worker declares: its rows in Redis, and its topic.
+
+    A topic that --topic names is another team's, and stays. So does the table's history in a data directory.
+
+    Example: rankstream table drop stock
+    """
+    from rankstream.stream.kafka.cluster import Kafka
     from rankstream.stream.stores import Stores
-    from rankstream.stream.tools.tables import table_views
+    from rankstream.stream.tools.tables import drop_table
 
-    return table_views(declared_views(redis)) if (redis := Stores(settings).cache) else {}
+    if sys.stdin.isatty() and not yes:
+        typer.confirm(f"Delete every row of {name}?", abort=True, err=True)
+    removed = drop_table(Kafka(settings), Stores(settings), name)
+    print(f"Removed {' and '.join(removed)}." if removed else f"{name} has only another team's topic, which stays.")
 
 
-def _declared_columns(view: "View") -> "dict[str, DataType]":
+def _checked_rows(
+    file: Path, key_names: Sequence[str], running: Sequence["Declaration"], remembered: "Declaration | None"
+) -> list[Any]:
+    """A file's rows, which fit what each running worker declares. With none, an earlier one's types are a guide."""
+    from rankstream.offline.data.tables import current_rows
+
+    if not running:
+        return current_rows(file, key_names, {}, _column_types([remembered] if remembered else []))
+    for declaration in running[1:]:  # Two may give one column different types.
+        current_rows(file, key_names, _column_types([declaration]))
+    return current_rows(file, key_names, _column_types(running[::-1]))
+
+
+def _column_types(declarations: Sequence["Declaration"]) -> "dict[str, DataType]":
     from rankstream.models.packages.table_file import named_type
 
-    return {column: named_type(name) for column, name in view.declaration.columns.items()}
+    return {column: named_type(name) for declared in declarations for column, name in declared.columns.items()}

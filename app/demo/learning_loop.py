@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from rankstream.demo.simulator import Shop
 from rankstream.models.algorithms.loader import Code
+from rankstream.models.wire.feedback import Windows
 from rankstream.offline.learning.collector import collect
-from rankstream.offline.learning.joiner import Windows
 from rankstream.offline.learning.retrainer import retrain
 from rankstream.stream.client import Client
 from rankstream.stream.deployment.publisher import Publisher

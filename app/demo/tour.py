@@ -23,8 +23,8 @@ from rankstream.offline.training.trainer import train
 from rankstream.stream.client import Client
 from rankstream.stream.deployment.publisher import Publisher
 from rankstream.stream.kafka.cluster import EmbeddedBroker, Kafka
+from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.settings import Settings
-from rankstream.stream.tools.tables import load_table
 from rankstream.stream.tools.tail import read_records
 
 PrintTable = Callable[[Sequence[str], Iterable[Sequence[object]]], None]
@@ -52,7 +52,7 @@ def run_tour(keep: bool, print_table: PrintTable) -> None:
         publisher.publish(first)
         if module is live:
             offers = [(row.pop("id"), row) for row in simulator.offers().to_pylist()]
-            load_table(Kafka(settings), "offers", lambda: offers, False, lambda *counts: None)
+            TableTopic(Kafka(settings), "offers").load(lambda: offers, False, lambda *counts: None)
         stack.enter_context(services.worker(module.__name__, settings, folder))
         client = stack.enter_context(Client(settings.brokers))
 

@@ -15,6 +15,7 @@ from rankstream.models.packages.manifest import Manifest
 from rankstream.models.wire.messages import DesiredState, Variant
 from rankstream.stream.deployment.heartbeats import Serving
 from rankstream.stream.stores import Stores
+from rankstream.stream.telemetry.live import worst_reports
 from rankstream.stream.telemetry.traffic import Traffic, kept_traffic
 from rankstream.stream.tools.status import Published, Status, StatusReader
 from rankstream.ui.package_index import PackageIndex
@@ -90,15 +91,14 @@ class Live:
         releases = list(self._releases(status))
         published = (entry.parameters for entry in status.published)
         self.package_ids = list(dict.fromkeys([*published, *(release.id for release in releases if release.manifest)]))
-        views = (view for worker in status.workers for view in worker.live)
-        worst = {(v.kind, v.name): v for v in sorted(views, key=lambda view: (not view.is_current, view.staleness_s))}
+        views = worst_reports(view for worker in status.workers for view in worker.live)
         on_trial = {
             variant.parameters
             for entry in status.published
             if entry.experiment
             for variant in entry.experiment.variants
         }
-        live = {"views": [worst[key] for key in sorted(worst)], "drift": self.drift, "causes": self._causes(status)}
+        live = {"views": views, "drift": self.drift, "causes": self._causes(status)}
         return {"status": status, "releases": releases, "on_trial": on_trial} | live
 
     def _releases(self, status: Status) -> Iterator[Release]:

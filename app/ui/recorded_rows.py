@@ -12,8 +12,10 @@ from rankstream.features.graph.tables import Query, Table
 from rankstream.features.runtime.live_tables import LiveTables, TableReading, version_of, versioned_columns
 from rankstream.features.runtime.row_cache import CachedTables, Row, RowStore
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.rows import RowDecoder, as_row, read_key
+from rankstream.models.wire.row_keys import read_key
+from rankstream.models.wire.rows import RowDecoder, as_row, read_row
 from rankstream.stream.kafka.cluster import Kafka
+from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.tools.search import recall_rows
 
 
@@ -27,13 +29,19 @@ class RecordedRows(LiveTables):
         """The tables that have given current rows."""
         self._current, self._rows, columns = current, dict[str, dict[Key, Row | None]](), {}
         for table in (table for table in tables if table.name in readings):
-            reading, decode = readings[table.name], RowDecoder(table).decode
+            reading, decoder = readings[table.name], RowDecoder(table)
             rows = self._rows[table.name] = dict.fromkeys(reading.unknown)
             columns[table.name] = versioned_columns(table)
             for record in recall_rows(kafka, table.name, reading.versions):
                 with suppress(InvalidMessage):
-                    cells = [version_of(record.partition, record.offset), *decode(record.value or b"")]
-                    rows[read_key(record.key, table.key_size)] = as_row(columns[table.name], cells)
+                    values, unchanged = decoder.cells(read_row(record.value) or {})
+                    key = read_key(record.key, table.key)
+                    if unchanged:  # They are in some earlier record.
+                        row = TableTopic(kafka, table.name, table.key or ()).row(
+                            record.key or b"", (record.partition, record.offset)
+                        )
+                        values, _ = decoder.cells(row or {})
+                    rows[key] = as_row(columns[table.name], [version_of(record.partition, record.offset), *values])
         self._cached = CachedTables(columns)
 
     @property

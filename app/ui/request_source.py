@@ -13,6 +13,7 @@ from rankstream.features.errors import RankstreamError, brief
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.pipeline.context import Context
 from rankstream.models.wire.decoder import decode_map, read_envelope
+from rankstream.models.wire.feedback import Windows
 from rankstream.models.wire.messages import Audit, Request
 from rankstream.offline.data.log import Entry
 from rankstream.offline.learning import joiner
@@ -205,7 +206,8 @@ def _from_topics(recalled: search.Recalled) -> RequestRecord:
             f"It was answered {recalled.answers} times. This is the first answer, which is the one that counts."
         )
     held = [joiner.HeldMessage(arrival.kind, arrival.time_ms or 0, arrival.value or b"") for arrival in arrivals]
-    if joined := joiner.join(held, joiner.Windows(0), str, Counter()):
+    joined = joiner.join(held, Windows(0), str, lambda readings: [], Counter())
+    if joined:
         return RequestRecord.of(arrivals[0].topic, joined.line, joined.audit)._replace(notes=notes)
     response = joiner.responses.decode(arrivals[0].value)
     cause = response.error.message if response.error else "its request is no longer on the topic"

@@ -46,13 +46,23 @@ class CounterTable(EventTable):
         return tuple(tuple(_shared_field(self.key_nodes.get(name))) for name in self.key)
 
     @property
+    def needs_responses(self) -> bool:
+        """Whether it counts responses, or takes a part of its key from them."""
+        return RESPONSE in self.events or any(part != ACTION_KEY for part in self.key_nodes)
+
+    @property
     def resolution_ms(self) -> int:
         return 1 if self.size else self.half_life_ms // _BUCKETS_A_HALF_LIFE or super().resolution_ms
 
-    @property
+    @cached_property
     def life_ms(self) -> int:
         """How long an event is kept. That is a little longer than it counts, for requests that are answered late."""
         return self.window_ms + min(self.window_ms, _LATE_MS) + _HALF_LIVES * self.half_life_ms
+
+    @property
+    def lateness_ms(self) -> int:
+        """How late a request may be answered, and still find every event that counts for it."""
+        return self.life_ms - self.window_ms - _HALF_LIVES // 2 * self.half_life_ms
 
     @property
     def empty(self) -> CounterRow:

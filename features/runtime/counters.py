@@ -28,6 +28,10 @@ class CounterStore(Protocol):
     def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
         """The rows of all these keys, in the order asked. It raises `Late` at `deadline`, which is by `time.time`."""
 
+    def why_stale(self, table: CounterTable, time_ms: int) -> str | None:
+        """The reason that the rows that it read last may be wrong for a request of this time, if there is one."""
+        return None
+
 
 class CounterLookups(Lookups):
     """One batch's lookups, with counters.
@@ -36,6 +40,8 @@ class CounterLookups(Lookups):
     """
 
     def __init__(self, fixed: Lookups, counters: CounterStore | None, requests: Sequence[Request]) -> None:
+        self.stale: dict[int, str] = {}
+        """The reason that what a request has read may be out of date, by the request's position."""
         self._fixed, self._counters, self._requests = fixed, counters, requests
         self._read: list[dict[str, dict[Any, Any]]] = [{} for _ in requests]
 
@@ -52,7 +58,7 @@ class CounterLookups(Lookups):
 
     def _fetch(self, counted: Sequence[tuple[CounterTable, list[_Run]]]) -> None:
         wanted: dict[CounterTable, list[tuple[Key, int]]] = defaultdict(list)
-        targets: dict[CounterTable, list[tuple[dict[Key, Any], list[Key]]]] = defaultdict(list)
+        targets: dict[CounterTable, list[tuple[int, dict[Key, Any], list[Key]]]] = defaultdict(list)
         for table, runs in counted:
             for owner, keys in runs:
                 seen, request = self._read[owner].setdefault(table.id, {}), self._requests[owner]
@@ -65,11 +71,14 @@ class CounterLookups(Lookups):
                     new = [key for key in new if key not in logged]
                 if new:
                     wanted[table] += zip(new, repeat(request.timestamp or 0))
-                    targets[table].append((seen, new))
+                    targets[table].append((owner, seen, new))
         if self._counters and wanted:
             for table, rows in zip(wanted, map(iter, self._counters.read(wanted)), strict=True):
-                for seen, new in targets[table]:
+                for owner, seen, new in targets[table]:
                     seen.update(zip(new, rows, strict=False))
+                    reason = self._counters.why_stale(table, self._requests[owner].timestamp or 0)
+                    if reason:
+                        self.stale[owner] = reason
 
     def _rows(self, table: CounterTable, runs: list[_Run]) -> Rows:
         rows = concatenated(map(self._read[owner][table.id].get, keys) for owner, keys in runs)

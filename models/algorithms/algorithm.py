@@ -10,6 +10,7 @@ from rankstream.features.compiler.plan import Plan
 from rankstream.features.compiler.planner import check_graph, compile_plan
 from rankstream.features.errors import GraphError, RankstreamError, suggest
 from rankstream.features.graph.counters import CounterTable
+from rankstream.features.graph.durations import parse_duration
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.features.graph.functions import PlainCall
 from rankstream.features.graph.inclusion import Included, including
@@ -21,6 +22,7 @@ from rankstream.models.algorithms.hyperparameters import MAIN_MODEL, Hyperparame
 from rankstream.models.algorithms.model import CatBoost, Model, Reward, Trees, Weight, total_value
 from rankstream.models.slate.policy import Policy
 from rankstream.models.slate.rules import Rule
+from rankstream.models.wire.feedback import JOIN_WINDOW_MS, join_windows
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
@@ -49,6 +51,9 @@ class Algorithm:
     first, `"-price"` for lowest first. By default it keeps input order. `policies` are the rules of
     `rankstream.policies`, which stand between the scores and the ranking.
 
+    For an hour after a response, its events find their counters' keys in it, and their repeats are dropped.
+    `join_window` lengthens that for some events, as in `{"order": "2d"}`.
+
     Changed feature code needs a new `version`: a worker refuses a package that other code computed.
 
     >>> from rankstream import Action, Algorithm, FeatureGraph
@@ -73,6 +78,7 @@ class Algorithm:
         fallback: str | None = None,
         policies: Sequence[Rule] = (),
         hyperparameters: Mapping[str, Any] | None = None,
+        join_window: Mapping[str, str] | None = None,
     ) -> None:
         for part in (name, version, *(models or ())):
             check_name(part)
@@ -85,6 +91,7 @@ class Algorithm:
         self.reward, self.weight = reward, weight
         features = features.as_it_stands()
         self.uses = tuple(uses)
+        self.join_windows_ms: dict[str, int] = _join_windows_ms(join_window or {}, uses)
         self.fallback = FallbackOrder(fallback, features.action_type)
         self._models = {
             **(models or {}),
@@ -108,6 +115,11 @@ class Algorithm:
     def counter_tables(self) -> list[CounterTable]:
         """The counters that its graph declares."""
         return [table for table in self.graph.tables.values() if isinstance(table, CounterTable)]
+
+    @property
+    def needs_responses(self) -> bool:
+        """Whether its counters must hear of each response: to count it, or to join events with it."""
+        return any(table.needs_responses or self.join_windows_ms for table in self.counter_tables)
 
     @property
     def live_tables(self) -> list[LiveTable]:
@@ -234,3 +246,17 @@ def matching_features(model: str, patterns: Sequence[str], known: Sequence[str])
         if not any(fnmatchcase(name, pattern) for name in known):
             raise GraphError(f"model {model!r} names {pattern!r}, which is no feature; {suggest(pattern, known)}")
     return list(dict.fromkeys(name for pattern in patterns for name in known if fnmatchcase(name, pattern)))
+
+
+def _join_windows_ms(given: Mapping[str, str], uses: Iterable[Algorithm]) -> dict[str, int]:
+    """The longest join window of each event that has its own, here or in the algorithms that this one uses."""
+    try:
+        own = {event.strip().casefold(): parse_duration(length) for event, length in given.items()}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise RankstreamError(
+            f'join_window takes a duration for each event, as in {{"order": "2d"}}: {error}'
+        ) from None
+    for event, window_ms in own.items():
+        if window_ms < JOIN_WINDOW_MS:
+            raise RankstreamError(f"the join window of {event!r} is an hour at least")
+    return dict(join_windows([own, *(other.join_windows_ms for other in uses)]).by_event)

@@ -65,6 +65,22 @@ class Origin(Struct, frozen=True):
     """The SHA-256 that the member had in the data directory, once `pack` has replaced it."""
 
 
+class Coverage(Struct, frozen=True):
+    """The events that a counter's backfill holds."""
+
+    since_ms: int
+    """The time from which the log has every event."""
+    until_ms: int
+    """The time by which its last event had arrived."""
+    examples_until_ms: int
+    """The time by which the log has every request too, from which a key that was not recorded can be computed."""
+    is_collected: bool = False
+    """Whether `collect` wrote the log, which then has just the events that the topics had."""
+    topic_id: str = ""
+    offsets: tuple[int, ...] = ()
+    """The offsets before which the log has all of the events topic."""
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     """A package's description of itself, with the checksum of each member."""
 
@@ -88,8 +104,15 @@ class Manifest(Struct, frozen=True, kw_only=True):
     revision: int = 0
     """The revision of the built-ins that the models learnt from."""
     live_tables: dict[str, TableInfo] = {}
-    """The columns of the live tables that its code declared. It holds none of their rows."""
+    """The columns of the live tables that its code declared, and how many rows training had. It holds none of those."""
+    backfills: dict[str, Coverage] = {}
+    """What each counter's backfill covers, by the counter's id."""
     distributions: Distributions | None = None
+
+    def expects_rows(self, table: str) -> bool:
+        """Whether a table that is live now had rows in training."""
+        info = self.live_tables.get(table) or self.tables.get(table)
+        return bool(info and info.rows)
 
     def encode(self) -> bytes:
         """The manifest as JSON."""

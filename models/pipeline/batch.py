@@ -20,6 +20,7 @@ from rankstream.models.slate.builder import SlateBuilder
 from rankstream.models.slate.policy import Slate
 from rankstream.models.wire.codec import Codec, Document
 from rankstream.models.wire.messages import Answer, AnyRequest, Problem, Split
+from rankstream.models.wire.problems import STALE_DATA, problem
 
 
 class RequestState(msgspec.Struct, gc=False):
@@ -73,7 +74,9 @@ class Batch:
         """The reason that the requests cannot be scored, if there is one."""
         self.lookups: Lookups = access
         if context.live:
-            self.lookups = self._live = LiveLookups(access, context.live, access.through, len(states))
+            self.lookups = self._live = LiveLookups(
+                access, context.live, access.through, len(states), access.check_loaded
+            )
         if context.reads_counters:
             self.lookups = self._counters = CounterLookups(self.lookups, context.counters and access, self.requests)
 
@@ -86,6 +89,19 @@ class Batch:
     def restarted(self, part: slice = slice(None), cause: Problem | None = None) -> "Batch":
         """A new batch of some of these requests, under the same deadline."""
         return Batch(self.context, self.states[part], self.access, cause)
+
+    def part(self, part: slice) -> "Batch":
+        """A new batch of some of these requests, each with the actions that it has now."""
+        batch = self.restarted(part)
+        batch.requests = self.requests[part]
+        return batch
+
+    def problem(self, number: int) -> Problem | None:
+        """The reason that one request is degraded: it was not scored, or was scored on what may be out of date."""
+        if self.cause:
+            return self.cause
+        reason = (self._live and self._live.stale.get(number)) or (self._counters and self._counters.stale.get(number))
+        return problem(STALE_DATA, reason) if reason else None
 
     def readings(self, number: int) -> dict[str, Reading] | None:
         """The counters' rows that one request has read, if it has read any."""

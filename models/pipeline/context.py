@@ -10,7 +10,7 @@ from rankstream.features.columns.keys import Key
 from rankstream.features.columns.types import nested_types
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.compiler.planner import compile_plan
-from rankstream.features.graph.counters import ACTION_KEY, RESPONSE, CounterTable
+from rankstream.features.graph.counters import ACTION_KEY, CounterTable
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.features.graph.functions import Call
 from rankstream.features.graph.nodes import Expression, Op, RequestWide
@@ -122,11 +122,6 @@ class Context:
         first_stage = (self.shortlister.scores,) if self.shortlister else ()
         evaluators = (self.features, *self.model_features.values(), *first_stage, *self.counter_keys)
         return [*(evaluator.plan for evaluator in evaluators), *(rule.plan for rule in self.policy.rules)]
-
-    @cached_property
-    def reports_responses(self) -> bool:
-        """Whether its counters need to hear of each response."""
-        return bool(self.counter_keys) or any(RESPONSE in table.events for table in self.algorithm.counter_tables)
 
     def computing(self, features: Evaluator, **changes: Any) -> "Context":
         """A copy that computes other features, for every action."""

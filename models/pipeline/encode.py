@@ -24,7 +24,7 @@ _MOST_GROWTH = 4
 
 def encode(batch: Batch, routes: Routes) -> None:
     """Set each request's answer."""
-    served = list(served_records(batch)) if batch.context.reports_responses else repeat(None)
+    served = list(served_records(batch)) if routes.reports_responses else repeat(None)
     for state, (response, audit), record in zip(batch.states, results(batch), served):  # noqa: B905
         assert state.codec
         encoded, audit_schema = state.codec.encode(response), None
@@ -75,8 +75,9 @@ def results(batch: Batch) -> Iterator[Result]:
                 ids, listed = Raw(ids), packed_numbers(scores)
             content = (ids, shared, features, listed, readings, state.variant, state.is_shadow, tables)
             audit = Audit(request.id, attempt, request.timestamp, name, version, package_id, *content)
-        ending = (ranking, cause, state.variant, state.split)
-        yield Response(request.id, attempt, "degraded" if cause else "ok", name, version, package_id, *ending), audit
+        problem = batch.problem(number)
+        ending = (ranking, problem, state.variant, state.split)
+        yield Response(request.id, attempt, "degraded" if problem else "ok", name, version, package_id, *ending), audit
 
 
 def _ranking(ids: Sequence[Id], slate: Slate, scores: Floats | None) -> list[Ranked]:

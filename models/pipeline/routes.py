@@ -35,3 +35,8 @@ class Routes:
     def sole_context(self) -> Context | None:
         """The context, if there is only one."""
         return next(iter(self.contexts.values())) if len(self.contexts) == 1 else None
+
+    @cached_property
+    def reports_responses(self) -> bool:
+        """Whether counters hear of each response. Those of all algorithms count, if those of one do."""
+        return any(context.algorithm.needs_responses for context in self.contexts.values())

@@ -7,9 +7,10 @@ from msgspec import Struct
 
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows
-from rankstream.features.graph.counters import CounterRow
+from rankstream.features.graph.counters import CounterRow, CounterTable
 from rankstream.features.graph.tables import Query
 from rankstream.features.runtime.counters import CounterKeys
+from rankstream.features.runtime.live_tables import never_loaded
 from rankstream.features.runtime.row_cache import Row, RowStore
 from rankstream.models.errors import Stale, Unavailable
 from rankstream.models.pipeline.context import Context
@@ -53,6 +54,16 @@ class StoreAccess(Struct, eq=False):
         """The rows of some counters."""
         assert self._context.counters
         return self._wait_for(self._context.counters.read, wanted)
+
+    def why_stale(self, table: CounterTable, time_ms: int) -> str | None:
+        """The reason that a counter's rows may be wrong for a request of this time, if there is one."""
+        assert self._context.counters
+        return self._context.counters.why_stale(table, time_ms)
+
+    def check_loaded(self, table: str) -> None:
+        """Refuse to read a live table that was never loaded, if the package expects it to have rows."""
+        if self._context.package and self._context.manifest.expects_rows(table):
+            raise Unavailable(never_loaded(table))
 
     def _wait_for(self, ask: Callable[[T, float | None], R], wanted: T) -> R:
         if self._failure:

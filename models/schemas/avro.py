@@ -23,6 +23,7 @@ from rankstream.models.schemas.schema import (
     Schema,
     alternatives,
 )
+from rankstream.models.wire.connect_types import ConnectSchema, with_logical_types
 
 _SCALARS: dict[type, str] = {
     inspect.BoolType: "boolean",
@@ -44,6 +45,8 @@ class AvroSchema(Schema):
         for _, text in definition.files:
             parsed = fastavro.parse_schema(json.loads(text), named)
         _check_bounded(parsed, named, (), {})
+        if any("connect.name" in text for _, text in definition.files):
+            self.connect_schema = _connect_schema(parsed, named, {})
         registry: Any = LocalRegistry(definition)
         self._has_logical_types = any("logicalType" in text for _, text in definition.files)
         self._deserializer = AvroDeserializer(registry)
@@ -57,7 +60,9 @@ class AvroSchema(Schema):
 
     def read(self, message: bytes, optional: Collection[str]) -> Any:
         record = self._deserializer(message)
-        return _without_logical_types(record) if self._has_logical_types else record
+        if self._has_logical_types:
+            record = _without_logical_types(record)
+        return with_logical_types(record, self.connect_schema) if self.connect_schema else record
 
     def write(self, record: Any) -> bytes:
         return self._serializer(record, CONTEXT) or b""
@@ -74,6 +79,26 @@ def _without_logical_types(value: Any) -> Any:
     if isinstance(value, Decimal):
         return float(value)
     return str(value) if isinstance(value, date | time | UUID) else value
+
+
+def _connect_schema(schema: Any, named: dict[str, Any], known: dict[str, ConnectSchema]) -> ConnectSchema:
+    """The logical types that Connect has named in an Avro schema, apart from those that Avro's reader follows."""
+    if isinstance(schema, list):
+        members = [member for member in schema if member != "null"]
+        return _connect_schema(members[0], named, known) if len(members) == 1 else {}
+    if isinstance(schema, str):
+        if schema in named and schema not in known:
+            known[schema] = _connect_schema(named[schema], named, known)
+        return known.get(schema, {})
+    if "logicalType" in schema:
+        return {}
+    found = {"name": schema.get("connect.name", ""), "parameters": schema.get("connect.parameters")}
+    if schema["type"] == "array":
+        found["items"] = _connect_schema(schema["items"], named, known)
+    elif schema["type"] == "record":
+        fields = schema["fields"]
+        found["fields"] = [{"field": field["name"], **_connect_schema(field["type"], named, known)} for field in fields]
+    return found
 
 
 def _check_bounded(schema: Any, named: dict[str, Any], outer: tuple[str, ...], known: dict[str, bool]) -> bool:

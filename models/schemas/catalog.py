@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 from rankstream.features.errors import brief
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.extras import require
 from rankstream.models.schemas.schema import Definition, Schema, schema_id
+from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
-from rankstream.models.wire.rows import write_key
+from rankstream.models.wire.row_keys import without_schema, write_key
 
 FORMATS = {"AVRO": "avro:AvroSchema", "PROTOBUF": "protobuf:ProtobufSchema", "JSON": "json_schema:JsonSchema"}
 """The module and the class of each format, by the registry's name for it."""
@@ -75,14 +75,15 @@ class Catalog:
         return message
 
     def plain_key(self, key: bytes | None) -> bytes | None:
-        """A row's key as text. Kafka Connect writes it as a record, whose fields are the key's parts, in order."""
-        if not (key and (schema := self.get(schema_id(key)))):
-            return key
+        """A row's key with no schema. It raises `InvalidMessage` for one that does not fit its schema."""
+        schema = self.get(schema_id(key))
+        if not (key and schema):
+            return without_schema(key)
         try:
-            parts: Any = schema.read(key, ())
+            parts = schema.read(key, ())
+            return JSON.encode(parts) if isinstance(parts, dict) else write_key(parts)
         except Exception as error:
             raise _misfit(schema, error) from error
-        return write_key(list(parts.values()) if isinstance(parts, dict) else parts)
 
 
 def _misfit(schema: Schema, error: Exception) -> InvalidMessage:

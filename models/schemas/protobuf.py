@@ -6,6 +6,7 @@ from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
+from confluent_kafka.schema_registry.confluent import meta_pb2
 from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer, ProtobufSerializer
 from confluent_kafka.schema_registry.serde import SchemaId
 from google.protobuf import json_format
@@ -15,6 +16,7 @@ from rankstream.features.errors import brief
 from rankstream.models.schemas.local_registry import CONTEXT, SERIALIZER_OPTIONS, LocalRegistry
 from rankstream.models.schemas.protobuf_files import compiled_files, first_level_messages, proto_text
 from rankstream.models.schemas.schema import Definition, Schema, SchemaFile
+from rankstream.models.wire.connect_types import ConnectSchema, read_decimal, with_logical_types
 
 Convert = Callable[[Any], Any]
 
@@ -32,6 +34,7 @@ class ProtobufSchema(Schema):
     def __init__(self, definition: Definition) -> None:
         self.definition, self._messages = definition, first_level_messages(definition.files)
         self._class = GetMessageClass(self._messages[0])
+        self.connect_schema = _connect_schema(self._messages[0], {})
         registry: Any = LocalRegistry(definition)
         self._serializer = ProtobufSerializer(self._class, registry, SERIALIZER_OPTIONS)
         self._deserializer = cache(self._new_deserializer)
@@ -47,7 +50,9 @@ class ProtobufSchema(Schema):
     def read(self, message: bytes, optional: Collection[str]) -> Any:
         (header := SchemaId("PROTOBUF")).from_bytes(io.BytesIO(message))
         parsed = self._deserializer(*header.message_indexes or ())(message)
-        return _reader(parsed.DESCRIPTOR, frozenset(optional))(parsed)
+        record = _reader(parsed.DESCRIPTOR, frozenset(optional))(parsed)
+        has_logical_types = self.connect_schema and parsed.DESCRIPTOR is self._messages[0]
+        return with_logical_types(record, self.connect_schema) if has_logical_types else record
 
     def write(self, record: Any) -> bytes:
         return self._serializer(self._class(**_writer(self._messages[0])(record)), CONTEXT) or b""
@@ -62,11 +67,36 @@ class ProtobufSchema(Schema):
         return ProtobufDeserializer(GetMessageClass(descriptor))
 
 
+def _connect_schema(descriptor: Any, known: dict[str, ConnectSchema]) -> ConnectSchema:
+    """The logical types that Connect has named in the options of a message's fields. It is empty if there are none."""
+    if descriptor.name == "VariableScaleDecimal":
+        return {"name": "io.debezium.data.VariableScaleDecimal"}
+    if descriptor.full_name not in known:
+        known[descriptor.full_name] = {}  # A message may hold itself.
+        fields = []
+        for field in descriptor.fields:
+            options = type(field.GetOptions()).FromString(field.GetOptions().SerializeToString())
+            meta = options.Extensions[meta_pb2.field_meta]  # type: ignore[attr-defined]
+            name = meta.params.get("connect.name", "")
+            is_scalar = not field.message_type or field.message_type.file.name == _WRAPPERS
+            inner = ({"name": name} if name else {}) if is_scalar else _connect_schema(field.message_type, known)
+            if inner:
+                fields.append({"field": field.name, **({"items": inner} if field.is_repeated else inner)})
+        known[descriptor.full_name] = {"fields": fields} if fields else {}
+    return known[descriptor.full_name]
+
+
 @lru_cache(_MOST_CONVERTERS)
 def _reader(descriptor: Any, optional: frozenset[str]) -> Convert:
     """A function from a message to a dict. A field that can tell that it is not set is then null."""
     if descriptor.full_name == _TIMESTAMP:
         return lambda time: time.seconds * 1000 + time.nanos // 1_000_000
+    if descriptor.full_name == "google.type.Date":
+        return lambda day: f"{day.year:04}-{day.month:02}-{day.day:02}"
+    if descriptor.full_name == "google.type.TimeOfDay":
+        return lambda time: f"{time.hours:02}:{time.minutes:02}:{time.seconds:02}"
+    if descriptor.full_name == "confluent.type.Decimal":
+        return lambda number: read_decimal(number.value, number.scale)
     if descriptor.file.name == _WRAPPERS:
         return attrgetter("value")
     if descriptor.file.name == _DYNAMIC:

@@ -70,7 +70,7 @@ def _add_message(record: Any, name: str, names: RecordNames, messages: dict[str,
 def compiled_files(files: Sequence[SchemaFile]) -> list[SchemaFile]:
     """Each file as a descriptor in base64, after the well-known ones that they import.
 
-    Confluent's registry gives that form when it is asked to. Others give the text, which protoc compiles.
+    A registry gives the text, which protoc compiles, or that form if a client has registered it so.
     """
     known: dict[str, Any] = {}
     for module in _WELL_KNOWN:

@@ -1,11 +1,13 @@
 """The interface of a format whose schemas are in a registry."""
 
 from collections.abc import Collection, Sequence
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import msgspec
 from msgspec import inspect
 
+from rankstream.models.wire.connect_types import ConnectSchema
 from rankstream.models.wire.decoder import load
 from rankstream.models.wire.msgpack_codec import MSGPACK
 
@@ -34,6 +36,8 @@ class Schema(Protocol):
     """One schema of one format. It turns framed messages into plain ones, which a `Codec` reads, and back."""
 
     definition: Definition
+    connect_schema: ConnectSchema = MappingProxyType({})
+    """The logical types that Kafka Connect has named in it."""
 
     def __init__(self, definition: Definition) -> None:
         """Load a definition whose files are those of `compiled`."""

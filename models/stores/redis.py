@@ -27,7 +27,7 @@ from rankstream.models.packages.package import Package
 from rankstream.models.packages.reader import PackageReader
 from rankstream.models.packages.table_file import keys_of, row_groups
 from rankstream.models.stores.package_store import ServingStore, checked
-from rankstream.models.stores.redis_client import Command, RedisClient, put_command
+from rankstream.models.stores.redis_client import Command, RedisClient, in_commands, put_command
 
 _STAGING_TTL_S = 300
 _ROWS_PER_WRITE = 500
@@ -128,13 +128,17 @@ class RedisStore(RedisClient, ServingStore):
         """The rows of each table, or `None` for one that Redis has lost, in one round trip."""
         pack, commands = msgpack.Packer().pack, list[Command]()
         for name, keys in wanted.items():
-            key = self.key("table", manifest.digest(name))
-            commands += [("HMGET", key, _SEAL, *map(pack, keys)), ("HLEN", key)]
-        replies = self.ask(commands, deadline)
-        return [
-            rows if seal and size == manifest.tables[name].rows + 1 else None
-            for name, (seal, *rows), size in zip(wanted, replies[::2], replies[1::2], strict=True)
-        ]
+            key, fields = self.key("table", manifest.digest(name)), list(map(pack, keys))
+            commands += [("HMGET", key, _SEAL, *part) for part in in_commands(fields)]
+            commands.append(("HLEN", key))
+        replies = iter(self.ask(commands, deadline))
+        tables: list[list[bytes | None] | None] = []
+        for name, keys in wanted.items():
+            parts = [next(replies) for _ in in_commands(keys)]
+            size = next(replies)
+            is_whole = size == manifest.tables[name].rows + 1 and all(seal for seal, *_ in parts)
+            tables.append([row for _, *rows in parts for row in rows] if is_whole else None)
+        return tables
 
     def _fill(self, package: Package, name: str) -> None:
         info, pack = package.manifest.tables[name], msgpack.Packer().pack

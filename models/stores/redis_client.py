@@ -3,9 +3,10 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import hiredis
@@ -25,7 +26,16 @@ _ERRORS = (redis.RedisError, redis.exceptions.RedisClusterException)
 _PUT = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])"
 """A full Redis lets a script go on once that has made a write that needs no memory."""
 
+FIELDS_A_COMMAND = 500
+"""A small command lets other workers' reads in between, and ElastiCache Serverless refuses 4,000 arguments."""
+
 Command = tuple[Any, ...]
+T = TypeVar("T")
+
+
+def in_commands(fields: Sequence[T]) -> list[Sequence[T]]:
+    """Some fields of a hash, in parts that are small enough for one command each."""
+    return [fields[start : start + FIELDS_A_COMMAND] for start in range(0, len(fields), FIELDS_A_COMMAND)]
 
 
 def put_command(key: str, value: bytes, ttl_s: float) -> Command:
@@ -107,6 +117,7 @@ class RedisClient:
         self._outage: str | None = None
         self._answering = threading.Event()
         self._answering.set()
+        self._cluster_thread = ThreadPoolExecutor(1)
 
     def __str__(self) -> str:
         return f"Redis at {self._address.name}"
@@ -141,7 +152,7 @@ class RedisClient:
             hurried = isinstance(error, redis.TimeoutError) and timeout_s < ROW_TIMEOUT_S
             self._outage = None if hurried else self._cause(error)
             self._answering.clear()
-            threading.Thread(target=self._probe, daemon=True).start()
+            threading.Thread(target=self._probe, args=({command[1] for command in commands},), daemon=True).start()
             raise (self._late() if hurried else Unavailable(self._cause(error))) from None
 
     @contextmanager
@@ -215,8 +226,8 @@ class RedisClient:
         return Late(f"the request's time ran out while it waited for {self}")
 
     def _exchange(self, commands: Sequence[Command], timeout_s: float) -> list[Any]:
-        if self._address.kind == "cluster":  # The library follows a key that has moved, but takes no deadline.
-            return _pipelined(self._client(ROW_TIMEOUT_S), commands)
+        if self._address.kind == "cluster":
+            return self._exchange_with_cluster(commands, timeout_s)
         pool = self._client(ROW_TIMEOUT_S).connection_pool
         connection = pool.get_connection()
 
@@ -236,10 +247,21 @@ class RedisClient:
         finally:
             pool.release(connection)
 
-    def _probe(self) -> None:
+    def _exchange_with_cluster(self, commands: Sequence[Command], timeout_s: float) -> list[Any]:
+        """The library follows a key that has moved, but takes no deadline, and retries each command that times out."""
+        replies = self._cluster_thread.submit(lambda: _pipelined(self._client(ROW_TIMEOUT_S), commands))
+        try:
+            return replies.result(timeout_s)
+        except TimeoutError:
+            replies.cancel()
+            raise redis.TimeoutError("no answer") from None
+
+    def _probe(self, keys: Iterable[str]) -> None:
+        """Wait until the nodes that hold these keys answer."""
         while not self._answering.is_set():
             try:
-                self._client(ROW_TIMEOUT_S).exists(self.key("packages"))
+                for key in keys:
+                    self._client(ROW_TIMEOUT_S).exists(key)
                 self._outage = None
                 self._answering.set()
             except _ERRORS as error:

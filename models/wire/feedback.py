@@ -1,28 +1,33 @@
 """What users did with a ranking. Counters and the collected log both read it through here, so they agree."""
 
 import hashlib
-from typing import Annotated
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from rankstream.features.columns.values import as_text
+from rankstream.features.counting import RequestKeys
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Contradiction, InvalidMessage
-from rankstream.models.wire.decoder import Decoder
+from rankstream.models.wire.decoder import Decoder, decode_map
 from rankstream.models.wire.limits import MAX_ID_LENGTH
 from rankstream.models.wire.messages import Id, Timestamp, is_id, to_milliseconds
 
 IDENTITY_BYTES = 12
-_MOST_KEYS, _LARGEST_VALUE = 32, 1e12
 CLOCK_SKEW_MS = 3_600_000
+JOIN_WINDOW_MS = 3_600_000
+_MOST_KEYS, _LARGEST_VALUE = 32, 1e12
 
 Text = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
 
 
-class Feedback(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One event on one action of a request, such as a click."""
+class Feedback(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """One event on one action, such as a click."""
 
-    request: Id
+    request: Id | None = None
+    """The request whose ranking led to it. An event that came from elsewhere has none, and only feeds counters."""
     action: Id
     event: Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH, pattern=r"[^\s\x1c-\x1f\x85]")]
     id: Id | None = None
@@ -38,6 +43,17 @@ class Feedback(msgspec.Struct, frozen=True, omit_defaults=True):
         parts = (self.request, self.action, self.event.casefold(), self.id)
         return hashlib.blake2b(msgspec.msgpack.encode(list(map(as_text, parts))), digest_size=IDENTITY_BYTES).digest()
 
+    @property
+    def record_key(self) -> bytes:
+        """The key of its Kafka record, which keeps the events of one request in one partition."""
+        return str(self.action if self.request is None else self.request).encode()
+
+    def identified(self, *place: object) -> "Feedback":
+        """The event with an identity. With no request and no id, each record is an event, named by its place."""
+        if self.request is None and self.id is None:
+            return msgspec.structs.replace(self, id=" ".join(map(str, place)))
+        return self
+
 
 class Served(msgspec.Struct, frozen=True, array_like=True):
     """What counters need of one response: its actions, and the keys that feedback on them would have."""
@@ -45,8 +61,39 @@ class Served(msgspec.Struct, frozen=True, array_like=True):
     request: Id
     timestamp: int
     actions: list[str]
-    keys: dict[str, str | list[str | None] | None]
-    """The value of each key, or its value for each action."""
+    keys: RequestKeys
+    algorithm: str = ""
+    failed_keys: list[str] = []
+    """The parts of keys that the algorithm declares, and that could not be computed for this request."""
+    has_package: bool = True
+    join_windows_ms: dict[str, int] = {}
+    """The algorithm's own join windows, from which `collect` learns them."""
+
+
+class Windows(NamedTuple):
+    """How long after a response each kind of event belongs to it."""
+
+    default_ms: int
+    by_event: Mapping[str, int] = MappingProxyType({})
+    """The windows of the events that have their own, by name in lower case."""
+
+    @property
+    def longest_ms(self) -> int:
+        """How long a response is kept."""
+        return max([self.default_ms, *self.by_event.values()])
+
+    def of(self, event: str) -> int:
+        """An event's window."""
+        return self.by_event.get(event.casefold(), self.default_ms)
+
+
+def join_windows(declared: Iterable[Mapping[str, int]]) -> Windows:
+    """The join windows of a deployment: for each event, the longest that one of its algorithms declares."""
+    longest: dict[str, int] = {}
+    for windows_ms in declared:
+        for event, window_ms in windows_ms.items():
+            longest[event] = max(window_ms, longest.get(event, JOIN_WINDOW_MS))
+    return Windows(JOIN_WINDOW_MS, longest)
 
 
 _decoder = Decoder(Feedback)
@@ -55,6 +102,8 @@ _decoder = Decoder(Feedback)
 def read_feedback(value: bytes | None, arrival_ms: int | None) -> Feedback:
     """The event in a message, with a timestamp. It raises `InvalidMessage`."""
     feedback, now_ms = _decoder.decode(value), unix_ms()
+    if feedback.request is None and not _says_it_has_no_request(value):
+        raise InvalidMessage("Object missing required field `request`; an event that has none needs `keys`")
     for name in ("request", "action", "id"):
         if (given := getattr(feedback, name)) is not None and not is_id(given):
             raise InvalidMessage(f"`{name}` must fit 64 bits, or {MAX_ID_LENGTH} characters")
@@ -62,3 +111,9 @@ def read_feedback(value: bytes | None, arrival_ms: int | None) -> Feedback:
     if timestamp > now_ms + CLOCK_SKEW_MS:
         raise Contradiction(f"its time, {timestamp}, is more than an hour in the future")
     return msgspec.structs.replace(feedback, event=feedback.event.strip(), timestamp=timestamp)
+
+
+def _says_it_has_no_request(value: bytes | None) -> bool:
+    """An event with neither field may have misspelt `request`, and would then label nothing."""
+    fields = decode_map(value)
+    return "keys" in fields or "request" in fields

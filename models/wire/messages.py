@@ -132,6 +132,10 @@ class Example(Request[S, A, L], kw_only=True):
     parameters: str | None = None
     variant: str | None = None
     experiment: Split | None = None
+    keys: dict[str, Any] | None = None
+    """The keys that the response recorded for counters, each for the request or for each entry of its ranking."""
+    lost_rows: tuple[str, ...] = ()
+    """The live tables of which it read a row that Kafka compacted away before it was collected."""
 
 
 class Ranked(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -277,13 +281,27 @@ class Arrival(NamedTuple):
     """A message of the learning loop, as it was read."""
 
     kind: str
-    """The role of its topic: `requests`, `responses`, `audits`, `feedback` or `tables.NAME`."""
+    """The role of its topic: `requests`, `responses`, `audits`, `feedback`, `events` or `tables.NAME`."""
     topic: str
     partition: int
     offset: int
     time_ms: int | None
     value: bytes | None
     key: bytes | None = None
+
+
+class Skip(NamedTuple):
+    """Some offsets of a partition that the learning loop found no record at."""
+
+    kind: str
+    topic: str
+    partition: int
+    offsets: range
+    is_first_read: bool = False
+    is_at_end: bool = False
+    """Whether they are the partition's last, which only the end of a transaction can be."""
+    is_reset: bool = False
+    """Whether the partition has lost records that were read, so that it is read again from here."""
 
 
 def to_milliseconds(time: float | datetime | None, field: str = "timestamp") -> int | None:

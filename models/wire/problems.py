@@ -5,7 +5,7 @@ from rankstream.models.errors import Late, Unavailable
 from rankstream.models.wire.messages import Problem
 
 _MESSAGE_LENGTH = 1000
-NO_PARAMETERS = "no_parameters"
+NO_PARAMETERS, STALE_DATA = "no_parameters", "stale_data"
 
 
 def problem(code: str, cause: object) -> Problem:

@@ -1,86 +1,161 @@
-"""The records of a live table's topic. The key is text, and the value is the whole row as a map, or null."""
+"""The values of a live table's records: a whole row as a map, or a delete, bare or as a connector wraps them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache, partial
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
+from rapidfuzz.distance import OSA
 
-from rankstream.features.columns.keys import Key
 from rankstream.features.columns.types import DataType
-from rankstream.features.columns.values import as_text
-from rankstream.features.errors import BadValue, brief
-from rankstream.features.graph.tables import MAX_KEY_PART, Table
+from rankstream.features.errors import brief
+from rankstream.features.graph.tables import Table
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.decoder import Decoder, decode_map
+from rankstream.models.wire.connect_types import is_unavailable, with_logical_types
+from rankstream.models.wire.decoder import decode_map
 from rankstream.models.wire.limits import MAX_LENGTH
+from rankstream.models.wire.row_keys import has_embedded_schema
 
 _TEXT = Annotated[str, msgspec.Meta(max_length=MAX_LENGTH)] | int
-_parts = msgspec.json.Decoder(list[str | int]).decode
+_BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{4})")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_SHORTEST_MISSPELT = 4
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def write_key(key: Any) -> bytes:
-    """A key as its record has it. A key of several parts is a JSON array of strings."""
-    try:
-        parts = list(map(as_text, key if isinstance(key, tuple | list) else [key]))
-        if parts and None not in parts:
-            return msgspec.json.encode(parts) if len(parts) > 1 else str(parts[0]).encode()
-    except (BadValue, UnicodeError):
-        pass
-    raise InvalidMessage(f"a key is a string, an integer or a tuple of those, not {brief(key)}")
+def read_row(value: bytes | None) -> dict[str, Any] | None:
+    """The row that a record holds, or `None` for a delete. It raises `InvalidMessage`."""
+    if value is None:
+        return None
+    row: Any = decode_map(value)
+    if has_embedded_schema(row):
+        row = with_logical_types(row["payload"], row["schema"] or {})
+    if isinstance(row, dict) and "op" in row and "source" in row and ("after" in row or "before" in row):
+        row = _row_in_envelope(row)
+    if row is None:
+        return None
+    if not isinstance(row, dict):
+        raise InvalidMessage(f"a row is a map of its columns, not {brief(row)}")
+    is_deleted = row.get("__deleted") in ("true", True) or row.get("__op") == "d"
+    return None if is_deleted else row
 
 
-def read_key(text: bytes | None, size: int) -> Key:
-    """The key of a record, which has so many parts. It raises `InvalidMessage`."""
-    if text is None:
-        raise InvalidMessage("the record has no key")
-    try:
-        parts = [text.decode()] if size == 1 else list(map(str, _parts(text)))
-    except (UnicodeError, msgspec.DecodeError):
-        parts = []
-    if len(parts) != size:
-        raise InvalidMessage(f"the key {brief(text)} is not {'UTF-8' if size == 1 else f'a JSON array of {size} ids'}")
-    if max(map(len, parts)) > MAX_KEY_PART:
-        raise InvalidMessage(f"the key is longer than {MAX_KEY_PART} characters")
-    return parts[0] if size == 1 else tuple(parts)
+def _row_in_envelope(envelope: Mapping[str, Any]) -> Any:
+    """Debezium's operations are create, read in a snapshot, update and delete."""
+    operation, row = envelope["op"], envelope.get("after")
+    if operation == "d":
+        return None
+    if operation not in ("c", "r", "u") or row is None:
+        raise InvalidMessage(f"the change has the operation {brief(operation)}, and no whole row in `after`")
+    return row
 
 
-def has_part(text: bytes, size: int, parts: Iterable[int], value: str) -> bool:
-    """Whether a record's key, which has so many parts, has this value in one of these."""
-    try:
-        key = read_key(text, size)
-    except InvalidMessage:
-        return False
-    return key == value if isinstance(key, str) else any(key[at] == value for at in parts)
+class Cells(NamedTuple):
+    """A row in a table's types, in the order of the columns' names, with an embedding as bytes."""
+
+    values: list[Any]
+    unchanged: list[int]
+    """The positions of the cells that the record says only did not change. They are `None` in `values`."""
 
 
 class RowDecoder:
     """A reader of one table's rows. A column that a row leaves out is missing, and other fields are ignored."""
 
     def __init__(self, table: Table) -> None:
-        self._columns = columns = sorted(table.columns.items())
+        self._columns = sorted(table.columns.items())
+        self.names = [name for name, _ in self._columns]
+        cell_types = [cell_type(kind) | None for _, kind in self._columns]
         fields = [
-            (f"column{at}", cell_type(kind) | None, msgspec.field(default=None, name=name))
-            for at, (name, kind) in enumerate(columns)
+            (f"column{position}", cell_types[position], msgspec.field(default=None, name=name))
+            for position, name in enumerate(self.names)
         ]
-        self._decoder: Decoder[Any] = Decoder(msgspec.defstruct("Row", fields, gc=False))
-        self._others = [at for at, (_, kind) in enumerate(columns) if kind.kind != "float"]
+        self._type = msgspec.defstruct("Row", fields, gc=False)
+        self._not_floats = [position for position, (_, kind) in enumerate(self._columns) if kind.kind != "float"]
+        self._check_names = lru_cache(64)(partial(_check_names, self.names))
 
-    def decode(self, value: bytes) -> list[Any]:
-        """The cells in the order of the columns' names, with an embedding as bytes. It raises `InvalidMessage`."""
-        cells = list(msgspec.structs.astuple(self._decoder.decode(value)))
-        if cells and cells.count(None) == len(cells):
-            self._check_names(decode_map(value))
-        for at in self._others:
-            if type(cells[at]) is not str and cells[at] is not None:
-                cells[at] = _stored(cells[at], *self._columns[at])
-        return cells
+    def cells(self, row: Mapping[str, Any]) -> Cells:
+        """The cells of a row. It raises `InvalidMessage`."""
+        self._check_names(tuple(row))
+        unchanged = [position for position in self._not_floats if is_unavailable(row.get(self.names[position]))]
+        if unchanged:
+            row = {**row, **{self.names[position]: None for position in unchanged}}
+        try:
+            typed = msgspec.convert(row, self._type)
+        except msgspec.ValidationError:
+            typed = self._convert_text(row)
+        except (UnicodeError, OverflowError) as error:
+            raise InvalidMessage(str(error)) from None
+        values = list(msgspec.structs.astuple(typed))
+        for position in self._not_floats:
+            if type(values[position]) is not str and values[position] is not None:
+                values[position] = _stored(values[position], *self._columns[position])
+        return Cells(values, unchanged)
 
-    def _check_names(self, row: Mapping[str, Any]) -> None:
-        """A row that is still in its envelope, such as Debezium's, would otherwise erase every column."""
-        if row and row.keys().isdisjoint(names := [name for name, _ in self._columns]):
-            raise InvalidMessage(f"the row has {brief(list(row))}, and none of the columns {brief(names)}")
+    def _convert_text(self, row: Mapping[str, Any]) -> Any:
+        """Convert a row that has numbers or dates as text, or 3.0 for 3."""
+        numeric = [name for name, kind in self._columns if kind.annotation in (int, float)]
+        numbers = {name: _number(row[name], name) for name in numeric if isinstance(row.get(name), str | dict)}
+        try:
+            return msgspec.convert({**row, **numbers}, self._type, strict=False)
+        except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+            raise InvalidMessage(str(error)) from None
+
+
+def _number(value: str | dict[str, Any], name: str) -> Any:
+    """The number that some text means. A date or a time is Unix milliseconds, as it is in a table's file."""
+    if isinstance(value, dict):
+        is_decimal = value.keys() == {"scale", "value"}
+    elif _ISO_DATE.match(value):
+        return _milliseconds(value, name)
+    else:
+        try:
+            return msgspec.convert(value, int | float, strict=False)
+        except msgspec.ValidationError:
+            # Base64 of a small number starts with a capital, a digit or a sign, and an ordinary word does not.
+            is_decimal = bool(_BASE64.fullmatch(value)) and not value[0].islower()
+    if is_decimal:
+        raise InvalidMessage(
+            f"{brief(value)} is no number - at `$.{name}`. If it is a decimal whose schema was left out, give the "
+            "connector decimal.handling.mode=string"
+        )
+    raise InvalidMessage(f"expected a number, got {brief(value)} - at `$.{name}`")
+
+
+def _milliseconds(text: str, name: str) -> int:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise InvalidMessage(f"{brief(text)} is no date - at `$.{name}`") from None
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(milliseconds=1)
+
+
+def _check_names(columns: Sequence[str], fields: Collection[str]) -> None:
+    """Refuse a row whose values would be lost because it names its fields otherwise."""
+    absent = [name for name in columns if name not in fields]
+    ignored = [field for field in fields if field not in columns]
+    for name in absent:
+        for field in ignored:
+            if _is_misspelling(field, name):
+                raise InvalidMessage(
+                    f"the row has {brief(field)} and not the column {name!r}; rename it, or send {name!r} as null"
+                )
+    if ignored and columns and len(absent) == len(columns):
+        raise InvalidMessage(f"the row has {brief(ignored)}, and none of the columns {brief(columns)}")
+
+
+def _is_misspelling(field: str, column: str) -> bool:
+    """Names that differ in a number or in a word of one letter, as `size_x` and `size_y` do, are of other things."""
+    field_letters, column_letters = (re.sub(r"[\W_]", "", name).casefold() for name in (field, column))
+    if field_letters == column_letters:
+        return True
+    field_marks, column_marks = (re.findall(r"\d+|(?<![^\W_])[^\W\d_](?![^\W_])", name) for name in (field, column))
+    if field_marks != column_marks or min(len(field_letters), len(column_letters)) < _SHORTEST_MISSPELT:
+        return False
+    return bool(OSA.distance(field_letters, column_letters, score_cutoff=1) <= 1)
 
 
 def cell_type(kind: DataType, text: Any = _TEXT) -> Any:
@@ -111,6 +186,7 @@ def _stored(cell: Any, name: str, kind: DataType) -> Any:
 def as_row(columns: Iterable[str], cells: Sequence[Any]) -> dict[str, Any]:
     """Stored cells by name, with each embedding as an array."""
     row = dict(zip(columns, cells, strict=True))
-    for name in (name for name, cell in row.items() if type(cell) is bytes):
-        row[name] = np.frombuffer(row[name], "<f4")
+    for name, cell in row.items():
+        if type(cell) is bytes:
+            row[name] = np.frombuffer(cell, "<f4")
     return row

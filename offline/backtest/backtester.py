@@ -120,7 +120,9 @@ def open_window_runner(
     """A window runner on a local copy of the data."""
     with local_copy(data) as path:
         place = os.fspath(data) if is_url(data) and runner.remote else str(path.absolute())
-        yield WindowRunner(Log(path), place, metric_settings, runner, cache, progress)
+        yield WindowRunner(
+            Log(path).of(metric_settings.judge.load().name), place, metric_settings, runner, cache, progress
+        )
 
 
 def backtest(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rankstream.offline.data.database import Database, literal
-from rankstream.offline.data.files import DataError, open_text
+from rankstream.offline.data.files import DataError, NoRows, open_text
 
 _TITLE_ROWS = 50
 _SPACE = " \t\n\r\v\f\u00a0\u2009\u202f\u3000"
@@ -63,7 +63,7 @@ def _find_header(path: Path, expected: set[str]) -> tuple[str, int, list[str]]:
         for line, row in islice((row for row in _rows(path, separator) if "".join(row[1]).strip()), _TITLE_ROWS)
     ]
     if not candidates:
-        raise DataError(f"{path} is empty")
+        raise NoRows(f"{path} is empty")
 
     def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int, int]:
         separator, line, row = candidate

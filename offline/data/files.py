@@ -22,6 +22,10 @@ class DataError(RankstreamError):
     """A file cannot be used. The message gives the place and the cause."""
 
 
+class NoRows(DataError):
+    """A file has neither rows nor the names of any columns."""
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """A text file, or standard input for `-`. A name that ends in .gz, .bz2, .lz4 or .zst is decompressed."""

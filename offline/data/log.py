@@ -1,24 +1,27 @@
 """The examples of a data directory, as a stream."""
 
+import copy
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import pyarrow
 import pyarrow.parquet
 
-from rankstream.features.errors import BadArgument, brief
+from rankstream.features.errors import BadArgument, brief, suggest
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.decoder import Decoder
 from rankstream.models.wire.messages import Example, Id, Outcome, Timestamp, to_milliseconds
+from rankstream.models.wire.problems import NO_PARAMETERS, STALE_DATA
 from rankstream.models.wire.requests import RequestDecoder
+from rankstream.offline.data.event_log import EVENTS
 from rankstream.offline.data.files import DataError, read_lines
 
 DEFAULTS = "defaults.json"
@@ -51,6 +54,14 @@ class Entry(NamedTuple):
     size: int
     """The number of its actions times its slots."""
     record: bytes | dict[str, Any]
+    is_failure: bool = False
+    """Whether it cannot be learnt from: it was not scored, or what it read is lost."""
+    has_logged_events: bool = False
+    """Whether its feedback is among the data directory's events too, which counters then go by."""
+    keyless_events: Sequence[tuple[str, bytes]] = ()
+    """Those of its logged events that lack a counter's key, each after that counter's name."""
+    is_only_counted: bool = False
+    """Whether it feeds counters and no log table."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,16 @@ class _Stamp(msgspec.Struct):
     slots: tuple[_Skipped, ...] | None = None
     degraded: str | None = None
     timestamp: Timestamp = None
+    algorithm: str | None = None
+    variant: str | None = None
+    addressed_to: str | None = None
+    lost_rows: tuple[str, ...] = ()
+    events_logged: bool = False
+
+    @property
+    def owner(self) -> str | None:
+        """The algorithm whose example it is, or `None` if it belongs to all. A variant may be another algorithm."""
+        return self.addressed_to if self.variant else self.algorithm
 
 
 class Log:
@@ -88,38 +109,64 @@ class Log:
             raise DataError(f"{path} has no examples* file; `rankstream import` and `rankstream collect` write them")
         if not path.exists():
             raise DataError(f"{path} is not a folder or a file; a data directory holds examples* files and tables/")
+        self.lost_examples = 0
+        """The most examples that a reading has left out because the live rows that they read are lost."""
+        self._algorithm: str | None = None
+        self._is_narrowed = False
         first = next(self._stamped(), None)
         self.timed = first is not None and first[1].timestamp is not None
 
+    def of(self, algorithm: str) -> Self:
+        """The examples that an algorithm learns from: its own, and those that name none.
+
+        The log of a single other algorithm is taken whole. A narrowed log stays as it is.
+        """
+        if self._is_narrowed:
+            return self
+        narrowed, others = copy.copy(self), set()
+        narrowed._is_narrowed = True
+        for _, stamp, _ in self._stamped() if (self.folder / EVENTS).is_dir() or self._names_an_algorithm() else ():
+            if stamp.owner == algorithm:
+                narrowed._algorithm = algorithm
+                return narrowed
+            others.add(stamp.owner)
+        names = sorted(filter(None, others))
+        if len(names) > 1 and None not in others:
+            raise DataError(f"{self.path} has no examples of {algorithm!r}; {suggest(algorithm, names)}")
+        narrowed._algorithm = algorithm if len(names) > 1 else None
+        return narrowed
+
+    def _names_an_algorithm(self) -> bool:
+        """Whether any example may have that field. It spares an imported log the decoding of each example."""
+        records = (record for file in self.files for _, record in self.records(file))
+        return any((b'"algorithm"' if type(record) is bytes else "algorithm") in record for record in records)
+
     @property
     def all_files(self) -> list[Path]:
-        """The files of the examples, the tables and the blobs."""
-        others = (file for name in ("tables", "blobs") for file in sorted((self.folder / name).rglob("*")))
+        """The files of the examples, the events, the tables and the blobs."""
+        others = (file for name in (EVENTS, "tables", "blobs") for file in sorted((self.folder / name).rglob("*")))
         return [*self.files, *filter(Path.is_file, others)]
 
     def entries(self, span: Span = WHOLE, *, failures: bool = False) -> Iterator[Entry]:
-        """The examples of a span. A collected request that could not be scored comes only with `failures`."""
+        """The examples of a span. One that cannot be learnt from comes only with `failures`."""
+        lost_examples = 0
         for position, (place, stamp, record) in enumerate(self._stamped()):
             if self.timed != (stamp.timestamp is not None):
                 raise DataError(f"{place}: some examples have a timestamp and some have none")
             clock = position if stamp.timestamp is None else stamp.timestamp
-            if not failures and stamp.degraded not in (None, "no_parameters"):
+            is_in_span = (span.since is None or clock >= span.since) and (span.until is None or clock < span.until)
+            if not is_in_span or (self._algorithm and stamp.owner not in (None, self._algorithm)):
                 continue
-            if (span.since is None or clock >= span.since) and (span.until is None or clock < span.until):
-                yield Entry(place, clock, stamp.id, len(stamp.actions) * (len(stamp.slots or ()) or 1), record)
+            is_failure = bool(stamp.lost_rows) or stamp.degraded not in (None, NO_PARAMETERS, STALE_DATA)
+            lost_examples += bool(stamp.lost_rows)
+            if failures or not is_failure:
+                size = len(stamp.actions) * (len(stamp.slots or ()) or 1)
+                yield Entry(place, clock, stamp.id, size, record, is_failure, stamp.events_logged)
+        self.lost_examples = max(self.lost_examples, lost_examples)
 
     def chunks(self, span: Span = WHOLE) -> Iterator[list[Entry]]:
         """The examples of a span, in lists of about 8,000 actions."""
-        chunk: list[Entry] = []
-        size = 0
-        for entry in self.entries(span):
-            chunk.append(entry)
-            size += 1 + entry.size
-            if size >= _ROWS_PER_CHUNK:
-                yield chunk
-                chunk, size = [], 0
-        if chunk:
-            yield chunk
+        return in_chunks(self.entries(span))
 
     def require_times(self, **options: object) -> None:
         """Refuse any of these options that is given, if the log has no timestamps."""
@@ -152,6 +199,20 @@ class Log:
             except InvalidMessage as error:
                 raise DataError(f"{place}: {error}") from None
             yield place, stamp, record
+
+
+def in_chunks(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    """Some examples, in lists of about 8,000 actions."""
+    chunk: list[Entry] = []
+    size = 0
+    for entry in entries:
+        chunk.append(entry)
+        size += 1 + entry.size
+        if size >= _ROWS_PER_CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def example_files(folder: Path) -> list[Path]:

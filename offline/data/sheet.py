@@ -12,7 +12,7 @@ import pyarrow.parquet
 from rankstream.features.errors import brief, suggest
 from rankstream.offline.data.database import Database, literal
 from rankstream.offline.data.delimited import load_delimited, plain_name
-from rankstream.offline.data.files import DataError, parts_of, read_lines, read_records
+from rankstream.offline.data.files import DataError, NoRows, parts_of, read_lines, read_records
 
 Form = Literal["written", "string", "number", "boolean", "time", "nested"]
 """What a file says of a column's type. `written` is nothing, so the cells' looks decide."""
@@ -190,7 +190,7 @@ class Sheet:
         if bad := database.first(f"SELECT line, text FROM {records} WHERE {invalid} ORDER BY line LIMIT 1"):
             raise DataError(f"{file}:{bad[0]}: expected a JSON object, not {brief(bad[1])}")
         if not isinstance(structure := self.structure("text", records), dict):
-            raise DataError(f"{file} has no rows")
+            raise NoRows(f"{file} has no rows")
         cells = f"SELECT line, text ->> [{', '.join(map(_pointer, structure))}] AS cells FROM {records}"
         select = "".join(f", nfc_normalize(cells[{at + 1}]) AS c{at}" for at in range(len(structure)))
         table, forms = database.table(f"SELECT line{select} FROM ({cells})"), list(map(form_of, structure.values()))

@@ -3,8 +3,6 @@
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from itertools import groupby
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +10,11 @@ import msgspec
 
 from rankstream.features.columns.keys import Key
 from rankstream.features.graph.tables import LiveTable, Table
-from rankstream.features.runtime.live_tables import versioned_columns
+from rankstream.features.runtime.live_tables import place_of, versioned_columns
 from rankstream.features.runtime.row_cache import Row
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.rows import RowDecoder, as_row, read_key
+from rankstream.models.wire.row_keys import read_key
+from rankstream.models.wire.rows import RowDecoder, as_row, read_row
 from rankstream.offline.data.files import DataError, read_lines
 from rankstream.offline.data.tables import collected_folder, find_table, table_files, table_versions
 
@@ -23,6 +22,7 @@ NO_VERSION = -1
 """The version of a row that is from a file, and not from a topic."""
 _CLEARED = -2
 _SAMPLED_ROWS = 200
+_SCHEMA = "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; CREATE TABLE rows (key, time, number, cells)"
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
 
 _Version = tuple[Key, int, int, Sequence[Any] | None]
@@ -64,47 +64,78 @@ def collected_changes(file: Path) -> Iterator[tuple[CollectedChange, bytes]]:
             raise DataError(f"{place}: {error}") from None
 
 
-def write_history(table: Table, data: Path, target: Path, file: Path | None = None) -> None:
+def write_history(
+    table: Table, data: Path, target: Path, file: Path | None = None, may_be_absent: bool = False
+) -> None:
     """Write the file that `TableHistory` reads, from a data directory, or else from one table `file`."""
     parts = collected_parts(data, table.name) if isinstance(table, LiveTable) and not file else []
-    if not (file or parts or table_files(data, table.name)):
+    source = file or (find_table(data, table.name) if table_files(data, table.name) else None)
+    if not (source or parts or may_be_absent):
         raise DataError(
             f"live table {table.name!r} needs {data / 'tables' / table.name}.parquet, .csv or .jsonl, or the history "
             "that `rankstream collect` writes"
         )
-    if source := file or (table_files(data, table.name) and find_table(data, table.name)):
-        versions: Iterable[_Version] = (
-            (key, at, NO_VERSION, cells) for key, at, cells in table_versions(source, table)
-        )
     with closing(sqlite3.connect(target)) as database:
-        database.executescript(
-            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; CREATE TABLE rows (key, time, number, cells)"
-        )
-        _insert(database, versions if source else ())
-        changes = (change for part in parts for change, _ in collected_changes(part))
-        for clears, some in groupby(changes, attrgetter("clears")):
-            if clears:
-                deletes = f"INSERT INTO rows SELECT DISTINCT key, ?, {_CLEARED}, NULL FROM rows"
-                database.execute(deletes, (next(some).valid_from,))
+        database.executescript(_SCHEMA)
+        if source:
+            _insert(
+                database, ((key, time_ms, NO_VERSION, cells) for key, time_ms, cells in table_versions(source, table))
+            )
+        database.execute("CREATE INDEX by_key ON rows (key)")
+        decoder = RowDecoder(table)
+        for change in (change for part in parts for change, _ in collected_changes(part)):
+            if change.clears:
+                database.execute(
+                    "INSERT INTO rows SELECT DISTINCT key, ?, ?, NULL FROM rows", (change.valid_from, _CLEARED)
+                )
             else:
-                _insert(database, _collected(table, some))
-        database.executescript("CREATE INDEX by_key ON rows (key)")
+                with suppress(InvalidMessage):  # The workers have refused it too.
+                    _insert(database, [_collected(database, table, decoder, change)])
+        database.commit()
 
 
 def _insert(database: sqlite3.Connection, versions: Iterable[_Version]) -> None:
     rows = (
-        (_encode(key), at, number, None if cells is None else _encode([number, *cells]))
-        for key, at, number, cells in versions
+        (_encode(key), time_ms, number, None if cells is None else _encode([number, *cells]))
+        for key, time_ms, number, cells in versions
     )
     database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows)
 
 
-def _collected(table: Table, changes: Iterable[CollectedChange]) -> Iterator[_Version]:
-    decode = RowDecoder(table).decode
-    for change in changes:
-        with suppress(InvalidMessage):  # The workers have refused it too.
-            cells = None if change.deleted else decode(bytes(change.row))
-            yield read_key(change.key.encode(), table.key_size), change.valid_from, change.version, cells
+def _collected(database: sqlite3.Connection, table: Table, decoder: RowDecoder, change: CollectedChange) -> _Version:
+    key = read_key(change.key.encode(), table.key)
+    row = None if change.deleted else read_row(bytes(change.row))
+    if row is None:
+        return key, change.valid_from, change.version, None
+    values, unchanged = decoder.cells(row)
+    if unchanged:
+        latest = "SELECT cells FROM rows WHERE key = ? ORDER BY rowid DESC LIMIT 1"
+        (before,) = database.execute(latest, (_encode(key),)).fetchone() or (None,)
+        cells_before = _decode(before)[1:] if before else values
+        for position in unchanged:
+            values[position] = cells_before[position]
+    return key, change.valid_from, change.version, values
+
+
+def _in_order(records: Sequence[tuple[int, int, str | None]]) -> list[tuple[int, int, str | None]]:
+    """A key's versions, each a time, a number and a row's id, in the order in which the workers let them win.
+
+    One that follows another in a partition is not valid before it, whatever its time. Among partitions the latest time
+    wins, and a delete wins a tie.
+    """
+    latest_ms: dict[int, int] = {}
+    last_positions, versions, cleared_ms = {}, [], 0
+    for position, (time_ms, number, row_id) in enumerate(records):
+        if number == _CLEARED:
+            time_ms = cleared_ms = max(time_ms, *latest_ms.values(), cleared_ms)
+        elif number != NO_VERSION:
+            partition, _ = place_of(number)
+            time_ms = latest_ms[partition] = max(time_ms, latest_ms.get(partition, 0), cleared_ms)
+            last_positions[partition] = position
+        versions.append((time_ms, number, row_id))
+    final_deletes = {position for position in last_positions.values() if versions[position][2] is None}
+    order = sorted(range(len(versions)), key=lambda position: (versions[position][0], position in final_deletes))
+    return [versions[position] for position in order]
 
 
 class TableHistory:
@@ -115,18 +146,15 @@ class TableHistory:
         self._database = sqlite3.connect(f"{file.absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
 
     def versions(self, key: Key) -> Versions:
-        """The versions of a key. One that was sent after another is not valid before it, whatever its time."""
+        """The versions of a key."""
         query = "SELECT time, number, iif(cells NOT NULL, rowid || '', NULL) FROM rows WHERE key = ? ORDER BY rowid"
-        found = self._database.execute(query, (_encode(key),)).fetchall()
-        latest_ms = 0
-        for at, (time_ms, number, row_id) in enumerate(found):
-            if number != NO_VERSION:
-                found[at] = (latest_ms := max(latest_ms, time_ms)), number, row_id
-        return (
-            Versions(*zip(*sorted(found, key=lambda version: version[0]), strict=True))
-            if found
-            else Versions((), (), ())
-        )
+        records = self._database.execute(query, (_encode(key),)).fetchall()
+        return Versions(*zip(*_in_order(records), strict=True)) if records else Versions((), (), ())
+
+    def size(self) -> int:
+        """The number of versions that are rows."""
+        (count,) = self._database.execute("SELECT count(cells) FROM rows").fetchone()
+        return int(count)
 
     def row(self, row_id: Key) -> Row:
         """The row of a version."""

@@ -19,7 +19,7 @@ from rankstream.models.packages.table_file import ROWS_PER_GROUP, schema, table_
 from rankstream.offline.data.column_types import MISSING, Kind, Types, is_among, is_id_name
 from rankstream.offline.data.database import literal, scratch_database
 from rankstream.offline.data.delimited import plain_name
-from rankstream.offline.data.files import DataError, open_text, parts_of
+from rankstream.offline.data.files import DataError, NoRows, open_text, parts_of
 from rankstream.offline.data.sheet import Column, Sheet, milliseconds
 
 COLLECTED = ".collected"
@@ -103,13 +103,21 @@ def table_versions(source: Path, table: Table) -> Iterator[tuple[Key, int, list[
                 yield key, time_ms, None if is_deleted else row
 
 
-def current_rows(source: Path, key: Sequence[str], declared: Mapping[str, DataType]) -> list[Any]:
+def current_rows(
+    source: Path, key: Sequence[str], declared: Mapping[str, DataType], optional: Mapping[str, DataType] = {}
+) -> list[Any]:
     """Arrow batches of the latest rows of a file: the key's parts as text, and then all its other columns.
 
-    A `declared` column must be there, and gets its type. Any other gets the type that its cells have.
+    A `declared` column must be there, and gets its type, as an `optional` one does if it is there. Any other gets
+    the type that its cells have.
     """
     with scratch_database() as database:
-        sheet, table = Sheet(database, [source], (*key, *declared)), Table("", declared, tuple(key) or None, "")
+        try:
+            sheet = Sheet(database, [source], (*key, *declared, *optional))
+        except NoRows:
+            return []
+        declared = {**{name: kind for name, kind in optional.items() if sheet.find(name)}, **declared}
+        table = Table("", declared, tuple(key) or None, "")
         (select, dates), keys = _declared_columns(sheet, table), _key_columns(sheet, table)
         if not dates:
             _refuse_repeats(sheet, select[: table.key_size])

@@ -10,7 +10,7 @@ from rankstream.features.columns.values import as_text
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.features.graph.counters import CounterRow, CounterTable
 from rankstream.features.runtime.batch import FeatureBatch
-from rankstream.features.runtime.counters import CounterKeys
+from rankstream.features.runtime.counters import CounterKeys, CounterStore
 from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.features.runtime.row_cache import CachedTables, Row
 from rankstream.models.algorithms.algorithm import Algorithm
@@ -27,7 +27,7 @@ TIMESTAMP = 1_767_225_600_000
 """The time of a request that gives none: 2026-01-01 UTC."""
 
 
-class Literals:
+class Literals(CounterStore):
     """An evaluator whose tables, counters and blobs are given as Python values."""
 
     def __init__(

@@ -1,7 +1,8 @@
 """The collector, which makes a data directory from the topics.
 
-    DIR/examples/day=2026-12-30/part-N.jsonl.gz   by the request's day in UTC
+    DIR/examples/day=2026-12-30/part-N.jsonl.gz   by the request's day in UTC, for every algorithm
     DIR/audits/day=2026-12-30/part-N.jsonl.gz     their audits, for replays
+    DIR/events/day=2026-12-30/part-N.jsonl.gz     what counters were given
     DIR/tables/NAME.collected/part-N.jsonl.gz     every version of a live table's rows
     DIR/.collect/state.db                         the offsets, and the messages whose window is still open
 
@@ -9,37 +10,33 @@ Offsets are committed with the messages that they cover. A part is written befor
 messages and counts its number, so after a kill a part with an uncounted number is deleted, and written again.
 """
 
-import hashlib
 import logging
-import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-import filelock
 import msgspec
 
-from rankstream.features.runtime.live_tables import version_of
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.decoder import decode_map, read_envelope
-from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.messages import LOAD_TEST_PREFIX, TABLES, Arrival
-from rankstream.models.wire.rows import read_key
+from rankstream.models.event_join import read_joinable
+from rankstream.models.schemas.schema import schema_id
+from rankstream.models.wire.decoder import read_envelope
+from rankstream.models.wire.feedback import Served, Windows, read_feedback
+from rankstream.models.wire.messages import LOAD_TEST_PREFIX, TABLES, Arrival, Skip
+from rankstream.offline.data.event_log import EVENTS
 from rankstream.offline.data.files import DataError, replacing
-from rankstream.offline.data.table_history import NO_VERSION, CollectedChange
-from rankstream.offline.data.tables import COLLECTED, collected_folder
-from rankstream.offline.data.visitors import shared_text
+from rankstream.offline.data.tables import COLLECTED
 from rankstream.offline.learning import joiner
-from rankstream.offline.learning.joiner import HeldMessage, Joined, Windows
+from rankstream.offline.learning.collect_state import CollectState, digest, fields_of, open_state
+from rankstream.offline.learning.event_collector import EventCollector, day_folder
+from rankstream.offline.learning.joiner import HeldMessage, Joined
+from rankstream.offline.learning.table_collector import TableCollector
 
 log = logging.getLogger(__name__)
 
-Read = Callable[[Mapping[tuple[str, int], int]], Iterable[Arrival]]
+Read = Callable[[Mapping[tuple[str, int], int]], Iterable[Arrival | Skip]]
 """All that the topics hold now, from these offsets on."""
 
 _DAY_MS = 86_400_000
@@ -47,224 +44,209 @@ _UNANSWERED_MS, _REMEMBERED_MS = _DAY_MS, 7 * _DAY_MS
 _SETTLE_MS = 2_000
 """For a record's way to its topic, after its time."""
 _MESSAGES_A_COMMIT, _BYTES_A_PART = 5_000, 64 * 2**20
-_SCHEMA = """
-PRAGMA secure_delete = ON;
-CREATE TABLE IF NOT EXISTS offsets (topic TEXT, partition INTEGER, next INTEGER, PRIMARY KEY (topic, partition));
-CREATE TABLE IF NOT EXISTS held (request TEXT, kind TEXT, time INTEGER, value BLOB);
-CREATE INDEX IF NOT EXISTS held_by_request ON held (request, kind, time);
-CREATE TABLE IF NOT EXISTS closed (request BLOB PRIMARY KEY, time INTEGER) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS closed_by_time ON closed (time);
-CREATE TABLE IF NOT EXISTS changes (name TEXT, key BLOB, line BLOB);
-CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value);
-CREATE TABLE IF NOT EXISTS forgotten (field TEXT, value BLOB, time INTEGER, PRIMARY KEY (field, value));
+_DUE_REQUESTS = """
+CREATE TEMP TABLE due AS
+SELECT request FROM held
+GROUP BY request
+HAVING CASE
+    WHEN NOT max(kind = 'requests') THEN min(time) <= :cutoff
+    WHEN max(kind = 'responses') THEN min(time) FILTER (WHERE kind = 'responses') <= :cutoff
+    ELSE min(time) <= :given_up
+END
+ORDER BY min(time), request
 """
 
 
-def digest(text: str) -> bytes:
-    """A short hash of an id or a value, so that the state need not hold it."""
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=12).digest()
-
-
-@contextmanager
-def open_state(folder: Path, wait_s: float = 600) -> Iterator[sqlite3.Connection]:
-    """The collector's database, for one holder at a time. What that has not committed is rolled back."""
-    (hidden := folder / ".collect").mkdir(parents=True, exist_ok=True)
-    try:
-        with filelock.FileLock(hidden / "lock", wait_s), closing(sqlite3.connect(hidden / "state.db")) as state:
-            state.executescript(_SCHEMA)
-            yield state
-    except filelock.Timeout:
-        raise DataError(f"another `collect` or `forget` is still working in {folder}") from None
-    except sqlite3.Error as error:
-        raise DataError(f"cannot use {hidden / 'state.db'}: {error}") from None
-
-
 def collect(
-    folder: Path, read: Read, windows: Windows, *, algorithm: str | None = None, flush: bool = False
+    folder: Path,
+    read: Read,
+    windows: Windows,
+    *,
+    algorithm: str | None = None,
+    flush: bool = False,
+    forgotten: Mapping[str, int] | None = None,
 ) -> Counter[str]:
-    """One round. An example is written once its longest window has closed, or with `flush` at once."""
+    """One round. An example is written once its longest window has closed, or with `flush` at once.
+
+    `forgotten` has the time at which each user was forgotten, by their hash.
+    """
     with open_state(folder) as state:
-        collector = _Collector(folder, state, windows, algorithm)
-        now_ms = unix_ms()
-        offsets = {(topic, partition): at for topic, partition, at in state.execute("SELECT * FROM offsets")}
-        collector.take(iter(read(offsets)), now_ms)
-        collector.write_changes()  # First, so that no example is there without the rows that it read.
-        collector.close_windows(now_ms, flush)
-        (collector.counts["requests still open"],) = state.execute(
-            "SELECT count(DISTINCT request) FROM held"
-        ).fetchone()
-        return Counter({"examples": collector.counts["examples"], **+collector.counts})
+        state.forget(forgotten or {})
+        collector = _Collector(folder, state, windows, algorithm, flush)
+        offsets = {(topic, partition): offset for topic, partition, offset in state.execute("SELECT * FROM offsets")}
+        collector.take(iter(read(offsets)))
+        collector.write()
+        counts = collector.counts
+        (counts["requests still open"],) = state.execute("SELECT count(DISTINCT request) FROM held").fetchone()
+        return Counter({"examples": counts["examples"], **+counts})
 
 
 class _Collector:
-    def __init__(self, folder: Path, state: sqlite3.Connection, windows: Windows, algorithm: str | None) -> None:
+    def __init__(self, folder: Path, state: CollectState, windows: Windows, algorithm: str | None, flush: bool) -> None:
         self.counts: Counter[str] = Counter()
-        self._folder, self._state, self._windows, self._only = folder, state, windows, algorithm
-        self._facts: dict[str, Any] = dict(state.execute("SELECT * FROM facts"))
-        self._forgotten = {(field, value): at for field, value, at in state.execute("SELECT * FROM forgotten")}
-        parts = [path for name in ("examples", "audits") for path in (folder / name).glob("day=*/*part-*.jsonl.gz")]
-        parts += (folder / "tables").glob(f"*{COLLECTED}/*part-*.jsonl.gz")
+        self._folder, self._state, self._windows, self._only, self._flush = folder, state, windows, algorithm, flush
+        self._facts, self._now_ms = state.facts, unix_ms()
+        self._delete_uncounted_parts()
+        if algorithm and self._facts.setdefault("algorithm", algorithm) != algorithm:
+            raise DataError(f"{folder} holds the examples of {self._facts['algorithm']}; use another folder")
+        self._tables = TableCollector(state, self.counts, self._now_ms)
+        self._events = EventCollector(state, self._now_ms - (0 if flush else _SETTLE_MS), _REMEMBERED_MS)
+        self._facts.setdefault("parts", 0)
+        state.commit()
+
+    def take(self, items: Iterator[Arrival | Skip]) -> None:
+        """Read into the state."""
+        while batch := list(islice(items, _MESSAGES_A_COMMIT)):
+            next_offsets = {}
+            for item in batch:
+                if isinstance(item, Skip):
+                    self._take_skip(item)
+                else:
+                    self._take_arrival(item)
+                next_offsets[item.topic, item.partition] = (
+                    item.offsets.stop if isinstance(item, Skip) else item.offset + 1
+                )
+            for place, offset in next_offsets.items():
+                self._state.execute("REPLACE INTO offsets VALUES (?, ?, ?)", (*place, offset))
+            self._state.commit()
+
+    def write(self) -> None:
+        """Write the examples last, so that none is there without its events and the rows that it read."""
+        self._tables.write(self._folder, self._now_ms - _REMEMBERED_MS - self._windows.longest_ms)
+        self._events.write(self._folder)
+        cutoff_ms = 2**62 if self._flush else self._now_ms - self._windows.longest_ms - _SETTLE_MS
+        self._close_windows(cutoff_ms)
+        self._events.finish(self._folder, cutoff_ms)
+        lost = self.counts["examples whose live rows are lost"]
+        if lost:
+            log.warning("warning: %d examples read rows that Kafka compacted away; training leaves them out", lost)
+
+    def _delete_uncounted_parts(self) -> None:
+        patterns = [f"{name}/day=*" for name in ("examples", "audits", EVENTS)] + [f"tables/*{COLLECTED}"]
+        parts = [path for pattern in patterns for path in self._folder.glob(f"{pattern}/*part-*.jsonl.gz")]
         if parts and "parts" not in self._facts:
             raise DataError(
-                f"{folder} has collected examples but not their state, so they would double; use a new folder"
+                f"{self._folder} has collected examples but not their state, so they would double; use a new folder"
             )
         for path in parts:
-            if path.name.startswith(".") or int(path.name.partition("-")[2].partition(".")[0]) >= self._facts["parts"]:
+            is_unfinished = path.name.startswith(".")
+            if is_unfinished or int(path.name.removeprefix("part-").partition(".")[0]) >= self._facts["parts"]:
                 path.unlink()
-        if algorithm and self._facts.get("algorithm", algorithm) != algorithm:
-            raise DataError(f"{folder} holds the examples of {self._facts['algorithm']}; use another folder")
-        self._facts.setdefault("parts", 0)
-        self._commit()
 
-    def take(self, arrivals: Iterator[Arrival], now_ms: int) -> None:
-        while batch := list(islice(arrivals, _MESSAGES_A_COMMIT)):
-            for arrival in batch:
-                if arrival.kind.startswith(TABLES):
-                    self._hold_change(arrival.kind.removeprefix(TABLES), arrival, arrival.time_ms or now_ms)
-                elif (request := self._request_of(arrival)) is not None:
-                    self._hold(request, arrival, min(arrival.time_ms or now_ms, unix_ms()))
-            ends = {(arrival.topic, arrival.partition): arrival.offset + 1 for arrival in batch}
-            self._state.executemany("REPLACE INTO offsets VALUES (?, ?, ?)", [(*at, end) for at, end in ends.items()])
-            self._commit()
+    def _take_skip(self, skip: Skip) -> None:
+        if skip.kind.startswith(TABLES):
+            self._tables.note_skip(skip)
+        elif skip.kind in ("feedback", EVENTS):
+            self._events.note_skip(skip)
 
-    def _request_of(self, arrival: Arrival) -> str | None:
+    def _take_arrival(self, arrival: Arrival) -> None:
+        if arrival.kind.startswith(TABLES):
+            self._tables.add(arrival)
+            return
+        time_ms = min(arrival.time_ms or self._now_ms, unix_ms())
+        if arrival.kind in ("feedback", EVENTS):
+            self._events.pass_by(arrival, time_ms)
         try:
-            if arrival.kind == "feedback":
-                return str(read_feedback(arrival.value, arrival.time_ms).request)
-            if arrival.kind == "responses":
-                return str(joiner.responses.decode(arrival.value).id)
-            if arrival.kind == "audits":
-                return None if (audit := joiner.audits.decode(arrival.value)).shadow else str(audit.id)
-            if (request := read_envelope(arrival.value).id) is None:
-                raise InvalidMessage("it has no readable id")
+            request = self._read(arrival, time_ms)
         except InvalidMessage as error:
-            self.counts[reason := f"unreadable {arrival.kind}"] += 1
-            if self.counts[reason] == 1:
-                log.warning(
-                    "warning: %s, partition %d, offset %d: %r",
-                    arrival.topic,
-                    arrival.partition,
-                    arrival.offset,
-                    str(error),
-                )
-            return None
+            self._report_unreadable(arrival, error)
+            return
+        if request is not None:
+            self._hold(request, arrival, time_ms)
+
+    def _read(self, arrival: Arrival, time_ms: int) -> str | None:
+        """Log a message's event if it has one, and return the request whose example needs it, if one does."""
+        if arrival.kind == "feedback":
+            event = read_feedback(arrival.value, arrival.time_ms)
+            self._events.add_feedback(arrival, event, time_ms)
+            self.counts["events with no request"] += event.request is None
+            return None if event.request is None else str(event.request)
+        if arrival.kind == EVENTS:
+            served = read_joinable(arrival.value)
+            is_logged = isinstance(served, Served) and self._events.add_response(arrival, served, time_ms)
+            return str(served.request) if served and is_logged else None
+        if arrival.kind == "responses":
+            return str(joiner.responses.decode(arrival.value).id)
+        if arrival.kind == "audits":
+            audit = joiner.audits.decode(arrival.value)
+            return None if audit.shadow else str(audit.id)
+        request = read_envelope(arrival.value).id
+        if request is None:
+            raise InvalidMessage("it has no readable id")
         return str(request)
+
+    def _report_unreadable(self, arrival: Arrival, error: InvalidMessage) -> None:
+        reason = f"unreadable {arrival.kind}"
+        self.counts[reason] += 1
+        if self.counts[reason] == 1:
+            advice = "" if schema_id(arrival.value) is None else "; if it has a schema, that needs --schema-registry"
+            place = f"{arrival.topic}, partition {arrival.partition}, offset {arrival.offset}"
+            log.warning("warning: %s: %r%s", place, str(error), advice)
 
     def _hold(self, request: str, arrival: Arrival, time_ms: int) -> None:
         if request.startswith(LOAD_TEST_PREFIX):
             self.counts["requests of load tests"] += arrival.kind == "requests"
-        elif self._state.execute("SELECT 1 FROM closed WHERE request = ?", (digest(request),)).fetchone():
+        elif self._state.is_closed(request):
             reasons = {"feedback": "feedback after the window", "requests": "requests with an id that was collected"}
             self.counts[reasons.get(arrival.kind, f"repeated {arrival.kind}")] += 1
         else:
             self._state.execute("INSERT INTO held VALUES (?, ?, ?, ?)", (request, arrival.kind, time_ms, arrival.value))
 
-    def _hold_change(self, name: str, arrival: Arrival, time_ms: int) -> None:
-        if self._facts.setdefault(arrival.kind, arrival.topic) != arrival.topic:
-            self._facts[arrival.kind] = arrival.topic
-            line = msgspec.json.encode(CollectedChange("", time_ms, NO_VERSION, clears=True))
-            self._state.execute("INSERT INTO changes VALUES (?, NULL, ?)", (name, line))
-        try:
-            key = str(read_key(arrival.key, 1))
-            row = b"" if arrival.value is None else msgspec.json.encode(decode_map(arrival.value))
-        except (InvalidMessage, TypeError, ValueError):
-            self.counts["unreadable rows"] += 1
-            return
-        if self._forgotten.get((arrival.kind, digest(key)), 0) < time_ms:
-            version = version_of(arrival.partition, arrival.offset)
-            line = msgspec.json.encode(
-                CollectedChange(key, time_ms, version, True)
-                if not row
-                else CollectedChange(key, time_ms, version, row=msgspec.Raw(row))
-            )
-            self._state.execute("INSERT INTO changes VALUES (?, ?, ?)", (name, arrival.key, line))
-
-    def write_changes(self) -> None:
-        for (name,) in self._state.execute("SELECT DISTINCT name FROM changes").fetchall():
-            with replacing(collected_folder(self._folder, name) / f"part-{self._facts['parts']:08}.jsonl.gz") as file:
-                lines = self._state.execute("SELECT line FROM changes WHERE name = ? ORDER BY rowid", (name,))
-                while some := lines.fetchmany(_MESSAGES_A_COMMIT):
-                    file.write(b"".join(line + b"\n" for (line,) in some))
-                    self.counts["changes to live tables"] += len(some)
-        self._facts["parts"] += self._state.execute("DELETE FROM changes").rowcount > 0
-        self._commit()
-
-    def close_windows(self, now_ms: int, flush: bool) -> None:
+    def _close_windows(self, cutoff_ms: int) -> None:
         """A request that has no response yet may be in a backlog, so it waits for longer."""
-        cutoff = 2**62 if flush else now_ms - self._windows.longest_ms - _SETTLE_MS
+        given_up_ms = self._now_ms - max(_UNANSWERED_MS, self._windows.longest_ms)
         self._state.execute("DROP TABLE IF EXISTS temp.due")
-        self._state.execute(
-            """CREATE TEMP TABLE due AS SELECT request FROM held GROUP BY request HAVING CASE
-                WHEN NOT max(kind = 'requests') THEN min(time) <= :cutoff
-                WHEN max(kind = 'responses') THEN min(time) FILTER (WHERE kind = 'responses') <= :cutoff
-                ELSE min(time) <= :given_up END
-            ORDER BY min(time), request""",
-            {"cutoff": cutoff, "given_up": now_ms - max(_UNANSWERED_MS, self._windows.longest_ms)},
-        )
+        self._state.execute(_DUE_REQUESTS, {"cutoff": cutoff_ms, "given_up": given_up_ms})
         due = self._state.execute("SELECT request FROM due ORDER BY rowid")
-        while self._write_part((request for (request,) in due), now_ms):
+        while self._write_part(request for (request,) in due):
             pass
-        self._state.execute("DELETE FROM closed WHERE time < ?", (now_ms - _REMEMBERED_MS,))
-        self._commit()
+        self._state.execute("DELETE FROM closed WHERE time < ?", (self._now_ms - _REMEMBERED_MS,))
+        self._state.commit()
 
-    def _write_part(self, requests: Iterator[str], now_ms: int) -> bool:
-        """False when no request is left."""
+    def _write_part(self, requests: Iterator[str]) -> bool:
+        """Write the examples of the next requests, and say whether more may be left."""
         files: dict[str, list[bytes]] = defaultdict(list)
         size = 0
         for request in requests:
-            rows = self._state.execute(
-                "SELECT kind, time, value FROM held WHERE request = ? ORDER BY time, rowid", (request,)
-            )
-            messages = list(map(HeldMessage._make, rows))
-            self._state.execute("DELETE FROM held WHERE request = ?", (request,))
-            if not (joined := joiner.join(messages, self._windows, self._spelt, self.counts)):
+            joined = self._close(request)
+            if not joined:
                 continue
-            self._state.execute("INSERT INTO closed VALUES (?, ?)", (digest(request), now_ms))
-            if self._is_wanted(joined, messages[0].time_ms):
-                self.counts["examples"] += 1
-                day = datetime.fromtimestamp(joined.example["timestamp"] / 1000, UTC).strftime("day=%Y-%m-%d")
-                for name, line in (("examples", joined.line), ("audits", msgspec.json.encode(joined.audit))):
-                    if line != b"null":
-                        files[f"{name}/{day}"].append(line + b"\n")
-                        size += len(line)
+            day = day_folder(joined.example["timestamp"])
+            audit = msgspec.json.encode(joined.audit) if joined.audit else None
+            for name, line in (("examples", joined.line), ("audits", audit)):
+                if line:
+                    files[f"{name}/{day}"].append(line + b"\n")
+                    size += len(line)
             if size > _BYTES_A_PART:
                 break
         for place, lines in files.items():
             with replacing(self._folder / place / f"part-{self._facts['parts']:08}.jsonl.gz") as file:
                 file.write(b"".join(lines))
         self._facts["parts"] += bool(files)
-        self._commit()
+        self._state.commit()
         return size > _BYTES_A_PART
 
-    def _is_wanted(self, joined: Joined, time_ms: int) -> bool:
-        name = joined.addressed_to or self._facts.get("algorithm") or self._only
-        if self._only and name != self._only:
+    def _close(self, request: str) -> Joined | None:
+        """Take a request's messages out of the state, and return its example if that is wanted."""
+        rows = self._state.execute(
+            "SELECT kind, time, value FROM held WHERE request = ? ORDER BY time, rowid", (request,)
+        )
+        messages, counts = list(map(HeldMessage._make, rows)), Counter[str]()
+        self._state.execute("DELETE FROM held WHERE request = ?", (request,))
+        joined = joiner.join(messages, self._windows, self._spelt, self._tables.lost_rows, counts)
+        if not joined:
+            self.counts += counts
+            return None
+        self._state.execute("INSERT INTO closed VALUES (?, ?)", (digest(request), self._now_ms))
+        if self._only and joined.addressed_to not in (None, self._only):
             self.counts["requests for other algorithms"] += 1
-            return False
-        if name and (first := self._facts.setdefault("algorithm", name)) != name:
-            raise DataError(f"the topics have requests for {first} and for {name}; give each a folder, and --algorithm")
-        for field in {field for field, _ in self._forgotten}:
-            if any(
-                self._forgotten.get((field, digest(value)), 0) >= time_ms for value in values_of(joined.example, field)
-            ):
-                self.counts["requests of forgotten users"] += 1
-                return False
-        return True
+            return None
+        if self._state.is_forgotten(fields_of(joined.example), messages[0].time_ms):
+            self.counts["requests of forgotten users"] += 1
+            return None
+        self.counts.update(counts, examples=1)
+        return joined
 
     def _spelt(self, event: str) -> str:
-        """As it was first, since a log may spell an event only one way."""
+        """An event's name as it was first, since a log may spell it only one way."""
         return str(self._facts.setdefault(f"event {event.casefold()}", event))
-
-    def _commit(self) -> None:
-        self._state.executemany("REPLACE INTO facts VALUES (?, ?)", self._facts.items())
-        self._state.commit()
-
-
-def values_of(example: Mapping[str, Any], field: str) -> set[str]:
-    """The values of a field in the `shared`, the `keys` and the outcomes' `keys` of an example, request or event."""
-    outcomes = given if isinstance(given := example.get("outcomes"), list) else []
-    places = [
-        example.get("shared"),
-        *(record.get("keys") for record in (example, *outcomes) if isinstance(record, dict)),
-    ]
-    return {value for place in places if isinstance(place, dict) and (value := shared_text(place, field))}

@@ -1,70 +1,114 @@
-"""The deletion of one user's examples from a data directory."""
+"""The deletion of one user from a data directory."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pyarrow
 import pyarrow.parquet
 
+from rankstream.features.counting import Occurrence
 from rankstream.models.clock import unix_ms
+from rankstream.models.counter_rows import user_hash
 from rankstream.models.errors import InvalidMessage
+from rankstream.models.event_join import read_joinable
 from rankstream.models.wire.decoder import decode_map
 from rankstream.models.wire.messages import TABLES
-from rankstream.models.wire.rows import has_part
+from rankstream.offline.data.event_log import EVENTS, anonymous, decode_occurrence, event_files, logged_occurrences
 from rankstream.offline.data.files import DataError, read_lines, replacing
 from rankstream.offline.data.log import example_files
 from rankstream.offline.data.table_history import collected_changes, collected_parts
-from rankstream.offline.learning.collector import digest, open_state, values_of
+from rankstream.offline.learning.collect_state import CollectState, digest, fields_of, key_fields, open_state
+from rankstream.offline.learning.event_collector import user_fields
 
 
-def collected_keys(folder: Path, table: str, size: int, parts: Collection[int], value: str) -> set[bytes]:
-    """The keys in a table's collected history that have a value in one of these parts. Its topic may have lost them."""
-    keys = (change.key.encode() for file in collected_parts(folder, table) for change, _ in collected_changes(file))
-    return {key for key in keys if has_part(key, size, parts, value)}
+def collected_keys(folder: Path, table: str) -> Iterator[bytes]:
+    """The key of each change in a table's collected history, which may have some that its topic has lost."""
+    return (change.key.encode() for file in collected_parts(folder, table) for change, _ in collected_changes(file))
 
 
 def forget(folder: Path, field: str, value: str, keys: Mapping[str, Collection[bytes]] = {}) -> Counter[str]:
     """Delete a user's examples, audits and open requests, and the history of these `keys` of live tables.
 
-    `collect` then passes over their earlier requests and rows too.
+    Their events lose their keys and their request. `collect` then passes over all that they did before now.
     """
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
     if not (example_files(folder) or (folder / ".collect").is_dir()):
         raise DataError(f"{folder} is not a data directory: it has no examples* file, and `collect` never wrote to it")
-    counts = Counter(dict.fromkeys(("examples", "audits", "open requests"), 0))
+    counts, user = Counter(dict.fromkeys(("examples", "audits", "open requests"), 0)), (field, value)
 
     def is_theirs(record: dict[str, Any]) -> bool:
-        return value in values_of(record, field)
+        return user in fields_of(record)
 
     with open_state(folder) as state:
-        now_ms, requests = unix_ms(), set()
-        state.execute("REPLACE INTO forgotten VALUES (?, ?, ?)", (field, digest(value), now_ms))
-        for request, message in state.execute("SELECT request, value FROM held WHERE kind IN ('requests', 'feedback')"):
-            with suppress(InvalidMessage):
-                requests |= {request} if is_theirs(decode_map(message)) else set()
-        state.executemany("DELETE FROM held WHERE request = ?", [(request,) for request in requests])
-        state.executemany("REPLACE INTO closed VALUES (?, ?)", [(digest(request), now_ms) for request in requests])
-        for name, key in ((name, key) for name, of_table in keys.items() for key in of_table):
-            state.execute("REPLACE INTO forgotten VALUES (?, ?, ?)", (TABLES + name, digest(key.decode()), now_ms))
-            state.execute("DELETE FROM changes WHERE name = ? AND key = ?", (name, key))
-        state.commit()
-        for name, of_table in keys.items():
-            texts = {key.decode() for key in of_table}
-            for file in collected_parts(folder, name):
-                if any(change.key in texts for change, _ in collected_changes(file)):
-                    counts["versions of rows"] += _rewrite(file, lambda change: change["key"] in texts)  # noqa: B023
-        counts["open requests"] = len(requests)
-        for file in example_files(folder):
-            if ids := {str(record.get("id")) for record in _read(file) if is_theirs(record)}:
-                # The audits first: after a kill, only the examples can tell which they are.
-                audits = folder / "audits" / Path(*file.relative_to(folder).parts[1:])
-                if audits.is_file():
-                    counts["audits"] += _rewrite(audits, lambda audit: str(audit.get("id")) in ids)
+        rows = [(TABLES + name, key.decode()) for name, of_table in keys.items() for key in of_table]
+        state.forget({user_hash(*pair): unix_ms() for pair in (user, *rows)})
+        ids_by_file = {
+            file: {str(one.get("id")) for one in _read(file) if is_theirs(one)} for file in example_files(folder)
+        }
+        open_requests = _open_requests(state, user)
+        # The events first, and the audits next: after a kill, only the requests can tell which those are.
+        _make_anonymous(folder, state, user, open_requests.union(*ids_by_file.values()))
+        for request in open_requests:
+            state.execute("DELETE FROM held WHERE request = ?", (request,))
+            state.execute("REPLACE INTO closed VALUES (?, ?)", (digest(request), unix_ms()))
+        counts["open requests"] = len(open_requests)
+        counts += _delete_rows(folder, state, keys)
+        for file, ids in ids_by_file.items():
+            audits = folder / "audits" / Path(*file.relative_to(folder).parts[1:])
+            if ids and audits.is_file():
+                counts["audits"] += _rewrite(audits, lambda audit, ids=ids: str(audit.get("id")) in ids)  # type: ignore[misc]
+            if ids:
                 counts["examples"] += _rewrite(file, is_theirs)
+    return Counter({"examples": 0, "audits": 0, "open requests": 0, **counts})
+
+
+def _open_requests(state: CollectState, user: tuple[str, str]) -> set[str]:
+    """The user's requests whose examples are not written yet."""
+    requests = set()
+    held = state.execute("SELECT request, kind, value FROM held WHERE kind IN ('requests', 'feedback', ?)", (EVENTS,))
+    for request, kind, message in held:
+        with suppress(InvalidMessage):
+            served = read_joinable(message) if kind == EVENTS else None
+            if user in (key_fields(served.keys) if served else fields_of(decode_map(message))):
+                requests.add(request)
+    return requests
+
+
+def _make_anonymous(folder: Path, state: CollectState, user: tuple[str, str], requests: Collection[str]) -> None:
+    def is_theirs(occurrence: Occurrence) -> bool:
+        return occurrence.request in requests or user in user_fields(occurrence)
+
+    for number, line in state.execute("SELECT rowid, line FROM occurrences").fetchall():
+        occurrence = decode_occurrence(line)
+        if is_theirs(occurrence):
+            state.execute(
+                "UPDATE occurrences SET line = ? WHERE rowid = ?", (msgspec.json.encode(anonymous(occurrence)), number)
+            )
+    for file in event_files(folder):
+        if any(is_theirs(occurrence) for occurrence, _ in logged_occurrences(file)):
+            with replacing(file) as target:
+                for occurrence, line in logged_occurrences(file):
+                    target.write(
+                        (msgspec.json.encode(anonymous(occurrence)) if is_theirs(occurrence) else line) + b"\n"
+                    )
+
+
+def _delete_rows(folder: Path, state: CollectState, keys: Mapping[str, Collection[bytes]]) -> Counter[str]:
+    for name, of_table in keys.items():
+        for key in of_table:
+            state.execute("DELETE FROM changes WHERE name = ? AND key = ?", (name, key))
+    state.commit()
+    counts = Counter[str]()
+    for name, of_table in keys.items():
+        texts = {key.decode() for key in of_table}
+        for file in collected_parts(folder, name):
+            if any(change.key in texts for change, _ in collected_changes(file)):
+                counts["versions of rows"] += _rewrite(file, lambda change, texts=texts: change["key"] in texts)  # type: ignore[misc]
     return counts
 
 
@@ -80,13 +124,15 @@ def _read(file: Path) -> Any:
 
 
 def _rewrite(file: Path, goes: Callable[[dict[str, Any]], bool]) -> int:
+    """Write a file again without some of its records, and return how many went."""
     gone = 0
     with replacing(file) as target:
         if file.suffix.lower() == ".parquet":
             source = pyarrow.parquet.ParquetFile(file)
             with pyarrow.parquet.ParquetWriter(target, source.schema_arrow) as writer:
                 for batch in source.iter_batches(10_000):
-                    writer.write_batch(kept := batch.filter([not goes(row) for row in batch.to_pylist()]))
+                    kept = batch.filter([not goes(row) for row in batch.to_pylist()])
+                    writer.write_batch(kept)
                     gone += len(batch) - len(kept)
         else:
             for _, line in read_lines(file):

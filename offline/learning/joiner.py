@@ -3,16 +3,17 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import msgspec
 
 from rankstream.features.graph.counters import IMPRESSION
+from rankstream.features.runtime.live_tables import TableReading
 from rankstream.models.errors import InvalidMessage
+from rankstream.models.event_join import read_joinable
 from rankstream.models.wire.audits import join_audit
 from rankstream.models.wire.decoder import Decoder
-from rankstream.models.wire.feedback import CLOCK_SKEW_MS, Feedback, read_feedback
+from rankstream.models.wire.feedback import CLOCK_SKEW_MS, Feedback, Windows, read_feedback
 from rankstream.models.wire.messages import Audit, Example, Id, Response, Timestamp, to_milliseconds
 from rankstream.models.wire.requests import RequestDecoder
 
@@ -23,23 +24,6 @@ class HeldMessage(NamedTuple):
     kind: str
     time_ms: int
     value: bytes
-
-
-class Windows(NamedTuple):
-    """How long after a response its feedback counts."""
-
-    default_ms: int
-    by_event: Mapping[str, int] = MappingProxyType({})
-    """The windows of the events that have their own, by name in lower case."""
-
-    @property
-    def longest_ms(self) -> int:
-        """How long a request is held."""
-        return max([self.default_ms, *self.by_event.values()])
-
-    def of(self, event: str) -> int:
-        """An event's window."""
-        return self.by_event.get(event.casefold(), self.default_ms)
 
 
 class _Request(msgspec.Struct, omit_defaults=True):
@@ -69,12 +53,19 @@ _examples: RequestDecoder[Example[Any, Any, Any]] = RequestDecoder(Example)
 
 
 def join(
-    messages: Sequence[HeldMessage], windows: Windows, spelt: Callable[[str], str], counts: Counter[str]
+    messages: Sequence[HeldMessage],
+    windows: Windows,
+    spelt: Callable[[str], str],
+    lost_rows: Callable[[Mapping[str, TableReading]], list[str]],
+    counts: Counter[str],
 ) -> Joined | None:
-    """The example of one request's messages, which are in order of time. Whatever is left out is counted, by reason."""
+    """The example of one request's messages, which are in order of time. Whatever is left out is counted, by reason.
+
+    `spelt` gives an event's name as the log spells it, and `lost_rows` the tables whose history lacks what was read.
+    """
     by_kind = {
         kind: [message for message in messages if message.kind == kind]
-        for kind in ("requests", "responses", "audits", "feedback")
+        for kind in ("requests", "responses", "audits", "feedback", "events")
     }
     events = [(message.time_ms, read_feedback(message.value, message.time_ms)) for message in by_kind["feedback"]]
     answers = [(message.time_ms, responses.decode(message.value)) for message in by_kind["responses"]]
@@ -102,6 +93,7 @@ def join(
     )
     impressions = any(outcome.event.casefold() == IMPRESSION for outcome in outcomes)
     touched, audit = {str(outcome.action) for outcome in outcomes}, _audit_of(response, by_kind["audits"])
+    addressed_to = request.algorithm or response.algorithm
     optional = {
         "degraded": response.error and response.error.code,
         "degraded_message": response.error and response.error.message,
@@ -109,11 +101,16 @@ def join(
         "experiment": response.experiment,
         "counters": audit and audit.counters,
         "tables": audit and audit.tables,
+        "lost_rows": lost_rows(audit.tables) if audit and audit.tables else None,
+        "addressed_to": response.variant and addressed_to,
+        "events_logged": True,
     }
+    served = read_joinable(by_kind["events"][0].value) if by_kind["events"] else None
     example = msgspec.to_builtins(request) | {
         "timestamp": request.timestamp or asked_ms,
         **{name: getattr(response, name) for name in ("attempt", "status", "algorithm", "version", "parameters")},
         **{name: value for name, value in optional.items() if value},
+        **({"keys": served.keys} if served else {}),
         "ranking": [
             msgspec.to_builtins(entry) | ({"seen": False} if impressions and str(entry.id) not in touched else {})
             for entry in response.ranking
@@ -136,7 +133,8 @@ def join(
         counts["requests past a limit of the log"] += 1
         return None
     counts["degraded examples"] += response.status == "degraded"
-    return Joined(example, line, audit, request.algorithm or (None if response.variant else response.algorithm))
+    counts["examples whose live rows are lost"] += bool(optional["lost_rows"])
+    return Joined(example, line, audit, addressed_to)
 
 
 def _line(example: dict[str, Any]) -> bytes:
@@ -173,7 +171,7 @@ def _outcomes(
     counts: Counter[str],
 ) -> list[Feedback]:
     shown, kept = {str(entry.id) for entry in response.ranking}, dict[bytes, Feedback]()
-    # Of an event's deliveries, the one with the earliest time counts, as in the live counters.
+    # Of an event's deliveries, the one with the earliest time is the label.
     for arrival_ms, event in sorted(events, key=lambda pair: pair[1].timestamp or 0):
         last_ms = answered_ms + windows.of(event.event)
         if not asked_ms - windows.default_ms <= arrival_ms <= last_ms:

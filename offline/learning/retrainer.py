@@ -55,7 +55,7 @@ def retrain(
 
     The candidate trains on all before it. If it passes, the package is trained on everything.
     """
-    log = Log(data)
+    log = Log(data).of(code.load().name)
     if not log.timed:
         raise DataError(f"retraining needs examples with a timestamp, and {data} has none")
     clocks = np.sort(np.fromiter((entry.clock for entry in log.entries(Span(None, unix_ms()))), np.int64))

@@ -26,15 +26,18 @@ def history_file(folder: Path, table: Table) -> Path:
     return folder / f"{table.name}.history"
 
 
-def stage_history(table: Table, log: Log, folder: Path) -> None:
-    """Write a table's history into a scratch folder, if the table is live or its file has `valid_from`."""
+def stage_history(table: Table, log: Log, folder: Path, may_be_absent: bool = False) -> None:
+    """Write a table's history into a scratch folder, if the table is live or its file has `valid_from`.
+
+    A live table that `may_be_absent` is empty if the data directory has nothing of it.
+    """
     if history_file(folder, table).exists():
         return
     files = table_files(log.folder, table.name)
     if (is_dated_file := len(files) == 1 and is_dated(files[0], table)) and not log.timed:
         raise DataError(f"{files[0]} has `valid_from`, so it needs examples with a timestamp")
     if is_dated_file or isinstance(table, LiveTable):
-        write_history(table, log.folder, history_file(folder, table))
+        write_history(table, log.folder, history_file(folder, table), may_be_absent=may_be_absent)
 
 
 def staged_tables(tables: Iterable[Table], folder: Path) -> "DatedTables | None":

@@ -15,11 +15,11 @@ from scipy.sparse.linalg import svds
 
 from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array, Index
+from rankstream.features.counting import event_time_ms
 from rankstream.features.graph.tables import ItemVectors
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Span
 from rankstream.offline.data.visitors import shared_text
-from rankstream.offline.materialize.log_events import visible_from
 
 _VERSIONS = 16
 
@@ -34,7 +34,8 @@ def write_item_vectors(table: ItemVectors, log: Log, span: Span, file: Path) -> 
         for position, outcomes in logged.outcomes.items() if user else ():
             for outcome in (outcome for outcome in outcomes if outcome.event.casefold() == table.event):
                 action = str(logged.example.actions[position].id)
-                events.extend((users[user], actions[action], visible_from(logged, outcome.timestamp)))
+                time_ms = event_time_ms(outcome.timestamp if log.timed else None, logged.clock)
+                events.extend((users[user], actions[action], time_ms))
     who, what, times = np.reshape(events, (-1, 3)).T
     if not len(known := times[times <= span.until] if span.until else times):
         raise DataError(

@@ -1,113 +1,156 @@
-"""What each example adds to a log table or to a counter, and from when."""
+"""The occurrences in a log's examples, from which `features/counting.py` gives what they add to each table."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
+from msgspec.structs import replace
 
-from rankstream.features.columns.keys import Key, join_key
-from rankstream.features.columns.layouts import Vocabulary
-from rankstream.features.columns.types import Array
+from rankstream.features.columns.types import Index
 from rankstream.features.columns.values import as_text, to_texts
 from rankstream.features.compiler.planner import key_outputs
-from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, RESPONSE, CounterTable
-from rankstream.features.graph.tables import LogTable, Sum
+from rankstream.features.counting import (
+    CountedTable,
+    Increments,
+    MissingKey,
+    Occurrence,
+    Tally,
+    event_time_ms,
+    keys_of,
+)
+from rankstream.features.graph.counters import IMPRESSION, RESPONSE, CounterTable
 from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.models.wire.feedback import Windows
 from rankstream.models.wire.messages import Outcome
-from rankstream.offline.data.log import Logged
-from rankstream.offline.data.shown import action_rows, shown_rows
-
-Counted = LogTable | CounterTable
-_Event = tuple[Key | None, int, Sequence[float]]
-
-
-def visible_from(logged: Logged, outcome_time: int | None = None) -> int:
-    """When an event enters the tables: at its own time, but always after its own request."""
-    timed = logged.example.timestamp is not None
-    return max(logged.clock + 1, (outcome_time or 0) if timed else 0)
-
-
-def record_type(table: Counted) -> np.dtype[Any]:
-    """The NumPy type of a table's events. It is big-endian, so that records sort as plain bytes, in place."""
-    return np.dtype([("code", ">u4"), ("time", ">u8"), ("amounts", ">f8", (len(table.columns),))])
-
-
-def lists_actions(table: Counted) -> bool:
-    """Whether a table lists recent actions, and not counts."""
-    return isinstance(table, CounterTable) and bool(table.size)
+from rankstream.offline.data.event_log import decode_occurrence
+from rankstream.offline.data.log import Entry, Logged
+from rankstream.offline.data.shown import action_rows
 
 
 class Events(NamedTuple):
-    """One chunk's events.
+    """What some occurrences add to one table, with the arrival and the origin of each increment."""
 
-    A record's code counts `keys` from 1, and in a list of actions its amount counts `actions`.
-    """
-
-    keys: Sequence[Key]
-    actions: Sequence[str]
-    records: Array
+    increments: Increments
+    arrivals_ms: Index
+    origins_ms: Index
 
 
-def events_of(table: Counted, batch: Sequence[Logged], evaluated: FeatureBatch) -> Events:
-    """What some examples add to a table. `evaluated` has the outputs of `compile_keys`."""
-    keys, actions, frame = Vocabulary(), Vocabulary(), evaluated.frame
-    columns = {
-        part: to_texts(evaluated.values(name)) for part, name in zip(table.key_nodes, key_outputs(table), strict=True)
-    }
-    if isinstance(table, LogTable):
-        rows = shown_rows(batch, frame).tolist()
-        events = _logged(table, batch, join_key([[column[row] for row in rows] for column in columns.values()]))
-    else:
-        events = (
-            event
-            for number, logged in enumerate(batch)
-            for event in _counted(table, logged, columns, action_rows(logged, number, frame).tolist(), actions)
+class EventGatherer:
+    """The gatherer of one table's `Events`."""
+
+    def __init__(self, table: CountedTable) -> None:
+        self.table, self.tally = table, Tally(table)
+        self._arrivals_ms: list[int] = []
+        self._origins_ms: list[int] = []
+
+    def add(self, occurrence: Occurrence) -> MissingKey | None:
+        """Add an occurrence if the table counts it. It returns the reason if that fails for want of a key."""
+        if not self.tally.counts(occurrence.event):
+            return None
+        keys = keys_of(self.table, occurrence)
+        if isinstance(keys, MissingKey):
+            return keys
+        self.tally.add(occurrence, keys)
+        self._arrivals_ms.append(occurrence.arrival_ms)
+        self._origins_ms.append(occurrence.origin_ms)
+        return None
+
+    def events(self) -> Events:
+        """All that was added."""
+        return Events(
+            self.tally.increments(), self.tally.spread(self._arrivals_ms), self.tally.spread(self._origins_ms)
         )
-    records = [(keys[key], time, amounts) for key, time, amounts in events if key is not None]
-    return Events(keys.words[1:], actions.words[1:], np.array(records, record_type(table)))
 
 
-def _shown(batch: Sequence[Logged]) -> Iterator[tuple[Logged, int, list[Outcome]]]:
-    return ((logged, position, outcomes) for logged in batch for position, outcomes in logged.outcomes.items())
+class _Keys(NamedTuple):
+    """The keys that one example gives one table."""
+
+    logged: Logged
+    ids: Sequence[str]
+    rows: Sequence[int]
+    """The row of each action in `columns`."""
+    columns: Mapping[str, Sequence[str | None]]
+
+    def at(self, positions: Sequence[int]) -> dict[str, str | list[str | None] | None]:
+        """The keys of some actions."""
+        rows = [self.rows[position] for position in positions]
+        return {part: [column[row] for row in rows] for part, column in self.columns.items()}
+
+    def occurrence(self, event: str, positions: Sequence[int], time_ms: int | None = None) -> Occurrence:
+        """An event on some actions. In a log with no times, it counts from the next example on."""
+        clock = self.logged.clock
+        visible_ms = event_time_ms(None if self.logged.example.timestamp is None else time_ms, clock)
+        actions = [self.ids[position] for position in positions]
+        return Occurrence(event, actions, visible_ms, visible_ms, request_keys=self.at(positions), request_ms=clock)
 
 
-def _logged(table: LogTable, batch: Sequence[Logged], keys: Sequence[Key | None]) -> Iterator[_Event]:
-    aggregates = list(table.aggregates.values())
-    shown = [float(aggregate.event is None) for aggregate in aggregates]
-    events = [aggregate.event and aggregate.event.casefold() for aggregate in aggregates]
-    for key, (logged, _, outcomes) in zip(keys, _shown(batch), strict=True):
-        if None in events:
-            yield key, visible_from(logged), shown
-        for outcome in outcomes:
-            if (event := outcome.event.casefold()) in events:
-                amounts = [
-                    (counted == event) * (outcome.value if isinstance(aggregate, Sum) else 1.0)
-                    for aggregate, counted in zip(aggregates, events, strict=True)
-                ]
-                yield key, visible_from(logged, outcome.timestamp), amounts
+def add_examples(
+    gatherer: EventGatherer,
+    entries: Sequence[Entry],
+    batch: Sequence[Logged],
+    evaluated: FeatureBatch,
+    windows: Windows,
+) -> None:
+    """Add what some examples have for a table. `evaluated` has the outputs of `compile_keys`."""
+    table = gatherer.table
+    outputs = zip(table.key_nodes, key_outputs(table), strict=True)
+    columns = {part: to_texts(evaluated.values(name)) for part, name in outputs}
+    for number, (entry, logged) in enumerate(zip(entries, batch, strict=True)):
+        ids = [str(action.id) for action in logged.example.actions]
+        keys = _Keys(logged, ids, action_rows(logged, number, evaluated.frame).tolist(), columns)
+        occurrences: Iterable[Occurrence] = ()
+        if isinstance(table, CounterTable):
+            occurrences = [*_for_counter(keys, entry), *_completed(keys, entry, table, windows)]
+        elif not entry.is_only_counted:
+            occurrences = _for_log_table(keys)
+        for occurrence in occurrences:
+            gatherer.add(occurrence)
 
 
-def _counted(
-    table: CounterTable,
-    logged: Logged,
-    columns: Mapping[str, Sequence[str | None]],
-    rows: Sequence[int],
-    actions: Vocabulary,
-) -> Iterator[_Event]:
-    """Each part of a key is the outcome's own, or else its request's, as in the live counters."""
-    example = logged.example
-    ids = [str(action.id) for action in example.actions]
-    events = [(position, outcome) for position, outcomes in logged.outcomes.items() for outcome in outcomes]
+def _outcomes(logged: Logged) -> Iterator[tuple[int, Outcome]]:
+    return ((position, outcome) for position, outcomes in logged.outcomes.items() for outcome in outcomes)
+
+
+def _for_log_table(keys: _Keys) -> Iterator[Occurrence]:
+    """A log table counts the actions that were seen, and their outcomes, under the keys of their request."""
+    yield keys.occurrence(RESPONSE, list(keys.logged.outcomes))
+    for position, outcome in _outcomes(keys.logged):
+        occurrence = keys.occurrence(outcome.event.casefold(), [position], outcome.timestamp)
+        occurrence.value = outcome.value
+        yield occurrence
+
+
+def _for_counter(keys: _Keys, entry: Entry) -> Iterator[Occurrence]:
+    """The occurrences of an example that are not among the data directory's events."""
+    logged, example = keys.logged, keys.logged.example
+    if not entry.has_logged_events or example.keys is None:
+        answered = set(keys.ids if example.ranking is None else (str(shown.id) for shown in example.ranking))
+        yield keys.occurrence(RESPONSE, [position for position, action in enumerate(keys.ids) if action in answered])
+    if entry.has_logged_events:
+        return
+    for position, outcome in _outcomes(logged):
+        occurrence = keys.occurrence(outcome.event.casefold(), [position], outcome.timestamp)
+        texts = ((name, as_text(value)) for name, value in (outcome.keys or {}).items())
+        occurrence.own_keys = {name: text for name, text in texts if text is not None}
+        yield occurrence
     # An imported example that records no impressions had one for each action that it showed.
     if not (example.attempt or any(outcome.event.casefold() == IMPRESSION for outcome in example.outcomes)):
-        events += [(position, Outcome(ids[position], IMPRESSION)) for position in logged.outcomes]
-    if RESPONSE in table.events:
-        answered = set(ids if example.ranking is None else (str(entry.id) for entry in example.ranking))
-        events += [(position, Outcome(action, RESPONSE)) for position, action in enumerate(ids) if action in answered]
-    for position, outcome in events:
-        if (event := outcome.event.casefold()) in table.events:
-            known = {name: column[rows[position]] for name, column in columns.items()}
-            known |= {name: as_text(value) for name, value in (outcome.keys or {}).items() if value is not None}
-            (key,) = join_key([[ids[position] if name == ACTION_KEY else known.get(name)] for name in table.key])
-            amounts = [actions[ids[position]]] if table.size else [counted == event for counted in table.events]
-            yield key, visible_from(logged, outcome.timestamp), amounts
+        yield keys.occurrence(IMPRESSION, list(logged.outcomes))
+
+
+def _completed(keys: _Keys, entry: Entry, table: CounterTable, windows: Windows) -> Iterator[Occurrence]:
+    """The logged events of an example that lacked a key of a counter, with that key computed now."""
+    lines = [line for name, line in entry.keyless_events if name == table.name]
+    positions = {action: position for position, action in enumerate(keys.ids)} if lines else {}
+    clock, was_joined = keys.logged.clock, keys.logged.example.keys is not None
+    for occurrence in map(decode_occurrence, lines):
+        if occurrence.request_keys is None and was_joined:  # The join has found it too late, or completed it.
+            continue
+        is_in_window = abs((occurrence.request_ms or occurrence.arrival_ms) - clock) <= windows.of(occurrence.event)
+        if is_in_window and all(action in positions for action in occurrence.actions):
+            yield replace(
+                occurrence,
+                time_ms=event_time_ms(occurrence.time_ms, clock),
+                request_keys=keys.at([positions[action] for action in occurrence.actions]),
+                request_ms=occurrence.request_ms or clock,
+                failed_keys=[],
+            )

@@ -1,10 +1,12 @@
 """The live data with which a package ranks a log: tables from their histories, and counters from its outcomes."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from rankstream.features.compiler.planner import compile_keys
 from rankstream.features.graph.tables import LiveTable, LogTable
+from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.counters import CounterStore
 from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.features.runtime.row_cache import CachedTables
@@ -15,17 +17,19 @@ from rankstream.models.packages.reader import PackageReader
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.context import Context, package_context
 from rankstream.models.pipeline.runner import THROUGH_FEATURES, run
-from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.data.log import ExampleReader, Log, Logged
 from rankstream.offline.materialize.dated_tables import stage_history, staged_tables
-from rankstream.offline.materialize.log_events import events_of
-from rankstream.offline.materialize.log_tables import HistoryWriter, RebuiltCounters
+from rankstream.offline.materialize.log_counting import LogCounting, events_of_chunk
+from rankstream.offline.materialize.log_tables import RebuiltCounters
 
 
 def with_histories(context: Context, log: Log, folder: Path, *, packaged: bool = True) -> Context:
     """A copy that reads each live table as of each request, and with `packaged` any other whose file has dates."""
+    scored_by = {name for evaluator in context.model_features.values() for name in evaluator.plan.tables}
     for table in context.tables_read:
         if isinstance(table, LiveTable) or (packaged and not isinstance(table, LogTable)):
-            stage_history(table, log, folder)
+            was_absent_in_training = table.name not in scored_by and not context.manifest.expects_rows(table.name)
+            stage_history(table, log, folder, may_be_absent=was_absent_in_training)
     return dataclasses.replace(context, live=staged_tables(context.tables_read, folder))
 
 
@@ -35,14 +39,14 @@ def rebuild_counters(context: Context, log: Log, folder: Path) -> CounterStore |
         return None
     plan, read = compile_keys(context.algorithm.graph, tables), ExampleReader(context.algorithm.graph)
     context = context.computing(Evaluator(plan, context.features.constants), tables=CachedTables(plan.packaged_columns))
-    writers = [HistoryWriter(table, folder) for table in tables]
-    for chunk in log.chunks():
-        batch = list(map(read, chunk))
-        keys = run(Batch.of(context, (logged.example for logged in batch)), THROUGH_FEATURES).features
-        for table, writer in zip(tables, writers, strict=True):
-            writer.add(events_of(table, batch, keys))
-    for writer in writers:
-        writer.finish()
+
+    def compute_keys(batch: Sequence[Logged]) -> FeatureBatch:
+        return run(Batch.of(context, (logged.example for logged in batch)), THROUGH_FEATURES).features
+
+    counting = LogCounting(tables, log.of(context.algorithm.name), folder)
+    for chunk in counting.chunks(None):
+        counting.add(events_of_chunk(context.algorithm, tables, chunk, read, compute_keys))
+    counting.finish()
     return RebuiltCounters(folder)
 
 

@@ -10,32 +10,38 @@ import numpy as np
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows, Vocabulary
 from rankstream.features.columns.types import Array, Floats, Index
+from rankstream.features.counting import CountedTable, Increments, lists_actions
 from rankstream.features.graph.counters import CounterRow, CounterTable
 from rankstream.features.graph.tables import Lookups, Query
 from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
 from rankstream.features.runtime.counters import CounterKeys, CounterStore, Snapshot
-from rankstream.models.stores.counters import hashed, users_of
 from rankstream.offline.data.log import Logged
-from rankstream.offline.materialize.log_events import Counted, Events, lists_actions, record_type
 
 _STEP = 2**18
+
+
+def record_type(table: CountedTable) -> np.dtype[Any]:
+    """The NumPy type of a table's events. It is big-endian, so that records sort as plain bytes, in place."""
+    return np.dtype([("code", ">u4"), ("time", ">u8"), ("amounts", ">f8", (len(table.columns),))])
 
 
 class HistoryWriter:
     """A writer that takes a table's events in any order, and leaves the files that `History` reads."""
 
-    def __init__(self, table: Counted, folder: Path) -> None:
+    def __init__(self, table: CountedTable, folder: Path) -> None:
         self._table, self._keys, self._actions = table, Vocabulary(), Vocabulary()
         self._events, self._key_file = _files(table, folder)
         # Code 0 is no key's, so every search has a record before it.
         self._events.write_bytes(np.zeros(1, record_type(table)).tobytes())
 
-    def add(self, events: Events) -> None:
-        """Append one chunk's events."""
-        records = events.records.copy()
-        records["code"] = self._keys.encode([None, *events.keys]).codes[records["code"]]
+    def add(self, increments: Increments) -> None:
+        """Append one chunk's increments."""
+        increments = increments.where(increments.codes > 0)
+        records = np.empty(len(increments.codes), record_type(self._table))
+        records["code"] = self._keys.encode(increments.keys).codes[increments.codes]
+        records["time"], records["amounts"] = increments.times_ms, increments.amounts
         if lists_actions(self._table):
-            records["amounts"] = self._actions.encode([None, *events.actions]).codes[records["amounts"].astype(int)]
+            records["amounts"] = self._actions.encode(increments.actions).codes[increments.amounts.astype(int)]
         with self._events.open("ab") as file:
             file.write(records.tobytes())
 
@@ -64,25 +70,14 @@ def _accumulate(codes: Integers, times: Integers, half_life: int, amounts: Out[D
             amounts[row, column] += amounts[row - 1, column] * weight
 
 
-def _files(table: Counted, folder: Path) -> tuple[Path, Path]:
+def _files(table: CountedTable, folder: Path) -> tuple[Path, Path]:
     return folder / f"{table.name}.events", folder / f"{table.name}.keys"
-
-
-def _decayed_entries(table: CounterTable, times: Integers, totals: Floats) -> list[Any]:
-    """Each bucket's start and its own events' weights as of then, from running totals that decay."""
-    last = np.flatnonzero(np.diff(buckets := times - times % table.resolution_ms, append=-1))
-    starts, times, totals = buckets[last], times[last], totals[last]
-    amounts = totals * np.exp2((times - starts) / table.half_life_ms)[:, None]
-    amounts[1:] -= totals[:-1] * np.exp2((times[:-1] - starts[1:]) / table.half_life_ms)[:, None]
-    return [
-        part for start, row in zip(starts.tolist(), amounts.clip(0).tolist(), strict=True) for part in (start, *row)
-    ]
 
 
 class History:
     """Running totals in the order of key, then time. A row at any moment is one search."""
 
-    def __init__(self, table: Counted, folder: Path) -> None:
+    def __init__(self, table: CountedTable, folder: Path) -> None:
         self._table = table
         events, key_file = _files(table, folder)
         self._records = np.asarray(np.memmap(events, record_type(table), "r"))
@@ -121,28 +116,6 @@ class History:
             if keys := [self._words[code - 1] for code in codes[known].tolist()]:
                 parts = [keys] if self._table.key_size == 1 else list(map(list, zip(*keys, strict=True)))
                 yield [*parts, *totals[known].T.tolist()]
-
-    def counter_rows(self, now_ms: int) -> Iterator[tuple[str, list[Any]]]:
-        """The rows that the counter would have in Redis now, each after its field."""
-        table, codes = self._table, np.arange(1, len(self._words) + 1)
-        assert isinstance(table, CounterTable)
-        oldest_ms = max(0, now_ms - table.life_ms) // table.resolution_ms * table.resolution_ms
-        starts, ends = (self._before(codes, np.full(len(codes), moment)) for moment in (oldest_ms, now_ms + 1))
-        before = self._so_far(codes, starts)
-        for at in np.flatnonzero(ends > starts).tolist():
-            key, records = self._words[at], self._records[starts[at] : ends[at]]
-            times, amounts = records["time"].astype(np.int64), records["amounts"].astype(float)
-            if table.size:
-                latest = zip(times[-table.size :].tolist(), amounts[-table.size :, 0].tolist(), strict=True)
-                entries = [part for time_ms, code in latest for part in (time_ms, self._actions[int(code) - 1])]
-            elif table.half_life_ms:
-                entries = _decayed_entries(table, times, amounts)
-            else:
-                buckets = times - times % table.resolution_ms
-                last = np.flatnonzero(np.diff(buckets, append=-1))
-                counts = np.diff(amounts[last], axis=0, prepend=before[at : at + 1]).astype(np.int64)
-                entries = np.column_stack([buckets[last], counts]).ravel().tolist()
-            yield hashed(key), [users_of(table, key), 0, *entries]
 
     def _encode(self, keys: Sequence[Key | None]) -> Index:
         return np.fromiter((self._codes.get(key, 0) for key in keys), np.intp, len(keys))

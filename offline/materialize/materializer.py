@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.compiler.planner import compile_keys
+from rankstream.features.counting import CountedTable
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.tables import ItemVectors, LiveTable, LogTable
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.blend import blend_of, score_expression
 from rankstream.models.algorithms.hyperparameters import Hyperparameters
 from rankstream.models.algorithms.loader import Code
-from rankstream.models.clock import unix_ms
 from rankstream.models.packages.manifest import blob_member, table_member
 from rankstream.models.pipeline.context import first_stage_value
 from rankstream.offline.data.files import DataError
@@ -30,8 +30,9 @@ from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup, t
 from rankstream.offline.materialize.dated_tables import history_file, stage_history
 from rankstream.offline.materialize.derived_blobs import derive_blob, packaged_cells
 from rankstream.offline.materialize.item_vectors import write_item_vectors
-from rankstream.offline.materialize.log_events import Counted, Events, events_of
-from rankstream.offline.materialize.log_tables import History, HistoryWriter
+from rankstream.offline.materialize.log_counting import LogCounting, events_of_chunk
+from rankstream.offline.materialize.log_events import Events
+from rankstream.offline.materialize.log_tables import History
 from rankstream.offline.materialize.package_builder import PackageBuilder
 from rankstream.offline.materialize.run_sample import RunSample
 from rankstream.offline.materialize.runners import Job, Runner, open_runner
@@ -62,7 +63,7 @@ class Materializer:
             raise RankstreamError(f"{self.algorithm} has no feature that is switched on")
         self.folds: dict[str, list[Fold]] = {}
         """The folds of each model whose score features read. Any other model's score is missing."""
-        self.log, self.span, self.builder = log, span, PackageBuilder(folder)
+        self.log, self.span, self.builder = log.of(self.algorithm.name), span, PackageBuilder(folder)
         self._runner = (
             runner
             if runner and isinstance(self._source, Code) and self._source.is_portable and self.hyperparameters.parallel
@@ -77,7 +78,7 @@ class Materializer:
     ) -> Iterator[tuple[list[Entry], R]]:
         """Each chunk of the span, with what `work` made of it, from a model's features or from all."""
         self.prepare()
-        return self._pass(stage, self._setup().job(work, model, None), self.span)
+        return self._pass(stage, self._setup().job(work, model, None), self._sampled_chunks())
 
     def evaluator(self, model: str | None = None) -> ChunkEvaluator:
         """An evaluator in this process, of a model's features or of all."""
@@ -103,32 +104,36 @@ class Materializer:
             if isinstance(table, LogTable) and (table.window_ms or table.half_life_ms):
                 raise DataError(f"the window or half-life of table {table.name!r} needs examples with a timestamp")
         self._stage(whole)
-        if tables := _counted_tables(self.algorithm, self.hyperparameters):
+        tables = _counted_tables(self.algorithm, self.hyperparameters)
+        if tables:
             self._stage(_key_plan(self.algorithm, self.hyperparameters))
-            writers = [HistoryWriter(table, self._folder) for table in tables]
-            # From the log's start, so that the first examples of a window do not find the tables empty.
-            job = self._setup().job(_events, None, _key_plan)
-            for _, events in self._pass("computing tables from the log", job, Span(None, self.span.until)):
-                for writer, of_table in zip(writers, events, strict=True):
-                    writer.add(of_table)
-            for writer, table in zip(writers, tables, strict=True):
-                writer.finish()
-                if isinstance(table, LogTable):
-                    self.builder.add_table(table, History(table, self._folder).latest(self.span.until))
-                else:
-                    self.builder.add_backfill(table, History(table, self._folder).counter_rows(unix_ms()))
+            self._count(tables)
+
+    def _count(self, tables: Sequence[CountedTable]) -> None:
+        """Compute the log tables and the counters, and add what the package holds of them."""
+        counting = LogCounting(tables, self.log, self._folder, with_backfills=True)
+        job = self._setup().job(_events, None, _key_plan)
+        for _, events in self._pass("computing tables from the log", job, counting.chunks(self.span.until)):
+            counting.add(events)
+        counting.finish()
+        for table in tables:
+            if isinstance(table, LogTable):
+                self.builder.add_table(table, History(table, self._folder).latest(self.span.until))
+        for table, backfill in counting.backfills.items():
+            self.builder.add_backfill(table, backfill.rows(), backfill.coverage)
 
     def _stage(self, plan: Plan) -> None:
-        data = self.log.folder
+        data, learnt_from = self.log.folder, _tables_learnt_from(self.algorithm, self.hyperparameters)
         for name, table in plan.tables.items():
             if isinstance(table, LogTable) or name in self.builder.tables:
                 continue
             if isinstance(table, ItemVectors):
                 self._stage_vectors(table)
                 continue
-            stage_history(table, self.log, self._folder)
+            stage_history(table, self.log, self._folder, may_be_absent=name not in learnt_from)
             if isinstance(table, LiveTable):
-                self.builder.live_samples[name] = TableHistory(table, history_file(self._folder, table)).sample()
+                history = TableHistory(table, history_file(self._folder, table))
+                self.builder.live_samples[name], self.builder.live_rows[name] = history.sample(), history.size()
             else:
                 self.builder.add_table_file(table, find_table(data, name), self.span.until)
         for op in (op for op in plan.blob_ops if blob_member(op.name) not in self.builder):
@@ -163,36 +168,50 @@ class Materializer:
             dict(self.folds),
         )
 
-    def _pass(self, stage: str, job: Job[Sequence[Entry], R], span: Span) -> Iterator[tuple[list[Entry], R]]:
+    def _sampled_chunks(self) -> Iterator[list[Entry]]:
+        """The span's examples, of which a sample is kept."""
+        sample = RunSample()
+        for chunk in self.log.chunks(self.span):
+            sample.offer(chunk)
+            yield chunk
+        self._sample = sample
+
+    def _pass(
+        self, stage: str, job: Job[Sequence[Entry], R], chunks: Iterator[list[Entry]]
+    ) -> Iterator[tuple[list[Entry], R]]:
         sent: deque[list[Entry]] = deque()
 
-        def chunks() -> Iterator[list[Entry]]:
-            sample = RunSample()
-            for chunk in self.log.chunks(span):
+        def noted_chunks() -> Iterator[list[Entry]]:
+            for chunk in chunks:
                 sent.append(chunk)
-                sample.offer(chunk)
                 yield chunk
-            self._sample = sample if span == self.span else self._sample
 
         done = 0
-        for result in self._runner.map(job, chunks(), self._folder, light=True):
+        for result in self._runner.map(job, noted_chunks(), self._folder, light=True):
             done += len(sent[0])
             self.progress(stage, done, None)
             yield sent.popleft(), result
 
 
-def _whole_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
+def _whole_plan(algorithm: Algorithm, hyperparameters: Hyperparameters, with_rules: bool = True) -> Plan:
     """All that the package must hold tables for: every feature that is on, the models, the score and the rules."""
     models = algorithm.models(hyperparameters)
     terms = {
         f"<{name}>": score_expression(algorithm.graph, name, models)
         for name in (*models, *blend_of(hyperparameters, models))
     }
-    extra = terms | algorithm.policy(hyperparameters).inputs | first_stage_value(algorithm, hyperparameters, models)
+    rule_inputs = algorithm.policy(hyperparameters).inputs if with_rules else {}
+    extra = terms | rule_inputs | first_stage_value(algorithm, hyperparameters, models)
     return training_plan(algorithm, hyperparameters, algorithm.features_on(hyperparameters), extra)
 
 
-def _counted_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[Counted]:
+def _tables_learnt_from(algorithm: Algorithm, hyperparameters: Hyperparameters) -> set[str]:
+    """The tables whose rows training needs. Rules matter to it only where they come before a first stage."""
+    plan = _whole_plan(algorithm, hyperparameters, with_rules=bool(hyperparameters.first_stage.score))
+    return {*plan.tables, *_key_plan(algorithm, hyperparameters).tables}
+
+
+def _counted_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[CountedTable]:
     plan = _whole_plan(algorithm, hyperparameters)
     return [*(table for table in plan.tables.values() if isinstance(table, LogTable)), *plan.counter_tables]
 
@@ -202,14 +221,18 @@ def _key_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
 
 
 @lru_cache(1)
-def _counted_by(evaluator: ChunkEvaluator) -> list[Counted]:
+def _counted_by(evaluator: ChunkEvaluator) -> list[CountedTable]:
     return _counted_tables(evaluator.algorithm, evaluator.hyperparameters)
 
 
 def _events(evaluator: ChunkEvaluator, chunk: Sequence[Entry]) -> list[Events]:
-    batch = list(map(evaluator.read, chunk))
-    evaluated = evaluator.evaluate(batch).features
-    return [events_of(table, batch, evaluated) for table in _counted_by(evaluator)]
+    return events_of_chunk(
+        evaluator.algorithm,
+        _counted_by(evaluator),
+        chunk,
+        evaluator.read,
+        lambda batch: evaluator.evaluate(batch).features,
+    )
 
 
 @contextmanager

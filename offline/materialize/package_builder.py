@@ -18,11 +18,13 @@ from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.hyperparameters import Hyperparameters
 from rankstream.models.backends.info import ModelInfo
 from rankstream.models.clock import unix_ms
+from rankstream.models.counter_rows import Rows
 from rankstream.models.goldens.records import Golden
 from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.distributions import Distributions
 from rankstream.models.packages.manifest import (
     GOLDENS,
+    Coverage,
     Manifest,
     Origin,
     TableInfo,
@@ -47,6 +49,9 @@ class PackageBuilder:
         self.origins: dict[str, Origin] = {}
         self.live_samples: dict[str, Sequence[Row]] = {}
         """Some rows of each live table, from which those of the golden requests are made up."""
+        self.live_rows: dict[str, int] = {}
+        """How many versions of rows each live table had in training."""
+        self.backfills: dict[str, Coverage] = {}
         self._folder = folder
         self._files: dict[str, Path] = {}
 
@@ -59,11 +64,15 @@ class PackageBuilder:
         """Add a table from chunks of columns."""
         self.tables[table.name] = write_table(chunks, table, self._path(table_member(table.name)))
 
-    def add_backfill(self, table: CounterTable, rows: Iterable[Any]) -> None:
-        """Add the rows that a counter has at the end of the log, if it has any."""
-        if first := next(rows := iter(rows), None):
+    def add_backfill(self, table: CounterTable, rows: Rows, coverage: Coverage | None) -> None:
+        """Add the rows that a counter has at the end of the log, and what those cover."""
+        if coverage:
+            self.backfills[table.id] = coverage
+        encoded = (msgspec.msgpack.encode((field.decode(), row)) for field, row in rows)
+        first = next(encoded, None)
+        if first:
             with self._path(backfill_member(table.id)).open("wb") as file:
-                file.writelines(map(msgspec.msgpack.encode, chain([first], rows)))
+                file.writelines(chain([first], encoded))
 
     def add_blob(self, name: str, source: Path) -> None:
         """Add a blob from a file."""
@@ -138,7 +147,10 @@ class PackageBuilder:
             trained=trained or unix_ms(),
             retrained=retrained,
             revision=revision,
-            live_tables={table.name: table_info(table, 0) for table in algorithm.live_tables},
+            live_tables={
+                table.name: table_info(table, self.live_rows.get(table.name, 0)) for table in algorithm.live_tables
+            },
+            backfills=self.backfills,
         )
         # The models' own libraries give the goldens' scores, so that each replay also checks the compiled walk.
         context = package_context(algorithm, self._draft(manifest), compiled=False)

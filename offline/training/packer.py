@@ -83,8 +83,9 @@ def pack(
 
     def make_goldens(context: Context) -> Sequence[Golden]:
         if data:
-            examples = map(ExampleReader(graph), islice(Log(data).entries(), GOLDEN_CANDIDATES))
-            return from_logged(context, examples, _live_samples(context, Log(data)))
+            log = Log(data).of(algorithm.name)
+            examples = map(ExampleReader(graph), islice(log.entries(), GOLDEN_CANDIDATES))
+            return from_logged(context, examples, _live_samples(context, log))
         try:
             return from_goldens(context, recorded, with_rules=True)
         except PackageError as error:
@@ -96,6 +97,8 @@ def pack(
     with tempfile.TemporaryDirectory() as folder:
         builder = PackageBuilder(Path(folder))
         builder.tables |= manifest.tables
+        builder.backfills |= manifest.backfills
+        builder.live_rows |= {name: info.rows for name, info in (manifest.tables | manifest.live_tables).items()}
         builder.models |= {name: info for name, info in manifest.models.items() if name not in without}
         for name, path in tables.items():
             builder.add_table_file(graph.tables[name], path)
@@ -238,5 +241,5 @@ def first_package(
         for name, model in algorithm.models(materializer.hyperparameters).items():
             if callable(model.model.scorer) and name not in models:
                 fitter.fit(name)
-        sample = list(map(evaluator.read, islice(log.entries(), GOLDEN_CANDIDATES)))
+        sample = list(map(evaluator.read, islice(materializer.log.entries(), GOLDEN_CANDIDATES)))
         return write_package(materializer, output, sample, label, None, {}, will_serve=span == WHOLE)

@@ -75,6 +75,11 @@ def fit_package(
         blend_of(materializer.hyperparameters, models, materializer.algorithm)
     fitter = Fitter(materializer, threads, warn, report)
     fitter.fit_all()
+    if materializer.log.lost_examples:
+        warn(
+            f"{materializer.log.lost_examples:,} examples are left out: Kafka compacted the live rows that they read "
+            "before `collect` ran, so the history has a gap"
+        )
     if not materializer.builder.models:
         raise RankstreamError(f"{materializer.algorithm} has no model to train; `pack --model` adds a trained one")
     return write_package(materializer, output, fitter.sample, label, fitter.training, fitter.metrics, will_serve)

@@ -1,5 +1,6 @@
 """What each worker tells publishers and `status`. A heartbeat also carries the worker's verdicts."""
 
+import math
 from collections.abc import Iterable, Set
 
 import msgspec
@@ -8,6 +9,7 @@ from rankstream.features.errors import RankstreamError
 from rankstream.models.stores.package_store import ServingStore, read_notes
 from rankstream.models.wire.messages import DesiredState, Experiment, Variant
 from rankstream.stream.deployment.state_log import Event
+from rankstream.stream.live.counter_writer import SilentWorkers
 from rankstream.stream.pool.protocol import Refusal
 from rankstream.stream.telemetry.live import ViewStatus
 from rankstream.stream.telemetry.traffic import Traffic
@@ -72,6 +74,8 @@ class Heartbeat(msgspec.Struct, frozen=True):
     live: list[ViewStatus] = []
     drift: dict[str, dict[str, float]] = {}
     """The distance of each feature from its training, by package."""
+    reports_responses: bool = True
+    """Whether it tells the counters of each response."""
 
 
 def read_heartbeats(store: ServingStore) -> list[Heartbeat]:
@@ -80,14 +84,53 @@ def read_heartbeats(store: ServingStore) -> list[Heartbeat]:
 
 
 def check_group(others: Iterable[Heartbeat], group: str, algorithms: Set[str]) -> None:
-    """Refuse a group whose workers serve none of these algorithms. A rollout may still add an algorithm."""
-    for other in others:
-        names = [entry.algorithm for entry in other.serving]
-        if other.group == group and other.partitions and algorithms.isdisjoint(names):
-            raise RankstreamError(
-                f"worker {other.worker} serves {', '.join(names)} in the group {group}, and would share its requests "
-                "with this one; stop it, serve both algorithms from each worker, or use another --prefix"
-            )
+    """Refuse a group in which no worker serves any of these algorithms. A rollout may still add or remove one."""
+    members = [other for other in others if other.group == group]
+    if any(entry.algorithm in algorithms for member in members for entry in member.serving):
+        return
+    for member in (member for member in members if member.partitions):
+        names = ", ".join(entry.algorithm for entry in member.serving)
+        raise RankstreamError(
+            f"worker {member.worker} serves {names} in the group {group}, and would share its requests with this "
+            "one; stop it, serve both algorithms from each worker, or use another --prefix"
+        )
+
+
+def partitions_by_algorithm(workers: Iterable[Heartbeat], group: str) -> dict[str, list[int]]:
+    """The algorithms that the workers of a group serve, each with the partitions of those workers.
+
+    A worker that is still starting, or cannot start, serves none.
+    """
+    partitions: dict[str, list[int]] = {}
+    for worker in (worker for worker in workers if worker.group == group and (worker.ready or worker.partitions)):
+        for entry in worker.serving:
+            partitions.setdefault(entry.algorithm, []).extend(worker.partitions)
+    return partitions
+
+
+class SilentWorkerWatch:
+    """The watch for workers that report no responses, and for whether they answer requests."""
+
+    def __init__(self, store: ServingStore) -> None:
+        self._store = store
+        self._answered: dict[str, float] = {}
+
+    def __call__(self) -> SilentWorkers:
+        silent = [
+            worker
+            for worker in read_heartbeats(self._store)
+            if not worker.reports_responses and worker.traffic.answered
+        ]
+        answered = {worker.worker: worker.traffic.answered[-1][1] for worker in silent}
+        answering = [
+            worker for worker in silent if answered[worker.worker] > self._answered.get(worker.worker, math.inf)
+        ]
+        self._answered = answered
+        return SilentWorkers(_algorithms_of(silent), _algorithms_of(answering))
+
+
+def _algorithms_of(workers: Iterable[Heartbeat]) -> frozenset[str]:
+    return frozenset(entry.algorithm for worker in workers for entry in worker.serving)
 
 
 def needed_packages(events: Iterable[Event], store: ServingStore) -> set[str]:

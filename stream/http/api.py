@@ -15,7 +15,8 @@ from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
 from rankstream.models.wire.messages import Answer, Problem
 from rankstream.models.wire.registry import codec_of
-from rankstream.models.wire.rows import RowDecoder, read_key, write_key
+from rankstream.models.wire.row_keys import read_key
+from rankstream.models.wire.rows import RowDecoder, read_row
 from rankstream.stream.http.batcher import Overloaded, RequestBatcher
 from rankstream.stream.http.openapi import ServedModel, describe
 from rankstream.stream.http.server import AccessControl, failure
@@ -46,14 +47,14 @@ class Api:
         return [
             *(web.post(path, self._access(self._admitting(route))) for path, route in posts.items()),
             *(
-                add("/tables/{table}/{key:.+}", self._access(self._admitting(self._upsert)))
+                add("/tables/{table}/{key:.+}", self._access(self._admitting(self._upsert, needs_package=False)))
                 for add in (web.put, web.delete)
             ),
             web.get("/models", self._access(self._models)),
             web.get("/openapi.json", self._access(self._schema)),
         ]
 
-    def _admitting(self, route: Route) -> Callable[[web.Request], Awaitable[web.Response]]:
+    def _admitting(self, route: Route, needs_package: bool = True) -> Callable[[web.Request], Awaitable[web.Response]]:
         async def admit(request: web.Request) -> web.Response:
             is_sized = request.content_length is not None and "Content-Encoding" not in request.headers
             size = (request.content_length or 0) if is_sized else MAX_MESSAGE_BYTES
@@ -66,7 +67,8 @@ class Api:
                 async with asyncio.timeout(_BODY_TIMEOUT_S):
                     body = await request.read()
                 self._bytes, size = self._bytes - size + len(body), len(body)
-                self._batcher.check_open()
+                if needs_package:  # A worker that waits for a table to be loaded takes its rows.
+                    self._batcher.check_open()
                 return await route(request, body)
             except (TimeoutError, ConnectionResetError):
                 return failure(408, "timeout", f"the body did not arrive in {_BODY_TIMEOUT_S} s")
@@ -98,16 +100,19 @@ class Api:
         return web.Response(status=202)
 
     async def _upsert(self, request: web.Request, body: bytes) -> web.Response:
-        name, key = request.match_info["table"], request.match_info["key"].encode(errors="surrogateescape")
-        if not (declared := [pair for pair in self._tables if pair[0].name == name]):
+        name, spelling = request.match_info["table"], request.match_info["key"].encode(errors="surrogateescape")
+        declared = [(table, decoder) for table, decoder in self._tables if table.name == name]
+        if not declared:
             known = [table.name for table, _ in self._tables]
             return failure(404, "unknown_table", f"there is no live table {brief(name)}; {suggest(name[:100], known)}")
         try:
+            value = body if request.method == "PUT" else None
+            row = read_row(value)
             for table, decoder in declared:
-                key = write_key(read_key(key, table.key_size))
-                if request.method == "PUT":
-                    decoder.decode(body)
-            await self._batcher.sink.upsert(name, key, body if request.method == "PUT" else None)
+                key = read_key(spelling, table.key)
+                if row is not None:
+                    decoder.cells(row)
+            await self._batcher.sink.upsert(table, key, value)
         except InvalidMessage as error:
             return failure(409 if isinstance(error, Contradiction) else 400, "invalid_row", str(error))
         return web.Response(status=202)

@@ -8,22 +8,25 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
+from rankstream.features.columns.keys import Key
+from rankstream.features.graph.tables import Table
 from rankstream.models.errors import Contradiction, Unavailable
+from rankstream.models.event_join import read_joinable
 from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.messages import TABLES, Answer, Record
-from rankstream.models.wire.msgpack_codec import MSGPACK
+from rankstream.models.wire.messages import Answer, Record
 from rankstream.models.wire.registry import codec_of
+from rankstream.models.wire.row_keys import write_key
 from rankstream.stream.http.audit_file import AuditFile
 from rankstream.stream.http.batcher import AuditSink
 from rankstream.stream.http.loss_counter import LossCounter
-from rankstream.stream.ingest.direct_counting import DirectCounting
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka
-from rankstream.stream.kafka.confirmed import ConfirmedProducer
-from rankstream.stream.kafka.producer import OutputProducer
+from rankstream.stream.kafka.output_producer import OutputProducer
 from rankstream.stream.kafka.request_consumer import MAX_UNCONFIRMED, MAX_UNCONFIRMED_BYTES
 from rankstream.stream.kafka.routing import Output
+from rankstream.stream.live.direct_counting import DirectCounting
+from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.settings import EVENTS, HTTP_REQUESTS, HTTP_RESPONSES
 from rankstream.stream.telemetry.logs import Throttle
 
@@ -39,7 +42,7 @@ class KafkaSink(AuditSink):
 
     def __init__(self, kafka: Kafka, producer: OutputProducer, max_bytes: int, losses: LossCounter) -> None:
         self._topic, self._producer, self._max_bytes, self._losses = kafka.settings.topic, producer, max_bytes, losses
-        self._rows = cache(lambda: ConfirmedProducer(kafka))
+        self._table_topic = cache(lambda table: TableTopic(kafka, table.name, table.key or ()))
         self._loop = asyncio.get_running_loop()
         self._changed = threading.Condition()
         self._count = self._bytes = self._unnoted = 0
@@ -80,7 +83,7 @@ class KafkaSink(AuditSink):
         return self._count > 10 * MAX_UNCONFIRMED or self._bytes > MAX_UNCONFIRMED_BYTES
 
     async def feedback(self, value: bytes) -> None:
-        key, loop = str(read_feedback(value, None).request).encode(), self._loop
+        key, loop = read_feedback(value, None).record_key, self._loop
         too_large = Contradiction(f"it has {len(value)} bytes, which is more than Kafka takes")
         if len(value) > self._max_bytes:
             raise too_large
@@ -100,10 +103,10 @@ class KafkaSink(AuditSink):
         if refused.is_set():
             raise too_large
 
-    async def upsert(self, table: str, key: bytes, row: bytes | None) -> None:
-        if len(key) + len(row or b"") > self._max_bytes:
+    async def upsert(self, table: Table, key: Key, row: bytes | None) -> None:
+        if len(write_key(key)) + len(row or b"") > self._max_bytes:
             raise Contradiction(f"it has {len(row or b'')} bytes, which is more than Kafka takes")
-        await asyncio.to_thread(self._rows().send, self._topic(TABLES + table), [(key, row)])
+        await asyncio.to_thread(self._table_topic(table).upsert, key, row)
 
     def wait(self, timeout_s: float) -> bool:
         """Wait until Kafka has confirmed every record, and say whether it has."""
@@ -136,10 +139,12 @@ class FileSink(AuditSink):
         pass
 
     def note(self, record: Record, answer: Answer | None) -> None:
-        if self._counting and answer and answer.served and self._waiting.acquire(blocking=False):
-            self._thread.submit(self._counting.add, answer.served[1]).add_done_callback(
-                lambda _: self._waiting.release()
-            )
+        served = read_joinable(answer.served[1]) if answer and answer.served else None
+        if self._counting and served:
+            if self._waiting.acquire(blocking=False):
+                self._thread.submit(self._counting.add, served).add_done_callback(lambda _: self._waiting.release())
+            else:
+                self._counting.note_dropped()
         if self._file and answer:
             for audit in answer.audits:
                 self._file.append(
@@ -150,7 +155,7 @@ class FileSink(AuditSink):
         event = read_feedback(value, None)
         if not self._counting:
             raise Contradiction("with no Kafka, feedback goes only to live counters, and no algorithm here has one")
-        await asyncio.wrap_future(self._thread.submit(self._counting.add, MSGPACK.encode(event)))
+        await asyncio.wrap_future(self._thread.submit(self._counting.add, event))
 
-    async def upsert(self, table: str, key: bytes, row: bytes | None) -> None:
+    async def upsert(self, table: Table, key: Key, row: bytes | None) -> None:
         raise Contradiction("rows go through Kafka, and this server has none; send them to a worker that has")

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple, Protocol
 
+from rankstream.features.columns.keys import Key
+from rankstream.features.graph.tables import Table
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Unavailable
 from rankstream.models.wire.messages import Answer, Record
@@ -43,7 +45,7 @@ class AuditSink(Protocol):
     def feedback(self, value: bytes) -> Awaitable[None]:
         """Store an event."""
 
-    def upsert(self, table: str, key: bytes, row: bytes | None) -> Awaitable[None]:
+    def upsert(self, table: Table, key: Key, row: bytes | None) -> Awaitable[None]:
         """Store a live table's row, or with none delete it."""
 
 

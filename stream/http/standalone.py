@@ -21,8 +21,8 @@ from rankstream.stream.http.audit_file import AuditFile
 from rankstream.stream.http.audit_sinks import FileSink
 from rankstream.stream.http.batcher import RequestBatcher
 from rankstream.stream.http.server import TOKEN_VARIABLE, AccessControl, health_routes, listening
-from rankstream.stream.ingest.live_data import LiveData
 from rankstream.stream.lifecycle import Lifecycle
+from rankstream.stream.live.live_data import LiveData
 from rankstream.stream.pool.protocol import ProcessConfig
 from rankstream.stream.pool.supervisor import new_pool
 from rankstream.stream.settings import WorkerOptions
@@ -85,7 +85,7 @@ class _Server:
 
             routes = [*health_routes(why_not_ready, partial(self._scrape, why_not_ready)), *api.routes()]
             await stack.enter_async_context(listening(*self._address, routes))
-            if await life.unless_stopped(asyncio.gather(self._pool.started(), self._live.caught_up())):
+            if await life.unless_stopped(asyncio.gather(self._pool.started(), self._live.ready())):
                 for path in self._stamps:
                     await self._load(path)
                 if idle := self._algorithms.keys() - self._pool.deployment.active.keys():

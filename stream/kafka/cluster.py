@@ -1,7 +1,10 @@
 """Everything that touches confluent-kafka: clients with our settings, and topics."""
 
+import _thread
 import logging
+import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from operator import methodcaller
@@ -32,6 +35,7 @@ from rankstream.models.wire.messages import TABLES
 from rankstream.stream.kafka.schema_registry import SchemaRegistry
 from rankstream.stream.kafka.tokens import TokenProvider
 from rankstream.stream.settings import (
+    CHECKPOINTS,
     DEFAULT_PARTITIONS,
     FORGOTTEN,
     HTTP_REQUESTS,
@@ -48,8 +52,9 @@ TIMEOUT_S = 10.0
 REPLICAS = 3
 """The replication factor of a topic that we create, where the cluster has that many brokers."""
 Headers = list[tuple[str, bytes]]
-_COMPACTED = {"cleanup.policy": "compact", "min.compaction.lag.ms": str(86_400_000)}
-"""A record stays for a day after it is replaced, so that `collect` sees every version of a row."""
+_DAY_MS = 86_400_000
+_COMPACTED = {"cleanup.policy": "compact"}
+_REFUSED_SETTINGS = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG, KafkaError.INVALID_REQUEST)
 _NO_CREATION = {"allow.auto.create.topics": False}
 
 
@@ -122,6 +127,43 @@ class _LibraryLog:
 _library_log = _LibraryLog()
 
 
+class _LastError:
+    """A client's `error_cb`. It refers to nothing else, so it puts the client into no reference cycle."""
+
+    text = "no answer"
+
+    def __call__(self, error: Any) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self.text = error.str()
+
+
+class _AdminHolder:
+    """The only owner of an admin client.
+
+    That client runs Python on one of librdkafka's threads, where the garbage collector may free its owner. librdkafka
+    aborts the process if a client is freed on its own thread, so a new thread does that.
+    """
+
+    def __init__(self, client: Any) -> None:
+        self.clients = [client]
+        self.created_s = time.monotonic()
+        weakref.finalize(self, _free, self.clients).atexit = False
+
+
+def _free(clients: list[Any]) -> None:
+    if threading.get_ident() == threading.main_thread().ident:
+        clients.clear()
+    else:
+        _thread.start_new_thread(clients.clear, ())  # `threading` takes locks that the interrupted code may hold.
+
+
+class TopicIdentity(NamedTuple):
+    """What tells one topic from an earlier one of its name, and how many partitions it has."""
+
+    id: str
+    partitions: int
+
+
 class Kafka:
     """One cluster. Raises Unavailable, naming the address and the cause, if it does not answer."""
 
@@ -129,8 +171,8 @@ class Kafka:
         self.settings = settings
         self.schemas = SchemaRegistry(settings)
         self._tokens = TokenProvider(settings.token_provider) if settings.token_provider else None
-        self._last_error = "no answer"
-        self._admin = self._client(AdminClient, {"error_cb": self._note_error, "log_level": 0}, _NO_CREATION)
+        self._last_error = _LastError()
+        self._admin_holder = self._new_admin_holder()
         # librdkafka's test cluster, which the demo embeds, has no admin API and holds every fetch.
         self._id = str(self._metadata().cluster_id)
         self.is_embedded = self._id.startswith("mockCluster")
@@ -216,15 +258,40 @@ class Kafka:
         }
         return {name: topic for name, topic in named.items() if topic in topics}
 
-    def topic_id(self, topic: str) -> str:
-        """A name that changes if the topic is deleted and made again."""
+    def identity(self, topic: str) -> TopicIdentity:
+        """The identity of a topic that must exist. Its id changes if the topic is deleted and made again."""
         if self.is_embedded:
-            return self._id
+            return TopicIdentity(self._id, len(self.require(topic)))
         try:
             found = self._admin.describe_topics(TopicCollection([topic]), request_timeout=TIMEOUT_S / 2)[topic].result()
         except KafkaException as error:
+            self._replace_admin_after(error)
             raise Unavailable(f"cannot describe {topic}: {error.args[0].str()}") from None
-        return f"{self._id}/{found.topic_id}"
+        return TopicIdentity(f"{self._id}/{found.topic_id}", len(found.partitions))
+
+    def tombstone_retention_ms(self, topic: str) -> int:
+        """How long a topic keeps a delete. It is 0 if we may not know."""
+        if self.is_embedded:
+            return _DAY_MS
+        resource = ConfigResource("topic", topic)
+        try:
+            config = self._admin.describe_configs([resource], request_timeout=TIMEOUT_S / 2)[resource].result()
+        except KafkaException as error:
+            if error.args[0].code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+                return 0
+            self._replace_admin_after(error)
+            raise Unavailable(f"cannot read the settings of {topic}: {error.args[0].str()}") from None
+        return int(config["delete.retention.ms"].value) if "delete.retention.ms" in config else _DAY_MS
+
+    def delete_topic(self, topic: str) -> None:
+        """Delete a topic, and wait until it is gone."""
+        try:
+            self._admin.delete_topics([topic], request_timeout=TIMEOUT_S)[topic].result()
+        except KafkaException as error:
+            raise Unavailable(f"cannot delete {topic}: {error.args[0].str()}") from None
+        deadline = time.monotonic() + TIMEOUT_S
+        while self.partitions(topic) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def ensure_topics(self, topics: Iterable[str], partitions: int = DEFAULT_PARTITIONS) -> None:
         """Create those that are missing, with up to three replicas and the broker's own retention."""
@@ -238,7 +305,7 @@ class Kafka:
             for topic in missing:
                 creator.list_topics(topic, TIMEOUT_S)
         elif missing:
-            self._create(missing, partitions, REPLICAS)
+            self._create(missing, partitions)
         deadline = time.monotonic() + TIMEOUT_S
         while missing := [topic for topic in missing if not self.partitions(topic)]:
             if time.monotonic() > deadline:
@@ -248,30 +315,46 @@ class Kafka:
             self._ensure_compacted(topic)
 
     def _holds_state(self, topic: str) -> bool:
-        """Whether a topic is one of the latest value of each key. It then gets one partition, whatever writes to it."""
+        """Whether a topic is one of the latest value of each key, and so must be compacted."""
         settings = self.settings
         tables = (name for role, name in settings.topics.items() if role.startswith(TABLES))
-        named = (settings.topic("parameters"), settings.topic(FORGOTTEN), *tables)
+        named = (*map(settings.topic, ("parameters", FORGOTTEN, CHECKPOINTS)), *tables)
         return topic in named or topic.startswith(f"{settings.prefix}.{TABLES}")
 
-    def _create(self, topics: list[str], partitions: int, replicas: int) -> None:
-        """It asks for fewer replicas only when it is refused, since the metadata leaves out a broker that is down."""
-        config = {"min.insync.replicas": str(max(1, replicas - 1))}
-        new = [
-            NewTopic(topic, 1, replicas, config=config | _COMPACTED)
-            if self._holds_state(topic)
-            else NewTopic(topic, partitions, replicas, config=config)
-            for topic in topics
-        ]
-        too_many = []
+    def _new_topic(self, topic: str, partitions: int, replicas: int, is_tuned: bool) -> Any:
+        needed, tuning = {}, {"min.insync.replicas": str(max(1, replicas - 1))}
+        if topic == self.settings.topic(CHECKPOINTS):
+            # One partition lists the checkpoints, and one holds their rows. Only a closed segment is compacted.
+            partitions, needed = 2, _COMPACTED
+            tuning["segment.ms"] = str(_DAY_MS // 24)
+        elif self._holds_state(topic):
+            # A record stays for a day after it is replaced, so that `collect` sees every version of a row.
+            partitions, needed = 1, _COMPACTED
+            tuning["min.compaction.lag.ms"] = str(_DAY_MS)
+        return NewTopic(topic, partitions, replicas, config=needed | tuning if is_tuned else needed)
+
+    def _create(self, topics: list[str], partitions: int, replicas: int = REPLICAS, is_tuned: bool = True) -> None:
+        """It asks for less only when it is refused.
+
+        The metadata leaves out a broker that is down, so it cannot tell how many replicas there can be. A hosted
+        cluster such as MSK Serverless lets a client choose only a few settings.
+        """
+        new = [self._new_topic(topic, partitions, replicas, is_tuned) for topic in topics]
+        with_fewer_replicas, with_fewer_settings = [], []
         for topic, future in self._admin.create_topics(new, request_timeout=TIMEOUT_S).items():
-            code = (error := future.exception()) and error.args[0].code()
+            error = future.exception()
+            code = error and error.args[0].code()
             if code == KafkaError.INVALID_REPLICATION_FACTOR and replicas > 1:
-                too_many.append(topic)
+                with_fewer_replicas.append(topic)
+            elif code in _REFUSED_SETTINGS and is_tuned:
+                log.warning("%s gets the cluster's own settings: %s", topic, error.args[0].str())
+                with_fewer_settings.append(topic)
             elif error and code != KafkaError.TOPIC_ALREADY_EXISTS:
                 raise Unavailable(f"topic {topic} is missing, and cannot be created: {error.args[0].str()}")
-        if too_many:
-            self._create(too_many, partitions, replicas - 1)
+        if with_fewer_replicas:
+            self._create(with_fewer_replicas, partitions, replicas - 1, is_tuned)
+        if with_fewer_settings:
+            self._create(with_fewer_settings, partitions, replicas, is_tuned=False)
 
     def committed(self, topic: str, groups: Collection[str]) -> dict[str, list[Any]]:
         """The offsets in this topic of these groups, and of every other that we may see, as `TopicPartition`s."""
@@ -332,13 +415,24 @@ class Kafka:
     def _metadata(self, topic: str | None = None) -> Any:
         try:
             return self._admin.list_topics(topic, TIMEOUT_S / 2)
-        except KafkaException:
+        except KafkaException as error:
             self._admin.poll(0)
-            raise Unavailable(f"cannot reach Kafka at {self.settings.brokers}: {self._last_error}") from None
+            self._replace_admin_after(error)
+            raise Unavailable(f"cannot reach Kafka at {self.settings.brokers}: {self._last_error.text}") from None
 
-    def _note_error(self, error: Any) -> None:
-        if error.code() != KafkaError._ALL_BROKERS_DOWN:
-            self._last_error = error.str()
+    @property
+    def _admin(self) -> Any:
+        return self._admin_holder.clients[0]
+
+    def _new_admin_holder(self) -> _AdminHolder:
+        return _AdminHolder(self._client(AdminClient, {"error_cb": self._last_error, "log_level": 0}, _NO_CREATION))
+
+    def _replace_admin_after(self, error: KafkaException) -> None:
+        """A client that has lost its brokers in a long outage may go on waiting for them once they are back."""
+        is_unanswered = error.args[0].code() in (KafkaError._TIMED_OUT, KafkaError._TRANSPORT)
+        if is_unanswered and time.monotonic() - self._admin_holder.created_s > TIMEOUT_S:
+            self._former_admin_holder = self._admin_holder  # Other threads may still wait for its answers.
+            self._admin_holder = self._new_admin_holder()
 
     def _client(self, kind: Callable[..., Any], defaults: dict[str, Any], fixed: dict[str, Any] | None = None) -> Any:
         """The user's properties replace our defaults, but not what the guarantees rest on."""

@@ -2,12 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from rankstream.models.errors import Denied, Unavailable
 from rankstream.stream.kafka.cluster import (
+    OFFSET_BEGINNING,
     OFFSET_END,
     TIMEOUT_S,
     Kafka,
@@ -26,6 +28,7 @@ _FAILED_LOGINS = 3
 """In a row. A broker that stops during a login makes one fail too."""
 _BATCH_SIZE = 500
 _DENIALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.CLUSTER_AUTHORIZATION_FAILED)
+_DISCONNECTIONS = (KafkaError._TRANSPORT, KafkaError._ALL_BROKERS_DOWN, KafkaError._TIMED_OUT)
 
 
 class PartitionId(NamedTuple):
@@ -33,6 +36,35 @@ class PartitionId(NamedTuple):
 
     topic: str
     partition: int
+
+
+class _Errors:
+    """What a consumer has reported. As its `error_cb`, it must not refer to the consumer, or both are in a cycle."""
+
+    def __init__(self, subject: str, group: str | None) -> None:
+        self._subject, self._group = subject, group
+        self.failure: Callable[[], Exception] | None = None
+        """The maker of the error to raise, if the consumer cannot go on."""
+        self.failed_logins = 0
+        self.disconnections = 0
+
+    def __call__(self, error: Any, topic: str | None = None) -> bool:
+        """Note an error, and say whether that deals with it."""
+        code, subject = error.code(), topic or self._subject
+        self.disconnections += code in _DISCONNECTIONS
+        if code != KafkaError._ALL_BROKERS_DOWN:
+            self.failed_logins = self.failed_logins + 1 if code == KafkaError._AUTHENTICATION else 0
+        if code == KafkaError.GROUP_AUTHORIZATION_FAILED:
+            # librdkafka looks for the group of a reader that never joins one, too.
+            if self._group:
+                self.failure = partial(Denied, f"cannot read {subject} in the group {self._group}: {error.str()}")
+        elif code in _DENIALS or self.failed_logins >= _FAILED_LOGINS:
+            self.failure = self.failure or partial(Denied, f"cannot read {subject}: {error.str()}")
+        elif error.fatal() or code == KafkaError._FATAL:
+            self.failure = partial(Unavailable, f"the consumer of {subject} has failed: {error.str()}")
+        else:
+            return False
+        return True
 
 
 class Reader:
@@ -53,13 +85,17 @@ class Reader:
         **properties: Any,
     ) -> None:
         self.positions: dict[PartitionId, int] = {}
-        self._kafka, self._subject, self._group = kafka, subject, group
-        self._failure: Exception | None = None
-        self._failed_logins = 0
+        self._kafka, self._subject = kafka, subject
+        self._errors = _Errors(subject, group)
         self._warnings = Throttle(log)
         given = {"group.id": group, "enable.partition.eof": bounded, "fetch.wait.max.ms": fetch_wait_ms}
         properties |= {name: value for name, value in given.items() if value}
-        self.consumer = kafka.consumer(error_cb=self._note, **properties)
+        self.consumer = kafka.consumer(error_cb=self._errors, **properties)
+
+    @property
+    def disconnections(self) -> int:
+        """How often it has lost a broker, which may have lost records meanwhile."""
+        return self._errors.disconnections
 
     def span(self, place: PartitionId) -> range:
         """The offsets that the partition holds now. It waits for as long as a failed broker takes to be replaced."""
@@ -81,19 +117,40 @@ class Reader:
         places = [PartitionId(topic, number) for topic in topics for number in self._kafka.partitions(topic)]
         return {place: self.span(place) for place in places}
 
-    def offsets(self, topic: str, partitions: Sequence[int], *, committed: bool = False) -> tuple[int, ...]:
-        """The end of each partition, in one quick attempt; or else the offset that the reader's group has committed."""
-        places = [TopicPartition(topic, partition, OFFSET_END) for partition in partitions]
+    def ends(self, topic: str, partitions: Sequence[int]) -> tuple[int, ...]:
+        """The end of each partition, in one quick attempt."""
+        return self._offsets(self.consumer.offsets_for_times, topic, partitions, OFFSET_END)
+
+    def starts(self, topic: str, partitions: Sequence[int]) -> tuple[int, ...]:
+        """The first offset that each partition still has."""
+        return self._offsets(self.consumer.offsets_for_times, topic, partitions, OFFSET_BEGINNING)
+
+    def committed(self, topic: str, partitions: Sequence[int]) -> tuple[int, ...]:
+        """The offset that the reader's group has committed for each partition, or 0."""
+        return self._offsets(self.consumer.committed, topic, partitions, OFFSET_END)
+
+    def offsets_at(self, topic: str, times_ms: Sequence[int], ends: Sequence[int]) -> tuple[int, ...]:
+        """For each partition, the offset of its first record from its time or later, or else its end."""
+        places = [TopicPartition(topic, partition, max(0, time_ms)) for partition, time_ms in enumerate(times_ms)]
+        if self._kafka.is_embedded:  # It cannot search by time.
+            return self.starts(topic, range(len(places)))
+        found = self._ask(self.consumer.offsets_for_times, topic, places)
+        return tuple(end if found[partition] < 0 else min(end, found[partition]) for partition, end in enumerate(ends))
+
+    def _offsets(self, question: Callable[..., Any], topic: str, partitions: Sequence[int], at: int) -> tuple[int, ...]:
+        found = self._ask(question, topic, [TopicPartition(topic, partition, at) for partition in partitions])
+        return tuple(max(0, found[partition]) for partition in partitions)
+
+    def _ask(self, question: Callable[..., Any], topic: str, places: list[Any]) -> dict[int, int]:
         try:
-            found = (self.consumer.committed if committed else self.consumer.offsets_for_times)(places, _LEADERLESS_S)
+            found = question(places, _LEADERLESS_S)
             error = next((entry.error for entry in found if entry.error), None)
         except KafkaException as raised:
             error = raised.args[0]
         if error:
             refresh_leaders(self.consumer, topic)
             raise Unavailable(f"cannot read the offsets of {topic}: {error.str()}")
-        by_partition = {entry.partition: max(0, entry.offset) for entry in found}
-        return tuple(map(by_partition.__getitem__, partitions))
+        return {entry.partition: entry.offset for entry in found}
 
     def assign(self, starts: Mapping[PartitionId, int]) -> None:
         """Read these places from these offsets on, and no others."""
@@ -108,7 +165,8 @@ class Reader:
             if self._is_record(message):
                 self.positions[PartitionId(message.topic(), message.partition())] = message.offset() + 1
                 records.append(message)
-        self._check()
+        if self._errors.failure:
+            raise self._errors.failure()
         return records
 
     def read(self, spans: Mapping[PartitionId, range], silence_s: float = 6 * TIMEOUT_S) -> Iterator[Message]:
@@ -130,34 +188,12 @@ class Reader:
     def _is_record(self, message: Message) -> bool:
         """Whether the message is no error. librdkafka reports refused access in this way, and only once."""
         if (error := message.error()) is None:
-            self._failed_logins = 0
+            self._errors.failed_logins = 0
         elif error.code() == KafkaError._PARTITION_EOF:
             self.positions[PartitionId(message.topic(), message.partition())] = message.offset()
-        elif not self._note(error, message.topic()):
+        elif not self._errors(error, message.topic()):
             self._warnings.warning("read_failed", f"{message.topic() or self._subject}: {error.str()}")
         return error is None
-
-    def _check(self) -> None:
-        """Raises what the consumer has reported, if it cannot go on."""
-        if self._failure:
-            raise self._failure
-
-    def _note(self, error: Any, topic: str | None = None) -> bool:
-        """Keeps an error for `_check`, and says whether it is dealt with."""
-        code, subject = error.code(), topic or self._subject
-        if code != KafkaError._ALL_BROKERS_DOWN:
-            self._failed_logins = self._failed_logins + 1 if code == KafkaError._AUTHENTICATION else 0
-        if code == KafkaError.GROUP_AUTHORIZATION_FAILED:
-            # librdkafka looks for the group of a reader that never joins one, too.
-            if self._group:
-                self._failure = Denied(f"cannot read {subject} in the group {self._group}: {error.str()}")
-        elif code in _DENIALS or self._failed_logins >= _FAILED_LOGINS:
-            self._failure = self._failure or Denied(f"cannot read {subject}: {error.str()}")
-        elif error.fatal() or code == KafkaError._FATAL:
-            self._failure = Unavailable(f"the consumer of {subject} has failed: {error.str()}")
-        else:
-            return False
-        return True
 
     def close(self) -> None:
         """Close the consumer, which leaves its group."""
@@ -168,6 +204,12 @@ class Reader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def offset_reader(kafka: Kafka, topic: str, group: str | None = None) -> Reader:
+    """A reader for offsets alone, whose ends take in open transactions. Any other reader's stop at the oldest."""
+    uncommitted: dict[str, Any] = {"isolation.level": "read_uncommitted"}
+    return Reader(kafka, topic, group=group, **uncommitted)
 
 
 def refresh_leaders(consumer: Any, topic: str) -> None:

@@ -1,6 +1,7 @@
 """The consumer thread: reads whatever requests are waiting each time a process is free."""
 
 import logging
+import math
 import threading
 import time
 from bisect import bisect
@@ -26,6 +27,7 @@ MAX_UNCONFIRMED, MAX_UNCONFIRMED_BYTES = 2_000, 128 * 2**20
 _POLL_S = 0.2
 _REVOKE_WAIT_S = 5.0
 _MARKERS_S = 0.5
+_ASIDE_S = 4.0
 _PAUSE_AFTER_S = 2.0
 """Blocking is enough for a short wait, and costs less: the first fetch after a pause can take a second."""
 
@@ -52,14 +54,17 @@ class RequestConsumer:
         self._gathered: list[Message] = []
         self._paused: set[int] = set()
         self._markers_due = 0.0
+        self._steps_aside = False
         self.partitions: set[int] = set()
         self.joined = self.has_joined = False
 
     def run(self) -> None:
         """Read until `stop` is called. It may block for room, since librdkafka's own thread sends the heartbeats."""
-        self._consumer.subscribe([self._topic], self._assigned, self._revoked, self._lost)
+        self._subscribe()
         had_room = time.monotonic()
         while not self._stopping.is_set():
+            if self._steps_aside:
+                self._leave_for_a_moment()
             self._pass_markers()
             self._store()
             if self._ledger.unconfirmed > MAX_UNCONFIRMED or self._ledger.unconfirmed_bytes > MAX_UNCONFIRMED_BYTES:
@@ -74,6 +79,23 @@ class RequestConsumer:
                 continue
             if time.monotonic() - had_room > _PAUSE_AFTER_S:
                 self._stand_by()
+
+    def step_aside(self) -> None:
+        """Leave the group and join it again, so that its partitions go to workers that have none."""
+        self._steps_aside = True
+
+    def _subscribe(self) -> None:
+        self._consumer.subscribe([self._topic], self._assigned, self._revoked, self._lost)
+
+    def _leave_for_a_moment(self) -> None:
+        self._resume()
+        self._consumer.unsubscribe()
+        back_s = math.inf
+        while time.monotonic() < back_s and not self._stopping.is_set():
+            self._poll(_POLL_S)
+            back_s = back_s if self.partitions else min(back_s, time.monotonic() + _ASIDE_S)
+        self._steps_aside = False
+        self._subscribe()
 
     def batch_done(self) -> None:
         """Free the process that a batch had."""

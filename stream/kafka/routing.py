@@ -16,6 +16,8 @@ from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Answer, Problem, Response
 from rankstream.models.wire.registry import codec_of
 from rankstream.stream.kafka.cluster import Headers, Message, headers_of
+from rankstream.stream.kafka.producers import ANY_PARTITION
+from rankstream.stream.kafka.schema_registry import schema_in_headers
 from rankstream.stream.settings import EVENTS, Settings
 
 CORRELATION, REPLY_TOPIC, REPLY_PARTITION = "kafka_correlationId", "kafka_replyTopic", "kafka_replyPartition"
@@ -24,7 +26,6 @@ FACT = "rankstream."
 """The start of the names of our own headers."""
 UNKNOWN_FIELDS = FACT + "unknown-fields"
 """The header in which a response lists the ignored fields of a request that has a correlation id, as JSON."""
-ANY_PARTITION = -1
 
 _responses = Decoder(Response)
 _SHORT_BYTES = 256
@@ -37,7 +38,7 @@ _FRAMING_BYTES = 200
 class Output:
     """One record to send."""
 
-    kind: Literal["response", "short response", "audit", "dead letter", "record"]
+    kind: Literal["response", "short response", "audit", "dead letter", "record", "request"]
     topic: str
     key: bytes | None
     value: bytes | None
@@ -90,9 +91,10 @@ class OutputRouter:
     def dead_letter(self, message: Message, cause: Problem) -> Output:
         """A copy of a message for the dead-letter topic, with the cause in its headers."""
         value, key = message.value(), message.key()
+        given = dict(headers_of(message))
         facts = {
             "code": cause.code,
-            "message": cause.message,
+            "message": schema_in_headers(given) or cause.message,
             "topic": message.topic(),
             "partition": message.partition(),
             "offset": message.offset(),
@@ -102,7 +104,6 @@ class OutputRouter:
         if plain and (request_id := read_envelope(plain).id) is not None:
             facts["id"] = JSON.encode(request_id).decode()  # A message that is cut cannot be read.
         headers = [(FACT + name, str(fact).encode()) for name, fact in facts.items()]
-        given = dict(headers_of(message))
         headers += _short([(name, given[name]) for name in (*ECHOED, REPLY_TOPIC, REPLY_PARTITION) if name in given])
         return Output(
             "dead letter",

@@ -3,7 +3,7 @@
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ from rankstream.models.extras import require
 from rankstream.models.schemas.catalog import Catalog, schema_class
 from rankstream.models.schemas.message_types import schema_text
 from rankstream.models.schemas.schema import Definition, Schema, SchemaFile, schema_id
+from rankstream.models.wire.connect_types import is_plain
 from rankstream.stream.settings import Settings
 
 _TIMEOUT_S = 3.0
@@ -21,6 +22,18 @@ _REFUSAL_S, _MOST_REFUSALS = 5.0, 1_000
 _NO_SUBJECT, _NO_VERSION, _NO_SCHEMA = 40401, 40402, 40403
 _MOST_IMPORTS = 200
 _LIKELY_IDS = range(1, 2**24)
+KEY_SCHEMA_HEADER, _VALUE_SCHEMA_HEADER = "__key_schema_id", "__value_schema_id"
+
+
+def schema_in_headers(header_names: Container[str]) -> str | None:
+    """The reason that a record cannot be read, if its serializer has put its schema's id into a header."""
+    for name in (KEY_SCHEMA_HEADER, _VALUE_SCHEMA_HEADER):
+        if name in header_names:
+            return (
+                f"the id of its schema is in the header {name}, which rankstream does not read; have the producer put "
+                "the id before the payload, with PrefixSchemaIdSerializer"
+            )
+    return None
 
 
 class SchemaRegistry:
@@ -52,22 +65,19 @@ class SchemaRegistry:
                 self._refusals[number] = time.monotonic() + _REFUSAL_S, str(error)
                 raise
 
-    def fetch_for(self, messages: Iterable[bytes | None]) -> None:
-        """Fetch the schemas that these messages name. It raises `Unavailable` where one would otherwise be lost."""
-        for number in {number for message in messages if (number := schema_id(message)) is not None}:
-            if self.is_used:
-                with suppress(InvalidMessage):
-                    self.fetch(number)
-            elif self._settings.schema_registry is None and number in _LIKELY_IDS:
-                raise Unavailable(
-                    f"a message has the schema {number}; give --schema-registry URL, or none to skip such messages"
-                )
+    def is_needed_for(self, message: bytes | None) -> bool:
+        """Whether a message seems to have a schema, though the settings neither name a registry nor say `none`."""
+        return self._settings.schema_registry is None and (schema_id(message) or 0) in _LIKELY_IDS
 
     def plain(self, message: bytes | None, role: str) -> bytes | None:
         """A message of a topic with this role, as MessagePack or JSON. It raises what `fetch` does."""
         if self.is_used and (number := schema_id(message)) is not None:
             self.fetch(number)
             return self.catalog.plain(message, role)
+        if self.is_needed_for(message):
+            raise InvalidMessage(
+                f"the message starts like one with the schema {schema_id(message)}; give --schema-registry"
+            )
         return message
 
     def readable(self, message: bytes | None, role: str) -> bytes | None:
@@ -77,12 +87,10 @@ class SchemaRegistry:
         return message
 
     def plain_key(self, key: bytes | None) -> bytes | None:
-        """A row's key as text, or as it is if it is invalid."""
+        """A row's key with no schema. It raises what `fetch` does."""
         if self.is_used and (number := schema_id(key)) is not None:
-            with suppress(InvalidMessage):
-                self.fetch(number)
-                return self.catalog.plain_key(key)
-        return key
+            self.fetch(number)
+        return self.catalog.plain_key(key)
 
     def framed(self, message: bytes, topic: str) -> bytes:
         """A message in the latest schema of its topic, if that has one and the message has none."""
@@ -91,8 +99,11 @@ class SchemaRegistry:
         if topic not in self._latest:
             latest = self._latest_of(f"{topic}-value")
             self._latest[topic] = latest and self.fetch(latest.schema_id)
+        schema = self._latest[topic]
+        if not schema or not is_plain(schema.connect_schema):  # Only a connector can write its envelope and its types.
+            return message
         try:
-            return schema.framed(message) if (schema := self._latest[topic]) else message
+            return schema.framed(message)
         except Exception as error:
             raise InvalidMessage(f"the message does not fit the schema of {topic}: {error}") from error
 
@@ -115,7 +126,7 @@ class SchemaRegistry:
 
     def _load(self, number: int) -> Schema:
         with self._asking(f"for the schema {number}"):
-            schema = self._unless_absent(self._client.get_schema, number, fmt="serialized")
+            schema = self._unless_absent(self._client.get_schema, number)
             files = dict(self._imports(schema, set())) if schema else {}
         if schema is None:
             raise InvalidMessage(f"{self._name} has no schema with the id {number}")
@@ -133,17 +144,17 @@ class SchemaRegistry:
         for reference in schema.references or ():
             if reference.name not in seen and len(seen) < _MOST_IMPORTS:
                 seen.add(reference.name)
-                imported = self._client.get_version(reference.subject, reference.version, True, "serialized").schema
+                imported = self._client.get_version(reference.subject, reference.version, True).schema
                 yield from self._imports(imported, seen)
                 yield reference.name, imported.schema_str
 
     def _format_of(self, number: int) -> str:
         with self._asking(f"for the schema {number}"):
-            return str(self._client.get_schema(number, fmt="serialized").schema_type or "AVRO")
+            return str(self._client.get_schema(number).schema_type or "AVRO")
 
     def _latest_of(self, subject: str) -> Any:
         with self._asking(f"for the subject {subject}"):
-            return self._unless_absent(self._client.get_latest_version, subject, "serialized")
+            return self._unless_absent(self._client.get_latest_version, subject)
 
     def _unless_absent(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """`None` where the registry says that it has no such thing. A plain 404 is that of a wrong URL."""

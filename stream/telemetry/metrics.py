@@ -17,12 +17,11 @@ from rankstream.models.pipeline.drift import Histograms
 from rankstream.models.pipeline.stats import BatchStats
 from rankstream.models.wire.messages import Answer
 from rankstream.stream.telemetry.drift import DriftWindow
-from rankstream.stream.telemetry.live import ViewStatus
+from rankstream.stream.telemetry.live import OUTCOMES, ViewStatus, worst_reports
 from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow
 
 CONTENT_TYPE = prometheus_client.CONTENT_TYPE_LATEST
 _MOST_UNKNOWN_FIELDS = 100
-_FATES = ("counted", "no_key", "unknown_request")
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
@@ -165,20 +164,7 @@ class Metrics:
         yield _gauge(
             "lag", "Requests past the committed offset.", "partition", {(str(p),): n for p, n in now.lag.items()}
         )
-        live = {(view.kind, view.name): view for view in now.live}
-        for name, meaning, value in (
-            ("live_lag", "Records of a live table or a counter that Redis lacks.", attrgetter("lag")),
-            ("live_staleness_seconds", "Since the last moment whose records Redis has.", attrgetter("staleness_s")),
-            ("live_current", "Whether requests may read it.", attrgetter("is_current")),
-        ):
-            yield _gauge(name, meaning, "kind name", {labels: value(view) for labels, view in live.items()})
-        events = {
-            (view.name, fate): view.events.get(fate, 0)
-            for view in now.live
-            if view.kind == "counter"
-            for fate in _FATES
-        }
-        yield _counter("counter_events", "Feedback for a counter, by what became of it.", "name fate", events)
+        yield from _live_metrics(worst_reports(now.live))
         distances = {
             (manifest.algorithm, package, name): distance
             for manifest, package, name, distance in self._drift.distances({**packages, **now.manifests})
@@ -191,6 +177,33 @@ class Metrics:
         yield _gauge("package_info", "The package that serves.", "algorithm version parameters label", serving)
         ages = {(package.algorithm,): time.time() - package.created / 1000 for package in packages.values()}
         yield _gauge("package_age_seconds", "Since the package that serves was built.", "algorithm", ages)
+
+
+def _live_metrics(views: Sequence[ViewStatus]) -> Iterator[Metric]:
+    for name, meaning, value in (
+        ("live_lag", "Records of a live table or a counter that Redis lacks.", attrgetter("lag")),
+        ("live_staleness_seconds", "Since the last moment whose records Redis has.", attrgetter("staleness_s")),
+        ("live_current", "Whether it is within the staleness bound.", attrgetter("is_current")),
+    ):
+        yield _gauge(name, meaning, "kind name", {(view.kind, view.name): value(view) for view in views})
+    tables = {(view.name,): view.table for view in views if view.table}
+    for name, meaning in (
+        ("rows", "Rows of a live table."),
+        ("rejected_keys", "Keys whose latest record could not be applied."),
+        ("scattered_keys", "Keys that have an outdated row in another partition."),
+    ):
+        yield _gauge(
+            f"table_{name}", meaning, "name", {labels: getattr(facts, name) for labels, facts in tables.items()}
+        )
+    counters = {view.name: view.counter for view in views if view.counter}
+    events = {
+        (name, outcome): facts.outcomes.get(outcome, 0) for name, facts in counters.items() for outcome in OUTCOMES
+    }
+    yield _counter("counter_events", "Feedback for a counter, by what became of it.", "name fate", events)
+    gaps = {(name,): bool(facts.gap) for name, facts in counters.items()}
+    yield _gauge("counter_gap", "Whether a counter lacks events that still matter.", "name", gaps)
+    failures = {(name,): bool(facts.checkpoint_error) for name, facts in counters.items()}
+    yield _gauge("counter_unsaved", "Whether a counter's last checkpoint failed.", "name", failures)
 
 
 def _family(kind: type[CounterMetricFamily | GaugeMetricFamily]) -> Callable[..., Metric]:

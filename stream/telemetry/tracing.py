@@ -5,20 +5,37 @@ import time
 from collections.abc import Mapping
 from importlib.metadata import version
 
+from rankstream.features.errors import RankstreamError
 from rankstream.models.extras import require
 from rankstream.models.pipeline.stats import BatchStats
 from rankstream.models.wire.messages import Answer
 
+_EXPORTERS = {
+    "http/protobuf": "opentelemetry.exporter.otlp.proto.http.trace_exporter",
+    "grpc": "opentelemetry.exporter.otlp.proto.grpc.trace_exporter",
+}
+
+
+def _exporter_module() -> str:
+    """The exporter of the protocol that the standard variables name. Python has none for `http/json`."""
+    for variable in ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"):
+        protocol = os.environ.get(variable, "").strip().lower()
+        if protocol in _EXPORTERS:
+            return _EXPORTERS[protocol]
+        if protocol:
+            raise RankstreamError(f"{variable} is {protocol!r}; use {' or '.join(_EXPORTERS)}")
+    return _EXPORTERS["http/protobuf"]
+
 
 class Tracer:
-    """An exporter over OTLP/HTTP, which the standard `OTEL_*` variables configure.
+    """An exporter over OTLP, which the standard `OTEL_*` variables configure.
 
     Unless they name a sampler, it records only the requests whose `traceparent` is sampled.
     """
 
     def __init__(self) -> None:
         sdk, self._api = require("opentelemetry.sdk.trace", "tracing"), require("opentelemetry.trace", "tracing")
-        exporter = require("opentelemetry.exporter.otlp.proto.http.trace_exporter", "tracing").OTLPSpanExporter()
+        exporter = require(_exporter_module(), "tracing").OTLPSpanExporter()
         resource = require("opentelemetry.sdk.resources", "tracing").Resource
         is_named = "OTEL_SERVICE_NAME" in os.environ or "service.name" in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
         self._needs_parent = "OTEL_TRACES_SAMPLER" not in os.environ

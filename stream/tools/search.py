@@ -69,7 +69,6 @@ def recall_rows(kafka: Kafka, table: str, versions: Iterable[int]) -> Iterator[A
             some = {at: range(first, min(first + _ROWS_A_STEP, spans[at].stop)) for at, first in firsts.items()}
             for message in reader.read({PartitionId(topic, at): span for at, span in some.items()}, TIMEOUT_S):
                 if (message.partition(), message.offset()) in wanted:
-                    kafka.schemas.fetch_for([message.value()])
                     yield as_arrival(kafka, role, message)
             left = [(at, offset) for at, offset in left if offset not in some[at]]
 

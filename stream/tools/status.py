@@ -18,6 +18,7 @@ from rankstream.stream.kafka.lag import LagReader
 from rankstream.stream.settings import TOPICS, Settings
 from rankstream.stream.stores import Stores
 from rankstream.stream.telemetry.live import warnings_of
+from rankstream.stream.tools.tables import unread_tables
 
 
 class Published(msgspec.Struct, frozen=True):
@@ -116,6 +117,7 @@ class _Connection:
             warnings += [
                 *filter(None, [missing_state(self._stores, self.states)]),
                 *losses(self._stores.serving, workers),
+                *self._unread_table_warnings(workers),
             ]
         for group in sorted({worker.group for worker in workers}) or [settings.default_group]:
             try:
@@ -150,6 +152,14 @@ class _Connection:
             trouble and trouble + advice,
             state.running,
         )
+
+    def _unread_table_warnings(self, workers: list[Heartbeat]) -> Iterator[str]:
+        with suppress(Unavailable):
+            for name in unread_tables(self._kafka, workers) if workers else ():
+                yield (
+                    f"live table {name!r} has rows, and no running worker reads it; check the name in the algorithm, "
+                    f"or run `rankstream table drop {name}`"
+                )
 
     def _topic_warnings(self) -> Iterator[str]:
         kafka = self._kafka

@@ -7,8 +7,8 @@ from collections import defaultdict
 import msgpack
 
 from rankstream import RankstreamError
-from rankstream.models.stores.live_tables import stored_keys, stored_row
-from rankstream.models.stores.views import declared_views
+from rankstream.stream.live.table_view import TableProgress, stored_row, table_facts
+from rankstream.stream.live.views import Shards
 from rankstream.stream.tools.tables import table_views
 
 MAX_STALENESS_S = 8
@@ -72,7 +72,8 @@ class Ledger:
     def wrong_rows(self):
         """The number of keys on which Redis and the topic differ."""
         try:
-            view = table_views(declared_views(self._cluster.stores.cache))["stamps"]
-            return sum(stored_row(view, key) != self.rows.get(key) for key in {*stored_keys(view), *self.rows})
+            view = table_views(self._cluster.stores)["stamps"]
+            surplus = abs(table_facts(Shards(view, TableProgress).progress).rows - len(self.rows))
+            return surplus + sum(stored_row(view, key) != row for key, row in self.rows.items())
         except (KeyError, RankstreamError):
             return len(self.rows)

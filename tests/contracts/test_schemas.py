@@ -18,7 +18,7 @@ from rankstream.models.wire.audits import join_audit
 from rankstream.models.wire.decoder import Decoder
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.messages import Audit, Response
-from rankstream.models.wire.rows import RowDecoder
+from rankstream.models.wire.rows import RowDecoder, read_row
 from rankstream.stream.kafka.routing import Output, OutputRouter
 from rankstream.stream.settings import Settings
 from tests.support import pipeline, stock, toy
@@ -138,4 +138,4 @@ def test_feedback_and_rows(kind):
         plain = catalog.plain(catalog.get(1).write(event), "feedback")
         assert read_feedback(plain, 1) == read_feedback(msgspec.json.encode(event), 1)
     row = catalog.plain(catalog.get(2).write({"units": 0, "price": 2.5}), "tables.stock")
-    assert RowDecoder(stock.ALGORITHM.live_tables[0]).decode(row) == [None, 2.5, 0]
+    assert RowDecoder(stock.ALGORITHM.live_tables[0]).cells(read_row(row)).values == [None, 2.5, 0]

@@ -2,7 +2,6 @@
 
 import tempfile
 import uuid
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,19 +21,26 @@ from rankstream import (
     RankstreamError,
     train,
 )
+from rankstream.features.counting import Occurrence
 from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.clock import unix_ms
-from rankstream.models.counting import EventJoiner
+from rankstream.models.counter_rows import Forgotten, field_of, read_backfill, user_hash
+from rankstream.models.errors import Unavailable
+from rankstream.models.event_join import EventJoin
 from rankstream.models.packages.manifest import backfill_member
-from rankstream.models.stores.counter_upkeep import backfill, forget, key_names, read_backfill, sweep
-from rankstream.models.stores.counters import CounterView, Increment, RedisCounters, field_of
 from rankstream.models.stores.redis import RedisStore
-from rankstream.models.stores.views import SHARDS, Progress, shard_of
-from rankstream.models.wire.feedback import Served, read_feedback
+from rankstream.models.wire.feedback import Served, join_windows, read_feedback
 from rankstream.offline.data.log import Log
 from rankstream.offline.debugging.audits import audits_as_trained
 from rankstream.offline.materialize.materializer import Materializer
-from rankstream.stream.ingest.direct_counting import DirectCounting
+from rankstream.stream.live.backfills import merge_rows
+from rankstream.stream.live.counter_batch import CounterBatch
+from rankstream.stream.live.counter_reader import RedisCounters
+from rankstream.stream.live.counter_upkeep import sweep
+from rankstream.stream.live.counter_view import CounterProgress, CounterShards, counter_view, delete_user
+from rankstream.stream.live.join_store import temporary_database
+from rankstream.stream.live.views import SHARDS, Conflict, Shards, shard_of
+from rankstream.stream.tools.forgetting import key_names
 from tests.support import live, live_algorithm, pipeline, stock, toy
 
 ALGORITHM = load_algorithm(live.SOURCE)
@@ -108,26 +114,37 @@ def test_state_expires_events_with_ids_repeat_and_one_user_can_be_deleted(redis_
     ]
     counters = stock.counted(store, ALGORITHM.counter_tables, events)
     (keys,) = store.run([("KEYS", "*")])
-    assert all(ttl > 0 for ttl in store.run([("PTTL", key) for key in keys]))
     assert not any(b"ann" in dump for dump in store.run([("DUMP", key) for key in keys]))
 
-    views = [CounterView(store, table) for table in ALGORITHM.counter_tables]
-    assert forget(store, views, "user", "bo*") == 2
+    views = [counter_view(store, table) for table in ALGORITHM.counter_tables]
+    assert sum(delete_user(view, user_hash("user", "bo*")) for view in views) == 2
     wanted = {TASTE: [(("ann", "b1"), now), (("bo*", "b1"), now)], LATEST: [("bo*", now)], ACTIVITY: [("i1", now)]}
     assert counters.read(wanted) == [[[2], [0]], [[]], [[0, 4]]]
     stock.counted(store, [ACTIVITY], [{"request": 2, "action": "i1", "event": "Click", "timestamp": now + 86_400_000}])
     assert counters.read({ACTIVITY: [("i1", now)]}) == [[[0, 0]]]
-    for shard in range(SHARDS):
-        sweep(views[0], shard, {}, views[0].width, now + 2 * 86_400_000)
-    assert (views[0].size(), views[1].size()) == (0, 1)
+    list(sweep(stock.current_counter(store, ACTIVITY), forgotten_offset=1))
+    assert (len(rows_in(views[0])), len(rows_in(views[1]))) == (0, 1)
+
+
+def rows_in(view):
+    return [value for shard in range(SHARDS) for _, value in view.rows(shard)]
+
+
+def add(counter, occurrences):
+    batch = CounterBatch(counter, join_windows([]), 1)
+    for occurrence in occurrences:
+        batch.add(occurrence, 0, 0)
+    counter.add(batch.rows(), lambda shard, progress: progress)
 
 
 def test_memory_and_the_size_of_a_command_do_not_grow_with_the_events_or_the_keys(redis_store):
-    view, now = CounterView(redis_store, ACTIVITY), toy.START_MS
+    counter, now = stock.current_counter(redis_store, ACTIVITY), toy.START_MS
     for start in range(0, 300_000, 10_000):
-        view.add(Increment(field_of("i1"), "", 0, now + at, "click", "i1") for at in range(start, start + 10_000, 5))
-    assert max(len(value) for shard in range(SHARDS) for _, value in view.rows(shard)) < 2_000
-    assert max(len(command) for _, command in view.reads(list(map(field_of, map(str, range(20_000)))))[1]) < 300
+        add(counter, (Occurrence("click", ["i1"], now + at, now) for at in range(start, start + 10_000, 5)))
+    view = counter.counter.view
+    assert 500 < max(map(len, rows_in(view))) < 2_000
+    _, commands = view.read_commands(list(map(field_of, map(str, range(20_000)))))
+    assert max(len(command) for _, command in commands) < 600
     field_of(("u" * 98_000, "b1"))
     assert ("u" * 98_000, "b1") not in field_of.__self__
 
@@ -199,49 +216,58 @@ def test_a_rebuild_adds_a_decayed_backfill_to_the_events_that_came_after_it(redi
     clicks = [live.click(request, "i1", timestamp=request["timestamp"] + 1, keys={"who": "ann"}) for request in asked]
     logged = [request | {"outcomes": [click]} for request, click in zip(asked[:3], clicks, strict=False)]
     package = train(algorithm, toy.write_data(tmp_path, logged * 4), tmp_path / "p.zip", allow_leaks=True)
-    counting = DirectCounting([view := CounterView(redis_store, table)], Counter())
-    for click in clicks[2:]:  # The topic still has the last click of the log.
-        counting.add(msgspec.msgpack.encode(click))
+    stock.counted(redis_store, [table], clicks[2:])  # The topic still has the last click of the log.
     rows = read_backfill(package.read(backfill_member(table.id)), table)
-    backfill(view, dict(enumerate(view.progress())), rows, now, {})
-    view.vouch(Progress(), 60)
+    list(merge_rows(rows, stock.current_counter(redis_store, table)))
     (((_, count),),) = RedisCounters(redis_store).read({table: [("ann", now)]})
     assert count == pytest.approx(4 * (2**-5 + 2**-4 + 2**-3) + 2**-2, rel=1e-4)
-    assert key_names([view], "user") == {"user", "who"}
+    assert key_names([counter_view(redis_store, table).declaration], "user") == {"user", "who"}
 
 
 def test_an_event_follows_its_request_and_a_request_from_the_future_is_not_counted():
-    joiner, now = EventJoiner(decaying().counter_tables, {}, Counter()), toy.START_MS
+    joiner, now = EventJoin(temporary_database(), join_windows([]), Forgotten()), toy.START_MS
     records = [
         Served(1, now, ["a"], {"who": "ann"}),
         feedback(request=1, action="a", event="click", timestamp=now - 2_000),
         Served(2, now + 10**10, ["a"], {"who": "ann"}),
     ]
-    found = [joiner.increments(offset, now, msgspec.msgpack.encode(record)) for offset, record in enumerate(records)]
-    assert [[increment.time_ms for _, increment in some] for some in found] == [[now + 1], [now + 1], []]
+    found = [joiner.add(0, offset, now, record) for offset, record in enumerate(records)]
+    assert [[occurrence.time_ms for occurrence in some] for some in found] == [[now + 1], [now + 1], []]
 
 
 def test_a_write_that_partly_failed_is_not_counted_twice(redis_store):
-    counting = DirectCounting([view := CounterView(redis_store, ACTIVITY)], Counter())
+    counting, view = stock.direct_counting(redis_store, [ACTIVITY]), counter_view(redis_store, ACTIVITY)
     actions = [f"i{number}" for number in range(20)]
     first, second = (view.keys[shard_of(field_of(action))] for action in actions[:2])
     assert first != second
-    # The events pile up behind the first broken shard, and their one write then fails in the second.
-    repairs = {0: [("SET", first, "no hash"), ("SET", second, "no hash")], 30: [("DEL", first)], 59: [("DEL", second)]}
+    run, failures = redis_store.run, []
+
+    def run_but_fail_in_one_shard(commands):
+        """Redis makes the other writes, and the writer does not learn which."""
+        if 10 <= number < 59 and any(command[0] == "EVAL" and command[3] in (first, second) for command in commands):
+            failures.append(run([command for command in commands if command[3] != (first, second)[number >= 30]]))
+            raise Unavailable("no answer")
+        return run(commands)
+
+    redis_store.run = run_but_fail_in_one_shard
     for number in range(60):
-        redis_store.run(repairs.get(number, []))
         with suppress(RankstreamError):
-            counting.add(msgspec.msgpack.encode(feedback(request=number, action=actions[number % 20], event="click")))
-    view.vouch(Progress(), 60)
+            counting.add(feedback(request=number, action=actions[number % 20], event="click"))
+    assert any(map(any, failures))
     assert RedisCounters(redis_store).read({ACTIVITY: [(action, toy.START_MS) for action in actions]}) == [
         [[0, 3]] * 20
     ]
 
 
-def test_a_worker_that_still_reads_the_former_topic_changes_nothing(redis_store):
-    view, click = CounterView(redis_store, ACTIVITY), Increment(field_of("i1"), "", 0, toy.START_MS, "click", "i1")
-    shard = shard_of(click.field)
-    for origin in ("old", "new") * 3:
-        view.write(origin, 0, {shard: range(1)}, {shard: [click] * (origin == "new")})
-    view.vouch(Progress(), 60)
+def test_a_writer_that_another_has_overtaken_changes_nothing(redis_store):
+    counter = stock.current_counter(redis_store, ACTIVITY)
+    overtaken = CounterShards(counter.counter, Shards(counter.counter.view, CounterProgress), Forgotten())
+
+    def write(writer):
+        rows = [(field_of("i1"), ["", 0, toy.START_MS, 0, 1])]
+        writer.add(rows, lambda shard, progress: msgspec.structs.replace(progress, offsets=(1,)))
+
+    write(counter)
+    with pytest.raises(Conflict):
+        write(overtaken)
     assert RedisCounters(redis_store).read({ACTIVITY: [("i1", toy.START_MS)]}) == [[[0, 1]]]

@@ -54,9 +54,9 @@ def test_an_avro_schema_under_which_a_short_message_can_run_for_ever_is_refused(
 
 def test_a_key_of_kafka_connect_is_its_fields_in_order():
     catalog = loaded("AVRO", json.dumps(record(shop="int", item="string")))
-    assert catalog.plain_key(catalog.get(1).write({"shop": 7, "item": "a"})) == b'["7","a"]'
+    assert catalog.plain_key(catalog.get(1).write({"shop": 7, "item": "a"})) == b'{"shop":7,"item":"a"}'
     catalog = loaded("AVRO", json.dumps(record(id="long")))
-    assert catalog.plain_key(catalog.get(1).write({"id": 7})) == b"7"
+    assert catalog.plain_key(catalog.get(1).write({"id": 7})) == b'{"id":7}'
 
 
 PROTO = """

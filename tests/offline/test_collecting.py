@@ -6,11 +6,11 @@ import pandas
 import pytest
 
 from rankstream import RankstreamError
+from rankstream.models.wire.feedback import Windows
 from rankstream.models.wire.messages import Arrival
 from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.learning import collector
 from rankstream.offline.learning.erasure import forget
-from rankstream.offline.learning.joiner import Windows
 
 MINUTE = 60_000
 NOW = int(time.time() * 1000)

@@ -21,7 +21,8 @@ from rankstream import (
     train,
 )
 from rankstream.models.packages.package import Package
-from rankstream.models.wire.rows import RowDecoder, read_key, write_key
+from rankstream.models.wire.row_keys import read_key, write_key
+from rankstream.models.wire.rows import RowDecoder, read_row
 from rankstream.offline.data.log import Log
 from rankstream.offline.debugging.audits import audits_as_trained
 from rankstream.offline.importers.metarank import import_metarank
@@ -139,7 +140,12 @@ TABLE = FeatureGraph(action=Action).table("t", live=True, n=int, s=str, tags=tup
 
 
 def test_a_row_is_read_in_its_declared_types():
-    assert RowDecoder(TABLE).decode(b'{"n": 3.0, "s": 7, "tags": [1, "a"], "other": {}}') == [3, "7", ["1", "a"], None]
+    assert RowDecoder(TABLE).cells({"n": 3.0, "s": 7, "tags": [1, "a"], "other": {}}).values == [
+        3,
+        "7",
+        ["1", "a"],
+        None,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -147,13 +153,13 @@ def test_a_row_is_read_in_its_declared_types():
 )
 def test_a_bad_row_is_refused(row):
     with pytest.raises(InvalidMessage):
-        RowDecoder(TABLE).decode(msgpack.packb(row))
+        RowDecoder(TABLE).cells(read_row(msgpack.packb(row)))
 
 
 @given(st.lists(st.text() | st.integers(0, 99), min_size=1, max_size=3))
 def test_a_key_comes_back_as_text(parts):
     texts = tuple(map(str, parts))
-    assert read_key(write_key(tuple(parts)), len(parts)) == (texts if len(parts) > 1 else texts[0])
+    assert read_key(write_key(tuple(parts)), [""] * len(parts)) == (texts if len(parts) > 1 else texts[0])
 
 
 def test_an_example_of_metarank_s_does_not_see_a_later_item_event(tmp_path):

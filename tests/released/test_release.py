@@ -14,15 +14,15 @@ from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.package import Package
 from rankstream.models.pipeline.context import package_context
-from rankstream.models.stores.counters import RedisCounters
 from rankstream.models.stores.redis import RedisStore
+from rankstream.models.wire.feedback import Windows
 from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.debugging.explanation import explain
 from rankstream.offline.learning.collector import collect
-from rankstream.offline.learning.joiner import Windows
 from rankstream.offline.learning.replay import logged_audit
 from rankstream.offline.training.packer import pack
-from rankstream.stream.ingest.live_data import LiveData
+from rankstream.stream.live.counter_reader import RedisCounters
+from rankstream.stream.live.live_data import LiveData
 from rankstream.stream.settings import Settings
 from rankstream.stream.stores import Stores
 from tests.support import pipeline
@@ -58,7 +58,8 @@ def test_its_redis_dump_gives_the_audit_that_it_gave(tmp_path):
         for loop in live.loops:
             threading.Thread(target=loop.run, daemon=True).start()
         wait_until(lambda: not live.why_not_ready())
-        live.loops[0].stop()
+        for loop in live.loops:
+            loop.stop()
         context = verified(package_context(ALGORITHM, store.open(PACKAGE.id), counters=RedisCounters(store)))
         (answer,) = pipeline.answers(context, json.dumps(PROBE).encode())
     assert all(AUDIT["features"]["clicks"])

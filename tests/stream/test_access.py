@@ -14,12 +14,13 @@ from confluent_kafka.admin import (
 )
 
 from rankstream import Client, Unavailable
-from rankstream.models.stores.views import declared_views
+from rankstream.stream.live.views import declared_views
 from tests.chaos.ledger import LIVE_CODE
 from tests.support import toy
 from tests.support.cluster import COMMAND, Cluster, json_lines
 from tests.support.http import HttpClient
 from tests.support.servers import ROOT, KafkaServer, free_port, wait_until
+from tests.support.stock import row_count
 
 ROLES = ("worker", "publisher", "client", "operator")
 
@@ -109,7 +110,7 @@ def test_the_rights_in_the_manual_are_enough(cluster, rights, counting, toy_pack
         client.upsert("stamps", "i1", {"number": 7})
     assert http.post("/rank", toy.request(2)).ok
     assert http.post("/feedback", {"request": 2, "action": "i1", "event": "click"}).status_code == 202
-    wait_until(lambda: [view.size() for view in declared_views(cluster.stores.cache)] == [1, 1])
+    wait_until(lambda: [row_count(view) for view in declared_views(cluster.stores.cache)] == [1, 1])
     variant = f"b={toy.repriced(toy_package, tmp_path, 1)}"
     cluster.run("experiment", "start", "toy", "--variant", variant, "--by", "region", *rights.options("publisher"))
     assert worker.stop() == 0

@@ -24,7 +24,8 @@ def click(cluster, numbers, user="ann", **options):
 
 
 def stocked(cluster):
-    cluster.create("tables.stock")
+    cluster.create("tables.stock", "tables.profiles")
+    upsert(cluster, "zoe", {"age": 50}, "profiles")
     for key, row in ROWS.items():
         upsert(cluster, key, row)
     return cluster
@@ -41,8 +42,8 @@ def test_counts_come_back_by_themselves_and_are_never_read_lower_meanwhile(bare,
         redis_server.stop()
         redis_server.start()
         assert all(isinstance(seen, str) for seen in probe.wait_for("clicks", whole))
-        for pattern in ("*:view:hour*:[0-9]*", "*"):
-            wait_until(lambda: redis_server.client.keys("*:view:hour*:floor"))
+        for pattern in ("*:live:hour*:[0-9]*", "*"):
+            wait_until(lambda: redis_server.client.keys("*:live:hour*:watermark"))
             redis_server.client.delete(*redis_server.client.keys(pattern))
             assert all(isinstance(seen, str) for seen in probe.wait_for("clicks", whole))
         probe.wait_for("brand_clicks", [500, 0, 500, 0])
@@ -53,13 +54,13 @@ def test_a_full_redis_shows_as_lag_and_then_as_degraded_responses(bare, redis_se
         (probe := Probe(bare, stock_package)).wait_for("clicks", [0] * 4)
         redis_server.client.config_set("maxmemory", 1)
         click(bare, range(7))
-        wait_until(lambda: "no worker has found counter" in probe.read("clicks"))
+        wait_until(lambda: "is stale: no worker has confirmed" in probe.read("clicks"))
         (status,) = wait_until(lambda: [s for s in live.statuses() if s.name == "hour" and not s.is_current])
         assert (status.lag, "maxmemory" in status.trouble) == (7, True)
         assert "counter 'hour' is not current" in next(warnings_of([status]))
         beat = {"worker": "w", "group": "g", "ready": True, "partitions": [], "serving": []}
         bare.stores.cache.announce("w", msgspec.msgpack.encode(beat), 60)
-        assert len(read_heartbeats(bare.stores.cache)) == 1
+        assert "w" in [heartbeat.worker for heartbeat in read_heartbeats(bare.stores.cache)]
         redis_server.client.config_set("maxmemory", 0)
         probe.wait_for("clicks", [7, 0, 0, 0])
 
@@ -104,10 +105,10 @@ def test_a_package_backfills_the_counters_once_and_again_after_a_loss(bare, redi
         ]
         redis_server.client.flushall()
         assert all(isinstance(seen, str) for seen in probe.wait_for("brand_clicks", [20] * 4))
-        # With the package gone, the topic alone is what there is.
+        # With the package gone, a checkpoint has its counts.
         (bare.stores.source.folder / f"{package.id}.zip").unlink()
         redis_server.client.flushall()
-        probe.wait_for("clicks", [0, 1, 0, 0])
+        probe.wait_for("clicks", [0, 60, 60, 0])
     assert b"ann" not in path.read_bytes().partition(b"counters/taste")[2][:2000]
 
 
@@ -130,5 +131,5 @@ def test_feedback_takes_its_keys_from_its_request_and_the_rest_is_reported(bare,
         probe.wait_for("brand_clicks", [2, 0, 2, 0])
         wait_until(lambda: all(status.is_current for status in live.statuses()))
         assert [warning[:40] for warning in warnings_of(live.statuses())] == [
-            "counter 'taste' could not count 2 events"
+            "counter 'taste' could not count 1 events"
         ]

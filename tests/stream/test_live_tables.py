@@ -11,12 +11,12 @@ import requests
 from confluent_kafka import KafkaException
 
 from rankstream import Client, RankstreamError
+from rankstream.models.wire.feedback import Windows
 from rankstream.offline.data.table_history import TableHistory, write_history
 from rankstream.offline.learning.collector import collect
-from rankstream.offline.learning.joiner import Windows
 from rankstream.stream.kafka.cluster import Kafka
+from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.tools.learning_topics import read_new
-from rankstream.stream.tools.tables import load_table
 from tests.support import stock
 from tests.support.cluster import Cluster, json_lines
 from tests.support.servers import ROOT, RedisCluster, RedisSentinel, RedisServer, free_port, wait_until
@@ -26,7 +26,8 @@ PRICES = [row["price"] for row in ROWS.values()]
 
 
 def load_rows(cluster):
-    cluster.create("tables.stock")
+    cluster.create("tables.stock", "tables.profiles")
+    upsert(cluster, "zoe", {"age": 50}, "profiles")
     for key, row in ROWS.items():
         upsert(cluster, key, row)
 
@@ -35,6 +36,8 @@ def test_a_worker_serves_each_change_and_offline_computes_what_it_served(bare, s
     port, data = free_port(), tmp_path / "data"
     file = stock_package.parent / "tables/stock.jsonl"
     assert json.loads(bare.run("table", "load", "stock", file, "--json").stdout)["sent"] == 4
+    (tmp_path / "nobody.csv").write_text("user,age\n")
+    bare.run("table", "load", "profiles", tmp_path / "nobody.csv")
     bare.publish(stock_package)
     worker = bare.worker(stock.SOURCE, "--http", port).ready()
     numbers = iter(range(10_000))
@@ -54,6 +57,9 @@ def test_a_worker_serves_each_change_and_offline_computes_what_it_served(bare, s
         client.feedback({"request": first.id, "action": "i1", "event": "click"})
         client.upsert("stock", "i0", ROWS["i0"] | {"price": 1.5})
         client.upsert("stock", "i1", {"price": "free"})
+        wait_until(lambda: client.rank(stock.request(next(numbers))).status == "degraded")
+        client.upsert("stock", "i1", ROWS["i1"])
+        wait_until(lambda: client.rank(stock.request(next(numbers))).status == "ok")
         client.upsert("stock", "i3", None)
         client.upsert("profiles", "bo", {"age": 41})
         url = f"http://127.0.0.1:{port}/tables/stock/i2"
@@ -115,7 +121,7 @@ def test_load_knows_a_composite_key_in_any_spelling(bare):
     bare.create("tables.pairs")
     for key in ('["u", 1]', '["u", 2]'):
         upsert(bare, key, {"n": 1}, "pairs")
-    counts = load_table(Kafka(bare.settings), "pairs", lambda: [(("u", "1"), {"n": 2})], True, lambda *sizes: None)
+    counts = TableTopic(Kafka(bare.settings), "pairs").load(lambda: [(("u", "1"), {"n": 2})], True, lambda *sizes: None)
     assert counts == {"sent": 1, "unchanged": 0, "deleted": 1}
     records = bare.reader("tables.pairs").wait_for_count(4)[2:]
     assert [(record.key(), record.value() is None) for record in records] == [(b'["u", 1]', False), (b'["u", 2]', True)]
@@ -137,7 +143,7 @@ def test_no_reading_is_older_than_an_earlier_one_when_redis_goes_back(bare, redi
                 redis_server.start()
             else:
                 redis_server.client.delete(
-                    *redis_server.client.keys("*:view:stock*:[0-9]*" if fault == "evict" else "*")
+                    *redis_server.client.keys("*:live:stock*:[0-9]" if fault == "evict" else "*")
                 )
             upsert(bare, "i1", ROWS["i1"] | {"price": (price := latest[1] + 1)})
             before, latest = latest, [49, price, 12, None]
@@ -145,14 +151,19 @@ def test_no_reading_is_older_than_an_earlier_one_when_redis_goes_back(bare, redi
                 assert all(isinstance(seen, str) or seen == before for seen in reader.wait_for("price", latest))
 
 
-def test_rows_are_refused_once_nobody_keeps_them_current(bare, stock_package):
+def test_rows_are_stale_and_still_used_once_nobody_keeps_them_current(bare, stock_package):
     load_rows(bare)
-    with ingesting(bare, max_staleness_s=3):
+    upsert(bare, "i2", ROWS["i2"] | {"units": 0})
+    with ingesting(bare, max_staleness_s=2):
         (probe := Probe(bare, stock_package)).wait_for("price", PRICES)
-    wait_until(lambda: not probe.ranker.rank(stock.request(1)).ranking)  # The filter on stock has no value.
-    response = probe.ranker.rank(stock.request(1))
-    assert (response.status, response.error.code) == ("degraded", "lookup_failed")
-    assert "no worker has found" in response.error.message
+        current = probe.ranker.rank(stock.request(1))
+    wait_until(lambda: "live table" in probe.read("price"))
+    for ranker in (probe.ranker, Probe(bare, stock_package).ranker):
+        response = ranker.rank(stock.request(1))
+        assert (response.status, response.error.code) == ("degraded", "stale_data")
+        assert "is stale: no worker has confirmed it for 2 s" in response.error.message
+        assert response.ranking == current.ranking
+        assert len(response.ranking) == 3
 
 
 def test_a_topic_that_is_made_anew_replaces_the_rows(bare, apache_kafka, stock_package):

@@ -8,30 +8,34 @@ import uuid
 
 import msgpack
 import psutil
-from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewPartitions
 
 from rankstream.models.packages.package import Package
 from rankstream.stream.deployment.heartbeats import read_heartbeats
 from rankstream.stream.deployment.publisher import Publisher
 from rankstream.stream.kafka.cluster import Kafka
+from rankstream.stream.kafka.reader import Reader as TopicReader
 from rankstream.stream.settings import Settings
 from rankstream.stream.stores import Stores
+from tests.support import forks
 from tests.support.servers import wait_until
 
 COMMAND = [sys.executable, "-P", "-m", "rankstream"]
 
 
-def run(*arguments, env=None, stdin="", ok=True, cwd=None):
-    """The command line, in a process of its own. No failure may show a traceback."""
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        env=os.environ | (env or {}),
-        input=stdin,
-        capture_output=True,
-        text=True,
-        cwd=cwd,
-    )
+def run(*arguments, env=None, stdin="", ok=True, cwd=None, is_fresh=False):
+    """The command line, in a process of its own. No failure may show a traceback.
+
+    The process is a fork of one that has done the imports, unless it `is_fresh`.
+    """
+    arguments, environment = list(map(str, arguments)), os.environ | (env or {})
+    if is_fresh:
+        done = subprocess.run(
+            [*COMMAND, *arguments], env=environment, input=stdin, capture_output=True, text=True, cwd=cwd
+        )
+    else:
+        done = forks.run(arguments, environment, stdin, cwd)
     assert "Traceback" not in done.stderr, done.stderr
     assert (done.returncode == 0) == ok, done.stdout + done.stderr
     return done
@@ -181,7 +185,7 @@ class Cluster:
 
     def configure(self, name, **settings):
         """Change a topic's settings: `max_message_bytes=1000`."""
-        admin = AdminClient({"bootstrap.servers": self.settings.brokers})
+        admin = self.admin()
         wanted = {key.replace("_", "."): str(value) for key, value in settings.items()}
         entries = [ConfigEntry(*entry, incremental_operation=AlterConfigOpType.SET) for entry in wanted.items()]
         topic = ConfigResource("topic", self.topic(name), incremental_configs=entries)
@@ -189,6 +193,44 @@ class Cluster:
         wait_until(
             lambda: all(admin.describe_configs([topic])[topic].result()[k].value == v for k, v in wanted.items())
         )
+
+    def admin(self):
+        return AdminClient({"bootstrap.servers": self.settings.brokers})
+
+    def add_partitions(self, name, total):
+        admin, topic = self.admin(), self.topic(name)
+        admin.create_partitions([NewPartitions(topic, total)])[topic].result()
+        wait_until(lambda: len(self.producer.list_topics(topic, 10).topics[topic].partitions) == total)
+
+    def records(self, name):
+        """What a topic holds now."""
+        with TopicReader(Kafka(self.settings), name, bounded=True, fetch_wait_ms=5) as reader:
+            return list(reader.read(reader.spans([self.topic(name)])))
+
+    def delete_records(self, name):
+        """As a short retention would."""
+        admin, topic = self.admin(), self.topic(name)
+        places = [TopicPartition(topic, number, OFFSET_END) for number in Kafka(self.settings).partitions(topic)]
+        for future in admin.delete_records(places).values():
+            future.result()
+
+    def compact(self, name, drops_deletes=False):
+        """Have Kafka compact all that a table's topic holds now. Each partition gets deletes of a spare key."""
+        retention_ms = 0 if drops_deletes else 86_400_000
+        self.configure(
+            name, segment_ms=1, min_compaction_lag_ms=0, min_cleanable_dirty_ratio=0.0, delete_retention_ms=retention_ms
+        )
+
+        def is_compacted():
+            for partition in Kafka(self.settings).partitions(self.topic(name)):
+                self.producer.produce(self.topic(name), None, b"spare", partition)
+            self.producer.flush()
+            records = [record for record in self.records(name) if record.key() != b"spare"]
+            has_deletes = drops_deletes and any(record.value() is None for record in records)
+            return len({(record.partition(), record.key()) for record in records}) == len(records) and not has_deletes
+
+        wait_until(is_compacted, interval_s=0.2)
+        self.configure(name, segment_ms=86_400_000)
 
     def reader(self, name):
         if name not in self._readers:

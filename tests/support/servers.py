@@ -20,6 +20,8 @@ from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
 
 ROOT = Path(__file__).parents[2]
+QUICK_CLEANER = ("log.cleaner.backoff.ms=200", "log.cleaner.dedupe.buffer.size=2000000")
+"""A broker with these properties compacts a topic as soon as that may be."""
 
 
 def free_port():
@@ -28,13 +30,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, timeout_s=60, what=None):
+def wait_until(condition, timeout_s=60, what=None, interval_s=0.03):
     """The condition's first true value. The time limit is only there to end a test that has failed."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"still waiting for {what() if callable(what) else what or condition}")
-        time.sleep(0.03)
+        time.sleep(interval_s)
     return value
 
 

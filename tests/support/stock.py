@@ -2,7 +2,6 @@
 
 import json
 import threading
-from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,13 +10,21 @@ import msgspec
 
 from rankstream import Ranker
 from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.stores.counters import CounterView, RedisCounters
-from rankstream.models.stores.views import Progress
-from rankstream.models.wire.feedback import read_feedback
-from rankstream.stream.ingest.direct_counting import DirectCounting
-from rankstream.stream.ingest.live_data import LiveData, live_topics
+from rankstream.models.counter_rows import Forgotten
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.encode import results
+from rankstream.models.pipeline.runner import THROUGH_SLATE
+from rankstream.models.pipeline.runner import run as run_stages
+from rankstream.models.wire.feedback import join_windows, read_feedback
+from rankstream.stream.deployment.heartbeats import Heartbeat
 from rankstream.stream.kafka.cluster import Kafka
-from rankstream.stream.kafka.producer import OutputProducer
+from rankstream.stream.kafka.output_producer import OutputProducer
+from rankstream.stream.live.counter_reader import RedisCounters
+from rankstream.stream.live.counter_recovery import restore_with_no_topic
+from rankstream.stream.live.counter_view import Counter, CounterProgress, CounterShards, counter_view
+from rankstream.stream.live.direct_counting import DirectCounting
+from rankstream.stream.live.live_data import LiveData, live_topics
+from rankstream.stream.live.views import SHARDS, Shards, Watermark
 from tests.support import toy
 from tests.support.servers import wait_until
 
@@ -52,22 +59,38 @@ def upsert(cluster, key, row, table="stock"):
     assert not cluster.producer.flush(60)
 
 
+def row_count(view):
+    return sum(1 for shard in range(SHARDS) for _ in view.rows(shard))
+
+
+def current_counter(store, table):
+    """The shards of a counter that readers take as current, with no Kafka."""
+    counter = Counter(table, counter_view(store, table), ())
+    shards = CounterShards(counter, Shards(counter.view, CounterProgress), Forgotten())
+    restore_with_no_topic(shards)
+    counter.view.publish_watermark(Watermark(shards.shards.generation, max_staleness_s=600), 600)
+    return shards
+
+
+def direct_counting(store, tables):
+    return DirectCounting([current_counter(store, table).counter for table in tables], join_windows([]), Forgotten())
+
+
 def counted(store, tables, events):
     """A reader of counters that have had these events, with no Kafka."""
-    views = [CounterView(store, table) for table in tables]
-    counting = DirectCounting(views, Counter())
+    counting = direct_counting(store, tables)
     for event in events:
-        counting.add(msgspec.msgpack.encode(read_feedback(msgspec.msgpack.encode(event), toy.START_MS)))
-    for view in views:
-        view.vouch(Progress(), 600)
+        counting.add(read_feedback(msgspec.msgpack.encode(event), toy.START_MS))
     return RedisCounters(store)
 
 
 @contextmanager
-def ingesting(cluster, algorithm=ALGORITHM, max_staleness_s=30, name="worker"):
-    cluster.create("dead-letters", *live_topics([algorithm]))
+def ingesting(cluster, algorithm=ALGORITHM, max_staleness_s=30, name="worker", package=None, waits=True):
+    """With a `package`, it starts as a worker that serves that one does."""
+    algorithms = algorithm if isinstance(algorithm, list) else [algorithm]
+    cluster.create("dead-letters", *live_topics(algorithms))
     kafka, failures = Kafka(cluster.settings), []
-    live, producer = LiveData([algorithm], cluster.stores, max_staleness_s), OutputProducer(kafka, 900_000, print)
+    live, producer = LiveData(algorithms, cluster.stores, max_staleness_s), OutputProducer(kafka, 900_000, print)
     live.connect(kafka, producer, name)
 
     def run(loop):
@@ -77,33 +100,45 @@ def ingesting(cluster, algorithm=ALGORITHM, max_staleness_s=30, name="worker"):
             failures.append(error)
             raise
 
+    def announce(ttl_s=600):
+        heartbeat = Heartbeat(name, "tests", True, [], [], live=live.statuses())
+        cluster.stores.serving.announce(name, msgspec.msgpack.encode(heartbeat), ttl_s)
+
     threads = {loop: threading.Thread(target=run, args=(loop,), daemon=True) for loop in (*live.loops, producer)}
     for thread in threads.values():
         thread.start()
     try:
-        wait_until(lambda: failures or not live.why_not_ready(), what=live.why_not_ready)
+        if package:
+            live.backfill(package)
+        live.knows_packages.set()
+        wait_until(lambda: failures or not (waits and live.why_not_ready()), what=live.why_not_ready)
+        live.announce = announce
+        announce()
         yield live
     finally:
         for loop in threads:
             loop.stop()
         for thread in threads.values():
             thread.join()
-        live.close()
+    announce(0)
     assert not failures
 
 
 class Probe:
     """A ranker on the cluster's Redis, which gives a feature's values or else why it is degraded."""
 
-    def __init__(self, cluster, package):
-        self.ranker = Ranker(ALGORITHM, package, redis=cluster.settings.redis, prefix=cluster.settings.prefix)
+    def __init__(self, cluster, package, algorithm=ALGORITHM):
+        self.ranker = Ranker(algorithm, package, redis=cluster.settings.redis, prefix=cluster.settings.prefix)
 
     def read(self, feature, user="ann"):
         try:
-            audit = self.ranker.audit(request(1, user))
+            ((response, audit),) = results(run_stages(self._batch(user), THROUGH_SLATE))
         except Exception as error:
             return str(error)
-        return (audit.shared | audit.features)[feature]
+        return response.error.message if response.error else (audit.shared | audit.features)[feature]
+
+    def _batch(self, user):
+        return Batch.of(self.ranker.context, [self.ranker.decode(request(1, user))], is_audited=True)
 
     def wait_for(self, feature, expected, user="ann"):
         """Whatever it read before."""

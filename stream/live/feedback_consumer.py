@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from rankstream.models.errors import InvalidMessage, Unavailable
+from rankstream.models.errors import Denied, InvalidMessage, Unavailable
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.models.wire.problems import problem
 from rankstream.stream.kafka.cluster import Kafka, KafkaException, Message, TopicPartition, arrival_ms
-from rankstream.stream.kafka.producer import OutputProducer
+from rankstream.stream.kafka.output_producer import OutputProducer
 from rankstream.stream.kafka.reader import PartitionId, Reader
 from rankstream.stream.kafka.routing import Output
 from rankstream.stream.settings import EVENTS, Settings
@@ -25,6 +25,14 @@ log = logging.getLogger(__name__)
 
 _BATCH_SIZE = 2_000
 _POLL_S, _RETRY_S = 0.2, 1.0
+_SETTINGS: dict[str, Any] = {
+    "enable.auto.commit": True,
+    "enable.auto.offset.store": False,
+    "auto.commit.interval.ms": 250,
+    # A group notices new partitions only with new metadata, which by default comes every five minutes.
+    "topic.metadata.refresh.interval.ms": 2_000,
+    "metadata.max.age.ms": 900_000,
+}
 
 
 def feedback_group(settings: Settings) -> str:
@@ -42,32 +50,51 @@ class FeedbackConsumer:
         self._warnings = Throttle(log)
 
     def run(self) -> None:
-        """Pass events on until `stop` is called."""
-        commits: dict[str, Any] = {
-            "enable.auto.commit": True,
-            "enable.auto.offset.store": False,
-            "auto.commit.interval.ms": 250,
-        }
+        """Pass events on until `stop` is called. A consumer that has failed is replaced."""
+        while not self._stopping.is_set():
+            try:
+                self._consume()
+            except Denied:
+                raise
+            except Unavailable as error:
+                self._warnings.warning("feedback", f"{error}; trying again")
+                self._stopping.wait(_RETRY_S)
+
+    def _consume(self) -> None:
         with Reader(
-            self._kafka, self._topic, group=feedback_group(self._kafka.settings), bounded=True, **commits
+            self._kafka, self._topic, group=feedback_group(self._kafka.settings), bounded=True, **_SETTINGS
         ) as reader:
-            reader.consumer.subscribe([self._topic])
+            assigned: list[int] = []
+            reader.consumer.subscribe(
+                [self._topic], lambda _, places: assigned.extend(place.partition for place in places)
+            )
             while not self._stopping.is_set():
                 reader.positions = {}
-                if self._passed_on(reader.take(_POLL_S, _BATCH_SIZE)):
+                batch = reader.take(_POLL_S, _BATCH_SIZE)
+                has_lost_feedback = bool(assigned) and self._has_lost_records(reader, assigned)
+                assigned.clear()
+                if self._passed_on(batch, has_lost_feedback):
                     _store(reader.consumer, reader.positions)
+
+    def _has_lost_records(self, reader: Reader, partitions: Sequence[int]) -> bool:
+        """Whether Kafka has deleted feedback that came after the group's last commit."""
+        starts, committed = reader.starts(self._topic, partitions), reader.committed(self._topic, partitions)
+        return any(0 < offset < start for start, offset in zip(starts, committed, strict=True))
 
     def stop(self) -> None:
         """Make `run` return."""
         self._stopping.set()
 
-    def _passed_on(self, batch: Sequence[Message]) -> bool:
+    def _passed_on(self, batch: Sequence[Message], has_lost_feedback: bool) -> bool:
         outputs, confirmed, expected = [], threading.Semaphore(0), 0
+        if has_lost_feedback:  # A record with no value tells the counters of the gap.
+            outputs.append(Output("record", self._events, b"lost feedback", None, []))
         for message in batch:
             try:
-                event = read_feedback(self._plain(message), time_ms := arrival_ms(message))
-                key, value = str(event.request).encode(), MSGPACK.encode(event)
-                outputs.append(Output("record", self._events, key, value, [], time_ms=time_ms or 0))
+                time_ms = arrival_ms(message)
+                event = read_feedback(self._plain(message), time_ms)
+                value = MSGPACK.encode(event.identified(message.partition(), message.offset(), time_ms))
+                outputs.append(Output("record", self._events, event.record_key, value, [], time_ms=time_ms or 0))
             except InvalidMessage as error:
                 self._warnings.warning("invalid_feedback", f"{self._topic} offset {message.offset()}: {error}")
                 self._producer.reject(message, problem("invalid_feedback", error), confirmed.release)

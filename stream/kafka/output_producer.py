@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from rankstream.models.errors import Unavailable
 from rankstream.models.wire.messages import Answer, Problem
 from rankstream.stream.kafka.cluster import Kafka, KafkaError, KafkaException, Message
-from rankstream.stream.kafka.routing import ANY_PARTITION, Output, OutputRouter
+from rankstream.stream.kafka.producers import ANY_PARTITION, Producer
+from rankstream.stream.kafka.routing import Output, OutputRouter
 from rankstream.stream.settings import EVENTS, Compression
 from rankstream.stream.telemetry.logs import Throttle, facts
 
@@ -32,6 +32,9 @@ _OUTAGES = (
     KafkaError.LEADER_NOT_AVAILABLE,
     KafkaError.NOT_LEADER_FOR_PARTITION,
     KafkaError.KAFKA_STORAGE_ERROR,
+    KafkaError._PURGE_QUEUE,
+    KafkaError._PURGE_INFLIGHT,
+    KafkaError._FATAL,
 )
 
 
@@ -63,23 +66,18 @@ class OutputProducer:
         self._on_latency, self._urgent = on_latency, set(map(kafka.settings.topic, ("feedback", EVENTS)))
         self._kafka = kafka
         self._router = OutputRouter(kafka.settings, max_bytes, kafka.schemas.catalog)
-        common = {
-            "error_cb": self._note_error,
-            "message.timeout.ms": 30_000,
-            "topic.metadata.propagation.max.ms": 2_000,
-        }
-        self._producer = kafka.producer(**common, **{"batch.size": max_bytes})
+        common = {"message.timeout.ms": 30_000, "topic.metadata.propagation.max.ms": 2_000}
+        self._producer = Producer(kafka, **common, **{"batch.size": max_bytes})
         # Only audits are compressed: they are large, and several popular clients lack LZ4 unless it is added.
         fixed = {"batch.size": max_bytes} | ({"compression.type": compression} if compression else {})
-        self._audit_producer = kafka.producer(
-            {"compression.type": "lz4", "linger.ms": _AUDIT_LINGER_MS}, **common, **fixed
+        self._audit_producer = Producer(
+            kafka, {"compression.type": "lz4", "linger.ms": _AUDIT_LINGER_MS}, **common, **fixed
         )
-        self._new_solo_producer = partial(kafka.producer, **common, **{"batch.num.messages": 1})
-        self._solo_producer: Any = None
+        self._new_solo_producer = partial(Producer, kafka, None, **common, **{"batch.num.messages": 1})
+        self._solo_producer: Producer | None = None
         self._failed: deque[tuple[Output, _Pending, Any]] = deque()
         self._retries: deque[tuple[float, Output, _Pending]] = deque()
         self._stopping = threading.Event()
-        self._fatal: str | None = None
         self._troubles: dict[Output, _Trouble] = {}
         self._available: Mapping[str, Sequence[int]] = {}
         self._warnings = Throttle(log)
@@ -129,8 +127,6 @@ class OutputProducer:
             self._audit_producer.poll(0)
             if self._solo_producer is not None:
                 self._solo_producer.poll(0)
-            if self._fatal:
-                raise Unavailable(f"the Kafka producer has failed: {self._fatal}")
             for _ in range(len(self._failed)):
                 self._recover(*self._failed.popleft())
             while self._retries and self._retries[0][0] <= time.monotonic():
@@ -140,17 +136,19 @@ class OutputProducer:
         """Make `run` return."""
         self._stopping.set()
 
+    def _producer_of(self, output: Output) -> Producer:
+        if output.alone:
+            self._solo_producer = self._solo_producer or self._new_solo_producer()
+            return self._solo_producer
+        can_wait = output.kind in ("audit", "record") and output.topic not in self._urgent
+        return self._audit_producer if can_wait else self._producer
+
     def _produce(self, output: Output, pending: _Pending) -> None:
-        usual = (
-            self._audit_producer
-            if output.kind in ("audit", "record") and output.topic not in self._urgent
-            else self._producer
-        )
         partition = output.partition
         if partition == ANY_PARTITION and (available := self._available.get(output.topic)):
             partition = available[zlib.crc32(output.key or output.value or b"") % len(available)]
         try:
-            (self._solo_producer if output.alone else usual).produce(
+            self._producer_of(output).produce(
                 output.topic,
                 output.value,
                 output.key,
@@ -182,12 +180,12 @@ class OutputProducer:
     def _recover(self, output: Output, pending: _Pending, error: Any) -> None:
         """Only a configured topic's failure may hold a partition back, never one request's wishes."""
         code, cause = error.code(), f"cannot write to {output.topic}: {error.str()}"
-        passing = code in _OUTAGES
+        is_outage = code in _OUTAGES
+        if code == KafkaError._MSG_TIMED_OUT:
+            self._producer_of(output).note_timeout()
         default = self._router.responses
         if code in _TOO_LARGE and not output.alone:
             # The broker's limit is on a whole batch, and librdkafka does not split one.
-            if self._solo_producer is None:
-                self._solo_producer = self._new_solo_producer()
             self._produce(replace(output, alone=True), pending)
         elif output.kind == "response" and code in _TOO_LARGE:
             shorter = self._router.cut_to_fit(output, self._kafka.max_message_bytes([output.topic]))
@@ -197,8 +195,8 @@ class OutputProducer:
         elif output.kind == "response" and output.topic != default:
             # A timeout may be the whole broker's fault, so the ranking is kept.
             moved = replace(output, topic=default, partition=ANY_PARTITION)
-            self._produce(moved if passing else self._router.short(output, Problem("undeliverable", cause)), pending)
-        elif passing and output.partition not in (
+            self._produce(moved if is_outage else self._router.short(output, Problem("undeliverable", cause)), pending)
+        elif is_outage and output.partition not in (
             ANY_PARTITION,
             *self._available.get(output.topic, [output.partition]),
         ):
@@ -220,11 +218,7 @@ class OutputProducer:
                 self._produce(self._router.dead_letter(pending.request, Problem("audit_too_large", cause)), pending)
         else:
             self._warnings.warning("write_failed", f"{cause}; retrying, and holding the offsets back")
-            self._troubles[output] = _Trouble(cause, passing)
+            self._troubles[output] = _Trouble(cause, is_outage)
             self._retries.append((time.monotonic() + _RETRY_S, output, pending))
             return
         self._troubles.pop(output, None)
-
-    def _note_error(self, error: Any) -> None:
-        if error.fatal():
-            self._fatal = error.str()

@@ -1,1 +1,0 @@
-"""The consumers that keep live data in Redis current."""

@@ -1,0 +1,251 @@
+"""One process's cache of the rows of live tables.
+
+The writer of a shard publishes each change as it stores it. A thread follows those messages, so a cached row is
+replaced with no question to Redis.
+"""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import msgspec
+
+from rankstream.features.columns.keys import Key
+from rankstream.features.columns.layouts import Rows
+from rankstream.features.errors import brief
+from rankstream.features.graph.tables import LiveTable, Query
+from rankstream.features.runtime.live_tables import LiveTables, StaleKeys, versioned_columns
+from rankstream.features.runtime.row_cache import CachedTables, Row, RowCache, RowStore
+from rankstream.models.errors import Unavailable
+from rankstream.models.stores.redis import RedisStore
+from rankstream.models.stores.redis_client import ROW_TIMEOUT_S
+from rankstream.models.wire.rows import as_row
+from rankstream.stream.live.table_view import Announcement, Entry, decode_entries, row_field, table_view
+from rankstream.stream.live.views import (
+    PROGRESS,
+    SHARDS,
+    Position,
+    Watermark,
+    covers,
+    furthest,
+    read_position,
+)
+
+_MOST_WAITING = 50_000
+"""With more changes than this between two batches, a process drops the table's rows instead."""
+_CHECK_S, _RETRY_S = 0.5, 0.05
+_PATIENT_CHECKS = 3
+"""For so many checks in a row, a change that the watermark covers may still be on its way."""
+
+_decode_announcement = msgspec.msgpack.Decoder(Announcement).decode
+
+
+class _HeardTable:
+    """What one process has heard of one table. Its thread and its batches share it under a lock."""
+
+    def __init__(self, store: RedisStore, table: LiveTable) -> None:
+        self.name, self.view, self.columns = table.name, table_view(store, table), versioned_columns(table)
+        self.watermark: Watermark | None = None
+        """The last watermark that it has heard of all the changes of."""
+        self.current_until_s = 0.0
+        self.offsets: list[tuple[int, ...]] = [()] * SHARDS
+        """The offsets that each shard's cached rows are from."""
+        self.waiting: dict[Key, Entry] = {}
+        self.has_missed = False
+        """Whether the cached rows must be dropped."""
+
+    def hear(self, announcement: Announcement) -> None:
+        """Take one write. A shard that is being rebuilt repeats old changes, which must not replace newer rows."""
+        heard = self.offsets[announcement.shard]
+        is_of_this_generation = self.watermark and announcement.generation == self.watermark.generation
+        if not is_of_this_generation or covers(heard, announcement.offsets):
+            return
+        is_next = covers(heard, announcement.offsets_before) and covers(announcement.offsets_before, heard)
+        self.offsets[announcement.shard] = furthest(heard, announcement.offsets)
+        self.waiting.update(announcement.winners)
+        if not is_next or len(self.waiting) > _MOST_WAITING:
+            self.waiting, self.has_missed = {}, True
+
+    def skip_to(self, watermark: Watermark, shards: Sequence[Position]) -> None:
+        """Go on from where the shards are now, and drop the cached rows unless nothing was missed."""
+        is_same_generation = self.watermark is not None and self.watermark.generation == watermark.generation
+        heard = self.offsets if is_same_generation else [()] * SHARDS
+        stored = [shard.offsets if shard.generation == watermark.generation else () for shard in shards]
+        self.offsets = [furthest(watermark.offsets, *both) for both in zip(heard, stored, strict=True)]
+        if not is_same_generation or not all(map(covers, heard, self.offsets)):
+            self.waiting, self.has_missed = {}, True
+        self.watermark = watermark
+        self.current_until_s = self.current_until_s if is_same_generation else 0.0
+
+    def has_heard(self, watermark: Watermark) -> bool:
+        """Whether it has heard of every change that a watermark of its generation covers."""
+        return all(covers(offsets, watermark.offsets) for offsets in self.offsets)
+
+
+class _Listener:
+    """The thread that follows the changes to some tables, and checks them against the watermarks."""
+
+    def __init__(self, store: RedisStore, tables: Iterable[LiveTable]) -> None:
+        self.tables = {table.id: _HeardTable(store, table) for table in tables}
+        self.lock, self.stopping, self.has_checked = threading.Lock(), threading.Event(), threading.Event()
+        self.last_error: str | None = None
+        self._store = store
+        threading.Thread(target=self._run, name="rankstream-live-tables", daemon=True).start()
+
+    def _run(self) -> None:
+        channels = [table.view.channel for table in self.tables.values()]
+        while not self.stopping.is_set():
+            try:
+                with self._store.subscription(channels) as receive:
+                    self._check(may_have_missed=True)
+                    self._follow(receive)
+            except Unavailable as error:
+                self.last_error = str(error)
+                self.stopping.wait(4 * _RETRY_S)
+
+    def _follow(self, receive: Callable[[float], bytes | None]) -> None:
+        """Apply published changes. Return, so that the caller subscribes again, if some were missed."""
+        check_due_s, failed_checks = 0.0, 0
+        while not self.stopping.is_set() and failed_checks < _PATIENT_CHECKS:
+            message = receive(max(0, check_due_s - time.monotonic()))
+            if message:
+                self._hear(message)
+            if time.monotonic() >= check_due_s:
+                has_heard_all = self._check()
+                failed_checks = 0 if has_heard_all or message else failed_checks + 1
+                is_settled = all(self._is_settled(table) for table in self.tables.values())
+                check_due_s = time.monotonic() + (_CHECK_S if is_settled else _RETRY_S)
+
+    def _is_settled(self, table: _HeardTable) -> bool:
+        return table.current_until_s > time.monotonic() + _CHECK_S and bool(
+            table.watermark and table.watermark.is_loaded
+        )
+
+    def _hear(self, message: bytes) -> None:
+        try:
+            announcement = _decode_announcement(message)
+        except (msgspec.DecodeError, UnicodeError):
+            return
+        if announcement.view in self.tables and 0 <= announcement.shard < SHARDS:
+            with self.lock:
+                self.tables[announcement.view].hear(announcement)
+
+    def _check(self, may_have_missed: bool = False) -> bool:
+        """Take up each table's watermark, and say whether it has heard of all that they cover."""
+        has_heard_all = all([self._check_table(table, may_have_missed) for table in self.tables.values()])  # noqa: C419
+        self.last_error = None
+        if all(table.watermark for table in self.tables.values()):
+            self.has_checked.set()
+        return has_heard_all
+
+    def _check_table(self, table: _HeardTable, may_have_missed: bool) -> bool:
+        asked_s = time.monotonic()
+        confirmation = table.view.confirmation()
+        if confirmation is None:
+            return True
+        watermark = confirmation.watermark
+        if may_have_missed or table.watermark is None or table.watermark.generation != watermark.generation:
+            shards = self._store.run([("HGET", key, PROGRESS) for key in table.view.keys])
+            with self.lock:
+                table.skip_to(watermark, list(map(read_position, shards)))
+        with self.lock:
+            if not table.has_heard(watermark):
+                return False
+            table.watermark = watermark
+            table.current_until_s = max(table.current_until_s, asked_s + confirmation.current_for_s)
+        return True
+
+
+class RedisLiveTables(LiveTables):
+    """The `LiveTables` in Redis, for one thread."""
+
+    def __init__(self, store: RedisStore, tables: Sequence[LiveTable], cache: RowCache | None = None) -> None:
+        self._store, self._listener = store, _Listener(store, tables)
+        self._tables = {table.name: self._listener.tables[table.id] for table in tables}
+        columns = {name: table.columns for name, table in self._tables.items()}
+        self.cached = CachedTables(columns, cache, lambda name: f"{self._tables[name].view.id} {id(self)}")
+        self._rejections: dict[str, dict[Key, str]] = {name: {} for name in self._tables}
+        """The reason that each stale key's latest record could not be applied, by table."""
+        self._watermarks: dict[str, tuple[Watermark | None, float]] = {}
+        """Each table's watermark and the time until which that is current, as of the batch's start."""
+        self._is_first_batch = True
+        weakref.finalize(self, self._listener.stopping.set)
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._tables
+
+    def refresh(self) -> None:
+        if self._is_first_batch:  # It may come before the thread's first check.
+            self._is_first_batch = False
+            self._listener.has_checked.wait(ROW_TIMEOUT_S)
+        for name, table in self._tables.items():
+            with self._listener.lock:
+                self._watermarks[name] = table.watermark, table.current_until_s
+                waiting, has_missed = table.waiting, table.has_missed
+                table.waiting, table.has_missed = {}, False
+            if has_missed:
+                self.cached.drop(name)
+                self._rejections[name].clear()
+            elif waiting:
+                self.cached.update(name, {key: self._row(table, key, entry) for key, entry in waiting.items()})
+
+    def resolve(self, queries: Sequence[Query], through: Callable[[RowStore], RowStore]) -> Sequence[Rows]:
+        for query in queries:
+            watermark, _ = self._watermarks[query.table.name]
+            if watermark is None:
+                last_error = self._listener.last_error
+                raise Unavailable(last_error) if last_error else self._tables[query.table.name].view.unknown_error()
+        return self.cached.resolve(queries, through(self))
+
+    def is_loaded(self, name: str) -> bool:
+        watermark, _ = self._watermarks[name]
+        return watermark is None or watermark.is_loaded
+
+    def stale_keys(self, query: Query) -> StaleKeys | None:
+        table, rejections = self._tables[query.table.name], self._rejections[query.table.name]
+        watermark, current_until_s = self._watermarks[table.name]
+        if watermark and current_until_s < time.monotonic():
+            return StaleKeys(table.view.why_stale(watermark), None)
+        if not rejections or rejections.keys().isdisjoint(query.keys):
+            return None
+        causes = {
+            position: f"row {brief(key)} of {table.view} is stale: {rejections[key]}"
+            for position, key in enumerate(query.keys)
+            if key in rejections
+        }
+        return StaleKeys(None, causes)
+
+    def fetch(
+        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
+    ) -> Mapping[str, Sequence[Row | None]]:
+        """The rows from Redis, which must hold all that this process has heard of."""
+        orders, asked, commands = {}, [], []
+        for name, keys in wanted.items():
+            table = self._tables[name]
+            orders[name], of_table = table.view.read_commands(list(map(row_field, keys)))
+            with self._listener.lock:
+                generation = table.watermark.generation if table.watermark else 0
+                asked += [(table, Position(generation, table.offsets[shard])) for shard, _ in of_table]
+            commands += [command for _, command in of_table]
+        values: dict[str, list[bytes | None]] = {name: [] for name in wanted}
+        for (table, heard), (progress, *found) in zip(asked, self._store.ask(commands, deadline), strict=True):
+            if not read_position(progress).reaches(heard):
+                raise table.view.unknown_error()
+            values[table.name] += found
+        rows = {}
+        for name, keys in wanted.items():
+            in_order = map(values[name].__getitem__, orders[name].argsort().tolist())
+            winners = (decode_entries(value)[0] if value else None for value in in_order)
+            rows[name] = [self._row(self._tables[name], *pair) for pair in zip(keys, winners, strict=True)]
+        return rows
+
+    def _row(self, table: _HeardTable, key: Key, winner: Entry | None) -> Row | None:
+        """The row of a key's winning entry. It notes whether the key is stale."""
+        rejections = self._rejections[table.name]
+        if winner and winner.rejection:
+            rejections[key] = winner.rejection
+        elif rejections:
+            rejections.pop(key, None)
+        return as_row(table.columns, winner.cells) if winner and winner.cells else None

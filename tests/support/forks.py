@@ -1,0 +1,47 @@
+"""Commands in forks of one warm process, which spares each the imports and the loading of the kernels."""
+
+import atexit
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = str(Path(__file__).parents[2])
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.warm"])
+
+
+def run(arguments, environment, stdin, cwd):
+    """What `subprocess.run` gives for `rankstream` with these arguments."""
+    with tempfile.TemporaryDirectory() as folder:
+        streams = [Path(folder, name) for name in ("stdin", "stdout", "stderr")]
+        for stream, content in zip(streams, (stdin, "", ""), strict=True):
+            stream.write_text(content)
+        process = _context.Process(target=_main, args=(arguments, dict(environment), cwd or os.getcwd(), streams))
+        process.start()
+        try:
+            process.join()
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(arguments, process.exitcode, streams[1].read_text(), streams[2].read_text())
+
+
+def _main(arguments, environment, cwd, streams):
+    from rankstream.cli import main
+
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    sys.argv = ["rankstream", *arguments]
+    sys.path[:] = [path for path in sys.path if path not in ("", ROOT)]
+    sys.modules["__main__"] = type(sys)("__main__")
+    for number, stream in enumerate(streams):
+        os.dup2(os.open(stream, os.O_WRONLY if number else os.O_RDONLY), number)
+    sys.stdin = open(0)  # noqa: SIM115
+    try:
+        main()
+    finally:
+        atexit._run_exitfuncs()
