@@ -15,9 +15,11 @@ x-rankstream: &rankstream
     RANKSTREAM_REDIS: redis://redis:6379
     RANKSTREAM_PACKAGES: /var/lib/rankstream
     DATA: /var/lib/rankstream-data
+    SQLITE_TMPDIR: /var/lib/rankstream-join
   volumes:
     - packages:/var/lib/rankstream
     - data:/var/lib/rankstream-data
+    - join:/var/lib/rankstream-join
 
 services:
   kafka:
@@ -104,8 +106,7 @@ services:
         rankstream table load offers "$$work/changes.csv"
         wait $$!
         rankstream table list
-    depends_on:
-      worker: { condition: service_healthy }
+    # It depends on no service, since `run` would scale that back to one container.
 
   collect:
     <<: *rankstream
@@ -141,3 +142,4 @@ volumes:
   redis:
   packages:
   data:
+  join:

@@ -14,7 +14,7 @@ markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences, { toc: {
 nav:
   - Start: [README.md, docs/tutorial.md, docs/concepts.md, docs/migrating.md]
   - Build a ranker:
-      [docs/importing.md, docs/features.md, docs/search.md, docs/live-data.md, docs/training.md, docs/models.md, docs/policies.md]
+      [docs/importing.md, docs/features.md, docs/search.md, docs/live-data.md, docs/postgresql.md, docs/training.md, docs/models.md, docs/policies.md]
   - Judge it: [docs/backtesting.md, docs/comparing.md, docs/notebooks.md, docs/debugging.md, docs/ui.md]
   - Call it: [docs/clients.md, docs/http.md]
   - Run it:

@@ -1,9 +1,6 @@
 """What each part of the learning loop adds to a request's CPU time, in batches of 32. Redis's own is counted too."""
 
-import time
-from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import msgpack
 import redis
@@ -14,14 +11,14 @@ from rankstream import train
 from rankstream.demo.shop import algorithm as shop
 from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.clock import unix_ms
-from rankstream.models.counting import EventJoiner
 from rankstream.models.experiments import Assigner, with_shares
 from rankstream.models.pipeline.context import Context
 from rankstream.models.pipeline.routes import ActiveExperiment
-from rankstream.models.stores.counters import CounterView, Increment, RedisCounters, field_of
 from rankstream.models.stores.redis import RedisStore
-from rankstream.models.stores.views import Progress
+from rankstream.models.wire.feedback import Served
 from rankstream.models.wire.messages import Experiment, Variant
+from rankstream.stream.live.counter_reader import RedisCounters
+from tests.support import stock
 
 _GREEDY = {"exploration.policy": "epsilon-greedy"}
 _AT_MOST = {"policies": [{"rule": "at-most", "count": 2, "of": "candidate_brand", "window": 5}]}
@@ -47,7 +44,7 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     """Each request asks for the top 10 of its 100 actions."""
 
     def requests() -> list[bytes]:
-        return [msgpack.packb(workload.shop.request() | {"top_k": 10}) for _ in range(160)]
+        return [msgpack.packb(workload.shop.request() | {"top_k": 10, "timestamp": unix_ms()}) for _ in range(160)]
 
     plain = workload.context(shop.algorithm)
     contexts = {"none": plain} | {
@@ -62,43 +59,18 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     experiment = ActiveExperiment(Assigner(Experiment("e", "user", variants)), {"b": workload.context(shop.algorithm)})
     sides["experiment"] = Side(in_batches(plain, 32, experiments={"shop": experiment}), requests)
 
-    events = [
-        msgpack.packb(
-            {"request": one["id"], "action": action["id"], "event": "impression", "timestamp": one["timestamp"]}
-        )
-        for one in map(msgpack.unpackb, requests())
-        for action in one["actions"]
-    ]
     (table,) = counting.algorithm.counter_tables
-    view, joiner = CounterView(store, table), EventJoiner([table], {}, Counter())
-    view.vouch(Progress(), 3_600)
+    direct_counting = stock.direct_counting(store, [table])
+    for request in map(msgpack.unpackb, requests()):
+        direct_counting.add(Served(request["id"], unix_ms(), [action["id"] for action in request["actions"]], {}))
     with redis.Redis.from_url(workload.redis_url) as client:
 
         def redis_us() -> float:
             return sum(client.info("cpu")[name] for name in ("used_cpu_sys", "used_cpu_user")) * 1e6
 
-        start, ours = redis_us(), time.process_time()
-        for first in range(0, len(events), 200):
-            batch = enumerate(events[first : first + 200], first)
-            view.add(increment for offset, event in batch for _, increment in joiner.increments(offset, 0, event))
-        written, ours = redis_us(), (time.process_time() - ours) * 1e6
+        start_us = redis_us()
         costs = cpu_us(sides, rounds)
-        costs |= {
-            "counters_in_redis": round((redis_us() - written) / (160 * rounds), 1),
-            "an_event": round(ours / len(events), 1),
-            "an_event_in_redis": round((written - start) / len(events), 1),
-        }
-        return costs | {"bytes_of_a_million_events": _bytes_of_a_million_events(CounterView(store, table), client)}
-
-
-def _bytes_of_a_million_events(view: CounterView, client: Any) -> int:
-    """All of one key, spread over its window."""
-    view.delete()
-    field, start_ms = field_of("sku-000000"), unix_ms() - 3_600_000
-    for first in range(0, 1_000_000, 10_000):
-        times = (start_ms + int(number * 3.6) for number in range(first, first + 10_000))
-        view.add(Increment(field, "", time_ms, time_ms, "impression", "sku-000000") for time_ms in times)
-    return sum(client.memory_usage(key) or 0 for key in view.keys)
+        return costs | {"counters_in_redis": round((redis_us() - start_us) / (160 * rounds), 1)}
 
 
 def _with_counters(workload: Workload, store: RedisCounters) -> Context:

@@ -16,6 +16,7 @@ from benchmarks import (
     click_delay,
     combinations,
     content,
+    counters,
     engine,
     films,
     formats,
@@ -32,7 +33,7 @@ from benchmarks import (
 from rankstream.demo.services import redis_server
 from tests.support.servers import KafkaServer
 
-ON_KAFKA = ("service", "http", "click_delay", "live_catalogue", "large_table")
+ON_KAFKA = ("service", "http", "click_delay", "live_catalogue", "counters", "large_table")
 ON_PUBLIC_DATA = ("films", "search")
 PARTS = (
     "engine",
@@ -88,6 +89,7 @@ def main() -> None:
             "http": lambda: {"http_ms": synchronous.measure(built, brokers())},
             "click_delay": lambda: {"click_delay_ms": click_delay.measure(built, brokers())},
             "live_catalogue": lambda: {"live_catalogue": live_catalogue.measure(built, brokers())},
+            "counters": lambda: {"counters": counters.measure(scratch, brokers())},
             "large_table": lambda: {"table_rows": large_table.measure(built, brokers())},
         }
         for part in parts:

@@ -16,7 +16,7 @@ import numpy as np
 
 from rankstream import train
 from tests.support import toy
-from tests.support.http import HttpServer
+from tests.support.http_client import HttpServer
 
 _PATIENCE_S, _DURATION_S, _CAPACITY_S = 2, 30, 5
 _SPIN = """    end = time.perf_counter() + float(trouble or 0) / 1000

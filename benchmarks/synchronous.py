@@ -13,7 +13,7 @@ from benchmarks.measuring import Side, check_equal
 from benchmarks.streaming import percentiles
 from benchmarks.workload import Workload
 from rankstream.demo.shop import algorithm as shop
-from tests.support.http import HttpServer
+from tests.support.http_client import HttpServer
 from tests.support.servers import Server, free_port
 
 _ROUNDS, _REQUESTS = 12, 320

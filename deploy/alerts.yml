@@ -8,7 +8,8 @@ groups:
         labels: { severity: page }
         annotations: { summary: No worker is ready. }
       - alert: RankstreamWorkerNotReady
-        expr: rankstream_ready == 0 or up{job="rankstream"} == 0
+        # A target that is down is ours if it had our metrics lately, whatever its job is called.
+        expr: rankstream_ready == 0 or (up == 0 and on (job, instance) last_over_time(rankstream_ready[1d]))
         for: 5m
         labels: { severity: ticket }
         annotations: { summary: A worker is not ready. }
@@ -55,11 +56,32 @@ groups:
         annotations: { summary: A live table or a counter is behind its topic. }
       - alert: RankstreamFeedbackUncounted
         expr: >-
-          sum by (name) (rate(rankstream_counter_events_total{fate!="counted"}[15m]))
-          > 0.05 * sum by (name) (rate(rankstream_counter_events_total[15m]))
+          sum by (name) (rankstream:event_rate{fate=~"no_key|unrecorded|unknown_request"})
+          - (sum by (name) (rankstream:event_rate{fate="found_later"}) or 0 * sum by (name) (rankstream:event_rate))
+          > 0.05 * sum by (name) (rankstream:event_rate{fate!="found_later"})
         for: 5m
         labels: { severity: ticket }
         annotations: { summary: Over 5% of a counter's events have no key. }
+      - alert: RankstreamRowsRejected
+        expr: max by (name) (rankstream_table_rejected_keys) > 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: A live table has keys whose last record could not be applied. }
+      - alert: RankstreamKeysScattered
+        expr: max by (name) (rankstream_table_scattered_keys) > 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: A live table has keys in several partitions. }
+      - alert: RankstreamCounterGap
+        expr: max by (name) (rankstream_counter_gap) > 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: A counter lacks events. }
+      - alert: RankstreamCounterUnsaved
+        expr: max by (name) (rankstream_counter_unsaved) > 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: A counter's checkpoints cannot be saved. }
       - alert: RankstreamPackageRefused
         expr: increase(rankstream_refusals_total[15m]) > 0
         labels: { severity: ticket }
@@ -83,6 +105,8 @@ groups:
         for: 1m
         labels: { severity: page }
         annotations: { summary: Requests need a schema that the registry does not give. }
+      - record: rankstream:event_rate
+        expr: max by (name, fate) (rate(rankstream_counter_events_total[15m]))
       - record: rankstream:missing_rate
         expr: >-
           sum by (algorithm, feature) (rate(rankstream_missing_values_total[10m]))

@@ -1,15 +1,19 @@
 """One graph that holds others, so that what they have in common is computed once."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import is_dataclass, replace
+from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from rankstream.features.errors import GraphError
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.feature_graph import Definition, FeatureGraph
 from rankstream.features.graph.nodes import Expression, Op
-from rankstream.features.graph.sources import Hyperparameter, ModelScore
+from rankstream.features.graph.sources import Hyperparameter, ModelScore, Source
 from rankstream.features.graph.tables import EventTable, LogTable, Lookup, Table
 
 
@@ -60,8 +64,33 @@ def _meaning(table: Table) -> object:
 
 
 def _shape(expression: Expression) -> object:
-    op = expression.op
-    return op.table.name if isinstance(op, Lookup) else op, list(map(_shape, expression.inputs))
+    op, inputs = expression.op, list(map(_shape, expression.inputs))
+    if isinstance(op, Lookup):
+        return op.table.name, inputs
+    if isinstance(op, Source):  # Each algorithm has its own types of request and action.
+        return type(op), op.name
+    if is_dataclass(op) and not isinstance(op, Hyperparameter):
+        return type(op), _content(vars(op)), inputs
+    return op, inputs
+
+
+def _content(value: object, within: tuple[object, ...] = ()) -> object:
+    """A value in a form that is equal for two calls of one helper, each of which makes its own functions."""
+    if any(value is outer for outer in within):
+        return None
+    within = (*within, value)
+    if isinstance(value, FunctionType):
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__module__, value.__code__, _content([captured, value.__defaults__, value.__kwdefaults__], within)
+    if isinstance(value, partial):
+        return _content([value.func, value.args, value.keywords], within)
+    if isinstance(value, Mapping):
+        return {key: _content(item, within) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_content(item, within) for item in value]
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return value if isinstance(value, Hashable | set) else id(value)
 
 
 def _united(first: Table, other: Table) -> Table:
@@ -75,7 +104,10 @@ def _united(first: Table, other: Table) -> Table:
 
 
 def _conflict(first: Table, other: Table) -> GraphError:
-    return GraphError(f"table {first.name!r} is declared differently at {first.where} and at {other.where}; rename one")
+    places = (
+        f"by two calls of {first.where}" if first.where == other.where else f"at {first.where} and at {other.where}"
+    )
+    return GraphError(f"table {first.name!r} is declared differently {places}; rename one")
 
 
 class _Mover:

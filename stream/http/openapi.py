@@ -66,11 +66,12 @@ def describe(algorithms: Sequence[Algorithm], models: Sequence[str], needs_token
     (response, prediction, served, failure), components = _schemas(outputs, "")
     (feedback,), parts = _schemas([Feedback], "", inputs=True)
     parts["Feedback"]["properties"] |= {
-        "request": _ID,
+        "request": {"anyOf": [_ID, _NULL]},
         "action": _ID,
         "id": {"anyOf": [_ID, _NULL]},
         "timestamp": _TIME,
     }
+    parts["Feedback"]["anyOf"] = [{"required": ["request"]}, {"required": ["keys"]}]
     components |= parts
     requests, records = [], []
     for algorithm in algorithms:

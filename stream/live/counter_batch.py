@@ -1,7 +1,7 @@
 """The events that wait to be written to one counter, with what became of each."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from rankstream.features.graph.counters import IMPRESSION, RESPONSE
 from rankstream.models.counter_rows import Rows, field_of, rows_of
 from rankstream.models.wire.feedback import Windows
 from rankstream.stream.live.counter_view import CounterProgress, CounterShards, memory_ms, with_gap
-from rankstream.stream.live.views import Gap, furthest, shard_of
+from rankstream.stream.live.views import Gap, GapCause, furthest, shard_of
 from rankstream.stream.telemetry.live import COUNTED, FOUND_LATER
 
 _MOST_KEYS, _MOST_INCREMENTS = 60_000, 600_000
@@ -21,7 +21,10 @@ _MOST_KEYS, _MOST_INCREMENTS = 60_000, 600_000
 class CounterBatch:
     """One counter's share of some records of a topic with so many partitions."""
 
-    def __init__(self, counter: CounterShards, windows: Windows, partitions: int) -> None:
+    def __init__(
+        self, counter: CounterShards, windows: Windows, partitions: int, lost_until_ms: Mapping[int, int]
+    ) -> None:
+        self._lost_until_ms = lost_until_ms
         self._counter, self._table, self._windows = counter, counter.table, windows
         self._tally = Tally(counter.table)
         self._places: list[tuple[int, int, int, int]] = []
@@ -47,6 +50,8 @@ class CounterBatch:
         """Add what one record gave. It is passed over in each shard that has had that record."""
         if offset < self._least_offsets[partition] or not self._tally.counts(occurrence.event):
             return
+        if partition in self._lost_until_ms and self._may_follow_lost_record(occurrence, partition, offset):
+            self._gaps = _widened(self._gaps, "lost", occurrence.arrival_ms)
         keys = keys_of(self._table, occurrence)
         if not isinstance(keys, MissingKey):
             self._tally.add(occurrence, keys)
@@ -93,6 +98,15 @@ class CounterBatch:
     def _is_new_to_facts(self, partition: int, offset: int, arrival_ms: int) -> bool:
         return offset >= self._offsets[0][partition] and arrival_ms > self._first.backfilled_until_ms
 
+    def _may_follow_lost_record(self, occurrence: Occurrence, partition: int, offset: int) -> bool:
+        """Whether the join may have lacked an event's response, or the record that it repeats."""
+        lost_until_ms, arrival_ms = self._lost_until_ms[partition], occurrence.arrival_ms
+        if arrival_ms < self._first.deployed_ms or not self._is_new_to_facts(partition, offset, arrival_ms):
+            return False
+        if occurrence.event == RESPONSE:
+            return occurrence.time_ms < lost_until_ms < arrival_ms
+        return not occurrence.request_ms and arrival_ms <= lost_until_ms + self._windows.of(occurrence.event)
+
     def _note_outcome(self, occurrence: Occurrence, missing: MissingKey | None) -> None:
         if missing is MissingKey.NOT_CONCERNED:
             return
@@ -111,7 +125,7 @@ class CounterBatch:
         self._uncounted += len(occurrence.actions)
         self._uncounted_ms = max(self._uncounted_ms, occurrence.arrival_ms)
         if self._is_in_log(occurrence, missing):
-            self._gaps = _widened(self._gaps, occurrence.arrival_ms)
+            self._gaps = _widened(self._gaps, "unrecorded", occurrence.arrival_ms)
 
     def _is_in_log(self, occurrence: Occurrence, missing: MissingKey) -> bool:
         """Whether training would count an event that cannot be counted here, since it computes its key."""
@@ -122,7 +136,7 @@ class CounterBatch:
         return missing is MissingKey.UNRECORDED and bool(occurrence.algorithm)
 
 
-def _widened(gaps: Sequence[Gap], time_ms: int) -> list[Gap]:
-    """Some gaps, with one for keys that were not recorded that takes in this time."""
-    times_ms = [time_ms, *(end for gap in gaps if gap.cause == "unrecorded" for end in (gap.start_ms, gap.end_ms))]
-    return [*(gap for gap in gaps if gap.cause != "unrecorded"), Gap("unrecorded", min(times_ms), max(times_ms))]
+def _widened(gaps: Sequence[Gap], cause: GapCause, time_ms: int) -> list[Gap]:
+    """Some gaps, with one of this cause that takes in this time."""
+    times_ms = [time_ms, *(end for gap in gaps if gap.cause == cause for end in (gap.start_ms, gap.end_ms))]
+    return [*(gap for gap in gaps if gap.cause != cause), Gap(cause, min(times_ms), max(times_ms))]

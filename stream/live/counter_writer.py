@@ -26,7 +26,7 @@ from rankstream.stream.live.counter_upkeep import Saver, drop_closed_gaps, finis
 from rankstream.stream.live.counter_view import Counter, CounterProgress, CounterShards, with_gap
 from rankstream.stream.live.cursor import BATCH_SIZE, Cursor, Diverged
 from rankstream.stream.live.event_topic import EventTopic
-from rankstream.stream.live.follower import Restart
+from rankstream.stream.live.follower import Restart, Writer
 from rankstream.stream.live.freshness import Freshness
 from rankstream.stream.live.join_store import JoinStore
 from rankstream.stream.live.topic_ends import Sample
@@ -61,7 +61,7 @@ class Counting:
     """An event that is set once the backfills that the worker starts with are wanted."""
 
 
-class CounterWriter:
+class CounterWriter(Writer):
     """The `Writer` of counters. With no lease, it only keeps the join current."""
 
     def __init__(self, counting: Counting, leased: Mapping[Freshness, Shards[CounterProgress]], sample: Sample) -> None:
@@ -150,7 +150,8 @@ class CounterWriter:
                     finish(counting.backfills.merge(backfill, counter))
         needed = earliest(topic.ends, *(counter.shards.offsets for counter in self._counters.values()))
         shards = [progress for counter in self._counters.values() for progress in counter.progress]
-        cursor = Cursor(counting.kafka, topic.name, self._join_store.start_offsets(topic, needed), shards)
+        last_records = shards[0].last_records if shards else {}
+        cursor = Cursor(counting.kafka, topic.name, self._join_store.start_offsets(topic, needed, last_records), shards)
         cursor.stop_offsets = min(stops, key=sum, default=None)
         return cursor
 
@@ -171,7 +172,10 @@ class CounterWriter:
 
     def _new_batches(self) -> None:
         windows, partitions = self._join_store.windows, len(self._topic.ends)
-        self._batches = {counter: CounterBatch(counter, windows, partitions) for counter in self._counters.values()}
+        lost_until_ms = self._join_store.lost_until_ms
+        self._batches = {
+            counter: CounterBatch(counter, windows, partitions, lost_until_ms) for counter in self._counters.values()
+        }
         self._has_unwritten = False
 
     def _count(self, timeout_s: float) -> int:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from rankstream.stream.kafka.cluster import Kafka, Message
+from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms
 from rankstream.stream.kafka.reader import PartitionId, Reader
 from rankstream.stream.live.views import LastRecord, Progress, furthest
 
@@ -64,7 +64,9 @@ class Cursor:
                     new.append(message)
         for partition, message in last_messages.items():
             if message.offset() + 1 >= self.offsets[partition]:
-                self.last_records[partition] = LastRecord(message.offset(), _checksum(message))
+                self.last_records[partition] = LastRecord(
+                    message.offset(), _checksum(message), arrival_ms(message) or 0
+                )
         for place in self._places:
             self._advance(place.partition, self._reader.positions[place])
         return new

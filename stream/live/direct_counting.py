@@ -19,6 +19,7 @@ from rankstream.stream.live.counter_batch import CounterBatch
 from rankstream.stream.live.counter_recovery import lost_shards, restore_with_no_topic
 from rankstream.stream.live.counter_upkeep import drop_closed_gaps, finish, sweep, take_over_first_release
 from rankstream.stream.live.counter_view import Counter, CounterProgress, CounterShards, with_gap
+from rankstream.stream.live.follower import Writer
 from rankstream.stream.live.forgotten import noted_forgotten
 from rankstream.stream.live.freshness import Freshness
 from rankstream.stream.live.join_store import temporary_database
@@ -82,7 +83,7 @@ class DirectCounting:
     def _write(self, counter: CounterShards) -> None:
         if lost_shards(counter):
             raise Unavailable(str(counter.counter.view.unknown_error()))
-        batch = CounterBatch(counter, self._windows, max(1, len(counter.shards.offsets)))
+        batch = CounterBatch(counter, self._windows, max(1, len(counter.shards.offsets)), lost_until_ms={})
         for occurrence in self._attempt:
             batch.add(occurrence, 0, _AFTER_ANY_OFFSET)
         counter.add(batch.rows(), partial(self._advance, batch), [0] if batch.has_facts or self._dropped_ms else [])
@@ -97,7 +98,7 @@ class DirectCounting:
         return batch.with_facts(progress) if shard == 0 else progress
 
 
-class DirectWriter:
+class DirectWriter(Writer):
     """The `Writer` of such a server, which does all but the counting."""
 
     is_caught_up = True

@@ -189,7 +189,7 @@ def is_shorter(sample: Sample, shards: Shards[Any]) -> bool:
     return not all(covers(sample.ends, offsets) for offsets in read)
 
 
-class IdleWriter:
+class IdleWriter(Writer):
     """The `Writer` of a worker that has nothing to write."""
 
     is_caught_up = True

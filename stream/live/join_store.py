@@ -5,14 +5,14 @@ counters with no wait.
 """
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rankstream.models.clock import unix_ms
 from rankstream.models.counter_rows import Forgotten
 from rankstream.models.event_join import EventJoin
 from rankstream.models.wire.feedback import Windows
 from rankstream.stream.live.event_topic import EventTopic
-from rankstream.stream.live.views import covers, earliest, furthest
+from rankstream.stream.live.views import LastRecord, covers, earliest, furthest
 
 _DISORDER_MS = 300_000
 """By how much a record's time may be before that of the one before it."""
@@ -35,6 +35,8 @@ class JoinStore:
 
     def __init__(self, windows: Windows, forgotten: Forgotten) -> None:
         self.windows, self._forgotten = windows, forgotten
+        self.lost_until_ms: dict[int, int] = {}
+        """For each partition in which Kafka deleted records that the join needed, the time by which they had come."""
         self._database: sqlite3.Connection | None = None
         self._topic_id = ""
         self._first_offsets: tuple[int, ...] = ()
@@ -42,7 +44,9 @@ class JoinStore:
         self._expired_ms: dict[int, int] = {}
         self._scrubbed = Forgotten()
 
-    def start_offsets(self, topic: EventTopic, needed: Sequence[int]) -> tuple[int, ...]:
+    def start_offsets(
+        self, topic: EventTopic, needed: Sequence[int], last: Mapping[int, LastRecord]
+    ) -> tuple[int, ...]:
         """Where to read from, so that the records from the `needed` offsets on find all that came before them."""
         times_ms = [unix_ms() if time_ms is None else time_ms for time_ms in topic.times_around(needed)]
         since_ms = [min(time_ms, unix_ms()) - self.windows.longest_ms - _DISORDER_MS for time_ms in times_ms]
@@ -52,6 +56,7 @@ class JoinStore:
         is_same_topic = topic.id == self._topic_id and covers(topic.ends, self._next_offsets)
         if not (self._database and is_same_topic and has_start) or has_expired:
             self._start_empty(topic.id, first_offsets)
+            self.lost_until_ms = _lost_until_ms(topic, first_offsets, last)
         return earliest(needed, self._next_offsets)
 
     def advance(self, offsets: Sequence[int]) -> None:
@@ -85,3 +90,17 @@ class JoinStore:
         self._database.execute("BEGIN")  # Nothing has to outlast the process, and a commit costs more than a record.
         self._topic_id, self._first_offsets, self._next_offsets = topic_id, offsets, offsets
         self._expired_ms, self._scrubbed = {}, Forgotten(self._forgotten)
+
+
+def _lost_until_ms(topic: EventTopic, first_offsets: Sequence[int], last: Mapping[int, LastRecord]) -> dict[int, int]:
+    """The latest time that a deleted record can have, in each partition that is needed from its very start."""
+    cut = [partition for partition, start in enumerate(topic.starts) if start and first_offsets[partition] <= start]
+    first_times_ms = topic.times_around(topic.starts) if cut else []
+    lost_until_ms = {}
+    for partition in cut:
+        record = last.get(partition)
+        if record and record.time_ms and record.offset == topic.starts[partition] - 1:
+            lost_until_ms[partition] = record.time_ms
+        else:
+            lost_until_ms[partition] = first_times_ms[partition] or unix_ms()
+    return lost_until_ms

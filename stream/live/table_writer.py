@@ -21,7 +21,7 @@ from rankstream.models.wire.rows import RowDecoder
 from rankstream.stream.kafka.cluster import Kafka, Message
 from rankstream.stream.kafka.output_producer import OutputProducer
 from rankstream.stream.live.cursor import BATCH_SIZE, Cursor, Diverged
-from rankstream.stream.live.follower import Restart, is_shorter
+from rankstream.stream.live.follower import Restart, Writer, is_shorter
 from rankstream.stream.live.freshness import Freshness
 from rankstream.stream.live.table_records import read_record
 from rankstream.stream.live.table_view import (
@@ -54,7 +54,7 @@ _DAY_MS = 86_400_000
 _LONGEST_REJECTION = 300
 
 
-class TableWriter:
+class TableWriter(Writer):
     """The `Writer` of one live table."""
 
     is_caught_up = True

@@ -60,10 +60,13 @@ WEAK_MARK = "~"
 """The start of the name of a writer that gives way to any other, as a server with no Kafka does."""
 
 
+GapCause = Literal["lost", "unrecorded"]
+
+
 class Gap(msgspec.Struct, frozen=True):
     """A period in which a counter lacks events."""
 
-    cause: Literal["lost", "unrecorded"]
+    cause: GapCause
     start_ms: int
     end_ms: int
 
@@ -113,6 +116,7 @@ class LastRecord(msgspec.Struct, frozen=True, array_like=True):
 
     offset: int
     checksum: int
+    time_ms: int = 0
 
 
 class Progress(Position, frozen=True, omit_defaults=True):

@@ -21,7 +21,7 @@ from rankstream.models.algorithms.loader import load_algorithm
 from tests.app import reference
 from tests.support.cluster import json_lines, run
 from tests.support.docs import blocks, shell
-from tests.support.http import HttpServer
+from tests.support.http_client import HttpServer
 from tests.support.servers import ROOT
 from tests.support.ui import UiServer
 

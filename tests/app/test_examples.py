@@ -12,7 +12,7 @@ import rankstream
 from tests.support import pipeline
 from tests.support.cluster import json_lines, run
 from tests.support.docs import blocks, shell
-from tests.support.http import HttpServer
+from tests.support.http_client import HttpServer
 from tests.support.servers import ROOT, wait_until
 
 pytestmark = pytest.mark.slow

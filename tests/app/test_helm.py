@@ -16,7 +16,7 @@ import yaml
 
 from rankstream.stream.worker import DRAIN_TIMEOUT_S
 from tests.support import toy
-from tests.support.http import HttpClient
+from tests.support.http_client import HttpClient
 from tests.support.servers import ROOT, Server, free_port, is_up, wait_until
 
 pytestmark = pytest.mark.server

@@ -131,7 +131,7 @@ def rows_in(view):
 
 
 def add(counter, occurrences):
-    batch = CounterBatch(counter, join_windows([]), 1)
+    batch = CounterBatch(counter, join_windows([]), 1, {})
     for occurrence in occurrences:
         batch.add(occurrence, 0, 0)
     counter.add(batch.rows(), lambda shard, progress: progress)

@@ -43,6 +43,29 @@ def counting(name, event="click", window="1h", uses=()):
     return Algorithm(name, version="1", features=graph, uses=uses)
 
 
+def banded(name, limits, uses=()):
+    """Each call makes its own type of action and its own function."""
+
+    class Priced(Action):
+        price: float = 0.0
+
+    graph = FeatureGraph(action=Priced)
+
+    @graph.value(graph.action.price)
+    def band(price) -> str:
+        return str(sum(price > limit for limit in limits))
+
+    graph.numerical("ever", graph.log_table("ever", key=band, n=Count("click"))[band]["n"])
+    graph.numerical("lately", graph.counter("lately", key={"band": band}, window="1h", n=Count("click"))[band]["n"])
+    return Algorithm(name, version="1", features=graph, uses=uses)
+
+
+def test_tables_of_one_helper_are_merged_though_each_call_makes_its_own_functions():
+    assert list(banded("top", [5, 50], uses=[banded("base", [5, 50])]).graph.tables) == ["ever", "lately"]
+    with pytest.raises(RankstreamError, match=r"'ever' is declared differently by two calls of test_model_mistakes"):
+        banded("top", [5, 50], uses=[banded("base", [5, 60])])
+
+
 def test_tables_that_one_line_declares_are_merged_only_if_they_count_the_same():
     assert list(counting("top", uses=[counting("base")]).graph.tables) == ["ever", "lately"]
     for table, other in [("ever", {"event": "order"}), ("lately", {"window": "7d"})]:

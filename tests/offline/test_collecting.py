@@ -10,6 +10,7 @@ from rankstream.models.wire.feedback import Windows
 from rankstream.models.wire.messages import Arrival
 from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.learning import collector
+from rankstream.offline.learning.collect_state import CollectState
 from rankstream.offline.learning.erasure import forget
 
 MINUTE = 60_000
@@ -126,7 +127,7 @@ def test_the_first_response_counts_unless_feedback_names_another_and_only_what_w
 
 @pytest.mark.parametrize("moment", range(1, 14))
 def test_a_kill_before_any_commit_loses_and_doubles_nothing(tmp_path, monkeypatch, moment):
-    topics, commit, commits = Topics(), collector._Collector._commit, Counter()
+    topics, commit, commits = Topics(), CollectState.commit, Counter()
     for number in range(6):
         topics.ask(number, 100)
         topics.tell(number, 99)
@@ -139,7 +140,7 @@ def test_a_kill_before_any_commit_loses_and_doubles_nothing(tmp_path, monkeypatc
 
     monkeypatch.setattr(collector, "_MESSAGES_A_COMMIT", 7)
     monkeypatch.setattr(collector, "_BYTES_A_PART", 1)
-    monkeypatch.setattr(collector._Collector, "_commit", killed)
+    monkeypatch.setattr(CollectState, "commit", killed)
     with pytest.raises(KeyboardInterrupt):
         topics.collect(tmp_path)
     monkeypatch.setattr(collector, "_BYTES_A_PART", 10**6)
@@ -150,13 +151,13 @@ def test_a_kill_before_any_commit_loses_and_doubles_nothing(tmp_path, monkeypatc
     ]
 
 
-def test_two_algorithms_and_a_lost_state_are_refused(tmp_path):
+def test_one_algorithm_can_be_collected_alone_and_a_lost_state_is_refused(tmp_path):
     topics = Topics()
     topics.ask(1, 100)
     topics.ask(2, 100, algorithm="other")
-    with pytest.raises(RankstreamError, match="requests for toy and for other"):
-        topics.collect(tmp_path)
-    assert topics.collect(tmp_path, algorithm="other") == {"examples": 1, "requests for other algorithms": 1}
+    assert topics.collect(tmp_path / "both") == {"examples": 2}
+    assert topics.collect(tmp_path / "one", algorithm="other") == {"examples": 1, "requests for other algorithms": 1}
+    tmp_path /= "one"
     (tmp_path / ".collect/state.db").unlink()
     with pytest.raises(RankstreamError, match="they would double"):
         topics.collect(tmp_path)

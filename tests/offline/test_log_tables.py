@@ -57,9 +57,9 @@ def test_the_click_rate_cannot_predict_random_outcomes(timed):
     assert_no_leak(timed)
 
 
-@pytest.mark.parametrize("leak", [lambda logged, time=None: logged.clock, lambda logged, time=None: 0])
+@pytest.mark.parametrize("leak", [lambda time_ms, request_ms: request_ms, lambda time_ms, request_ms: 0])
 def test_a_leaky_variant_fails_that_test(monkeypatch, leak):
-    monkeypatch.setattr(log_events, "visible_from", leak)
+    monkeypatch.setattr(log_events, "event_time_ms", leak)
     with pytest.raises(AssertionError, match="leak"):
         assert_no_leak(timed=True)
 

@@ -18,7 +18,7 @@ from rankstream.stream.live.views import declared_views
 from tests.chaos.ledger import LIVE_CODE
 from tests.support import toy
 from tests.support.cluster import COMMAND, Cluster, json_lines
-from tests.support.http import HttpClient
+from tests.support.http_client import HttpClient
 from tests.support.servers import ROOT, KafkaServer, free_port, wait_until
 from tests.support.stock import row_count
 

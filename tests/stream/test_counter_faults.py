@@ -13,7 +13,7 @@ from rankstream.stream.deployment.heartbeats import read_heartbeats
 from rankstream.stream.telemetry.live import warnings_of
 from tests.support import stock
 from tests.support.servers import wait_until
-from tests.support.stock import ROWS, Probe, ingesting, upsert
+from tests.support.stock import Probe, ingesting, load_rows
 
 
 def click(cluster, numbers, user="ann", **options):
@@ -23,16 +23,8 @@ def click(cluster, numbers, user="ann", **options):
     )
 
 
-def stocked(cluster):
-    cluster.create("tables.stock", "tables.profiles")
-    upsert(cluster, "zoe", {"age": 50}, "profiles")
-    for key, row in ROWS.items():
-        upsert(cluster, key, row)
-    return cluster
-
-
 def test_counts_come_back_by_themselves_and_are_never_read_lower_meanwhile(bare, redis_server, stock_package):
-    with ingesting(stocked(bare), name="one"), ingesting(bare, name="two"):
+    with ingesting(load_rows(bare), name="one"), ingesting(bare, name="two"):
         probe = Probe(bare, stock_package)
         click(bare, range(100), key=None)
         probe.wait_for("clicks", [100, 0, 0, 0])
@@ -50,7 +42,7 @@ def test_counts_come_back_by_themselves_and_are_never_read_lower_meanwhile(bare,
 
 
 def test_a_full_redis_shows_as_lag_and_then_as_degraded_responses(bare, redis_server, stock_package):
-    with ingesting(stocked(bare), max_staleness_s=4) as live:
+    with ingesting(load_rows(bare), max_staleness_s=4) as live:
         (probe := Probe(bare, stock_package)).wait_for("clicks", [0] * 4)
         redis_server.client.config_set("maxmemory", 1)
         click(bare, range(7))
@@ -66,7 +58,7 @@ def test_a_full_redis_shows_as_lag_and_then_as_degraded_responses(bare, redis_se
 
 
 def test_a_forgotten_user_stays_forgotten_through_every_recount(bare, redis_server, stock_package, tmp_path):
-    with ingesting(stocked(bare)):
+    with ingesting(load_rows(bare)):
         probe = Probe(bare, stock_package)
         click(bare, range(3))
         click(bare, range(3, 5), "bo")
@@ -92,7 +84,7 @@ def test_a_package_backfills_the_counters_once_and_again_after_a_loss(bare, redi
     data = stock.write_data(tmp_path / "data", now_ms - 200_000)
     train(stock.SOURCE, data, path := tmp_path / "stock.zip", allow_leaks=True)
     bare.stores.put(package := Package(path))
-    with ingesting(stocked(bare)) as live:
+    with ingesting(load_rows(bare)) as live:
         # The log and the topic both have this event.
         again = {"request": 0, "action": "i1", "event": "click", "timestamp": now_ms - 199_999}
         bare.send(again | {"keys": {"user": "ann", "brand": "b1"}}, topic="feedback")
@@ -119,7 +111,7 @@ def test_feedback_takes_its_keys_from_its_request_and_the_rest_is_reported(bare,
         bare.producer.flush()
 
     bare.partitions = 1
-    with ingesting(stocked(bare)) as live:
+    with ingesting(load_rows(bare)) as live:
         serve(1)
         click(bare, [1, 1, 2, 3], None)
         (probe := Probe(bare, stock_package)).wait_for("clicks", [3, 0, 0, 0])

@@ -12,7 +12,7 @@ from rankstream.offline.data.log import Log
 from rankstream.stream.http.server import AccessControl
 from tests.support import toy
 from tests.support.cluster import json_lines, run
-from tests.support.http import HttpClient, HttpServer
+from tests.support.http_client import HttpClient, HttpServer
 from tests.support.servers import free_port, wait_until
 
 pytestmark = pytest.mark.server

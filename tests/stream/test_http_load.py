@@ -18,7 +18,7 @@ from rankstream.stream.pool.protocol import Reply
 from tests.stream.test_observing import Scrape
 from tests.support import toy
 from tests.support.cluster import json_lines
-from tests.support.http import HttpClient, HttpServer
+from tests.support.http_client import HttpClient, HttpServer
 from tests.support.servers import free_port, wait_until
 
 pytestmark = pytest.mark.server

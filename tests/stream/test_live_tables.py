@@ -20,16 +20,9 @@ from rankstream.stream.tools.learning_topics import read_new
 from tests.support import stock
 from tests.support.cluster import Cluster, json_lines
 from tests.support.servers import ROOT, RedisCluster, RedisSentinel, RedisServer, free_port, wait_until
-from tests.support.stock import ROWS, Probe, ingesting, upsert
+from tests.support.stock import ROWS, Probe, ingesting, load_rows, upsert
 
 PRICES = [row["price"] for row in ROWS.values()]
-
-
-def load_rows(cluster):
-    cluster.create("tables.stock", "tables.profiles")
-    upsert(cluster, "zoe", {"age": 50}, "profiles")
-    for key, row in ROWS.items():
-        upsert(cluster, key, row)
 
 
 def test_a_worker_serves_each_change_and_offline_computes_what_it_served(bare, stock_package, tmp_path):

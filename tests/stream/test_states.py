@@ -18,7 +18,7 @@ from tests.stream.test_outages import until_ok
 from tests.stream.test_publishing import published, serving
 from tests.support import toy
 from tests.support.cluster import COMMAND, Cluster
-from tests.support.http import HttpClient
+from tests.support.http_client import HttpClient
 from tests.support.servers import ReplicatedRedis, free_port, paused, wait_until
 
 

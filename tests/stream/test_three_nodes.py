@@ -9,7 +9,7 @@ from confluent_kafka.admin import ConfigResource, NewTopic
 from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS
 from tests.support import toy
 from tests.support.cluster import Cluster
-from tests.support.http import HttpClient
+from tests.support.http_client import HttpClient
 from tests.support.servers import KafkaCluster, KafkaServer, free_port, wait_until
 
 

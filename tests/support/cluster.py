@@ -8,7 +8,7 @@ import uuid
 
 import msgpack
 import psutil
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewPartitions
 
 from rankstream.models.packages.package import Package
@@ -37,7 +37,7 @@ def run(*arguments, env=None, stdin="", ok=True, cwd=None, is_fresh=False):
     else:
         done = forks.run(arguments, environment, stdin, cwd)
     assert "Traceback" not in done.stderr, done.stderr
-    assert (done.returncode == 0) == ok, done.stdout + done.stderr
+    assert ok is None or (done.returncode == 0) == ok, done.stdout + done.stderr
     return done
 
 
@@ -133,16 +133,27 @@ class Worker:
 
 
 class Cluster:
-    def __init__(self, brokers, redis_url, folder, partitions=4, packages=None):
+    def __init__(self, brokers, redis_url, folder, partitions=4, packages=None, topics=None, registry=None):
         self.folder, self.partitions = folder, partitions
         prefix = f"t{uuid.uuid4().hex[:8]}"
-        self.settings = Settings.resolve(brokers, redis_url or "none", packages or str(folder / "packages"), prefix)
+        self.settings = Settings.resolve(
+            brokers,
+            redis_url or "none",
+            packages or str(folder / "packages"),
+            prefix,
+            topic=topics,
+            schema_registry=registry,
+        )
         self.env = {
             "RANKSTREAM_BROKERS": brokers,
             "RANKSTREAM_REDIS": redis_url or "none",
             "RANKSTREAM_PACKAGES": self.settings.packages,
             "RANKSTREAM_PREFIX": prefix,
         }
+        if topics:
+            self.env["RANKSTREAM_TOPIC"] = " ".join(map("=".join, topics.items()))
+        if registry:
+            self.env["RANKSTREAM_SCHEMA_REGISTRY"] = registry
         self.stores = Stores(self.settings)
         self.topic = self.settings.topic
         self.producer = Producer(
@@ -207,10 +218,13 @@ class Cluster:
         with TopicReader(Kafka(self.settings), name, bounded=True, fetch_wait_ms=5) as reader:
             return list(reader.read(reader.spans([self.topic(name)])))
 
-    def delete_records(self, name):
-        """As a short retention would."""
+    def delete_records(self, name, before_ms=None):
+        """As a short retention would. By default all are deleted."""
         admin, topic = self.admin(), self.topic(name)
-        places = [TopicPartition(topic, number, OFFSET_END) for number in Kafka(self.settings).partitions(topic)]
+        with TopicReader(Kafka(self.settings), name, bounded=True) as reader:
+            ends = [span.stop for _, span in sorted(reader.spans([topic]).items())]
+            offsets = reader.offsets_at(topic, [before_ms] * len(ends), ends) if before_ms else ends
+        places = [TopicPartition(topic, number, offset) for number, offset in enumerate(offsets)]
         for future in admin.delete_records(places).values():
             future.result()
 

@@ -16,7 +16,7 @@ from rankstream.models.pipeline.encode import results
 from rankstream.models.pipeline.runner import THROUGH_SLATE
 from rankstream.models.pipeline.runner import run as run_stages
 from rankstream.models.wire.feedback import join_windows, read_feedback
-from rankstream.stream.deployment.heartbeats import Heartbeat
+from rankstream.stream.deployment.heartbeats import Heartbeat, SilentWorkerWatch
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.output_producer import OutputProducer
 from rankstream.stream.live.counter_reader import RedisCounters
@@ -53,10 +53,23 @@ def write_data(folder, start_ms=toy.START_MS, count=120):
     return folder
 
 
-def upsert(cluster, key, row, table="stock"):
+def upsert(cluster, key, row, table="stock", **options):
     value = row if row is None or isinstance(row, bytes) else msgpack.packb(row)
-    cluster.producer.produce(cluster.topic(f"tables.{table}"), value, key)
+    cluster.producer.produce(cluster.topic(f"tables.{table}"), value, key, **options)
     assert not cluster.producer.flush(60)
+
+
+def load_rows(cluster):
+    cluster.create("tables.stock", "tables.profiles")
+    upsert(cluster, "zoe", {"age": 50}, "profiles")
+    for key, row in ROWS.items():
+        upsert(cluster, key, row)
+    return cluster
+
+
+def variant(folder, name, *replacements):
+    """The algorithm's source file, with each (old, new) replaced."""
+    return toy.variant(folder, *replacements, name=name, source=SOURCE)
 
 
 def row_count(view):
@@ -85,13 +98,12 @@ def counted(store, tables, events):
 
 
 @contextmanager
-def ingesting(cluster, algorithm=ALGORITHM, max_staleness_s=30, name="worker", package=None, waits=True):
-    """With a `package`, it starts as a worker that serves that one does."""
+def ingesting(cluster, algorithm=ALGORITHM, max_staleness_s=30, name="worker", watches_workers=False):
     algorithms = algorithm if isinstance(algorithm, list) else [algorithm]
     cluster.create("dead-letters", *live_topics(algorithms))
     kafka, failures = Kafka(cluster.settings), []
     live, producer = LiveData(algorithms, cluster.stores, max_staleness_s), OutputProducer(kafka, 900_000, print)
-    live.connect(kafka, producer, name)
+    live.connect(kafka, producer, name, *[SilentWorkerWatch(cluster.stores.serving)] * watches_workers)
 
     def run(loop):
         try:
@@ -108,11 +120,8 @@ def ingesting(cluster, algorithm=ALGORITHM, max_staleness_s=30, name="worker", p
     for thread in threads.values():
         thread.start()
     try:
-        if package:
-            live.backfill(package)
         live.knows_packages.set()
-        wait_until(lambda: failures or not (waits and live.why_not_ready()), what=live.why_not_ready)
-        live.announce = announce
+        wait_until(lambda: failures or not live.why_not_ready(), what=live.why_not_ready)
         announce()
         yield live
     finally:

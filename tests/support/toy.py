@@ -59,9 +59,9 @@ def write_data(folder, examples=None):
     return folder
 
 
-def variant(folder, *replacements, name="variant"):
+def variant(folder, *replacements, name="variant", source=SOURCE):
     """The toy's source file, with each (old, new) replaced."""
-    source = SOURCE.read_text()
+    source = source.read_text()
     for old, new in replacements:
         assert old in source
         source = source.replace(old, new)

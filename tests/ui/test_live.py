@@ -126,7 +126,7 @@ def test_a_request_is_explained_with_the_live_rows_that_it_read_and_not_with_tod
     bare, page, stock_package, tmp_path
 ):
     bare.publish(stock_package)
-    bare.worker(stock.SOURCE).ready()
+    stock.load_rows(bare).worker(stock.SOURCE).ready()
     numbers = iter(range(10_000))
 
     def asked_once_sold_out(item):

@@ -56,6 +56,7 @@ securityContext:
 env:
   - { name: RANKSTREAM_CONFIG, value: /etc/rankstream/rankstream.toml }
   - { name: HOME, value: /tmp }
+  - { name: SQLITE_TMPDIR, value: /tmp }
   {{- range $name, $value := .Values.env }}
   - { name: {{ quote $name }}, value: {{ quote $value }} }
   {{- end }}

@@ -1,0 +1,175 @@
+"""Runs PostgreSQL, Debezium and Kafka Connect, and checks that a live table follows each format that they write."""
+
+import argparse
+import base64
+import getpass
+import gzip
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import requests
+
+from rankstream import Client
+from rankstream.models.schemas.schema import schema_id
+from tests.connect import offers
+from tests.support.cluster import Cluster
+from tests.support.servers import KafkaServer, RedisServer, RegistryServer, Server, free_port, is_up, wait_until
+
+RECORDED = Path(__file__).with_name("records.json.gz")
+_JSON, _AVRO = "org.apache.kafka.connect.json.JsonConverter", "io.apicurio.registry.utils.converter.AvroConverter"
+_UNWRAP = {
+    "transforms": "unwrap",
+    "transforms.unwrap.type": "io.debezium.transforms.ExtractNewRecordState",
+    "transforms.unwrap.delete.tombstone.handling.mode": "rewrite",
+}
+
+
+def converters(registry_url):
+    """The settings of each format's connector."""
+    avro = {"": _AVRO, ".apicurio.registry.url": registry_url, ".apicurio.registry.auto-register": "true"}
+    avro |= {".apicurio.registry.as-confluent": "true", ".apicurio.registry.use-id": "contentId"}
+    avro |= {".apicurio.registry.headers.enabled": "false"}
+    no_schemas = {f"{part}.converter": _JSON for part in ("key", "value")}
+    no_schemas |= {f"{part}.converter.schemas.enable": "false" for part in ("key", "value")}
+    return {
+        "stock": {},
+        "bare": no_schemas | {"decimal.handling.mode": "string", "time.precision.mode": "isostring"},
+        "unwrapped": _UNWRAP | {"key.converter": "org.apache.kafka.connect.storage.StringConverter"},
+        "avro": {f"{part}.converter{name}": value for part in ("key", "value") for name, value in avro.items()},
+    }
+
+
+class Postgres(Server):
+    def __init__(self, folder):
+        programs = Path(subprocess.check_output(["pg_config", "--bindir"], text=True).strip())
+        as_user = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"] * (getpass.getuser() == "root")
+        folder.mkdir()
+        if as_user:
+            shutil.chown(folder, "postgres")
+        self.port, data = free_port(), folder / "data"
+        subprocess.run(
+            [*as_user, programs / "initdb", "-A", "trust", "-U", "postgres", data], check=True, capture_output=True
+        )
+        options = ["-c", "wal_level=logical", "-c", "listen_addresses=127.0.0.1", "-p", str(self.port), "-k", folder]
+        super().__init__(folder, [*as_user, programs / "postgres", "-D", data, *options])
+
+    def sql(self, text):
+        command = ["psql", "-h", "127.0.0.1", "-p", str(self.port), "-U", "postgres", "-v", "ON_ERROR_STOP=1"]
+        return subprocess.run(command, input=text, text=True, capture_output=True).returncode == 0
+
+    def answers(self):
+        return self.sql("SELECT 1")
+
+    def stop(self):
+        self.process.send_signal(3)  # Its children end with it only then.
+        self.process.wait()
+
+
+class Connect(Server):
+    def __init__(self, folder, brokers):
+        home, self.url = os.environ["CONNECT_HOME"], f"http://127.0.0.1:{free_port()}"
+        settings = {
+            "bootstrap.servers": brokers,
+            "listeners": self.url,
+            "key.converter": _JSON,
+            "value.converter": _JSON,
+        }
+        settings |= {"offset.storage.file.filename": folder / "offsets", "plugin.path": f"{home}/plugins"}
+        main = ["org.apache.kafka.connect.cli.ConnectStandalone", folder / "connect.properties"]
+        super().__init__(folder, ["java", "-Xmx1g", "-cp", f"{home}/libs/*", *main])
+        (folder / "connect.properties").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+
+    def answers(self):
+        return is_up(f"{self.url}/connectors")
+
+    def add(self, name, port, settings):
+        config = {
+            "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
+            "database.hostname": "127.0.0.1",
+            "database.port": port,
+            "database.user": "postgres",
+            "database.dbname": "postgres",
+            "plugin.name": "pgoutput",
+            "slot.name": name,
+            "publication.name": name,
+            "topic.prefix": name,
+            "table.include.list": "public.offers",
+            "topic.creation.default.replication.factor": -1,
+            "topic.creation.default.partitions": 3,
+            "topic.creation.default.cleanup.policy": "compact",
+        }
+        reply = requests.put(f"{self.url}/connectors/{name}/config", json=config | settings)
+        assert reply.ok, reply.text
+
+
+def rows_of(cluster, name):
+    found = {key: cluster.run("table", "get", name, key, ok=None).stdout for key in offers.ROWS}
+    return {key: json.loads(text) if text else None for key, text in found.items()}
+
+
+def record(cluster, registry):
+    """Write each topic's records, and the schemas that they name."""
+    topics = {name: cluster.records(f"tables.{name}") for name in offers.FORMATS}
+    ids = {schema_id(part) for records in topics.values() for one in records for part in (one.key(), one.value())}
+    schemas = {number: requests.get(f"{registry.url}/schemas/ids/{number}").json()["schema"] for number in ids - {None}}
+
+    def encoded(part):
+        return part and base64.b64encode(part).decode()
+
+    records = {
+        name: [[encoded(one.key()), encoded(one.value())] for one in of_topic] for name, of_topic in topics.items()
+    }
+    RECORDED.write_bytes(gzip.compress(json.dumps({"schemas": schemas, "records": records}).encode(), mtime=0))
+
+
+def check(folder, records):
+    with ExitStack() as stack:
+        servers = [Postgres(folder / "postgres"), KafkaServer(folder / "kafka"), RedisServer(folder / "redis")]
+        postgres, kafka, redis, registry = map(stack.enter_context, [*servers, RegistryServer(folder / "registry")])
+        assert postgres.sql(offers.CREATE)
+        connect = stack.enter_context(Connect(folder / "connect", kafka.address))
+        for name, settings in converters(registry.url.replace("ccompat/v6", "registry/v2")).items():
+            connect.add(name, postgres.port, settings)
+        topics = {f"tables.{name}": f"{name}.public.offers" for name in offers.FORMATS}
+        cluster = stack.enter_context(Cluster(kafka.address, redis.url, folder, topics=topics, registry=registry.url))
+        wait_until(lambda: all(len(cluster.records(role)) == 2 for role in topics), 180, connect.log.read_text, 1)
+        worker = cluster.worker(offers.__file__).ready()
+        assert postgres.sql(offers.CHANGE)
+        for name in offers.FORMATS:
+            wait_until(
+                lambda name=name: rows_of(cluster, name) == offers.ROWS, what=lambda name=name: rows_of(cluster, name)
+            )
+            print(f"ok  {name}: the rows follow PostgreSQL")
+        assert not cluster.records("dead-letters"), worker.log
+        if records:
+            record(cluster, registry)
+        with Client(cluster.settings) as client:
+            for name in offers.FORMATS:
+                client.upsert(name, 3, None)
+                theirs, *_, ours = [
+                    one for one in cluster.records(f"tables.{name}") if one.key() == last_key(cluster, name)
+                ]
+                assert (ours.value(), ours.partition()) == (None, theirs.partition())
+                assert theirs.value()
+                print(f"ok  {name}: our delete has the connector's key and partition")
+
+
+def last_key(cluster, name):
+    return max(cluster.records(f"tables.{name}"), key=lambda one: one.timestamp()[1]).key()
+
+
+def main():
+    parser = argparse.ArgumentParser("scripts/check-debezium", description=__doc__)
+    parser.add_argument("--record", action="store_true", help="write the records that the tests replay")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        check(Path(folder), parser.parse_args().record)
+
+
+if __name__ == "__main__":
+    main()
