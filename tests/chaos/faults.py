@@ -2,7 +2,9 @@
 
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+
+from confluent_kafka import Producer
 
 from rankstream import RankstreamError, train
 from rankstream.models.packages.package import Package
@@ -18,6 +20,11 @@ NAMES = (
     "kill_pool_process",
     "pause_worker",
     "restart_kafka",
+    "pause_kafka",
+    "add_partitions",
+    "leave_transaction_open",
+    "send_bad_records",
+    "compact_table",
     "restart_redis",
     "restart_redis_from_snapshot",
     "evict_from_redis",
@@ -51,6 +58,9 @@ class Faults:
         train(self.source, data, self.good[0])
         train(toy.variant(folder, *live, ("price / 2", "price / 3")), data, self._bad)
         cluster.publish(self.good[0])
+        cluster.create("tables.stamps")
+        cluster.send(None, topic="tables.stamps", key="spare")
+        self._partitions = cluster.partitions
         self.collect = ["collect", "--data", folder / "collected", "--window", "1h"]
         self.workers = [self._worker(), self._worker()]
 
@@ -84,6 +94,47 @@ class Faults:
             self._restart(node, 12 if len(self._nodes) > 1 else 0)
             if len(self._nodes) > 1:
                 self._kafka.await_replicas()
+
+    def pause_kafka(self):
+        """Every node at once, for longer than the staleness bound."""
+        self._await_start()
+        with ExitStack() as pauses:
+            for node in self._nodes:
+                pauses.enter_context(node.paused())
+            time.sleep(MAX_STALENESS_S + 2)
+
+    def add_partitions(self):
+        """Most keys then move to another partition."""
+        self._partitions += 1
+        for name in ("tables.stamps", "feedback"):
+            self._cluster.add_partitions(name, self._partitions)
+
+    def leave_transaction_open(self):
+        """For longer than the staleness bound, with a stamp that no `ok` response may ever show."""
+        settings = self._cluster.settings
+        producer = Producer(
+            {"bootstrap.servers": settings.brokers, "transactional.id": settings.prefix, "log_level": 0}
+        )
+        producer.init_transactions(LIMIT_S)
+        producer.begin_transaction()
+        producer.produce(self._cluster.topic("tables.stamps"), b'{"number": -1}', "i1")
+        producer.flush(LIMIT_S)
+        time.sleep(MAX_STALENESS_S + 2)
+        producer.abort_transaction(LIMIT_S)
+
+    def send_bad_records(self):
+        """Bytes that look as if they named a schema, and a bad row that is then deleted."""
+        junk = b"\0\0\0\0\1x"
+        self._cluster.send(junk, topic="feedback", flush=False)
+        self._cluster.send(b'{"number": 1}', topic="tables.stamps", key=junk, flush=False)
+        self._cluster.send(b'{"number": "many"}', None, topic="tables.stamps", key="bad", partition=0, flush=False)
+
+    def compact_table(self):
+        """And then a rebuild, from what is left."""
+        self._cluster.configure("tables.stamps", segment_ms=100, min_compaction_lag_ms=0, min_cleanable_dirty_ratio=0.0)
+        time.sleep(3)
+        self._cluster.configure("tables.stamps", segment_ms=86_400_000)
+        self.flush_redis()
 
     def restart_redis(self):
         self._restart(self._redis.primary)

@@ -6,8 +6,10 @@ import getpass
 import gzip
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,8 +20,10 @@ from rankstream import Client
 from rankstream.models.schemas.schema import schema_id
 from tests.connect import offers
 from tests.support.cluster import Cluster
-from tests.support.servers import KafkaServer, RedisServer, RegistryServer, Server, free_port, is_up, wait_until
+from tests.support.docs import blocks, shell
+from tests.support.servers import ROOT, KafkaServer, RedisServer, RegistryServer, Server, free_port, is_up, wait_until
 
+GUIDE = "docs/postgresql.md"
 RECORDED = Path(__file__).with_name("records.json.gz")
 _JSON, _AVRO = "org.apache.kafka.connect.json.JsonConverter", "io.apicurio.registry.utils.converter.AvroConverter"
 _UNWRAP = {
@@ -157,6 +161,42 @@ def check(folder, records):
                 assert (ours.value(), ours.partition()) == (None, theirs.partition())
                 assert theirs.value()
                 print(f"ok  {name}: our delete has the connector's key and partition")
+        follow_guide(folder / "guide", postgres, connect, kafka, redis)
+        print("ok  the guide: an item that sells out leaves the ranking")
+
+
+def follow_guide(folder, postgres, connect, kafka, redis):
+    """The guide's own snippets, with this run's ports, in a database of their own."""
+    folder.mkdir()
+    port = free_port()
+    ours = {
+        "5432": postgres.port,
+        "http://127.0.0.1:8083": connect.url,
+        "8080": port,
+        'dbname": "postgres': 'dbname": "shop',
+    }
+
+    def snippets(language):
+        return [re.sub("|".join(ours), lambda found: str(ours[found[0]]), one) for one in blocks(GUIDE, language)]
+
+    assert postgres.sql("CREATE DATABASE shop;\n\\connect shop\n" + snippets("sql")[0])
+    (folder / "offers.json").write_text(snippets("json")[0])
+    (folder / "algorithm.py").write_text(snippets("python")[0])
+    start_connector, deploy, ask = snippets("sh")
+    prepare, serve = deploy.rstrip().rsplit("\n", 1)
+    servers = {"RANKSTREAM_BROKERS": kafka.address, "RANKSTREAM_REDIS": redis.url, "RANKSTREAM_PACKAGES": "packages"}
+    shell(start_connector + prepare, folder, **servers)
+    command = f"cd {folder}; {prepare.splitlines()[0]}; exec {Path(sys.executable).parent}/{serve}"
+    worker = Server(folder, ["bash", "-c", command], servers)
+    worker.answers = lambda: is_up(f"http://127.0.0.1:{port}/readyz")
+
+    def ranked():
+        return sorted(entry["id"] for entry in json.loads(shell(ask, folder))["ranking"])
+
+    with worker:
+        wait_until(lambda: ranked() == ["sku-000001", "sku-000002"], what=ranked)
+        assert postgres.sql("\\connect shop\n" + re.search("`(UPDATE .*?)`", (ROOT / GUIDE).read_text())[1])
+        wait_until(lambda: ranked() == ["sku-000001"], what=ranked)
 
 
 def last_key(cluster, name):

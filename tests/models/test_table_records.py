@@ -17,7 +17,8 @@ from tests.support.schemas import definition
 COLUMNS = {"price": float, "until": int, "size_x": float, "line1": str, "tags": tuple[str, ...]}
 DECODER = RowDecoder(FeatureGraph(action=Action).table("t", COLUMNS, live=True))
 INTEGER = {"type": "struct", "fields": [{"type": "int32", "field": "id"}]}
-KEYS = ['{"id":1}', '"1"', "Struct{id=1}", "1", json.dumps({"schema": INTEGER, "payload": {"id": 1}}), '{"id": "1"}']
+EMBEDDED = json.dumps({"schema": INTEGER, "payload": {"id": 1}}, separators=(",", ":"))
+KEYS = ['{"id":1}', '"1"', "Struct{id=1}", "1", EMBEDDED, '{"id": "1"}']
 PAIRS = ['["u","2"]', '["u", 2]', '{"user":"u","brand":2}', '{"brand":2,"user":"u"}', "Struct{user=u,brand=2}"]
 
 

@@ -171,7 +171,7 @@ def test_a_bad_row_keeps_its_readers_stale_through_compaction_and_a_rebuild(bare
         )
         upsert(bare, "i3", ROWS["i3"])
         probe.wait_for("price", PRICES)
-    causes = sorted(dict(letter.headers())["rankstream.message"].decode() for letter in bare.records("dead-letters"))
+    causes = sorted({dict(letter.headers())["rankstream.message"].decode() for letter in bare.records("dead-letters")})
     assert len(causes) == 3
     assert "is binary" in causes[0]
     assert "row 'i3'" in causes[1]
@@ -311,6 +311,7 @@ def test_a_worker_serves_through_an_outage_of_kafka_that_loses_records(redis_ser
         shutil.rmtree(partition)
         shutil.copytree(earlier, partition)
         kafka.start()
+        cluster.producer = Producer({"bootstrap.servers": kafka.address})  # The loss is fatal to an idempotent one.
         for key in ("i1", "other"):  # The topic grows past where it was.
             upsert(cluster, key, ROWS["i0"] | {"units": 0})
         cluster.worker(stock.SOURCE, "--http", port, "--max-staleness", 2).ready()
@@ -323,7 +324,8 @@ def test_a_producer_that_has_had_a_fatal_error_is_replaced(bare, stock_package):
     bare.configure("tables.stock", max_message_bytes=1_000)
     port = free_port()
     # With this property, a record that the broker refuses is fatal to its producer.
-    bare.worker(stock.SOURCE, "--http", port, "--kafka", "enable.gapless.guarantee=true").ready()
+    properties = ["--kafka", "enable.gapless.guarantee=true", "--kafka", "enable.idempotence=true"]
+    bare.worker(stock.SOURCE, "--http", port, *properties).ready()
     url = f"http://127.0.0.1:{port}/tables/stock/i0"
     assert requests.put(url, json={"brand": "b" * 2_000}).status_code == 503
     assert requests.put(url, json=ROWS["i0"]).status_code == 202
