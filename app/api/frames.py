@@ -43,8 +43,8 @@ def _to_arrow(frame: Any, is_keyed: bool) -> Any:
     if not hasattr(frame, "__arrow_c_stream__"):
         raise DataError(f"expected a path, a DataFrame or an Arrow table, and got {type(frame).__name__}")
     try:
-        table = pyarrow.table(frame)
-    except (pyarrow.ArrowException, ValueError) as error:
+        table = pyarrow.table(_with_plain_columns(frame) if hasattr(frame, "iloc") else frame)
+    except (pyarrow.ArrowException, TypeError, ValueError) as error:
         raise DataError(f"the table cannot be read: {'; '.join(map(str, error.args))}") from None
     # A pandas index of numbers with no name is only the rows' old order. Any other is most likely the key.
     metadata = table.schema.pandas_metadata or {}
@@ -55,3 +55,20 @@ def _to_arrow(frame: Any, is_keyed: bool) -> Any:
     for named in (entry for entry in metadata.get("index_columns", ()) if isinstance(entry, dict) and entry["name"]):
         table = table.add_column(0, named["name"], pyarrow.array(range(named["start"], named["stop"], named["step"])))
     return table.replace_schema_metadata()
+
+
+def _with_plain_columns(frame: Any) -> Any:
+    """A pandas DataFrame in which sparse columns are dense, bands and periods are text, and durations are seconds."""
+    import pandas
+
+    frame = frame.copy(deep=False)
+    for position, kind in enumerate(frame.dtypes):
+        cells = frame.iloc[:, position]
+        values_kind = kind.categories.dtype if isinstance(kind, pandas.CategoricalDtype) else kind
+        if isinstance(kind, pandas.SparseDtype):
+            frame.isetitem(position, cells.sparse.to_dense())
+        elif isinstance(values_kind, pandas.IntervalDtype | pandas.PeriodDtype):
+            frame.isetitem(position, cells.astype(object).map(str, na_action="ignore"))
+        elif values_kind.kind == "m":
+            frame.isetitem(position, cells.dt.total_seconds())
+    return frame

@@ -29,7 +29,18 @@ from rankstream.offline.progress import Progress
 Source = Location | Frame
 
 _DATES = ("dates", "zone")
-_COLUMNS = ("request", "action", "time", "position", "outcome", "outcome_time", "impressions", "user", "shared")
+_COLUMNS = (
+    "request",
+    "action",
+    "time",
+    "position",
+    "outcome",
+    "outcome_time",
+    "impressions",
+    "repeats",
+    "user",
+    "shared",
+)
 _OWN_ARGUMENTS = {
     "table": (*_COLUMNS, "text", "ignore", "events", "window", "reward", "history", "liked", *_DATES),
     "metarank": ("reward", "history", "liked"),
@@ -80,6 +91,7 @@ def import_log(
     window: Duration = "1d",
     user: str | None = None,
     impressions: str | None = None,
+    repeats: Literal["add", "largest"] | None = None,
     tables: Mapping[str, Source] | None = None,
     shared: Names = (),
     text: Names = (),
@@ -122,12 +134,26 @@ def import_log(
         lookups = {name: stack.enter_context(as_file(table, is_keyed=True)) for name, table in (tables or {}).items()}
         rows = {name: sum(map(len, table_batches(path))) for name, path in lookups.items()}
         if format == "table":
-            lists = listed(outcome), listed(shared), listed(text), listed(ignore)
-            later = listed(outcome_time), user, impressions, rewards
+            columns = Columns(
+                request=request,
+                action=action,
+                time=time,
+                position=position,
+                outcomes=listed(outcome),
+                shared=listed(shared),
+                text=listed(text),
+                ignored=listed(ignore),
+                conventions=conventions,
+                outcome_times=listed(outcome_time),
+                user=user,
+                impressions=impressions,
+                rewards=rewards,
+                repeats=repeats,
+            )
             found = import_table(
                 files,
                 folder,
-                Columns(request, action, time, position, *lists, conventions, *later),
+                columns,
                 report,
                 events={path: name for name, parts in (events or {}).items() for path in opened(parts)},
                 window_ms=duration_ms(window, "window") or 0,

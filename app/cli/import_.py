@@ -47,6 +47,12 @@ def import_(
     ] = "1d",
     user: Annotated[str | None, _column("that names the user, for --history and --events.")] = None,
     impressions: Annotated[str | None, _column("that counts the action's showings, where outcomes are counts.")] = None,
+    repeats: Annotated[
+        Literal["add", "largest"] | None,
+        Option(
+            help="For table: whether the values of one action's event in several rows are added, or the largest counts."
+        ),
+    ] = None,
     table: Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A lookup table to add.")] = None,
     shared: Annotated[
         list[str] | None, _column("that holds for a whole request. By default all such columns are found.")
@@ -96,6 +102,7 @@ def import_(
             window=window,
             user=user,
             impressions=impressions,
+            repeats=repeats,
             tables=dict(_named(table, "--table")),
             shared=comma_separated(shared),
             text=comma_separated(text),

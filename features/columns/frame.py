@@ -47,7 +47,7 @@ class Layers(NamedTuple):
     of_slots: Sequence[int]
 
 
-REVISION = 1
+REVISION = 2
 """The revision of the built-ins. A package records it, so they go on computing what its models learnt from."""
 
 

@@ -19,7 +19,7 @@ from rankstream.features.graph.nodes import Constant, Field, Op
 from rankstream.features.graph.tables import Lookup
 from rankstream.features.transforms.aggregates import Aggregate, AggregateBlock
 from rankstream.features.transforms.matches import LiteralMatchBlock, MatchBlock, MatchCount, MatchShare
-from rankstream.features.transforms.text import split_words
+from rankstream.features.transforms.words import split_words
 
 Stacked = Mapping[int, tuple[int, int]]
 """For each lookup of shared lists, the lookup of its stack and its own number in that."""

@@ -1,19 +1,24 @@
 """The four kinds of feature. Each checks a value and brings it into the one form that models read."""
 
 import re
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Codes, Column, Numbers, Objects, Vectors
 from rankstream.features.columns.storage import CountedVocabulary
-from rankstream.features.columns.types import FLOAT, STRING, DataType, list_of
+from rankstream.features.columns.types import FLOAT, STRING, Array, DataType, list_of
 from rankstream.features.columns.values import as_text, check_unicode
 from rankstream.features.errors import BadValue, GraphError
 from rankstream.features.graph.nodes import Op, require
 
+_LONGEST_COMPOSED = 1_000
+"""Composing a pile of accents takes quadratic time."""
 _CATEGORY_BYTES = 8 * 2**20
 """Past this, a categorical feature forgets the categories that it has seen."""
 
@@ -79,13 +84,25 @@ class AsCategorical(AsFeature):
         def run(arguments: Arguments) -> Column:
             nonlocal vocabulary
             column = arguments.column(0)
-            if isinstance(column, Codes) and arguments.types[0].kind == "str":
-                return column
             if vocabulary.nbytes > _CATEGORY_BYTES:
                 vocabulary = _Categories()
-            return vocabulary.encode(column.texts())
+            if not (isinstance(column, Codes) and arguments.types[0].kind == "str"):
+                column = vocabulary.encode(column.texts())
+            if arguments.frame.constants.revision < 2 or column.vocabulary.mapped(_are_tidy).take(column.codes).all():
+                return column
+            return vocabulary.encode([word and tidy(word) for word in column.texts()])
 
         return run
+
+
+def tidy(category: str) -> str:
+    """A category as the reader of a text file gives it: composed, with plain spaces, and with none at its ends."""
+    composed = unicodedata.normalize("NFC", category) if len(category) <= _LONGEST_COMPOSED else category
+    return composed.replace("\xa0", " ").strip()
+
+
+def _are_tidy(words: Sequence[str | None]) -> Array:
+    return np.array([word is None or word == tidy(word) for word in words], bool)
 
 
 class _Categories(CountedVocabulary):

@@ -99,6 +99,11 @@ class FeatureBatch(Struct, eq=False):
         """An output, with a row for each action."""
         return self._spread(name, Scope.ACTION)
 
+    def action_id(self, row: int) -> Any:
+        """The id of a row's action, for a message."""
+        parts = self.frame.by_row([list(request.actions) for request in self.frame.requests])
+        return [action for part in parts for action in part][row].id
+
     def _spread(self, name: str, scope: Scope) -> Column:
         index = self.frame.spread(self.scope(name), scope)
         return self.column(name) if index is None else self.column(name).take(index)

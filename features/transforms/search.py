@@ -177,10 +177,10 @@ class StatisticsBlob(Blob):
     column: str
     analysis: Terms
 
-    def build(self, cells: Iterable[Any]) -> bytes:
+    def build(self, cells: Iterable[Any], revision: int) -> bytes:
         """The blob of a column that has these cells."""
         frequencies, texts, length = Counter[str](), 0, 0
-        for words in filter(None, map(self.analysis.analyse, cells)):
+        for words in filter(None, (self.analysis.analyse(cell, revision) for cell in cells)):
             frequencies.update(set(words))
             texts, length = texts + 1, length + len(words)
         repeated = {term: count for term, count in sorted(frequencies.items()) if count > 1}

@@ -2,21 +2,22 @@
 
 import threading
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import regex
 import Stemmer
 from anyascii import anyascii
 
-from rankstream.features.columns.frame import REVISION, Arguments
+from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Objects
 from rankstream.features.columns.types import STRING, DataType, list_of
 from rankstream.features.errors import BadValue, GraphError, suggest
 from rankstream.features.graph.feature_types import Tokens
 from rankstream.features.graph.nodes import Node, Op, apply, caller, require
-from rankstream.features.transforms.text import split_words
+from rankstream.features.transforms.words import split_words
 
 _OWN_LETTERS = {
     "danish": "åæø",
@@ -30,6 +31,10 @@ _OWN_LETTERS = {
 """The letters that a language does not think of as accented ones."""
 _STEMMED_FIRST = ("french", "hungarian", "portuguese")
 """The languages whose stemmers know their endings only with the accents."""
+_OPTIONAL_MARKS = regex.compile(r"[[\p{M}&&[\p{scx=Arabic}\p{scx=Hebrew}\p{scx=Syriac}\u0300-\u036f]]\u0640]", regex.V1)
+"""Vowel signs that writers mostly leave out, the Arabic filler, and accents that no letter has taken in."""
+_PLAIN_ALEFS = str.maketrans("\u0622\u0623\u0625\u0671", "\u0627" * 4)
+_CHARACTER_PAIR = regex.compile(r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}]{2}")
 _stemming = threading.Lock()
 
 
@@ -91,26 +96,47 @@ class Terms(Op):
         return list_of(STRING)
 
     def run(self, arguments: Arguments) -> Column:
-        return Objects(list(map(self.analyse, arguments.objects(0))))
+        revision = arguments.frame.constants.revision
+        return Objects([self.analyse(text, revision) for text in arguments.objects(0)])
 
-    def analyse(self, text: Any) -> Sequence[str] | None:
+    def analyse(self, text: Any, revision: int) -> Sequence[str] | None:
         """The terms of one value. Where accents go first, two spellings that differ only in those have one stem."""
         if isinstance(text, tuple | list | frozenset):
             parts = sorted(text) if isinstance(text, frozenset) else text
             text = " ".join(str(part) for part in parts if part is not None)
         if not isinstance(text, str | None):
             raise BadValue(text, "a string or a list of strings")
-        if (words := split_words(text, REVISION)) is None:
+        words: Sequence[str] | None = split_words(text, max(1, revision))
+        if words is None:
             return None
+        if revision >= 2 and not (text or "").isascii():
+            words = list(_with_single_characters(filter(None, map(_without_optional_marks, words))))
         folding, stemmer = _tools(self.language)
 
         def folded(words: Sequence[str]) -> list[str]:
             return [word if word.isascii() else word.translate(folding) for word in words]
 
-        if not (stemmer and self.stems):
-            return Tokens(folded(words))
-        with _stemming:
-            return Tokens(folded(stemmer.stemWords(words if self.language in _STEMMED_FIRST else folded(words))))
+        if stemmer and self.stems:
+            with _stemming:
+                words = stemmer.stemWords(words if self.language in _STEMMED_FIRST else folded(words))
+        return Tokens(word.replace("'", "") for word in folded(words))
+
+
+def _without_optional_marks(word: str) -> str:
+    return _OPTIONAL_MARKS.sub("", word.translate(_PLAIN_ALEFS))
+
+
+def _with_single_characters(words: Iterable[str]) -> Iterator[str]:
+    """Each pair of Chinese or Japanese characters between the two alone, so that a query of one finds it."""
+    last = ""
+    for word in words:
+        if _CHARACTER_PAIR.fullmatch(word):
+            yield from [word[0]] * (word[0] != last)
+            yield from (word, word[1])
+            last = word[1]
+        else:
+            yield word
+            last = ""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import Encoder, ModelInput
 from rankstream.models.backends.info import ModelInfo
+from rankstream.models.backends.spellings import KnownCategories
 from rankstream.models.errors import PackageError
 
 Described = tuple[ModelInfo, dict[str, bytes]]
@@ -56,6 +57,7 @@ class Predictor(NamedTuple):
     """A function that gives a base value and each feature's SHAP values, where the library has them."""
     is_trusted: bool = False
     """Whether its predictions are always finite and in range, so that they need no check."""
+    known_categories: Callable[[], KnownCategories] = dict
 
 
 class ModelBackend(Protocol):

@@ -20,7 +20,7 @@ from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.feature_types import FeatureSpec, FeatureType
 from rankstream.features.kernels import Doubles, Out, kernel
 from rankstream.features.runtime.batch import FeatureBatch
-from rankstream.features.runtime.encoder import Encoder, ModelInput, flag_name
+from rankstream.features.runtime.encoder import Encoder, HashingEncoder, ModelInput, flag_name
 from rankstream.models.backends.backend import (
     Described,
     Fitted,
@@ -34,9 +34,10 @@ from rankstream.models.backends.backend import (
     named_classes,
     sigmoid,
 )
-from rankstream.models.backends.cbm import read_ensemble
+from rankstream.models.backends.cbm import category_hash, known_categories, read_ensemble
 from rankstream.models.backends.compiled_catboost import CompiledModel, LeavesOf
 from rankstream.models.backends.info import Meaning, ModelInfo, model_member
+from rankstream.models.backends.spellings import KnownCategories, find_spellings
 from rankstream.models.errors import PackageError
 
 _DEFAULTS: dict[str, Any] = {
@@ -61,6 +62,8 @@ _LIST_ROWS = 400
 _PROBABILITY_LOSSES = ("Logloss", "CrossEntropy")
 _LISTWISE_LOSSES = ("Pair", "Yeti", "Stochastic", "Lambda")
 _CLASS_LOSSES = ("MultiClass", "MultiClassOneVsAll")
+_LOGARITHMIC_LOSSES = ("Poisson", "Tweedie")
+"""The losses whose trees add up to the logarithm of a prediction."""
 _REGRESSION_LOSSES = ("RMSE", "MAE", "MAPE", "Quantile", "Expectile", "Huber", "Lq", "LogCosh")
 
 
@@ -208,16 +211,16 @@ def _loaded(content: bytes) -> Any:
 
 
 class CatBoostModel:
-    """A CatBoost model that is loaded from its file."""
+    """A CatBoost model that is loaded from its file. One whose package has recorded it as `raw` stays so."""
 
-    def __init__(self, content: bytes) -> None:
-        self._model, self._content = _loaded(content), content
+    def __init__(self, content: bytes, info: ModelInfo | None = None) -> None:
+        self._model, self._content, self._spellings = _loaded(content), content, info.spellings if info else {}
         has_settings = "params" in self._model.get_metadata()
-        loss = _loss(self._model.get_all_params()) if has_settings else ""
+        loss = _loss(self._model.get_all_params()) if has_settings and not (info and info.score == "raw") else ""
         meanings: dict[Meaning, Sequence[str]] = {
-            "probability": _PROBABILITY_LOSSES,
+            "probability": (*_PROBABILITY_LOSSES, "Focal"),
             "classes": _CLASS_LOSSES,
-            "regression": _REGRESSION_LOSSES,
+            "regression": (*_REGRESSION_LOSSES, *_LOGARITHMIC_LOSSES),
         }
         self.meaning: Meaning = next((name for name, losses in meanings.items() if loss in losses), "raw")
         self.classes = (
@@ -227,6 +230,7 @@ class CatBoostModel:
         """The classes of a classifier that gives one number, which is the chance of the second."""
         if self.meaning == "probability" and self._model.classes_ is not None:
             self.binary_classes = [str(name).removesuffix(".0") for name in self._model.classes_.tolist()]
+        self._is_logarithmic = loss in _LOGARITHMIC_LOSSES
         self._one_against_all = loss == "MultiClassOneVsAll"
         self._names: list[str] = self._model.feature_names_
         self.trees: int = self._model.tree_count_
@@ -251,9 +255,26 @@ class CatBoostModel:
         )
         return {name: shares[name] + shares.get(flag_name(name), 0) for name in self.columns}
 
+    def known_categories(self) -> KnownCategories:
+        """The categories that its file tells of."""
+        names = [self._names[position] for position in self._model.get_cat_feature_indices()]
+        return {names[place]: knows for place, knows in known_categories(self._content).items()}
+
+    def _respelt(self, encoder: Encoder, inputs: ModelInput) -> ModelInput:
+        """An input with the categories in the model's own spelling."""
+        if not self._spellings:
+            return inputs
+        categories, is_hashed = inputs.categories.copy(), isinstance(encoder, HashingEncoder)
+        by_feature = dict(zip(encoder.categorical, categories if is_hashed else categories.T, strict=True))
+        for feature, spellings in self._spellings.items():
+            for spelling in spellings.items():
+                ours, theirs = (category_hash(word.encode()) if is_hashed else word.encode() for word in spelling)
+                by_feature[feature][by_feature[feature] == ours] = theirs
+        return msgspec.structs.replace(inputs, categories=categories)
+
     def contributions(self, encoder: Encoder, batch: FeatureBatch) -> tuple[float, dict[str, Floats]]:
         """SHAP values. An embedding's includes that of its missing flag."""
-        pool = _pool_from_frame(encoder, encoder.encode(batch), self._names, thread_count=1)
+        pool = _pool_from_frame(encoder, self._respelt(encoder, encoder.encode(batch)), self._names, thread_count=1)
         *columns, baseline = self._model.get_feature_importance(pool, type="ShapValues", thread_count=1).T
         by_name = dict(zip(self._names, columns, strict=True))
         return float(baseline[0]), {name: by_name[name] + by_name.get(flag_name(name), 0) for name in self.columns}
@@ -274,17 +295,17 @@ class CatBoostModel:
 
         if not (walk := compiled and self._compiled(features, partial(ask, self._model.calc_leaf_indexes))):
             predict = partial(ask, self._model.predict, prediction_type="RawFormulaVal")
-            return encoder, lambda batch, inputs: self._meant(predict(inputs))
+            return encoder, lambda batch, inputs: self._meant(predict(self._respelt(encoder, inputs)))
         scale, bias = self._model.get_scale_and_bias()
         biases = np.atleast_1d(bias).tolist()
 
         def score(batch: FeatureBatch, inputs: ModelInput) -> Floats:
-            sums = walk.sums(batch, inputs)
+            sums = walk.sums(batch, self._respelt(walk.encoder, inputs))
             if len(sums) > 1:
                 return self._meant(sums.T * scale + biases)
             scores: Floats = sums[0]
             _finish(scores, scale, biases[0], self.meaning == "probability")
-            return scores
+            return np.exp(scores) if self._is_logarithmic else scores
 
         return walk.encoder, score
 
@@ -307,6 +328,8 @@ class CatBoostModel:
             return weights / weights.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
         if raw.ndim != 1:
             raise PackageError("the model gives several numbers an action, and they are not classes")
+        if self._is_logarithmic:
+            return np.exp(raw)
         return sigmoid(raw) if self.meaning == "probability" else raw
 
 
@@ -367,12 +390,12 @@ class CatBoostBackend(Learner):
         info, members = self.describe_fitted(model.name, model.content, features, file.classes)
         if len(trees.binary_classes) == 2 and not is_no_and_yes(trees.binary_classes):
             info = msgspec.structs.replace(info, score="classes", classes=tuple(trees.binary_classes))
-        return info, members
+        return msgspec.structs.replace(info, spellings=find_spellings(trees.known_categories())), members
 
     def load(
         self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any, compiled: bool
     ) -> Predictor:
-        trees = CatBoostModel(read(model_member(name)))
+        trees = CatBoostModel(read(model_member(name)), info)
         encoder, score = trees.predictor(info.features, compiled=compiled)
 
         def predict(batch: FeatureBatch, inputs: ModelInput) -> Floats:
@@ -385,4 +408,5 @@ class CatBoostBackend(Learner):
             score if is_plain else predict,
             partial(trees.contributions, Encoder(info.features)),
             is_trusted=True,
+            known_categories=trees.known_categories,
         )

@@ -6,7 +6,9 @@ text.
 """
 
 import struct
-from collections.abc import Mapping, Sequence, Sized
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence, Sized
+from functools import partial
 from typing import Any, NamedTuple
 
 import flatbuffers
@@ -34,6 +36,7 @@ _SCHEMAS = {
 """The fields of each table, in order, up to the last one that is read."""
 _BORDERS, _BUCKETS, _COUNTER, _FREQUENCY = 0, 1, 4, 5
 _NAN_IS_HIGHEST = 2
+_HASH_FACTOR = 0x4906BA494954CB65
 _SLOT = np.dtype([("hash", "<u8"), ("row", "<u4")])
 
 
@@ -49,6 +52,39 @@ class EstimatedColumn(NamedTuple):
 def category_hash(category: bytes) -> int:
     """The number by which a model knows a category: the low half of its CityHash, with a sign."""
     return int((CityHash64(category) + 2**31) % 2**32 - 2**31)
+
+
+def known_categories(content: bytes) -> dict[int, Callable[[str], bool]]:
+    """Whether a model knows a category, for each feature that it splits on alone, by its place among its kind."""
+    core_bytes, rest = _sized(memoryview(content)[4:])
+    trees = _Table.root(core_bytes, "core").table("trees", "trees")
+    hashes: dict[int, set[int]] = defaultdict(set)
+    for one_hot in trees.tables("one_hots", "one_hot"):
+        hashes[one_hot.number("index", "<i", -1)].update(map(_alone, one_hot.vector("values", "<i4").tolist()))
+    for (categories, floats, one_hots, *_), counts in _count_tables(trees, rest).items():
+        if len(categories) == 1 and not (floats or one_hots):
+            hashes[categories[0]].update(counts.vector("slots", "u1").view(_SLOT)["hash"].tolist())
+    return {place: partial(_has_category, of_feature) for place, of_feature in hashes.items()}
+
+
+def _alone(category: int) -> int:
+    """The hash of a combination that has only the category of this hash."""
+    return _HASH_FACTOR**2 * category % 2**64
+
+
+def _has_category(hashes: set[int], category: str) -> bool:
+    return _alone(category_hash(category.encode())) in hashes
+
+
+def _count_tables(trees: "_Table", rest: memoryview) -> dict[tuple[Any, ...], "_Table"]:
+    """The counts behind each statistic of categories, by its identity."""
+    tables = {}
+    count, rest = (int.from_bytes(rest[:4], "little"), rest[4:]) if trees.has("statistics") else (0, rest)
+    for _ in range(count):
+        content, rest = _sized(rest)
+        counts = _Table.root(content, "counts")
+        tables[_identity(counts.table("base", "base"))] = counts
+    return tables
 
 
 def read_ensemble(content: bytes) -> tuple[Ensemble, list[EstimatedColumn]] | None:
@@ -119,12 +155,7 @@ def _read_statistics(
     one_hot_splits: Mapping[tuple[int, int], tuple[int, int]],
 ) -> tuple[list[Combination], list[tuple[int, int]], int] | None:
     """The combinations, the splits on their columns, and the number of the next column. Bins are worked out here."""
-    features, tables = trees.tables("statistics", "statistic_feature"), {}
-    count, rest = (int.from_bytes(rest[:4], "little"), rest[4:]) if features else (0, rest)
-    for _ in range(count):
-        content, rest = _sized(rest)
-        counts = _Table.root(content, "counts")
-        tables[_identity(counts.table("base", "base"))] = counts
+    features, tables = trees.tables("statistics", "statistic_feature"), _count_tables(trees, rest)
     combinations, splits = list[Combination](), list[tuple[int, int]]()
     for feature in features:
         statistic, borders = feature.table("statistic", "statistic"), feature.vector("borders", "<f4")

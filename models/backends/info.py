@@ -29,6 +29,8 @@ class ModelInfo(Struct, frozen=True):
     """The algorithm and version that it is from, where that is another."""
     output: str | None = None
     """The name of an ONNX model's output that counts. By default its last."""
+    spellings: dict[str, dict[str, str]] = {}
+    """For each categorical feature, the categories that a model from elsewhere knows in another spelling."""
 
     def members(self, name: str) -> list[str]:
         """The names of the model's files in its package."""

@@ -101,6 +101,9 @@ class LightGbmBackend(MatrixBackend):
         head, *trees = map(_fields, text.partition("\nend of trees")[0].split("\nTree="))
         names, (objective, *details) = booster.feature_name(), head.get("objective", "custom").split()
         lists, places = booster.pandas_categorical or [], booster.params.get("categorical_feature") or []
+        if lists and not places:  # Older files leave that setting empty. A column of numbers is described by its range.
+            descriptions = head.get("feature_infos", "").split()
+            places = [at for at, description in enumerate(descriptions) if re.match(r"-?\d", description)]
         if lists and len(lists) != len(places):
             raise PackageError(
                 "the model does not say which columns its categories belong to; train it with all of them as categories"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from rankstream.features.columns.types import Array, Floats
 from rankstream.features.columns.values import as_text
@@ -25,6 +26,7 @@ from rankstream.models.backends.backend import (
 )
 from rankstream.models.backends.binary_trees import BinaryTrees, Tree
 from rankstream.models.backends.info import Meaning, ModelInfo, model_member
+from rankstream.models.backends.spellings import KnownCategories, find_spellings
 from rankstream.models.errors import PackageError
 
 _MOST_CATEGORIES = 10_000
@@ -73,7 +75,11 @@ class MatrixBackend(Learner):
             )
         if own and set(own) == set(names) and list(names) != own:
             raise PackageError(f"{path} has its columns in the order {', '.join(own)}; leave --features out")
-        return self._described(model.name, model.content, opened, model.specs(names), model.file.classes)
+        features = model.specs(names)
+        info, members = self._described(model.name, model.content, opened, features, model.file.classes)
+        columns = _Columns(self.library, opened, features)
+        spellings = find_spellings(columns.known_categories(), columns.categories)
+        return replace(info, spellings=spellings), members
 
     def describe_fitted(
         self, name: str, content: bytes, features: Sequence[FeatureSpec], classes: Sequence[str] | None
@@ -90,7 +96,7 @@ class MatrixBackend(Learner):
         self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any, compiled: bool
     ) -> Predictor:
         model = self.open(read(model_member(name, self.kind)))
-        columns, encoder = _Columns(self.library, model, info.features), Encoder(info.features)
+        columns, encoder = _Columns(self.library, model, info.features, info.spellings), Encoder(info.features)
 
         def matrix(batch: FeatureBatch, inputs: ModelInput) -> Array:
             return columns.of_batch(batch, inputs, self.is_double)
@@ -99,10 +105,14 @@ class MatrixBackend(Learner):
             values = model.contributions(matrix(batch, encoder.encode(batch)).T).astype(np.float64)
             return float(values[0, -1]), columns.by_feature(values.T)
 
-        if not (parts := compiled and model.compile()):
-            return Predictor(encoder, lambda batch, inputs: model.predict(matrix(batch, inputs).T), contributions)
-        walk, finish = BinaryTrees(parts[0], model.width), parts[1]
-        return Predictor(encoder, lambda batch, inputs: finish(walk.sums(matrix(batch, inputs))), contributions)
+        def predict(batch: FeatureBatch, inputs: ModelInput) -> Array:
+            if parts and walk:
+                return parts[1](walk.sums(matrix(batch, inputs)))
+            return model.predict(matrix(batch, inputs).T)
+
+        parts = model.compile() if compiled else None
+        walk = parts and BinaryTrees(parts[0], model.width)
+        return Predictor(encoder, predict, contributions, known_categories=columns.known_categories)
 
     def _described(
         self,
@@ -166,7 +176,13 @@ def _refuse_text(library: str, features: Sequence[FeatureSpec]) -> None:
 class _Columns:
     """The place of each feature in one model's matrix, which has a row for each column here."""
 
-    def __init__(self, library: str, model: MatrixModel, features: Sequence[FeatureSpec]) -> None:
+    def __init__(
+        self,
+        library: str,
+        model: MatrixModel,
+        features: Sequence[FeatureSpec],
+        spellings: Mapping[str, Mapping[str, str]] = {},
+    ) -> None:
         _refuse_text(library, features)
         if (width := sum(feature.size or 1 for feature in features)) != model.width:
             raise PackageError(f"the model takes {model.width} columns, but its features have {width}")
@@ -188,7 +204,20 @@ class _Columns:
             if known is not None:
                 words = category_bytes(list(map(as_text, known))).tolist()
                 self._codes[feature.name] = {word: code for code, word in enumerate(words) if word != MISSING_CATEGORY}
+        for name, of_feature in spellings.items():
+            self._codes[name] |= {
+                ours.encode(): self._codes[name][theirs.encode()] for ours, theirs in of_feature.items()
+            }
         self._numerical = np.array([self._starts[name] for name in self._encoder.numerical], np.intp)
+
+    @property
+    def categories(self) -> dict[str, set[str]]:
+        """The categories of each categorical feature."""
+        return {name: set(map(bytes.decode, codes)) for name, codes in self._codes.items()}
+
+    def known_categories(self) -> KnownCategories:
+        """The same, as tests."""
+        return {name: words.__contains__ for name, words in self.categories.items()}
 
     def of_inputs(self, inputs: ModelInput) -> Array:
         """The matrix of what an `Encoder` has given."""

@@ -26,7 +26,7 @@ class Scorer:
         if info.kind not in BACKENDS:
             raise PackageError(f"model {name!r} is of the kind {brief(info.kind)}, which this release cannot serve")
         self.name, self.info, self.backend = name, info, BACKENDS[info.kind]
-        self.encoder, self._predict, contributions, self._is_trusted = self.backend.load(
+        self.encoder, self._predict, contributions, self._is_trusted, self.known_categories = self.backend.load(
             name, info, read, declared, compiled
         )
         self.contributions = None if info.classes else contributions
@@ -45,8 +45,10 @@ class Scorer:
         except Exception as error:
             names = brief(", ".join(feature.name for feature in self.info.features))
             raise RankstreamError(f"model {self.name!r} failed on {names}: {type(error).__name__}: {error}") from error
-        if result.shape != shape or not (self._is_trusted or np.isfinite(result).all()):
+        if result.shape != shape:
             raise self._refusal(result, f"finite numbers of the shape {shape}")
+        if not (self._is_trusted or np.isfinite(result).all()):
+            raise self._not_finite(batch, result)
         is_chance = not self._is_trusted and self.info.score in ("classes", "probability")
         if is_chance and not -_SLACK <= result.min() <= result.max() <= 1 + _SLACK:
             raise self._refusal(result, "probabilities, as after a softmax or a sigmoid,")
@@ -69,6 +71,14 @@ class Scorer:
             return 1 if classes else None
         raise PackageError(
             f"a score from model {self.name!r} must name one of its classes; {suggest(class_name or '', classes)}"
+        )
+
+    def _not_finite(self, batch: FeatureBatch, result: Array) -> RankstreamError:
+        row = int(np.argwhere(~np.isfinite(result))[0, 0])
+        inputs = ", ".join(f"{spec.name}={brief(batch.values(spec.name)[row])}" for spec in self.info.features[:20])
+        return RankstreamError(
+            f"expected finite numbers from model {self.name!r}, and got {brief(result[row].tolist())} for action "
+            f"{brief(batch.action_id(row))}, whose inputs are {inputs}"
         )
 
     def _refusal(self, result: Array, wanted: str) -> RankstreamError:

@@ -17,6 +17,7 @@ _LETTERS_A_TOKEN = 50
 """A text is cut to this many letters for each token that the model reads, before it is split."""
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
 
+UNKNOWN_POOLING = "unknown"
 POOLINGS: dict[str, Callable[[Array], Array]] = {
     "cls": lambda states: states[:, 0],
     "max": lambda states: states.max(axis=1),
@@ -39,6 +40,8 @@ class Bundle(msgspec.Struct, frozen=True):
     later_modules: list[str]
     """The modules after the pooling that change a vector's direction, such as `Dense`."""
     onnx: bytes
+    size: int | None = None
+    """The number of a vector's first numbers that count, if not all do."""
 
 
 class Transformer:
@@ -52,7 +55,7 @@ class Transformer:
         except ValueError as error:
             raise RankstreamError(f"{bundle.source}: tokenizer.json cannot be used: {error}") from None
         self._truncation, self._longest = tokenizers.Truncation(bundle.max_tokens), bundle.max_tokens * _LETTERS_A_TOKEN
-        self._lower_case, self._pool = bundle.lower_case, POOLINGS[bundle.pooling]
+        self._lower_case, self._pooling, self._size = bundle.lower_case, bundle.pooling, bundle.size
         self._session = open_session(file or bundle.onnx, threads)
         self._inputs = [given.name for given in self._session.get_inputs()]
         outputs = [output.name for output in self._session.get_outputs()]
@@ -69,7 +72,12 @@ class Transformer:
         """The vector that sentence-transformers gives for each text, scaled to length 1."""
 
         def finish(states: Array) -> Array:
-            vectors = self._pool(states) if states.ndim == 3 else states
+            if states.ndim == 3 and self._pooling == UNKNOWN_POOLING:
+                raise RankstreamError(
+                    f"{self._source} does not say how its tokens are pooled; add the original model's "
+                    "1_Pooling/config.json to its folder"
+                )
+            vectors = (POOLINGS[self._pooling](states) if states.ndim == 3 else states)[:, : self._size]
             if vectors.shape[1] == 1:
                 raise RankstreamError(
                     f"{self._source} gives one number, so it is a cross-encoder and no sentence model"

@@ -46,7 +46,7 @@ class XgboostBackend(MatrixBackend):
     kind, library, tolerance, is_double = "xgboost", "XGBoost", 1e-4, False
 
     def recognises(self, content: bytes) -> bool:
-        return content.startswith(b"{") and b"learner" in content[:100]
+        return content.lstrip().startswith(b"{") and b"learner" in content[:100]
 
     def describe(self, model: NewModel) -> Described:
         if b"best_iteration" in model.content and b"scikit_learn" not in model.content:
@@ -162,7 +162,7 @@ class XgboostBackend(MatrixBackend):
 
         def compiled() -> tuple[Sequence[Tree], Callable[[Floats], Floats]] | None:
             is_covered = objective in (*_CHANCES, *_SUMS, "binary:logitraw") or objective.startswith("rank:")
-            if not (is_covered and ensemble["name"] == "gbtree"):
+            if not (is_covered and ensemble["name"] == "gbtree") or _has_weights(ensemble):
                 return None
             trees, blank = [list(_nodes(tree)) for tree in ensemble["model"]["trees"]], np.full((1, width), np.nan)
             base = float(predict(blank, output_margin=True)[0] - BinaryTrees(trees, width).sums(blank.T)[0])
@@ -185,6 +185,11 @@ class XgboostBackend(MatrixBackend):
             importance,
             compiled,
         )
+
+
+def _has_weights(ensemble: Mapping[str, Any]) -> bool:
+    """From XGBoost 3.4 on, a model that was trained with dropout is a `gbtree` whose trees have weights."""
+    return any(part.get("weight_drop") for part in (ensemble, ensemble["model"]))
 
 
 def _check_categories(ensemble: Mapping[str, Any]) -> None:

@@ -17,13 +17,15 @@ THRESHOLD = 0.15
 LEAST_REQUESTS = 100
 
 _BINS, _LEAST_CATEGORY_SHARE, _MARGIN = 10, 0.02, 1e-6
+_MOST_RARE = 2_000
 
 
 class Distribution(Struct, frozen=True, omit_defaults=True):
     """The shares of one feature's values in some bins. The last bin holds the missing values.
 
     A number is in the first bin whose edge it does not pass. A common category has a bin of its own, whose edge is its
-    hash, and all others share the bin after those. A text counts as its number of tokens, and a vector as its length.
+    hash. The `rare` ones share the bin after those, and all others the next. A text
+    counts as its number of tokens, and a vector as its length.
     """
 
     edges: Annotated[tuple[float, ...], Meta(max_length=100)]
@@ -31,9 +33,11 @@ class Distribution(Struct, frozen=True, omit_defaults=True):
     is_categorical: bool = False
     varies_with_time: bool = False
     """Whether it moved during training, as an hour or an age does. Only its missing share is then compared."""
+    rare: Annotated[tuple[int, ...], Meta(max_length=_MOST_RARE)] = ()
+    """The hashes of some categories that are too rare for a bin each, so that new ones can be told from them."""
 
     def __post_init__(self) -> None:
-        if len(self.shares) != len(self.edges) + 2:
+        if len(self.shares) != len(self.edges) + bool(self.rare) + 2:
             raise ValueError("a distribution needs two more shares than edges")
 
     @staticmethod
@@ -51,15 +55,30 @@ class Distribution(Struct, frozen=True, omit_defaults=True):
                 edges = np.unique(np.nan_to_num([found[0] - margins[0], *(found + margins)]))
         blank = Distribution(tuple(edges.tolist()), (0.0,) * (len(edges) + 2), is_categorical)
         shares = blank.count(values, weights) / weights.sum()
-        return Distribution(blank.edges, tuple(shares.round(5).tolist()), is_categorical)
+        whole = Distribution(blank.edges, tuple(shares.round(5).tolist()), is_categorical)
+        return whole._with_rare(values, weights) if is_categorical else whole
+
+    def _with_rare(self, values: Floats, weights: Floats) -> "Distribution":
+        """The rare categories are the earlier half's, and the later half shows how often a new one usually comes."""
+        is_other = np.isfinite(values) & ~np.isin(values, self.edges)
+        is_later = weights.cumsum() > weights.sum() / 2
+        hashes, counts = np.unique(values[is_other & ~is_later], return_counts=True)
+        rare, later = np.sort(hashes[np.argsort(-counts, kind="stable")[:_MOST_RARE]]), is_other & is_later
+        if not (len(rare) and later.any()):
+            return self
+        *common, other, missing = self.shares
+        known = round(other * float(np.average(np.isin(values[later], rare), weights=weights[later])), 5)
+        shares = (*common, known, round(other - known, 5), missing)
+        return Distribution(self.edges, shares, is_categorical=True, rare=tuple(map(int, rare)))
 
     def count(self, values: Floats, weights: Floats) -> Floats:
         """The sum of the weights in each bin."""
         edges = np.array([*self.edges, np.inf])
         bins = edges[:-1].searchsorted(values)
         if self.is_categorical:
-            bins[edges[bins] != values] = len(self.edges)
-        bins[~np.isfinite(values)] = len(edges)
+            is_other = edges[bins] != values
+            bins[is_other] = len(self.shares) - 2 - np.isin(values[is_other], self.rare)
+        bins[~np.isfinite(values)] = len(self.shares) - 1
         return np.bincount(bins, weights, len(self.shares))  # type: ignore[return-value]
 
     def distance(self, counts: Floats, requests: int, trained_requests: int) -> float:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankstream.features.columns.types import Floats
-from rankstream.features.errors import FeatureError
+from rankstream.features.errors import FeatureError, brief
 from rankstream.models.backends.scorer import Scorer
 from rankstream.models.errors import PackageError
 from rankstream.models.pipeline.batch import Batch
@@ -31,7 +31,8 @@ def weighted_terms(batch: Batch) -> dict[str, Floats]:
             stats.lap("features")
             values = model.score(features, op.class_name, inputs)
         elif not np.isfinite(values := features.by_action(f"<{name}>").floats()).all():
-            raise FeatureError(f"{name!r} is part of the score, and is missing for an action")
+            action = features.action_id(int(np.isfinite(values).argmin()))
+            raise FeatureError(f"{name!r} is part of the score, and is missing for an action, {brief(action)}")
         parts[name] = values if weight == 1 else values * weight
         stats.lap("score")
     names, counts = context.formula_features, []

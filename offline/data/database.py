@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain, count, groupby, islice
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -31,6 +32,8 @@ class Database:
 
     def __init__(self, connection: Any) -> None:
         self.connection, self.names = connection, (f"t{number}" for number in count())
+        self.sources: list[Path] = []
+        """The users' files and folders that its queries read, for messages."""
 
     def first(self, query: str, *values: Any) -> Any:
         """The first row, or None."""
@@ -56,6 +59,18 @@ class Database:
         """Stores the query's result, and returns the table's name."""
         self.connection.execute(f"CREATE TABLE {(name := next(self.names))} AS {query}", values)
         return name
+
+    def batches(self, query: str, rows: int) -> Iterator[Any]:
+        """The result of a query as Arrow batches of so many rows."""
+        try:
+            yield from self.connection.sql(query).to_arrow_reader(rows)
+        except OSError as error:
+            raise self.unreadable(error) from None
+
+    def unreadable(self, error: Exception) -> DataError:
+        """The error for a query that has failed on the data, or on the lack of room for it."""
+        sources = ", ".join(map(str, dict.fromkeys(self.sources))) or "the data"
+        return DataError(f"cannot read {sources}, or sort it in TMPDIR: {str(error).splitlines()[0]}")
 
     def load(self, rows: Iterable[Sequence[Any]], select: str = "*", **types: str) -> str:
         """Stores what `select` makes of rows of Python values. A type is pyarrow's name for it, or `strings`."""
@@ -87,11 +102,14 @@ class Database:
 def scratch_database() -> Iterator[Database]:
     """What does not fit its memory goes to the temporary folder. It downloads nothing."""
     with tempfile.TemporaryDirectory(prefix="rankstream-") as folder:
+        database = Database(duckdb.connect(config=_SETTINGS | {"temp_directory": folder}))
         try:
-            with closing(duckdb.connect(config=_SETTINGS | {"temp_directory": folder})) as connection:
+            with closing(database.connection) as connection:
                 connection.execute("SET GLOBAL TimeZone = 'UTC'")
                 with suppress(duckdb.InvalidInputException):  # In Jupyter without ipywidgets it is off, and locked.
                     connection.execute("SET enable_progress_bar = false")
-                yield Database(connection)
-        except (duckdb.OperationalError, duckdb.InvalidInputException, duckdb.ConversionException) as error:
-            raise DataError(f"cannot read the data, or sort it in TMPDIR: {str(error).splitlines()[0]}") from None
+                yield database
+        except (duckdb.BinderException, duckdb.CatalogException, duckdb.ParserException):
+            raise  # These are faults of our own SQL.
+        except duckdb.Error as error:
+            raise database.unreadable(error) from None

@@ -5,15 +5,18 @@ Python's `csv` splits the cells. DuckDB's reader gives no line numbers, and drop
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
 from rankstream.offline.data.database import Database, literal
-from rankstream.offline.data.files import DataError, NoRows, open_text
+from rankstream.offline.data.files import DataError, NoRows, open_text, report_dropped
+from rankstream.offline.data.totals import is_total
 
 _TITLE_ROWS = 50
+_HIVE_NULL = "\\N"
+"""A missing value, as Hive, MySQL, PostgreSQL and ClickHouse write it."""
 _SPACE = " \t\n\r\v\f\u00a0\u2009\u202f\u3000"
 
 
@@ -27,7 +30,8 @@ def load_delimited(database: Database, path: Path, expected: Iterable[str]) -> t
     separator, start, header = _find_header(path, set(map(plain_name, expected)))
     width, trimmed = len(header), "trim(replace(nfc_normalize(cells[{0}]), chr(160), ' '), {1})"
     # The functions are slow, and most cells need none of them.
-    cell = f"CASE WHEN regexp_full_match(cells[{{0}}], '([!-~]([ -~]*[!-~])?)?') THEN cells[{{0}}] ELSE {trimmed} END"
+    cell = f"""CASE WHEN cells[{{0}}] = {literal(_HIVE_NULL)} THEN ''
+        WHEN regexp_full_match(cells[{{0}}], '([!-~]([ -~]*[!-~])?)?') THEN cells[{{0}}] ELSE {trimmed} END"""
     select = "".join(f"{cell.format(at + 1, literal(_SPACE))} AS c{at}, " for at in range(width))
     select += f"line, len(cells) AS width, trim(array_to_string(cells[{width + 1}:], '')) <> '' AS overflows"
     for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
@@ -41,18 +45,30 @@ def load_delimited(database: Database, path: Path, expected: Iterable[str]) -> t
             # In tab-separated text a quote is often just a character.
             if separator != "\t" or quoting == csv.QUOTE_NONE:
                 raise
-    cells, named = [f"c{at}" for at in range(width)], max(at for at in range(width) if header[at])
-    is_empty, joined = " AND ".join(f"coalesce({cell}, '') = ''" for cell in cells), f"concat({', '.join(cells)})"
-    repeats = " AND ".join(f"{cell} = {literal(name)}" for cell, name in zip(cells, header, strict=True))
-    is_total = rf"{joined} SIMILAR TO '(?i)((grand )?totals?|sum):?[\d.,\s-]*' AND c0 NOT SIMILAR TO '.*\d.*'"
-    is_units = f"{joined} SIMILAR TO '[-$€£¥%]*' AND c0 = ''"
-    delete = f"DELETE FROM {table} WHERE NOT overflows AND "
-    database.first(f"{delete} (({is_empty}) OR ({repeats}) OR (width = 1 AND c0 LIKE '```%'))")
-    (last,) = database.first(f"SELECT coalesce(max(line), 0) FROM {table}")
-    database.first(f"{delete} line = {start + 1} AND {is_units}; {delete} line = {last} AND width > 1 AND {is_total}")
+    _drop_rows_without_data(database, path, table, header, start)
+    named = max(at for at in range(width) if header[at])
     if bad := database.first(f"SELECT line, width FROM {table} WHERE overflows OR width <= {named} ORDER BY 1 LIMIT 1"):
         raise DataError(f"{path}:{bad[0]}: {bad[1]} cells, but the header has {width}")
     return table, header, separator
+
+
+def _drop_rows_without_data(database: Database, path: Path, table: str, header: Sequence[str], start: int) -> None:
+    """Delete the empty rows, and delete and report those that repeat the header or hold units or totals."""
+    cells = [f"c{at}" for at in range(len(header))]
+
+    def drop(condition: str, what: str | None = None) -> None:
+        (count,) = database.first(f"DELETE FROM {table} WHERE NOT overflows AND {condition}")
+        if count and what:
+            report_dropped(f"{path}: left out {what}" + f", {count:,} times" * (count > 1))
+
+    drop(" AND ".join(f"coalesce({cell}, '') = ''" for cell in cells))
+    drop("width = 1 AND c0 LIKE '```%'")
+    repeats = " AND ".join(f"{cell} = {literal(name)}" for cell, name in zip(cells, header, strict=True))
+    drop(repeats, "a row that repeats the header")
+    drop(f"line = {start + 1} AND c0 = '' AND concat({', '.join(cells)}) SIMILAR TO '[-$€£¥%]*'", "a row of units")
+    last = database.first(f"SELECT line, {', '.join(cells)} FROM {table} ORDER BY line DESC LIMIT 1")
+    if last and is_total(database, table, last[0], last[1:], f"{path}:{last[0]}"):
+        drop(f"line = {last[0]}", f"the row of totals in line {last[0]}")
 
 
 def _find_header(path: Path, expected: set[str]) -> tuple[str, int, list[str]]:
@@ -71,7 +87,11 @@ def _find_header(path: Path, expected: set[str]) -> tuple[str, int, list[str]]:
         alike = sum(len(other) == len(row) for mark, _, other in candidates if mark == separator)
         return len(expected & set(map(plain_name, row))), sum(map(bool, row)) > 1, alike, -line
 
-    return max(candidates, key=merit)
+    separator, line, header = max(candidates, key=merit)
+    above = sum(mark == separator and earlier < line for mark, earlier, _ in candidates)
+    if above:
+        report_dropped(f"{path}: left out what stands above the header in line {line}")
+    return separator, line, header
 
 
 def _check_quotes(database: Database, path: Path, table: str, separator: str, width: int) -> None:

@@ -2,10 +2,12 @@
 
 import gzip
 import io
+import logging
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
@@ -13,6 +15,7 @@ import pyarrow
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.atomic import replacement_for
+from rankstream.offline.data.formats import binary_format, compression_of
 
 _BRACES = re.compile(r'"(?:[^"\\]|\\.)*+"|[{}]')
 """Strings match too, so that a brace inside one does not."""
@@ -26,16 +29,27 @@ class NoRows(DataError):
     """A file has neither rows nor the names of any columns."""
 
 
+@lru_cache(64)
+def report_dropped(message: str) -> None:
+    """Tell the user of rows that are left out. A file may be read several times, and is reported once."""
+    logging.getLogger(__name__).warning("warning: %s", message)
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """A text file, or standard input for `-`. A name that ends in .gz, .bz2, .lz4 or .zst is decompressed."""
+    """A text file, or standard input for `-`. One in gzip, bzip2, LZ4 or Zstandard is decompressed."""
     if str(path) != "-" and (not path.exists() or path.is_dir()):
         raise DataError(f"{path} is not a file")
     try:
+        kind = binary_format(path)
+        if kind:
+            raise DataError(f"{path} is {kind}, and not text; save it as CSV or JSON Lines")
         if str(path) == "-":
             raw = sys.stdin.buffer
         else:
-            raw = pyarrow.input_stream(str(path)) if path.is_file() else path.open("rb")
+            raw = (
+                pyarrow.input_stream(str(path), compression_of(path) or "detect") if path.is_file() else path.open("rb")
+            )
         with io.TextIOWrapper(raw, encoding="utf-8-sig") as text:
             yield text
     except UnicodeDecodeError:
@@ -82,15 +96,6 @@ def read_records(path: Path) -> Iterator[tuple[int, str]]:
                     yield number, content
     if pending:
         yield start, "".join(pending).strip()
-
-
-def parts_of(path: Path) -> list[Path]:
-    """A file itself, or the files in a folder without the markers and checksums that Spark leaves."""
-    files = sorted(path.rglob("*")) if path.is_dir() else [path]
-    visible = (file for file in files if not any(part[0] in "._" for part in file.relative_to(path).parts))
-    if not (parts := [file for file in visible if file.is_file() and (file == path or file.stat().st_size)]):
-        raise DataError(f"{path} is not a file, or a folder of parts")
-    return parts
 
 
 @contextmanager

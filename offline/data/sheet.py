@@ -5,14 +5,15 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
-from urllib.parse import unquote
 
 import pyarrow.parquet
 
 from rankstream.features.errors import brief, suggest
 from rankstream.offline.data.database import Database, literal
 from rankstream.offline.data.delimited import load_delimited, plain_name
-from rankstream.offline.data.files import DataError, NoRows, parts_of, read_lines, read_records
+from rankstream.offline.data.files import DataError, NoRows, read_lines, read_records
+from rankstream.offline.data.formats import PARQUET, binary_format
+from rankstream.offline.data.parts import partition_values, parts_of
 
 Form = Literal["written", "string", "number", "boolean", "time", "nested"]
 """What a file says of a column's type. `written` is nothing, so the cells' looks decide."""
@@ -66,6 +67,7 @@ class Sheet:
     def __init__(self, database: Database, sources: Sequence[Path], expected: Iterable[str] = ()) -> None:
         self.database, self.path, self.separators, self.has_row_numbers = database, sources[0], set[str](), False
         self._files = [file for source in sources for file in parts_of(source)]
+        database.sources += sources
         parts = [self._load(file, list(expected)) for file in self._files]
         columns = {plain_name(column.name): column for _, of_part in reversed(parts) for column in of_part.values()}
         columns = {name: columns[name] for _, of_part in parts for name in of_part}
@@ -95,7 +97,7 @@ class Sheet:
     def place(self, place: int) -> str:
         """The file and the line of a row, for messages."""
         file, line = self._files[place >> _LINE_BITS], place % (1 << _LINE_BITS)
-        return f"{file}, row {line}" if _is_parquet(file) else f"{file}:{line}"
+        return f"{file}, row {line}" if binary_format(file) == PARQUET else f"{file}:{line}"
 
     def find(self, name: str) -> Column | None:
         """Whatever the letter case and spacing. A dotted path opens the nested column that it leads through."""
@@ -152,9 +154,10 @@ class Sheet:
 
     def _load(self, file: Path, expected: Sequence[str]) -> tuple[str, dict[str, Column]]:
         """A table with `line`, and its columns by their plain names."""
-        if file.suffix.lower() in (".xlsx", ".xls", ".ods"):
-            raise DataError(f"{file} is a workbook; save the sheet as CSV")
-        if _is_parquet(file):
+        kind = binary_format(file)
+        if kind not in (None, PARQUET):
+            raise DataError(f"{file} is {kind}; save it as CSV, JSON Lines or Parquet")
+        if kind == PARQUET:
             table, columns = self._load_parquet(file)
         elif next((text for _, text in read_lines(file) if not text.startswith((b"//", b"```"))), b"").startswith(
             (b"{", b"[")
@@ -174,10 +177,9 @@ class Sheet:
                 if line:
                     raise DataError(f"{file}:{line}: a cell's column has no name in the header")
                 self.has_row_numbers |= bool(numbers)
-        folders = file.relative_to(self.path).parent.parts if self.path in file.parents else ()
-        for name, _, value in (folder.partition("=") for folder in folders):
-            if value and plain_name(name) not in {plain_name(column.name) for column in columns}:
-                columns.append(Column(name, literal(unquote(value)), "written"))  # A folder such as day=2026-01-13.
+        for name, value in partition_values(self.path, file):
+            if plain_name(name) not in {plain_name(column.name) for column in columns}:
+                columns.append(Column(name, "NULL::VARCHAR" if value is None else literal(value), "written"))
         named = {plain_name(column.name): column for column in columns}
         if twice := [column.name for column in columns if named[plain_name(column.name)] is not column]:
             raise DataError(f"{file} has more than one column {twice[0]!r}")
@@ -219,10 +221,6 @@ class Sheet:
         select = "".join(f", {column.sql} AS c{at}" for at, column in enumerate(columns))
         table = f"(SELECT file_row_number + 1 AS line{select} FROM {source} AS file)"
         return table, [column._replace(sql=f"c{at}") for at, column in enumerate(columns)]
-
-
-def _is_parquet(file: Path) -> bool:
-    return file.suffix.lower() in (".parquet", ".pq")
 
 
 def _pointer(key: str) -> str:

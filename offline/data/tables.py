@@ -11,7 +11,7 @@ import pyarrow.compute
 import pyarrow.parquet
 
 from rankstream.features.columns.keys import Key, join_key
-from rankstream.features.columns.types import FLOAT, DataType, data_type
+from rankstream.features.columns.types import FLOAT, DataType
 from rankstream.features.errors import brief
 from rankstream.features.graph.tables import Table
 from rankstream.models.packages.manifest import TableInfo
@@ -19,10 +19,14 @@ from rankstream.models.packages.table_file import ROWS_PER_GROUP, schema, table_
 from rankstream.offline.data.column_types import MISSING, Kind, Types, is_among, is_id_name
 from rankstream.offline.data.database import literal, scratch_database
 from rankstream.offline.data.delimited import plain_name
-from rankstream.offline.data.files import DataError, NoRows, open_text, parts_of
+from rankstream.offline.data.files import DataError, NoRows, open_text
+from rankstream.offline.data.formats import PARQUET, binary_format
+from rankstream.offline.data.parts import parts_of
 from rankstream.offline.data.sheet import Column, Sheet, milliseconds
+from rankstream.offline.data.validity import START_NAME, Validity, read_validity, start_column, validity_columns
 
 COLLECTED = ".collected"
+_UNDATED = ["0", "NULL", "false"]
 _SUFFIX = re.compile(r"(\.(parquet|pq|csv|tsv|json|jsonl|ndjson)(\.(gz|bz2|lz4|zst))?)$", re.IGNORECASE)
 
 
@@ -51,17 +55,14 @@ def collected_folder(data: Path, name: str) -> Path:
 
 
 def is_dated(source: Path, table: Table) -> bool:
-    """Whether a table's file has a `valid_from` column, and so may hold several versions of a key."""
+    """Whether a table's file has a column such as `valid_from`, and so may hold several versions of a key."""
     file = parts_of(source)[0]
-    if file.suffix.lower() in (".parquet", ".pq"):
-        start = " ".join(pyarrow.parquet.read_schema(file).names)
-    else:
+    if binary_format(file) != PARQUET:
         with open_text(file) as text:
-            start = text.read(2**20)
-    if not re.search(r"valid.?from", start, re.IGNORECASE):  # This spares most files a whole reading.
-        return False
+            if not START_NAME.search(text.read(2**20)):  # This spares most files a whole reading.
+                return False
     with scratch_database() as database:
-        return _valid_from(Sheet(database, [source], table.columns), table.columns) is not None
+        return start_column(Sheet(database, [source], table.columns), table.columns) is not None
 
 
 def convert_table(source: Path, table: Table, target: Path, until: int | None = None) -> TableInfo:
@@ -90,17 +91,20 @@ def table_versions(source: Path, table: Table) -> Iterator[tuple[Key, int, list[
         if not dates:
             _refuse_repeats(sheet, select[: table.key_size])
         layout, order = schema(table), sorted(range(len(table.columns)), key=list(table.columns).__getitem__)
-        for batch in _batches(sheet, [*select, *(dates or ("0", "false"))]):
+        times = [dates.start, dates.final_end(select[: table.key_size]), dates.is_deleted] if dates else _UNDATED
+        for batch in _batches(sheet, [*select, *times], "ORDER BY place" if dates else ""):
             try:
                 columns = list(map(_cast, batch.columns, layout, _types_of(table)))
             except ValueError as error:
                 raise DataError(f"{source}: {error}") from None
             keys = join_key([column.to_pylist() for column in columns[: table.key_size]])
             cells = [columns[table.key_size + at].to_pylist() for at in order]
-            for key, time_ms, is_deleted, *row in zip(
-                keys, *(c.to_pylist() for c in batch.columns[-2:]), *cells, strict=True
+            for key, time_ms, end_ms, is_deleted, *row in zip(
+                keys, *(c.to_pylist() for c in batch.columns[-3:]), *cells, strict=True
             ):
                 yield key, time_ms, None if is_deleted else row
+                if end_ms is not None and not is_deleted:
+                    yield key, end_ms, None
 
 
 def current_rows(
@@ -121,7 +125,7 @@ def current_rows(
         (select, dates), keys = _declared_columns(sheet, table), _key_columns(sheet, table)
         if not dates:
             _refuse_repeats(sheet, select[: table.key_size])
-        taken = {*keys, *map(sheet.__getitem__, declared), *_date_columns(sheet, declared)}
+        taken = {*keys, *map(sheet.__getitem__, declared), *validity_columns(sheet, declared)}
         others = _inferred(sheet, [column for column in sheet.columns if column not in taken], [])
         names = [*schema(table).names, *others]
         batches = _batches(sheet, [*select, *others.values()], _latest(select[: table.key_size], dates, None))
@@ -135,12 +139,12 @@ def current_rows(
 
 
 def _key_columns(sheet: Sheet, table: Table) -> list[Column]:
-    values = [*map(sheet.__getitem__, table.columns), *_date_columns(sheet, table.columns)]
+    values = [*map(sheet.__getitem__, table.columns), *validity_columns(sheet, table.columns)]
     return [sheet[name] for name in table.key] if table.key else [_key_of(sheet, values)]
 
 
-def _declared_columns(sheet: Sheet, table: Table) -> tuple[list[str], tuple[str, str] | None]:
-    """SQL for the key's parts and the declared columns, and for `valid_from` and `deleted` if the file has them."""
+def _declared_columns(sheet: Sheet, table: Table) -> tuple[list[str], Validity | None]:
+    """SQL for the key's parts and the declared columns, with the rows' validity if the file is dated."""
     columns, keys = {sheet[name]: declared for name, declared in table.columns.items()}, _key_columns(sheet, table)
     kinds: dict[str, Kind] = {column.name: "text" for column in sheet.columns}
     kinds |= {column.name: "number" for column, kind in columns.items() if kind.annotation in (int, float)}
@@ -148,39 +152,13 @@ def _declared_columns(sheet: Sheet, table: Table) -> tuple[list[str], tuple[str,
     select = [key.sql if key.native == "VARCHAR" else types.values(key, required=True) for key in keys]
     for key, sql in zip(keys, select, strict=True):
         sheet.refuse(f"{sql} IS NULL", key, "is empty")
+    validity = read_validity(sheet, types, select, table.columns)
     select += [_declared(sheet, types, sheet[name], declared) for name, declared in table.columns.items()]
-    return select, _dates(sheet, types, table.columns)
+    return select, validity
 
 
-def _valid_from(sheet: Sheet, declared: Collection[str]) -> Column | None:
-    column = sheet.find("valid_from")
-    return column if column and column not in map(sheet.find, declared) else None
-
-
-def _date_columns(sheet: Sheet, declared: Collection[str]) -> list[Column]:
-    """The columns that date a file's rows, if it is dated."""
-    return list(filter(None, map(sheet.find, ("valid_from", "deleted")))) if _valid_from(sheet, declared) else []
-
-
-def _dates(sheet: Sheet, types: Types, declared: Collection[str]) -> tuple[str, str] | None:
-    """A row with no time is valid from the start."""
-    if not (column := _valid_from(sheet, declared)):
-        return None
-    time_ms = f"coalesce(floor({_declared(sheet, types, column, FLOAT)})::BIGINT, 0)"
-    sheet.refuse(f"{time_ms} NOT BETWEEN 1e11 AND 1e14 AND {time_ms} <> 0", column, "is no date or Unix milliseconds")
-    deleted = sheet.find("deleted")
-    return (
-        time_ms,
-        f"coalesce(({_declared(sheet, types, deleted, data_type(bool))})::BOOLEAN, false)" if deleted else "false",
-    )
-
-
-def _latest(keys: Sequence[str], dates: tuple[str, str] | None, until: int | None) -> str:
-    """The clauses that keep each key's last version. Of two from one moment, that is the later in the file."""
-    if not dates:
-        return ""
-    order = f"row_number() OVER (PARTITION BY {', '.join(keys)} ORDER BY {dates[0]} DESC, place DESC)"
-    return f"WHERE {dates[0]} < {until or 2**62} QUALIFY {order} = 1 AND NOT {dates[1]} ORDER BY place"
+def _latest(keys: Sequence[str], dates: Validity | None, until: int | None) -> str:
+    return dates.latest(keys, until) if dates else ""
 
 
 def _refuse_repeats(sheet: Sheet, keys: Sequence[str]) -> None:
@@ -193,10 +171,10 @@ def table_batches(source: Path, texts: Collection[str] = ()) -> Iterator[Any]:
     """Arrow batches, key first, with the types that a declared table could give the columns. `texts` stay text."""
     with scratch_database() as database:
         sheet = Sheet(database, [source], texts)
-        key = _key_of(sheet, [*map(sheet.__getitem__, texts), *_date_columns(sheet, texts)])
-        dates = _dates(sheet, Types(sheet, {column.name: "text" for column in sheet.columns}), texts)
+        key = _key_of(sheet, [*map(sheet.__getitem__, texts), *validity_columns(sheet, texts)])
+        dates = read_validity(sheet, Types(sheet, {column.name: "text" for column in sheet.columns}), [key.sql], texts)
         columns = [
-            column for column in dict.fromkeys([key, *sheet.columns]) if column not in _date_columns(sheet, texts)
+            column for column in dict.fromkeys([key, *sheet.columns]) if column not in validity_columns(sheet, texts)
         ]
         select = _inferred(sheet, columns, [key, *map(sheet.__getitem__, texts)])
         for batch in _batches(sheet, select.values(), _latest([select[key.name]], dates, None)):
@@ -220,7 +198,7 @@ def _inferred(sheet: Sheet, columns: Sequence[Column], texts: Sequence[Column]) 
 
 def _batches(sheet: Sheet, select: Iterable[str], clauses: str = "") -> Any:
     named = ", ".join(f"{sql} AS v{at}" for at, sql in enumerate(select))
-    return sheet.database.connection.sql(f"SELECT {named} FROM {sheet.table} {clauses}").to_arrow_reader(ROWS_PER_GROUP)
+    return sheet.database.batches(f"SELECT {named} FROM {sheet.table} {clauses}", ROWS_PER_GROUP)
 
 
 def _types_of(table: Table) -> list[DataType | None]:
@@ -234,7 +212,7 @@ def _key_of(sheet: Sheet, values: Collection[Column]) -> Column:
         cell, unlike = f"nullif({column.sql}::VARCHAR, '')", literal(r".* .*|\d*[.,]\d+|\d+[-./]\d+[-./]\d+.*")
         query = f"SELECT count(DISTINCT {cell}) = count(*), bool_or({cell} SIMILAR TO {unlike}) FROM {sheet.table}"
         is_unique, is_unlike = sheet.database.first(query)
-        return bool((is_unique or sheet.find("valid_from")) and (is_id_name(column.name) or not is_unlike))
+        return bool((is_unique or start_column(sheet, ())) and (is_id_name(column.name) or not is_unlike))
 
     first, *others = sheet.columns
     named = [

@@ -197,6 +197,7 @@ class _Bins:
         if distribution.is_categorical:
             return [
                 *(self._categories[name].get(edge, "(not seen)") for edge in distribution.edges),
+                *["rare"] * bool(distribution.rare),
                 "other",
                 "missing",
             ]

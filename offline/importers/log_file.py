@@ -1,5 +1,6 @@
 """A log's file as a typed table, with a row for each action or event."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from rankstream.offline.importers.slates import Slates, read_printed_lists
 
 _KINDS: dict[str, Kind] = {"request": "text", "action": "text", "time": "time", "position": "number"}
 _KINDS |= {"impressions": "number"}
+_COUNT_NAME = re.compile(r"^(n|num|total)[\W_]|(s|count|cnt)$", re.IGNORECASE)
 
 
 class LogFile:
@@ -88,6 +90,14 @@ class LogFile:
             for at in self.outcomes
         )
         return " UNION ALL ".join(parts)
+
+    def counted_events(self) -> list[str]:
+        """The events whose columns hold counts: they are named like `clicks` or `click_count`, and go above 1."""
+        return [
+            event
+            for column, event in self.roles.outcomes.items()
+            if _COUNT_NAME.search(column.name) and self.sheet.has(f"try_cast({column.sql} AS DOUBLE) > 1")
+        ]
 
     def _drop_other_events(self, roles: Roles) -> None:
         """Those that name no action, such as a search, and that the user has priced at 0."""

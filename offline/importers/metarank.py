@@ -16,7 +16,8 @@ from rankstream.features.errors import brief
 from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.messages import Id, to_milliseconds
 from rankstream.offline.data.database import scratch_database
-from rankstream.offline.data.files import DataError, parts_of, read_records
+from rankstream.offline.data.files import DataError, read_records
+from rankstream.offline.data.parts import parts_of
 from rankstream.offline.importers.histories import is_like, user_of, with_histories
 from rankstream.offline.importers.rewards import price
 from rankstream.offline.importers.writer import write_data

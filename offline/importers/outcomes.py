@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from rankstream.offline.data.database import literal
 from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.log_file import LogFile
 from rankstream.offline.importers.requests import Requests
@@ -12,9 +13,14 @@ _KEYS = "request, part, action"
 
 
 def join_outcomes(
-    log: LogFile, requests: Requests, files: Sequence[LogFile], window_ms: int, counts: Counter[str]
+    log: LogFile,
+    requests: Requests,
+    files: Sequence[LogFile],
+    window_ms: int,
+    counts: Counter[str],
+    repeats: str | None,
 ) -> str:
-    """A table of each action's `event`, `value` and `time`. An event counts once, with its largest value.
+    """A table of each action's `event`, `value` and `time`. An event counts once, however many rows have it.
 
     Where the log counts impressions, the value is a rate, and an action with none is removed.
     """
@@ -22,8 +28,9 @@ def join_outcomes(
     if log.outcomes:
         parts.append(f"SELECT {_KEYS}, event, value, time FROM {requests.with_parts(f'({log.events()})', 'row_time')}")
     events = f"({' UNION ALL '.join(parts)})"
-    merged = """if(max(value) >= -min(value), max(value), min(value)) AS value,
-        arg_max_null(time, (abs(value), -time)) AS time"""
+    largest = "if(max(value) >= -min(value), max(value), min(value))"
+    value = "sum(value)" if repeats == "add" else largest
+    merged = f"{value} AS value, arg_max_null(time, (abs(value), -time)) AS time"
     if impressions := log.roles.single.get("impressions"):
         unseen = f"SELECT place FROM ({log.events()}) JOIN {log.table} USING (place) WHERE impressions <= 0"
         log.sheet.refuse(f"place IN ({unseen})", impressions, "must be above 0 where something was earned")
@@ -31,11 +38,28 @@ def join_outcomes(
         counts["actions with no impression, left out"] = deleted
         events += f" JOIN {requests.actions} USING ({_KEYS})"
         merged = "sum(value) / any_value(impressions) AS value, NULL::BIGINT AS time"
+    elif not repeats:
+        _refuse_unclear_repeats(log, files, events)
     table = database.table(f"SELECT {_KEYS}, event, {merged}, count(*) AS n FROM {events} GROUP BY {_KEYS}, event")
     for event, count, rows in database.rows(f"SELECT event, count(*), sum(n) FROM {table} GROUP BY 1 ORDER BY 1"):
         counts[f"outcomes {event!r}"] = count
-        counts[f"repeats of {event!r} for one action, merged"] = rows - count if files else 0
+        counts[f"repeats of {event!r} for one action, merged"] = rows - count
     return table
+
+
+def _refuse_unclear_repeats(log: LogFile, files: Sequence[LogFile], events: str) -> None:
+    """Rows with one value repeat one event. But values that differ, and any counts, may be parts of a sum."""
+    counted = [literal(event) for file in (log, *files) for event in file.counted_events()]
+    unclear = log.sheet.database.first(
+        f"""SELECT request, action, event, min(value), max(value) FROM {events} GROUP BY {_KEYS}, event
+        HAVING count(*) > 1 AND (min(value) <> max(value) OR event IN ({", ".join(counted) or "NULL"})) LIMIT 1"""
+    )
+    if unclear:
+        request, action, event, least, most = unclear
+        raise DataError(
+            f"{log.sheet.path}: action {action!r} of request {request!r} has {event!r} in several rows, with the "
+            f"values {least:g} and {most:g}; add --repeats add to add them, or --repeats largest to keep the largest"
+        )
 
 
 def _joined(log: LogFile, requests: Requests, file: LogFile, window_ms: int, counts: Counter[str]) -> str:

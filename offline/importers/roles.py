@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from rankstream.offline.data.column_types import Conventions, holds_times
 from rankstream.offline.data.delimited import plain_name
@@ -45,6 +46,8 @@ class Columns:
     user: str | None = None
     impressions: str | None = None
     rewards: Mapping[str, float] = field(default_factory=dict)
+    repeats: Literal["add", "largest"] | None = None
+    """What becomes of the values of one action's event in several rows."""
 
     @property
     def names(self) -> list[str]:

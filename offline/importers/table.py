@@ -54,7 +54,9 @@ def import_table(
             counts.update(file.counts)
         check_spelling(columns.rewards, log.words.union(*(file.words for file in files)))
         names = _field_names(requests)
-        examples = _examples(log, requests, names, join_outcomes(log, requests, files, window_ms, counts))
+        examples = _examples(
+            log, requests, names, join_outcomes(log, requests, files, window_ms, counts, columns.repeats)
+        )
         if history is not None:
             examples = with_histories(database, examples, [_user_field(log, requests, names)], history, liked_events)
         written = write_data(output, examples, {}, progress)

@@ -1,5 +1,6 @@
 """The materializer, which stages what an algorithm's features read and computes them over a log's chunks."""
 
+import dataclasses
 import io
 import os
 import tempfile
@@ -20,7 +21,7 @@ from rankstream.models.algorithms.blend import blend_of, score_expression
 from rankstream.models.algorithms.hyperparameters import Hyperparameters
 from rankstream.models.algorithms.loader import Code
 from rankstream.models.packages.manifest import blob_member, table_member
-from rankstream.models.pipeline.context import first_stage_value
+from rankstream.models.pipeline.context import Context, first_stage_value
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import WHOLE, Entry, Log, Span
 from rankstream.offline.data.remote import Location, local_copy
@@ -84,6 +85,11 @@ class Materializer:
         """An evaluator in this process, of a model's features or of all."""
         self.prepare()
         return ChunkEvaluator(self._setup(), self._folder, model)
+
+    def with_live_data(self, context: Context) -> Context:
+        """A copy of a package's context that reads live tables and counters as of each example."""
+        own = self.evaluator().context
+        return dataclasses.replace(context, live=own.live, counters=own.counters)
 
     def sample(self) -> list[list[Entry]]:
         """Some runs of the span's examples. It reads the log only if no pass has done so."""

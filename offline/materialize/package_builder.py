@@ -36,7 +36,8 @@ from rankstream.models.packages.manifest import (
 from rankstream.models.packages.package import Draft, Package, describe
 from rankstream.models.packages.table_file import table_info
 from rankstream.models.pipeline.context import Context, package_context
-from rankstream.offline.data.files import DataError, parts_of
+from rankstream.offline.data.files import DataError
+from rankstream.offline.data.parts import parts_of
 from rankstream.offline.data.tables import convert_table, write_table
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.backends.transformer import POOLINGS
+from rankstream.models.backends.transformer import POOLINGS, UNKNOWN_POOLING
 
 FILES = ("modules.json", "*config*.json")
 """The patterns of the files that are read."""
@@ -26,6 +26,8 @@ class SentenceSettings(NamedTuple):
     lower_case: bool
     later_modules: list[str]
     """The modules after the pooling that change a vector's direction, such as `Dense`."""
+    size: int | None
+    """The number of a vector's first numbers that count, if not all do."""
 
 
 def read_json(path: Path) -> Any:
@@ -52,16 +54,24 @@ def read_settings(folder: Path) -> SentenceSettings:
     modes = (
         pooling.get("pooling_mode")
         or [_OLDER_NAMES.get(flag, flag.removesuffix("_tokens")) for flag in flags]
-        or "mean"
+        or ("mean" if pooling else UNKNOWN_POOLING)
     )
     modes = [modes] if isinstance(modes, str) else modes
-    if len(modes) > 1 or modes[0] not in POOLINGS:
+    if len(modes) > 1 or modes[0] not in (*POOLINGS, UNKNOWN_POOLING):
         raise RankstreamError(
             f"the model pools by {' and '.join(modes)}; only one of {', '.join(POOLINGS)} can be done"
         )
     general = read_json(folder / "config_sentence_transformers.json")
-    if general.get("prompts", {}).get(general.get("default_prompt_name")):
-        raise RankstreamError("the model puts a prompt before each text, which is not supported")
+    prompts = [name for name, prompt in general.get("prompts", {}).items() if prompt]
+    if prompts:
+        raise RankstreamError(
+            f"the model puts a prompt before each text ({', '.join(prompts)}), which is not supported"
+        )
+    similarity = general.get("similarity_fn_name") or "cosine"
+    if similarity != "cosine" and "Normalize" not in places:
+        raise RankstreamError(
+            f"the model compares its vectors by {similarity}, so their lengths matter, and ours all have the length 1"
+        )
     limits = (
         read_json(folder / "tokenizer_config.json").get("model_max_length"),
         read_json(folder / "config.json").get("max_position_embeddings", _MOST_TOKENS),
@@ -69,4 +79,6 @@ def read_settings(folder: Path) -> SentenceSettings:
     later = [kind for kind, _ in modules if kind not in ("Transformer", "Pooling", "Normalize")]
     later = later or ["Dense"] * any(folder.glob("*_Dense"))
     longest = general_settings.get("max_seq_length") or min(filter(None, limits))
-    return SentenceSettings(modes[0], int(longest), bool(general_settings.get("do_lower_case")), later)
+    return SentenceSettings(
+        modes[0], int(longest), bool(general_settings.get("do_lower_case")), later, general.get("truncate_dim")
+    )

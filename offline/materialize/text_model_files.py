@@ -23,7 +23,8 @@ def read_text_model(source: str) -> tuple[Bundle, Path]:
         Path(source).is_dir() or (folder / "modules.json").is_file()
     )
     settings = read_settings(_downloaded(origin, FILES) if is_export else folder)
-    return Bundle(source, (folder / "tokenizer.json").read_text("utf-8"), *settings, file.read_bytes()), file
+    tokenizer = (folder / "tokenizer.json").read_text("utf-8")
+    return Bundle(source, tokenizer, onnx=file.read_bytes(), **settings._asdict()), file
 
 
 def _downloaded(name: str, patterns: Sequence[str] = (*_MODELS, *FILES, "tokenizer.json")) -> Path:

@@ -1,6 +1,5 @@
 """The measuring of the distributions that a package records, by ranking a sample of its log as a worker would."""
 
-import dataclasses
 from collections import defaultdict
 
 import numpy as np
@@ -23,7 +22,7 @@ _Run = tuple[Floats, Floats]
 def measure(materializer: Materializer, context: Context) -> Distributions | None:
     """The distributions over every candidate, whether or not it was shown. There are none if nothing can be ranked."""
     evaluator, runs, actions = materializer.evaluator(), defaultdict[str, list[_Run]](list), 0
-    context = dataclasses.replace(context, live=evaluator.context.live, counters=evaluator.context.counters)
+    context = materializer.with_live_data(context)
     for number, entries in enumerate(materializer.sample() if context.terms else ()):
         if (actions := actions + sum(entry.size for entry in entries)) > _MOST_ACTIONS and number >= _LEAST_RUNS:
             break

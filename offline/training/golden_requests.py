@@ -29,7 +29,8 @@ _ACTIONS = 16
 _SAMPLED_ROWS = 200
 _TRIES = 16
 """To show a case that a logged request shows."""
-_UNKNOWN = "<unknown>"
+UNKNOWN = "<unknown>"
+"""A key that no table has."""
 
 Samples = Mapping[str, Sequence[Row]]
 """Some rows of each live table."""
@@ -47,7 +48,7 @@ def from_logged(context: Context, sample: Iterable[Logged], live: Samples) -> li
 
 def _made_up(context: Context, logged: list[Inputs], live: Samples, users: Sequence[int] = ()) -> list[Golden]:
     unknown = set[tuple[str, Key]]()
-    rows = _MadeUpRows(context, live, lambda table, key: (table, key) not in unknown and _UNKNOWN not in key)
+    rows = _MadeUpRows(context, live, lambda table, key: (table, key) not in unknown and UNKNOWN not in key)
     real = _all_computed(
         completed(
             context, lambda table, key: rows.get(table, key) if rows.is_live(table) else unknown.add((table, key))
@@ -256,7 +257,7 @@ def _unknown_keys(value: Any, declared: DataType) -> Any:
     if isinstance(value, dict) and declared.kind == "struct":
         types = field_types(declared.owner)
         return {name: _unknown_keys(item, types.get(name, declared)) for name, item in value.items()}
-    return _UNKNOWN if fits(_UNKNOWN, declared) else value
+    return UNKNOWN if fits(UNKNOWN, declared) else value
 
 
 def _empty_fields(value: Any, declared: DataType) -> Any:

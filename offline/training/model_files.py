@@ -1,5 +1,6 @@
 """What a package records of a model's file, whether `train` fitted it or it was trained elsewhere."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from rankstream.features.graph.feature_types import FeatureSpec
@@ -12,16 +13,30 @@ from rankstream.models.backends.info import ModelInfo
 from rankstream.models.backends.registry import BACKENDS
 from rankstream.models.errors import PackageError
 
+_START_BYTES = 4_096
+_PICKLE = "a pickle, which is never loaded; save it with its library's own `save_model`, or export it as ONNX"
+_SAVE_XGBOOST = 'save it with `save_model("model.json")`'
+_UNUSABLE = {
+    rb"binf|CONFIG-offset:|.{136}.\0{7}[a-z]+:[a-z]+": (
+        f"in XGBoost's old binary format; load it in XGBoost 2 or older, and {_SAVE_XGBOOST}"
+    ),
+    rb"\x80|PK|\x78[\x01\x5e\x9c\xda]": _PICKLE,
+    rb'\s*\[\s*(\{\s*"nodeid"|"\s*\{\s*\\"nodeid)|booster\[0\]:': f"a dump of XGBoost's trees; {_SAVE_XGBOOST}",
+    rb'\s*\{\s*"name":\s*"tree"': 'a dump of a LightGBM model; save it with `booster.save_model("model.txt")`',
+    rb'\s*\{\s*"(ctr_data|features_info|model_info|oblivious_trees)"': (
+        'a CatBoost model in JSON; save it with `save_model("model.cbm")`'
+    ),
+}
+"""The starts of the files that look like models and cannot be served, with what to do."""
+
 
 def describe_file(algorithm: Algorithm, settings: Hyperparameters, name: str, file: ModelFile) -> Described:
-    """What a package must hold of a model's file. It refuses a pickle."""
+    """What a package must hold of a model's file. It refuses a pickle, and a dump."""
     check_name(name)
     content = file.path.read_bytes()
-    if content.startswith((b"\x80", b"PK")):
-        raise PackageError(
-            f"{file.path} is a pickle, which is never loaded; save it with its library's own `save_model`, "
-            "or export it as ONNX"
-        )
+    for pattern, description in _UNUSABLE.items():
+        if re.match(pattern, content[:_START_BYTES], re.DOTALL):
+            raise PackageError(f"{file.path} is {description}")
     backend = next(backend for backend in BACKENDS.values() if backend.recognises(content))
     return backend.describe(new_model(algorithm, settings, name, content, file))
 

@@ -38,6 +38,6 @@ class OutsideModel(msgspec.Struct, frozen=True):
             (path := Path(folder, self.name)).write_bytes(self.content)
             models = {MAIN_MODEL: ModelFile(path, self.features)}
             try:
-                return first_package(algorithm, log, output, models, changes, None, span=span)
+                return first_package(algorithm, log, output, models, changes, None, span=span, will_serve=False)
             except PackageError as error:
                 raise PackageError(str(error).replace(str(path), self.name)) from None

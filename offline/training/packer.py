@@ -1,5 +1,6 @@
 """A new package from an old one, with some members replaced and no training."""
 
+import dataclasses
 import io
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
@@ -15,6 +16,7 @@ from rankstream.features.columns.frame import REVISION
 from rankstream.features.compiler.planner import check_graph
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.features.transforms.search import StatisticsBlob
+from rankstream.features.transforms.terms import Terms
 from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.algorithms.blend import blend_of
 from rankstream.models.backends.backend import ModelFile
@@ -30,12 +32,13 @@ from rankstream.models.pipeline.context import Context, package_context
 from rankstream.offline.data.log import WHOLE, ExampleReader, Log, Span
 from rankstream.offline.materialize.dated_tables import DatedTables
 from rankstream.offline.materialize.derived_blobs import packaged_cells
-from rankstream.offline.materialize.log_sources import with_histories
+from rankstream.offline.materialize.log_sources import rebuild_counters, with_histories
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.materialize.package_builder import PackageBuilder
 from rankstream.offline.training.diagnosis import UnmatchedTable
 from rankstream.offline.training.fitter import Fitter
-from rankstream.offline.training.golden_requests import Samples, from_goldens, from_logged
+from rankstream.offline.training.golden_requests import from_goldens, from_logged
+from rankstream.offline.training.live_checks import golden_faults, model_faults
 from rankstream.offline.training.model_files import check_ranked_classes, describe_file, ranked_terms
 from rankstream.offline.training.trainer import GOLDEN_CANDIDATES, log_warning, write_package
 
@@ -59,7 +62,8 @@ def pack(
     """Write a new package from `source`. Its golden requests are the old one's, or else made from `data`.
 
     `taken` names the tables and blobs to take from other packages. `retrained` marks the models as `retrain`'s.
-    Without `force`, it refuses a table that loses most of its keys, and a new model under a stacked one.
+    Without `force`, it refuses a table that loses most of its keys, a new model under a stacked one, and a model
+    that would go wrong live.
     """
     manifest, graph = source.manifest, algorithm.graph
     for kind, given, known in (
@@ -80,12 +84,19 @@ def pack(
         ((only, info),) = manifest.models.items()
         changes = ({} if len(info.classes or ()) > 2 or only in without else {"score": only}) | dict(changes or {})
     recorded = read_goldens(source)
+    # Terms are in the keys of log tables and in the statistics of text, which stay.
+    keeps_terms = any(isinstance(step.op, Terms) for step in check_graph(graph).steps)
+    revision = manifest.revision if keeps_terms or manifest.models.keys() - {*models, *without} else REVISION
 
     def make_goldens(context: Context) -> Sequence[Golden]:
         if data:
-            log = Log(data).of(algorithm.name)
-            examples = map(ExampleReader(graph), islice(log.entries(), GOLDEN_CANDIDATES))
-            return from_logged(context, examples, _live_samples(context, log))
+            return _from_log(context, Log(data).of(algorithm.name), models, force)
+        goldens = kept_goldens(context)
+        for fault in golden_faults(context, models, goldens):
+            _refuse(fault, force)
+        return goldens
+
+    def kept_goldens(context: Context) -> Sequence[Golden]:
         try:
             return from_goldens(context, recorded, with_rules=True)
         except PackageError as error:
@@ -121,7 +132,7 @@ def pack(
         for op in check_graph(graph).blob_ops:  # BM25's statistics follow their table.
             if isinstance(op, StatisticsBlob) and table_member(op.table) in builder:
                 cells = packaged_cells(builder.open(table_member(op.table)), op.column)
-                builder.add_member(blob_member(op.name), io.BytesIO(op.build(cells)))
+                builder.add_member(blob_member(op.name), io.BytesIO(op.build(cells, revision)))
         builder.origins = manifest.origins | builder.origins
         for name, file in models.items():
             builder.add_model(name, *describe_file(algorithm, manifest.hyperparameters, name, file))
@@ -166,7 +177,7 @@ def pack(
             training=None if replaced else manifest.training,
             metrics=metrics,
             trained=None if models else manifest.trained or manifest.created,
-            revision=manifest.revision if manifest.models.keys() - {*models, *without} else REVISION,
+            revision=revision,
             retrained=retrained or (manifest.retrained and not models),
             distributions=lambda context: distributions,
         )
@@ -175,14 +186,18 @@ def pack(
     return packed
 
 
-def _live_samples(context: Context, log: Log) -> Samples:
+def _from_log(context: Context, log: Log, new_models: Collection[str], force: bool) -> list[Golden]:
+    """Goldens that are made from a log's first examples, on which the new models are also tried."""
+    examples = list(map(ExampleReader(context.algorithm.graph), islice(log.entries(), GOLDEN_CANDIDATES)))
     with tempfile.TemporaryDirectory() as folder:
-        live = with_histories(context, log, Path(folder), packaged=False).live
-        return (
-            {name: history.sample() for name, history in live.histories.items()}
-            if isinstance(live, DatedTables)
-            else {}
-        )
+        dated = with_histories(context, log, Path(folder), packaged=False)
+        histories = dated.live.histories if isinstance(dated.live, DatedTables) else {}
+        goldens = from_logged(context, examples, {name: history.sample() for name, history in histories.items()})
+        if new_models:
+            dated = dataclasses.replace(dated, counters=rebuild_counters(dated, log, Path(folder)))
+            for fault in model_faults(dated, new_models, examples):
+                _refuse(fault, force)
+    return goldens
 
 
 def _refuse(cause: str, force: bool) -> None:
@@ -222,6 +237,7 @@ def first_package(
     label: str | None,
     force: bool = False,
     span: Span = WHOLE,
+    will_serve: bool = True,
 ) -> Package:
     """Write a package of models that were trained elsewhere, with the data directory's tables."""
     with tempfile.TemporaryDirectory() as folder:
@@ -242,4 +258,9 @@ def first_package(
             if callable(model.model.scorer) and name not in models:
                 fitter.fit(name)
         sample = list(map(evaluator.read, islice(materializer.log.entries(), GOLDEN_CANDIDATES)))
-        return write_package(materializer, output, sample, label, None, {}, will_serve=span == WHOLE)
+
+        def check(context: Context) -> None:
+            for fault in model_faults(context, models, sample):
+                _refuse(fault, force or not will_serve)
+
+        return write_package(materializer, output, sample, label, None, {}, will_serve, check)

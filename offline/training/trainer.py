@@ -9,8 +9,10 @@ from typing import Any
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.algorithms.blend import blend_of
+from rankstream.models.goldens.records import Golden
 from rankstream.models.packages.manifest import TrainingInfo
 from rankstream.models.packages.package import Package
+from rankstream.models.pipeline.context import Context
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Logged, Span
 from rankstream.offline.data.remote import Location
@@ -20,6 +22,7 @@ from rankstream.offline.training.diagnosis import Finding, Leak, UnmatchedTable
 from rankstream.offline.training.distributions import measure
 from rankstream.offline.training.fitter import Fitter
 from rankstream.offline.training.golden_requests import from_logged
+from rankstream.offline.training.live_checks import check_unknown_action
 
 GOLDEN_CANDIDATES = 200
 
@@ -93,15 +96,25 @@ def write_package(
     training: TrainingInfo | None,
     metrics: dict[str, Any],
     will_serve: bool = True,
+    check: Callable[[Context], None] = lambda context: None,
 ) -> Package:
-    """Write the staged package. Its golden requests are made from `sample`, or else from the log's first examples."""
+    """Write the staged package, if it passes `check`. Its goldens are from `sample`, or the log's first examples."""
     materializer.prepare()
     read = ExampleReader(materializer.algorithm.graph)
     sample = sample or list(map(read, islice(materializer.log.entries(materializer.span), GOLDEN_CANDIDATES)))
+
+    def make_goldens(context: Context) -> list[Golden]:
+        goldens = from_logged(context, sample, materializer.builder.live_samples)
+        context = materializer.with_live_data(context)
+        if will_serve:
+            check_unknown_action(context, sample)
+        check(context)
+        return goldens
+
     return materializer.builder.write(
         output,
         materializer.algorithm,
-        lambda context: from_logged(context, sample, materializer.builder.live_samples),
+        make_goldens,
         hyperparameters=materializer.hyperparameters,
         label=label,
         training=training,

@@ -145,3 +145,22 @@ def test_a_record_needs_no_id_where_ids_are_numbers(tmp_path):
 def test_a_mistyped_split_is_refused(toy_data):
     with pytest.raises(RankstreamError, match="not 'tiem'"):
         dataset(toy.SOURCE, toy_data).split(0.2, "tiem")
+
+
+def test_train_refuses_a_function_that_raises_on_an_unknown_action(tmp_path):
+    source = toy.variant(tmp_path, ("None if price is None else price / 2", "price / 2"))
+    examples = [
+        {"id": n, "actions": [{"id": "i1"}, {"id": "i2"}], "outcomes": [{"action": f"i{1 + n % 2}", "event": "click"}]}
+        for n in range(40)
+    ]
+    with pytest.raises(RankstreamError, match=r"an action that no table has, .*half_price\(None\) raised TypeError"):
+        train(source, toy.write_data(tmp_path / "data", examples), tmp_path / "p.zip")
+
+
+def test_a_formula_that_gives_nan_shows_the_action_and_its_inputs(tmp_path):
+    formula = 'models={"main": Model(lambda price: price * 2, features=["price"])}) #'
+    source = toy.variant(tmp_path, ("model=CatBoost", formula), ("FeatureGraph, Struct", "FeatureGraph, Model, Struct"))
+    known = [{"id": 1, "actions": [{"id": "i1"}, {"id": "i2"}], "outcomes": [{"action": "i1", "event": "click"}]}]
+    ranker = Ranker(source, train(source, toy.write_data(tmp_path / "data", known), tmp_path / "p.zip"))
+    with pytest.raises(RankstreamError, match="got nan for action 'new', whose inputs are price=None"):
+        ranker.audit({"id": 1, "actions": [*({"id": f"i{n}"} for n in range(9)), {"id": "new"}]})

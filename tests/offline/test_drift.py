@@ -189,3 +189,18 @@ def test_missing_values_are_counted_when_the_score_is_a_formula(tmp_path, formul
     (answer,) = pipeline.runner.answer([(request, None)], pipeline.Routes({"toy": context}), stats := BatchStats())
     ((_, actions, names, counts),) = stats.values
     assert (answer.status, actions, dict(zip(names, counts, strict=True))["price"]) == ("ok", 3, 2)
+
+
+def test_rare_categories_that_are_all_renamed_have_drifted():
+    generator, weights = np.random.default_rng(0), np.ones(5_000)
+
+    def brands(prefix, count=200):
+        return as_numbers([f"{prefix}{number}" for number in generator.integers(0, count, len(weights))])
+
+    def distance(trained, served):
+        distribution = Distribution.of(trained, weights, is_categorical=True)
+        return distribution.distance(distribution.count(served, weights), len(weights), len(weights))
+
+    assert distance(brands("old"), brands("new")) > 0.95
+    assert distance(brands("old"), brands("old")) < 0.02
+    assert distance(brands("user", 20_000), brands("user", 20_000)) < 0.02

@@ -86,7 +86,7 @@ def test_of_several_outputs_one_must_be_named(toy_package, known, tmp_path):
 WORDS, PLACES = np.random.default_rng(0).normal(size=(2, 8, 4)).astype(np.float32)
 
 
-def sentence_model(folder, pooling, longest=None, last="Normalize"):
+def sentence_model(folder, pooling, longest=None, last="Normalize", **general):
     """A token's vector is its word's plus its position's."""
     ids = [helper.make_tensor_value_info(name, TensorProto.INT64, ["n", "t"]) for name in ("input_ids", "position_ids")]
     nodes = [helper.make_node("Gather", [f"{one.name}_table", one.name], [f"{one.name}_rows"]) for one in ids]
@@ -109,6 +109,7 @@ def sentence_model(folder, pooling, longest=None, last="Normalize"):
         "tokenizer_config.json": {"model_max_length": 512, "max_seq_length": None},
         "sentence_bert_config.json": {"max_seq_length": longest},
         "pool/config.json": pooling,
+        "config_sentence_transformers.json": general,
         "modules.json": [
             {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules.items()
         ],
@@ -135,3 +136,22 @@ def test_embed_follows_the_model_s_settings(tmp_path, pooling, longest, pool):
 def test_embed_refuses_a_dense_module_that_it_would_leave_out(tmp_path):
     with pytest.raises(RankstreamError, match="has a Dense module"):
         sentence_model(tmp_path, {"pooling_mode": "mean"}, last="Dense")
+
+
+def test_embed_cuts_a_vector_where_the_model_says(tmp_path):
+    (vector,) = sentence_model(tmp_path, {"pooling_mode": "cls"}, truncate_dim=2).embed(["a"])
+    expected = (WORDS[1] + PLACES[0])[:2]
+    np.testing.assert_allclose(vector, expected / np.linalg.norm(expected), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "settings", "cause"),
+    [
+        ({"pooling_mode": "mean"}, {"prompts": {"query": "query: ", "document": ""}}, r"a prompt .*\(query\)"),
+        ({"pooling_mode": "mean"}, {"similarity_fn_name": "dot", "last": "Transformer"}, "compares its vectors by dot"),
+        ({}, {}, "does not say how its tokens are pooled"),
+    ],
+)
+def test_embed_refuses_a_model_whose_vectors_it_would_get_wrong(tmp_path, pooling, settings, cause):
+    with pytest.raises(RankstreamError, match=cause):
+        sentence_model(tmp_path, pooling, **settings).embed(["a"])

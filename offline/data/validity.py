@@ -1,0 +1,125 @@
+"""The columns by which a table's file says when each row is valid, under the names that common tools give them."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from rankstream.features.columns.values import NO, YES
+from rankstream.models.clock import unix_ms
+from rankstream.offline.data.column_types import MISSING, Types, is_among
+from rankstream.offline.data.files import DataError, report_dropped
+from rankstream.offline.data.sheet import Column, Sheet, milliseconds
+
+_STARTS = ("valid_from", "dbt_valid_from", "_fivetran_start", "__START_AT")
+_ENDS = ("valid_to", "valid_until", "dbt_valid_to", "_fivetran_end", "__END_AT")
+_DELETES = ("deleted", "is_deleted", "dbt_is_deleted", "_fivetran_deleted", "_hoodie_is_deleted")
+START_NAME = re.compile(r"valid.?from|fivetran.?start|__start_at", re.IGNORECASE)
+"""A pattern that the header of every dated file has."""
+_DAY_MS = 86_400_000
+_SERIAL_OF_1970, _LAST_SERIAL = 25_569, 2_958_465
+"""A spreadsheet counts days from 1900, up to the end of the year 9999."""
+_LAST_DAY_MS = (_LAST_SERIAL - _SERIAL_OF_1970) * _DAY_MS
+_NEVER = 2**62
+
+
+class Validity(NamedTuple):
+    """SQL for the time from which each row is valid, the time at which it ends, and whether it marks a removal."""
+
+    start: str
+    end: str
+    is_deleted: str
+
+    def latest(self, keys: Sequence[str], until: int | None) -> str:
+        """The clauses that keep each key's last version. Of two from one moment, that is the later in the file."""
+        order = f"row_number() OVER (PARTITION BY {', '.join(keys)} ORDER BY {self.start} DESC, place DESC)"
+        is_live = f"NOT {self.is_deleted} AND {self.end} >= {until or unix_ms()}"
+        return f"WHERE {self.start} < {until or _NEVER} QUALIFY {order} = 1 AND {is_live} ORDER BY place"
+
+    def final_end(self, keys: Sequence[str]) -> str:
+        """SQL for a row's end, which is NULL if it has none or if the key's next version has begun by then."""
+        return f"CASE WHEN {self.end} < coalesce({self.next_start(keys)}, {_NEVER}) THEN {self.end} END"
+
+    def next_start(self, keys: Sequence[str]) -> str:
+        """SQL for the start of the key's next version."""
+        return f"lead({self.start}) OVER (PARTITION BY {', '.join(keys)} ORDER BY {self.start}, place)"
+
+
+def start_column(sheet: Sheet, declared: Collection[str]) -> Column | None:
+    """The column that dates a file's rows, if it is dated. A `declared` column is a value like any other."""
+    return _marker(sheet, _STARTS, declared)
+
+
+def validity_columns(sheet: Sheet, declared: Collection[str]) -> list[Column]:
+    """All the columns that say when a dated file's rows are valid."""
+    markers = (_marker(sheet, names, declared) for names in (_STARTS, _ENDS, _DELETES))
+    return list(filter(None, markers)) if start_column(sheet, declared) else []
+
+
+def read_validity(sheet: Sheet, types: Types, keys: Sequence[str], declared: Collection[str]) -> Validity | None:
+    """The validity of a dated file's rows. From any other file, it drops the rows that are marked as deleted."""
+    start, end, deleted = (_marker(sheet, names, declared) for names in (_STARTS, _ENDS, _DELETES))
+    if not start:
+        if deleted and not sheet.has(_is_no_flag(deleted)):
+            _drop_deleted(sheet, deleted)
+        return None
+    if deleted:
+        sheet.refuse(_is_no_flag(deleted), deleted, "is not a valid bool")
+    validity = Validity(
+        f"coalesce({_time_ms(sheet, types, start)}, 0)",
+        f"coalesce({_time_ms(sheet, types, end)}, {_NEVER})" if end else str(_NEVER),
+        _is_set(deleted) if deleted else "false",
+    )
+    if end:
+        sheet.refuse(f"{validity.end} < {validity.start}", end, f"is before {start.name!r}")
+        _refuse_last_days(sheet, validity, keys, end)
+    return validity
+
+
+def _marker(sheet: Sheet, names: Sequence[str], declared: Collection[str]) -> Column | None:
+    """A name with underscores before it must be spelt so, since `start_at` is often a value."""
+    values = list(map(sheet.find, declared))
+    found = ((name, sheet.find(name)) for name in names)
+    markers = (column for name, column in found if column and (name[0] != "_" or column.name[0] == "_"))
+    return next((column for column in markers if column not in values), None)
+
+
+def _is_set(flag: Column) -> str:
+    return f"coalesce({is_among(f'{flag.sql}::VARCHAR', YES)}, false)"
+
+
+def _is_no_flag(flag: Column) -> str:
+    return f"NOT {is_among(f'{flag.sql}::VARCHAR', (*YES, *NO, *MISSING))}"
+
+
+def _drop_deleted(sheet: Sheet, flag: Column) -> None:
+    (count,) = sheet.database.first(f"SELECT count(*) FROM {sheet.table} WHERE {_is_set(flag)}")
+    if count:
+        report_dropped(f"{sheet.path}: left out {count:,} rows in which {flag.name!r} is true")
+        sheet.table = f"(FROM {sheet.table} WHERE NOT {_is_set(flag)})"
+
+
+def _time_ms(sheet: Sheet, types: Types, column: Column) -> str:
+    """SQL for a column of dates, of Unix times or of a spreadsheet's serial numbers."""
+    if column.form == "time" and column.native:
+        return milliseconds(column.sql, column.native)
+    cell = f"{column.sql}::VARCHAR"
+    number = f"try_cast(replace({cell}, ',', '.') AS DOUBLE)"
+    has_serials = sheet.has(f"{number} BETWEEN 20000 AND 80000")
+    is_serial = f"{has_serials} AND {number} BETWEEN 1 AND {_LAST_SERIAL + 1}"
+    time_ms = f"""CASE WHEN {number} = 0 THEN 0
+        WHEN {is_serial} THEN round(({number} - {_SERIAL_OF_1970}) * {_DAY_MS})::BIGINT
+        WHEN {number} BETWEEN {_LAST_DAY_MS} AND {_LAST_DAY_MS + _DAY_MS} THEN {_NEVER}
+        ELSE {types.converted(cell, "time", column)} END"""
+    sheet.refuse(f"({time_ms}) IS NULL AND NOT {is_among(cell, MISSING)}", column, "is no date or Unix time")
+    return time_ms
+
+
+def _refuse_last_days(sheet: Sheet, validity: Validity, keys: Sequence[str], end: Column) -> None:
+    """Some warehouses give the last day on which a row holds. Read as its end, each key would lack a day."""
+    gaps = f"SELECT {validity.next_start(keys)} - {validity.end} AS gap FROM {sheet.table}"
+    count, are_all_a_day = sheet.database.first(f"SELECT count(gap), bool_and(gap = {_DAY_MS}) FROM ({gaps})")
+    if count > 1 and are_all_a_day:
+        raise DataError(
+            f"{sheet.path}: each version ends a day before the next begins; if {end.name!r} is the last day on which "
+            "a row holds, add a day to it"
+        )

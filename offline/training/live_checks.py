@@ -1,0 +1,107 @@
+"""The checks of a new package for what would only go wrong once it serves."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+import msgspec
+import numpy as np
+
+from rankstream.features.errors import FeatureError, brief, isolating
+from rankstream.features.graph.functions import CallFailed
+from rankstream.models.algorithms.blend import blend_of
+from rankstream.models.goldens.records import Golden
+from rankstream.models.pipeline.batch import Batch
+from rankstream.models.pipeline.context import Context
+from rankstream.models.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
+from rankstream.offline.data.log import Logged
+from rankstream.offline.data.shown import rewards
+from rankstream.offline.metrics import Rankings
+from rankstream.offline.training.golden_requests import UNKNOWN
+
+_TRIED_REQUESTS = 3
+_NEW_ID_DIGITS = "7919104729"
+_LEAST_REQUESTS, _STANDARD_ERRORS, _WORST_AUC = 20, 4, 0.45
+_LEAST_GOLDENS_A_CATEGORY = 3
+_BLANKS = (None, UNKNOWN)
+
+
+def check_unknown_action(context: Context, sample: Sequence[Logged]) -> None:
+    """Refuse a function that raises on an action that no table has, since that would cost a request its scores."""
+    for logged in [logged for logged in sample if logged.example.actions][:_TRIED_REQUESTS]:
+        first, *others = logged.example.actions
+        new_id = type(first.id)(f"{first.id}{_NEW_ID_DIGITS}")
+        example = msgspec.structs.replace(logged.example, actions=(msgspec.structs.replace(first, id=new_id), *others))
+        try:
+            run(Batch.of(context, [example]), THROUGH_FEATURES)
+        except FeatureError as error:
+            if isinstance(error.__cause__, CallFailed):
+                raise FeatureError(
+                    f"with an action that no table has, {error}; one new item would cost its whole request the scores, "
+                    "so make the function accept None"
+                ) from None
+
+
+def model_faults(context: Context, names: Collection[str], sample: Sequence[Logged]) -> Iterator[str]:
+    """What some examples show to be wrong with these models, which were trained elsewhere."""
+
+    def evaluated(examples: Sequence[Logged]) -> list[Batch]:
+        stages = THROUGH_SCORE if context.terms else THROUGH_FEATURES
+        return [run(Batch.of(context, [logged.example]), stages) for logged in examples]
+
+    sample = [logged for logged in sample if logged.example.actions]
+    results = zip(sample, isolating(evaluated, sample), strict=True)
+    scored = [(logged, batch) for logged, batch in results if isinstance(batch, Batch)]
+    for name in names:
+        features = context.models[name].known_categories().keys()
+        batches = [batch.features for _, batch in scored]
+        values = {f: {v for b in batches if f in b.plan.outputs for v in b.values(f)} for f in features}
+        yield from _unseen_categories(context, name, values)
+    if context.terms:
+        yield from _backwards(context, scored)
+
+
+def golden_faults(context: Context, names: Collection[str], goldens: Sequence[Golden]) -> Iterator[str]:
+    """The same without a log. Goldens have made-up ids, so only a category that several of them have counts."""
+    for name in names:
+        values = {}
+        for feature in context.models[name].known_categories():
+            counts = Counter(value for golden in goldens for value in set(golden.features.get(feature, ())))
+            is_few = any(count >= _LEAST_GOLDENS_A_CATEGORY for value, count in counts.items() if value not in _BLANKS)
+            values[feature] = set(counts) if is_few else set()
+        yield from _unseen_categories(context, name, values)
+
+
+def _unseen_categories(context: Context, name: str, values: dict[str, set[str | None]]) -> Iterator[str]:
+    model = context.models[name]
+    for feature, knows in model.known_categories().items():
+        spellings = model.info.spellings.get(feature, {})
+        words = sorted(word for word in values[feature] if word is not None and word not in _BLANKS)
+        is_flag = set(words) <= {"true", "false"} and spellings.keys() & {"true", "false"}
+        if words and not is_flag and not any(knows(spellings.get(word, word)) for word in words):
+            yield (
+                f"model {name!r} has never seen any value of the feature {feature!r}, such as {brief(words[0])}; "
+                "make the feature spell them as they were in training"
+            )
+
+
+def _backwards(context: Context, scored: Sequence[tuple[Logged, Batch]]) -> Iterator[str]:
+    earned, scores, groups = list[float](), list[float](), list[int]()
+    for number, (logged, batch) in enumerate(scored):
+        if len(batch.scores) == len(logged.example.actions):
+            earned += rewards(context.algorithm.reward, logged)
+            scores += [batch.scores[position] for position in logged.outcomes]
+            groups += [number] * len(logged.outcomes)
+    aucs = Rankings(np.array(earned), np.array(scores), np.array(groups)).auc() if groups else np.empty(0)
+    aucs = aucs[~np.isnan(aucs)]
+    if len(aucs) < _LEAST_REQUESTS:
+        return
+    if aucs.mean() < min(_WORST_AUC, 0.5 - _STANDARD_ERRORS * aucs.std() / np.sqrt(len(aucs))):
+        opposite = json.dumps(
+            {term: -weight for term, weight in blend_of(context.hyperparameters, context.models).items()}
+        )
+        yield (
+            f"the package ranks the log worse than chance, with an AUC of {aucs.mean():.2f}. A classifier gives the "
+            f"chance of its second label, such as `skip` after `click`; to rank by the first, add "
+            f"--set 'score={opposite}'"
+        )
