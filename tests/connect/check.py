@@ -146,7 +146,8 @@ def check(folder, records):
         assert postgres.sql(offers.CHANGE)
         for name in offers.FORMATS:
             wait_until(
-                lambda name=name: rows_of(cluster, name) == offers.ROWS, what=lambda name=name: rows_of(cluster, name)
+                lambda name=name: rows_of(cluster, name) == offers.rows_in(name),
+                what=lambda name=name: rows_of(cluster, name),
             )
             print(f"ok  {name}: the rows follow PostgreSQL")
         assert not cluster.records("dead-letters"), worker.log

@@ -31,6 +31,12 @@ ROWS = {
 FORMATS = ("stock", "bare", "unwrapped", "avro")
 """Stock settings; an envelope with no schema; no envelope, with a key as a struct's text; and Avro."""
 
+
+def rows_in(form):
+    """With no schema, a date is the text that the connector has written."""
+    return ROWS | {"1": ROWS["1"] | {"listed": "2026-12-01Z"}} if form == "bare" else ROWS
+
+
 graph = FeatureGraph(action=Action)
 for name in FORMATS:
     graph.numerical(name, graph.table(name, COLUMNS, live=True)[graph.action.id].price)

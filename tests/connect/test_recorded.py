@@ -46,7 +46,7 @@ def got(cluster, name):
 def test_workers_commands_and_the_history_all_read_each_format_alike(fed, tmp_path):
     assert all(got(fed, name)["1"]["note"] == offers.NOTE for name in offers.FORMATS)  # From the topic itself.
     with ingesting(fed, offers.algorithm) as live:
-        assert {name: got(fed, name) for name in offers.FORMATS} == dict.fromkeys(offers.FORMATS, offers.ROWS)
+        assert [got(fed, name) for name in offers.FORMATS] == list(map(offers.rows_in, offers.FORMATS))
         assert not list(warnings_of(live.statuses()))
     assert not fed.records("dead-letters")
     fed.create("requests")
@@ -59,7 +59,7 @@ def test_workers_commands_and_the_history_all_read_each_format_alike(fed, tmp_pa
             key: row_id and {name: history.row(row_id)[name] for name in offers.COLUMNS}
             for key, row_id in latest.items()
         }
-        assert rows == offers.ROWS
+        assert rows == offers.rows_in(table.name)
 
 
 def test_our_own_writes_spell_a_key_as_the_connector_does(fed, tmp_path):

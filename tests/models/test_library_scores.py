@@ -14,12 +14,13 @@ import pandas
 import pytest
 import xgboost
 
-from rankstream import Action, Algorithm, Example, FeatureGraph, PackageError, Ranker
+from rankstream import Action, Algorithm, FeatureGraph, PackageError, Ranker
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.backends.scorer import Scorer
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.context import package_context
 from rankstream.models.pipeline.runner import THROUGH_FEATURES, run
+from rankstream.models.wire.messages import Example
 from rankstream.offline.data.log import Log
 from rankstream.offline.training.packer import first_package, pack
 
@@ -63,7 +64,7 @@ graph = FeatureGraph(action=Item)
 graph.numerical("price", graph.action.price)
 for column in CATEGORICAL:
     graph.categorical(column, getattr(graph.action, column))
-EXAMPLE = Example(1, actions=tuple(Item(**action) for action in ACTIONS))
+EXAMPLE = Example(id=1, actions=tuple(Item(**action) for action in ACTIONS))
 ALGORITHM = Algorithm("items", version="1", features=graph)
 
 

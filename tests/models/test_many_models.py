@@ -210,7 +210,7 @@ def test_an_exported_dataset_trains_an_onnx_model_that_joins_the_package_and_can
         return Ranker(algorithm, new)
 
     request = {"id": 1, "actions": [{"id": "i1", "relevance": 0.5}]}
-    with pytest.raises(RankstreamError, match=r"finite numbers of the shape .* from model 'linear'"):
+    with pytest.raises(RankstreamError, match=r"finite numbers from model 'linear', .* price=None"):
         packed(ModelFile(file, ["relevance", "price"]))
     model = ModelFile(file, ["relevance", "fragile"], meaning="regression")
     assert packed(model).audit(request).scores == Ranker(toy.SOURCE, toy_package).audit(request).scores

@@ -154,7 +154,7 @@ def test_train_refuses_a_function_that_raises_on_an_unknown_action(tmp_path):
         for n in range(40)
     ]
     with pytest.raises(RankstreamError, match=r"an action that no table has, .*half_price\(None\) raised TypeError"):
-        train(source, toy.write_data(tmp_path / "data", examples), tmp_path / "p.zip")
+        train(source, toy.write_data(tmp_path / "data", examples), tmp_path / "p.zip", allow_leaks=True)
 
 
 def test_a_formula_that_gives_nan_shows_the_action_and_its_inputs(tmp_path):

@@ -126,7 +126,7 @@ def test_the_version_that_a_request_logged_wins_and_a_bad_row_is_passed_over(tmp
 @pytest.mark.parametrize(
     ("table", "examples", "message"),
     [
-        ("id,price,valid_from\na,1,1767225600\n", EXAMPLES, "prices.csv:2.*no date or Unix milliseconds"),
+        ("id,price,valid_from\na,1,17\n", EXAMPLES, "prices.csv:2.*no date or Unix time"),
         ("id,price,valid_from\na,1,2025-01-01\n", [{}], "needs examples with a timestamp"),
         ("id,price\na,1\na,2\n", EXAMPLES, "prices.csv:3: the key 'a' is in several rows"),
     ],

@@ -47,7 +47,7 @@ def test_a_model_trained_elsewhere_is_fed_by_column_name(toy_package, tmp_path):
 
 def test_a_model_that_reads_a_new_field_needs_examples(toy_package, toy_data, tmp_path):
     source = toy.variant(tmp_path, ("algorithm = ", 'graph.categorical("email", graph.shared.email)\nalgorithm = '))
-    _, models = foreign_model(tmp_path, [{"email": "a", "price": 1}, {"email": "b", "price": 2}])
+    _, models = foreign_model(tmp_path, [{"email": "someone@example.com", "price": 1}, {"email": "b", "price": 2}])
     with pytest.raises(PackageError, match=r"'email'.*give --data"):
         packed(toy_package, tmp_path, source, models=models)
     assert (
