@@ -116,11 +116,21 @@ def rows_of(cluster, name):
     return {key: json.loads(text) if text else None for key, text in found.items()}
 
 
+def schema_at(registry, path):
+    """A schema's text, with the schemas that it refers to by their names."""
+    found = requests.get(f"{registry.url}/{path}").json()
+    references = {
+        one["name"]: schema_at(registry, f"subjects/{one['subject']}/versions/{one['version']}")
+        for one in found.get("references") or ()
+    }
+    return {"text": found["schema"], "references": references}
+
+
 def record(cluster, registry):
     """Write each topic's records, and the schemas that they name."""
     topics = {name: cluster.records(f"tables.{name}") for name in offers.FORMATS}
     ids = {schema_id(part) for records in topics.values() for one in records for part in (one.key(), one.value())}
-    schemas = {number: requests.get(f"{registry.url}/schemas/ids/{number}").json()["schema"] for number in ids - {None}}
+    schemas = {number: schema_at(registry, f"schemas/ids/{number}") for number in ids - {None}}
 
     def encoded(part):
         return part and base64.b64encode(part).decode()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from confluent_kafka.schema_registry import Schema, SchemaReference
 
 from rankstream import Client
 from rankstream.offline.data.table_history import TableHistory, write_history
@@ -24,7 +25,14 @@ RECORDED = json.loads(gzip.decompress(Path(__file__).with_name("records.json.gz"
 def fed(apache_kafka, redis_server, registry, tmp_path):
     """A cluster whose tables' topics have those records."""
     client = SchemaClient(registry.url, tmp_path)
-    ids = {int(old): client.register("AVRO", text, f"recorded-{old}") for old, text in RECORDED["schemas"].items()}
+
+    def register(subject, text, references):
+        for name, inner in references.items():
+            register(name, **inner)
+        links = [SchemaReference(name, name, 1) for name in references]
+        return client.registry.register_schema(subject, Schema(text, "AVRO", links))
+
+    ids = {int(old): register(f"recorded-{old}", **schema) for old, schema in RECORDED["schemas"].items()}
 
     def decoded(text):
         part = text and base64.b64decode(text)
