@@ -115,7 +115,7 @@ def forget(
             name: user_keys.among(erasure.collected_keys(folder, name)) | live.spellings.get(name, set())
             for name, user_keys in live.user_keys.items()
         }
-        counts.update(erasure.forget(folder, field, value, keys))
+        counts.update(erasure.forget(folder, field, value, keys, live.key_names))
     if json:
         print_json(counts)
     else:
@@ -124,6 +124,11 @@ def forget(
         raise RankstreamError(
             f"live table {live.unreached[0]!r} has a key with {value!r}, and no worker has said whether that is a "
             f"{field}, so its rows are not deleted; start a worker and run this again, or drop the table"
+        )
+    if not no_kafka and live.may_have_missed_events(Kafka(settings)):
+        raise RankstreamError(
+            f"no worker has said which keys of counters hold a {field}, so the user's events may be left; start a "
+            "worker and run this again"
         )
     if not (data or no_log):
         raise RankstreamError(

@@ -13,6 +13,7 @@ from rankstream.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
     from rankstream.features.columns.types import DataType
+    from rankstream.offline.data.tables import CurrentRows
     from rankstream.stream.settings import Settings
     from rankstream.stream.telemetry.live import Declaration
 
@@ -43,7 +44,7 @@ def load(
 ) -> None:
     """Send the rows of a file that differ from the table's. The columns that running workers declare are checked first.
 
-    A file with no rows declares the table empty.
+    A row that has ended or is marked as deleted is deleted. A file with no rows declares the table empty.
 
     Example: rankstream table load stock stock.csv --replace
     """
@@ -67,7 +68,7 @@ def load(
     if similar and not (declared or yes):
         raise RankstreamError(f"no worker has a live table {name!r}; did you mean {similar[0]!r}? If not, add --yes")
     key_names = key or (declared.key if declared else ())
-    batches, size = _checked_rows(file, key_names, running, declared), len(key_names) or 1
+    (batches, removed_keys), size = _checked_rows(file, key_names, running, declared), len(key_names) or 1
 
     def rows() -> Iterator[tuple[Any, dict[str, Any]]]:
         for batch in batches:
@@ -82,7 +83,7 @@ def load(
         ):
             raise RankstreamError(f"{question}; check the file and its key column, or add --yes")
 
-    counts = TableTopic(Kafka(settings), name, key_names).load(rows, replace, confirm)
+    counts = TableTopic(Kafka(settings), name, key_names).load(rows, replace, confirm, removed_keys)
     if json:
         print_json(counts)
     else:
@@ -173,7 +174,7 @@ def drop(
 
 def _checked_rows(
     file: Path, key_names: Sequence[str], running: Sequence["Declaration"], remembered: "Declaration | None"
-) -> list[Any]:
+) -> "CurrentRows":
     """A file's rows, which fit what each running worker declares. With none, an earlier one's types are a guide."""
     from rankstream.offline.data.tables import current_rows
 

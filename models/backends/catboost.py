@@ -390,7 +390,9 @@ class CatBoostBackend(Learner):
         info, members = self.describe_fitted(model.name, model.content, features, file.classes)
         if len(trees.binary_classes) == 2 and not is_no_and_yes(trees.binary_classes):
             info = msgspec.structs.replace(info, score="classes", classes=tuple(trees.binary_classes))
-        return msgspec.structs.replace(info, spellings=find_spellings(trees.known_categories())), members
+        return msgspec.structs.replace(
+            info, spellings=find_spellings(trees.known_categories(), needs_filler=True)
+        ), members
 
     def load(
         self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any, compiled: bool

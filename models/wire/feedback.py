@@ -9,6 +9,7 @@ import msgspec
 
 from rankstream.features.columns.values import as_text
 from rankstream.features.counting import RequestKeys
+from rankstream.features.errors import brief
 from rankstream.models.clock import unix_ms
 from rankstream.models.errors import Contradiction, InvalidMessage
 from rankstream.models.wire.decoder import Decoder, decode_map
@@ -107,6 +108,9 @@ def read_feedback(value: bytes | None, arrival_ms: int | None) -> Feedback:
     for name in ("request", "action", "id"):
         if (given := getattr(feedback, name)) is not None and not is_id(given):
             raise InvalidMessage(f"`{name}` must fit 64 bits, or {MAX_ID_LENGTH} characters")
+    for name, key in feedback.keys.items():
+        if type(key) is int and not is_id(key):
+            raise InvalidMessage(f"the key {brief(name)} must fit 64 bits, or be text")
     timestamp = to_milliseconds(feedback.timestamp) or arrival_ms or now_ms
     if timestamp > now_ms + CLOCK_SKEW_MS:
         raise Contradiction(f"its time, {timestamp}, is more than an hour in the future")

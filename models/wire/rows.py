@@ -135,6 +135,8 @@ def _milliseconds(text: str, name: str) -> int:
 
 def _check_names(columns: Sequence[str], fields: Collection[str]) -> None:
     """Refuse a row whose values would be lost because it names its fields otherwise."""
+    if not all(isinstance(field, str) for field in fields):
+        raise InvalidMessage(f"the names of a row's fields must be text, and are {brief(fields)}")
     absent = [name for name in columns if name not in fields]
     ignored = [field for field in fields if field not in columns]
     for name in absent:

@@ -1,9 +1,12 @@
 """The binary formats that a file's first bytes tell of, whatever its name."""
 
+import re
 from pathlib import Path
 
 PARQUET = "Parquet"
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\x04\x22\x4d\x18": "lz4", b"\x28\xb5\x2f\xfd": "zstd"}
+_NO_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+"""A header may start with a signature's letters, as PARENT_ID does, but has no control character."""
 _FORMATS = {
     b"PAR1": PARQUET,
     b"PARE": "encrypted Parquet",
@@ -25,18 +28,22 @@ _FORMATS = {
 
 def binary_format(path: Path) -> str | None:
     """The name of a file's binary format, if it has one. A file that is named as Parquet is that, however damaged."""
-    found = _matching(path, _FORMATS)
+    start = _start_of(path)
+    found = _matching(start, _FORMATS) if _NO_TEXT.search(start) else None
     return found or (PARQUET if path.suffix.lower() in (".parquet", ".pq") else None)
 
 
 def compression_of(path: Path) -> str | None:
     """pyarrow's name for a file's compression, if it has one."""
-    return _matching(path, _COMPRESSIONS)
+    return _matching(_start_of(path), _COMPRESSIONS)
 
 
-def _matching(path: Path, names: dict[bytes, str]) -> str | None:
+def _start_of(path: Path) -> bytes:
     if not path.is_file():
-        return None
+        return b""
     with path.open("rb") as file:
-        start = file.read(16)
+        return file.read(64)
+
+
+def _matching(start: bytes, names: dict[bytes, str]) -> str | None:
     return next((name for signature, name in names.items() if start.startswith(signature)), None)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.compute
@@ -107,10 +107,19 @@ def table_versions(source: Path, table: Table) -> Iterator[tuple[Key, int, list[
                     yield key, end_ms, None
 
 
+class CurrentRows(NamedTuple):
+    """What a table's file says of the present."""
+
+    batches: list[Any]
+    """Arrow batches of the rows that hold: the key's parts as text, and then all the other columns."""
+    removed_keys: list[tuple[str, ...]]
+    """The keys that it has, and whose rows have ended, are deleted or have not begun."""
+
+
 def current_rows(
     source: Path, key: Sequence[str], declared: Mapping[str, DataType], optional: Mapping[str, DataType] = {}
-) -> list[Any]:
-    """Arrow batches of the latest rows of a file: the key's parts as text, and then all its other columns.
+) -> CurrentRows:
+    """The rows of a file that hold now.
 
     A `declared` column must be there, and gets its type, as an `optional` one does if it is there. Any other gets
     the type that its cells have.
@@ -119,7 +128,8 @@ def current_rows(
         try:
             sheet = Sheet(database, [source], (*key, *declared, *optional))
         except NoRows:
-            return []
+            return CurrentRows([], [])
+        all_rows = sheet.table
         declared = {**{name: kind for name, kind in optional.items() if sheet.find(name)}, **declared}
         table = Table("", declared, tuple(key) or None, "")
         (select, dates), keys = _declared_columns(sheet, table), _key_columns(sheet, table)
@@ -128,14 +138,17 @@ def current_rows(
         taken = {*keys, *map(sheet.__getitem__, declared), *validity_columns(sheet, declared)}
         others = _inferred(sheet, [column for column in sheet.columns if column not in taken], [])
         names = [*schema(table).names, *others]
-        batches = _batches(sheet, [*select, *others.values()], _latest(select[: table.key_size], dates, None))
-        try:
-            typed = (
-                ([*map(_cast, b.columns, schema(table), _types_of(table))], b.columns[len(select) :]) for b in batches
-            )
-            return [pyarrow.record_batch([*known, *rest], names) for known, rest in typed]
-        except ValueError as error:
-            raise DataError(f"{source}: {error}") from None
+        latest, key_sql = _latest(select[: table.key_size], dates, None), ", ".join(select[: table.key_size])
+        removed = f"SELECT {key_sql} FROM {all_rows} EXCEPT (SELECT {key_sql} FROM {sheet.table} {latest})"
+        removed_keys = list(database.rows(removed)) if dates or sheet.table != all_rows else []
+        batches = []
+        for batch in _batches(sheet, [*select, *others.values()], latest):
+            try:
+                known = list(map(_cast, batch.columns, schema(table), _types_of(table)))
+            except ValueError as error:
+                raise DataError(f"{source}: {error}") from None
+            batches.append(pyarrow.record_batch([*known, *batch.columns[len(select) :]], names))
+        return CurrentRows(batches, removed_keys)
 
 
 def _key_columns(sheet: Sheet, table: Table) -> list[Column]:

@@ -20,14 +20,19 @@ def is_total(database: Database, table: str, line: int, cells: Sequence[str | No
         for at, cell in numbers
         if re.search("[1-9]", cell)
     }
-    if any(adds_up.values()) and not all(adds_up.values()):
-        raise DataError(
-            f"{place}: only some numbers of the row {label[1]!r} are the sums of their columns; delete the row if it "
-            "holds totals, or else move it up"
-        )
-    if adds_up:
-        return all(adds_up.values())
-    return not all(cells)
+    if not any(adds_up.values()):
+        return False
+    advice = "delete the row if it holds totals, or else move it up"
+    if not all(adds_up.values()):
+        raise DataError(f"{place}: only some numbers of the row {label[1]!r} are the sums of their columns; {advice}")
+    if all(cells) and not any(_has_several_terms(database, table, line, f"c{at}") for at in adds_up):
+        raise DataError(f"{place}: the row {label[1]!r} may be a sum of one number, or a row of its own; {advice}")
+    return True
+
+
+def _has_several_terms(database: Database, table: str, line: int, column: str) -> bool:
+    (count,) = database.first(f"SELECT count(*) FROM {table} WHERE line < {line} AND regexp_matches({column}, '[1-9]')")
+    return bool(count > 1)
 
 
 def _is_sum(database: Database, table: str, line: int, column: str, cell: str, decimal_mark: str) -> bool:

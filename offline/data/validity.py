@@ -30,10 +30,11 @@ class Validity(NamedTuple):
     is_deleted: str
 
     def latest(self, keys: Sequence[str], until: int | None) -> str:
-        """The clauses that keep each key's last version. Of two from one moment, that is the later in the file."""
+        """The clauses that keep each key's version of now, or of just before `until`. The later row wins a tie."""
         order = f"row_number() OVER (PARTITION BY {', '.join(keys)} ORDER BY {self.start} DESC, place DESC)"
-        is_live = f"NOT {self.is_deleted} AND {self.end} >= {until or unix_ms()}"
-        return f"WHERE {self.start} < {until or _NEVER} QUALIFY {order} = 1 AND {is_live} ORDER BY place"
+        until = until or unix_ms() + 1
+        is_live = f"NOT {self.is_deleted} AND {self.end} >= {until}"
+        return f"WHERE {self.start} < {until} QUALIFY {order} = 1 AND {is_live} ORDER BY place"
 
     def final_end(self, keys: Sequence[str]) -> str:
         """SQL for a row's end, which is NULL if it has none or if the key's next version has begun by then."""
@@ -94,7 +95,7 @@ def _is_no_flag(flag: Column) -> str:
 def _drop_deleted(sheet: Sheet, flag: Column) -> None:
     (count,) = sheet.database.first(f"SELECT count(*) FROM {sheet.table} WHERE {_is_set(flag)}")
     if count:
-        report_dropped(f"{sheet.path}: left out {count:,} rows in which {flag.name!r} is true")
+        report_dropped(f"{sheet.path}: left out the rows in which {flag.name!r} is true ({count:,})")
         sheet.table = f"(FROM {sheet.table} WHERE NOT {_is_set(flag)})"
 
 

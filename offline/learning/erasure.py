@@ -30,23 +30,27 @@ def collected_keys(folder: Path, table: str) -> Iterator[bytes]:
     return (change.key.encode() for file in collected_parts(folder, table) for change, _ in collected_changes(file))
 
 
-def forget(folder: Path, field: str, value: str, keys: Mapping[str, Collection[bytes]] = {}) -> Counter[str]:
+def forget(
+    folder: Path, field: str, value: str, keys: Mapping[str, Collection[bytes]] = {}, key_names: Collection[str] = ()
+) -> Counter[str]:
     """Delete a user's examples, audits and open requests, and the history of these `keys` of live tables.
 
     Their events lose their keys and their request. `collect` then passes over all that they did before now.
+    `key_names` are the other names under which counters' keys hold the field.
     """
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
     if not (example_files(folder) or (folder / ".collect").is_dir()):
         raise DataError(f"{folder} is not a data directory: it has no examples* file, and `collect` never wrote to it")
-    counts, user = Counter(dict.fromkeys(("examples", "audits", "open requests"), 0)), (field, value)
+    counts = Counter(dict.fromkeys(("examples", "audits", "open requests"), 0))
+    user = {(name, value) for name in (field, *key_names)}
 
     def is_theirs(record: dict[str, Any]) -> bool:
-        return user in fields_of(record)
+        return not user.isdisjoint(fields_of(record))
 
     with open_state(folder) as state:
         rows = [(TABLES + name, key.decode()) for name, of_table in keys.items() for key in of_table]
-        state.forget({user_hash(*pair): unix_ms() for pair in (user, *rows)})
+        state.forget({user_hash(*pair): unix_ms() for pair in (*user, *rows)})
         ids_by_file = {
             file: {str(one.get("id")) for one in _read(file) if is_theirs(one)} for file in example_files(folder)
         }
@@ -67,21 +71,21 @@ def forget(folder: Path, field: str, value: str, keys: Mapping[str, Collection[b
     return Counter({"examples": 0, "audits": 0, "open requests": 0, **counts})
 
 
-def _open_requests(state: CollectState, user: tuple[str, str]) -> set[str]:
+def _open_requests(state: CollectState, user: set[tuple[str, str]]) -> set[str]:
     """The user's requests whose examples are not written yet."""
     requests = set()
     held = state.execute("SELECT request, kind, value FROM held WHERE kind IN ('requests', 'feedback', ?)", (EVENTS,))
     for request, kind, message in held:
         with suppress(InvalidMessage):
             served = read_joinable(message) if kind == EVENTS else None
-            if user in (key_fields(served.keys) if served else fields_of(decode_map(message))):
+            if not user.isdisjoint(key_fields(served.keys) if served else fields_of(decode_map(message))):
                 requests.add(request)
     return requests
 
 
-def _make_anonymous(folder: Path, state: CollectState, user: tuple[str, str], requests: Collection[str]) -> None:
+def _make_anonymous(folder: Path, state: CollectState, user: set[tuple[str, str]], requests: Collection[str]) -> None:
     def is_theirs(occurrence: Occurrence) -> bool:
-        return occurrence.request in requests or user in user_fields(occurrence)
+        return occurrence.request in requests or not user.isdisjoint(user_fields(occurrence))
 
     for number, line in state.execute("SELECT rowid, line FROM occurrences").fetchall():
         occurrence = decode_occurrence(line)

@@ -129,6 +129,11 @@ class Reader:
         """The offset that the reader's group has committed for each partition, or 0."""
         return self._offsets(self.consumer.committed, topic, partitions, OFFSET_END)
 
+    def commits(self, topic: str, partitions: Sequence[int]) -> dict[int, int]:
+        """The same, only for the partitions that have one."""
+        found = self._ask(self.consumer.committed, topic, [TopicPartition(topic, number) for number in partitions])
+        return {partition: found[partition] for partition in partitions if found[partition] >= 0}
+
     def offsets_at(self, topic: str, times_ms: Sequence[int], ends: Sequence[int]) -> tuple[int, ...]:
         """For each partition, the offset of its first record from its time or later, or else its end."""
         places = [TopicPartition(topic, partition, max(0, time_ms)) for partition, time_ms in enumerate(times_ms)]

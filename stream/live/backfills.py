@@ -123,7 +123,7 @@ def merge_rows(rows: Rows, counter: CounterShards) -> Iterator[None]:
 
 def covers_gap(coverage: Coverage, gap: Gap) -> bool:
     """Whether a backfill has every event of a gap."""
-    until_ms = coverage.until_ms if gap.cause == "lost" else coverage.examples_until_ms
+    until_ms = coverage.examples_until_ms if gap.cause == "unrecorded" else coverage.until_ms
     return coverage.since_ms <= gap.start_ms and gap.end_ms <= until_ms
 
 
@@ -133,7 +133,9 @@ def _with_backfill(progress: CounterProgress, backfill: Backfill, table: Counter
     def is_filled(gap: Gap) -> bool:
         """In the bucket in which a collected log ends, neither count may be whole, so the greater one is not."""
         ends_in_later_bucket = gap.end_ms // table.resolution_ms < coverage.until_ms // table.resolution_ms
-        return covers_gap(coverage, gap) and (ends_in_later_bucket or not coverage.is_collected)
+        return covers_gap(coverage, gap) and (
+            ends_in_later_bucket or gap.cause == "unmerged" or not coverage.is_collected
+        )
 
     return replace(
         progress,

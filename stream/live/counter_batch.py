@@ -51,7 +51,7 @@ class CounterBatch:
         if offset < self._least_offsets[partition] or not self._tally.counts(occurrence.event):
             return
         if partition in self._lost_until_ms and self._may_follow_lost_record(occurrence, partition, offset):
-            self._gaps = _widened(self._gaps, "lost", occurrence.arrival_ms)
+            self._gaps = _widened(self._gaps, "expired", occurrence.arrival_ms)
         keys = keys_of(self._table, occurrence)
         if not isinstance(keys, MissingKey):
             self._tally.add(occurrence, keys)

@@ -18,6 +18,7 @@ from rankstream.stream.live.backfills import Backfill, covers_gap
 from rankstream.stream.live.checkpoints import Checkpoint, Checkpoints, StoredRows, Unreadable
 from rankstream.stream.live.counter_view import CounterProgress, CounterShards, with_gap
 from rankstream.stream.live.event_topic import EventTopic
+from rankstream.stream.live.follower import Restart
 from rankstream.stream.live.migrations import former_shard
 from rankstream.stream.live.views import SHARDS, Gap, ShardWrite, covers, earliest, furthest, new_generation
 
@@ -63,6 +64,8 @@ class Recovery:
         counter, topic = self._counter, self._topic
         if lost_shards(counter):
             self._restore()
+            if any(p.topic_id == topic.id and not covers(topic.ends, p.offsets) for p in counter.progress):
+                raise Restart  # Another worker may have read on since the topic's ends were asked for.
         counter.counter.deployed_ms = _deployed_ms(counter, ())
         read = [progress for progress in counter.progress if progress.topic_id]
         if any(progress.topic_id != topic.id or not covers(topic.ends, progress.offsets) for progress in read):
@@ -85,6 +88,7 @@ class Recovery:
             generation=generation,
             topic_id=self._topic.id,
             offsets=base.offsets if base else (),
+            gaps=(self._unmerged(base),) if base else (),
             deployed_ms=deployed_ms,
         )
         for shard in lost_shards(counter):
@@ -109,6 +113,10 @@ class Recovery:
                 return coverage
         return None
 
+    def _unmerged(self, base: Coverage) -> Gap:
+        """What a shard that starts at a backfill's end lacks, until that is merged."""
+        return Gap("unmerged", max(base.since_ms, self._horizon_ms), base.until_ms)
+
     def _note_lost_records(self) -> None:
         """Kafka has deleted records that some shard has not read. They came before the first that it still has."""
         starts = self._topic.starts
@@ -121,24 +129,27 @@ class Recovery:
             is_from_before_deployment = not progress.offsets and end_ms <= progress.deployed_ms
             if not lost or is_from_before_deployment:
                 return progress
-            return with_gap(progress, Gap("lost", min(end_ms, progress.current_ms or progress.deployed_ms), end_ms))
+            return with_gap(progress, Gap("expired", min(end_ms, progress.current_ms or progress.deployed_ms), end_ms))
 
         self._counter.change_progress(with_loss)
 
     def _rebuild_if_that_fills_gap(self) -> None:
         """Start again from a backfill, which the writer then merges, if the result lacks less."""
         counter = self._counter
-        gaps = {gap for progress in counter.progress for gap in progress.gaps}
+        gaps = {gap for progress in counter.progress for gap in progress.gaps if gap.cause != "unmerged"}
         base = self._whole_backfill(counter.counter.deployed_ms) if gaps else None
-        left = tuple(gap for gap in gaps if not base or (gap.cause == "unrecorded" and not covers_gap(base, gap)))
-        if not base or len(left) == len(gaps):
+        if not base:
+            return
+        left = [gap for gap in gaps if gap.cause != "expired" and not covers_gap(base, gap)]
+        would_lose_counts = any(gap.cause == "lost" for gap in left)
+        if would_lose_counts or len(left) == len(gaps):
             return
         log.warning("%s is built again from a backfill, which has what it lacked", counter.counter.view)
         empty = CounterProgress(
             generation=new_generation(counter.progress),
             topic_id=self._topic.id,
             offsets=base.offsets,
-            gaps=left,
+            gaps=(*left, self._unmerged(base)),
             deployed_ms=counter.counter.deployed_ms,
         )
         counter.shards.write({shard: ShardWrite(empty, clears=True) for shard in range(SHARDS)})

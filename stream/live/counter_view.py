@@ -19,6 +19,11 @@ from rankstream.stream.telemetry.live import CounterFacts, Declaration
 _ATTEMPTS = 20
 _FADED_HALF_LIVES = 5
 
+_CAUSES = {
+    "unmerged": "the package that has them could not be read",
+    "unrecorded": "workers with other code did not record what it needs",
+}
+
 
 class CounterProgress(Progress, frozen=True, omit_defaults=True):
     """The progress of a counter's shard. The first shard's also has the facts of the whole counter."""
@@ -87,7 +92,7 @@ def why_incomplete(table: CounterTable, gaps: Iterable[Gap]) -> str | None:
     if latest is None or latest.end_ms < unix_ms() - memory_ms(table):
         return None
     until = datetime.fromtimestamp(latest.end_ms / 1000, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
-    cause = "they were lost" if latest.cause == "lost" else "workers with other code did not record what it needs"
+    cause = _CAUSES.get(latest.cause, "they were lost")
     return (
         f"counter {table.name!r} is stale: it lacks events from before {until}, since {cause}; publish a package that "
         f"was trained on a log that has them, or run `rankstream counter accept {table.name}`"

@@ -80,6 +80,7 @@ class CounterWriter(Writer):
         self._unfinished: dict[CounterShards, list[Backfill]] = {counter: [] for counter in self._counters.values()}
         """The backfills that readers do not require yet, since they are not both merged and saved."""
         self._latest_arrivals_ms: dict[int, int] = {}
+        self._is_filling_join = False
         self._written_s = time.monotonic()
         with ExitStack() as connections, self._using_disk():
             self._topic = connections.enter_context(closing(EventTopic(counting.kafka, sample)))
@@ -101,8 +102,7 @@ class CounterWriter(Writer):
             if self._has_unwritten and (not is_backlog or is_overdue or any(b.is_full for b in self._batches.values())):
                 self._write()
             if self._cursor.stop_offsets and covers(self._cursor.offsets, self._cursor.stop_offsets):
-                self._write(is_whole=True)
-                raise Restart
+                self._pass_stop()
             self._go_on_with_upkeep()
 
     def settle(self, sample: Sample) -> None:
@@ -131,6 +131,15 @@ class CounterWriter(Writer):
                     if time.monotonic() > deadline_s:
                         break
 
+    def _pass_stop(self) -> None:
+        """Go on to count once the join is filled, or start again at a backfill's end, which merges it."""
+        if self._is_filling_join:
+            self._is_filling_join = False
+            self._cursor.go_on(self._backfill_end)
+        else:
+            self._write(is_whole=True)
+            raise Restart
+
     def _open_cursor(self) -> Cursor:
         """Recover the counters, and merge the backfills that they have reached. The cursor stops at the next one."""
         counting, topic, stops = self._counting, self._topic, []
@@ -152,7 +161,10 @@ class CounterWriter(Writer):
         shards = [progress for counter in self._counters.values() for progress in counter.progress]
         last_records = shards[0].last_records if shards else {}
         cursor = Cursor(counting.kafka, topic.name, self._join_store.start_offsets(topic, needed, last_records), shards)
-        cursor.stop_offsets = min(stops, key=sum, default=None)
+        self._backfill_end = min(stops, key=sum, default=None)
+        # An event may be in another partition than its response, so the join is whole before anything is counted.
+        self._is_filling_join = bool(self._counters) and not covers(cursor.offsets, needed)
+        cursor.stop_offsets = needed if self._is_filling_join else self._backfill_end
         return cursor
 
     def _end_of(self, backfill: Backfill) -> tuple[int, ...]:

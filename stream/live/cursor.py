@@ -71,6 +71,11 @@ class Cursor:
             self._advance(place.partition, self._reader.positions[place])
         return new
 
+    def go_on(self, stop_offsets: Sequence[int] | None) -> None:
+        """Read on from where it has stopped, up to other offsets or without an end."""
+        self.stop_offsets = stop_offsets
+        self._rewind([])
+
     def advanced(self, progress: P) -> P:
         """A shard's progress once it has all that the cursor has given."""
         offsets = furthest(progress.offsets, self.offsets)

@@ -71,15 +71,18 @@ class FeedbackConsumer:
             while not self._stopping.is_set():
                 reader.positions = {}
                 batch = reader.take(_POLL_S, _BATCH_SIZE)
-                has_lost_feedback = bool(assigned) and self._has_lost_records(reader, assigned)
+                starts = dict(zip(assigned, reader.starts(self._topic, assigned), strict=True)) if assigned else {}
+                commits = reader.commits(self._topic, assigned) if assigned else {}
                 assigned.clear()
+                has_lost_feedback = any(offset < starts[partition] for partition, offset in commits.items())
+                # A partition that has had no record gets a commit too, or a later loss in it would not show.
+                first_commits = {
+                    PartitionId(self._topic, partition): start
+                    for partition, start in starts.items()
+                    if commits.get(partition, -1) < start
+                }
                 if self._passed_on(batch, has_lost_feedback):
-                    _store(reader.consumer, reader.positions)
-
-    def _has_lost_records(self, reader: Reader, partitions: Sequence[int]) -> bool:
-        """Whether Kafka has deleted feedback that came after the group's last commit."""
-        starts, committed = reader.starts(self._topic, partitions), reader.committed(self._topic, partitions)
-        return any(0 < offset < start for start, offset in zip(starts, committed, strict=True))
+                    _store(reader.consumer, first_commits | reader.positions)
 
     def stop(self) -> None:
         """Make `run` return."""

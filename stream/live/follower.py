@@ -165,7 +165,10 @@ class Follower:
             return False
         for freshness, shards in leased.items():
             pairs = zip(shards.progress, self._leased[freshness].progress, strict=True)
-            if self._writer and not all(stored.is_at(known) for stored, known in pairs):
+            are_unchanged = all(
+                stored.is_at(known) or stored.generation == known.generation == 0 for stored, known in pairs
+            )
+            if self._writer and not are_unchanged:
                 self._warnings.warning("rebuilding", f"{freshness.view} is not as it was left; reading its topic again")
                 return False
         return not any(is_shorter(sample, shards) for shards in leased.values())

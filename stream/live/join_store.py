@@ -52,8 +52,8 @@ class JoinStore:
         since_ms = [min(time_ms, unix_ms()) - self.windows.longest_ms - _DISORDER_MS for time_ms in times_ms]
         first_offsets = earliest(needed, topic.offsets_at(since_ms))
         has_start = covers(first_offsets, self._first_offsets) and covers(self._next_offsets, first_offsets)
-        has_expired = any(since_ms[partition] < expired_ms for partition, expired_ms in self._expired_ms.items())
         is_same_topic = topic.id == self._topic_id and covers(topic.ends, self._next_offsets)
+        has_expired = is_same_topic and any(since_ms[at] < expired_ms for at, expired_ms in self._expired_ms.items())
         if not (self._database and is_same_topic and has_start) or has_expired:
             self._start_empty(topic.id, first_offsets)
             self.lost_until_ms = _lost_until_ms(topic, first_offsets, last)

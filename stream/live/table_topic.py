@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
@@ -58,13 +59,19 @@ class TableTopic:
         value = row and self._kafka.schemas.framed(row, self.topic)
         self._producer.send(self.topic, [OutgoingRecord(self._spelling(key), value)])
 
-    def load(self, rows: FileRows, replace: bool, confirm: Callable[[int, int], None]) -> Counter[str]:
-        """Send the rows that differ from the topic's, and with `replace` delete the others.
+    def load(
+        self,
+        rows: FileRows,
+        replace: bool,
+        confirm: Callable[[int, int], None],
+        removed_keys: Sequence[tuple[str, ...]] = (),
+    ) -> Counter[str]:
+        """Send the rows that differ from the topic's, and delete the `removed_keys`, or with `replace` all others.
 
         Nothing is sent until the whole file has been read. `confirm` is first told how many of how many rows would go.
         """
         self._kafka.ensure_topics([self.topic])
-        first_key = next((key for key, _ in rows()), None)
+        first_key = next(chain((key for key, _ in rows()), removed_keys), None)
         copies = self._copies(lambda parts: True, len(_parts(first_key)) if first_key else 0)
         lacking = {key for key, of_key in copies.items() if _has_row(of_key)}
         size, differs = len(lacking), bytearray()
@@ -72,7 +79,7 @@ class TableTopic:
             parts, digest = _parts(key), _digest(row)
             lacking.discard(parts)
             differs.append(parts not in copies or any(copy.digest != digest for copy in _that_matter(copies[parts])))
-        if size and not (differs or replace):
+        if size and not (differs or removed_keys or replace):
             raise RankstreamError(f"the file has no rows, and {self.topic} has {size:,}; add --replace to delete those")
         if replace:
             confirm(len(lacking), size)
@@ -81,12 +88,13 @@ class TableTopic:
         self._producer.send(
             self.topic, (r for key, row in framed for r in self._records_for(key, row, copies.get(_parts(key))))
         )
-        if replace:
-            self._delete({key: copies[key] for key in lacking})
+        deleted = lacking if replace else lacking.intersection(removed_keys)
+        if deleted:
+            self._delete({key: copies[key] for key in deleted})
         if not differs and not size:
             self._producer.send(self.topic, [OutgoingRecord(EMPTY_MARK, None)])
         sent = sum(differs)
-        return Counter({"sent": sent, "unchanged": len(differs) - sent, "deleted": len(lacking) if replace else 0})
+        return Counter({"sent": sent, "unchanged": len(differs) - sent, "deleted": len(deleted)})
 
     def delete_where(self, is_wanted: Callable[[Sequence[str]], bool]) -> tuple[int, set[bytes]]:
         """Delete the rows whose key's parts pass a test. It returns their number, and each spelling of such a key."""

@@ -60,7 +60,12 @@ WEAK_MARK = "~"
 """The start of the name of a writer that gives way to any other, as a server with no Kafka does."""
 
 
-GapCause = Literal["lost", "unrecorded"]
+GapCause = Literal["lost", "expired", "unmerged", "unrecorded"]
+"""Why a counter lacks events.
+
+They were `lost` on their way, they have `expired` from the events topic, they are in a backfill that is `unmerged`, or
+workers left their keys `unrecorded`.
+"""
 
 
 class Gap(msgspec.Struct, frozen=True):

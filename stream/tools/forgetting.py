@@ -10,12 +10,15 @@ from rankstream.models.errors import InvalidMessage
 from rankstream.models.stores.redis import RedisStore
 from rankstream.models.wire.messages import TABLES
 from rankstream.models.wire.row_keys import key_parts
+from rankstream.stream.deployment.heartbeats import read_heartbeats
 from rankstream.stream.kafka.cluster import Kafka
+from rankstream.stream.kafka.reader import Reader
 from rankstream.stream.live.counter_view import delete_user
 from rankstream.stream.live.forgotten import note_forgotten, publish_forgotten
 from rankstream.stream.live.migrations import delete_former_counts, delete_former_rows, former_declarations
 from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.live.views import declared_views
+from rankstream.stream.settings import EVENTS
 from rankstream.stream.telemetry.live import Declaration
 
 
@@ -54,7 +57,9 @@ class Forgetting:
         self._views = declared_views(redis) if redis else []
         declarations = [view.declaration for view in self._views] + (former_declarations(redis) if redis else [])
         self._tables = [declared for declared in declarations if declared.kind == "table"]
-        self._users = [user_hash(name, value) for name in key_names(declarations, field)]
+        self._knows_counters = any(declared.kind == "counter" for declared in declarations)
+        self.key_names = key_names(declarations, field)
+        self._users = [user_hash(name, value) for name in self.key_names]
         self.user_keys = _user_keys(self._tables, field, value)
 
     def delete_from_kafka(self, kafka: Kafka) -> None:
@@ -72,6 +77,14 @@ class Forgetting:
         for name, keys in self.spellings.items() if self._redis else ():
             assert self._redis
             delete_former_rows(self._redis, name, [key_parts(key, self.user_keys[name].key_names) for key in keys])
+
+    def may_have_missed_events(self, kafka: Kafka) -> bool:
+        """Whether there are events, and nothing says under which names their keys hold the field."""
+        if not self._redis or self._knows_counters or read_heartbeats(self._redis):
+            return False
+        topic = kafka.settings.topic(EVENTS)
+        with Reader(kafka, topic, bounded=True) as reader:
+            return bool(kafka.partitions(topic)) and any(reader.spans([topic]).values())
 
     def delete_from_redis(self, has_kafka: bool) -> None:
         """Delete the user's counters at once. With no Kafka, Redis also records that they are forgotten."""

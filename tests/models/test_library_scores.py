@@ -193,6 +193,13 @@ def test_lightgbm(log, tmp_path, label, options):
     assert_scores(log, tmp_path / "m.txt", fit_lightgbm(tmp_path / "m.txt", LABELS[label], **options))
 
 
+def test_a_category_named_none_is_not_the_missing_one(log, tmp_path):
+    frame = CODED.assign(brand=CODED.brand.cat.rename_categories({"a": "None"}))
+    model = lightgbm.LGBMRegressor(n_estimators=8, verbose=-1, min_data_per_group=5).fit(frame, WORTH)
+    model.booster_.save_model(tmp_path / "m.txt")
+    assert "brand" not in packaged(log, tmp_path / "m.txt").manifest.models["main"].spellings
+
+
 def test_lightgbm_s_older_files_name_their_categories_only_in_their_descriptions(log, tmp_path):
     expected = fit_lightgbm(path := tmp_path / "m.txt", WORTH)
     path.write_text(re.sub(r"\[categorical_feature: .*\]", "[categorical_feature: ]", path.read_text()))

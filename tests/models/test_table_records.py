@@ -2,13 +2,15 @@
 
 import json
 
+import msgpack
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rankstream import Action, FeatureGraph, InvalidMessage
 from rankstream.models.schemas.catalog import Catalog
 from rankstream.models.wire.connect_types import UNAVAILABLE
+from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.row_keys import read_key, spelt_like, write_key
 from rankstream.models.wire.rows import Cells, RowDecoder, read_row
 from rankstream.stream.live.table_view import Change, with_change
@@ -167,3 +169,27 @@ def test_the_winner_does_not_depend_on_how_the_partitions_are_interleaved(record
     winner = max(latest, key=lambda change: (change.time_ms, not (change.cells or change.rejection), change.partition))
     assert entries[0].rejection == winner.rejection
     assert winner.rejection or (entries[0].cells or [None])[-1] == (winner.cells and winner.offset)
+
+
+NAMES = st.sampled_from([*COLUMNS, "op", "source", "after", "schema", "payload", "fields", "type", "field", 1, None])
+ATOMS = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.binary(max_size=3) | NAMES
+VALUES = st.recursive(ATOMS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=4))
+
+
+@example({"op": "c", "source": {}, "after": {1: 2}})
+@given(
+    VALUES
+    | st.fixed_dictionaries({"schema": VALUES, "payload": VALUES})
+    | st.fixed_dictionaries({"op": st.sampled_from("cud"), "source": st.just({}), "after": VALUES})
+)
+def test_any_record_is_a_row_a_delete_or_refused(value):
+    try:
+        row = read_row(msgpack.packb(value))
+        assert row is None or len(DECODER.cells(row).values) == len(COLUMNS)
+    except InvalidMessage as error:
+        assert str(error)  # noqa: PT017
+
+
+def test_feedback_with_a_key_that_no_record_could_hold_is_refused():
+    with pytest.raises(InvalidMessage, match="the key 'user' must fit 64 bits"):
+        read_feedback(json.dumps({"request": 1, "action": 1, "event": "e", "keys": {"user": 10**23}}).encode(), 1)

@@ -22,7 +22,7 @@ JANUARY_1 = 1767225600000
 PRICES = new_graph().table("t", price=float)
 
 
-@pytest.mark.parametrize("last", ["Total,4.4", "Sum,0", "total,8.1"])
+@pytest.mark.parametrize("last", ["Total,4.4", "Sum,0", "total,8.1", "Total,"])
 def test_a_last_row_that_does_not_add_up_is_a_row(tmp_path, last):
     rows = converted(csv_file(tmp_path, f"brand,rating\nShell,4.1\nEsso,3.9\n{last}\n"), rating=float)
     assert [brand for brand, _ in rows] == ["Shell", "Esso", last.split(",")[0]]
@@ -37,6 +37,15 @@ def test_a_row_of_totals_is_dropped_and_reported(tmp_path, caplog, text):
 def test_a_row_that_adds_up_only_in_part_is_refused(tmp_path):
     with pytest.raises(DataError, match=r"t\.csv:4: only some numbers of the row 'Total' are the sums"):
         converted(csv_file(tmp_path, "brand,n,rating\na,1,4\nb,2,3\nTotal,3,5\n"), n=float)
+
+
+def test_a_sum_of_one_number_may_be_a_row(tmp_path):
+    with pytest.raises(DataError, match="may be a sum of one number"):
+        converted(csv_file(tmp_path, "brand,premium\nShell,1\nEsso,0\nTotal,1\n"), premium=float)
+
+
+def test_a_header_that_starts_like_a_binary_format_is_text(tmp_path):
+    assert converted(csv_file(tmp_path, "PARENT_ID,price\na,1\n"), price=float) == [("a", 1)]
 
 
 def test_a_title_units_and_a_repeated_header_are_reported(tmp_path, caplog):
@@ -82,7 +91,7 @@ def test_a_row_that_is_marked_as_deleted_is_missing(tmp_path, caplog, flag):
     assert versions(dated) == [("a", 0, [1]), ("a", 1, None)]
     undated = csv_file(tmp_path, f"id,price,{flag}\na,1,true\nb,2,\n")
     assert converted(undated, price=float) == [("b", 2)]
-    assert f"left out 1 rows in which {flag!r} is true" in caplog.text
+    assert f"left out the rows in which {flag!r} is true (1)" in caplog.text
     assert len(converted(undated, **{flag: bool})) == 2
 
 

@@ -16,6 +16,7 @@ from rankstream import Ranker, train
 from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
 from rankstream.stream.kafka.cluster import Kafka
+from rankstream.stream.live.counter_writer import CounterWriter
 from tests.released.make_live import request
 from tests.support.cluster import Cluster
 from tests.support.servers import RedisServer, wait_until
@@ -36,7 +37,9 @@ def upgraded(apache_kafka, tmp_path):
         Cluster(apache_kafka.address, redis.url, tmp_path) as cluster,
     ):
         admin, prefix = cluster.admin(), cluster.settings.prefix
-        for future in admin.create_topics([NewTopic(cluster.topic(role), 4, 1) for role in TOPICS]).values():
+        for future in admin.create_topics(
+            [NewTopic(cluster.topic(role), 4, 1, config={"retention.ms": -1}) for role in TOPICS]
+        ).values():
             future.result()
         for role, records in TOPICS.items():
             for partition, time_ms, key, value in records:
@@ -75,12 +78,28 @@ def test_its_counters_go_on_from_redis_even_where_the_topic_has_lost_their_event
     assert all(FEATURES["clicks"])
 
 
+def test_an_old_worker_that_reads_on_during_the_takeover_causes_no_gap(upgraded, monkeypatch):
+    """The new worker's first sample is from before the last record of each partition."""
+    new_writer, samples = CounterWriter.__init__, []
+
+    def with_earlier_sample(self, counting, leased, sample):
+        if leased and counting.knows_packages.is_set() and not samples:
+            samples.append(sample := sample._replace(ends=tuple(max(0, end - 1) for end in sample.ends)))
+        new_writer(self, counting, leased, sample)
+
+    monkeypatch.setattr(CounterWriter, "__init__", with_earlier_sample)
+    with ingesting(upgraded, ALGORITHM):
+        assert served(upgraded) == FEATURES
+    assert samples
+
+
 def test_its_topics_and_its_package_give_the_same_counts_with_no_redis(upgraded):
     upgraded.stores.cache.client.flushall()
     with ingesting(upgraded, ALGORITHM) as live:
         live.backfill(PACKAGE.id)
         assert served(upgraded) == FEATURES
-        upgraded.send({"request": 0, "action": "i3", "event": "click"}, topic="feedback")
+        time_ms = max(record[1] for record in TOPICS["events"]) + 1_000
+        upgraded.send({"request": 0, "action": "i3", "event": "click"}, topic="feedback", timestamp=time_ms)
         wait_until(lambda: served(upgraded)["brand_clicks"][3] == FEATURES["brand_clicks"][3] + 1)
 
 

@@ -137,6 +137,16 @@ def test_load_and_forget_reach_a_key_in_whichever_partition(bare, redis_server, 
         assert [probe.read("age", user) for user in users] == [None] * 6
 
 
+def test_load_follows_the_dates_and_the_deletes_of_a_file(bare, tmp_path):
+    load_rows(bare)
+    rows = "i0,1,2020-01-01,2999-01-01\ni0,2,2999-01-01,\ni1,3,2020-01-01,2022-01-01\n"
+    for number, text in enumerate([f"id,price,valid_from,valid_to\n{rows}", "id,price,is_deleted\ni2,1,true\n"]):
+        (tmp_path / f"{number}.csv").write_text(text)
+        bare.run("table", "load", "stock", tmp_path / f"{number}.csv")
+    found = [bare.run("table", "get", "stock", key, ok=None).stdout for key in ROWS]
+    assert [text and json.loads(text)["price"] for text in found] == [1, "", "", ROWS["i3"]["price"]]
+
+
 def test_a_record_behind_an_open_transaction_makes_its_table_stale(bare, stock_package):
     load_rows(bare)
     with ingesting(bare, max_staleness_s=2) as live:
