@@ -6,11 +6,16 @@ A real worker reads backlogs of the events topic. CPU is that of the worker and 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from rankstream.models.counter_rows import Forgotten
+from rankstream.models.event_join import EventJoin
+from rankstream.models.wire.feedback import Feedback, Served, join_windows
+from rankstream.stream.live.join_store import temporary_database
 from rankstream.stream.live.views import Progress, Shards, declared_views
 from tests.chaos.shop_events import HOUR_MS, ShopEvents, counting_algorithm
 from tests.support.cluster import Cluster, Worker
@@ -28,6 +33,7 @@ def measure(folder: Path, brokers: str) -> dict[str, Any]:
                 name: bench.responses_per_cpu_s(name) for name in ("by_action", "by_user_and_brand")
             },
             "ready_s_by_hours_of_history": {hours: bench.ready_s(hours) for hours in (4, 40)},
+            "join_us_an_event_by_actions": {size: _join_us_an_event(size) for size in (20, 10_000)},
             **bench.join_size(),
         }
 
@@ -80,6 +86,17 @@ class _Bench:
     def _cpu_s(self, process: psutil.Process) -> float:
         redis_s = sum(self._redis.client.info("cpu")[f"used_cpu_{kind}"] for kind in ("sys", "user"))
         return redis_s + sum(process.cpu_times()[:2])
+
+
+def _join_us_an_event(size: int, events: int = 40_000) -> float:
+    """One event with no keys on each action of responses of this size."""
+    join, offsets, now_ms = EventJoin(temporary_database(), join_windows([]), Forgotten()), count(), _now_ms()
+    actions, started_s = [f"sku-{number}" for number in range(size)], time.process_time()
+    for request in range(events // size):
+        join.add(0, next(offsets), now_ms, Served(request, now_ms, actions, {"user": "ann", "brand": list(actions)}))
+        for action in actions:
+            join.add(0, next(offsets), now_ms, Feedback(request=request, action=action, event="click"))
+    return round((time.process_time() - started_s) / events * 1e6, 1)
 
 
 def _await_count(cluster: Cluster, responses: int) -> None:

@@ -129,8 +129,8 @@ def _counter_warnings(subject: str, facts: CounterFacts) -> Iterator[str]:
         yield facts.gap
     if facts.uncounted:
         yield (
-            f"{subject} could not count {facts.uncounted:,} of its events: they have no `keys` for it, and their request is "
-            "unknown, is outside the join window or did not record that key"
+            f"{subject} could not count {facts.uncounted:,} of its events: they have no `keys` for it, and their "
+            "request is unknown, is outside the join window or did not record that key"
         )
     counted = facts.outcomes.get(COUNTED, 0)
     if facts.outcomes.get(IMPRESSION) == 0 and counted >= _MANY_EVENTS:

@@ -6,6 +6,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import pytest
 from confluent_kafka.schema_registry import Schema, SchemaReference
 
@@ -90,3 +91,12 @@ def test_a_value_that_no_record_has_any_more_makes_its_row_stale(fed):
     assert warning.startswith("live table 'stock' has 1 key whose latest record could not be applied")
     assert "'note'" in warning
     assert "REPLICA IDENTITY FULL" in warning
+
+
+def test_the_registry_is_asked_for_no_serialized_form(fed, monkeypatch):
+    """Many releases of Confluent's server fail that for Avro and JSON Schema."""
+    send, urls = httpx.Client.send, []
+    monkeypatch.setattr(httpx.Client, "send", lambda self, ask, **more: urls.append(ask.url) or send(self, ask, **more))
+    with ingesting(fed, offers.algorithm):
+        assert any("/schemas/ids/" in url.path for url in urls)
+    assert [url for url in urls if "format" in url.params] == []

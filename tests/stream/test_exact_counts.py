@@ -389,7 +389,7 @@ def test_a_key_that_old_workers_do_not_record_makes_its_counter_stale_until_a_ba
             event(bare, f"home {number}")
         await_stale(bare, new, "by_query", "shoes")
         wait_until(
-            lambda: any("'by_query' could not count 15 events" in warning for warning in warnings_of(live.statuses()))
+            lambda: any("'by_query' could not count 15 of" in warning for warning in warnings_of(live.statuses()))
         )
         assert old.stop() == 0
         bare.stores.put(package := trained(bare, shop["home_with_query"], tmp_path / "data"))

@@ -5,17 +5,26 @@ import runpy
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import grpc
 import pytest
 import requests
-from confluent_kafka.admin import NewTopic
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from confluent_kafka.admin import ConfigResource, NewTopic
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 
+from rankstream import RankstreamError
 from rankstream.models.schemas.message_types import schema_text
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import ROLES, Settings
+from rankstream.stream.telemetry.tracing import Tracer
 from tests.support import stock, tokens
 from tests.support.cluster import Cluster, json_lines, run
 from tests.support.schemas import SchemaClient
@@ -194,3 +203,40 @@ def test_the_msk_example_signs_with_the_usual_credentials(monkeypatch):
     signed, expiry_s = runpy.run_path(ROOT / "examples/platform/msk.py")["token"]()
     assert signed.startswith("aHR0cHM6Ly9rYWZrYS5ldS13ZXN0LTEu")  # https://kafka.eu-west-1.
     assert 0 < expiry_s - time.time() <= 900
+
+
+def test_traces_go_by_the_protocol_that_the_standard_variable_names(monkeypatch):
+    exports = []
+
+    class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+        def Export(self, request, context):
+            exports.append(request)
+            return ExportTraceServiceResponse()
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Collector(), server)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
+    server.start()
+    provider = Tracer()._provider
+    provider.get_tracer("tests").start_span("one").end()
+    provider.shutdown()
+    server.stop(0).wait()
+    assert [export.resource_spans[0].scope_spans[0].spans[0].name for export in exports] == ["one"]
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")
+    with pytest.raises(RankstreamError, match="use http/protobuf or grpc"):
+        Tracer()
+
+
+def test_a_topic_whose_settings_are_refused_is_made_with_only_those_that_it_needs(bare, monkeypatch):
+    new_topic = Kafka._new_topic
+
+    def with_refused_setting(self, topic, partitions, replicas, is_tuned):
+        made = new_topic(self, topic, partitions, replicas, is_tuned)
+        made.config |= {"min.compaction.lag.ms": "refused"} if is_tuned else {}
+        return made
+
+    monkeypatch.setattr(Kafka, "_new_topic", with_refused_setting)
+    bare.create("tables.stock")
+    admin, topic = bare.admin(), ConfigResource("topic", bare.topic("tables.stock"))
+    assert admin.describe_configs([topic])[topic].result()["cleanup.policy"].value == "compact"

@@ -138,6 +138,9 @@ def test_a_request_is_explained_with_the_live_rows_that_it_read_and_not_with_tod
     earlier = asked_once_sold_out("i3")
     asked_once_sold_out("i1")
     with UiServer(tmp_path, stock.SOURCE, environment=bare.env) as ui:
+        page.goto(ui.url)
+        sizes = {row["name"]: row["rows"] for row in rows(page.locator("#live-data table"))}
+        assert (sizes["stock"], sizes["profiles"]) == ("4", "1")
         page.goto(f"{ui.url}/request?id={earlier}&x=i3")
         assert sorted(ranked_ids(page.locator(".ranking"))) == ["i0", "i1", "i2"]
         assert "stock[action.id].units is 0" in page.locator(".cause").inner_text()
