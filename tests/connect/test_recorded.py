@@ -6,9 +6,9 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-import httpx
 import pytest
 from confluent_kafka.schema_registry import Schema, SchemaReference
+from confluent_kafka.schema_registry.common._httpx_compat import httpx
 
 from rankstream import Client
 from rankstream.offline.data.table_history import TableHistory, write_history
