@@ -20,9 +20,10 @@ from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.messages import RawRequest, Response
 from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.models.wire.row_keys import key_parts, write_key
-from rankstream.stream.kafka.cluster import Kafka, KafkaException, Message, headers_of
+from rankstream.stream.kafka.cluster import Kafka, KafkaException
 from rankstream.stream.kafka.producers import ConfirmedProducer, OutgoingRecord, Producer
 from rankstream.stream.kafka.reader import PartitionId, Reader, check_readable
+from rankstream.stream.kafka.records import Message, headers_of
 from rankstream.stream.kafka.routing import CORRELATION, REPLY_PARTITION, UNKNOWN_FIELDS
 from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.settings import Settings

@@ -35,13 +35,14 @@ from rankstream.stream.http.audit_sinks import KafkaSink
 from rankstream.stream.http.batcher import RequestBatcher
 from rankstream.stream.http.loss_counter import LossCounter, remove_old_losses
 from rankstream.stream.http.server import AccessControl, health_routes, listening
-from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms, headers_of
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.groups import position_group
 from rankstream.stream.kafka.handover import Handover
 from rankstream.stream.kafka.lag import LagReader
 from rankstream.stream.kafka.offsets import InFlight, OffsetLedger
 from rankstream.stream.kafka.output_producer import OutputProducer
 from rankstream.stream.kafka.reader import check_readable
+from rankstream.stream.kafka.records import Message, arrival_ms, headers_of
 from rankstream.stream.kafka.request_consumer import Delivery, RequestConsumer
 from rankstream.stream.kafka.schema_queue import LONGEST_WAIT_S, SchemaQueue
 from rankstream.stream.lifecycle import Lifecycle

@@ -1,4 +1,4 @@
-"""Everything that touches CatBoost: fitting a model, and scoring with one.
+"""CatBoost: fitting a model, and scoring with one.
 
 The library takes half a second to import, so that waits until it is needed.
 """
@@ -34,6 +34,7 @@ from rankstream.models.backends.backend import (
     named_classes,
     sigmoid,
 )
+from rankstream.models.backends.catboost_pools import pool_from_frame, pool_of
 from rankstream.models.backends.cbm import category_hash, known_categories, read_ensemble
 from rankstream.models.backends.compiled_catboost import CompiledModel, LeavesOf
 from rankstream.models.backends.info import Meaning, ModelInfo, model_member
@@ -57,8 +58,6 @@ _TEXT_PROCESSING = {
 }
 _TEXT_OPTIONS = {"tokenizers", "dictionaries", "feature_calcers", "text_processing"}
 _ITERATIONS = ("iterations", "n_estimators", "num_boost_round", "num_trees")
-_LIST_ROWS = 400
-"""Up to here, lists cost less than making and reading a DataFrame."""
 _PROBABILITY_LOSSES = ("Logloss", "CrossEntropy")
 _LISTWISE_LOSSES = ("Pair", "Yeti", "Stochastic", "Lambda")
 _CLASS_LOSSES = ("MultiClass", "MultiClassOneVsAll")
@@ -78,55 +77,6 @@ def import_library() -> None:
 
 def _loss(options: Mapping[str, Any]) -> str:
     return str(options.get("loss_function", "")).partition(":")[0]
-
-
-def _pool(encoder: Encoder, inputs: ModelInput, named: bool, **options: Any) -> Any:
-    import catboost
-
-    if not (encoder.text or encoder.embedding):
-        data = catboost.FeaturesData(
-            inputs.numbers if encoder.number_names else None,
-            inputs.categories if encoder.categorical else None,
-            encoder.number_names if named and encoder.number_names else None,
-            encoder.categorical if named and encoder.categorical else None,
-        )
-        return catboost.Pool(data, **options)
-    # FeaturesData, which is several times faster, takes no text or embeddings.
-    if len(inputs.numbers) <= _LIST_ROWS:
-        return _pool_from_lists(encoder, inputs, **options)
-    return _pool_from_frame(encoder, inputs, None, **options)
-
-
-def _pool_from_frame(encoder: Encoder, inputs: ModelInput, order: Sequence[str] | None, **options: Any) -> Any:
-    import catboost
-    import pandas
-
-    columns: dict[str, Any] = dict(zip(encoder.number_names, inputs.numbers.T, strict=True))
-    for names, values in ((encoder.categorical, inputs.categories), (encoder.text, inputs.texts)):
-        columns |= {name: pandas.Series(values[:, i], dtype=object) for i, name in enumerate(names)}
-    columns |= {name: list(rows) for name, rows in zip(encoder.embedding, inputs.embeddings, strict=True)}
-    return catboost.Pool(
-        pandas.DataFrame({name: columns[name] for name in order or columns}),
-        cat_features=encoder.categorical,
-        text_features=encoder.text,
-        embedding_features=encoder.embedding,
-        **options,
-    )
-
-
-def _pool_from_lists(encoder: Encoder, inputs: ModelInput, **options: Any) -> Any:
-    import catboost
-
-    embeddings = map(np.array, inputs.embeddings)  # CatBoost refuses read-only ones here.
-    parts = zip(inputs.numbers.tolist(), inputs.categories.tolist(), inputs.texts.tolist(), *embeddings, strict=True)
-    return catboost.Pool(
-        [[*numbers, *categories, *texts, *vectors] for numbers, categories, texts, *vectors in parts],
-        feature_names=[*encoder.number_names, *encoder.categorical, *encoder.text, *encoder.embedding],
-        cat_features=encoder.categorical,
-        text_features=encoder.text,
-        embedding_features=encoder.embedding,
-        **options,
-    )
 
 
 def _check_options(options: Mapping[str, Any]) -> None:
@@ -166,7 +116,7 @@ def _fit(
     def pool(rows: Labelled) -> Any:
         labels = (rows.labels > 0).astype(np.float32) if _loss(settings) == "Logloss" else rows.labels
         weights = {"group_weight" if _loss(settings).startswith(_LISTWISE_LOSSES) else "weight": rows.weights}
-        return _pool(encoder, rows.inputs, True, label=labels, group_id=rows.groups, thread_count=threads, **weights)
+        return pool_of(encoder, rows.inputs, True, label=labels, group_id=rows.groups, thread_count=threads, **weights)
 
     class Progress:
         def after_iteration(self, info: Any) -> bool:
@@ -274,7 +224,7 @@ class CatBoostModel:
 
     def contributions(self, encoder: Encoder, batch: FeatureBatch) -> tuple[float, dict[str, Floats]]:
         """SHAP values. An embedding's includes that of its missing flag."""
-        pool = _pool_from_frame(encoder, self._respelt(encoder, encoder.encode(batch)), self._names, thread_count=1)
+        pool = pool_from_frame(encoder, self._respelt(encoder, encoder.encode(batch)), self._names, thread_count=1)
         *columns, baseline = self._model.get_feature_importance(pool, type="ShapValues", thread_count=1).T
         by_name = dict(zip(self._names, columns, strict=True))
         return float(baseline[0]), {name: by_name[name] + by_name.get(flag_name(name), 0) for name in self.columns}
@@ -291,7 +241,7 @@ class CatBoostModel:
         named = self._names != encoder.number_names + encoder.categorical
 
         def ask(method: Callable[..., Array], inputs: ModelInput, **options: Any) -> Array:
-            return method(_pool(encoder, inputs, named, thread_count=1), thread_count=1, **options)
+            return method(pool_of(encoder, inputs, named, thread_count=1), thread_count=1, **options)
 
         if not (walk := compiled and self._compiled(features, partial(ask, self._model.calc_leaf_indexes))):
             predict = partial(ask, self._model.predict, prediction_type="RawFormulaVal")

@@ -15,8 +15,9 @@ from rankstream.models.stores.package_store import ServingStore, read_notes
 from rankstream.models.wire.decoder import Decoder
 from rankstream.models.wire.messages import DesiredState
 from rankstream.models.wire.msgpack_codec import MSGPACK
-from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, Message, arrival_ms
+from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka
 from rankstream.stream.kafka.reader import PartitionId, Reader
+from rankstream.stream.kafka.records import Message, arrival_ms
 from rankstream.stream.stores import Stores
 
 Version = tuple[str, str]

@@ -7,8 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from operator import methodcaller
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from confluent_kafka import (
     OFFSET_BEGINNING,
@@ -32,6 +31,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import Denied, Unavailable
 from rankstream.models.wire.messages import TABLES
+from rankstream.stream.kafka.library_log import library_log
 from rankstream.stream.kafka.schema_registry import SchemaRegistry
 from rankstream.stream.kafka.tokens import TokenProvider
 from rankstream.stream.settings import (
@@ -42,51 +42,18 @@ from rankstream.stream.settings import (
     HTTP_RESPONSES,
     Settings,
 )
-from rankstream.stream.telemetry.logs import Throttle
 
-__all__ = ["OFFSET_BEGINNING", "OFFSET_END", "Kafka", "KafkaError", "KafkaException", "Message", "TopicPartition"]
+__all__ = ["OFFSET_BEGINNING", "OFFSET_END", "Kafka", "KafkaError", "KafkaException", "TopicPartition"]
 
 log = logging.getLogger(__name__)
 
 TIMEOUT_S = 10.0
 REPLICAS = 3
 """The replication factor of a topic that we create, where the cluster has that many brokers."""
-Headers = list[tuple[str, bytes]]
 _DAY_MS = 86_400_000
 _COMPACTED = {"cleanup.policy": "compact"}
 _REFUSED_SETTINGS = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG, KafkaError.INVALID_REQUEST)
 _NO_CREATION = {"allow.auto.create.topics": False}
-
-
-class Message(Protocol):
-    """A record as confluent-kafka gives it."""
-
-    def topic(self) -> str:
-        """The record's topic."""
-
-    def partition(self) -> int:
-        """The record's partition."""
-
-    def offset(self) -> int:
-        """The record's offset."""
-
-    def key(self) -> bytes | None:
-        """The record's key."""
-
-    def value(self) -> bytes | None:
-        """The record's value."""
-
-    def headers(self) -> Headers | None:
-        """The record's headers. Read them through `headers_of`."""
-
-    def set_headers(self, headers: Headers) -> None:
-        """Replace the headers."""
-
-    def timestamp(self) -> tuple[int, int]:
-        """The kind of the record's time, and that time in Unix milliseconds."""
-
-    def error(self) -> Any:
-        """The `KafkaError` that this message reports in place of a record, if it is one."""
 
 
 class Partition(NamedTuple):
@@ -94,37 +61,6 @@ class Partition(NamedTuple):
 
     replicas: int
     has_leader: bool
-
-
-def headers_of(message: Message) -> Headers:
-    """A record's headers. There are none if a name is not UTF-8, which confluent-kafka cannot read."""
-    try:
-        # It returns a list and sets an error at once. A plain call, once Python has specialised it, misses that.
-        return methodcaller("headers")(message) or []
-    except (SystemError, UnicodeError):
-        message.set_headers([])  # It has kept a half-made list, and reading that would crash the interpreter.
-        return []
-
-
-def arrival_ms(message: Message) -> int | None:
-    """A record's time, or `None` if its producer gave it none."""
-    return max(message.timestamp()[1], 0) or None
-
-
-class _LibraryLog:
-    """librdkafka repeats an error at each reconnection. It shows only where logging is set up."""
-
-    def __init__(self) -> None:
-        logger = logging.getLogger("rankstream.librdkafka")
-        logger.addHandler(logging.NullHandler())
-        self._throttle = Throttle(logger)
-
-    def log(self, level: int, template: str, facility: str, client: str, text: str) -> None:
-        if level >= logging.ERROR:
-            self._throttle.warning(f"kafka_{facility.lower()}", text.partition("]: ")[2] or text)
-
-
-_library_log = _LibraryLog()
 
 
 class _LastError:
@@ -436,7 +372,7 @@ class Kafka:
 
     def _client(self, kind: Callable[..., Any], defaults: dict[str, Any], fixed: dict[str, Any] | None = None) -> Any:
         """The user's properties replace our defaults, but not what the guarantees rest on."""
-        common = {"bootstrap.servers": self.settings.brokers, "client.id": "rankstream", "logger": _library_log}
+        common = {"bootstrap.servers": self.settings.brokers, "client.id": "rankstream", "logger": library_log}
         common |= {"reconnect.backoff.max.ms": 1_000, "socket.keepalive.enable": True, "socket.nagle.disable": True}
         if self._tokens:
             common |= {"security.protocol": "SASL_SSL", "sasl.mechanism": "OAUTHBEARER", "oauth_cb": self._tokens}

@@ -11,8 +11,9 @@ from functools import partial
 
 from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.messages import Answer
-from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms, headers_of
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.output_producer import OutputProducer
+from rankstream.stream.kafka.records import Message, arrival_ms, headers_of
 from rankstream.stream.kafka.request_consumer import Delivery
 from rankstream.stream.kafka.routing import FACT, Output
 

@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rankstream.models.wire.messages import Answer, Problem
-from rankstream.stream.kafka.cluster import Kafka, KafkaError, KafkaException, Message
+from rankstream.stream.kafka.cluster import Kafka, KafkaError, KafkaException
 from rankstream.stream.kafka.producers import ANY_PARTITION, Producer
+from rankstream.stream.kafka.records import Message
 from rankstream.stream.kafka.routing import Output, OutputRouter
 from rankstream.stream.settings import EVENTS, Compression
 from rankstream.stream.telemetry.logs import Throttle, facts

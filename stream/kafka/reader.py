@@ -15,9 +15,9 @@ from rankstream.stream.kafka.cluster import (
     Kafka,
     KafkaError,
     KafkaException,
-    Message,
     TopicPartition,
 )
+from rankstream.stream.kafka.records import Message
 from rankstream.stream.telemetry.logs import Throttle
 
 log = logging.getLogger(__name__)

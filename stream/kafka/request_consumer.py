@@ -10,10 +10,11 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
-from rankstream.stream.kafka.cluster import Kafka, KafkaException, Message, TopicPartition
+from rankstream.stream.kafka.cluster import Kafka, KafkaException, TopicPartition
 from rankstream.stream.kafka.groups import ANSWERED
 from rankstream.stream.kafka.offsets import InFlight, OffsetLedger
 from rankstream.stream.kafka.reader import Reader
+from rankstream.stream.kafka.records import Message
 from rankstream.stream.telemetry.logs import facts
 
 log = logging.getLogger(__name__)

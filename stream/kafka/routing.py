@@ -15,8 +15,8 @@ from rankstream.models.wire.decoder import Decoder, read_envelope
 from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import Answer, Problem, Response
 from rankstream.models.wire.registry import codec_of
-from rankstream.stream.kafka.cluster import Headers, Message, headers_of
 from rankstream.stream.kafka.producers import ANY_PARTITION
+from rankstream.stream.kafka.records import Headers, Message, headers_of
 from rankstream.stream.kafka.schema_registry import schema_in_headers
 from rankstream.stream.settings import EVENTS, Settings
 

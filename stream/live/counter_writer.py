@@ -17,7 +17,8 @@ from rankstream.models.clock import unix_ms
 from rankstream.models.counter_rows import Forgotten
 from rankstream.models.errors import Unavailable
 from rankstream.models.event_join import read_joinable
-from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms
+from rankstream.stream.kafka.cluster import Kafka
+from rankstream.stream.kafka.records import Message, arrival_ms
 from rankstream.stream.live.backfills import Backfill, Backfills, lacking_backfills
 from rankstream.stream.live.checkpoints import Checkpoints
 from rankstream.stream.live.counter_batch import CounterBatch

@@ -11,8 +11,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from rankstream.stream.kafka.cluster import Kafka, Message, arrival_ms
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import PartitionId, Reader
+from rankstream.stream.kafka.records import Message, arrival_ms
 from rankstream.stream.live.views import LastRecord, Progress, furthest
 
 P = TypeVar("P", bound=Progress)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, arrival_ms
+from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka
 from rankstream.stream.kafka.reader import PartitionId, Reader
+from rankstream.stream.kafka.records import arrival_ms
 from rankstream.stream.live.topic_ends import Sample
 from rankstream.stream.settings import EVENTS
 

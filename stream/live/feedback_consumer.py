@@ -14,9 +14,10 @@ from rankstream.models.errors import Denied, InvalidMessage, Unavailable
 from rankstream.models.wire.feedback import read_feedback
 from rankstream.models.wire.msgpack_codec import MSGPACK
 from rankstream.models.wire.problems import problem
-from rankstream.stream.kafka.cluster import Kafka, KafkaException, Message, TopicPartition, arrival_ms
+from rankstream.stream.kafka.cluster import Kafka, KafkaException, TopicPartition
 from rankstream.stream.kafka.output_producer import OutputProducer
 from rankstream.stream.kafka.reader import PartitionId, Reader
+from rankstream.stream.kafka.records import Message, arrival_ms
 from rankstream.stream.kafka.routing import Output
 from rankstream.stream.settings import EVENTS, Settings
 from rankstream.stream.telemetry.logs import Throttle

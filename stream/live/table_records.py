@@ -8,7 +8,7 @@ from rankstream.models.errors import InvalidMessage
 from rankstream.models.wire.messages import TABLES
 from rankstream.models.wire.row_keys import read_key
 from rankstream.models.wire.rows import read_row
-from rankstream.stream.kafka.cluster import Message, headers_of
+from rankstream.stream.kafka.records import Message, headers_of
 from rankstream.stream.kafka.schema_registry import KEY_SCHEMA_HEADER, SchemaRegistry, schema_in_headers
 
 

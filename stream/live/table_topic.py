@@ -20,9 +20,10 @@ from rankstream.models.wire.codec import from_numpy
 from rankstream.models.wire.connect_types import is_unavailable
 from rankstream.models.wire.messages import TABLES
 from rankstream.models.wire.row_keys import EMPTY_MARK, key_parts, shaped_like, spelt_like, write_key
-from rankstream.stream.kafka.cluster import Kafka, Message
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.producers import ANY_PARTITION, ConfirmedProducer, OutgoingRecord
 from rankstream.stream.kafka.reader import Reader, offset_reader
+from rankstream.stream.kafka.records import Message
 from rankstream.stream.live.table_records import plain_key, plain_row
 
 FileRows = Callable[[], Iterable[tuple[Key, Mapping[str, Any]]]]

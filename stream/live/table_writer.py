@@ -18,8 +18,9 @@ from rankstream.models.wire.messages import TABLES
 from rankstream.models.wire.problems import problem
 from rankstream.models.wire.row_keys import EMPTY_MARK
 from rankstream.models.wire.rows import RowDecoder
-from rankstream.stream.kafka.cluster import Kafka, Message
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.output_producer import OutputProducer
+from rankstream.stream.kafka.records import Message
 from rankstream.stream.live.cursor import BATCH_SIZE, Cursor, Diverged
 from rankstream.stream.live.follower import Restart, Writer, is_shorter
 from rankstream.stream.live.freshness import Freshness

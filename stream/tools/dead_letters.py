@@ -10,7 +10,8 @@ from rankstream.models.errors import Unavailable
 from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.messages import Id
 from rankstream.models.wire.msgpack_codec import MSGPACK
-from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException, Message, headers_of
+from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException
+from rankstream.stream.kafka.records import Message, headers_of
 from rankstream.stream.kafka.routing import FACT
 from rankstream.stream.tools.tail import dead_letter_facts, read_topic
 

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from rankstream.models.errors import InvalidMessage, Unavailable
 from rankstream.models.wire.messages import TABLES, Arrival, Skip
-from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, Message, arrival_ms
+from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka
 from rankstream.stream.kafka.reader import PartitionId, Reader
+from rankstream.stream.kafka.records import Message, arrival_ms
 from rankstream.stream.live.table_records import plain_key
 from rankstream.stream.settings import EVENTS
 

@@ -7,8 +7,9 @@ import msgspec
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.models.clock import unix_ms
 from rankstream.stream.deployment.heartbeats import Heartbeat, read_heartbeats
-from rankstream.stream.kafka.cluster import Kafka, arrival_ms
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import offset_reader
+from rankstream.stream.kafka.records import arrival_ms
 from rankstream.stream.live.migrations import delete_former_view, former_declarations
 from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.live.table_view import TableProgress, table_facts

@@ -14,8 +14,9 @@ from rankstream.models.wire.audits import join_audit
 from rankstream.models.wire.decoder import decode_map
 from rankstream.models.wire.json_codec import JSON
 from rankstream.models.wire.messages import TABLES, Audit
-from rankstream.stream.kafka.cluster import Kafka, Message, headers_of
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import Reader, check_readable
+from rankstream.stream.kafka.records import Message, headers_of
 from rankstream.stream.kafka.routing import FACT
 from rankstream.stream.settings import ROLES, Settings
 

@@ -2,118 +2,32 @@
 
 import gzip
 import json
-import time
 
 import msgpack
 import pytest
-from confluent_kafka.admin import NewTopic
 
-from rankstream import Ranker, RankstreamError, train
+from rankstream import Ranker, train
 from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.counter_rows import Forgotten
-from rankstream.models.packages.package import Package
 from rankstream.offline.data.log import Log
-from rankstream.stream.live.backfills import Backfills, backfill_in
-from rankstream.stream.live.counter_view import Counter, CounterProgress, CounterShards, counter_view, with_gap
-from rankstream.stream.live.views import Gap, Shards
 from rankstream.stream.telemetry.live import warnings_of
 from tests.support import pipeline, stock, toy
 from tests.support.cluster import decoded, run
+from tests.support.counting_shop import (
+    DAY_MS,
+    HOUR_MS,
+    ask,
+    await_row,
+    await_stale,
+    event,
+    features,
+    now_ms,
+    read,
+    respond,
+    trained,
+)
 from tests.support.http_client import HttpServer
 from tests.support.servers import wait_until
 from tests.support.stock import Probe, ingesting, load_rows, variant
-
-HOUR_MS, DAY_MS = 3_600_000, 86_400_000
-SHOP = """
-from rankstream import Action, Algorithm, CatBoost, Count, FeatureGraph, Struct
-
-class Visit(Struct, frozen=True):
-    user: str | None = None
-    query: str | None = None
-
-def ranker(name, *keys, **options):
-    graph = FeatureGraph(shared=Visit, action=Action)
-    graph.numerical("clicks", graph.counter("clicks", window="1d", n=Count("click"))[graph.action.id].n)
-    for key in keys:
-        counter = graph.counter(f"by_{key}", key=key, window="30d", n=Count("click"), orders=Count("order"))
-        graph.numerical(key, counter[graph.shared[key]].n)
-        graph.numerical(f"{key}_orders", counter[graph.shared[key]].orders)
-    return Algorithm(name, version="1", features=graph, model=CatBoost("RMSE", iterations=3), **options)
-
-home = ranker("home", "user", join_window={"order": "2d"})
-home_with_query = ranker("home", "user", "query", join_window={"order": "2d"})
-search = ranker("search", "query")
-"""
-
-
-def now_ms():
-    return round(time.time() * 1000)
-
-
-@pytest.fixture
-def shop(tmp_path):
-    """The names of the algorithms, as `serve` takes them."""
-    (tmp_path / "shop.py").write_text(SHOP)
-    return {name: f"{tmp_path / 'shop.py'}:{name}" for name in ("home", "home_with_query", "search")}
-
-
-def respond(cluster, request, time_ms, keys, *more, actions=("i0", "i1")):
-    """What a worker tells the counters of one response."""
-    value = msgpack.packb([request, time_ms, actions, keys, *more])
-    cluster.send(value, topic="events", key=str(request), timestamp=time_ms, flush=False)
-
-
-def event(cluster, request, time_ms=0, name="click", **fields):
-    record = {"action": "i0", "event": name} | ({} if request is None else {"request": request}) | fields
-    cluster.send(msgpack.packb(record), topic="feedback", timestamp=time_ms)
-
-
-def click_on_new_request(cluster, request):
-    respond(cluster, request, now_ms(), {"user": "ann"})
-    cluster.producer.flush()
-    event(cluster, request)
-
-
-def read(cluster, algorithm, name, key):
-    """A counter's row, or else why it cannot be trusted."""
-    (table,) = [table for table in algorithm.counter_tables if table.name == name]
-    try:
-        ((row,),) = cluster.stores.counters.read({table: [(key, now_ms())]})
-    except RankstreamError as error:
-        return str(error)
-    return cluster.stores.counters.why_stale(table, now_ms()) or row
-
-
-def await_row(cluster, algorithm, name, key, expected):
-    wait_until(
-        lambda: read(cluster, algorithm, name, key) == expected, what=lambda: read(cluster, algorithm, name, key)
-    )
-
-
-def await_stale(cluster, algorithm, name, key):
-    wait_until(
-        lambda: "lacks events" in read(cluster, algorithm, name, key), what=lambda: read(cluster, algorithm, name, key)
-    )
-
-
-def ask(cluster, number, algorithm, **shared):
-    request = {
-        "id": f"{algorithm} {number}",
-        "algorithm": algorithm,
-        "shared": shared,
-        "actions": [{"id": "i0"}, {"id": "i1"}],
-    }
-    return cluster.ask(request)[0]
-
-
-def trained(cluster, source, data, name="p.zip"):
-    cluster.run("collect", "--data", data, "--flush")
-    return train(source, data, data.parent / name, allow_leaks=True)
-
-
-def features(ranker, **shared):
-    audit = ranker.audit({"id": 0, "shared": shared, "actions": [{"id": "i0"}]})
-    return audit.shared | {"clicks": audit.features["clicks"][0]}
 
 
 def test_the_join_is_bounded_by_time_and_not_by_a_number_of_records(bare, redis_server, shop):
@@ -192,132 +106,6 @@ def test_one_algorithm_s_backfill_does_not_replace_another_s(bare, redis_server,
             redis_server.client.flushall()
 
 
-def test_a_checkpoint_brings_back_what_the_topic_has_lost_and_otherwise_the_gap_is_known(bare, redis_server, shop):
-    home = load_algorithm(shop["home"])
-    with ingesting(bare, home):
-        for number in range(10):
-            event(bare, number)
-        await_row(bare, home, "clicks", "i0", [10])
-    bare.delete_records("events")
-    redis_server.client.flushall()
-    with ingesting(bare, home) as live:
-        assert read(bare, home, "clicks", "i0") == [10]
-        click_on_new_request(bare, 10)
-        await_row(bare, home, "clicks", "i0", [11])
-        bare.delete_records("events")
-        redis_server.client.flushall()
-        await_stale(bare, home, "clicks", "i0")
-        assert wait_until(
-            lambda: [warning for warning in warnings_of(live.statuses()) if "counter accept clicks" in warning]
-        )
-    with ingesting(bare, home):  # A gap holds no worker back.
-        await_stale(bare, home, "clicks", "i0")
-        bare.run("counter", "accept", "clicks")
-        await_row(bare, home, "clicks", "i0", [10])
-
-
-def test_a_backfill_from_the_collected_log_fills_a_gap(bare, redis_server, shop, tmp_path):
-    home, worker = load_algorithm(shop["home"]), bare.worker(shop["home"]).ready()
-    for number in range(6):
-        ask(bare, number, "home", user="ann")
-        event(bare, f"home {number}")
-    await_row(bare, home, "by_user", "ann", [6, 0])
-    trained(bare, shop["home"], tmp_path / "data")
-    worker.kill()
-    bare.delete_records("events")
-    redis_server.client.flushall()
-    with ingesting(bare, home) as live:
-        click_on_new_request(bare, 10)
-        await_stale(bare, home, "by_user", "ann")
-        bare.stores.put(package := Package(tmp_path / "p.zip"))
-        live.backfill(package.id)
-        await_row(bare, home, "by_user", "ann", [7, 0])
-
-
-def test_an_event_whose_response_has_expired_within_its_window_is_a_gap(bare, shop):
-    home = load_algorithm(shop["home"])
-    with ingesting(bare, home):
-        click_on_new_request(bare, 1)
-        await_row(bare, home, "by_user", "ann", [1, 0])
-    bare.delete_records("events")
-    with ingesting(bare, home):
-        assert read(bare, home, "by_user", "ann") == [1, 0]
-        event(bare, 1, name="order")
-        await_stale(bare, home, "by_user", "ann")
-
-
-def test_an_event_finds_a_counted_response_in_another_partition(bare, shop):
-    home = load_algorithm(shop["home"])
-    with ingesting(bare, home):
-        for number in range(20_000):
-            value = msgpack.packb([number, now_ms(), ["i0"], {"user": "ann" if number == 19_999 else "bo"}])
-            bare.send(value, topic="events", partition=0, flush=False)
-        click = {"action": "i0", "event": "click", "timestamp": now_ms()}
-        bare.send(msgpack.packb(click | {"request": 0}), topic="events", partition=0)
-        await_row(bare, home, "by_user", "bo", [1, 0])
-    for partition in (1, 2, 3):
-        bare.send(msgpack.packb(click | {"request": 19_999, "id": partition}), topic="events", partition=partition)
-    with ingesting(bare, home):
-        await_row(bare, home, "by_user", "ann", [3, 0])
-
-
-def collected_package(cluster, shop, folder):
-    """A package whose backfill has two clicks. No worker runs afterwards."""
-    worker = cluster.worker(shop["home"]).ready()
-    for number in range(2):
-        ask(cluster, number, "home", user="ann")
-        event(cluster, f"home {number}")
-    await_row(cluster, load_algorithm(shop["home"]), "by_user", "ann", [2, 0])
-    trained(cluster, shop["home"], folder / "data")
-    worker.kill()
-    cluster.stores.put(package := Package(folder / "p.zip"))
-    return package
-
-
-def test_an_older_backfill_does_not_close_a_gap_that_it_lacks(bare, shop, tmp_path):
-    home, package = load_algorithm(shop["home"]), collected_package(bare, shop, tmp_path)
-    with ingesting(bare, home) as live:
-        live.backfill(package.id)
-    for table in home.counter_tables:
-        view = counter_view(bare.stores.cache, table)
-        counter = CounterShards(Counter(table, view, ()), Shards(view, CounterProgress), Forgotten())
-        counter.change_progress(lambda progress: with_gap(progress, Gap("lost", now_ms() - 1, now_ms())))
-    with ingesting(bare, home):
-        await_stale(bare, home, "by_user", "ann")
-
-
-def test_a_counter_that_starts_from_a_backfill_that_cannot_be_read_is_stale(bare, redis_server, shop, tmp_path):
-    home, package = load_algorithm(shop["home"]), collected_package(bare, shop, tmp_path)
-    redis_server.client.flushall()
-    admin, checkpoints = bare.admin(), bare.topic("checkpoints")
-    admin.delete_topics([checkpoints])[checkpoints].result()
-    wait_until(lambda: checkpoints not in admin.list_topics(timeout=10).topics)
-    for table in home.counter_tables:
-        Backfills(bare.stores.cache, None).want(backfill_in("0" * 16, package.manifest, table))
-    with ingesting(bare, home):
-        wait_until(lambda: "could not be read" in str(read(bare, home, "by_user", "ann")))
-
-
-def test_workers_go_on_when_the_events_topic_is_made_anew_with_fewer_partitions(bare, shop):
-    home = load_algorithm(shop["home"])
-    with ingesting(bare, home):
-        for number in range(20):
-            event(bare, number)
-        await_row(bare, home, "clicks", "i0", [20])
-        time.sleep(1)
-        admin, topic = bare.admin(), bare.topic("events")
-        admin.delete_topics([topic])[topic].result()
-        wait_until(lambda: not admin.create_topics([NewTopic(topic, 1)])[topic].exception())
-        await_stale(bare, home, "clicks", "i0")
-
-
-def test_a_checkpoint_that_cannot_be_saved_is_reported(bare, shop):
-    bare.create("checkpoints")
-    bare.configure("checkpoints", max_message_bytes=70)
-    with ingesting(bare, load_algorithm(shop["home"])) as live:
-        wait_until(lambda: any("checkpoint" in warning for warning in warnings_of(live.statuses())))
-
-
 VIEWERS = """
 from rankstream import Action, Algorithm, Count, FeatureGraph, Struct
 class Visit(Struct, frozen=True):
@@ -347,18 +135,6 @@ def test_forget_reaches_a_key_of_another_name_or_fails(bare, redis_server, tmp_p
     with ingesting(bare, algorithm):
         bare.run("forget", "user=annabel", "--data", data)
     assert b"annabel" not in logged()
-
-
-def test_feedback_that_kafka_deleted_before_it_was_counted_is_a_gap(bare, shop):
-    home = load_algorithm(shop["home"])
-    with ingesting(bare, home):
-        event(bare, 0)
-        await_row(bare, home, "clicks", "i0", [1])
-    (used,) = {record.partition() for record in bare.records("feedback")}
-    bare.send({"request": 1, "action": "i0", "event": "click"}, topic="feedback", partition=(used + 1) % 4)
-    bare.delete_records("feedback")
-    with ingesting(bare, home):
-        await_stale(bare, home, "clicks", "i0")
 
 
 def test_a_new_counter_reads_only_what_can_still_count(bare, shop):

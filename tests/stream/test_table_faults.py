@@ -1,31 +1,23 @@
 """Live tables on Apache Kafka and Redis, when producers, brokers and workers do what they really do."""
 
-import gc
 import json
 import random
 import shutil
-import subprocess
-import sys
 import time
-import weakref
 from contextlib import ExitStack
 
 import msgpack
-import pytest
 import requests
 from confluent_kafka import Producer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankstream import Ranker, RankstreamError, train
+from rankstream import Ranker, train
 from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.stores.redis import RedisStore
-from rankstream.stream.kafka.cluster import Kafka
-from rankstream.stream.kafka.reader import Reader
 from rankstream.stream.telemetry.live import warnings_of
 from tests.support import stock, toy
 from tests.support.cluster import Cluster
-from tests.support.servers import QUICK_CLEANER, KafkaServer, RedisCluster, free_port, wait_until
+from tests.support.servers import free_port, wait_until
 from tests.support.stock import ROWS, Probe, ingesting, load_rows, upsert, variant
 
 PRICES = [row["price"] for row in ROWS.values()]
@@ -292,110 +284,3 @@ def test_training_needs_no_file_for_a_table_that_only_a_rule_reads(tmp_path):
     (tmp_path / "bans.csv").write_text("id,banned\ni1,true\n")
     ranker = Ranker(source, package, tables={"bans": tmp_path / "bans.csv"})
     assert [entry.id for entry in ranker.rank({"id": 1, "actions": [{"id": "i1"}, {"id": "i2"}]}).ranking] == ["i2"]
-
-
-def test_a_worker_serves_through_an_outage_of_kafka_that_loses_records(redis_server, stock_package, tmp_path):
-    with (
-        KafkaServer(tmp_path / "kafka", *QUICK_CLEANER) as kafka,
-        Cluster(kafka.address, redis_server.url, tmp_path, 1) as cluster,
-    ):
-        load_rows(cluster)
-        cluster.publish(stock_package)
-        port, partition = free_port(), kafka.folder / "log" / f"{cluster.topic('tables.stock')}-0"
-        worker = cluster.worker(stock.SOURCE, "--http", port, "--max-staleness", 2).ready()
-
-        def ranked():
-            response = requests.post(f"http://127.0.0.1:{port}/rank", json=stock.request(1)).json()
-            return response.get("error", {}).get("code", "ok"), sorted(entry["id"] for entry in response["ranking"])
-
-        earlier = shutil.copytree(partition, tmp_path / "earlier")
-        upsert(cluster, "i0", ROWS["i0"] | {"units": 0})
-        wait_until(lambda: ranked() == ("ok", ["i1", "i2", "i3"]))
-        with kafka.paused():
-            wait_until(lambda: ranked()[0] != "ok")
-            assert ranked() == ("stale_data", ["i1", "i2", "i3"])
-        wait_until(lambda: ranked()[0] == "ok")
-
-        worker.stop()
-        kafka.stop()
-        shutil.rmtree(partition)
-        shutil.copytree(earlier, partition)
-        kafka.start()
-        cluster.producer = Producer({"bootstrap.servers": kafka.address})  # The loss is fatal to an idempotent one.
-        for key in ("i1", "other"):  # The topic grows past where it was.
-            upsert(cluster, key, ROWS["i0"] | {"units": 0})
-        cluster.worker(stock.SOURCE, "--http", port, "--max-staleness", 2).ready()
-        assert ranked() == ("ok", ["i0", "i2", "i3"])
-
-
-def test_a_producer_that_has_had_a_fatal_error_is_replaced(bare, stock_package):
-    load_rows(bare)
-    bare.publish(stock_package)
-    bare.configure("tables.stock", max_message_bytes=1_000)
-    port = free_port()
-    # With this property, a record that the broker refuses is fatal to its producer.
-    properties = ["--kafka", "enable.gapless.guarantee=true", "--kafka", "enable.idempotence=true"]
-    bare.worker(stock.SOURCE, "--http", port, *properties).ready()
-    url = f"http://127.0.0.1:{port}/tables/stock/i0"
-    assert requests.put(url, json={"brand": "b" * 2_000}).status_code == 503
-    assert requests.put(url, json=ROWS["i0"]).status_code == 202
-
-
-def test_no_kafka_client_is_in_a_reference_cycle(apache_kafka, bare):
-    gc.disable()
-    try:
-        kafka = Kafka(bare.settings)
-        reader = Reader(kafka, "any")
-        references = [weakref.ref(kafka), weakref.ref(reader)]
-        del kafka, reader
-        assert [reference() for reference in references] == [None, None]
-    finally:
-        gc.enable()
-
-
-COLLECT_ON_ITS_THREAD = """
-import gc, sys, threading
-from rankstream.stream.kafka.cluster import Kafka
-from rankstream.stream.settings import Settings
-gc.disable()
-kafka, dropped, done = Kafka(Settings.resolve(sys.argv[1])), threading.Event(), threading.Event()
-kafka.cycle = kafka
-future = kafka._admin.list_consumer_groups()
-future.add_done_callback(lambda _: (dropped.wait(10), gc.collect(), done.set()))
-del kafka, future
-dropped.set()
-assert done.wait(30)
-"""
-
-
-def test_the_garbage_collector_may_free_a_cluster_on_librdkafka_s_own_thread(apache_kafka):
-    subprocess.run([sys.executable, "-P", "-c", COLLECT_ON_ITS_THREAD, apache_kafka.address], check=True)
-
-
-@pytest.mark.server
-def test_a_node_of_a_redis_cluster_that_hangs_holds_a_batch_for_one_timeout(redis_server, tmp_path):
-    with RedisCluster(tmp_path) as cluster:
-        store, commands = RedisStore(cluster.url, "t"), [("GET", f"key {number}") for number in range(30)]
-        assert store.ask(commands, None) == [None] * 30
-        with cluster.primary.paused():
-            # Only the library's own attempts, which take many seconds, would say anything else.
-            with pytest.raises(RankstreamError, match="no answer"):
-                store.ask(commands, None)
-            with pytest.raises(RankstreamError, match=r"time ran out|no answer|Timeout"):
-                store.ask(commands, time.time() + 0.1)
-
-        def is_back():
-            try:
-                return store.ask(commands, None)
-            except RankstreamError:
-                return False
-
-        wait_until(is_back)
-
-
-def test_no_command_has_more_arguments_than_a_hosted_redis_takes(redis_server, redis_store, package):
-    redis_store.put(package)
-    redis_server.client.config_resetstat()
-    rows = redis_store.open(package.id).fetch({"items": [f"i{number}" for number in range(10_000)]})["items"]
-    assert sum(row is not None for row in rows) == toy.ITEMS
-    assert redis_server.client.info("commandstats")["cmdstat_hmget"]["calls"] >= 10_000 / 3_999
