@@ -20,7 +20,7 @@ from rankstream.cli import app
 from rankstream.models.algorithms.loader import load_algorithm
 from tests.app import reference
 from tests.support.cluster import json_lines, run
-from tests.support.docs import blocks, shell
+from tests.support.docs import blocks, is_shown, shell
 from tests.support.http_client import HttpServer
 from tests.support.servers import ROOT
 from tests.support.ui import UiServer
@@ -47,6 +47,7 @@ def test_the_tutorial_and_then_each_kind_of_client(live, tmp_path, monkeypatch):
                 pass
         elif "scripts/kafka" not in block and "activate" not in block:
             printed += shell(block, tmp_path, **live.env)
+    assert is_shown(printed, blocks("docs/tutorial.md", "text")[0]), printed
     responses = [json.loads(line) for line in printed.splitlines() if line.startswith("{") and '"status"' in line]
     assert [response["status"] for response in responses] == ["ok"] * 4
     assert [entry["id"] for entry in responses[3]["ranking"]] == ["sku-000001"]
@@ -144,6 +145,15 @@ def test_the_page_for_metarank_s_users(public_data, tmp_path):
         (tmp_path / "events.jsonl.gz").write_bytes(gzip.compress(b"".join(islice(events, 4_500)), 1))
     commands = blocks("docs/migrating.md", "sh")[0].rstrip() + " --windows 1 --set model.iterations=10"
     assert "ndcg@10" in shell(commands, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_readme_s_commands_print_what_it_shows(tmp_path):
+    (tmp_path / "algorithm.py").write_text(blocks("README.md", "python")[0])
+    steps = re.findall(r"^\$ (.*)\n([^$]*)", blocks("README.md", "console")[0].replace("|\n", "|"), re.M)
+    assert len(steps) == 3
+    for command, shown in steps:
+        assert is_shown(printed := shell(command, tmp_path), shown), printed
 
 
 def test_the_readme_s_algorithm_loads(tmp_path):

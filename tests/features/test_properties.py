@@ -2,6 +2,7 @@
 
 import tracemalloc
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from rankstream import FeatureError
 from rankstream import features as f
 from rankstream.features.errors import isolating
+from rankstream.features.runtime import evaluator
 from tests.features.harness import Engine, new_graph, request
 
 keys = st.sampled_from("abcdefgh")
@@ -163,3 +165,25 @@ def test_a_long_shared_value_for_each_of_many_actions_is_refused(actions, is_ref
     graph.numerical(graph.shared, graph.action.id, name="x")(lambda shared, key: len(shared.query))
     with pytest.raises(FeatureError, match="the limit on their product") if is_refused else nullcontext():
         assert Engine(graph).one(request(*range(actions), query="x" * 96_000))["x"] == [96_000] * actions
+
+
+def fusable_graph():
+    """Several reads, aggregates, matches and sums of one shape, which is what fusion joins."""
+    graph = build_graph()
+    items = graph.tables["items"]
+    item, history = items[graph.action.id], items[graph.shared.clicked]
+    for aggregate in (f.minimum, f.mean, f.total, f.length):
+        graph.numerical(aggregate.__name__, aggregate(history.price))
+    graph.numerical("brand_share", f.match_share(item.brand, history.brand))
+    graph.numerical("seen", f.match_count(graph.action.id, graph.shared.clicked))
+    graph.numerical("sum", item.price * 2 + graph.action.relevance - graph.shared.budget)
+    return graph
+
+
+@given(table=st.dictionaries(keys, rows), batch=st.lists(requests, min_size=1, max_size=5))
+def test_a_fused_plan_gives_what_the_unfused_one_does(table, batch):
+    fused = Engine(fusable_graph(), tables={"items": table})
+    with mock.patch.object(evaluator, "fuse", lambda plan: plan):
+        unfused = Engine(fusable_graph(), tables={"items": table})
+    assert [step.op for step in fused._evaluator.steps] != [step.op for step in unfused._evaluator.steps]
+    assert fused.each(*batch) == unfused.each(*batch)

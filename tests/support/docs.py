@@ -13,6 +13,12 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+def is_shown(printed, shown):
+    """Whether some output has what a page shows. Ids, times and what a model has learnt may differ, as may `...`."""
+    varying = r" ?\.\.\. ?|\b[0-9a-f]{16}\b|\d{4}-\d\d-\d\dT[\d:]+Z|-?\d\.\d+|\d+(?= trees)"
+    return re.search(".*".join(map(re.escape, re.split(varying, shown.strip()))), printed) is not None
+
+
 def shell(block, folder, **variables):
     if not (folder / "examples").exists():
         (folder / "examples").symlink_to(ROOT / "examples")
