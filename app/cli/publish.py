@@ -1,5 +1,6 @@
 """Commands that change or show what the workers serve."""
 
+import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -47,10 +48,17 @@ def publish(
     Example: rankstream publish shop.zip
     """
     from rankstream.models.packages.package import Package
+    from rankstream.stream.deployment.heartbeats import read_heartbeats
     from rankstream.stream.deployment.publisher import Publisher
+    from rankstream.stream.stores import Stores
+    from rankstream.stream.telemetry.live import warnings_of
 
     opened = Package(package)
-    print_change(Publisher(settings, timeout).publish(opened, force=force), json)
+    change = Publisher(settings, timeout).publish(opened, force=force)
+    print_change(change, json)
+    workers = [worker for worker in read_heartbeats(Stores(settings).serving) if worker.worker in change.workers]
+    for warning in warnings_of([view for worker in workers for view in worker.live]):
+        print(printable(f"warning: {warning}"), file=sys.stderr)
 
 
 @with_settings()

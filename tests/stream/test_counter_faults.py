@@ -122,4 +122,6 @@ def test_feedback_takes_its_keys_from_its_request_and_the_rest_is_reported(bare,
         redis_server.client.flushall()  # A rebuild reports nothing again.
         probe.wait_for("brand_clicks", [2, 0, 2, 0])
         wait_until(lambda: all(status.is_current for status in live.statuses()))
-        assert [warning[:40] for warning in warnings_of(live.statuses())] == ["counter 'taste' could not count 1 of its"]
+        assert [warning[:40] for warning in warnings_of(live.statuses())] == [
+            "counter 'taste' could not count 1 of its"
+        ]

@@ -200,6 +200,7 @@ def test_a_worker_waits_for_a_table_that_had_rows_in_training(bare, stock_packag
     worker = bare.worker(stock.SOURCE, "--http", port)
     worker.wait_for(lambda heartbeat: "live table 'stock' had rows in training" in (heartbeat.trouble or ""))
     assert requests.get(f"http://127.0.0.1:{port}/readyz").status_code == 503
+    assert "warning: live table 'stock'" in bare.run("publish", stock_package).stderr
     response = Ranker(stock.ALGORITHM, stock_package, redis=bare.settings.redis, prefix=bare.settings.prefix).rank(
         stock.request(1)
     )
