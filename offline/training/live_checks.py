@@ -1,6 +1,7 @@
 """The checks of a new package for what would only go wrong once it serves."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
@@ -34,12 +35,14 @@ def check_unknown_action(context: Context, sample: Sequence[Logged]) -> None:
         example = msgspec.structs.replace(logged.example, actions=(msgspec.structs.replace(first, id=new_id), *others))
         try:
             run(Batch.of(context, [example]), THROUGH_FEATURES)
-        except FeatureError as error:
+        except RankstreamError as error:
             if isinstance(error.__cause__, CallFailed):
                 raise FeatureError(
                     f"with an action that no table has, {error}; one new item would cost its whole request the scores, "
                     "so make the function accept None"
                 ) from None
+            logging.getLogger(__name__).warning("warning: with an action that no table has, %s", error)
+            return
 
 
 def model_faults(context: Context, names: Collection[str], sample: Sequence[Logged]) -> Iterator[str]:
@@ -78,7 +81,8 @@ def _unseen_categories(context: Context, name: str, values: dict[str, set[str | 
         spellings = model.info.spellings.get(feature, {})
         words = sorted(word for word in values[feature] if word is not None and word not in _BLANKS)
         is_flag = set(words) <= {"true", "false"} and spellings.keys() & {"true", "false"}
-        if words and not is_flag and not any(knows(spellings.get(word, word)) for word in words):
+        # One value shows nothing, since CatBoost's file has only one of a feature's two.
+        if len(words) > 1 and not is_flag and not any(knows(spellings.get(word, word)) for word in words):
             yield (
                 f"model {name!r} has never seen any value of the feature {feature!r}, such as {brief(words[0])}; "
                 "make the feature spell them as they were in training"

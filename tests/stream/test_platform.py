@@ -118,6 +118,7 @@ def test_the_lot(oauth, registry, redis_server, stock_package, tmp_path):
         key = client.writer("AVRO", json.dumps(key_schema), "stock-key")
         for sku, cells in (stock.ROWS | {"i3": {"units": 0}}).items():
             stock.upsert(cluster, key({"sku": sku}), row(cells))
+        stock.upsert(cluster, "zoe", {"age": 50}, "profiles")
         cluster.run("publish", stock_package)
         worker = cluster.worker(stock.SOURCE, env={"TOKEN_LIFETIME_S": "15", "OTEL_BSP_SCHEDULE_DELAY": "100"}).ready()
         expired_s = time.time() + 15  # With shorter lives, two sign-ins come within a second, which Kafka refuses.
