@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 import msgspec
 import numpy as np
 
-from rankstream.features.errors import FeatureError, brief, isolating
+from rankstream.features.errors import FeatureError, RankstreamError, brief, isolating
 from rankstream.features.graph.functions import CallFailed
 from rankstream.models.algorithms.blend import blend_of
 from rankstream.models.goldens.records import Golden
