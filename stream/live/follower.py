@@ -8,7 +8,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any, Protocol
 
@@ -22,7 +21,6 @@ from rankstream.stream.telemetry.logs import Throttle
 log = logging.getLogger(__name__)
 
 _CHECK_S, _HURRIED_CHECK_S, _RETRY_S = 1.0, 0.1, 0.5
-_SAMPLING_STEP_S = 0.01
 _SHORTER_FOR_S = 1.0
 """How long a topic must end before what was read of it. A partition's new leader may say so for a moment."""
 
@@ -132,33 +130,21 @@ class Follower:
 
     def _check(self, ends: Ends) -> None:
         stored = {freshness: Shards(freshness.view, self._progress_type) for freshness in self.freshness}
-        known = {freshness: list(shards.progress) for freshness, shards in self._leased.items()}
-        sample = self._sample_while_writing(ends)
+        sample = ends.sample()
         for freshness, shards in stored.items():
             freshness.observe(shards, sample, freshness.view.confirmation())
         if all(freshness.confirmed and freshness.confirmed.time_s > self._failed_s for freshness in stored):
             self.last_error = None
         # A worker that cannot reach Kafka does not come this far, so it leaves the lease to one that can.
         leased = {freshness: shards for freshness, shards in stored.items() if self._claims(freshness)}
-        if self._writer and not self._can_go_on(leased, known, sample):
-            self._leased = leased
-            raise Restart
+        if not self._can_go_on(leased, sample):
+            self._close_writer()
         if self._may_be_shorter_for_a_moment(leased, sample):
             return
         if self._writer is None:
             self._leased, self._topic = leased, (sample.topic_id, len(sample.ends))
             self._writer = self._new_writer(leased, sample)
         self._writer.settle(sample)
-
-    def _sample_while_writing(self, ends: Ends) -> Sample:
-        """A sample takes several round trips to Kafka, for which no record should wait."""
-        if not self._writer:
-            return ends.sample()
-        with ThreadPoolExecutor(1, "rankstream-sample") as sampler:
-            sample = sampler.submit(ends.sample)
-            while not sample.done():
-                self._writer.work(_SAMPLING_STEP_S)
-        return sample.result()
 
     def _claims(self, freshness: Freshness) -> bool:
         """Take or keep a view's lease. A worker that has just started lets the others try first."""
@@ -173,16 +159,16 @@ class Follower:
                     for freshness in self._leased:
                         freshness.view.claim(self._name)
 
-    def _can_go_on(
-        self, leased: Mapping[Freshness, Shards[Any]], known: Mapping[Freshness, Sequence[Progress]], sample: Sample
-    ) -> bool:
-        """Whether the leases, the topic and Redis are as the writer has `known` them."""
+    def _can_go_on(self, leased: Mapping[Freshness, Shards[Any]], sample: Sample) -> bool:
+        """Whether the leases, the topic and Redis are as the writer knows them."""
         if leased.keys() != self._leased.keys() or (sample.topic_id, len(sample.ends)) != self._topic:
             return False
         for freshness, shards in leased.items():
-            pairs = zip(shards.progress, known[freshness], strict=True)
-            are_unchanged = all(stored.is_at(own) or stored.generation == own.generation == 0 for stored, own in pairs)
-            if not are_unchanged:
+            pairs = zip(shards.progress, self._leased[freshness].progress, strict=True)
+            are_unchanged = all(
+                stored.is_at(known) or stored.generation == known.generation == 0 for stored, known in pairs
+            )
+            if self._writer and not are_unchanged:
                 self._warnings.warning("rebuilding", f"{freshness.view} is not as it was left; reading its topic again")
                 return False
         return not any(is_shorter(sample, shards) for shards in leased.values())
