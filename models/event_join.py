@@ -44,7 +44,6 @@ _FIND_RESPONSE = "SELECT place FROM joined_responses WHERE request = ? AND arriv
 _FIND_EVENT = "SELECT place, response FROM joined_events WHERE identity = ? AND arrival BETWEEN ? AND ? LIMIT 1"
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode_served = msgspec.msgpack.Decoder(Served).decode
 _decode_feedback = msgspec.msgpack.Decoder(Feedback).decode
 
 
@@ -52,7 +51,7 @@ def read_joinable(value: bytes | None) -> Served | Feedback | None:
     """The response or the event in a record of the events topic, if it holds one."""
     try:
         is_array = bool(value) and 0x90 <= (value or b"")[0] <= 0x9F
-        return _decode_served(value or b"") if is_array else _decode_feedback(value or b"")
+        return Served.from_record(value or b"") if is_array else _decode_feedback(value or b"")
     except (msgspec.DecodeError, UnicodeError):
         return None
 
@@ -185,7 +184,7 @@ class EventJoin:
         found = self._execute("SELECT arrival, value FROM joined_responses WHERE place = ?", (place,)).fetchone()
         if not found:
             return None
-        served = _decode_served(found[1])
+        served = Served.from_record(found[1])
         positions = dict(zip(served.actions, range(len(served.actions)), strict=True))
         self._responses[place] = response = _Response(served, found[0], positions)
         self._cached_actions += 1 + len(served.actions)

@@ -6,7 +6,6 @@ text.
 """
 
 import struct
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from clickhouse_cityhash.cityhash import CityHash64
 from rankstream.features.columns.types import Array, Index
 from rankstream.features.graph.feature_types import FeatureType
 from rankstream.models.backends.bins import MOST_BORDERS, Combination, NumberColumn
+from rankstream.models.backends.category_hashes import Counted, categories_in
 from rankstream.models.backends.oblivious_trees import MOST_LEVELS, Ensemble
 
 _SCHEMAS = {
@@ -36,7 +36,6 @@ _SCHEMAS = {
 """The fields of each table, in order, up to the last one that is read."""
 _BORDERS, _BUCKETS, _COUNTER, _FREQUENCY = 0, 1, 4, 5
 _NAN_IS_HIGHEST = 2
-_HASH_FACTOR = 0x4906BA494954CB65
 _SLOT = np.dtype([("hash", "<u8"), ("row", "<u4")])
 
 
@@ -55,25 +54,21 @@ def category_hash(category: bytes) -> int:
 
 
 def known_categories(content: bytes) -> dict[int, Callable[[str], bool]]:
-    """Whether a model knows a category, for each feature that it splits on alone, by its place among its kind."""
+    """Whether a model knows a category, for each feature that it splits on, by its place among its kind."""
     core_bytes, rest = _sized(memoryview(content)[4:])
     trees = _Table.root(core_bytes, "core").table("trees", "trees")
-    hashes: dict[int, set[int]] = defaultdict(set)
+    counted = [
+        Counted(categories, len(floats) + len(one_hots), counts.vector("slots", "u1").view(_SLOT)["hash"])
+        for (categories, floats, one_hots, *_), counts in _count_tables(trees, rest).items()
+    ]
+    hashes = categories_in(counted)
     for one_hot in trees.tables("one_hots", "one_hot"):
-        hashes[one_hot.number("index", "<i", -1)].update(map(_alone, one_hot.vector("values", "<i4").tolist()))
-    for (categories, floats, one_hots, *_), counts in _count_tables(trees, rest).items():
-        if len(categories) == 1 and not (floats or one_hots):
-            hashes[categories[0]].update(counts.vector("slots", "u1").view(_SLOT)["hash"].tolist())
+        hashes.setdefault(one_hot.number("index", "<i", -1), set()).update(one_hot.vector("values", "<i4").tolist())
     return {place: partial(_has_category, of_feature) for place, of_feature in hashes.items()}
 
 
-def _alone(category: int) -> int:
-    """The hash of a combination that has only the category of this hash."""
-    return _HASH_FACTOR**2 * category % 2**64
-
-
 def _has_category(hashes: set[int], category: str) -> bool:
-    return _alone(category_hash(category.encode())) in hashes
+    return category_hash(category.encode()) in hashes
 
 
 def _count_tables(trees: "_Table", rest: memoryview) -> dict[tuple[Any, ...], "_Table"]:

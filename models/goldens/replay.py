@@ -78,6 +78,14 @@ def completed(context: Context, complete: Complete) -> Context:
     return context.computing(context.features, tables=tables, rows=rows)
 
 
+def replay_context(context: Context, goldens: Sequence[Golden], *, with_rules: bool) -> Context:
+    """A golden context that has the made-up rows of these goldens."""
+    tables = context.algorithm.graph.tables
+    made_up = (row for golden in goldens for row in golden.rows or () if row.table in tables)
+    rows = {(row.table, row.key): dict.fromkeys(tables[row.table].columns) | row.columns for row in made_up}
+    return completed(golden_context(context, with_rules=with_rules), lambda table, key: rows.get((table, key)))
+
+
 def replay(context: Context, inputs: Sequence[Inputs]) -> Batch:
     """Golden requests after the stages up to `score`. Where the models only predict, every score is 0."""
     batch = run(Batch.of(context, as_requests(context, inputs)), THROUGH_SCORE if context.terms else THROUGH_FEATURES)
@@ -127,9 +135,7 @@ def verified(
     `exclusive` is held while feature code runs, which need not be thread-safe.
     """
     assert context.package
-    goldens, tables = read_goldens(context.package), context.algorithm.graph.tables
-    made_up = (row for golden in goldens for row in golden.rows or () if row.table in tables)
-    rows = {(row.table, row.key): dict.fromkeys(tables[row.table].columns) | row.columns for row in made_up}
+    goldens = read_goldens(context.package)
     if with_rules := with_rules and goldens[0].rules is not None:
         titles = [rule.title for rule in context.policy.rules[: len(context.algorithm.rules)]]
         for was, now in zip_longest((effect.title for effect in goldens[0].rules or ()), titles):
@@ -137,7 +143,7 @@ def verified(
                 raise _changed_rule(
                     f"the package was built with {was or 'no more rules'}, and the code has {now or 'no more'}"
                 )
-    replaying = completed(golden_context(context, with_rules=with_rules), lambda table, key: rows.get((table, key)))
+    replaying = replay_context(context, goldens, with_rules=with_rules)
     replayed = []
     try:
         for evaluator in (replaying.features, context.features):

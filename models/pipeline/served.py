@@ -13,7 +13,6 @@ from rankstream.models.slate.policy import Slate
 from rankstream.models.wire.feedback import Served
 from rankstream.models.wire.limits import MAX_ID_LENGTH
 from rankstream.models.wire.messages import LOAD_TEST_PREFIX
-from rankstream.models.wire.msgpack_codec import MSGPACK
 
 
 def served_records(batch: Batch) -> Iterator[tuple[bytes, bytes] | None]:
@@ -41,7 +40,7 @@ def served_records(batch: Batch) -> Iterator[tuple[bytes, bytes] | None]:
             has_package=context.package_id is not None,
             join_windows_ms=algorithm.join_windows_ms,
         )
-        yield str(request.id).encode(), MSGPACK.encode(served)
+        yield str(request.id).encode(), served.to_record()
 
 
 def _computed_keys(evaluator: Evaluator, batch: Batch, slates: Sequence[Slate]) -> list[RequestKeys]:

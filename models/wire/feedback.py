@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Annotated, NamedTuple
 
@@ -69,6 +70,34 @@ class Served(msgspec.Struct, frozen=True, array_like=True):
     has_package: bool = True
     join_windows_ms: dict[str, int] = {}
     """The algorithm's own join windows, from which `collect` learns them."""
+
+    def to_record(self) -> bytes:
+        """Its record on the events topic, which is an array of the first four fields.
+
+        Every release reads that form, so all the workers of a rolling upgrade count it. The other fields are JSON text
+        under a key that no counter can have.
+        """
+        details = msgspec.json.encode([self.algorithm, self.failed_keys, self.has_package, self.join_windows_ms])
+        keys = self.keys | {_DETAILS: details.decode()}
+        return msgspec.msgpack.encode([self.request, self.timestamp, self.actions, keys])
+
+    @staticmethod
+    def from_record(value: bytes) -> "Served":
+        """The response in such a record, or in its own MessagePack. It raises `msgspec.DecodeError`."""
+        served = _decode_served(value)
+        details = served.keys.pop(_DETAILS, None)
+        if not isinstance(details, str):
+            return served
+        return Served(served.request, served.timestamp, served.actions, served.keys, *_read_details(details))
+
+
+_DETAILS = ""
+_decode_served = msgspec.msgpack.Decoder(Served).decode
+
+
+@lru_cache(maxsize=256)
+def _read_details(text: str) -> tuple[str, list[str], bool, dict[str, int]]:
+    return msgspec.json.decode(text, type=tuple[str, list[str], bool, dict[str, int]])
 
 
 class Windows(NamedTuple):

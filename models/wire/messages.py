@@ -2,6 +2,7 @@
 
 import os
 import random
+import zlib
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, TypeVar
@@ -277,6 +278,22 @@ class Answer(Struct, frozen=True, array_like=True, gc=False):
     """The key and the value of the record that tells the counters of this response, where they need one."""
 
 
+class Fingerprint(NamedTuple):
+    """What tells one record from another that later has its offset, as when a broker has lost its last records."""
+
+    offset: int
+    time_ms: int
+    key_checksum: int
+    value_checksum: int
+
+
+class Position(NamedTuple):
+    """How far the learning loop has read a partition."""
+
+    next_offset: int
+    last_record: Fingerprint | None = None
+
+
 class Arrival(NamedTuple):
     """A message of the learning loop, as it was read."""
 
@@ -288,6 +305,11 @@ class Arrival(NamedTuple):
     time_ms: int | None
     value: bytes | None
     key: bytes | None = None
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """Its fingerprint."""
+        return Fingerprint(self.offset, self.time_ms or 0, zlib.crc32(self.key or b""), zlib.crc32(self.value or b""))
 
 
 class Skip(NamedTuple):

@@ -13,12 +13,17 @@ from rankstream.features.columns.values import as_text
 from rankstream.models.counter_rows import Forgotten, user_hash
 from rankstream.models.event_join import EventJoin
 from rankstream.models.wire.feedback import JOIN_WINDOW_MS, Windows
+from rankstream.models.wire.messages import Arrival, Fingerprint, Position, Skip
 from rankstream.offline.data.files import DataError
 from rankstream.offline.learning.migrations import FormerlyForgotten
 
 _SCHEMA = """
 PRAGMA secure_delete = ON;
 CREATE TABLE IF NOT EXISTS offsets (topic TEXT, partition INTEGER, next INTEGER, PRIMARY KEY (topic, partition));
+CREATE TABLE IF NOT EXISTS last_records (
+    topic TEXT, partition INTEGER, offset INTEGER, time INTEGER, key_checksum INTEGER, value_checksum INTEGER,
+    PRIMARY KEY (topic, partition)
+);
 CREATE TABLE IF NOT EXISTS held (request TEXT, kind TEXT, time INTEGER, value BLOB);
 CREATE INDEX IF NOT EXISTS held_by_request ON held (request, kind, time);
 CREATE TABLE IF NOT EXISTS closed (request BLOB PRIMARY KEY, time INTEGER) WITHOUT ROWID;
@@ -47,6 +52,31 @@ class CollectState:
         """Make the changes last, with the facts."""
         self._database.executemany("REPLACE INTO facts VALUES (?, ?)", self.facts.items())
         self._database.commit()
+
+    def positions(self) -> dict[tuple[str, int], Position]:
+        """How far each partition has been read."""
+        last_records = {(row[0], row[1]): Fingerprint(*row[2:]) for row in self.execute("SELECT * FROM last_records")}
+        return {
+            (topic, partition): Position(next_offset, last_records.get((topic, partition)))
+            for topic, partition, next_offset in self.execute("SELECT * FROM offsets")
+        }
+
+    def advance(self, items: Iterable[Arrival | Skip]) -> None:
+        """Move the positions past these items."""
+        next_offsets, last_arrivals = {}, {}
+        for item in items:
+            place = item.topic, item.partition
+            if isinstance(item, Arrival):
+                next_offsets[place], last_arrivals[place] = item.offset + 1, item
+                continue
+            next_offsets[place] = item.offsets.stop
+            if item.is_reset:
+                last_arrivals.pop(place, None)
+                self.execute("DELETE FROM last_records WHERE topic = ? AND partition = ?", place)
+        for place, offset in next_offsets.items():
+            self.execute("REPLACE INTO offsets VALUES (?, ?, ?)", (*place, offset))
+        for place, arrival in last_arrivals.items():
+            self.execute("REPLACE INTO last_records VALUES (?, ?, ?, ?, ?, ?)", (*place, *arrival.fingerprint))
 
     def forget(self, users: Mapping[str, int]) -> None:
         """Take these users as forgotten, each at a time and by their hash."""

@@ -24,7 +24,7 @@ from rankstream.models.event_join import read_joinable
 from rankstream.models.schemas.schema import schema_id
 from rankstream.models.wire.decoder import read_envelope
 from rankstream.models.wire.feedback import Served, Windows, read_feedback
-from rankstream.models.wire.messages import LOAD_TEST_PREFIX, TABLES, Arrival, Skip
+from rankstream.models.wire.messages import LOAD_TEST_PREFIX, TABLES, Arrival, Position, Skip
 from rankstream.offline.data.event_log import EVENTS
 from rankstream.offline.data.files import DataError, replacing
 from rankstream.offline.data.tables import COLLECTED
@@ -36,8 +36,8 @@ from rankstream.offline.learning.table_collector import TableCollector
 
 log = logging.getLogger(__name__)
 
-Read = Callable[[Mapping[tuple[str, int], int]], Iterable[Arrival | Skip]]
-"""All that the topics hold now, from these offsets on."""
+Read = Callable[[Mapping[tuple[str, int], Position]], Iterable[Arrival | Skip]]
+"""All that the topics hold now, from these positions on."""
 
 _DAY_MS = 86_400_000
 _UNANSWERED_MS, _REMEMBERED_MS = _DAY_MS, 7 * _DAY_MS
@@ -73,8 +73,7 @@ def collect(
     with open_state(folder) as state:
         state.forget(forgotten or {})
         collector = _Collector(folder, state, windows, algorithm, flush)
-        offsets = {(topic, partition): offset for topic, partition, offset in state.execute("SELECT * FROM offsets")}
-        collector.take(iter(read(offsets)))
+        collector.take(iter(read(state.positions())))
         collector.write()
         counts = collector.counts
         (counts["requests still open"],) = state.execute("SELECT count(DISTINCT request) FROM held").fetchone()
@@ -97,17 +96,12 @@ class _Collector:
     def take(self, items: Iterator[Arrival | Skip]) -> None:
         """Read into the state."""
         while batch := list(islice(items, _MESSAGES_A_COMMIT)):
-            next_offsets = {}
             for item in batch:
                 if isinstance(item, Skip):
                     self._take_skip(item)
                 else:
                     self._take_arrival(item)
-                next_offsets[item.topic, item.partition] = (
-                    item.offsets.stop if isinstance(item, Skip) else item.offset + 1
-                )
-            for place, offset in next_offsets.items():
-                self._state.execute("REPLACE INTO offsets VALUES (?, ?, ?)", (*place, offset))
+            self._state.advance(batch)
             self._state.commit()
 
     def write(self) -> None:

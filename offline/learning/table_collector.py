@@ -60,6 +60,7 @@ class TableCollector:
         name, facts = skip.kind.removeprefix(TABLES), self._state.facts
         if skip.is_reset:
             facts[skip.kind] = ""
+            self._note_topic(skip.kind, skip.topic, self._now_ms)
             return
         self._note_topic(skip.kind, skip.topic, self._now_ms, only_first=True)
         row = (name, skip.partition, skip.offsets.start, skip.offsets.stop, self._now_ms)

@@ -4,6 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -12,6 +13,7 @@ from rankstream.features.errors import FeatureError, RankstreamError, brief, iso
 from rankstream.features.graph.functions import CallFailed
 from rankstream.models.algorithms.blend import blend_of
 from rankstream.models.goldens.records import Golden
+from rankstream.models.goldens.replay import compute, replay_context
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.context import Context
 from rankstream.models.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
@@ -22,7 +24,7 @@ from rankstream.offline.training.golden_requests import UNKNOWN
 
 _TRIED_REQUESTS = 3
 _NEW_ID_DIGITS = "7919104729"
-_LEAST_REQUESTS, _STANDARD_ERRORS, _WORST_AUC = 20, 4, 0.45
+_LEAST_REQUESTS, _STANDARD_ERRORS, _WORST_AUC = 10, 4, 0.45
 _LEAST_GOLDENS_A_CATEGORY = 3
 _BLANKS = (None, UNKNOWN)
 
@@ -64,8 +66,13 @@ def model_faults(context: Context, names: Collection[str], sample: Sequence[Logg
         yield from _backwards(context, scored)
 
 
-def golden_faults(context: Context, names: Collection[str], goldens: Sequence[Golden]) -> Iterator[str]:
-    """The same without a log. Goldens have made-up ids, so only a category that several of them have counts."""
+def golden_faults(
+    context: Context, names: Collection[str], goldens: Sequence[Golden], old_goldens: Sequence[Golden]
+) -> Iterator[str]:
+    """The same without a log, from the golden requests of this package and of the old one.
+
+    Goldens have made-up ids, so only a category that several of them have counts.
+    """
     for name in names:
         values = {}
         for feature in context.models[name].known_categories():
@@ -73,6 +80,8 @@ def golden_faults(context: Context, names: Collection[str], goldens: Sequence[Go
             is_few = any(count >= _LEAST_GOLDENS_A_CATEGORY for value, count in counts.items() if value not in _BLANKS)
             values[feature] = set(counts) if is_few else set()
         yield from _unseen_categories(context, name, values)
+    if names and context.terms:
+        yield from _reverse_of_old(context, old_goldens)
 
 
 def _unseen_categories(context: Context, name: str, values: dict[str, set[str | None]]) -> Iterator[str]:
@@ -96,16 +105,43 @@ def _backwards(context: Context, scored: Sequence[tuple[Logged, Batch]]) -> Iter
             earned += rewards(context.algorithm.reward, logged)
             scores += [batch.scores[position] for position in logged.outcomes]
             groups += [number] * len(logged.outcomes)
-    aucs = Rankings(np.array(earned), np.array(scores), np.array(groups)).auc() if groups else np.empty(0)
+    auc = _auc_if_below_chance(earned, scores, groups)
+    if auc is not None:
+        yield f"the package ranks the log worse than chance, with an AUC of {auc:.2f}. {_how_to_reverse(context)}"
+
+
+def _reverse_of_old(context: Context, old_goldens: Sequence[Golden]) -> Iterator[str]:
+    """The old package stands in for outcomes: an action is good if it was in the better half."""
+    was_good, scores, groups = list[float](), list[float](), list[int]()
+    replaying = replay_context(context, old_goldens, with_rules=False)
+    goldens = isolating(partial(compute, replaying), [old.inputs for old in old_goldens])
+    for number, (golden, old) in enumerate(zip(goldens, old_goldens, strict=True)):
+        if isinstance(golden, Golden) and len(golden.scores) == len(old.scores) > 0:
+            was_good += (np.array(old.scores) > np.median(old.scores)).tolist()
+            scores += golden.scores
+            groups += [number] * len(golden.scores)
+    if _auc_if_below_chance(was_good, scores, groups) is not None:
+        yield (
+            "the package puts first what the old one puts last; give --data, to judge it by outcomes. "
+            + _how_to_reverse(context)
+        )
+
+
+def _auc_if_below_chance(earned: Sequence[float], scores: Sequence[float], groups: Sequence[int]) -> float | None:
+    """The mean AUC of some requests, if it is clearly worse than chance."""
+    aucs = Rankings(np.array(earned, float), np.array(scores), np.array(groups)).auc() if groups else np.empty(0)
     aucs = aucs[~np.isnan(aucs)]
     if len(aucs) < _LEAST_REQUESTS:
-        return
-    if aucs.mean() < min(_WORST_AUC, 0.5 - _STANDARD_ERRORS * aucs.std() / np.sqrt(len(aucs))):
-        opposite = json.dumps(
-            {term: -weight for term, weight in blend_of(context.hyperparameters, context.models).items()}
-        )
-        yield (
-            f"the package ranks the log worse than chance, with an AUC of {aucs.mean():.2f}. A classifier gives the "
-            f"chance of its second label, such as `skip` after `click`; to rank by the first, add "
-            f"--set 'score={opposite}'"
-        )
+        return None
+    standard_error = aucs.std() / np.sqrt(len(aucs))
+    is_below_chance = aucs.mean() < min(_WORST_AUC, 0.5 - _STANDARD_ERRORS * standard_error)
+    return float(aucs.mean()) if is_below_chance else None
+
+
+def _how_to_reverse(context: Context) -> str:
+    blend = blend_of(context.hyperparameters, context.models)
+    opposite = json.dumps({term: -weight for term, weight in blend.items()})
+    return (
+        "A classifier gives the chance of its second label, such as `skip` after `click`; to rank by the first, add "
+        f"--set 'score={opposite}'"
+    )

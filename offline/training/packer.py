@@ -92,7 +92,7 @@ def pack(
         if data:
             return _from_log(context, Log(data).of(algorithm.name), models, force)
         goldens = kept_goldens(context)
-        for fault in golden_faults(context, models, goldens):
+        for fault in golden_faults(context, models, goldens, recorded):
             _refuse(fault, force)
         return goldens
 

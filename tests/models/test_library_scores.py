@@ -16,6 +16,7 @@ import xgboost
 
 from rankstream import Action, Algorithm, FeatureGraph, PackageError, Ranker
 from rankstream.models.backends.backend import ModelFile
+from rankstream.models.backends.cbm import known_categories
 from rankstream.models.backends.scorer import Scorer
 from rankstream.models.pipeline.batch import Batch
 from rankstream.models.pipeline.context import package_context
@@ -280,3 +281,35 @@ def test_a_model_that_ranks_the_log_backwards_is_refused(log, tmp_path):
         Ranker(ALGORITHM, packaged(log, path, {"score": {"main": -1.0}})).audit({"id": 1, "actions": ACTIONS}).scores
     )
     assert scores == pytest.approx(model.predict_proba(CODED)[:, 0] - 1)
+
+
+def test_without_a_log_a_model_that_reverses_the_old_one_is_refused(log, tmp_path):
+    fit_lightgbm(path := tmp_path / "m.txt", WORTH)
+    first = packaged(log, path)
+    model = lightgbm.LGBMClassifier(n_estimators=8, verbose=-1).fit(CODED, np.where(WORTH > 3, "click", "skip"))
+    model.booster_.save_model(path)
+    options = {"tables": {}, "blobs": {}, "models": {"main": ModelFile(path)}}
+    with pytest.raises(PackageError, match="puts first what the old one puts last"):
+        pack(ALGORITHM, first, tmp_path / "new.zip", **options)
+    assert pack(ALGORITHM, first, tmp_path / "new.zip", changes={"score": {"main": -1.0}}, **options)
+
+
+def test_the_categories_of_a_feature_that_catboost_only_combines_are_known(tmp_path):
+    """The label needs three features together, and a single tree has the last of them in combinations alone."""
+    words, names = ["nan", "True", "a", "b", "c"], ["x", "y", "z"]
+    generator = np.random.default_rng(0)
+    x, y, z = codes = generator.integers(0, len(words), (3, 3_000))
+    frame = pandas.DataFrame(np.array(words)[codes.T], columns=names).assign(n=generator.random(3_000))
+    labels = (frame.n > 0.5) * 8 + (x == 2) * 6 + ((x + y) % 5 < 2) * 4 + ((x + y + z) % 5 < 2) * 3
+    options = {"max_ctr_complexity": 4, "random_strength": 0, "model_size_reg": 0, "allow_writing_files": False}
+    smallest_with_z = set()
+    for seed in range(2):
+        model = catboost.CatBoostRegressor(1, random_seed=seed, **options).fit(frame, labels, names, verbose=0)
+        model.save_model(tmp_path / "m.cbm")
+        model.save_model(tmp_path / "m.json", format="json")
+        statistics = json.loads((tmp_path / "m.json").read_text())["features_info"]["ctrs"]
+        used = [tuple(part.get("cat_feature_index", "split") for part in one["elements"]) for one in statistics]
+        smallest_with_z.add(min((parts for parts in used if 2 in parts), key=len))
+        known = known_categories((tmp_path / "m.cbm").read_bytes())
+        assert [list(filter(known[feature], [*words, "true", "d", ""])) for feature in range(3)] == [words] * 3
+    assert smallest_with_z == {(0, 1, 2), (2, "split")}

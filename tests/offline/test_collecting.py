@@ -7,7 +7,7 @@ import pytest
 
 from rankstream import RankstreamError
 from rankstream.models.wire.feedback import Windows
-from rankstream.models.wire.messages import Arrival
+from rankstream.models.wire.messages import Arrival, Position
 from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.learning import collector
 from rankstream.offline.learning.collect_state import CollectState
@@ -55,8 +55,8 @@ class Topics:
     def tell(self, number, ago, action="a", event="click", **fields):
         self.put("feedback", ago, {"request": number, "action": action, "event": event} | fields)
 
-    def read(self, offsets):
-        return [one for one in self.arrivals if one.offset >= offsets.get((one.topic, 0), 0)]
+    def read(self, positions):
+        return [one for one in self.arrivals if one.offset >= positions.get((one.topic, 0), Position(0)).next_offset]
 
     def collect(self, folder, windows=None, **options):
         return collector.collect(folder, self.read, Windows(30 * MINUTE, windows or {}), **options)

@@ -8,13 +8,16 @@ from contextlib import closing
 from pathlib import Path
 
 import msgpack
+import msgspec
 import pytest
 from confluent_kafka import Consumer, TopicPartition
 from confluent_kafka.admin import NewTopic
 
 from rankstream import Ranker, train
 from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.models.event_join import read_joinable
 from rankstream.models.packages.package import Package
+from rankstream.models.wire.feedback import Served
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.live.counter_writer import CounterWriter
 from tests.released.make_live import request
@@ -115,3 +118,12 @@ def test_its_data_directory_is_collected_into_further_and_counts_each_event_once
     package = train(ALGORITHM, folder, tmp_path / "new.zip", allow_leaks=True)
     assert package.manifest.training.examples == 60
     assert Ranker(ALGORITHM, package, data=folder).audit(request(0)).features == FEATURES
+
+
+def test_its_workers_can_read_the_record_of_a_response_in_a_rolling_upgrade():
+    """They take an array of exactly four fields, and pass over any other."""
+    served = Served("r1", 1_800_000_000_000, ["a"], {"user": "ann"}, "home", ["taste brand"], False, {"order": 9})
+    their_form = tuple[str | int, int, list[str], dict[str, str | list[str | None] | None]]
+    *fields, keys = msgspec.msgpack.decode(served.to_record(), type=their_form)
+    assert (fields, keys["user"]) == (["r1", served.timestamp, ["a"]], "ann")
+    assert read_joinable(served.to_record()) == served

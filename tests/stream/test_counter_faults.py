@@ -107,7 +107,7 @@ def test_a_package_backfills_the_counters_once_and_again_after_a_loss(bare, redi
 def test_feedback_takes_its_keys_from_its_request_and_the_rest_is_reported(bare, redis_server, stock_package):
     def serve(number):
         served = Served(number, int(time.time() * 1000), ["i0", "i1"], {"user": "ann", "brand": ["b0", "b1"]})
-        bare.producer.produce(bare.topic("events"), msgspec.msgpack.encode(served), partition=0)
+        bare.producer.produce(bare.topic("events"), served.to_record(), partition=0)
         bare.producer.flush()
 
     bare.partitions = 1

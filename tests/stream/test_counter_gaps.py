@@ -8,13 +8,27 @@ from confluent_kafka.admin import NewTopic
 from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.counter_rows import Forgotten
 from rankstream.models.packages.package import Package
+from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.live.backfills import Backfills, backfill_in
+from rankstream.stream.live.checkpoints import Checkpoints
 from rankstream.stream.live.counter_view import Counter, CounterProgress, CounterShards, counter_view, with_gap
+from rankstream.stream.live.migrations import FIRST_RELEASE
 from rankstream.stream.live.views import Gap, Shards
 from rankstream.stream.telemetry.live import warnings_of
 from tests.support.counting_shop import ask, await_row, await_stale, click_on_new_request, event, now_ms, read, trained
 from tests.support.servers import wait_until
 from tests.support.stock import ingesting
+
+
+def await_checkpoints(cluster, algorithm):
+    """Wait until each new counter has been saved with all that its writer does at its start."""
+    checkpoints = Checkpoints(Kafka(cluster.settings))
+
+    def is_saved(table):
+        saved = checkpoints.of(table.id)
+        return saved and all(FIRST_RELEASE in shard.progress.backfills for shard in saved[0].shards)
+
+    wait_until(lambda: all(map(is_saved, algorithm.counter_tables)), interval_s=0.2)
 
 
 def test_a_checkpoint_brings_back_what_the_topic_has_lost_and_otherwise_the_gap_is_known(bare, redis_server, shop):
@@ -43,6 +57,7 @@ def test_a_checkpoint_brings_back_what_the_topic_has_lost_and_otherwise_the_gap_
 
 def test_a_backfill_from_the_collected_log_fills_a_gap(bare, redis_server, shop, tmp_path):
     home, worker = load_algorithm(shop["home"]), bare.worker(shop["home"]).ready()
+    await_checkpoints(bare, home)  # The next is minutes away, so none will have the clicks.
     for number in range(6):
         ask(bare, number, "home", user="ann")
         event(bare, f"home {number}")

@@ -1,11 +1,14 @@
 """Live data stays up, or comes back by itself, when Kafka, Redis or one of their clients fails."""
 
 import gc
+import gzip
+import json
 import shutil
 import subprocess
 import sys
 import time
 import weakref
+from collections import Counter
 
 import pytest
 import requests
@@ -13,6 +16,7 @@ from confluent_kafka import Producer
 
 from rankstream import RankstreamError
 from rankstream.models.stores.redis import RedisStore
+from rankstream.offline.data.table_history import TableHistory, write_history
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import Reader
 from tests.support import stock, toy
@@ -30,14 +34,16 @@ def test_a_worker_serves_through_an_outage_of_kafka_that_loses_records(redis_ser
     ):
         load_rows(cluster)
         cluster.publish(stock_package)
-        port, partition = free_port(), kafka.folder / "log" / f"{cluster.topic('tables.stock')}-0"
+        port = free_port()
+        partitions = [kafka.folder / "log" / f"{cluster.topic(name)}-0" for name in ("tables.stock", "feedback")]
         worker = cluster.worker(stock.SOURCE, "--http", port, "--max-staleness", 2).ready()
 
         def ranked():
             response = requests.post(f"http://127.0.0.1:{port}/rank", json=stock.request(1)).json()
             return response.get("error", {}).get("code", "ok"), sorted(entry["id"] for entry in response["ranking"])
 
-        earlier = shutil.copytree(partition, tmp_path / "earlier")
+        for partition in partitions:
+            shutil.copytree(partition, tmp_path / "earlier" / partition.name)
         upsert(cluster, "i0", ROWS["i0"] | {"units": 0})
         wait_until(lambda: ranked() == ("ok", ["i1", "i2", "i3"]))
         with kafka.paused():
@@ -45,16 +51,30 @@ def test_a_worker_serves_through_an_outage_of_kafka_that_loses_records(redis_ser
             assert ranked() == ("stale_data", ["i1", "i2", "i3"])
         wait_until(lambda: ranked()[0] == "ok")
 
+        cluster.send({"request": 1, "action": "i1", "event": "click"}, topic="feedback", partition=0)
+        cluster.run("collect", "--data", data := tmp_path / "data")
         worker.stop()
         kafka.stop()
-        shutil.rmtree(partition)
-        shutil.copytree(earlier, partition)
+        for partition in partitions:
+            shutil.rmtree(partition)
+            shutil.copytree(tmp_path / "earlier" / partition.name, partition)
         kafka.start()
         cluster.producer = Producer({"bootstrap.servers": kafka.address})  # The loss is fatal to an idempotent one.
         for key in ("i1", "other"):  # The topic grows past where it was.
             upsert(cluster, key, ROWS["i0"] | {"units": 0})
+            cluster.send({"request": 1, "action": key, "event": "order"}, topic="feedback", partition=0)
         cluster.worker(stock.SOURCE, "--http", port, "--max-staleness", 2).ready()
         assert ranked() == ("ok", ["i0", "i2", "i3"])
+
+        assert "has lost records that were collected" in cluster.run("collect", "--data", data).stderr
+        assert "has lost" not in cluster.run("collect", "--data", data, "--flush").stderr
+    write_history(stock.ALGORITHM.graph.tables["stock"], data, data / "history")
+    history = TableHistory(stock.ALGORITHM.graph.tables["stock"], data / "history")
+    units = {key: history.row(history.versions(key).ids[-1])["units"] for key in ROWS}
+    assert units == {key: row["units"] for key, row in ROWS.items()} | {"i1": 0}
+    lines = (line for part in data.glob("events/*/part-*") for line in gzip.decompress(part.read_bytes()).splitlines())
+    events = Counter(json.loads(line)["event"] for line in lines)
+    assert (events["click"], events["order"]) == (1, 2)
 
 
 def test_a_producer_that_has_had_a_fatal_error_is_replaced(bare, stock_package):

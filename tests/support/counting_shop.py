@@ -5,6 +5,7 @@ import time
 import msgpack
 
 from rankstream import RankstreamError, train
+from rankstream.models.wire.feedback import Served
 from tests.support.servers import wait_until
 
 HOUR_MS, DAY_MS = 3_600_000, 86_400_000
@@ -34,9 +35,9 @@ def now_ms():
     return round(time.time() * 1000)
 
 
-def respond(cluster, request, time_ms, keys, *more, actions=("i0", "i1")):
+def respond(cluster, request, time_ms, keys, algorithm="", actions=("i0", "i1")):
     """What a worker tells the counters of one response."""
-    value = msgpack.packb([request, time_ms, actions, keys, *more])
+    value = Served(request, time_ms, list(actions), keys, algorithm).to_record()
     cluster.send(value, topic="events", key=str(request), timestamp=time_ms, flush=False)
 
 
