@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from rankstream.api.importer import import_log
     from rankstream.api.trainer import dataset, train
     from rankstream.features import Count, Embedding, FeatureGraph, Floats, Node, Sum
-    from rankstream.features.errors import FeatureError, GraphError, RankstreamError
-    from rankstream.models.algorithms.algorithm import Algorithm
-    from rankstream.models.algorithms.model import CatBoost, LightGBM, Model, XGBoost
-    from rankstream.models.errors import InvalidMessage, PackageError, Unavailable
-    from rankstream.models.wire.messages import Action, Audit, Outcome, Response, Slot
+    from rankstream.features.errors import FeatureError, GraphError, RankstreamError, Unavailable
+    from rankstream.models.errors import PackageError
     from rankstream.ranker import Ranker
+    from rankstream.ranking.algorithms.algorithm import Algorithm
+    from rankstream.ranking.algorithms.model import CatBoost, LightGBM, Model, XGBoost
+    from rankstream.ranking.messages.errors import InvalidMessage
+    from rankstream.ranking.messages.requests import Action, Outcome, Slot
+    from rankstream.ranking.messages.responses import Audit, Response
     from rankstream.stream.client import AsyncClient, Client
 
 # Each name is imported when it is first used, so that a client never loads CatBoost or Faust.
@@ -30,10 +32,10 @@ _HOMES = {
     "rankstream.api.trainer": ("dataset", "train"),
     "rankstream.features": ("Count", "Embedding", "FeatureGraph", "Floats", "Node", "Sum"),
     "rankstream.features.errors": ("FeatureError", "GraphError", "RankstreamError"),
-    "rankstream.models.algorithms.algorithm": ("Algorithm",),
-    "rankstream.models.algorithms.model": ("CatBoost", "LightGBM", "Model", "XGBoost"),
+    "rankstream.ranking.algorithms.algorithm": ("Algorithm",),
+    "rankstream.ranking.algorithms.model": ("CatBoost", "LightGBM", "Model", "XGBoost"),
     "rankstream.models.errors": ("InvalidMessage", "PackageError", "Unavailable"),
-    "rankstream.models.wire.messages": ("Action", "Audit", "Outcome", "Response", "Slot"),
+    "rankstream.ranking.messages.requests": ("Action", "Audit", "Outcome", "Response", "Slot"),
     "rankstream.ranker": ("Ranker",),
     "rankstream.stream.client": ("AsyncClient", "Client"),
 }

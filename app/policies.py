@@ -21,6 +21,6 @@ It needs any data directory at `data`, for the package's golden requests.
 ['a', 'b', 'c']
 """
 
-from rankstream.models.slate.rules import Adjust, AtMost, Boost, Diversify, Filter, Pin
+from rankstream.ranking.slate.rules import Adjust, AtMost, Boost, Diversify, Filter, Pin
 
 __all__ = ["Adjust", "AtMost", "Boost", "Diversify", "Filter", "Pin"]

@@ -8,13 +8,13 @@ from tempfile import TemporaryDirectory
 
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.features.graph.tables import LiveTable
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.package import Package
 from rankstream.models.packages.reader import PackageReader
-from rankstream.models.pipeline.context import Context, package_context
-from rankstream.models.ranker import ContextRanker
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.goldens.replay import verified
+from rankstream.ranking.pipeline.context import Context, package_context
+from rankstream.ranking.ranker import ContextRanker
 
 _Path = str | os.PathLike[str]
 
@@ -60,7 +60,7 @@ class Ranker(ContextRanker):
 
 def _on_redis(context: Context, url: str, prefix: str | None) -> Context:
     from rankstream.stream.settings import Settings
-    from rankstream.stream.stores import Stores
+    from rankstream.stream.stores.stores import Stores
 
     if not (stores := Stores(Settings.resolve(redis=url, prefix=prefix))).cache:
         return context

@@ -15,13 +15,13 @@ import msgspec
 
 from rankstream.features.errors import FeatureError, brief
 from rankstream.features.graph.feature_graph import FeatureGraph
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.goldens.records import close
-from rankstream.models.wire.audits import AuditValues
 from rankstream.offline.debugging.audit_diff import AuditDiff, Features
 from rankstream.offline.debugging.literals import Literals, Tables
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.formats.audits import AuditValues
+from rankstream.ranking.goldens.records import close
+from rankstream.ranking.messages.errors import InvalidMessage
 
 __all__ = ["assert_snapshot", "check_algorithm", "feature_values"]
 

@@ -12,8 +12,8 @@ from benchmarks.baselines import PlainWithContent
 from benchmarks.measuring import Side, check_equal, cpu_us, in_batches, one_by_one
 from benchmarks.workload import ALL_TREES, Workload
 from rankstream import train
-from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
 from rankstream.models.backends.info import model_member
+from rankstream.ranking.algorithms.hyperparameters import MAIN_MODEL
 
 
 def measure(workload: Workload, rounds: int) -> dict[str, float]:

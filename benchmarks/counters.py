@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from rankstream.models.counter_rows import Forgotten
-from rankstream.models.event_join import EventJoin
-from rankstream.models.wire.feedback import Feedback, Served, join_windows
+from rankstream.ranking.counters.event_join import EventJoin
+from rankstream.ranking.counters.rows import Forgotten
+from rankstream.ranking.messages.feedback import Feedback, Served, join_windows
 from rankstream.stream.live.join_store import temporary_database
 from rankstream.stream.live.views import Progress, Shards, declared_views
 from tests.chaos.shop_events import HOUR_MS, ShopEvents, counting_algorithm

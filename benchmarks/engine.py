@@ -13,9 +13,9 @@ from benchmarks.baselines import Pandas, Plain, Tuned
 from benchmarks.measuring import Side, check_equal, cpu_us, in_batches, one_by_one
 from benchmarks.workload import Workload
 from rankstream.demo.shop import algorithm as shop
-from rankstream.models.pipeline import runner
-from rankstream.models.pipeline.routes import Routes
-from rankstream.models.pipeline.stats import BatchStats
+from rankstream.ranking.pipeline import runner
+from rankstream.ranking.pipeline.routes import Routes
+from rankstream.ranking.pipeline.stats import BatchStats
 
 _STAGES = ("decode", "features", "score", "encode")
 

@@ -20,8 +20,8 @@ import redis
 from benchmarks.measuring import Side, check_equal, cpu_us, in_batches, one_by_one
 from benchmarks.workload import Workload
 from rankstream import train
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.importers.metarank import import_metarank
+from rankstream.ranking.algorithms.loader import load_algorithm
 
 ALGORITHM = Path(__file__).parents[1] / "examples/ranklens/algorithm.py"
 UNTIL_MS = 1636994605000

@@ -6,15 +6,15 @@ from functools import partial
 from benchmarks.measuring import Answering, Side, cpu_us, same_ranking
 from benchmarks.workload import Workload
 from rankstream.demo.shop import algorithm as shop
-from rankstream.models.pipeline import runner
-from rankstream.models.pipeline.context import Context
-from rankstream.models.pipeline.drift import DriftSampler
-from rankstream.models.pipeline.routes import Routes
-from rankstream.models.pipeline.stats import BatchStats
-from rankstream.models.schemas.catalog import FORMATS, Catalog
-from rankstream.models.wire.decoder import decode_map
-from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.msgpack_codec import MSGPACK
+from rankstream.ranking.formats.decoder import decode_map
+from rankstream.ranking.formats.json_codec import JSON
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.formats.schemas.catalog import FORMATS, Catalog
+from rankstream.ranking.pipeline import runner
+from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.drift import DriftSampler
+from rankstream.ranking.pipeline.routes import Routes
+from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.telemetry.drift import DriftWindow
 from tests.support.schemas import catalog_for
 

@@ -9,9 +9,9 @@ from benchmarks.measuring import Side, cpu_us
 from benchmarks.workload import Workload
 from rankstream import Algorithm, LightGBM, XGBoost, dataset, train
 from rankstream.demo.shop import algorithm as shop
-from rankstream.models.backends.binary_trees import BinaryTrees
 from rankstream.models.backends.info import model_member
 from rankstream.models.backends.registry import BACKENDS
+from rankstream.models.trees.binary_trees import BinaryTrees
 
 
 def measure(workload: Workload, rounds: int) -> dict[str, float]:

@@ -21,7 +21,7 @@ from rankstream.demo.shop import algorithm as shop
 from rankstream.stream.deployment.publisher import Publisher
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.live.views import Progress, Shards, declared_views
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 from tests.support.servers import wait_until
 
 UPSERTS_PER_S, REQUESTS_PER_S = 1_000, 1_000

@@ -9,15 +9,16 @@ from benchmarks.measuring import Side, cpu_us, in_batches
 from benchmarks.workload import ALL_TREES, Workload
 from rankstream import train
 from rankstream.demo.shop import algorithm as shop
-from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.clock import unix_ms
-from rankstream.models.experiments import Assigner, with_shares
-from rankstream.models.pipeline.context import Context
-from rankstream.models.pipeline.routes import ActiveExperiment
-from rankstream.models.stores.redis import RedisStore
-from rankstream.models.wire.feedback import Served
-from rankstream.models.wire.messages import Experiment, Variant
+from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.experiments import Assigner, with_shares
+from rankstream.ranking.messages.feedback import Served
+from rankstream.ranking.messages.states import Experiment, Variant
+from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.routes import ActiveExperiment
 from rankstream.stream.live.counter_reader import RedisCounters
+from rankstream.stream.stores.redis import RedisStore
 from tests.support import stock
 
 _GREEDY = {"exploration.policy": "epsilon-greedy"}
@@ -48,7 +49,9 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
 
     plain = workload.context(shop.algorithm)
     contexts = {"none": plain} | {
-        name: workload.context(shop.algorithm, hyperparameters=workload.package.manifest.hyperparameters.adjusted(own))
+        name: workload.context(
+            shop.algorithm, hyperparameters=Hyperparameters.of(workload.package.manifest).adjusted(own)
+        )
         for name, own in _SETTINGS.items()
     }
     store = RedisStore(workload.redis_url, "rank")

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import msgpack
 
-from rankstream.models.pipeline import runner
-from rankstream.models.pipeline.context import Context
-from rankstream.models.pipeline.routes import ActiveExperiment, Routes
+from rankstream.ranking.pipeline import runner
+from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.routes import ActiveExperiment, Routes
 
 Answering = Callable[[Sequence[bytes]], Sequence[bytes]]
 

@@ -27,7 +27,7 @@ from benchmarks.workload import Workload
 from rankstream import import_log, train
 from rankstream.features.transforms.search import Statistics
 from rankstream.features.transforms.terms import Terms
-from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.ranking.algorithms.loader import load_algorithm
 
 EXAMPLE = Path(__file__).parents[1] / "examples/search"
 NUMBERS = ("year", "votes", "rating", "popularity", "budget")

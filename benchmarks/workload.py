@@ -11,13 +11,13 @@ from benchmarks.measuring import in_batches
 from rankstream import Algorithm
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
-from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
 from rankstream.models.backends.info import model_member
-from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.package import Package
-from rankstream.models.pipeline.context import Context, package_context
-from rankstream.models.stores.redis import RedisStore
 from rankstream.offline.training.trainer import train
+from rankstream.ranking.algorithms.hyperparameters import MAIN_MODEL
+from rankstream.ranking.goldens.replay import verified
+from rankstream.ranking.pipeline.context import Context, package_context
+from rankstream.stream.stores.redis import RedisStore
 
 ITEMS = 50_000
 ALL_TREES = {"model.iterations": 500, "validation": 0}

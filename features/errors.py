@@ -32,6 +32,26 @@ class FeatureError(RankstreamError):
     """A feature could not be computed."""
 
 
+class Unavailable(RankstreamError):
+    """A server cannot be reached, or has lost something. Trying again may help."""
+
+
+class Denied(Unavailable):
+    """A server refuses our credentials, or this use of it, until someone changes its rules."""
+
+
+class Late(Unavailable):
+    """A request's time ran out while it waited for a server."""
+
+
+class Stale(Unavailable):
+    """A live table or a counter is not known to be current, although its server answers."""
+
+
+class Locked(Unavailable):
+    """Another process holds a lock."""
+
+
 class BadValue(Exception):
     """A value of the wrong type. The evaluator adds the feature and the request."""
 

@@ -1,1 +1,1 @@
-"""Messages and codecs, algorithms, scorers, packages and their stores."""
+"""What is learnt: the model libraries, the compiled scorers, text models, and the package's format."""

@@ -13,13 +13,14 @@ from typing import Any, Self
 
 import msgspec
 
-from rankstream.features.errors import RankstreamError, brief
-from rankstream.models.errors import InvalidMessage, Unavailable
-from rankstream.models.wire.decoder import Decoder, read_envelope
-from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.messages import RawRequest, Response
-from rankstream.models.wire.msgpack_codec import MSGPACK
-from rankstream.models.wire.row_keys import key_parts, write_key
+from rankstream.features.errors import RankstreamError, Unavailable, brief
+from rankstream.ranking.formats.decoder import Decoder, read_envelope
+from rankstream.ranking.formats.feedback import read_feedback
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.formats.row_keys import key_parts, write_key
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.requests import RawRequest
+from rankstream.ranking.messages.responses import Response
 from rankstream.stream.kafka.cluster import Kafka, KafkaException
 from rankstream.stream.kafka.producers import ConfirmedProducer, OutgoingRecord, Producer
 from rankstream.stream.kafka.reader import PartitionId, Reader, check_readable

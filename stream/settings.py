@@ -12,7 +12,7 @@ import msgspec
 import platformdirs
 
 from rankstream.features.errors import RankstreamError, suggest
-from rankstream.models.wire.messages import TABLES
+from rankstream.ranking.messages.arrivals import TABLES
 from rankstream.stream.config_file import read_config
 
 TOPICS = ("requests", "responses", "audits", "parameters", "feedback", "dead-letters")

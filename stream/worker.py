@@ -18,12 +18,12 @@ from functools import partial
 import uvloop
 from msgspec.structs import replace
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import InvalidMessage, Unavailable
-from rankstream.models.pipeline.stats import BatchStats
-from rankstream.models.wire.messages import Answer, Problem
-from rankstream.models.wire.msgpack_codec import MSGPACK
-from rankstream.models.wire.problems import problem
+from rankstream.features.errors import RankstreamError, Unavailable
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.problems import problem
+from rankstream.ranking.messages.responses import Answer, Problem
+from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.agents import Agents
 from rankstream.stream.deployment import heartbeats
 from rankstream.stream.deployment.redis_maintenance import RedisMaintenance
@@ -51,7 +51,7 @@ from rankstream.stream.pool.protocol import ProcessConfig, Reply
 from rankstream.stream.pool.shadows import shadow_audits
 from rankstream.stream.pool.supervisor import new_pool
 from rankstream.stream.settings import HTTP_REQUESTS, HTTP_RESPONSES, TOPICS, WorkerOptions
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.logs import Throttle, facts
 from rankstream.stream.telemetry.metrics import Metrics, WorkerStatus
 from rankstream.stream.telemetry.tracing import Tracer

@@ -10,8 +10,8 @@ from playwright.sync_api import sync_playwright
 
 from rankstream import train
 from rankstream.models.packages.package import Package
-from rankstream.models.stores.redis import RedisStore
 from rankstream.stream.kafka.cluster import EmbeddedBroker
+from rankstream.stream.stores.redis import RedisStore
 from tests.support import stock, toy
 from tests.support.cluster import Cluster
 from tests.support.servers import QUICK_CLEANER, KafkaServer, RedisServer, RegistryServer, S3Server

@@ -19,7 +19,7 @@ def listed(names: Names) -> tuple[str, ...]:
 def time_ms(time: Time | None, name: str) -> int | None:
     """An argument's time, in Unix milliseconds."""
     from rankstream.features.errors import BadArgument
-    from rankstream.models.wire.messages import to_milliseconds
+    from rankstream.ranking.messages.requests import to_milliseconds
 
     if time is None:
         return None

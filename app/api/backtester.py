@@ -13,7 +13,6 @@ from rankstream.api.incumbents import incumbent_of
 from rankstream.api.notebook_progress import shown
 from rankstream.api.results import Result, Rows
 from rankstream.features.errors import BadArgument
-from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest import backtester, page
 from rankstream.offline.backtest.comparison import Gate
@@ -24,6 +23,7 @@ from rankstream.offline.backtest.window_runner import default_cache
 from rankstream.offline.backtest.windows import Schedule
 from rankstream.offline.materialize.runners import open_runner
 from rankstream.offline.progress import Progress
+from rankstream.ranking.algorithms.algorithm import Algorithm
 
 
 class BacktestResult(Result):

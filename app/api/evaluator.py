@@ -12,7 +12,6 @@ from rankstream.api.incumbents import read_model, training_end
 from rankstream.api.notebook_progress import shown
 from rankstream.api.results import Result, Rows
 from rankstream.features.errors import BadArgument, RankstreamError
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.fingerprint import Reference
 from rankstream.offline.data.log import Log, Span
@@ -21,6 +20,7 @@ from rankstream.offline.learning.estimators import Evaluation
 from rankstream.offline.learning.evaluation import evaluate_candidate
 from rankstream.offline.plots import data_url, intervals
 from rankstream.offline.progress import Progress
+from rankstream.ranking.algorithms.loader import load_algorithm
 
 
 class EvaluationResult(Result):

@@ -12,11 +12,7 @@ import msgspec
 from rankstream.api.importer import Source, as_data
 from rankstream.api.results import Result, Rows
 from rankstream.features.errors import BadArgument
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
-from rankstream.models.pipeline.context import package_context
-from rankstream.models.wire.messages import Id
 from rankstream.offline.backtest.fingerprint import Reference
 from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.data.remote import local_copy
@@ -26,8 +22,12 @@ from rankstream.offline.materialize.log_sources import context_for_log, with_his
 from rankstream.offline.plots import data_url, svg, wrapped
 from rankstream.offline.progress import no_progress
 from rankstream.offline.training.trainer import log_warning
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.messages.requests import Id
+from rankstream.ranking.pipeline.context import package_context
 from rankstream.stream.settings import Settings
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 
 _PLOTTED = 10
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from rankstream.api.arguments import Time, time_ms
 from rankstream.features.errors import BadArgument
-from rankstream.models.algorithms.loader import Code
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.data.log import EARLIEST_MS
 from rankstream.offline.training.outside_model import OutsideModel
+from rankstream.ranking.algorithms.loader import Code
 
 
 def read_model(path: Path, features: Sequence[str] | None) -> OutsideModel:

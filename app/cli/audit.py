@@ -52,13 +52,13 @@ def audit(
 
     Example: rankstream audit algorithm.py --data data/shop -o before.jsonl.gz
     """
-    from rankstream.models.algorithms.hyperparameters import parse_assignments
-    from rankstream.models.algorithms.loader import Code
     from rankstream.offline.data.files import replacing
     from rankstream.offline.data.log import Span
     from rankstream.offline.debugging import audits
     from rankstream.offline.materialize.materializer import Materializer
     from rankstream.offline.materialize.runners import open_runner
+    from rankstream.ranking.algorithms.hyperparameters import parse_assignments
+    from rankstream.ranking.algorithms.loader import Code
 
     if parameters and set_:
         raise BadParameter("a package has its own hyperparameters", param_hint="--set")

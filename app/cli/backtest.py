@@ -132,7 +132,7 @@ def backtest(
     """
 
     from rankstream.api import backtester
-    from rankstream.models.algorithms.hyperparameters import parse_assignments
+    from rankstream.ranking.algorithms.hyperparameters import parse_assignments
 
     if html:
         options.check_output(html)
@@ -269,11 +269,11 @@ def tune(
     Example: rankstream tune algorithm.py --data data/shop --space model.depth=3..8 --trials 12
     """
     from rankstream.api.backtester import cache_folder, schedule_of
-    from rankstream.models.algorithms.hyperparameters import parse_assignments
     from rankstream.offline.backtest.backtester import contenders_of, open_window_runner
     from rankstream.offline.backtest.measurement import MetricSettings
     from rankstream.offline.backtest.tuner import Tuner
     from rankstream.offline.materialize.runners import open_runner
+    from rankstream.ranking.algorithms.hyperparameters import parse_assignments
 
     if space and (ablate or without):
         raise BadParameter("search a space or take features away, not both at once", param_hint="--space")

@@ -47,9 +47,9 @@ def collect(
     """
     from functools import partial
 
-    from rankstream.models.errors import Unavailable
-    from rankstream.models.wire.feedback import Windows
+    from rankstream.features.errors import Unavailable
     from rankstream.offline.learning import collector
+    from rankstream.ranking.messages.feedback import Windows
     from rankstream.stream.kafka.cluster import Kafka
     from rankstream.stream.live.forgotten import read_forgotten
     from rankstream.stream.tools.learning_topics import read_new
@@ -99,7 +99,7 @@ def forget(
     from rankstream.features.errors import RankstreamError
     from rankstream.offline.learning import erasure
     from rankstream.stream.kafka.cluster import Kafka
-    from rankstream.stream.stores import Stores
+    from rankstream.stream.stores.stores import Stores
     from rankstream.stream.tools.forgetting import Forgetting
 
     field, _, value = who.partition("=")

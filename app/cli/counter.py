@@ -23,7 +23,7 @@ def accept(settings: "Settings", name: Annotated[str, Argument(metavar="NAME", h
     from rankstream.features.errors import RankstreamError, suggest
     from rankstream.stream.live.counter_upkeep import accept_gaps
     from rankstream.stream.live.views import declared_views
-    from rankstream.stream.stores import Stores
+    from rankstream.stream.stores.stores import Stores
 
     redis = Stores(settings).cache
     counters = [view for view in declared_views(redis) if view.declaration.kind == "counter"] if redis else []

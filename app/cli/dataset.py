@@ -81,8 +81,8 @@ def dataset(
     import pyarrow.parquet
 
     from rankstream.api import trainer
-    from rankstream.models.algorithms.hyperparameters import parse_assignments
     from rankstream.offline.data.files import replacing
+    from rankstream.ranking.algorithms.hyperparameters import parse_assignments
 
     span: dict[str, Any] = {"since": since, "until": until}
     with progress() as tell:

@@ -36,12 +36,12 @@ def drift(
 
     Example: rankstream drift algorithm.py --parameters shop.zip --data data/shop --report drift.html
     """
-    from rankstream.models.algorithms.loader import load_algorithm
     from rankstream.models.packages.package import Package
     from rankstream.offline.data.log import Log, Span
     from rankstream.offline.data.remote import local_copy
     from rankstream.offline.debugging import drift_page
     from rankstream.offline.debugging.drift import audit_files, drift_report
+    from rankstream.ranking.algorithms.loader import load_algorithm
 
     if not (file or data):
         raise BadParameter("give a file of audits, or a data directory", param_hint="AUDITS or --data")

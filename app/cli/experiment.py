@@ -57,8 +57,8 @@ def start(
 
     Example: rankstream experiment start shop --variant b=new.zip:10 --shadow c=newer.zip
     """
-    from rankstream.models.experiments import Assigner
-    from rankstream.models.wire.messages import Experiment
+    from rankstream.ranking.experiments import Assigner
+    from rankstream.ranking.messages.states import Experiment
     from rankstream.stream.deployment import experiments
     from rankstream.stream.deployment.publisher import Publisher
     from rankstream.stream.kafka.cluster import Kafka
@@ -147,10 +147,10 @@ def report(
 
     Example: rankstream experiment report algorithm.py --data data/shop
     """
-    from rankstream.models.algorithms.loader import load_algorithm
-    from rankstream.models.algorithms.model import total_value
     from rankstream.offline.data.log import Span
     from rankstream.offline.learning.experiment_report import report_experiment
+    from rankstream.ranking.algorithms.loader import load_algorithm
+    from rankstream.ranking.algorithms.model import total_value
 
     span = Span(time_ms(since, "--since"), time_ms(until, "--until"))
     with one_log(None, data) as log:

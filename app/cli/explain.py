@@ -43,8 +43,8 @@ def explain(
     import msgspec
 
     from rankstream.api.explainer import explain_logged
-    from rankstream.models.algorithms.loader import load_algorithm
     from rankstream.models.packages.package import Package
+    from rankstream.ranking.algorithms.loader import load_algorithm
 
     algorithm, package = load_algorithm(algo), Package(parameters) if parameters else None
     with one_log(file, data) as log:
@@ -117,12 +117,12 @@ def profile(
 
     Example: rankstream profile algorithm.py --data data/shop
     """
-    from rankstream.models.algorithms.hyperparameters import parse_assignments
-    from rankstream.models.algorithms.loader import load_algorithm
     from rankstream.models.packages.package import Package
     from rankstream.offline.debugging import profiles
     from rankstream.offline.materialize.log_sources import context_for_log
     from rankstream.offline.materialize.materializer import Materializer
+    from rankstream.ranking.algorithms.hyperparameters import parse_assignments
+    from rankstream.ranking.algorithms.loader import load_algorithm
 
     if parameters and set_:
         raise BadParameter("a package has its own hyperparameters", param_hint="--set")

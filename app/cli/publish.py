@@ -23,7 +23,7 @@ from rankstream.cli.output import print_json, print_table, printable
 
 if TYPE_CHECKING:
     from rankstream.models.packages.package import Package
-    from rankstream.models.wire.messages import DesiredState, Experiment
+    from rankstream.ranking.messages.states import DesiredState, Experiment
     from rankstream.stream.deployment.publisher import Change
     from rankstream.stream.settings import Settings
     from rankstream.stream.tools.status import Status
@@ -50,7 +50,7 @@ def publish(
     from rankstream.models.packages.package import Package
     from rankstream.stream.deployment.heartbeats import read_heartbeats
     from rankstream.stream.deployment.publisher import Publisher
-    from rankstream.stream.stores import Stores
+    from rankstream.stream.stores.stores import Stores
     from rankstream.stream.telemetry.live import warnings_of
 
     opened = Package(package)
@@ -77,8 +77,8 @@ def refresh(
     Example: rankstream refresh algorithm.py --table catalogue=today.parquet
     """
     from rankstream.features.errors import RankstreamError
-    from rankstream.models.algorithms.loader import load_algorithm
     from rankstream.offline.training.packer import pack
+    from rankstream.ranking.algorithms.loader import load_algorithm
     from rankstream.stream.deployment.publisher import Publisher
 
     if not (table or blob):
@@ -146,7 +146,7 @@ def status(
 
     Example: rankstream status --json
     """
-    from rankstream.models.errors import Unavailable
+    from rankstream.features.errors import Unavailable
     from rankstream.stream.tools.status import read_status
 
     found = read_status(settings)

@@ -27,8 +27,8 @@ def features(
     Example: rankstream features algorithm.py --set 'features.*_share=false'
     """
     from rankstream.features.compiler.outline import list_definitions
-    from rankstream.models.algorithms.hyperparameters import parse_assignments
-    from rankstream.models.algorithms.loader import load_algorithm
+    from rankstream.ranking.algorithms.hyperparameters import parse_assignments
+    from rankstream.ranking.algorithms.loader import load_algorithm
 
     algorithm = load_algorithm(algo)
     settings = algorithm.hyperparameters(parse_assignments(set_ or ()))
@@ -86,12 +86,12 @@ def rank(
 
     Example: rankstream rank algorithm.py --parameters shop.zip requests.jsonl
     """
-    from rankstream.models.clock import unix_ms
-    from rankstream.models.pipeline import runner
-    from rankstream.models.pipeline.routes import Routes
-    from rankstream.models.wire.json_codec import JSON
     from rankstream.offline.data.files import read_records
     from rankstream.ranker import Ranker
+    from rankstream.ranking.clock import unix_ms
+    from rankstream.ranking.formats.json_codec import JSON
+    from rankstream.ranking.pipeline import runner
+    from rankstream.ranking.pipeline.routes import Routes
 
     redis = redis or (None if data or table else os.environ.get("RANKSTREAM_REDIS"))
     ranker = Ranker(algo, parameters, redis=redis, prefix=prefix, data=data, tables=named_files(table))

@@ -31,7 +31,7 @@ from rankstream.cli.publish import print_change
 
 if TYPE_CHECKING:
     from rankstream.models.packages.package import Package
-    from rankstream.models.wire.messages import DesiredState
+    from rankstream.ranking.messages.states import DesiredState
     from rankstream.stream.settings import Settings
 
 
@@ -66,7 +66,7 @@ def evaluate(
     Example: rankstream evaluate algorithm.py --parameters new.zip --data data/shop --set exploration.policy=none
     """
     from rankstream.api import evaluator
-    from rankstream.models.algorithms.hyperparameters import parse_assignments
+    from rankstream.ranking.algorithms.hyperparameters import parse_assignments
 
     with progress() as tell:
         result = evaluator.evaluate(
@@ -122,11 +122,11 @@ def retrain(
 
     Example: rankstream retrain algorithm.py --data data/shop --train 30d
     """
-    from rankstream.models.algorithms.hyperparameters import parse_assignments
-    from rankstream.models.algorithms.loader import Code
     from rankstream.offline.backtest.comparison import Gate
     from rankstream.offline.data.remote import local_copy
     from rankstream.offline.learning import retrainer
+    from rankstream.ranking.algorithms.hyperparameters import parse_assignments
+    from rankstream.ranking.algorithms.loader import Code
     from rankstream.stream.deployment.publisher import Publisher
 
     code, publisher = Code.of(algo), Publisher(settings, timeout)

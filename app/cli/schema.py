@@ -18,9 +18,9 @@ def schema(
 
     Example: rankstream schema algorithm.py --format avro > request.avsc
     """
-    from rankstream.models.algorithms.loader import load_algorithm
-    from rankstream.models.schemas.catalog import schema_class
-    from rankstream.models.schemas.message_types import schema_text
+    from rankstream.ranking.algorithms.loader import load_algorithm
+    from rankstream.ranking.formats.schemas.catalog import schema_class
+    from rankstream.ranking.formats.schemas.message_types import schema_text
 
     schema_class(format_.upper())  # Before the user's code, whose folder may shadow a module that it needs.
     print(schema_text(format_.upper(), role, load_algorithm(algo)).rstrip())

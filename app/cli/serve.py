@@ -16,7 +16,7 @@ from rankstream.cli.output import print_json, print_table, printable, progress, 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from rankstream.models.wire.messages import Response
+    from rankstream.ranking.messages.responses import Response
     from rankstream.stream.settings import Settings
 
 _REQUESTS_IN_FLIGHT = 256
@@ -139,7 +139,7 @@ def serve(
 
     Example: rankstream serve algorithm.py --processes 4
     """
-    from rankstream.models.algorithms.loader import Code
+    from rankstream.ranking.algorithms.loader import Code
     from rankstream.stream.http.server import TOKEN_VARIABLE, parse_address
     from rankstream.stream.pool.protocol import ProcessConfig
     from rankstream.stream.settings import WorkerOptions
@@ -198,8 +198,8 @@ def send(
     Example: rankstream send requests.jsonl
     """
     from rankstream.features.errors import RankstreamError
-    from rankstream.models.errors import InvalidMessage
     from rankstream.offline.data.files import read_lines
+    from rankstream.ranking.messages.errors import InvalidMessage
     from rankstream.stream.client import Client, NoResponse
 
     sent: Queue[tuple[str, Future[Response] | Exception] | Exception | None] = Queue(_REQUESTS_IN_FLIGHT)

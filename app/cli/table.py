@@ -56,7 +56,7 @@ def load(
     from rankstream.stream.deployment.heartbeats import read_heartbeats
     from rankstream.stream.kafka.cluster import Kafka
     from rankstream.stream.live.table_topic import TableTopic
-    from rankstream.stream.stores import Stores
+    from rankstream.stream.stores.stores import Stores
     from rankstream.stream.tools.tables import running_declarations, table_views
 
     if not re.fullmatch(LIVE_NAME, name):
@@ -105,13 +105,12 @@ def get(
     """
     from contextlib import suppress
 
-    from rankstream.features.errors import RankstreamError
-    from rankstream.models.errors import Stale
-    from rankstream.models.wire.row_keys import read_key
+    from rankstream.features.errors import RankstreamError, Stale
+    from rankstream.ranking.formats.row_keys import read_key
     from rankstream.stream.kafka.cluster import Kafka
     from rankstream.stream.live.table_topic import TableTopic
     from rankstream.stream.live.table_view import stored_row
-    from rankstream.stream.stores import Stores
+    from rankstream.stream.stores.stores import Stores
     from rankstream.stream.tools.tables import table_views
 
     def row() -> dict[str, Any] | None:
@@ -135,7 +134,7 @@ def list_(settings: "Settings", json: Json = False) -> None:
     Example: rankstream table list
     """
     from rankstream.stream.kafka.cluster import Kafka
-    from rankstream.stream.stores import Stores
+    from rankstream.stream.stores.stores import Stores
     from rankstream.stream.tools.tables import summaries, table_views
 
     found = list(summaries(Kafka(settings), table_views(Stores(settings))))
@@ -163,7 +162,7 @@ def drop(
     Example: rankstream table drop stock
     """
     from rankstream.stream.kafka.cluster import Kafka
-    from rankstream.stream.stores import Stores
+    from rankstream.stream.stores.stores import Stores
     from rankstream.stream.tools.tables import drop_table
 
     if sys.stdin.isatty() and not yes:

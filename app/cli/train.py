@@ -53,8 +53,8 @@ def train(
 
     Example: rankstream train algorithm.py --data data/shop -o shop.zip --set model.depth=4
     """
-    from rankstream.models.algorithms.hyperparameters import parse_assignments
     from rankstream.offline.training import trainer
+    from rankstream.ranking.algorithms.hyperparameters import parse_assignments
 
     check_output(output)
     settings: dict[str, Any] = {
@@ -67,8 +67,8 @@ def train(
     }
     with progress() as report:
         if sagemaker:
-            from rankstream.models.algorithms.loader import Code
             from rankstream.offline.sagemaker.submission import Account, train_remotely
+            from rankstream.ranking.algorithms.loader import Code
 
             package = train_remotely(Code.of(algo), data, output, settings, Account.from_environment(), report)
         else:
@@ -114,12 +114,12 @@ def pack(
 
     Example: rankstream pack algorithm.py shop.zip --table catalogue=today.parquet -o today.zip
     """
-    from rankstream.models.algorithms.hyperparameters import parse_assignments
-    from rankstream.models.algorithms.loader import load_algorithm
     from rankstream.models.backends.backend import ModelFile
     from rankstream.models.packages.package import Package
     from rankstream.offline.data.log import Log
     from rankstream.offline.training import packer
+    from rankstream.ranking.algorithms.hyperparameters import parse_assignments
+    from rankstream.ranking.algorithms.loader import load_algorithm
 
     check_output(output)
     if (features, classes) != (None, None) and len(model or ()) != 1:

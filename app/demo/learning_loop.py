@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rankstream.demo.simulator import Shop
-from rankstream.models.algorithms.loader import Code
-from rankstream.models.wire.feedback import Windows
 from rankstream.offline.learning.collector import collect
 from rankstream.offline.learning.retrainer import retrain
+from rankstream.ranking.algorithms.loader import Code
+from rankstream.ranking.messages.feedback import Windows
 from rankstream.stream.client import Client
 from rankstream.stream.deployment.publisher import Publisher
 from rankstream.stream.kafka.cluster import Kafka

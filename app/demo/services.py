@@ -12,7 +12,7 @@ from pathlib import Path
 from rankstream.features.errors import RankstreamError
 from rankstream.stream.deployment.heartbeats import read_heartbeats
 from rankstream.stream.settings import Settings
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 
 _START_TIMEOUT_S = 120
 

@@ -17,9 +17,9 @@ from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.shop import live
 from rankstream.demo.simulator import Shop
 from rankstream.features.errors import RankstreamError
-from rankstream.models.wire.messages import Response
 from rankstream.offline.training.packer import pack
 from rankstream.offline.training.trainer import train
+from rankstream.ranking.messages.responses import Response
 from rankstream.stream.client import Client
 from rankstream.stream.deployment.publisher import Publisher
 from rankstream.stream.kafka.cluster import EmbeddedBroker, Kafka

@@ -10,15 +10,15 @@ from rankstream.features.compiler.diagram import draw
 from rankstream.features.compiler.outline import Entry, list_definitions
 from rankstream.features.errors import RankstreamError, isolating
 from rankstream.features.runtime.profiler import NodeCost
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.clock import unix_ms
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.context import Context
-from rankstream.models.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
-from rankstream.models.wire.decoder import decode_map
-from rankstream.models.wire.messages import Example
-from rankstream.models.wire.requests import RequestDecoder
 from rankstream.offline.debugging.profiles import profile_as_served
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.formats.decoder import decode_map
+from rankstream.ranking.formats.request_decoder import RequestDecoder
+from rankstream.ranking.messages.requests import Example
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
 from rankstream.ui.request_source import Sampled
 
 _REQUEST = re.compile(r" (?:on|in|for) request |[\[:]")

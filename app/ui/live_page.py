@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.clock import unix_ms
-from rankstream.models.errors import Unavailable
+from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.models.packages.manifest import Manifest
-from rankstream.models.wire.messages import DesiredState, Variant
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.messages.states import DesiredState, Variant
 from rankstream.stream.deployment.heartbeats import Serving
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.live import worst_reports
 from rankstream.stream.telemetry.traffic import Traffic, kept_traffic
 from rankstream.stream.tools.status import Published, Status, StatusReader

@@ -9,18 +9,18 @@ from tempfile import mkdtemp
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from rankstream.features.errors import RankstreamError
+from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.features.runtime.counters import CounterStore
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.errors import PackageError, Unavailable
-from rankstream.models.goldens.replay import verified
+from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.packages.package import Package
 from rankstream.models.packages.reader import PackageReader
-from rankstream.models.pipeline.context import Context, package_context
-from rankstream.models.stores.package_store import PackageStore
 from rankstream.offline.materialize.log_sources import rebuild_counters, with_histories
-from rankstream.stream.stores import Stores
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.goldens.replay import verified
+from rankstream.ranking.pipeline.context import Context, package_context
+from rankstream.stream.stores.package_store import PackageStore
+from rankstream.stream.stores.stores import Stores
 from rankstream.ui.log_source import LogSource
 
 _LOADED = 4

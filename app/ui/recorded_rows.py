@@ -11,9 +11,9 @@ from rankstream.features.columns.layouts import Rows
 from rankstream.features.graph.tables import Query, Table
 from rankstream.features.runtime.live_tables import LiveTables, TableReading, version_of, versioned_columns
 from rankstream.features.runtime.row_cache import CachedTables, Row, RowStore
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.row_keys import read_key
-from rankstream.models.wire.rows import RowDecoder, as_row, read_row
+from rankstream.ranking.formats.row_keys import read_key
+from rankstream.ranking.formats.rows import RowDecoder, as_row, read_row
+from rankstream.ranking.messages.errors import InvalidMessage
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.tools.search import recall_rows

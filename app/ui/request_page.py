@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.clock import unix_ms
-from rankstream.models.pipeline.context import Context
-from rankstream.models.prediction import model_features
-from rankstream.models.wire.messages import Id
 from rankstream.offline.data.log import ExampleReader
 from rankstream.offline.debugging.explanation import Contrast, Explained, Explanation, explain
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.messages.requests import Id
+from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.prediction import model_features
 from rankstream.ui.package_index import Choice, Loaded
 from rankstream.ui.request_source import RequestRecord
 from rankstream.ui.titles import Titles

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rankstream.features.errors import RankstreamError, brief
-from rankstream.models.errors import InvalidMessage, Unavailable
-from rankstream.models.pipeline.context import Context
-from rankstream.models.wire.decoder import decode_map, read_envelope
-from rankstream.models.wire.feedback import Windows
-from rankstream.models.wire.messages import Audit, Request
+from rankstream.features.errors import RankstreamError, Unavailable, brief
 from rankstream.offline.data.log import Entry
 from rankstream.offline.learning import joiner
 from rankstream.offline.learning.replay import logged_audit
+from rankstream.ranking.formats.decoder import decode_map, read_envelope
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.feedback import Windows
+from rankstream.ranking.messages.requests import Request
+from rankstream.ranking.messages.responses import Audit
+from rankstream.ranking.pipeline.context import Context
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.tools import search
 from rankstream.ui.log_source import LogSource

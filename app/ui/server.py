@@ -11,8 +11,7 @@ from urllib.parse import urlencode
 import jinja2
 from aiohttp import web
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import Unavailable
+from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.models.packages.distributions import THRESHOLD
 from rankstream.stream.http.server import AccessControl, Handler, listening
 from rankstream.ui import formats

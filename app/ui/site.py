@@ -8,16 +8,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.algorithms.loader import Code, load_together
-from rankstream.models.algorithms.model import total_value
-from rankstream.models.errors import Unavailable
-from rankstream.models.stores.package_store import PackageStore
+from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.offline.data.log import WHOLE
 from rankstream.offline.learning.experiment_report import list_experiments, report_experiment
+from rankstream.ranking.algorithms.loader import Code, load_together
+from rankstream.ranking.algorithms.model import total_value
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import Settings
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.package_store import PackageStore
+from rankstream.stream.stores.stores import Stores
 from rankstream.stream.tools.status import StatusReader
 from rankstream.ui import features_page
 from rankstream.ui.live_page import Live

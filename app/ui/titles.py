@@ -12,9 +12,9 @@ from rankstream.features.compiler.planner import check_graph
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.tables import Lookup, Table
 from rankstream.models.packages.table_file import LoadedTable
-from rankstream.models.pipeline.context import Context
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.tables import convert_table, find_table
+from rankstream.ranking.pipeline.context import Context
 
 _USUAL = ("title", "name")
 

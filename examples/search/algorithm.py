@@ -12,7 +12,7 @@ from rankstream.features import (
     smoothed_rate,
     terms,
 )
-from rankstream.text_models import sentence_embedding
+from rankstream.models.text.built_ins import sentence_embedding
 
 NUMBERS = ("year", "votes", "rating", "popularity", "budget")
 TEXTS, LISTS = ("title", "overview", "director"), ("tags", "genres", "actors", "characters")

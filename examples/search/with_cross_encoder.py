@@ -5,7 +5,7 @@ import os
 from algorithm import add_with_standing, film, graph, query, trees
 
 from rankstream import Algorithm, Model
-from rankstream.text_models import cross_encoder
+from rankstream.models.text.built_ins import cross_encoder
 
 MODEL = os.environ.get("CROSS_ENCODER", "cross-encoder/ms-marco-MiniLM-L6-v2")
 

@@ -3,7 +3,7 @@
 from rankstream import Algorithm, CatBoost, FeatureGraph
 from rankstream.demo.shop.algorithm import ATTRIBUTES, BEHAVIOURS, Sku, Visit
 from rankstream.features import match_count, mean
-from rankstream.policies import Filter
+from rankstream.ranking.slate.rules import Filter
 
 graph = FeatureGraph(shared=Visit, action=Sku)
 catalogue = graph.table("catalogue", dict.fromkeys(ATTRIBUTES, str), click_rate=float, return_rate=float)

@@ -57,7 +57,7 @@ def caller() -> str:
     """The `file:line` of the user's code that is declaring something."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        ("rankstream.features.", "rankstream.models.")
+        ("rankstream.features.", "rankstream.models.", "rankstream.ranking.")
     ):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -35,11 +35,11 @@ from rankstream.models.backends.backend import (
     sigmoid,
 )
 from rankstream.models.backends.catboost_pools import pool_from_frame, pool_of
-from rankstream.models.backends.cbm import category_hash, known_categories, read_ensemble
 from rankstream.models.backends.compiled_catboost import CompiledModel, LeavesOf
 from rankstream.models.backends.info import Meaning, ModelInfo, model_member
 from rankstream.models.backends.spellings import KnownCategories, find_spellings
 from rankstream.models.errors import PackageError
+from rankstream.models.trees.cbm import category_hash, known_categories, read_ensemble
 
 _DEFAULTS: dict[str, Any] = {
     "random_seed": 0,

@@ -15,8 +15,8 @@ from rankstream.features.graph.feature_types import FeatureSpec, FeatureType
 from rankstream.features.runtime.batch import FeatureBatch, Layout
 from rankstream.features.runtime.encoder import Encoder, HashingEncoder, ModelInput
 from rankstream.features.runtime.row_memo import RowMemo
-from rankstream.models.backends.cbm import EstimatedColumn, category_hash
-from rankstream.models.backends.oblivious_trees import Ensemble, TreeWalk
+from rankstream.models.trees.cbm import EstimatedColumn, category_hash
+from rankstream.models.trees.oblivious_trees import Ensemble, TreeWalk
 
 _ROWS_AT_ONCE = 1_000
 _NO_BINS = np.empty((0, 0), np.uint8)

@@ -11,11 +11,11 @@ import numpy as np
 from rankstream.features.columns.types import Floats
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.models.backends.backend import Fitting, Labelled, LossKind, sigmoid
-from rankstream.models.backends.binary_trees import Split, Tree
 from rankstream.models.backends.info import Meaning
 from rankstream.models.backends.matrix_trees import MatrixBackend, MatrixModel, group_starts, training_frames
 from rankstream.models.errors import PackageError
 from rankstream.models.extras import require
+from rankstream.models.trees.binary_trees import Split, Tree
 
 _DEFAULTS = {"num_iterations": 1000, "learning_rate": 0.05, "seed": 0, "deterministic": True, "force_col_wise": True}
 _RANKING, _BINARY = ("lambdarank", "rank_xendcg", "xendcg"), ("binary", "cross_entropy", "xentropy")

@@ -24,10 +24,10 @@ from rankstream.models.backends.backend import (
     Predictor,
     named_classes,
 )
-from rankstream.models.backends.binary_trees import BinaryTrees, Tree
 from rankstream.models.backends.info import Meaning, ModelInfo, model_member
 from rankstream.models.backends.spellings import KnownCategories, find_spellings
 from rankstream.models.errors import PackageError
+from rankstream.models.trees.binary_trees import BinaryTrees, Tree
 
 _MOST_CATEGORIES = 10_000
 _UNSAFE = re.compile(r'[\s,:"\[\]{}<]')

@@ -13,11 +13,11 @@ import numpy as np
 from rankstream.features.columns.types import Array, Floats
 from rankstream.features.errors import RankstreamError
 from rankstream.models.backends.backend import Described, Fitting, Labelled, LossKind, NewModel, sigmoid
-from rankstream.models.backends.binary_trees import BinaryTrees, Split, Tree
 from rankstream.models.backends.info import Meaning
 from rankstream.models.backends.matrix_trees import MatrixBackend, MatrixModel, group_starts, training_frames
 from rankstream.models.errors import PackageError
 from rankstream.models.extras import require
+from rankstream.models.trees.binary_trees import BinaryTrees, Split, Tree
 
 _DEFAULTS = {"learning_rate": 0.1, "seed": 0}
 _ROUNDS = ("n_estimators", "num_boost_round")

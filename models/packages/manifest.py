@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from rankstream.models.algorithms.hyperparameters import Hyperparameters
 from rankstream.models.backends.info import ModelInfo
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.distributions import Distributions
@@ -89,7 +88,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     version: str
     label: str
     created: int
-    hyperparameters: Hyperparameters
+    hyperparameters: dict[str, Any]
+    """The settings of its algorithm, which `Hyperparameters.of` reads."""
     models: dict[str, ModelInfo]
     tables: dict[str, TableInfo]
     members: dict[str, Member]

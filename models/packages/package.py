@@ -13,12 +13,12 @@ from typing import IO
 
 from rankstream.features.columns.keys import Key
 from rankstream.features.runtime.row_cache import Row
-from rankstream.models.atomic import replacement_for
 from rankstream.models.errors import PackageError
+from rankstream.models.files import replacement_for
+from rankstream.models.packages.limits import MAX_MANIFEST_BYTES, MAX_MEMBER_BYTES
 from rankstream.models.packages.manifest import MANIFEST, Manifest, Member, table_member
 from rankstream.models.packages.reader import PackageReader
 from rankstream.models.packages.table_file import TABLE_ERRORS, LoadedTable, open_table
-from rankstream.models.wire.limits import MAX_MANIFEST_BYTES, MAX_MEMBER_BYTES
 
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, *TABLE_ERRORS)
 

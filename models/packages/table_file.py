@@ -10,8 +10,8 @@ from rankstream.features.columns.keys import Key, join_key
 from rankstream.features.columns.types import DataType, Embedding, data_type, list_of
 from rankstream.features.graph.tables import Table
 from rankstream.features.runtime.row_cache import Row
+from rankstream.models.packages.limits import MAX_ROW_GROUP_BYTES, MAX_TABLE_BYTES
 from rankstream.models.packages.manifest import TableInfo
-from rankstream.models.wire.limits import MAX_ROW_GROUP_BYTES, MAX_TABLE_BYTES
 
 ROWS_PER_GROUP = 10_000
 """Readers stream a table one group at a time."""

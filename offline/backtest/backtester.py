@@ -12,8 +12,7 @@ from msgspec import Struct
 
 from rankstream.features.columns.types import Floats
 from rankstream.features.errors import RankstreamError, suggest
-from rankstream.models.clock import unix_ms
-from rankstream.models.stores.url import without_secrets
+from rankstream.models.files import without_secrets
 from rankstream.offline.backtest.comparison import Comparison, Difference, Gate, Segment, joined, worsening
 from rankstream.offline.backtest.contenders import POPULARITY, SHOWN, Contender
 from rankstream.offline.backtest.fingerprint import Reference, code_with_surroundings
@@ -26,6 +25,7 @@ from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.metrics import calibration_error, mean_of
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.training.diagnosis import Leak
+from rankstream.ranking.clock import unix_ms
 
 
 class Backtest(Struct, frozen=True):

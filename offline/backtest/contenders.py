@@ -9,10 +9,7 @@ import numpy as np
 
 from rankstream.features.columns.types import Floats
 from rankstream.features.graph.feature_graph import FeatureGraph
-from rankstream.models.algorithms.loader import Code
-from rankstream.models.algorithms.model import Reward
 from rankstream.models.packages.package import Package
-from rankstream.models.pipeline.score import sole_model
 from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.data.shown import narrowed, rewards, shown_rows
 from rankstream.offline.materialize.chunks import scored
@@ -21,6 +18,9 @@ from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.training.diagnosis import Finding
 from rankstream.offline.training.outside_model import OutsideModel
 from rankstream.offline.training.trainer import fit_package
+from rankstream.ranking.algorithms.loader import Code
+from rankstream.ranking.algorithms.model import Reward
+from rankstream.ranking.pipeline.score import sole_model
 
 _PRIOR_WEIGHT = 10
 

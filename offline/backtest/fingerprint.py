@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 
 from rankstream.features.compiler.planner import check_graph
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.loader import Code
-from rankstream.models.algorithms.text_models import ModelBlob
+from rankstream.models.text.built_ins import ModelBlob
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.loader import Code
 
 Reference = str | os.PathLike[str] | Algorithm
 

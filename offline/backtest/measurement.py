@@ -14,7 +14,6 @@ import numpy as np
 from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array
 from rankstream.features.errors import BadArgument, RankstreamError, suggest
-from rankstream.models.algorithms.loader import Code
 from rankstream.offline.backtest.contenders import SHOWN, Contender, fit, shown_ids
 from rankstream.offline.backtest.objectives import Objective
 from rankstream.offline.backtest.windows import Window
@@ -26,6 +25,7 @@ from rankstream.offline.data.tables import find_table, table_batches
 from rankstream.offline.data.visitors import shared_text, unit_of
 from rankstream.offline.metrics import Rankings, evenness
 from rankstream.offline.training.diagnosis import Finding
+from rankstream.ranking.algorithms.loader import Code
 
 
 class MetricSettings(msgspec.Struct, frozen=True):

@@ -6,8 +6,8 @@ import msgspec
 
 from rankstream.features.columns.types import Floats
 from rankstream.features.errors import RankstreamError
-from rankstream.models.wire.messages import Outcome
 from rankstream.offline.metrics import Rankings
+from rankstream.ranking.messages.requests import Outcome
 
 
 class Objective(msgspec.Struct, frozen=True):

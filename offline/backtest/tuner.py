@@ -8,13 +8,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.algorithms.hyperparameters import check_patterns, parse_value
 from rankstream.models.extras import require
 from rankstream.offline.backtest.comparison import Comparison, Difference, sign_of
 from rankstream.offline.backtest.contenders import SHOWN, Contender
 from rankstream.offline.backtest.window_runner import WindowRunner
 from rankstream.offline.backtest.windows import Schedule, Window, plan_windows
 from rankstream.offline.metrics import mean_of
+from rankstream.ranking.algorithms.hyperparameters import check_patterns, parse_value
 
 DEFAULT_SPACE = ("model.depth=3..8", "model.learning_rate=0.02..0.3:log", "model.l2_leaf_reg=1.0..100:log")
 _AT_ONCE = 4

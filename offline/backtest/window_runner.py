@@ -15,11 +15,9 @@ import msgspec
 import numpy as np
 import platformdirs
 
-from rankstream.models.algorithms.text_models import forget_results
-from rankstream.models.atomic import replacement_for
+from rankstream.models.files import replacement_for
 from rankstream.models.packages.package import Package
-from rankstream.models.pipeline.context import package_context
-from rankstream.models.ranker import ContextRanker
+from rankstream.models.text.built_ins import forget_results
 from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.backtest.measurement import Measured, MetricSettings, Task, measuring_job
 from rankstream.offline.backtest.windows import Window
@@ -27,6 +25,8 @@ from rankstream.offline.data.log import Log
 from rankstream.offline.materialize.log_sources import with_histories
 from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.progress import Progress
+from rankstream.ranking.pipeline.context import package_context
+from rankstream.ranking.ranker import ContextRanker
 
 _KEPT_DAYS = 14
 _TIMED_REQUESTS, _BATCH = 256, 32

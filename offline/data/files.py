@@ -14,7 +14,7 @@ from typing import BinaryIO, TextIO, cast
 import pyarrow
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.atomic import replacement_for
+from rankstream.models.files import replacement_for
 from rankstream.offline.data.formats import binary_format, compression_of
 
 _BRACES = re.compile(r'"(?:[^"\\]|\\.)*+"|[{}]')

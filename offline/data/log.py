@@ -16,13 +16,13 @@ import pyarrow.parquet
 
 from rankstream.features.errors import BadArgument, brief, suggest
 from rankstream.features.graph.feature_graph import FeatureGraph
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.decoder import Decoder
-from rankstream.models.wire.messages import Example, Id, Outcome, Timestamp, to_milliseconds
-from rankstream.models.wire.problems import NO_PARAMETERS, STALE_DATA
-from rankstream.models.wire.requests import RequestDecoder
 from rankstream.offline.data.event_log import EVENTS
 from rankstream.offline.data.files import DataError, read_lines
+from rankstream.ranking.formats.decoder import Decoder
+from rankstream.ranking.formats.request_decoder import RequestDecoder
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.problems import NO_PARAMETERS, STALE_DATA
+from rankstream.ranking.messages.requests import Example, Id, Outcome, Timestamp, to_milliseconds
 
 DEFAULTS = "defaults.json"
 """The file of a data directory that gives `init` the value of each field of an action that examples leave out."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from rankstream.models.stores.url import reaching, without_secrets
+from rankstream.models.files import reaching, without_secrets
 from rankstream.offline.data.files import DataError
 
 Location = str | os.PathLike[str]

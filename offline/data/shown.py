@@ -9,11 +9,11 @@ import numpy as np
 
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.types import Index
-from rankstream.models.algorithms.model import Reward
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.wire.messages import Shown
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Logged
+from rankstream.ranking.algorithms.model import Reward
+from rankstream.ranking.messages.requests import Shown
+from rankstream.ranking.pipeline.batch import Batch
 
 
 def rewards(reward: Reward, logged: Logged) -> list[float]:

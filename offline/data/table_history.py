@@ -12,11 +12,11 @@ from rankstream.features.columns.keys import Key
 from rankstream.features.graph.tables import LiveTable, Table
 from rankstream.features.runtime.live_tables import place_of, versioned_columns
 from rankstream.features.runtime.row_cache import Row
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.row_keys import read_key
-from rankstream.models.wire.rows import RowDecoder, as_row, read_row
 from rankstream.offline.data.files import DataError, read_lines
 from rankstream.offline.data.tables import collected_folder, find_table, table_files, table_versions
+from rankstream.ranking.formats.row_keys import read_key
+from rankstream.ranking.formats.rows import RowDecoder, as_row, read_row
+from rankstream.ranking.messages.errors import InvalidMessage
 
 NO_VERSION = -1
 """The version of a row that is from a file, and not from a topic."""

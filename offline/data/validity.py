@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from rankstream.features.columns.values import NO, YES
-from rankstream.models.clock import unix_ms
 from rankstream.offline.data.column_types import MISSING, Types, is_among
 from rankstream.offline.data.files import DataError, report_dropped
 from rankstream.offline.data.sheet import Column, Sheet, milliseconds
+from rankstream.ranking.clock import unix_ms
 
 _STARTS = ("valid_from", "dbt_valid_from", "_fivetran_start", "__START_AT")
 _ENDS = ("valid_to", "valid_until", "dbt_valid_to", "_fivetran_end", "__END_AT")

@@ -10,13 +10,13 @@ import msgspec
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.features.graph.counters import Reading
 from rankstream.features.runtime.live_tables import TableReading
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.goldens.records import close
-from rankstream.models.wire.audits import join_audit
-from rankstream.models.wire.decoder import Decoder
-from rankstream.models.wire.messages import Id
 from rankstream.offline.data.database import scratch_database
 from rankstream.offline.data.files import DataError, read_lines
+from rankstream.ranking.formats.audits import join_audit
+from rankstream.ranking.formats.decoder import Decoder
+from rankstream.ranking.goldens.records import close
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.requests import Id
 
 _EXAMPLES = 3
 

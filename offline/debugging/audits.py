@@ -7,12 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from rankstream.models.algorithms.loader import Code
 from rankstream.models.packages.package import Package
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.context import package_context
-from rankstream.models.wire.audits import AuditValues
-from rankstream.models.wire.messages import Audit
 from rankstream.offline.data.log import Entry, ExampleReader, Log, Logged, Span
 from rankstream.offline.data.shown import action_rows, narrowed
 from rankstream.offline.materialize.chunks import ChunkEvaluator, scored
@@ -22,6 +17,11 @@ from rankstream.offline.materialize.log_tables import RebuiltCounters
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.progress import Progress
+from rankstream.ranking.algorithms.loader import Code
+from rankstream.ranking.formats.audits import AuditValues
+from rankstream.ranking.messages.responses import Audit
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.context import package_context
 
 _ATTEMPT = "offline"
 _PACKAGE = "package.zip"

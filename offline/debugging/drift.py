@@ -11,18 +11,20 @@ import msgspec
 import numpy as np
 
 from rankstream.features.compiler.planner import check_graph
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.errors import InvalidMessage, PackageError
+from rankstream.models.errors import PackageError
 from rankstream.models.packages.distributions import LEAST_REQUESTS, SCORE, THRESHOLD, Distribution, as_numbers
 from rankstream.models.packages.package import Package
-from rankstream.models.wire.decoder import Decoder
-from rankstream.models.wire.messages import Audit, Id
 from rankstream.offline.data.files import DataError, read_lines
 from rankstream.offline.data.log import WHOLE, ExampleReader, Log, Span
 from rankstream.offline.debugging.audit_diff import AuditDiff, Example, Features
 from rankstream.offline.debugging.audits import audits_of
 from rankstream.offline.materialize.chunks import scored
 from rankstream.offline.materialize.log_sources import context_for_log
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.formats.decoder import Decoder
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.requests import Id
+from rankstream.ranking.messages.responses import Audit
 
 SKEW_THRESHOLD = 0.01
 _SHOWN_CATEGORIES = 1_000

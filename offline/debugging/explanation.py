@@ -8,17 +8,18 @@ from msgspec import Struct
 
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.models.backends.backend import sigmoid
-from rankstream.models.clock import unix_ms
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.context import Context
-from rankstream.models.pipeline.encode import results
-from rankstream.models.pipeline.runner import THROUGH_SLATE, run
-from rankstream.models.pipeline.score import sole_model, weighted_terms
-from rankstream.models.wire.messages import Audit, Id
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Entry, ExampleReader, Log
 from rankstream.offline.debugging.moves import Move, shortlist_moves, slate_moves
 from rankstream.offline.learning.replay import Replay, compare
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.messages.requests import Id
+from rankstream.ranking.messages.responses import Audit
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.encode import results
+from rankstream.ranking.pipeline.runner import THROUGH_SLATE, run
+from rankstream.ranking.pipeline.score import sole_model, weighted_terms
 
 _LINKS: dict[str, Any] = {"identity": np.asarray, "logistic": sigmoid}
 

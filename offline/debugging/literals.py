@@ -13,12 +13,12 @@ from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.counters import CounterKeys, CounterStore
 from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.features.runtime.row_cache import CachedTables, Row
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.context import bare_context
-from rankstream.models.pipeline.runner import THROUGH_FEATURES, run
-from rankstream.models.wire.messages import AnyRequest
 from rankstream.offline.materialize.derived_blobs import derive_blob
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.messages.requests import AnyRequest
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.context import bare_context
+from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, run
 
 Tables = Mapping[str, Mapping[Any, Mapping[str, Any]]]
 """The rows of each table, by key. What is left out is missing."""

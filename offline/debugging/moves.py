@@ -11,12 +11,12 @@ from msgspec import Struct
 from rankstream.features.compiler.planner import compile_plan
 from rankstream.features.graph.sources import ModelScore
 from rankstream.features.runtime.evaluator import Evaluator
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.slate.exploration import Exploration
-from rankstream.models.slate.policy import BoundRule, apply_rules, place
-from rankstream.models.slate.rules import AtMost, Diversify, Pin
-from rankstream.models.wire.messages import AnyRequest
 from rankstream.offline.debugging.rule_labels import label_of, operands
+from rankstream.ranking.messages.requests import AnyRequest
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.slate.exploration import Exploration
+from rankstream.ranking.slate.policy import BoundRule, apply_rules, place
+from rankstream.ranking.slate.rules import AtMost, Diversify, Pin
 
 
 class Move(Struct):

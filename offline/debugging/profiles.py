@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from rankstream.features.columns.frame import Request
 from rankstream.features.runtime.profiler import NodeCost, profile
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.context import Context
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged
 from rankstream.offline.materialize.materializer import Materializer
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.context import Context
 
 T = TypeVar("T")
 

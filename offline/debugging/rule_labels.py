@@ -8,7 +8,7 @@ from rankstream.features.errors import brief
 from rankstream.features.graph.nodes import Constant, Expression, Field, Node, Operator, expression_of
 from rankstream.features.graph.sources import ModelScore
 from rankstream.features.graph.tables import Lookup
-from rankstream.models.slate.policy import BoundRule
+from rankstream.ranking.slate.policy import BoundRule
 
 
 def label_of(bound: BoundRule) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from rankstream.features.graph.counters import IMPRESSION
-from rankstream.models.wire.decoder import decode_map
 from rankstream.offline.data.column_types import MISSING
 from rankstream.offline.data.database import Database
+from rankstream.ranking.formats.decoder import decode_map
 
 _EXAMPLE, _SHOWN, _LIKED = range(3)
 """In this order within one moment, so that nothing of that moment is in an example's history."""

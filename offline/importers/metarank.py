@@ -13,8 +13,6 @@ import pyarrow
 from msgspec import Struct
 
 from rankstream.features.errors import brief
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.messages import Id, to_milliseconds
 from rankstream.offline.data.database import scratch_database
 from rankstream.offline.data.files import DataError, read_records
 from rankstream.offline.data.parts import parts_of
@@ -22,6 +20,8 @@ from rankstream.offline.importers.histories import is_like, user_of, with_histor
 from rankstream.offline.importers.rewards import price
 from rankstream.offline.importers.writer import write_data
 from rankstream.offline.progress import Progress, no_progress
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.requests import Id, to_milliseconds
 
 _VISITORS = ("user", "session")
 

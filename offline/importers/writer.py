@@ -10,11 +10,11 @@ import msgspec
 import pyarrow.parquet
 
 from rankstream.features.graph.counters import IMPRESSION
-from rankstream.models.wire.limits import MAX_ACTIONS
 from rankstream.offline.data.files import DataError, replacing
 from rankstream.offline.data.log import DEFAULTS
 from rankstream.offline.data.tables import table_files, table_name
 from rankstream.offline.progress import Progress
+from rankstream.ranking.messages.limits import MAX_ACTIONS
 
 EXAMPLES, REWARDED = "examples.jsonl.gz", "share of shown actions that earned something"
 

@@ -10,12 +10,12 @@ from typing import Any
 import filelock
 
 from rankstream.features.columns.values import as_text
-from rankstream.models.counter_rows import Forgotten, user_hash
-from rankstream.models.event_join import EventJoin
-from rankstream.models.wire.feedback import JOIN_WINDOW_MS, Windows
-from rankstream.models.wire.messages import Arrival, Fingerprint, Position, Skip
 from rankstream.offline.data.files import DataError
 from rankstream.offline.learning.migrations import FormerlyForgotten
+from rankstream.ranking.counters.event_join import EventJoin
+from rankstream.ranking.counters.rows import Forgotten, user_hash
+from rankstream.ranking.messages.arrivals import Arrival, Fingerprint, ReadPosition, Skip
+from rankstream.ranking.messages.feedback import JOIN_WINDOW_MS, Windows
 
 _SCHEMA = """
 PRAGMA secure_delete = ON;
@@ -53,11 +53,11 @@ class CollectState:
         self._database.executemany("REPLACE INTO facts VALUES (?, ?)", self.facts.items())
         self._database.commit()
 
-    def positions(self) -> dict[tuple[str, int], Position]:
+    def positions(self) -> dict[tuple[str, int], ReadPosition]:
         """How far each partition has been read."""
         last_records = {(row[0], row[1]): Fingerprint(*row[2:]) for row in self.execute("SELECT * FROM last_records")}
         return {
-            (topic, partition): Position(next_offset, last_records.get((topic, partition)))
+            (topic, partition): ReadPosition(next_offset, last_records.get((topic, partition)))
             for topic, partition, next_offset in self.execute("SELECT * FROM offsets")
         }
 

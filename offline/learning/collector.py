@@ -18,13 +18,6 @@ from pathlib import Path
 
 import msgspec
 
-from rankstream.models.clock import unix_ms
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.event_join import read_joinable
-from rankstream.models.schemas.schema import schema_id
-from rankstream.models.wire.decoder import read_envelope
-from rankstream.models.wire.feedback import Served, Windows, read_feedback
-from rankstream.models.wire.messages import LOAD_TEST_PREFIX, TABLES, Arrival, Position, Skip
 from rankstream.offline.data.event_log import EVENTS
 from rankstream.offline.data.files import DataError, replacing
 from rankstream.offline.data.tables import COLLECTED
@@ -33,10 +26,19 @@ from rankstream.offline.learning.collect_state import CollectState, digest, fiel
 from rankstream.offline.learning.event_collector import EventCollector, day_folder
 from rankstream.offline.learning.joiner import HeldMessage, Joined
 from rankstream.offline.learning.table_collector import TableCollector
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.event_join import read_joinable
+from rankstream.ranking.formats.decoder import read_envelope
+from rankstream.ranking.formats.feedback import read_feedback
+from rankstream.ranking.formats.schemas.schema import schema_id
+from rankstream.ranking.messages.arrivals import TABLES, Arrival, ReadPosition, Skip
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.feedback import Served, Windows
+from rankstream.ranking.messages.requests import LOAD_TEST_PREFIX
 
 log = logging.getLogger(__name__)
 
-Read = Callable[[Mapping[tuple[str, int], Position]], Iterable[Arrival | Skip]]
+Read = Callable[[Mapping[tuple[str, int], ReadPosition]], Iterable[Arrival | Skip]]
 """All that the topics hold now, from these positions on."""
 
 _DAY_MS = 86_400_000

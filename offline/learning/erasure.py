@@ -11,18 +11,18 @@ import pyarrow
 import pyarrow.parquet
 
 from rankstream.features.counting import Occurrence
-from rankstream.models.clock import unix_ms
-from rankstream.models.counter_rows import user_hash
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.event_join import read_joinable
-from rankstream.models.wire.decoder import decode_map
-from rankstream.models.wire.messages import TABLES
 from rankstream.offline.data.event_log import EVENTS, anonymous, decode_occurrence, event_files, logged_occurrences
 from rankstream.offline.data.files import DataError, read_lines, replacing
 from rankstream.offline.data.log import example_files
 from rankstream.offline.data.table_history import collected_changes, collected_parts
 from rankstream.offline.learning.collect_state import CollectState, digest, fields_of, key_fields, open_state
 from rankstream.offline.learning.event_collector import user_fields
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.event_join import read_joinable
+from rankstream.ranking.counters.rows import user_hash
+from rankstream.ranking.formats.decoder import decode_map
+from rankstream.ranking.messages.arrivals import TABLES
+from rankstream.ranking.messages.errors import InvalidMessage
 
 
 def collected_keys(folder: Path, table: str) -> Iterator[bytes]:

@@ -10,16 +10,16 @@ import numpy as np
 from msgspec import Struct
 
 from rankstream.features.columns.types import Array, Floats
-from rankstream.models.algorithms.model import Reward
-from rankstream.models.slate.builder import SlateBuilder
-from rankstream.models.slate.exploration import Exploration
-from rankstream.models.slate.policy import chances_of, place
-from rankstream.models.wire.messages import Shown
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Logged
 from rankstream.offline.data.shown import rewards
 from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.intervals import Estimate, bootstrap
+from rankstream.ranking.algorithms.model import Reward
+from rankstream.ranking.messages.requests import Shown
+from rankstream.ranking.slate.builder import SlateBuilder
+from rankstream.ranking.slate.exploration import Exploration
+from rankstream.ranking.slate.policy import chances_of, place
 
 LEAST_SAMPLE, LEAST_REWARDED = 100, 10
 _LEAST_MEAN_WEIGHT = 0.7

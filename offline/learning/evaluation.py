@@ -5,20 +5,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rankstream.models.algorithms.algorithm import Algorithm
 from rankstream.models.packages.package import Package
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.context import bare_context
-from rankstream.models.pipeline.fallback import fall_back
-from rankstream.models.pipeline.runner import run
-from rankstream.models.slate.builder import SlateBuilder
-from rankstream.models.slate.policy import apply_rules
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.learning.estimators import Evaluation, evaluate
 from rankstream.offline.materialize.chunks import scored
 from rankstream.offline.materialize.log_sources import context_for_log, with_histories
 from rankstream.offline.progress import Progress, no_progress
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.context import bare_context
+from rankstream.ranking.pipeline.fallback import fall_back
+from rankstream.ranking.pipeline.runner import run
+from rankstream.ranking.slate.builder import SlateBuilder
+from rankstream.ranking.slate.policy import apply_rules
 
 
 def evaluate_candidate(
@@ -33,7 +34,9 @@ def evaluate_candidate(
     progress: Progress = no_progress,
 ) -> Evaluation:
     """Evaluate an algorithm with `changes` to its rules and exploration."""
-    settings = (package.manifest.hyperparameters if package else algorithm.hyperparameters()).adjusted(changes or {})
+    settings = (Hyperparameters.of(package.manifest) if package else algorithm.hyperparameters()).adjusted(
+        changes or {}
+    )
     if (first := next(log.entries(span), None)) is None:
         since = "" if span.since is None else f" from {log.moment(span.since)} on"
         raise DataError(f"{log.path} has no example{since}; those that the package was trained on do not count")

@@ -9,12 +9,13 @@ import msgspec
 
 from rankstream.features.counting import Occurrence
 from rankstream.models.packages.manifest import Coverage
-from rankstream.models.wire.feedback import Feedback, Served, join_windows, read_feedback
-from rankstream.models.wire.messages import Arrival, Skip
 from rankstream.offline.data.event_log import EVENTS, anonymous, write_coverage
 from rankstream.offline.data.files import replacing
 from rankstream.offline.learning.collect_state import CollectState, key_fields
 from rankstream.offline.learning.migrations import has_logged_no_events, held_feedback
+from rankstream.ranking.formats.feedback import read_feedback
+from rankstream.ranking.messages.arrivals import Arrival, Skip
+from rankstream.ranking.messages.feedback import Feedback, Served, join_windows
 
 _SOURCE, _WINDOWS = "source ", "join windows "
 _SPARE_MS = 1_200_000

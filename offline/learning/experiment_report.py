@@ -10,13 +10,14 @@ from scipy.stats import chisquare
 
 from rankstream.features.columns.types import Array
 from rankstream.features.errors import suggest
-from rankstream.models.algorithms.model import Reward
-from rankstream.models.wire.messages import CONTROL, Split
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Span
 from rankstream.offline.data.shown import rewards
 from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.intervals import LEAST_UNITS, Estimate, Verdict, bootstrap, verdict_of
+from rankstream.ranking.algorithms.model import Reward
+from rankstream.ranking.messages.requests import Split
+from rankstream.ranking.messages.states import CONTROL
 
 SPLIT_ALARM = 0.001
 _FACTS = 5

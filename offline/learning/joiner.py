@@ -9,13 +9,15 @@ import msgspec
 
 from rankstream.features.graph.counters import IMPRESSION
 from rankstream.features.runtime.live_tables import TableReading
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.event_join import read_joinable
-from rankstream.models.wire.audits import join_audit
-from rankstream.models.wire.decoder import Decoder
-from rankstream.models.wire.feedback import CLOCK_SKEW_MS, Feedback, Windows, read_feedback
-from rankstream.models.wire.messages import Audit, Example, Id, Response, Timestamp, to_milliseconds
-from rankstream.models.wire.requests import RequestDecoder
+from rankstream.ranking.counters.event_join import read_joinable
+from rankstream.ranking.formats.audits import join_audit
+from rankstream.ranking.formats.decoder import Decoder
+from rankstream.ranking.formats.feedback import read_feedback
+from rankstream.ranking.formats.request_decoder import RequestDecoder
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.feedback import CLOCK_SKEW_MS, Feedback, Windows
+from rankstream.ranking.messages.requests import Example, Id, Timestamp, to_milliseconds
+from rankstream.ranking.messages.responses import Audit, Response
 
 
 class HeldMessage(NamedTuple):

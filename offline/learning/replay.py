@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import brief
-from rankstream.models.goldens.records import close
-from rankstream.models.wire.decoder import read_envelope
-from rankstream.models.wire.messages import Audit, Example, Response
 from rankstream.offline.data.files import read_lines
 from rankstream.offline.data.log import Entry, Log
+from rankstream.ranking.formats.decoder import read_envelope
+from rankstream.ranking.goldens.records import close
+from rankstream.ranking.messages.requests import Example
+from rankstream.ranking.messages.responses import Audit, Response
 
 
 class Changed(msgspec.Struct):

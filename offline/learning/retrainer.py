@@ -8,9 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.loader import Code
-from rankstream.models.clock import unix_ms
 from rankstream.models.packages.lineage import have_same_models, newer_members, origin_of
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.backtester import Backtest, Report, backtest
@@ -24,6 +21,10 @@ from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.training.packer import pack
 from rankstream.offline.training.trainer import log_warning, train
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
+from rankstream.ranking.algorithms.loader import Code
+from rankstream.ranking.clock import unix_ms
 
 _MOST_TESTED = 0.2
 
@@ -64,7 +65,7 @@ def retrain(
     if not (tested := min(unseen // 2, int(len(clocks) * _MOST_TESTED))):
         return Retraining(None, None)
     # Hyperparameters belong to the version, so rules and exploration that were set on the package stay.
-    overrides = (serving.manifest.hyperparameters.as_changes() if serving else {}) | dict(changes or {})
+    overrides = (Hyperparameters.of(serving.manifest).as_changes() if serving else {}) | dict(changes or {})
     contenders = [Contender("retrained", code, overrides)]
     if serving:
         with tempfile.TemporaryDirectory() as folder:
@@ -104,7 +105,7 @@ def successor(
     if published and not (tested and have_same_models(tested.manifest, published.manifest)):
         raise RankstreamError(f"package {published.id} was published meanwhile with other models, so this one is not")
     if published and tested:
-        before, now = (package.manifest.hyperparameters.as_changes() for package in (tested, published))
+        before, now = (Hyperparameters.of(package.manifest).as_changes() for package in (tested, published))
         changes = {key: value for key, value in now.items() if value != before.get(key)}
         taken = dict.fromkeys(newer_members(published.manifest, retrained.manifest), published)
         old, new = published.manifest.members, retrained.manifest.members

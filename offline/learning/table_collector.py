@@ -10,14 +10,14 @@ from pathlib import Path
 import msgspec
 
 from rankstream.features.runtime.live_tables import TableReading, place_of, version_of
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.messages import TABLES, Arrival, Skip
-from rankstream.models.wire.row_keys import EMPTY_MARK, key_parts
-from rankstream.models.wire.rows import read_row
 from rankstream.offline.data.files import replacing
 from rankstream.offline.data.table_history import NO_VERSION, CollectedChange
 from rankstream.offline.data.tables import collected_folder
 from rankstream.offline.learning.collect_state import CollectState
+from rankstream.ranking.formats.row_keys import EMPTY_MARK, key_parts
+from rankstream.ranking.formats.rows import read_row
+from rankstream.ranking.messages.arrivals import TABLES, Arrival, Skip
+from rankstream.ranking.messages.errors import InvalidMessage
 
 log = logging.getLogger(__name__)
 

@@ -19,20 +19,20 @@ from rankstream.features.graph.tables import LogTable
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.features.runtime.row_cache import CachedTables, Row
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.hyperparameters import Hyperparameters
-from rankstream.models.algorithms.loader import Code
 from rankstream.models.backends.info import ModelInfo, model_member
 from rankstream.models.backends.scorer import Scorer
 from rankstream.models.packages.manifest import TableInfo, blob_member, table_member
 from rankstream.models.packages.table_file import LoadedTable
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.context import Context, bare_context, shortlister_of
-from rankstream.models.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
 from rankstream.offline.data.log import Entry, ExampleReader, Logged
 from rankstream.offline.data.shown import shown_positions
 from rankstream.offline.materialize.dated_tables import staged_tables
 from rankstream.offline.materialize.log_tables import History, LookupsAsOf, RebuiltCounters
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
+from rankstream.ranking.algorithms.loader import Code
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.context import Context, bare_context, shortlister_of
+from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
 
 R = TypeVar("R")
 PlanOf = Callable[[Algorithm, Hyperparameters], Plan]

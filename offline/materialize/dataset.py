@@ -16,14 +16,14 @@ from rankstream.features.errors import FeatureError, brief
 from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import Encoder, ModelInput
-from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
-from rankstream.models.algorithms.model import Reward, Weight
-from rankstream.models.goldens.records import close
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Entry, Logged, Spellings
 from rankstream.offline.data.shown import kept_rows, narrowed, rewards, shown_positions, shown_rows
 from rankstream.offline.materialize.chunks import ChunkEvaluator
 from rankstream.offline.materialize.materializer import Materializer
+from rankstream.ranking.algorithms.hyperparameters import MAIN_MODEL
+from rankstream.ranking.algorithms.model import Reward, Weight
+from rankstream.ranking.goldens.records import close
 
 _SAMPLE_SIZE = 64
 

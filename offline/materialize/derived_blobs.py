@@ -9,7 +9,7 @@ import pyarrow.parquet
 from rankstream.features.columns.frame import REVISION
 from rankstream.features.graph.sources import Blob
 from rankstream.features.transforms.search import StatisticsBlob
-from rankstream.models.algorithms.text_models import ModelBlob
+from rankstream.models.text.built_ins import ModelBlob
 from rankstream.offline.materialize.text_model_files import read_text_model
 
 

@@ -12,15 +12,15 @@ from rankstream.features.counting import CountedTable, MissingKey, Occurrence
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.runtime.batch import FeatureBatch
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.clock import unix_ms
-from rankstream.models.counter_rows import Forgotten, RowLayout, Rows, decode_row, encode_row, rows_of
 from rankstream.models.packages.manifest import Coverage
-from rankstream.models.wire.feedback import join_windows
 from rankstream.offline.data.event_log import event_files, logged_occurrences, read_coverage
 from rankstream.offline.data.log import Entry, Log, Logged, Span, in_chunks
 from rankstream.offline.materialize.log_events import EventGatherer, Events, add_examples
 from rankstream.offline.materialize.log_tables import HistoryWriter
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.rows import Forgotten, RowLayout, Rows, decode_row, encode_row, rows_of
+from rankstream.ranking.messages.feedback import join_windows
 
 _OCCURRENCES_A_STEP = 10_000
 

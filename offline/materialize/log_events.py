@@ -19,11 +19,11 @@ from rankstream.features.counting import (
 )
 from rankstream.features.graph.counters import IMPRESSION, RESPONSE, CounterTable
 from rankstream.features.runtime.batch import FeatureBatch
-from rankstream.models.wire.feedback import Windows
-from rankstream.models.wire.messages import Outcome
 from rankstream.offline.data.event_log import decode_occurrence
 from rankstream.offline.data.log import Entry, Logged
 from rankstream.offline.data.shown import action_rows
+from rankstream.ranking.messages.feedback import Windows
+from rankstream.ranking.messages.requests import Outcome
 
 
 class Events(NamedTuple):

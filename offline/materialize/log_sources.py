@@ -10,17 +10,17 @@ from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.counters import CounterStore
 from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.features.runtime.row_cache import CachedTables
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.hyperparameters import Hyperparameters
-from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.reader import PackageReader
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.context import Context, package_context
-from rankstream.models.pipeline.runner import THROUGH_FEATURES, run
 from rankstream.offline.data.log import ExampleReader, Log, Logged
 from rankstream.offline.materialize.dated_tables import stage_history, staged_tables
 from rankstream.offline.materialize.log_counting import LogCounting, events_of_chunk
 from rankstream.offline.materialize.log_tables import RebuiltCounters
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
+from rankstream.ranking.goldens.replay import verified
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.context import Context, package_context
+from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, run
 
 
 def with_histories(context: Context, log: Log, folder: Path, *, packaged: bool = True) -> Context:

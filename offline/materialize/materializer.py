@@ -16,12 +16,7 @@ from rankstream.features.compiler.planner import compile_keys
 from rankstream.features.counting import CountedTable
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.tables import ItemVectors, LiveTable, LogTable
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.blend import blend_of, score_expression
-from rankstream.models.algorithms.hyperparameters import Hyperparameters
-from rankstream.models.algorithms.loader import Code
 from rankstream.models.packages.manifest import blob_member, table_member
-from rankstream.models.pipeline.context import Context, first_stage_value
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import WHOLE, Entry, Log, Span
 from rankstream.offline.data.remote import Location, local_copy
@@ -38,6 +33,11 @@ from rankstream.offline.materialize.package_builder import PackageBuilder
 from rankstream.offline.materialize.run_sample import RunSample
 from rankstream.offline.materialize.runners import Job, Runner, open_runner
 from rankstream.offline.progress import Progress, no_progress
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.blend import blend_of, score_expression
+from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
+from rankstream.ranking.algorithms.loader import Code
+from rankstream.ranking.pipeline.context import Context, first_stage_value
 
 R = TypeVar("R")
 Source = Algorithm | Code | str | os.PathLike[str]

@@ -14,13 +14,7 @@ from rankstream.features.columns.frame import REVISION
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.tables import Table
 from rankstream.features.runtime.row_cache import Row
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.hyperparameters import Hyperparameters
 from rankstream.models.backends.info import ModelInfo
-from rankstream.models.clock import unix_ms
-from rankstream.models.counter_rows import Rows
-from rankstream.models.goldens.records import Golden
-from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.distributions import Distributions
 from rankstream.models.packages.manifest import (
     GOLDENS,
@@ -35,10 +29,16 @@ from rankstream.models.packages.manifest import (
 )
 from rankstream.models.packages.package import Draft, Package, describe
 from rankstream.models.packages.table_file import table_info
-from rankstream.models.pipeline.context import Context, package_context
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.parts import parts_of
 from rankstream.offline.data.tables import convert_table, write_table
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.rows import Rows
+from rankstream.ranking.goldens.records import Golden
+from rankstream.ranking.goldens.replay import verified
+from rankstream.ranking.pipeline.context import Context, package_context
 
 
 class PackageBuilder:
@@ -138,7 +138,7 @@ class PackageBuilder:
             version=algorithm.version,
             label=label or time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
             created=unix_ms(),
-            hyperparameters=hyperparameters,
+            hyperparameters=msgspec.to_builtins(hyperparameters),
             models=self.models,
             tables=self.tables,
             members={},

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.backends.transformer import POOLINGS, UNKNOWN_POOLING
+from rankstream.models.text.transformer import POOLINGS, UNKNOWN_POOLING
 
 FILES = ("modules.json", "*config*.json")
 """The patterns of the files that are read."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.backends.transformer import Bundle
 from rankstream.models.extras import require
+from rankstream.models.text.transformer import Bundle
 from rankstream.offline.materialize.sentence_settings import FILES, read_json, read_settings
 
 _MODELS = ("onnx/model.onnx", "model.onnx")

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.algorithms.loader import Code
 from rankstream.offline.backtest.backtester import Backtest, backtest
 from rankstream.offline.materialize.runners import open_runner
 from rankstream.offline.training.trainer import train
+from rankstream.ranking.algorithms.loader import Code
 
 ORDER, RESULT = "order.json", "result"
 

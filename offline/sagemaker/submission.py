@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.algorithms.loader import Code
 from rankstream.models.extras import require
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.backtester import Backtest, Report
@@ -21,6 +20,7 @@ from rankstream.offline.data.log import Log
 from rankstream.offline.data.remote import Location, local_copy
 from rankstream.offline.progress import Progress
 from rankstream.offline.sagemaker.job import ORDER, RESULT, Order, Training
+from rankstream.ranking.algorithms.loader import Code
 
 ENTRY_POINT = ["python", "-m", "rankstream.offline.sagemaker.job"]
 _POLL_S = 15

@@ -8,7 +8,6 @@ import jinja2
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.remote import Location, local_copy
 from rankstream.offline.debugging.literals import Literals
@@ -17,6 +16,7 @@ from rankstream.offline.scaffold.names import literal
 from rankstream.offline.scaffold.proposal import Proposal
 from rankstream.offline.scaffold.structs import made_up
 from rankstream.offline.scaffold.survey import survey
+from rankstream.ranking.algorithms.loader import load_algorithm
 
 _TEST = '''"""Run with pytest, in this folder."""
 

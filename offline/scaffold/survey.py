@@ -11,15 +11,15 @@ from typing import Any, Literal
 
 import msgspec
 
-from rankstream.models.algorithms.model import total_value
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.decoder import Decoder
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import DEFAULTS, ExampleReader, Log
 from rankstream.offline.data.shown import rewards
 from rankstream.offline.data.tables import COLLECTED, table_batches, table_name
 from rankstream.offline.progress import Progress
 from rankstream.offline.scaffold.leaks import LeakSample
+from rankstream.ranking.algorithms.model import total_value
+from rankstream.ranking.formats.decoder import Decoder
+from rankstream.ranking.messages.errors import InvalidMessage
 
 Shape = Literal["number", "boolean", "label", "labels", "numbers", "vector", "struct", "unusable"]
 

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from rankstream.features.columns.types import Floats
 from rankstream.models.packages.distributions import SCORE, THRESHOLD, Distribution, Distributions
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.context import Context
-from rankstream.models.pipeline.drift import binned_values
-from rankstream.models.pipeline.runner import rank
 from rankstream.offline.materialize.materializer import Materializer
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.drift import binned_values
+from rankstream.ranking.pipeline.runner import rank
 
 _MOST_ACTIONS, _LEAST_RUNS = 200_000, 4
 

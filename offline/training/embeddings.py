@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-from rankstream.models.backends.transformer import Transformer
+from rankstream.models.text.transformer import Transformer
 from rankstream.offline.data.delimited import plain_name
 from rankstream.offline.data.files import DataError, replacing
 from rankstream.offline.data.tables import table_batches

@@ -17,8 +17,6 @@ from rankstream.features.errors import RankstreamError, brief
 from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.graph.sources import Position
 from rankstream.features.runtime.encoder import Encoder
-from rankstream.models.algorithms.blend import blend_of
-from rankstream.models.algorithms.model import Trees
 from rankstream.models.backends.backend import Fitting, Labelled, Learner, ModelFile, NewModel
 from rankstream.models.backends.function import FunctionBackend
 from rankstream.models.backends.registry import LEARNERS
@@ -32,6 +30,8 @@ from rankstream.offline.metrics import ndcg
 from rankstream.offline.training.diagnosis import Finding, UnmatchedTable, can_leak, constant_features, find_leaks
 from rankstream.offline.training.position_bias import estimate_position_bias
 from rankstream.offline.training.sample_weights import weighted_rows
+from rankstream.ranking.algorithms.blend import blend_of
+from rankstream.ranking.algorithms.model import Trees
 
 _PARTS = 5
 _LEAST_HELD_OUT = 10

@@ -13,16 +13,16 @@ from rankstream.features.columns.types import DataType, field_types
 from rankstream.features.errors import BadValue, isolating
 from rankstream.features.runtime.row_cache import Row
 from rankstream.models.errors import PackageError
-from rankstream.models.goldens.inputs import input_types, inputs_of, without_unread
-from rankstream.models.goldens.records import Golden, Inputs, MadeUpRow
-from rankstream.models.goldens.replay import completed, compute, golden_context, replay
 from rankstream.models.packages.manifest import table_member
 from rankstream.models.packages.package import LocalPackage
 from rankstream.models.packages.table_file import row_groups
-from rankstream.models.pipeline.context import Context
 from rankstream.offline.data.log import Logged
 from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.training.recombination import Likeness, Recombiner, fits
+from rankstream.ranking.goldens.inputs import input_types, inputs_of, without_unread
+from rankstream.ranking.goldens.records import Golden, Inputs, MadeUpRow
+from rankstream.ranking.goldens.replay import completed, compute, golden_context, replay
+from rankstream.ranking.pipeline.context import Context
 
 _ORDINARY_REQUESTS = 16
 _ACTIONS = 16

@@ -11,16 +11,16 @@ import numpy as np
 
 from rankstream.features.errors import FeatureError, RankstreamError, brief, isolating
 from rankstream.features.graph.functions import CallFailed
-from rankstream.models.algorithms.blend import blend_of
-from rankstream.models.goldens.records import Golden
-from rankstream.models.goldens.replay import compute, replay_context
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.context import Context
-from rankstream.models.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
 from rankstream.offline.data.log import Logged
 from rankstream.offline.data.shown import rewards
 from rankstream.offline.metrics import Rankings
 from rankstream.offline.training.golden_requests import UNKNOWN
+from rankstream.ranking.algorithms.blend import blend_of
+from rankstream.ranking.goldens.records import Golden
+from rankstream.ranking.goldens.replay import compute, replay_context
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
 
 _TRIED_REQUESTS = 3
 _NEW_ID_DIGITS = "7919104729"

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.graph.sources import ModelScore
-from rankstream.models.algorithms.algorithm import Algorithm, check_name, matching_features
-from rankstream.models.algorithms.blend import blend_of, model_term
-from rankstream.models.algorithms.hyperparameters import Hyperparameters
 from rankstream.models.backends.backend import Described, ModelFile, NewModel, is_no_and_yes
 from rankstream.models.backends.info import ModelInfo
 from rankstream.models.backends.registry import BACKENDS
 from rankstream.models.errors import PackageError
+from rankstream.ranking.algorithms.algorithm import Algorithm, check_name, matching_features
+from rankstream.ranking.algorithms.blend import blend_of, model_term
+from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
 
 _START_BYTES = 4_096
 _PICKLE = "a pickle, which is never loaded; save it with its library's own `save_model`, or export it as ONNX"

@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.hyperparameters import MAIN_MODEL
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.package import Package
 from rankstream.offline.data.log import Log, Span
 from rankstream.offline.training.packer import first_package
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.hyperparameters import MAIN_MODEL
 
 
 class OutsideModel(msgspec.Struct, frozen=True):

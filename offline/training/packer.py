@@ -17,18 +17,12 @@ from rankstream.features.compiler.planner import check_graph
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.features.transforms.search import StatisticsBlob
 from rankstream.features.transforms.terms import Terms
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.blend import blend_of
 from rankstream.models.backends.backend import ModelFile
-from rankstream.models.clock import unix_ms
 from rankstream.models.errors import PackageError
-from rankstream.models.goldens.records import Golden, read_goldens
-from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.distributions import SCORE
 from rankstream.models.packages.lineage import origin_of
 from rankstream.models.packages.manifest import GOLDENS, Origin, blob_member, table_member
 from rankstream.models.packages.package import Package
-from rankstream.models.pipeline.context import Context, package_context
 from rankstream.offline.data.log import WHOLE, ExampleReader, Log, Span
 from rankstream.offline.materialize.dated_tables import DatedTables
 from rankstream.offline.materialize.derived_blobs import packaged_cells
@@ -41,6 +35,13 @@ from rankstream.offline.training.golden_requests import from_goldens, from_logge
 from rankstream.offline.training.live_checks import golden_faults, model_faults
 from rankstream.offline.training.model_files import check_ranked_classes, describe_file, ranked_terms
 from rankstream.offline.training.trainer import GOLDEN_CANDIDATES, log_warning, write_package
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.blend import blend_of
+from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.goldens.records import Golden, read_goldens
+from rankstream.ranking.goldens.replay import verified
+from rankstream.ranking.pipeline.context import Context, package_context
 
 
 def pack(
@@ -77,10 +78,10 @@ def pack(
         raise RankstreamError(f"table {table.name!r} is live, and so in no package; use `rankstream table load`")
     source.check_members()
     # New goldens would vouch for any code, so the old ones must vouch for this code first.
-    without_rules = manifest.hyperparameters.adjusted({"policies": []})
+    without_rules = Hyperparameters.of(manifest).adjusted({"policies": []})
     verified(package_context(algorithm.without_rules(), source, hyperparameters=without_rules), with_rules=False)
     # A second model must not take the ranking from the one that has it by being the only one.
-    if len(manifest.models) == 1 and models.keys() - manifest.models.keys() and not manifest.hyperparameters.score:
+    if len(manifest.models) == 1 and models.keys() - manifest.models.keys() and not Hyperparameters.of(manifest).score:
         ((only, info),) = manifest.models.items()
         changes = ({} if len(info.classes or ()) > 2 or only in without else {"score": only}) | dict(changes or {})
     recorded = read_goldens(source)
@@ -135,7 +136,7 @@ def pack(
                 builder.add_member(blob_member(op.name), io.BytesIO(op.build(cells, revision)))
         builder.origins = manifest.origins | builder.origins
         for name, file in models.items():
-            builder.add_model(name, *describe_file(algorithm, manifest.hyperparameters, name, file))
+            builder.add_model(name, *describe_file(algorithm, Hyperparameters.of(manifest), name, file))
         gone = (
             member
             for name, info in manifest.models.items()
@@ -146,21 +147,24 @@ def pack(
             if member not in builder:
                 with source.open(member) as content:
                     builder.add_member(member, content)
-        replaced, settings = models.keys() & manifest.models.keys(), manifest.hyperparameters.adjusted(changes or {})
+        replaced, settings = (
+            models.keys() & manifest.models.keys(),
+            Hyperparameters.of(manifest).adjusted(changes or {}),
+        )
         for name in manifest.models.keys() - {*models, *without} if replaced else ():
             read = algorithm.plan([feature.name for feature in manifest.models[name].features], settings).models
             for base in sorted(replaced & read.keys()):
                 _refuse(f"model {name!r} has learnt from the scores of the old {base!r}; train it again", force)
-        ranked = ranked_terms(algorithm, manifest.hyperparameters, manifest.models)
+        ranked = ranked_terms(algorithm, Hyperparameters.of(manifest), manifest.models)
         check_ranked_classes(algorithm, settings, builder.models, [term for term in ranked if term.model not in models])
         metrics = {} if replaced else dict(manifest.metrics)
-        if blend_of(settings, builder.models) != blend_of(manifest.hyperparameters, manifest.models):
+        if blend_of(settings, builder.models) != blend_of(Hyperparameters.of(manifest), manifest.models):
             metrics.pop("validation", None)
         if "importance" in metrics:
             metrics["importance"] = {
                 name: shares for name, shares in metrics["importance"].items() if name not in without
             }
-        was = manifest.hyperparameters
+        was = Hyperparameters.of(manifest)
         has_same_scores = not (models or without) and (settings.score, settings.first_stage) == (
             was.score,
             was.first_stage,

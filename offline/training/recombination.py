@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from rankstream.features.columns.types import ANY, DataType, field_types
-from rankstream.models.goldens.records import Inputs
+from rankstream.ranking.goldens.records import Inputs
 
 _COMMON = 3
 """A value is common if this many people have it, and a word if this many values do."""

@@ -8,11 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.algorithms.blend import blend_of
-from rankstream.models.goldens.records import Golden
 from rankstream.models.packages.manifest import TrainingInfo
 from rankstream.models.packages.package import Package
-from rankstream.models.pipeline.context import Context
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Logged, Span
 from rankstream.offline.data.remote import Location
@@ -23,6 +20,9 @@ from rankstream.offline.training.distributions import measure
 from rankstream.offline.training.fitter import Fitter
 from rankstream.offline.training.golden_requests import from_logged
 from rankstream.offline.training.live_checks import check_unknown_action
+from rankstream.ranking.algorithms.blend import blend_of
+from rankstream.ranking.goldens.records import Golden
+from rankstream.ranking.pipeline.context import Context
 
 GOLDEN_CANDIDATES = 200
 

@@ -8,9 +8,9 @@ from msgspec import ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError, suggest
-from rankstream.models.experiments import with_shares
 from rankstream.models.packages.package import Package
-from rankstream.models.wire.messages import CONTROL, DesiredState, Variant
+from rankstream.ranking.experiments import with_shares
+from rankstream.ranking.messages.states import CONTROL, DesiredState, Variant
 from rankstream.stream.deployment.publisher import Change, Publisher, succeeded_by
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Set
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.stores.package_store import ServingStore, read_notes
-from rankstream.models.wire.messages import DesiredState, Experiment, Variant
+from rankstream.ranking.messages.states import DesiredState, Experiment, Variant
 from rankstream.stream.deployment.state_log import Event
 from rankstream.stream.live.counter_writer import SilentWorkers
 from rankstream.stream.pool.protocol import Refusal
+from rankstream.stream.stores.package_store import ServingStore, read_notes
 from rankstream.stream.telemetry.live import ViewStatus
 from rankstream.stream.telemetry.traffic import Traffic
 

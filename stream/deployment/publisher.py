@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rankstream.features.errors import RankstreamError, suggest
-from rankstream.models.errors import PackageError, Unavailable
+from rankstream.features.errors import RankstreamError, Unavailable, suggest
+from rankstream.models.errors import PackageError
 from rankstream.models.packages.lineage import check_keeps_model
 from rankstream.models.packages.package import Package
-from rankstream.models.wire.messages import DesiredState
+from rankstream.ranking.messages.states import DesiredState
 from rankstream.stream.deployment.heartbeats import INTERVAL_S, Serving, needed_packages, read_heartbeats
 from rankstream.stream.deployment.state_log import Event, StateLog, Version, stateless_packages
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import Settings
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 
 KEPT_FOR_ROLLBACK = 3
 _REBUILDS = 5

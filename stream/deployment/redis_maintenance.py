@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from rankstream.models.errors import Unavailable
+from rankstream.features.errors import Unavailable
 from rankstream.stream.deployment.heartbeats import needed_packages
 from rankstream.stream.deployment.reloader import Reloader
 from rankstream.stream.deployment.state_log import StateLog, stateless_packages
 from rankstream.stream.kafka.cluster import Kafka
-from rankstream.stream.stores import PackageLost, Stores
+from rankstream.stream.stores.stores import PackageLost, Stores
 
 
 class RedisMaintenance:

@@ -7,15 +7,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.errors import Unavailable
-from rankstream.models.wire.messages import Experiment
+from rankstream.features.errors import RankstreamError, Unavailable
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.messages.states import Experiment
 from rankstream.stream.deployment.heartbeats import Serving
 from rankstream.stream.deployment.state_log import Event, StateLog, missing_state
 from rankstream.stream.pool.protocol import Deployment, Refusal
 from rankstream.stream.pool.supervisor import Pool
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.logs import Throttle, facts
 
 log = logging.getLogger(__name__)

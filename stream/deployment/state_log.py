@@ -10,15 +10,17 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
-from rankstream.models.errors import Denied, InvalidMessage, PackageError, Unavailable
-from rankstream.models.stores.package_store import ServingStore, read_notes
-from rankstream.models.wire.decoder import Decoder
-from rankstream.models.wire.messages import DesiredState
-from rankstream.models.wire.msgpack_codec import MSGPACK
+from rankstream.features.errors import Denied, Unavailable
+from rankstream.models.errors import PackageError
+from rankstream.ranking.formats.decoder import Decoder
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.states import DesiredState
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka
 from rankstream.stream.kafka.reader import PartitionId, Reader
 from rankstream.stream.kafka.records import Message, arrival_ms
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.package_store import ServingStore, read_notes
+from rankstream.stream.stores.stores import Stores
 
 Version = tuple[str, str]
 """An algorithm's name and version."""

@@ -7,16 +7,16 @@ from functools import partial
 import msgspec
 from aiohttp import web
 
-from rankstream.features.errors import brief, suggest
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.errors import Contradiction, InvalidMessage, Unavailable
-from rankstream.models.schemas.schema import schema_id
-from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
-from rankstream.models.wire.messages import Answer, Problem
-from rankstream.models.wire.registry import codec_of
-from rankstream.models.wire.row_keys import read_key
-from rankstream.models.wire.rows import RowDecoder, read_row
+from rankstream.features.errors import Unavailable, brief, suggest
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.formats.json_codec import JSON
+from rankstream.ranking.formats.registry import codec_of
+from rankstream.ranking.formats.row_keys import read_key
+from rankstream.ranking.formats.rows import RowDecoder, read_row
+from rankstream.ranking.formats.schemas.schema import schema_id
+from rankstream.ranking.messages.errors import Contradiction, InvalidMessage
+from rankstream.ranking.messages.limits import MAX_MESSAGE_BYTES
+from rankstream.ranking.messages.responses import Answer, Problem
 from rankstream.stream.http.batcher import Overloaded, RequestBatcher
 from rankstream.stream.http.openapi import ServedModel, describe
 from rankstream.stream.http.server import AccessControl, failure

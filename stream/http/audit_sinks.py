@@ -9,15 +9,16 @@ from functools import cache, partial
 from typing import Any
 
 from rankstream.features.columns.keys import Key
+from rankstream.features.errors import Unavailable
 from rankstream.features.graph.tables import Table
-from rankstream.models.errors import Contradiction, Unavailable
-from rankstream.models.event_join import read_joinable
-from rankstream.models.wire.decoder import read_envelope
-from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.messages import Answer, Record
-from rankstream.models.wire.registry import codec_of
-from rankstream.models.wire.row_keys import write_key
+from rankstream.ranking.counters.event_join import read_joinable
+from rankstream.ranking.formats.decoder import read_envelope
+from rankstream.ranking.formats.feedback import read_feedback
+from rankstream.ranking.formats.json_codec import JSON
+from rankstream.ranking.formats.registry import codec_of
+from rankstream.ranking.formats.row_keys import write_key
+from rankstream.ranking.messages.errors import Contradiction
+from rankstream.ranking.messages.responses import Answer, Record
 from rankstream.stream.http.audit_file import AuditFile
 from rankstream.stream.http.batcher import AuditSink
 from rankstream.stream.http.loss_counter import LossCounter

@@ -8,10 +8,10 @@ from statistics import median
 from typing import NamedTuple, Protocol
 
 from rankstream.features.columns.keys import Key
+from rankstream.features.errors import Unavailable
 from rankstream.features.graph.tables import Table
-from rankstream.models.clock import unix_ms
-from rankstream.models.errors import Unavailable
-from rankstream.models.wire.messages import Answer, Record
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.messages.responses import Answer, Record
 from rankstream.stream.kafka.request_consumer import BATCH_BYTES, BATCH_SIZE
 from rankstream.stream.pool.protocol import RANK, Reply, Task
 from rankstream.stream.pool.shadows import shadow_audits

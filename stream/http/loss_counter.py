@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.clock import unix_ms
-from rankstream.models.stores.package_store import ServingStore, read_notes
+from rankstream.ranking.clock import unix_ms
 from rankstream.stream.deployment.heartbeats import Heartbeat
+from rankstream.stream.stores.package_store import ServingStore, read_notes
 
 _KIND = "losses"
 _KEPT_MS = 7 * 86_400_000

@@ -6,13 +6,14 @@ from typing import Any
 
 import msgspec
 
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.prediction import Prediction
-from rankstream.models.wire.feedback import Feedback
-from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.limits import MAX_ACTIONS, MAX_ID_LENGTH, MAX_SLOTS
-from rankstream.models.wire.messages import NoShared, Problem, Request, Response, Slot
-from rankstream.models.wire.msgpack_codec import MSGPACK
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.formats.json_codec import JSON
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.messages.feedback import Feedback
+from rankstream.ranking.messages.limits import MAX_ACTIONS, MAX_ID_LENGTH, MAX_SLOTS
+from rankstream.ranking.messages.requests import NoShared, Request, Slot
+from rankstream.ranking.messages.responses import Problem, Response
+from rankstream.ranking.prediction import Prediction
 
 _JSON = JSON.content_type
 

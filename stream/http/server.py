@@ -10,9 +10,9 @@ from aiohttp import web
 from yarl import URL
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.limits import MAX_MESSAGE_BYTES
-from rankstream.models.wire.problems import problem
+from rankstream.ranking.formats.json_codec import JSON
+from rankstream.ranking.messages.limits import MAX_MESSAGE_BYTES
+from rankstream.ranking.messages.problems import problem
 from rankstream.stream.telemetry.metrics import CONTENT_TYPE
 
 TOKEN_VARIABLE = "RANKSTREAM_HTTP_TOKEN"

@@ -26,7 +26,7 @@ from rankstream.stream.live.live_data import LiveData
 from rankstream.stream.pool.protocol import ProcessConfig
 from rankstream.stream.pool.supervisor import new_pool
 from rankstream.stream.settings import WorkerOptions
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.logs import facts
 from rankstream.stream.telemetry.metrics import Metrics, WorkerStatus
 from rankstream.stream.telemetry.tracing import Tracer

@@ -28,9 +28,8 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
     NewTopic,
 )
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import Denied, Unavailable
-from rankstream.models.wire.messages import TABLES
+from rankstream.features.errors import Denied, RankstreamError, Unavailable
+from rankstream.ranking.messages.arrivals import TABLES
 from rankstream.stream.kafka.library_log import library_log
 from rankstream.stream.kafka.schema_registry import SchemaRegistry
 from rankstream.stream.kafka.tokens import TokenProvider

@@ -2,8 +2,7 @@
 
 from collections.abc import Set
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import Unavailable
+from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.stream.kafka.cluster import Kafka, KafkaError, KafkaException, TopicPartition
 from rankstream.stream.kafka.reader import PartitionId, Reader
 from rankstream.stream.settings import HTTP_RESPONSES

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
-from rankstream.models.wire.decoder import read_envelope
-from rankstream.models.wire.messages import Answer
+from rankstream.ranking.formats.decoder import read_envelope
+from rankstream.ranking.messages.responses import Answer
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.output_producer import OutputProducer
 from rankstream.stream.kafka.records import Message, arrival_ms, headers_of

@@ -2,7 +2,7 @@
 
 import time
 
-from rankstream.models.errors import Denied, Unavailable
+from rankstream.features.errors import Denied, Unavailable
 from rankstream.stream.kafka.cluster import (
     OFFSET_BEGINNING,
     OFFSET_END,

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from rankstream.models.wire.messages import Answer, Problem
+from rankstream.ranking.messages.responses import Answer, Problem
 from rankstream.stream.kafka.cluster import Kafka, KafkaError, KafkaException
 from rankstream.stream.kafka.producers import ANY_PARTITION, Producer
 from rankstream.stream.kafka.records import Message

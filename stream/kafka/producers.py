@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rankstream.models.errors import Unavailable
+from rankstream.features.errors import Unavailable
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaError, KafkaException
 
 ANY_PARTITION = -1

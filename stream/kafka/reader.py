@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from rankstream.models.errors import Denied, Unavailable
+from rankstream.features.errors import Denied, Unavailable
 from rankstream.stream.kafka.cluster import (
     OFFSET_BEGINNING,
     OFFSET_END,

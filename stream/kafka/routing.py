@@ -9,12 +9,12 @@ from typing import Literal
 
 import msgspec
 
-from rankstream.models.schemas.catalog import Catalog
-from rankstream.models.schemas.schema import schema_id
-from rankstream.models.wire.decoder import Decoder, read_envelope
-from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.messages import Answer, Problem, Response
-from rankstream.models.wire.registry import codec_of
+from rankstream.ranking.formats.decoder import Decoder, read_envelope
+from rankstream.ranking.formats.json_codec import JSON
+from rankstream.ranking.formats.registry import codec_of
+from rankstream.ranking.formats.schemas.catalog import Catalog
+from rankstream.ranking.formats.schemas.schema import schema_id
+from rankstream.ranking.messages.responses import Answer, Problem, Response
 from rankstream.stream.kafka.producers import ANY_PARTITION
 from rankstream.stream.kafka.records import Headers, Message, headers_of
 from rankstream.stream.kafka.schema_registry import schema_in_headers

@@ -5,10 +5,11 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from itertools import takewhile
 
-from rankstream.models.errors import InvalidMessage, Unavailable
-from rankstream.models.schemas.schema import schema_id
-from rankstream.models.wire.messages import Problem
-from rankstream.models.wire.problems import problem
+from rankstream.features.errors import Unavailable
+from rankstream.ranking.formats.schemas.schema import schema_id
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.problems import problem
+from rankstream.ranking.messages.responses import Problem
 from rankstream.stream.kafka.request_consumer import BATCH_SIZE, Delivery
 from rankstream.stream.kafka.schema_registry import SchemaRegistry
 

@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import InvalidMessage, Unavailable
+from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.models.extras import require
-from rankstream.models.schemas.catalog import Catalog, schema_class
-from rankstream.models.schemas.message_types import schema_text
-from rankstream.models.schemas.schema import Definition, Schema, SchemaFile, schema_id
-from rankstream.models.wire.connect_types import is_plain
+from rankstream.ranking.formats.connect_types import is_plain
+from rankstream.ranking.formats.schemas.catalog import Catalog, schema_class
+from rankstream.ranking.formats.schemas.message_types import schema_text
+from rankstream.ranking.formats.schemas.schema import Definition, Schema, SchemaFile, schema_id
+from rankstream.ranking.messages.errors import InvalidMessage
 from rankstream.stream.settings import Settings
 
 _TIMEOUT_S = 3.0

@@ -5,8 +5,7 @@ import pkgutil
 import runpy
 from typing import Any
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import Unavailable
+from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.stream.telemetry.logs import Throttle
 
 _LATEST_EXPIRY_S = 1e11

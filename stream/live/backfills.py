@@ -12,15 +12,15 @@ import msgspec
 from msgspec.structs import replace
 
 from rankstream.features.graph.counters import CounterTable
-from rankstream.models.counter_rows import Rows, read_backfill
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import Coverage, Manifest, backfill_member
 from rankstream.models.packages.reader import PackageReader
-from rankstream.models.stores.package_store import read_notes
-from rankstream.models.stores.redis import RedisStore
+from rankstream.ranking.counters.rows import Rows, read_backfill
 from rankstream.stream.live.counter_view import CounterProgress, CounterShards
 from rankstream.stream.live.migrations import coverage_of
 from rankstream.stream.live.views import Gap
+from rankstream.stream.stores.package_store import read_notes
+from rankstream.stream.stores.redis import RedisStore
 
 _NOTES = "backfills"
 _ROWS_A_WRITE = 8_000

@@ -14,8 +14,7 @@ from itertools import count
 
 import msgspec
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import Denied
+from rankstream.features.errors import Denied, RankstreamError
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka
 from rankstream.stream.kafka.producers import ConfirmedProducer, OutgoingRecord
 from rankstream.stream.kafka.reader import PartitionId, Reader

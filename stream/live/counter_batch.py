@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from rankstream.features.counting import MissingKey, Occurrence, Tally, keys_of
 from rankstream.features.graph.counters import IMPRESSION, RESPONSE
-from rankstream.models.counter_rows import Rows, field_of, rows_of
-from rankstream.models.wire.feedback import Windows
+from rankstream.ranking.counters.rows import Rows, field_of, rows_of
+from rankstream.ranking.messages.feedback import Windows
 from rankstream.stream.live.counter_view import CounterProgress, CounterShards, memory_ms, with_gap
 from rankstream.stream.live.views import Gap, GapCause, furthest, shard_of
 from rankstream.stream.telemetry.live import COUNTED, FOUND_LATER

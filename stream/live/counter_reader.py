@@ -11,11 +11,11 @@ from rankstream.features.columns.message_pack import ARRAY, as_float, read_value
 from rankstream.features.graph.counters import CounterRow, CounterTable
 from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
 from rankstream.features.runtime.counters import CounterKeys, CounterStore
-from rankstream.models.clock import unix_ms
-from rankstream.models.counter_rows import decode_row, field_of, recent_actions
-from rankstream.models.stores.redis import RedisStore
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.rows import decode_row, field_of, recent_actions
 from rankstream.stream.live.counter_view import counter_view, why_incomplete
 from rankstream.stream.live.views import SHARDS, Confirmation, Position, Watermark, read_position
+from rankstream.stream.stores.redis import RedisStore
 
 _LEAST_SKEW_MS = 60_000
 """By how much the clocks of a client and a worker may always differ."""

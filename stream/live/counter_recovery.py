@@ -10,10 +10,10 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from rankstream.models.clock import unix_ms
-from rankstream.models.counter_rows import decode_row
 from rankstream.models.packages.manifest import Coverage
-from rankstream.models.wire.feedback import CLOCK_SKEW_MS
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.rows import decode_row
+from rankstream.ranking.messages.feedback import CLOCK_SKEW_MS
 from rankstream.stream.live.backfills import Backfill, covers_gap
 from rankstream.stream.live.checkpoints import Checkpoint, Checkpoints, StoredRows, Unreadable
 from rankstream.stream.live.counter_view import CounterProgress, CounterShards, with_gap

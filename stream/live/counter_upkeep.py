@@ -10,16 +10,16 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from rankstream.models.clock import unix_ms
-from rankstream.models.counter_rows import decode_row
-from rankstream.models.errors import Unavailable
-from rankstream.models.stores.package_store import read_notes
-from rankstream.models.stores.redis_client import FIELDS_A_COMMAND
+from rankstream.features.errors import Unavailable
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.rows import decode_row
 from rankstream.stream.live.backfills import merge_rows
 from rankstream.stream.live.checkpoints import Checkpoint, Checkpoints
 from rankstream.stream.live.counter_view import CounterProgress, CounterShards, memory_ms
 from rankstream.stream.live.migrations import FIRST_RELEASE, first_release_rows, has_first_release_rows
 from rankstream.stream.live.views import SHARDS, Conflict, Shards, View
+from rankstream.stream.stores.package_store import read_notes
+from rankstream.stream.stores.redis_client import FIELDS_A_COMMAND
 from rankstream.stream.telemetry.logs import Throttle
 
 log = logging.getLogger(__name__)

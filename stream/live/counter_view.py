@@ -1,4 +1,4 @@
-"""A counter in Redis. `models/counter_rows.py` has the form of its rows."""
+"""A counter in Redis. `ranking/counters/rows.py` has the form of its rows."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -10,10 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from rankstream.features.graph.counters import CounterTable
-from rankstream.models.clock import unix_ms
-from rankstream.models.counter_rows import Forgotten, Row, RowLayout, Rows, decode_row, encode_row
-from rankstream.models.stores.redis import RedisStore
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.rows import Forgotten, Row, RowLayout, Rows, decode_row, encode_row
 from rankstream.stream.live.views import SHARDS, Conflict, Gap, Progress, Shards, ShardWrite, View, shard_of
+from rankstream.stream.stores.redis import RedisStore
 from rankstream.stream.telemetry.live import CounterFacts, Declaration
 
 _ATTEMPTS = 20

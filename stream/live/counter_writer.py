@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rankstream.features.errors import RankstreamError
+from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.features.graph.counters import RESPONSE
-from rankstream.models.clock import unix_ms
-from rankstream.models.counter_rows import Forgotten
-from rankstream.models.errors import Unavailable
-from rankstream.models.event_join import read_joinable
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.event_join import read_joinable
+from rankstream.ranking.counters.rows import Forgotten
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.records import Message, arrival_ms
 from rankstream.stream.live.backfills import Backfill, Backfills, lacking_backfills

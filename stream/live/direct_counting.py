@@ -9,11 +9,11 @@ from functools import partial
 from msgspec.structs import replace
 
 from rankstream.features.counting import Occurrence
-from rankstream.models.clock import unix_ms
-from rankstream.models.counter_rows import Forgotten
-from rankstream.models.errors import Unavailable
-from rankstream.models.event_join import EventJoin
-from rankstream.models.wire.feedback import Feedback, Served, Windows
+from rankstream.features.errors import Unavailable
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.event_join import EventJoin
+from rankstream.ranking.counters.rows import Forgotten
+from rankstream.ranking.messages.feedback import Feedback, Served, Windows
 from rankstream.stream.live.backfills import Backfills, lacking_backfills
 from rankstream.stream.live.counter_batch import CounterBatch
 from rankstream.stream.live.counter_recovery import lost_shards, restore_with_no_topic

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from rankstream.models.errors import Denied, InvalidMessage, Unavailable
-from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.msgpack_codec import MSGPACK
-from rankstream.models.wire.problems import problem
+from rankstream.features.errors import Denied, Unavailable
+from rankstream.ranking.formats.feedback import read_feedback
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.problems import problem
 from rankstream.stream.kafka.cluster import Kafka, KafkaException, TopicPartition
 from rankstream.stream.kafka.output_producer import OutputProducer
 from rankstream.stream.kafka.reader import PartitionId, Reader

@@ -11,8 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, Protocol
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import Denied, Unavailable
+from rankstream.features.errors import Denied, RankstreamError, Unavailable
 from rankstream.stream.live.freshness import Freshness
 from rankstream.stream.live.topic_ends import Ends, Sample
 from rankstream.stream.live.views import LEASE_S, Conflict, Progress, Shards, View, covers

@@ -6,15 +6,15 @@ from contextlib import closing, suppress
 
 import msgspec
 
-from rankstream.models.clock import unix_ms
-from rankstream.models.counter_rows import Forgotten
-from rankstream.models.errors import Unavailable
-from rankstream.models.stores.package_store import read_notes
-from rankstream.models.stores.redis import RedisStore
+from rankstream.features.errors import Unavailable
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.rows import Forgotten
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka
 from rankstream.stream.kafka.producers import ConfirmedProducer, OutgoingRecord
 from rankstream.stream.kafka.reader import PartitionId, Reader
 from rankstream.stream.settings import FORGOTTEN
+from rankstream.stream.stores.package_store import read_notes
+from rankstream.stream.stores.redis import RedisStore
 
 _NOTES = "forgotten"
 

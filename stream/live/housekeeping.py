@@ -4,14 +4,14 @@ import logging
 import threading
 from collections.abc import Sequence
 
-from rankstream.models.clock import unix_ms
-from rankstream.models.errors import Unavailable
-from rankstream.models.stores.redis import RedisStore
+from rankstream.features.errors import Unavailable
+from rankstream.ranking.clock import unix_ms
 from rankstream.stream.live.backfills import Backfills
 from rankstream.stream.live.checkpoints import Checkpoints
 from rankstream.stream.live.freshness import Freshness
 from rankstream.stream.live.migrations import delete_former_view, former_declarations
 from rankstream.stream.live.views import declared_views
+from rankstream.stream.stores.redis import RedisStore
 from rankstream.stream.telemetry.logs import Throttle
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ counters with no wait.
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 
-from rankstream.models.clock import unix_ms
-from rankstream.models.counter_rows import Forgotten
-from rankstream.models.event_join import EventJoin
-from rankstream.models.wire.feedback import Windows
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.counters.event_join import EventJoin
+from rankstream.ranking.counters.rows import Forgotten
+from rankstream.ranking.messages.feedback import Windows
 from rankstream.stream.live.event_topic import EventTopic
 from rankstream.stream.live.views import LastRecord, covers, earliest, furthest
 

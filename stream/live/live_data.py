@@ -12,16 +12,16 @@ from functools import partial
 from typing import Any, Protocol
 
 from rankstream.features.compiler.planner import check_graph
+from rankstream.features.errors import Unavailable
 from rankstream.features.graph.tables import LiveTable, Lookup, Table
 from rankstream.features.runtime.live_tables import never_loaded
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.counter_rows import Forgotten
-from rankstream.models.errors import PackageError, Unavailable
+from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.packages.reader import PackageReader
-from rankstream.models.stores.redis import RedisStore
-from rankstream.models.wire.feedback import join_windows
-from rankstream.models.wire.messages import TABLES
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.counters.rows import Forgotten
+from rankstream.ranking.messages.arrivals import TABLES
+from rankstream.ranking.messages.feedback import join_windows
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.output_producer import OutputProducer
 from rankstream.stream.live.backfills import Backfill, Backfills, backfill_in
@@ -40,6 +40,7 @@ from rankstream.stream.live.table_writer import TableWriter
 from rankstream.stream.live.topic_ends import Ends, EventEnds, Sample, TopicEnds
 from rankstream.stream.live.views import WEAK_MARK, Shards
 from rankstream.stream.settings import EVENTS, FORGOTTEN
+from rankstream.stream.stores.redis import RedisStore
 from rankstream.stream.telemetry.live import ViewStatus
 
 _POLL_S = 0.05

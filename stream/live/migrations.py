@@ -19,13 +19,13 @@ import msgpack
 
 from rankstream.features.counting import Occurrence, Tally, entries_by_code
 from rankstream.features.graph.counters import CounterTable
-from rankstream.models.counter_rows import Rows, hashed
 from rankstream.models.packages.manifest import Coverage, Manifest, backfill_member
-from rankstream.models.stores.package_store import read_notes
-from rankstream.models.stores.redis import RedisStore
-from rankstream.models.wire.feedback import IDENTITY_BYTES
+from rankstream.ranking.counters.rows import Rows, hashed
+from rankstream.ranking.messages.feedback import IDENTITY_BYTES
 from rankstream.stream.live.counter_view import CounterProgress
 from rankstream.stream.live.views import PROGRESS, SHARDS, View, scan, shard_of
+from rankstream.stream.stores.package_store import read_notes
+from rankstream.stream.stores.redis import RedisStore
 from rankstream.stream.telemetry.live import Declaration
 
 _NOTES = "views"

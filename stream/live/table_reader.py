@@ -13,14 +13,11 @@ import msgspec
 
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows
-from rankstream.features.errors import brief
+from rankstream.features.errors import Unavailable, brief
 from rankstream.features.graph.tables import LiveTable, Query
 from rankstream.features.runtime.live_tables import LiveTables, StaleKeys, versioned_columns
 from rankstream.features.runtime.row_cache import CachedTables, Row, RowCache, RowStore
-from rankstream.models.errors import Unavailable
-from rankstream.models.stores.redis import RedisStore
-from rankstream.models.stores.redis_client import ROW_TIMEOUT_S
-from rankstream.models.wire.rows import as_row
+from rankstream.ranking.formats.rows import as_row
 from rankstream.stream.live.table_view import Announcement, Entry, decode_entries, row_field, table_view
 from rankstream.stream.live.views import (
     PROGRESS,
@@ -31,6 +28,8 @@ from rankstream.stream.live.views import (
     furthest,
     read_position,
 )
+from rankstream.stream.stores.redis import RedisStore
+from rankstream.stream.stores.redis_client import ROW_TIMEOUT_S
 
 _MOST_WAITING = 50_000
 """With more changes than this between two batches, a process drops the table's rows instead."""

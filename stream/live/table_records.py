@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rankstream.features.columns.keys import Key
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.messages import TABLES
-from rankstream.models.wire.row_keys import read_key
-from rankstream.models.wire.rows import read_row
+from rankstream.ranking.formats.row_keys import read_key
+from rankstream.ranking.formats.rows import read_row
+from rankstream.ranking.messages.arrivals import TABLES
+from rankstream.ranking.messages.errors import InvalidMessage
 from rankstream.stream.kafka.records import Message, headers_of
 from rankstream.stream.kafka.schema_registry import KEY_SCHEMA_HEADER, SchemaRegistry, schema_in_headers
 

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rankstream.features.columns.keys import Key
-from rankstream.features.errors import RankstreamError
-from rankstream.models.clock import unix_ms
-from rankstream.models.errors import Denied, InvalidMessage
-from rankstream.models.schemas.schema import schema_id
-from rankstream.models.wire.codec import from_numpy
-from rankstream.models.wire.connect_types import is_unavailable
-from rankstream.models.wire.messages import TABLES
-from rankstream.models.wire.row_keys import EMPTY_MARK, key_parts, shaped_like, spelt_like, write_key
+from rankstream.features.errors import Denied, RankstreamError
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.formats.codec import from_numpy
+from rankstream.ranking.formats.connect_types import is_unavailable
+from rankstream.ranking.formats.row_keys import EMPTY_MARK, key_parts, shaped_like, spelt_like, write_key
+from rankstream.ranking.formats.schemas.schema import schema_id
+from rankstream.ranking.messages.arrivals import TABLES
+from rankstream.ranking.messages.errors import InvalidMessage
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.producers import ANY_PARTITION, ConfirmedProducer, OutgoingRecord
 from rankstream.stream.kafka.reader import Reader, offset_reader

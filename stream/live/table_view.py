@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from rankstream.features.columns.keys import Key
 from rankstream.features.graph.tables import LiveTable
 from rankstream.features.runtime.live_tables import version_of
-from rankstream.models.counter_rows import hashed
 from rankstream.models.packages.table_file import type_name
-from rankstream.models.stores.redis import RedisStore
-from rankstream.models.wire.rows import Cells, as_row
+from rankstream.ranking.counters.rows import hashed
+from rankstream.ranking.formats.rows import Cells, as_row
 from rankstream.stream.live.views import Progress, View, read_position
+from rankstream.stream.stores.redis import RedisStore
 from rankstream.stream.telemetry.live import Declaration, TableFacts
 
 _UNKNOWN_VALUE = (

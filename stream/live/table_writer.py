@@ -11,13 +11,12 @@ from msgspec.structs import astuple, replace
 
 from rankstream.features.errors import brief
 from rankstream.features.graph.tables import LiveTable
-from rankstream.models.clock import unix_ms
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.stores.redis_client import FIELDS_A_COMMAND
-from rankstream.models.wire.messages import TABLES
-from rankstream.models.wire.problems import problem
-from rankstream.models.wire.row_keys import EMPTY_MARK
-from rankstream.models.wire.rows import RowDecoder
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.formats.row_keys import EMPTY_MARK
+from rankstream.ranking.formats.rows import RowDecoder
+from rankstream.ranking.messages.arrivals import TABLES
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.problems import problem
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.output_producer import OutputProducer
 from rankstream.stream.kafka.records import Message
@@ -40,6 +39,7 @@ from rankstream.stream.live.table_view import (
 )
 from rankstream.stream.live.topic_ends import Sample
 from rankstream.stream.live.views import SHARDS, Shards, ShardWrite, furthest, new_generation, shard_of
+from rankstream.stream.stores.redis_client import FIELDS_A_COMMAND
 from rankstream.stream.telemetry.logs import Throttle
 
 log = logging.getLogger(__name__)

@@ -19,11 +19,11 @@ import msgspec
 import numpy as np
 
 from rankstream.features.columns.types import Index
-from rankstream.models.clock import unix_ms
-from rankstream.models.errors import Stale, Unavailable
-from rankstream.models.stores.package_store import read_notes
-from rankstream.models.stores.redis import RedisStore
-from rankstream.models.stores.redis_client import FIELDS_A_COMMAND, Command, in_commands, put_command
+from rankstream.features.errors import Stale, Unavailable
+from rankstream.ranking.clock import unix_ms
+from rankstream.stream.stores.package_store import read_notes
+from rankstream.stream.stores.redis import RedisStore
+from rankstream.stream.stores.redis_client import FIELDS_A_COMMAND, Command, in_commands, put_command
 from rankstream.stream.telemetry.live import Declaration
 
 SHARDS = 16

@@ -6,21 +6,20 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from rankstream.features.errors import RankstreamError
+from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.features.kernels import load_kernels
 from rankstream.features.runtime.row_cache import RowCache
 from rankstream.models.backends.catboost import import_library
-from rankstream.models.errors import Unavailable
-from rankstream.models.goldens.replay import verified
-from rankstream.models.pipeline.context import Context, bare_context, package_context
-from rankstream.models.pipeline.drift import DriftSampler
-from rankstream.models.pipeline.routes import Routes
-from rankstream.models.pipeline.runner import answer, answer_for_shadows
-from rankstream.models.pipeline.stats import BatchStats
-from rankstream.models.prediction import predict
-from rankstream.models.schemas.catalog import FORMATS, Catalog, schema_class
+from rankstream.ranking.formats.schemas.catalog import FORMATS, Catalog, schema_class
+from rankstream.ranking.goldens.replay import verified
+from rankstream.ranking.pipeline.context import Context, bare_context, package_context
+from rankstream.ranking.pipeline.drift import DriftSampler
+from rankstream.ranking.pipeline.routes import Routes
+from rankstream.ranking.pipeline.runner import answer, answer_for_shadows
+from rankstream.ranking.pipeline.stats import BatchStats
+from rankstream.ranking.prediction import predict
 from rankstream.stream.pool.protocol import Deployment, ProcessConfig, Refusal, Reply, Work
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.logs import facts
 
 log = logging.getLogger(__name__)

@@ -6,17 +6,18 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.algorithms.algorithm import Algorithm
-from rankstream.models.algorithms.loader import Code, load_together
-from rankstream.models.experiments import Assigner
-from rankstream.models.pipeline.context import Context
-from rankstream.models.pipeline.drift import Histograms
-from rankstream.models.pipeline.routes import MAX_AUDIT_BYTES, ActiveExperiment, Routes
-from rankstream.models.pipeline.stats import BatchStats
-from rankstream.models.schemas.catalog import Catalog
-from rankstream.models.schemas.schema import Definition
-from rankstream.models.wire.messages import Answer, Experiment, Record
-from rankstream.models.wire.problems import problem
+from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.loader import Code, load_together
+from rankstream.ranking.experiments import Assigner
+from rankstream.ranking.formats.schemas.catalog import Catalog
+from rankstream.ranking.formats.schemas.schema import Definition
+from rankstream.ranking.messages.problems import problem
+from rankstream.ranking.messages.responses import Answer, Record
+from rankstream.ranking.messages.states import Experiment
+from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.drift import Histograms
+from rankstream.ranking.pipeline.routes import MAX_AUDIT_BYTES, ActiveExperiment, Routes
+from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.settings import Settings
 from rankstream.stream.telemetry.logs import LogFormat
 

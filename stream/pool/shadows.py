@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from rankstream.models.wire.messages import Answer, Record
+from rankstream.ranking.messages.responses import Answer, Record
 from rankstream.stream.kafka.request_consumer import BATCH_SIZE
 from rankstream.stream.pool.protocol import Reply, Task
 from rankstream.stream.pool.supervisor import Pool

@@ -11,12 +11,14 @@ import loky
 from rankstream.features.errors import RankstreamError
 from rankstream.features.kernels import load_kernels
 from rankstream.models.packages.manifest import Manifest
-from rankstream.models.pipeline.context import Context, crash_safe_context
-from rankstream.models.pipeline.routes import Routes
-from rankstream.models.pipeline.runner import answer
-from rankstream.models.pipeline.stats import BatchStats
-from rankstream.models.schemas.catalog import Catalog
-from rankstream.models.wire.messages import Experiment, Problem, Record
+from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
+from rankstream.ranking.formats.schemas.catalog import Catalog
+from rankstream.ranking.messages.responses import Problem, Record
+from rankstream.ranking.messages.states import Experiment
+from rankstream.ranking.pipeline.context import Context, crash_safe_context
+from rankstream.ranking.pipeline.routes import Routes
+from rankstream.ranking.pipeline.runner import answer
+from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.pool.executor import Executor
 from rankstream.stream.pool.handle import Process, ProcessDied
 from rankstream.stream.pool.protocol import RANK, Deployment, ProcessConfig, Refusal, Reply, Task, Work
@@ -114,7 +116,7 @@ class ProcessPool(_Pool):
         """The routes on which this process itself answers a request that no pool process could."""
 
         def context_of(name: str, package_id: str | None) -> Context:
-            settings = self.manifests[package_id].hyperparameters if package_id else None
+            settings = Hyperparameters.of(self.manifests[package_id]) if package_id else None
             return crash_safe_context(self._algorithms[name], package_id, settings)
 
         if self._crash_safe is None or self._crash_safe[0] != self.deployment:

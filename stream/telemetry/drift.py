@@ -10,7 +10,7 @@ import numpy as np
 from rankstream.features.columns.types import Floats
 from rankstream.models.packages.distributions import LEAST_REQUESTS
 from rankstream.models.packages.manifest import Manifest
-from rankstream.models.pipeline.drift import Histograms
+from rankstream.ranking.pipeline.drift import Histograms
 
 _PARTS, _PART_REQUESTS = 10, 100
 _OLDEST_S = 6 * 3600

@@ -13,9 +13,9 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from rankstream.models.packages.manifest import Manifest
-from rankstream.models.pipeline.drift import Histograms
-from rankstream.models.pipeline.stats import BatchStats
-from rankstream.models.wire.messages import Answer
+from rankstream.ranking.messages.responses import Answer
+from rankstream.ranking.pipeline.drift import Histograms
+from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.telemetry.drift import DriftWindow
 from rankstream.stream.telemetry.live import OUTCOMES, ViewStatus, worst_reports
 from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow

@@ -7,8 +7,8 @@ from importlib.metadata import version
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.extras import require
-from rankstream.models.pipeline.stats import BatchStats
-from rankstream.models.wire.messages import Answer
+from rankstream.ranking.messages.responses import Answer
+from rankstream.ranking.pipeline.stats import BatchStats
 
 _EXPORTERS = {
     "http/protobuf": "opentelemetry.exporter.otlp.proto.http.trace_exporter",

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from rankstream.models.clock import unix_ms
-from rankstream.models.stores.package_store import ServingStore, read_notes
-from rankstream.models.wire.msgpack_codec import MSGPACK
+from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.stream.stores.package_store import ServingStore, read_notes
 
 _WINDOW_S = 60
 _KIND, _KEPT_MS, _BEAT_MS = "traffic", 300_000, 2_000

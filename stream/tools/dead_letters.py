@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from rankstream.models.errors import Unavailable
-from rankstream.models.wire.decoder import read_envelope
-from rankstream.models.wire.messages import Id
-from rankstream.models.wire.msgpack_codec import MSGPACK
+from rankstream.features.errors import Unavailable
+from rankstream.ranking.formats.decoder import read_envelope
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.messages.requests import Id
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException
 from rankstream.stream.kafka.records import Message, headers_of
 from rankstream.stream.kafka.routing import FACT

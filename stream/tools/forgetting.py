@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from rankstream.models.counter_rows import user_hash
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.stores.redis import RedisStore
-from rankstream.models.wire.messages import TABLES
-from rankstream.models.wire.row_keys import key_parts
+from rankstream.ranking.counters.rows import user_hash
+from rankstream.ranking.formats.row_keys import key_parts
+from rankstream.ranking.messages.arrivals import TABLES
+from rankstream.ranking.messages.errors import InvalidMessage
 from rankstream.stream.deployment.heartbeats import read_heartbeats
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import Reader
@@ -19,6 +18,7 @@ from rankstream.stream.live.migrations import delete_former_counts, delete_forme
 from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.live.views import declared_views
 from rankstream.stream.settings import EVENTS
+from rankstream.stream.stores.redis import RedisStore
 from rankstream.stream.telemetry.live import Declaration
 
 

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 
-from rankstream.models.errors import InvalidMessage, Unavailable
-from rankstream.models.wire.messages import TABLES, Arrival, Fingerprint, Position, Skip
+from rankstream.features.errors import Unavailable
+from rankstream.ranking.messages.arrivals import TABLES, Arrival, Fingerprint, ReadPosition, Skip
+from rankstream.ranking.messages.errors import InvalidMessage
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka
 from rankstream.stream.kafka.reader import PartitionId, Reader
 from rankstream.stream.kafka.records import Message, arrival_ms
@@ -17,13 +18,13 @@ log = logging.getLogger(__name__)
 _LAST_RECORDS, _SEVERAL = 20, 3
 
 
-def read_new(kafka: Kafka, positions: Mapping[tuple[str, int], Position]) -> Iterator[Arrival | Skip]:
+def read_new(kafka: Kafka, positions: Mapping[tuple[str, int], ReadPosition]) -> Iterator[Arrival | Skip]:
     """The messages after these positions, with responses from every reply topic. It needs no consumer group."""
     return _Round(kafka, positions).read()
 
 
 class _Round:
-    def __init__(self, kafka: Kafka, positions: Mapping[tuple[str, int], Position]) -> None:
+    def __init__(self, kafka: Kafka, positions: Mapping[tuple[str, int], ReadPosition]) -> None:
         self._kafka, self._positions, events = kafka, dict(positions), kafka.settings.topic(EVENTS)
         kafka.require(kafka.settings.topic("requests"))
         # A topic's end is taken before that of any whose records follow from its own, except that the events topic
@@ -66,7 +67,7 @@ class _Round:
                 if is_table or place in diverged:
                     start = held[place].start if is_table else offset
                     yield self._skip(place, range(start))._replace(is_reset=True)
-                    self._positions[self._name(topic), place.partition] = Position(start)
+                    self._positions[self._name(topic), place.partition] = ReadPosition(start)
                     self._read_again.add(place)
 
     def _diverged(self, reader: Reader, held: Mapping[PartitionId, range]) -> set[PartitionId]:
@@ -121,8 +122,8 @@ class _Round:
         """The name under which a topic's positions are kept."""
         return self._ids.get(topic, topic)
 
-    def _position(self, place: PartitionId) -> Position:
-        return self._positions.get((self._name(place.topic), place.partition), Position(0))
+    def _position(self, place: PartitionId) -> ReadPosition:
+        return self._positions.get((self._name(place.topic), place.partition), ReadPosition(0))
 
     def _arrival(self, message: Message) -> Arrival:
         topic = message.topic()

@@ -14,10 +14,10 @@ import msgspec
 import numpy as np
 
 from rankstream.features.columns.types import Floats
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.wire.decoder import Decoder, decode_map
-from rankstream.models.wire.messages import LOAD_TEST_PREFIX
-from rankstream.models.wire.msgpack_codec import MSGPACK
+from rankstream.ranking.formats.decoder import Decoder, decode_map
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.requests import LOAD_TEST_PREFIX
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import Reader, check_readable
 from rankstream.stream.settings import Settings

@@ -8,10 +8,10 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+from rankstream.features.errors import Unavailable
 from rankstream.features.runtime.live_tables import place_of
-from rankstream.models.errors import Unavailable
-from rankstream.models.wire.decoder import read_envelope
-from rankstream.models.wire.messages import TABLES, Arrival
+from rankstream.ranking.formats.decoder import read_envelope
+from rankstream.ranking.messages.arrivals import TABLES, Arrival
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException, TopicPartition
 from rankstream.stream.kafka.reader import PartitionId, Reader
 from rankstream.stream.tools.learning_topics import as_arrival

@@ -7,16 +7,15 @@ from functools import cache
 import msgspec
 from msgspec.structs import replace
 
-from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import Denied, Unavailable
-from rankstream.models.wire.messages import DesiredState, Experiment
+from rankstream.features.errors import Denied, RankstreamError, Unavailable
+from rankstream.ranking.messages.states import DesiredState, Experiment
 from rankstream.stream.deployment.heartbeats import Heartbeat, read_heartbeats
 from rankstream.stream.deployment.state_log import StateLog, missing_state
 from rankstream.stream.http.loss_counter import losses
 from rankstream.stream.kafka.cluster import REPLICAS, TIMEOUT_S, Kafka
 from rankstream.stream.kafka.lag import LagReader
 from rankstream.stream.settings import TOPICS, Settings
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.live import warnings_of
 from rankstream.stream.tools.tables import unread_tables
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import msgspec
 
 from rankstream.features.errors import RankstreamError, suggest
-from rankstream.models.clock import unix_ms
+from rankstream.ranking.clock import unix_ms
 from rankstream.stream.deployment.heartbeats import Heartbeat, read_heartbeats
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import offset_reader
@@ -14,7 +14,7 @@ from rankstream.stream.live.migrations import delete_former_view, former_declara
 from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.live.table_view import TableProgress, table_facts
 from rankstream.stream.live.views import Shards, View, declared_views, furthest
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.live import Declaration
 
 _LAST_RECORDS = 10

@@ -8,12 +8,13 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError
-from rankstream.models.errors import InvalidMessage
-from rankstream.models.schemas.schema import schema_id
-from rankstream.models.wire.audits import join_audit
-from rankstream.models.wire.decoder import decode_map
-from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.messages import TABLES, Audit
+from rankstream.ranking.formats.audits import join_audit
+from rankstream.ranking.formats.decoder import decode_map
+from rankstream.ranking.formats.json_codec import JSON
+from rankstream.ranking.formats.schemas.schema import schema_id
+from rankstream.ranking.messages.arrivals import TABLES
+from rankstream.ranking.messages.errors import InvalidMessage
+from rankstream.ranking.messages.responses import Audit
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import Reader, check_readable
 from rankstream.stream.kafka.records import Message, headers_of

@@ -15,8 +15,8 @@ from rankstream.api.explainer import ExplanationResult
 from rankstream.api.importer import ImportedLog
 from rankstream.api.results import Result
 from rankstream.cli import app
-from rankstream.models.slate.rules import Rule
 from rankstream.offline.training.export import LabelledFeatures
+from rankstream.ranking.slate.rules import Rule
 from tests.support.servers import ROOT
 
 PAGE, API_PAGE = ROOT / "docs/reference.md", ROOT / "docs/api.md"

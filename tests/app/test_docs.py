@@ -17,7 +17,7 @@ import pytest
 import typer
 
 from rankstream.cli import app
-from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.app import reference
 from tests.support.cluster import json_lines, run
 from tests.support.docs import blocks, is_shown, shell
@@ -199,7 +199,7 @@ def test_the_architecture_names_files_that_exist():
     text = (ROOT / "docs/architecture.md").read_text()
     files = [
         str(path)
-        for top in ("app", "features", "models", "stream", "offline", "tests")
+        for top in ("app", "features", "models", "ranking", "stream", "offline", "tests")
         for path in (ROOT / top).rglob("*.py")
     ]
     assert [

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from rankstream import RankstreamError
-from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.chaos.shop_events import HOUR_MS, ShopEvents, counting_algorithm
 from tests.support.cluster import Cluster
 from tests.support.servers import KafkaServer, RedisServer, wait_until

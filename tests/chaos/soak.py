@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from rankstream import RankstreamError
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.chaos.faults import LIMIT_S, NAMES, Faults
 from tests.chaos.ledger import MAX_STALENESS_S, Ledger
 from tests.support import toy

@@ -17,7 +17,7 @@ from pathlib import Path
 import requests
 
 from rankstream import Client
-from rankstream.models.schemas.schema import schema_id
+from rankstream.ranking.formats.schemas.schema import schema_id
 from tests.connect import offers
 from tests.support.cluster import Cluster
 from tests.support.docs import blocks, shell

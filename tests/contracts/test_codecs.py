@@ -9,13 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankstream import Action, FeatureGraph, InvalidMessage, Ranker, Struct
-from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.pipeline.context import bare_context
-from rankstream.models.wire.decoder import Decoder, decode_map, load
-from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.messages import Audit, Request, Response
-from rankstream.models.wire.registry import CODECS, codec_of
-from rankstream.models.wire.requests import RequestDecoder
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.formats.decoder import Decoder, decode_map, load
+from rankstream.ranking.formats.feedback import read_feedback
+from rankstream.ranking.formats.registry import CODECS, codec_of
+from rankstream.ranking.formats.request_decoder import RequestDecoder
+from rankstream.ranking.messages.requests import Request
+from rankstream.ranking.messages.responses import Audit, Response
+from rankstream.ranking.pipeline.context import bare_context
 from tests.support import pipeline, toy
 
 pytestmark = pytest.mark.parametrize("codec", CODECS, ids=lambda codec: codec.content_type)

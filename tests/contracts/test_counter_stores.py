@@ -2,9 +2,9 @@
 
 import pytest
 
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.data.log import Log
 from rankstream.offline.materialize.materializer import Materializer
+from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.support import live, stock, toy
 
 ALGORITHM = load_algorithm(live.SOURCE)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from rankstream.models.errors import Unavailable
-from rankstream.models.stores.registry import open_package_store
+from rankstream.features.errors import Unavailable
 from rankstream.ranker import Ranker
+from rankstream.stream.stores.registry import open_package_store
 from tests.support import toy
 from tests.support.servers import wait_until
 

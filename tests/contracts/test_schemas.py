@@ -10,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankstream import Action, Algorithm, FeatureGraph, Ranker, Struct
-from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.pipeline.context import bare_context
-from rankstream.models.schemas.catalog import FORMATS, Catalog
-from rankstream.models.schemas.message_types import schema_text
-from rankstream.models.wire.audits import join_audit
-from rankstream.models.wire.decoder import Decoder
-from rankstream.models.wire.feedback import read_feedback
-from rankstream.models.wire.messages import Audit, Response
-from rankstream.models.wire.rows import RowDecoder, read_row
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.formats.audits import join_audit
+from rankstream.ranking.formats.decoder import Decoder
+from rankstream.ranking.formats.feedback import read_feedback
+from rankstream.ranking.formats.rows import RowDecoder, read_row
+from rankstream.ranking.formats.schemas.catalog import FORMATS, Catalog
+from rankstream.ranking.formats.schemas.message_types import schema_text
+from rankstream.ranking.messages.responses import Audit, Response
+from rankstream.ranking.pipeline.context import bare_context
 from rankstream.stream.kafka.routing import Output, OutputRouter
 from rankstream.stream.settings import Settings
 from tests.support import pipeline, stock, toy

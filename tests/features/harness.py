@@ -5,8 +5,8 @@ from rankstream.features.columns.frame import Constants
 from rankstream.features.compiler.planner import check_graph, compile_plan
 from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.features.runtime.row_cache import CachedTables, RowCache
-from rankstream.models.wire.messages import Request
-from rankstream.models.wire.requests import RequestDecoder
+from rankstream.ranking.formats.request_decoder import RequestDecoder
+from rankstream.ranking.messages.requests import Request
 
 
 class Visit(Struct, frozen=True):

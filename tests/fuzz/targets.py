@@ -10,12 +10,12 @@ import msgpack
 from rankstream import InvalidMessage, Ranker, RankstreamError
 from rankstream.models.packages.manifest import MANIFEST
 from rankstream.models.packages.package import Package, describe
-from rankstream.models.pipeline.context import crash_safe_context
-from rankstream.models.wire.decoder import Decoder
-from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.messages import DesiredState
-from rankstream.models.wire.msgpack_codec import MSGPACK
-from rankstream.models.wire.problems import problem
+from rankstream.ranking.formats.decoder import Decoder
+from rankstream.ranking.formats.json_codec import JSON
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.messages.problems import problem
+from rankstream.ranking.messages.states import DesiredState
+from rankstream.ranking.pipeline.context import crash_safe_context
 from tests.support import pipeline, toy
 
 

@@ -18,12 +18,12 @@ from rankstream import Action, Embedding, FeatureGraph, Struct
 from rankstream.features import mean, tokens
 from rankstream.features.columns.layouts import Vectors
 from rankstream.features.runtime.encoder import Encoder
-from rankstream.models.backends.bins import Combination, NumberColumn
 from rankstream.models.backends.catboost import CatBoostModel
-from rankstream.models.backends.cbm import read_ensemble
-from rankstream.models.backends.oblivious_trees import Ensemble, TreeWalk
-from rankstream.models.wire.key_paths import key_paths_hash
-from rankstream.models.wire.packing import packed_ranking, packed_vectors
+from rankstream.models.trees.bins import Combination, NumberColumn
+from rankstream.models.trees.cbm import read_ensemble
+from rankstream.models.trees.oblivious_trees import Ensemble, TreeWalk
+from rankstream.ranking.formats.key_paths import key_paths_hash
+from rankstream.ranking.formats.packing import packed_ranking, packed_vectors
 from tests.features.harness import Engine
 
 CATBOOST = 0x4906BA494954CB65

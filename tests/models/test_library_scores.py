@@ -16,14 +16,14 @@ import xgboost
 
 from rankstream import Action, Algorithm, FeatureGraph, PackageError, Ranker
 from rankstream.models.backends.backend import ModelFile
-from rankstream.models.backends.cbm import known_categories
 from rankstream.models.backends.scorer import Scorer
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.context import package_context
-from rankstream.models.pipeline.runner import THROUGH_FEATURES, run
-from rankstream.models.wire.messages import Example
+from rankstream.models.trees.cbm import known_categories
 from rankstream.offline.data.log import Log
 from rankstream.offline.training.packer import first_package, pack
+from rankstream.ranking.messages.requests import Example
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.context import package_context
+from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, run
 
 pytestmark = pytest.mark.slow
 

@@ -21,12 +21,12 @@ from rankstream import (
     dataset,
     train,
 )
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.packages.package import Package
-from rankstream.models.prediction import predict
 from rankstream.offline.training.packer import pack
-from tests.models.test_many_models import QUICK, counted, ranker_of
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.prediction import predict
+from tests.ranking.test_many_models import QUICK, counted, ranker_of
 from tests.support import pipeline, toy
 
 SMALL = {"iterations": 20, "verbose": False, "allow_writing_files": False}

@@ -7,11 +7,10 @@ import onnx.parser
 import pytest
 
 from rankstream import Action, Algorithm, CatBoost, Client, FeatureGraph, Model, Ranker, Struct, train
-from rankstream.models.algorithms.text_models import SENTENCE_MODEL
-from rankstream.models.backends.transformer import Transformer
+from rankstream.models.text.built_ins import SENTENCE_MODEL, cross_encoder
+from rankstream.models.text.transformer import Transformer
 from rankstream.offline.backtest.fingerprint import code_with_surroundings
 from rankstream.offline.materialize.text_model_files import read_text_model
-from rankstream.text_models import cross_encoder
 from tests.support import toy
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ import xgboost
 import rankstream
 from rankstream import Action, Algorithm, FeatureGraph, LightGBM, PackageError, Ranker, XGBoost
 from rankstream.models.backends.backend import ModelFile
-from rankstream.models.backends.binary_trees import BinaryTrees, Split
+from rankstream.models.trees.binary_trees import BinaryTrees, Split
 from rankstream.offline.data.log import Log
 from rankstream.offline.training.packer import first_package
 from tests.support import toy

@@ -2,10 +2,10 @@ import msgspec
 import pytest
 
 from rankstream import RankstreamError
-from rankstream.models.wire.audits import encode_audit
-from rankstream.models.wire.json_codec import JSON
-from rankstream.models.wire.messages import Audit
 from rankstream.offline.debugging.audit_diff import AuditDiff, compare_files
+from rankstream.ranking.formats.audits import encode_audit
+from rankstream.ranking.formats.json_codec import JSON
+from rankstream.ranking.messages.responses import Audit
 
 
 def audit(id=1, attempt="x", actions=("a", "b"), shared=None, scores=(None, None), **features):

@@ -6,12 +6,12 @@ import pandas
 import pytest
 
 from rankstream import RankstreamError
-from rankstream.models.wire.feedback import Windows
-from rankstream.models.wire.messages import Arrival, Position
 from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.learning import collector
 from rankstream.offline.learning.collect_state import CollectState
 from rankstream.offline.learning.erasure import forget
+from rankstream.ranking.messages.arrivals import Arrival, ReadPosition
+from rankstream.ranking.messages.feedback import Windows
 
 MINUTE = 60_000
 NOW = int(time.time() * 1000)
@@ -56,7 +56,9 @@ class Topics:
         self.put("feedback", ago, {"request": number, "action": action, "event": event} | fields)
 
     def read(self, positions):
-        return [one for one in self.arrivals if one.offset >= positions.get((one.topic, 0), Position(0)).next_offset]
+        return [
+            one for one in self.arrivals if one.offset >= positions.get((one.topic, 0), ReadPosition(0)).next_offset
+        ]
 
     def collect(self, folder, windows=None, **options):
         return collector.collect(folder, self.read, Windows(30 * MINUTE, windows or {}), **options)

@@ -21,13 +21,13 @@ from rankstream import (
     train,
 )
 from rankstream.models.packages.package import Package
-from rankstream.models.wire.row_keys import read_key, write_key
-from rankstream.models.wire.rows import RowDecoder, read_row
 from rankstream.offline.data.log import Log
 from rankstream.offline.debugging.audits import audits_as_trained
 from rankstream.offline.importers.metarank import import_metarank
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.training.packer import pack
+from rankstream.ranking.formats.row_keys import read_key, write_key
+from rankstream.ranking.formats.rows import RowDecoder, read_row
 from tests.support import stock
 from tests.support.cluster import run
 from tests.support.toy import START_MS, write_lines

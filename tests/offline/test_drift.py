@@ -17,17 +17,17 @@ from hypothesis import strategies as st
 from rankstream import Ranker, train
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
-from rankstream.models.algorithms.loader import Code, load_algorithm
 from rankstream.models.packages.distributions import SCORE, THRESHOLD, Distribution, as_numbers
 from rankstream.models.packages.package import Package
-from rankstream.models.pipeline.stats import BatchStats
-from rankstream.models.wire.decoder import decode_map
 from rankstream.offline.debugging.drift import drift_report
 from rankstream.offline.training.packer import pack
+from rankstream.ranking.algorithms.loader import Code, load_algorithm
+from rankstream.ranking.formats.decoder import decode_map
+from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.pool.executor import Executor
 from rankstream.stream.pool.protocol import RANK, Deployment, ProcessConfig, Work
 from rankstream.stream.settings import Settings
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.metrics import Metrics, WorkerStatus
 from tests.support import pipeline, toy
 from tests.support.cluster import run

@@ -16,7 +16,6 @@ import pytest
 from moto import mock_aws
 
 from rankstream import Ranker, RankstreamError, train
-from rankstream.models.algorithms.loader import Code
 from rankstream.offline.backtest.backtester import Backtest, backtest, open_window_runner
 from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.backtest.measurement import MetricSettings
@@ -28,6 +27,7 @@ from rankstream.offline.materialize import runners
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.progress import no_progress
 from rankstream.offline.sagemaker import submission
+from rankstream.ranking.algorithms.loader import Code
 from tests.offline.test_backtest import asking, timeless
 from tests.support import toy
 from tests.support.servers import free_port, wait_until

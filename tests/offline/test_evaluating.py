@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 from rankstream import Action, Algorithm, FeatureGraph, RankstreamError
-from rankstream.models.algorithms.model import total_value
-from rankstream.models.slate.builder import SlateBuilder
-from rankstream.models.slate.exploration import Exploration
-from rankstream.models.slate.policy import place
-from rankstream.models.wire.messages import Example, Outcome, Shown
 from rankstream.offline.data.column_types import Conventions
 from rankstream.offline.data.log import WHOLE, Log, Logged
 from rankstream.offline.importers.open_bandit import import_open_bandit
 from rankstream.offline.learning.estimators import evaluate
 from rankstream.offline.learning.evaluation import evaluate_candidate
 from rankstream.offline.learning.experiment_report import report_experiment
+from rankstream.ranking.algorithms.model import total_value
+from rankstream.ranking.messages.requests import Example, Outcome, Shown
+from rankstream.ranking.slate.builder import SlateBuilder
+from rankstream.ranking.slate.exploration import Exploration
+from rankstream.ranking.slate.policy import place
 from tests.support import toy
 
 APPEAL, ATTENTION = np.array([0.2, 0.3, 0.5, 0.7]), (1, 0.6)

@@ -1,7 +1,7 @@
 from rankstream import Action, Algorithm, FeatureGraph, Model, Ranker, train
 from rankstream.offline.data.log import Log
 from rankstream.offline.debugging.explanation import explain, find_entry
-from rankstream.policies import AtMost, Boost, Filter, Pin
+from rankstream.ranking.slate.rules import AtMost, Boost, Filter, Pin
 from tests.support import toy
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from rankstream import RankstreamError, train
-from rankstream.models.algorithms.loader import Code
 from rankstream.offline.backtest.backtester import Backtest, backtest
 from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.backtest.measurement import MetricSettings
 from rankstream.offline.backtest.windows import Schedule
 from rankstream.offline.scaffold.project import write_project
 from rankstream.offline.training.diagnosis import leak_evidence
+from rankstream.ranking.algorithms.loader import Code
 from tests.offline.test_import_table import imported
 from tests.support import toy
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from rankstream import Action, PackageError, Ranker, Struct, train
 from rankstream.features.columns.types import data_type
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
 from rankstream.offline.training.packer import pack
 from rankstream.offline.training.recombination import Likeness, Recombiner
+from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.support import toy
 
 SOURCE = """

@@ -3,10 +3,10 @@ import pandas
 import pytest
 
 from rankstream import GraphError, PackageError, Ranker, RankstreamError
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.packages.package import Package
 from rankstream.offline.training.packer import pack
+from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.support import toy
 
 

@@ -16,9 +16,9 @@ from rankstream import (
     train,
 )
 from rankstream.demo.simulator import Shop, position_bias
-from rankstream.models.slate.exploration import Exploration
 from rankstream.offline.data.log import WHOLE, Log
 from rankstream.offline.training.position_bias import estimate_position_bias
+from rankstream.ranking.slate.exploration import Exploration
 from tests.support import toy
 
 SHOWN = 4

@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rankstream import Ranker, RankstreamError, train
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.scaffold.project import write_project
+from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.support import toy
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from rankstream import Algorithm, CatBoost, Embedding, FeatureError, Ranker, RankstreamError, train
 from rankstream.features import tokens
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
-from rankstream.models.stores.redis import RedisStore
 from rankstream.offline.training.packer import pack
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.stream.stores.redis import RedisStore
 from tests.features.harness import new_graph, request
 from tests.support import toy
 

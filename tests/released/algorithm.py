@@ -2,7 +2,7 @@
 
 from rankstream import Action, Algorithm, CatBoost, Count, FeatureGraph, Struct
 from rankstream.features import length, match_count, tokens
-from rankstream.policies import Filter
+from rankstream.ranking.slate.rules import Filter
 
 
 class Visit(Struct, frozen=True):

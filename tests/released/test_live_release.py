@@ -14,10 +14,10 @@ from confluent_kafka import Consumer, TopicPartition
 from confluent_kafka.admin import NewTopic
 
 from rankstream import Ranker, train
-from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.event_join import read_joinable
 from rankstream.models.packages.package import Package
-from rankstream.models.wire.feedback import Served
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.counters.event_join import read_joinable
+from rankstream.ranking.messages.feedback import Served
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.live.counter_writer import CounterWriter
 from tests.released.make_live import request

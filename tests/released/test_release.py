@@ -10,21 +10,21 @@ import msgspec
 import pytest
 
 from rankstream import Ranker, train
-from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.goldens.replay import verified
 from rankstream.models.packages.package import Package
-from rankstream.models.pipeline.context import package_context
-from rankstream.models.stores.redis import RedisStore
-from rankstream.models.wire.feedback import Windows
 from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.debugging.explanation import explain
 from rankstream.offline.learning.collector import collect
 from rankstream.offline.learning.replay import logged_audit
 from rankstream.offline.training.packer import pack
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.goldens.replay import verified
+from rankstream.ranking.messages.feedback import Windows
+from rankstream.ranking.pipeline.context import package_context
 from rankstream.stream.live.counter_reader import RedisCounters
 from rankstream.stream.live.live_data import LiveData
 from rankstream.stream.settings import Settings
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.redis import RedisStore
+from rankstream.stream.stores.stores import Stores
 from tests.support import pipeline
 from tests.support.servers import RedisServer, wait_until
 

@@ -6,9 +6,9 @@ import time
 import msgspec
 
 from rankstream import train
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
-from rankstream.models.wire.feedback import Served
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.messages.feedback import Served
 from rankstream.stream.deployment.heartbeats import read_heartbeats
 from rankstream.stream.telemetry.live import warnings_of
 from tests.support import stock

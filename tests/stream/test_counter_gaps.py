@@ -5,9 +5,9 @@ import time
 import msgpack
 from confluent_kafka.admin import NewTopic
 
-from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.counter_rows import Forgotten
 from rankstream.models.packages.package import Package
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.counters.rows import Forgotten
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.live.backfills import Backfills, backfill_in
 from rankstream.stream.live.checkpoints import Checkpoints

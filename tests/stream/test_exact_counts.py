@@ -7,8 +7,8 @@ import msgpack
 import pytest
 
 from rankstream import Ranker, train
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.data.log import Log
+from rankstream.ranking.algorithms.loader import load_algorithm
 from rankstream.stream.telemetry.live import warnings_of
 from tests.support import pipeline, stock, toy
 from tests.support.cluster import decoded, run

@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 import msgpack
 import pytest
 
-from rankstream.models.algorithms.loader import Code
 from rankstream.models.packages.package import Package
-from rankstream.models.pipeline.context import Context
+from rankstream.ranking.algorithms.loader import Code
+from rankstream.ranking.pipeline.context import Context
 from rankstream.stream.pool.executor import Executor
 from rankstream.stream.pool.protocol import RANK, Deployment, ProcessConfig, Work
 from rankstream.stream.settings import Settings
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 from tests.support import toy
 from tests.support.servers import wait_until
 

@@ -11,8 +11,8 @@ from unittest.mock import AsyncMock, Mock
 import psutil
 import pytest
 
-from rankstream.models.pipeline.stats import BatchStats
-from rankstream.models.wire.messages import Answer
+from rankstream.ranking.messages.responses import Answer
+from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.http.batcher import RequestBatcher
 from rankstream.stream.pool.protocol import Reply
 from tests.stream.test_observing import Scrape

@@ -11,8 +11,8 @@ import pytest
 from rankstream import Client, Unavailable, train
 from rankstream.demo import learning_loop
 from rankstream.demo.simulator import Shop
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.offline.data.log import Log
+from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.support import live, toy
 from tests.support.cluster import COMMAND
 from tests.support.servers import wait_until

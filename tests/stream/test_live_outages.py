@@ -15,10 +15,10 @@ import requests
 from confluent_kafka import Producer
 
 from rankstream import RankstreamError
-from rankstream.models.stores.redis import RedisStore
 from rankstream.offline.data.table_history import TableHistory, write_history
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import Reader
+from rankstream.stream.stores.redis import RedisStore
 from tests.support import stock, toy
 from tests.support.cluster import Cluster
 from tests.support.servers import QUICK_CLEANER, KafkaServer, RedisCluster, free_port, wait_until

@@ -11,9 +11,9 @@ import requests
 from confluent_kafka import KafkaException
 
 from rankstream import Client, RankstreamError
-from rankstream.models.wire.feedback import Windows
 from rankstream.offline.data.table_history import TableHistory, write_history
 from rankstream.offline.learning.collector import collect
+from rankstream.ranking.messages.feedback import Windows
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.live.table_topic import TableTopic
 from rankstream.stream.tools.learning_topics import read_new

@@ -118,7 +118,7 @@ def test_a_package_that_is_cut_short_is_refused_and_a_new_worker_serves_the_last
 DYING_PUBLISH = """
 import os, signal, sys
 from rankstream.cli import main
-from rankstream.models.stores import redis
+from rankstream.stream.stores import redis
 redis._ROWS_PER_WRITE, keys_of, calls = 20, redis.keys_of, []
 def dying(*arguments):
     if calls.append(1) or len(calls) == 2:

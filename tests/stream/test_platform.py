@@ -21,7 +21,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 )
 
 from rankstream import RankstreamError
-from rankstream.models.schemas.message_types import schema_text
+from rankstream.ranking.formats.schemas.message_types import schema_text
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import ROLES, Settings
 from rankstream.stream.telemetry.tracing import Tracer

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from rankstream import Client, InvalidMessage, Ranker
-from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.schemas.catalog import FORMATS
-from rankstream.models.schemas.message_types import schema_text
 from rankstream.offline.data.log import Log
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.formats.schemas.catalog import FORMATS
+from rankstream.ranking.formats.schemas.message_types import schema_text
 from tests.support import toy
 from tests.support.cluster import Cluster, json_lines, run
 from tests.support.schemas import SchemaClient, descriptors

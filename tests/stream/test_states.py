@@ -10,7 +10,7 @@ import pytest
 
 from rankstream import PackageError, Unavailable, train
 from rankstream.models.packages.package import Package
-from rankstream.models.wire.messages import DesiredState
+from rankstream.ranking.messages.states import DesiredState
 from rankstream.stream.deployment.heartbeats import read_heartbeats
 from rankstream.stream.deployment.state_log import StateLog
 from rankstream.stream.kafka.cluster import Kafka

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankstream import Ranker, train
-from rankstream.models.algorithms.loader import load_algorithm
+from rankstream.ranking.algorithms.loader import load_algorithm
 from rankstream.stream.telemetry.live import warnings_of
 from tests.support import stock, toy
 from tests.support.cluster import Cluster

@@ -17,7 +17,7 @@ from rankstream.stream.deployment.publisher import Publisher
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import Reader as TopicReader
 from rankstream.stream.settings import Settings
-from rankstream.stream.stores import Stores
+from rankstream.stream.stores.stores import Stores
 from tests.support import forks
 from tests.support.servers import wait_until
 

@@ -5,7 +5,7 @@ import time
 import msgpack
 
 from rankstream import RankstreamError, train
-from rankstream.models.wire.feedback import Served
+from rankstream.ranking.messages.feedback import Served
 from tests.support.servers import wait_until
 
 HOUR_MS, DAY_MS = 3_600_000, 86_400_000

@@ -4,9 +4,9 @@ import json
 
 import msgpack
 
-from rankstream.models.pipeline import runner
-from rankstream.models.pipeline.routes import Routes
-from rankstream.models.prediction import model_features
+from rankstream.ranking.pipeline import runner
+from rankstream.ranking.pipeline.routes import Routes
+from rankstream.ranking.prediction import model_features
 
 
 def answers(contexts, *requests, arrival_ms=None, failure=None, **options):

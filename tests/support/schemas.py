@@ -11,9 +11,9 @@ from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer, Proto
 from confluent_kafka.serialization import MessageField, SerializationContext
 from google.protobuf import descriptor_pb2, json_format, message_factory, struct_pb2
 
-from rankstream.models.schemas.catalog import Catalog, schema_class
-from rankstream.models.schemas.message_types import schema_text
-from rankstream.models.schemas.schema import Definition
+from rankstream.ranking.formats.schemas.catalog import Catalog, schema_class
+from rankstream.ranking.formats.schemas.message_types import schema_text
+from rankstream.ranking.formats.schemas.schema import Definition
 
 assert struct_pb2
 

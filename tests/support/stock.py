@@ -9,13 +9,14 @@ import msgpack
 import msgspec
 
 from rankstream import Ranker
-from rankstream.models.algorithms.loader import load_algorithm
-from rankstream.models.counter_rows import Forgotten
-from rankstream.models.pipeline.batch import Batch
-from rankstream.models.pipeline.encode import results
-from rankstream.models.pipeline.runner import THROUGH_SLATE
-from rankstream.models.pipeline.runner import run as run_stages
-from rankstream.models.wire.feedback import join_windows, read_feedback
+from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.counters.rows import Forgotten
+from rankstream.ranking.formats.feedback import read_feedback
+from rankstream.ranking.messages.feedback import join_windows
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.encode import results
+from rankstream.ranking.pipeline.runner import THROUGH_SLATE
+from rankstream.ranking.pipeline.runner import run as run_stages
 from rankstream.stream.deployment.heartbeats import Heartbeat, SilentWorkerWatch
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.output_producer import OutputProducer

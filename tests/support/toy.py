@@ -4,9 +4,9 @@ import json
 import random
 from pathlib import Path
 
-from rankstream.models.algorithms.loader import load_algorithm
 from rankstream.models.packages.package import Package
 from rankstream.offline.training.packer import pack
+from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.support.servers import wait_until
 
 SOURCE = Path(__file__).with_name("toy_algorithm.py")

@@ -11,7 +11,7 @@ from confluent_kafka.admin import AdminClient
 from playwright.sync_api import expect
 
 from rankstream import train
-from rankstream.models.clock import unix_ms
+from rankstream.ranking.clock import unix_ms
 from rankstream.stream.deployment.heartbeats import Heartbeat
 from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow, keep_traffic, kept_traffic
 from tests.support import live as counting

@@ -1,8 +1,0 @@
-"""Stage 6: each feature is computed as one column over the batch."""
-
-from rankstream.models.pipeline.batch import Batch
-
-
-def compute_features(batch: Batch) -> None:
-    """Compute the features, and the values that the score and the rules read."""
-    batch.context.features.compute(batch.features)

@@ -1,0 +1,1 @@
+"""Pretrained text models, as built-ins of a feature graph."""

@@ -1,0 +1,1 @@
+"""The compiled scorers of trees, which give their libraries' scores for less CPU."""

@@ -1,1 +1,0 @@
-"""The messages, their limits, and their encoding."""

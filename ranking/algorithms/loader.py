@@ -1,0 +1,230 @@
+"""The loader of a user's code. Only a command line or a caller names it: no message or package ever does."""
+
+import hashlib
+import importlib.util
+import itertools
+import os
+import site
+import sys
+import sysconfig
+import threading
+import traceback
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+
+from rankstream.features.errors import RankstreamError, suggest
+from rankstream.ranking.algorithms.algorithm import Algorithm
+
+_lock = threading.RLock()
+_loaded: list[tuple["Code", dict[str, ModuleType]]] = []
+
+
+class SourceFile(NamedTuple):
+    """One module's file, as it was read."""
+
+    path: str
+    text: bytes
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the file on disk is still the same."""
+        return os.path.isfile(self.path) and Path(self.path).read_bytes() == self.text
+
+
+class Code(msgspec.Struct, frozen=True):
+    """A snapshot of an algorithm's source files, which loads the same in any process, whatever is edited later.
+
+    It holds the algorithm's file and the modules that this imports, apart from installed libraries. Two snapshots may
+    both have a `helpers.py`, and each gets its own.
+    """
+
+    root: str
+    """The folder that its imports start from."""
+    place: str
+    """The file or the module, as it was named."""
+    name: str
+    """The algorithm's variable, or empty for the only one."""
+    module: str
+    sources: dict[str, SourceFile]
+    """The files, by the names of their modules."""
+    surroundings: str = ""
+    """A hash of the other files and the variables that it reads, where a cache needs one."""
+
+    is_portable: ClassVar[bool] = True
+    """Whether another process can load it."""
+
+    @staticmethod
+    def of(reference: "str | os.PathLike[str] | Algorithm") -> "Code":
+        """A snapshot of `file.py`, `file.py:name` or `module:name`, which is imported to find its files."""
+        if isinstance(reference, Algorithm):
+            return _InMemory("", str(reference), "", uuid.uuid4().hex, {}, algorithm=reference)
+        reference = os.fspath(reference)
+        if reference.endswith(".zip"):
+            raise RankstreamError(f"{reference} is a package, where the algorithm (file.py) is expected")
+        place, colon, name = reference.rpartition(":")
+        if not (colon and name.isidentifier()):
+            place, name = reference, ""
+        code = Code(os.getcwd(), place, name, place, {})
+        if place.endswith(".py") or os.sep in place:
+            if not (path := Path(place).absolute()).is_file():
+                raise RankstreamError(f"{place} is not a file; an algorithm is file.py, file.py:name or module:name")
+            # Many algorithms are called algorithm.py, so the module is named for its path and content.
+            source = SourceFile(str(path), path.read_bytes())
+            module = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path) + source.text).hexdigest()[:12]}"
+            code = Code(str(path.parent), place, name, module, {module: source})
+        with _lock:
+            return code._completed()
+
+    @property
+    def digest(self) -> str:
+        """A hash of the sources' text, which does not depend on where they are."""
+        texts = sorted(source.text for source in self.sources.values())
+        return hashlib.sha256(msgspec.msgpack.encode((Path(self.place).name, self.name, texts))).hexdigest()
+
+    def load(self) -> Algorithm:
+        """The algorithm, after its graph has been checked."""
+        with _lock:
+            modules = next((modules for code, modules in _loaded if code._is_like(self)), None)
+            if modules is None:
+                _unload(code for code, _ in _loaded if code.conflict_with(self))
+                modules = self._import()
+            sys.modules.update(modules)
+        algorithm = self._find(modules[self.module])
+        algorithm.hyperparameters()
+        return algorithm
+
+    def conflict_with(self, other: "Code") -> str | None:
+        """The name of a module that the two have different files for, if there is one."""
+        return next((name for name, source in self.sources.items() if other.sources.get(name, source) != source), None)
+
+    def _is_like(self, other: "Code") -> bool:
+        return (self.module, self.sources) == (other.module, other.sources)
+
+    def _completed(self) -> "Code":
+        """The snapshot with the modules that it imports."""
+        edited = [code for code, _ in _loaded if not all(source.is_current for source in code.sources.values())]
+        for code, _ in _loaded:
+            if (code.root, code.module) == (self.root, self.module) and code not in edited:
+                return msgspec.structs.replace(self, sources=code.sources)
+        others = (code for code, _ in _loaded if code.root != self.root)
+        _unload([*edited, *(code for code in others if any(map(self._file_of, code.sources)))])
+        _loaded[:] = [entry for entry in _loaded if entry[0] not in edited]
+        before = set(sys.modules)
+        try:
+            self._import()
+        except BaseException:
+            for name in filter(self._file_of, sys.modules.keys() - before):  # Or another folder's code would get them.
+                del sys.modules[name]
+            raise
+        installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+        for name, module in list(sys.modules.items()):
+            file = str(getattr(module, "__dict__", {}).get("__file__"))
+            is_users = file.endswith(".py") and not file.startswith(installed) and name.split(".")[0] != "rankstream"
+            if is_users and (file == self._file_of(name) if name in before else os.path.isfile(file)):
+                self.sources.setdefault(name, SourceFile(file, Path(file).read_bytes()))
+                _loaded[-1][1][name] = module
+        return self
+
+    def _file_of(self, module: str) -> str | None:
+        """The file in the root that `import module` would find."""
+        stem = os.path.join(self.root, *module.split("."))
+        return next(filter(os.path.isfile, (os.path.join(stem, "__init__.py"), f"{stem}.py")), None)
+
+    def _import(self) -> dict[str, ModuleType]:
+        # A file's neighbours come before installed modules, and the working folder after them.
+        others = [entry for entry in sys.path if entry != self.root]
+        if self.module != self.place or others == sys.path:
+            sys.path[:] = [*others, self.root] if self.module == self.place else [self.root, *others]
+        sys.meta_path.insert(0, finder := _Finder(self.sources))
+        try:
+            importlib.import_module(self.module)
+        except RankstreamError:
+            raise
+        except Exception as error:
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+            where = f"{os.path.basename(frames[0].filename)}:{frames[0].lineno}: " if frames else ""
+            raise RankstreamError(f"cannot load {self.place}: {where}{type(error).__name__}: {error}") from error
+        finally:
+            sys.meta_path.remove(finder)
+        modules = {name: sys.modules[name] for name in (self.module, *self.sources) if name in sys.modules}
+        _loaded.append((self, modules))
+        return modules
+
+    def _find(self, module: ModuleType) -> Algorithm:
+        found = {name: value for name, value in vars(module).items() if isinstance(value, Algorithm)}
+        if self.name:
+            if self.name not in found:
+                raise RankstreamError(f"{self.place} has no Algorithm named {self.name!r}; {suggest(self.name, found)}")
+            return found[self.name]
+        used = {other for algorithm in found.values() for other in algorithm.uses}
+        found = {name: algorithm for name, algorithm in found.items() if algorithm not in used}
+        if not found:
+            raise RankstreamError(f"{self.place} defines no Algorithm")
+        if len(set(found.values())) > 1:
+            raise RankstreamError(f"{self.place} defines several algorithms; add :NAME, one of {', '.join(found)}")
+        return next(iter(found.values()))
+
+
+class _InMemory(Code, frozen=True):
+    """An algorithm that has no file, such as one from a notebook's cell. Only this process can run it."""
+
+    algorithm: Any = None
+    is_portable: ClassVar[bool] = False
+
+    @property
+    def digest(self) -> str:
+        return self.module
+
+    def load(self) -> Algorithm:
+        self.algorithm.hyperparameters()
+        return self.algorithm  # type: ignore[no-any-return]
+
+
+def load_algorithm(reference: str | os.PathLike[str] | Algorithm) -> Algorithm:
+    """The algorithm in `file.py`, `file.py:name` or `module:name`. The name may be left out where there is one."""
+    return Code.of(reference).load()
+
+
+def load_together(codes: Sequence[Code]) -> list[Algorithm]:
+    """The algorithms of a process that runs them side by side, and so has one module of each name."""
+    for first, second in itertools.combinations(codes, 2):
+        if name := first.conflict_with(second):
+            raise RankstreamError(
+                f"{second.sources[name].path} has the same module name as {first.sources[name].path}; "
+                "rename one, or make the folders packages and use module:name"
+            )
+    return [code.load() for code in codes]
+
+
+def _unload(codes: Iterable[Code]) -> None:
+    for name in {name for code in codes for name in code.sources}:
+        sys.modules.pop(name, None)
+
+
+class _Finder:
+    """An import hook that runs a snapshot's modules from memory, under the paths that they had."""
+
+    def __init__(self, sources: Mapping[str, SourceFile]) -> None:
+        self._sources = sources
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if source := self._sources.get(name):
+            return importlib.util.spec_from_file_location(name, source.path, loader=_Loader(name, source))
+        if any(other.startswith(f"{name}.") for other in self._sources):  # It is a folder with no __init__.py.
+            return PathFinder.find_spec(name, path) or ModuleSpec(name, None, is_package=True)
+        return None
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, source: SourceFile) -> None:
+        super().__init__(name, source.path)
+        self._text = source.text
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self._text, self.path, "exec", dont_inherit=True)

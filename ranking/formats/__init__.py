@@ -1,0 +1,1 @@
+"""The reading and writing of messages: MessagePack, JSON, and the formats that have schemas."""

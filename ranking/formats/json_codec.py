@@ -1,0 +1,46 @@
+"""JSON, with the NaN, Infinity and lone surrogates that common encoders write."""
+
+import json
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import msgpack
+import msgspec
+
+from rankstream.ranking.formats.codec import Codec, Document, from_numpy
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.messages.limits import MAX_MESSAGE_BYTES
+
+_encoder = msgspec.json.Encoder(enc_hook=from_numpy)
+_decoder = lru_cache(1024)(msgspec.json.Decoder)
+
+
+class JsonCodec(Codec):
+    """The `Codec` of JSON."""
+
+    content_type = "application/json"
+
+    def encode(self, record: Any) -> bytes:
+        return _encoder.encode(record)
+
+    def recognises(self, value: bytes) -> bool:
+        return value.startswith((b"{", b" ", b"\t", b"\r", b"\n"))
+
+    def load(self, value: bytes) -> Document:
+        try:
+            return Document(_read(value, msgspec.Raw), _read, msgspec.Raw)
+        except msgspec.DecodeError:
+            # Python's own parser reads what strict JSON lacks, and MessagePack can carry it.
+            with suppress(ValueError, OverflowError):
+                if len(value) <= MAX_MESSAGE_BYTES and re.search(rb"NaN|Infinity|\\u[dD]", value):
+                    return MSGPACK.load(msgpack.packb(json.loads(value), unicode_errors="surrogatepass"))
+            raise
+
+
+def _read(content: Any, record_type: Any) -> Any:
+    return _decoder(record_type).decode(content)
+
+
+JSON = JsonCodec()

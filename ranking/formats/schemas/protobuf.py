@@ -1,0 +1,182 @@
+"""Protobuf. A message is read with the schema that wrote it, and its fields then go by their names."""
+
+import io
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, lru_cache, partial
+from operator import attrgetter
+from typing import Any
+
+from confluent_kafka.schema_registry.confluent import meta_pb2
+from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer, ProtobufSerializer
+from confluent_kafka.schema_registry.serde import SchemaId
+from google.protobuf import json_format
+from google.protobuf.message_factory import GetMessageClass
+
+from rankstream.features.errors import brief
+from rankstream.ranking.formats.connect_types import ConnectSchema, read_decimal, with_logical_types
+from rankstream.ranking.formats.schemas.local_registry import CONTEXT, SERIALIZER_OPTIONS, LocalRegistry
+from rankstream.ranking.formats.schemas.protobuf_files import compiled_files, first_level_messages, proto_text
+from rankstream.ranking.formats.schemas.schema import Definition, Schema, SchemaFile
+
+Convert = Callable[[Any], Any]
+
+_TIMESTAMP, _WRAPPERS, _DYNAMIC = (
+    "google.protobuf.Timestamp",
+    "google/protobuf/wrappers.proto",
+    "google/protobuf/struct.proto",
+)
+_MOST_CONVERTERS = 10_000
+
+
+class ProtobufSchema(Schema):
+    """The `Schema` of Protobuf. It reads any message of its file, and writes the first."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition, self._messages = definition, first_level_messages(definition.files)
+        self._class = GetMessageClass(self._messages[0])
+        self.connect_schema = _connect_schema(self._messages[0], {})
+        registry: Any = LocalRegistry(definition)
+        self._serializer = ProtobufSerializer(self._class, registry, SERIALIZER_OPTIONS)
+        self._deserializer = cache(self._new_deserializer)
+
+    @staticmethod
+    def describe(record_type: Any, name: str) -> str:
+        return proto_text(record_type, name)
+
+    @staticmethod
+    def compiled(files: Sequence[SchemaFile]) -> Sequence[SchemaFile]:
+        return compiled_files(files)
+
+    def read(self, message: bytes, optional: Collection[str]) -> Any:
+        (header := SchemaId("PROTOBUF")).from_bytes(io.BytesIO(message))
+        parsed = self._deserializer(*header.message_indexes or ())(message)
+        record = _reader(parsed.DESCRIPTOR, frozenset(optional))(parsed)
+        has_logical_types = self.connect_schema and parsed.DESCRIPTOR is self._messages[0]
+        return with_logical_types(record, self.connect_schema) if has_logical_types else record
+
+    def write(self, record: Any) -> bytes:
+        return self._serializer(self._class(**_writer(self._messages[0])(record)), CONTEXT) or b""
+
+    def _new_deserializer(self, *indexes: int) -> Any:
+        """The indexes lead from the file to one of its messages."""
+        choices = self._messages
+        for index in indexes:
+            if not 0 <= index < len(choices):
+                raise ValueError(f"it has no message at the indexes {brief(indexes)}")
+            descriptor, choices = choices[index], choices[index].nested_types
+        return ProtobufDeserializer(GetMessageClass(descriptor))
+
+
+def _connect_schema(descriptor: Any, known: dict[str, ConnectSchema]) -> ConnectSchema:
+    """The logical types that Connect has named in the options of a message's fields. It is empty if there are none."""
+    if descriptor.name == "VariableScaleDecimal":
+        return {"name": "io.debezium.data.VariableScaleDecimal"}
+    if descriptor.full_name not in known:
+        known[descriptor.full_name] = {}  # A message may hold itself.
+        fields = []
+        for field in descriptor.fields:
+            options = type(field.GetOptions()).FromString(field.GetOptions().SerializeToString())
+            meta = options.Extensions[meta_pb2.field_meta]  # type: ignore[attr-defined]
+            name = meta.params.get("connect.name", "")
+            is_scalar = not field.message_type or field.message_type.file.name == _WRAPPERS
+            inner = ({"name": name} if name else {}) if is_scalar else _connect_schema(field.message_type, known)
+            if inner:
+                fields.append({"field": field.name, **({"items": inner} if field.is_repeated else inner)})
+        known[descriptor.full_name] = {"fields": fields} if fields else {}
+    return known[descriptor.full_name]
+
+
+@lru_cache(_MOST_CONVERTERS)
+def _reader(descriptor: Any, optional: frozenset[str]) -> Convert:
+    """A function from a message to a dict. A field that can tell that it is not set is then null."""
+    if descriptor.full_name == _TIMESTAMP:
+        return lambda time: time.seconds * 1000 + time.nanos // 1_000_000
+    if descriptor.full_name == "google.type.Date":
+        return lambda day: f"{day.year:04}-{day.month:02}-{day.day:02}"
+    if descriptor.full_name == "google.type.TimeOfDay":
+        return lambda time: f"{time.hours:02}:{time.minutes:02}:{time.seconds:02}"
+    if descriptor.full_name == "confluent.type.Decimal":
+        return lambda number: read_decimal(number.value, number.scale)
+    if descriptor.file.name == _WRAPPERS:
+        return attrgetter("value")
+    if descriptor.file.name == _DYNAMIC:
+        return lambda value: _with_integers(json_format.MessageToDict(value))
+    fields = [
+        (field.name, field.has_presence and not field.has_default_value, _field_reader(field, optional))
+        for field in descriptor.fields
+    ]
+    blanks = [field.name for field in descriptor.fields if field.name in optional and not field.has_presence]
+
+    def read(message: Any) -> dict[str, Any]:
+        record: dict[str, Any] = {}
+        for name, has_presence, convert in fields:
+            if has_presence and not message.HasField(name):
+                record[name] = None
+            else:
+                record[name] = convert(getattr(message, name)) if convert else getattr(message, name)
+        for name in blanks:
+            record[name] = record[name] or None
+        return record
+
+    return read
+
+
+def _field_reader(field: Any, optional: frozenset[str]) -> Convert | None:
+    if _is_map(field):
+        value = _field_reader(field.message_type.fields_by_name["value"], frozenset())
+        return lambda entries: {str(key): value(item) if value else item for key, item in entries.items()}
+    if field.message_type:
+        inner = frozenset(path.partition(".")[2] for path in optional if path.startswith(f"{field.name}."))
+        return _each(field, partial(_reader, field.message_type, inner))
+    if field.enum_type:
+        names = {value.number: value.name for value in field.enum_type.values}
+        return _each(field, lambda: names.get)
+    return list if field.is_repeated else None
+
+
+@lru_cache(_MOST_CONVERTERS)
+def _writer(descriptor: Any) -> Convert:
+    """A function from a dict to what a message's constructor takes."""
+    if descriptor.full_name == _TIMESTAMP:
+        return lambda time_ms: {"seconds": time_ms // 1000, "nanos": time_ms % 1000 * 1_000_000}
+    if descriptor.file.name == _WRAPPERS:
+        return lambda value: {"value": value}
+    if descriptor.file.name == _DYNAMIC:
+        return lambda value: json_format.ParseDict(value, GetMessageClass(descriptor)())
+    writers = {field.name: write for field in descriptor.fields if (write := _field_writer(field))}
+    return lambda record: {
+        name: writers[name](value) if name in writers else value for name, value in record.items() if value is not None
+    }
+
+
+def _field_writer(field: Any) -> Convert | None:
+    if _is_map(field):
+        value = _field_writer(field.message_type.fields_by_name["value"])
+        return value and (lambda entries: {key: value(item) for key, item in entries.items()})
+    if field.message_type:
+        return _each(field, partial(_writer, field.message_type))
+    return _each(field, lambda: _as_text) if field.type == field.TYPE_STRING else None
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _is_map(field: Any) -> bool:
+    return bool(field.message_type and field.message_type.GetOptions().map_entry)
+
+
+def _each(field: Any, converter: Callable[[], Convert]) -> Convert:
+    """The converter of a field's value or of its list. It is made when it is needed, as a message may hold itself."""
+    if field.is_repeated:
+        return lambda items: list(map(converter(), items))
+    return lambda item: converter()(item)
+
+
+def _with_integers(value: Any) -> Any:
+    """A `Value` holds every number as a double."""
+    if isinstance(value, dict):
+        return {name: _with_integers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_integers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

@@ -1,0 +1,1 @@
+"""The records on the wire and in logs, whatever their format."""

@@ -1,0 +1,13 @@
+"""Stage 3: the rules that need no score say which actions a first stage may choose, and which it must."""
+
+import numpy as np
+
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.slate.policy import apply_rules
+
+
+def apply_filters(batch: Batch) -> None:
+    """Apply the filters and pins. With no first stage, every action is scored and audited, so `slate` applies them."""
+    if shortlister := batch.context.shortlister:
+        values = shortlister.rule_values.evaluate(batch.requests, batch.lookups)
+        batch.filtered = list(apply_rules(values, np.zeros(values.frame.size), shortlister.rules))
