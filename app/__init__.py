@@ -10,7 +10,10 @@ if TYPE_CHECKING:
     from rankstream.api.evaluator import evaluate
     from rankstream.api.explainer import explain
     from rankstream.api.importer import import_log
+    from rankstream.api.packer import pack
+    from rankstream.api.retrainer import retrain
     from rankstream.api.trainer import dataset, train
+    from rankstream.api.tuner import tune
     from rankstream.features import Count, Embedding, FeatureGraph, Floats, Node, Sum
     from rankstream.features.errors import FeatureError, GraphError, RankstreamError, Unavailable
     from rankstream.models.errors import PackageError
@@ -29,13 +32,18 @@ _HOMES = {
     "rankstream.api.evaluator": ("evaluate",),
     "rankstream.api.explainer": ("explain",),
     "rankstream.api.importer": ("import_log",),
+    "rankstream.api.packer": ("pack",),
+    "rankstream.api.retrainer": ("retrain",),
     "rankstream.api.trainer": ("dataset", "train"),
+    "rankstream.api.tuner": ("tune",),
     "rankstream.features": ("Count", "Embedding", "FeatureGraph", "Floats", "Node", "Sum"),
-    "rankstream.features.errors": ("FeatureError", "GraphError", "RankstreamError"),
+    "rankstream.features.errors": ("FeatureError", "GraphError", "RankstreamError", "Unavailable"),
     "rankstream.ranking.algorithms.algorithm": ("Algorithm",),
     "rankstream.ranking.algorithms.model": ("CatBoost", "LightGBM", "Model", "XGBoost"),
-    "rankstream.models.errors": ("InvalidMessage", "PackageError", "Unavailable"),
-    "rankstream.ranking.messages.requests": ("Action", "Audit", "Outcome", "Response", "Slot"),
+    "rankstream.models.errors": ("PackageError",),
+    "rankstream.ranking.messages.errors": ("InvalidMessage",),
+    "rankstream.ranking.messages.requests": ("Action", "Outcome", "Slot"),
+    "rankstream.ranking.messages.responses": ("Audit", "Response"),
     "rankstream.ranker": ("Ranker",),
     "rankstream.stream.client": ("AsyncClient", "Client"),
 }
@@ -72,7 +80,10 @@ __all__ = [
     "evaluate",
     "explain",
     "import_log",
+    "pack",
+    "retrain",
     "train",
+    "tune",
 ]
 
 

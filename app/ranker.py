@@ -2,24 +2,25 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.features.graph.tables import LiveTable
+from rankstream.features.runtime.sources import Sources
 from rankstream.models.packages.package import Package
 from rankstream.models.packages.reader import PackageReader
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.loader import load_algorithm
 from rankstream.ranking.goldens.replay import verified
-from rankstream.ranking.pipeline.context import Context, package_context
-from rankstream.ranking.ranker import ContextRanker
+from rankstream.ranking.pipeline.binding import BoundProgram, load_package, rebind
+from rankstream.ranking.pipeline.program import Program
+from rankstream.ranking.ranker import ProgramRanker
 
 _Path = str | os.PathLike[str]
 
 
-class Ranker(ContextRanker):
+class Ranker(ProgramRanker):
     """A ranker that runs in this process, from a package's file, with no Kafka. Use one for each thread.
 
     It raises `PackageError` if the code does not compute what the package was trained on.
@@ -48,52 +49,55 @@ class Ranker(ContextRanker):
             raise RankstreamError("live data comes from Redis or from files, and not from both")
         self.parameters = parameters if isinstance(parameters, PackageReader) else Package(parameters)
         code = algorithm if isinstance(algorithm, Algorithm) else load_algorithm(algorithm)
-        context = verified(package_context(code, self.parameters))
+        bound = verified(load_package(code, self.parameters))
+        live: Sources = {}
         if redis:
-            context = _on_redis(context, redis, prefix)
+            live = _from_redis(code, redis, prefix)
         elif data or tables:
             self._scratch = TemporaryDirectory(prefix="rankstream-")
-            context = _on_files(context, Path(data) if data else None, tables or {}, Path(self._scratch.name))
-        _check_sources(context)
-        super().__init__(context)
+            live = _from_files(bound, Path(data) if data else None, tables or {}, Path(self._scratch.name))
+        _check_sources(bound.program, live)
+        super().__init__(rebind(bound, live) if live else bound)
 
 
-def _on_redis(context: Context, url: str, prefix: str | None) -> Context:
+def _from_redis(algorithm: Algorithm, url: str, prefix: str | None) -> Sources:
+    from rankstream.stream.live.sources import redis_sources
     from rankstream.stream.settings import Settings
     from rankstream.stream.stores.stores import Stores
 
-    if not (stores := Stores(Settings.resolve(redis=url, prefix=prefix))).cache:
-        return context
-    return replace(context, counters=stores.counters, live=stores.live_tables(context.algorithm))
+    stores = Stores(Settings.resolve(redis=url, prefix=prefix))
+    return redis_sources(stores, algorithm) if stores.cache else {}
 
 
-def _on_files(context: Context, data: Path | None, files: Mapping[str, _Path], folder: Path) -> Context:
+def _from_files(bound: BoundProgram, data: Path | None, files: Mapping[str, _Path], folder: Path) -> Sources:
     from rankstream.offline.data.log import Log, example_files
     from rankstream.offline.data.table_history import write_history
     from rankstream.offline.materialize.dated_tables import history_file, staged_tables
     from rankstream.offline.materialize.log_sources import rebuild_counters
 
-    declared = [table.name for table in context.algorithm.live_tables]
+    declared = [table.name for table in bound.algorithm.live_tables]
     for name in files.keys() - declared:
-        raise RankstreamError(f"{context.algorithm} has no live table {name!r}; {suggest(name, declared)}")
-    for table in context.tables_read:
+        raise RankstreamError(f"{bound.algorithm} has no live table {name!r}; {suggest(name, declared)}")
+    for table in bound.program.tables_read:
         if isinstance(table, LiveTable) and (data or table.name in files):
             file = Path(files[table.name]) if table.name in files else None
             write_history(table, data or folder, history_file(folder, table), file)
-    context = replace(context, live=staged_tables(context.tables_read, folder))
-    has_log = data is not None and context.reads_counters and example_files(data)
-    return replace(context, counters=rebuild_counters(context, Log(data), folder)) if data and has_log else context
+    sources = staged_tables(bound.program.tables_read, folder).as_sources()
+    if data and bound.algorithm.counter_tables and example_files(data):
+        sources |= rebuild_counters(rebind(bound, sources), Log(data), folder)
+    return sources
 
 
-def _check_sources(context: Context) -> None:
-    for table in context.tables_read:
-        if isinstance(table, LiveTable) and not (context.live and table.name in context.live.names):
+def _check_sources(program: Program, live: Sources) -> None:
+    for table in program.tables_read:
+        if isinstance(table, LiveTable) and table.name not in live:
             raise RankstreamError(
-                f"{context.algorithm} reads the live table {table.name!r}; give it the workers' Redis, a data "
+                f"{program.algorithm} reads the live table {table.name!r}; give it the workers' Redis, a data "
                 "directory or the table's file: --redis, --data or --table, or in Python redis=, data= or tables="
             )
-    for table in () if context.counters else context.counters_read:
-        raise RankstreamError(
-            f"{context.algorithm} reads the counter {table.name!r}; give it the workers' Redis, or a data directory "
-            "whose examples have timestamps: --redis or --data, or in Python redis= or data="
-        )
+    for table in program.counters_read:
+        if table.name not in live:
+            raise RankstreamError(
+                f"{program.algorithm} reads the counter {table.name!r}; give it the workers' Redis, or a data "
+                "directory whose examples have timestamps: --redis or --data, or in Python redis= or data="
+            )

@@ -19,7 +19,7 @@ from rankstream.offline.debugging.audit_diff import AuditDiff, Features
 from rankstream.offline.debugging.literals import Literals, Tables
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.loader import load_algorithm
-from rankstream.ranking.formats.audits import AuditValues
+from rankstream.ranking.formats.audit_values import AuditValues
 from rankstream.ranking.goldens.records import close
 from rankstream.ranking.messages.errors import InvalidMessage
 

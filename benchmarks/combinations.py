@@ -23,7 +23,7 @@ def measure(workload: Workload, rounds: int) -> dict[str, Any]:
         package = train(shop.algorithm, folder, folder / f"{size}.zip", hyperparameters=settings)
         ranker = Ranker(shop.algorithm, package)
         qualities[size] = np.array([_quality(ranker, example) for example in later])
-        sides[size] = Side(in_batches(workload.context(shop.algorithm, package), 32), partial(workload.requests, 256))
+        sides[size] = Side(in_batches(workload.program(shop.algorithm, package), 32), partial(workload.requests, 256))
     return {
         size: {
             "cpu_us": cpu,

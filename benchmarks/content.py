@@ -31,11 +31,11 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     (folder / "model.cbm").write_bytes(package.read(model_member(MAIN_MODEL)))
     plain = PlainWithContent(str(folder / "model.cbm"), workload.redis_url)
 
-    context = workload.context(content_algorithm.algorithm, package)
+    bound = workload.program(content_algorithm.algorithm, package)
     sides = {
         "plain": Side(one_by_one(plain.answer), partial(workload.requests, 32)),
-        "batch_1": Side(in_batches(context, 1), partial(workload.requests, 32)),
-        "batch_32": Side(in_batches(context, 32), partial(workload.requests, 128)),
+        "batch_1": Side(in_batches(bound, 1), partial(workload.requests, 32)),
+        "batch_32": Side(in_batches(bound, 32), partial(workload.requests, 128)),
     }
     check_equal(sides, workload.requests(64))
     return cpu_us(sides, rounds)

@@ -13,16 +13,16 @@ from benchmarks.baselines import Pandas, Plain, Tuned
 from benchmarks.measuring import Side, check_equal, cpu_us, in_batches, one_by_one
 from benchmarks.workload import Workload
 from rankstream.demo.shop import algorithm as shop
+from rankstream.features.runtime.stats import BatchStats
 from rankstream.ranking.pipeline import runner
 from rankstream.ranking.pipeline.routes import Routes
-from rankstream.ranking.pipeline.stats import BatchStats
 
 _STAGES = ("decode", "features", "score", "encode")
 
 
 def measure(workload: Workload, rounds: int) -> dict[str, float]:
     model, url = str(workload.model_file), workload.redis_url
-    context, functions = workload.context(shop.algorithm), workload.context(plain_functions.algorithm)
+    bound, functions = workload.program(shop.algorithm), workload.program(plain_functions.algorithm)
     tuned = Tuned(model, url, workload.catalogue)
 
     def fresh(count: int) -> partial[list[bytes]]:
@@ -32,9 +32,9 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
         "pandas": Side(one_by_one(Pandas(model, url).answer), fresh(8)),
         "plain": Side(one_by_one(Plain(model, url).answer), fresh(32)),
         "tuned": Side(one_by_one(tuned.answer), fresh(64)),
-        "batch_1": Side(in_batches(context, 1), fresh(128)),
-        "batch_32": Side(in_batches(context, 32), fresh(320)),
-        "batch_32_audited": Side(in_batches(context, 32, audit_rate=1), fresh(160)),
+        "batch_1": Side(in_batches(bound, 1), fresh(128)),
+        "batch_32": Side(in_batches(bound, 32), fresh(320)),
+        "batch_32_audited": Side(in_batches(bound, 32, audit_rate=1), fresh(160)),
         "plain_functions": Side(in_batches(functions, 32), fresh(96)),
     }
     check_equal(sides, workload.requests(64))
@@ -43,12 +43,12 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
 
 def stages(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
     """Where a request's time goes, by the clocks behind the worker's own metrics."""
-    contexts = {shop.algorithm.name: workload.context(shop.algorithm)}
+    programs = {shop.algorithm.name: workload.program(shop.algorithm)}
     cases = {"batch_1": (1, 0), "batch_32": (32, 0), "batch_32_audited": (32, 1)}
     samples: dict[str, list[dict[str, float]]] = {name: [] for name in cases}
     for _ in range(rounds):
         for name, (size, audit_rate) in cases.items():
-            routes, stats = Routes(contexts, audit_rate=audit_rate), BatchStats()
+            routes, stats = Routes(programs, audit_rate=audit_rate), BatchStats()
             records = [(value, None) for value in workload.requests(256)]
             for start in range(0, len(records), size):
                 stats.lap("other")
@@ -61,12 +61,12 @@ def stages(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
 
 
 def scaling(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
-    context = workload.context(shop.algorithm)
+    bound = workload.program(shop.algorithm)
     shapes = {"usual": (100, 50), "actions_1000": (1000, 50), "history_500": (100, 500)}
     return {
         f"batch_{size}": cpu_us(
             {
-                name: Side(in_batches(context, size), partial(workload.requests, 64, *shape))
+                name: Side(in_batches(bound, size), partial(workload.requests, 64, *shape))
                 for name, shape in shapes.items()
             },
             rounds,

@@ -69,11 +69,11 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     workload.store_for_plain(rows, "film")
     plain = Plain(package.read("models/main.cbm"), workload.redis_url)
 
-    context = workload.context(load_algorithm(ALGORITHM), package)
+    bound = workload.program(load_algorithm(ALGORITHM), package)
     sides = {
         "plain": Side(one_by_one(plain.answer), partial(visitors.requests, 16)),
-        "batch_1": Side(in_batches(context, 1), partial(visitors.requests, 64)),
-        "batch_32": Side(in_batches(context, 32), partial(visitors.requests, 192)),
+        "batch_1": Side(in_batches(bound, 1), partial(visitors.requests, 64)),
+        "batch_32": Side(in_batches(bound, 32), partial(visitors.requests, 192)),
     }
     check_equal(sides, visitors.requests(256))
     return cpu_us(sides, rounds)

@@ -6,21 +6,21 @@ from functools import partial
 from benchmarks.measuring import Answering, Side, cpu_us, same_ranking
 from benchmarks.workload import Workload
 from rankstream.demo.shop import algorithm as shop
+from rankstream.features.runtime.stats import BatchStats
 from rankstream.ranking.formats.decoder import decode_map
 from rankstream.ranking.formats.json_codec import JSON
 from rankstream.ranking.formats.msgpack_codec import MSGPACK
 from rankstream.ranking.formats.schemas.catalog import FORMATS, Catalog
 from rankstream.ranking.pipeline import runner
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.pipeline.drift import DriftSampler
 from rankstream.ranking.pipeline.routes import Routes
-from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.telemetry.drift import DriftWindow
 from tests.support.schemas import catalog_for
 
 
 def measure(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
-    context = workload.context(shop.algorithm)
+    bound = workload.program(shop.algorithm)
 
     def requests(encode) -> list[bytes]:
         """With no `user`, which the algorithm does not declare, and so no schema has."""
@@ -31,12 +31,12 @@ def measure(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
 
     results, plain = {}, requests(MSGPACK.encode)
     for size in (1, 32):
-        sides = {"msgpack": Side(_answering(context, size), partial(requests, MSGPACK.encode))}
-        sides["json"] = Side(_answering(context, size), partial(requests, JSON.encode))
+        sides = {"msgpack": Side(_answering(bound, size), partial(requests, MSGPACK.encode))}
+        sides["json"] = Side(_answering(bound, size), partial(requests, JSON.encode))
         for kind in FORMATS:
             catalog = catalog_for(kind, shop.algorithm, ["responses"])
             sides[f"registry_{kind.lower()}"] = side = Side(
-                _answering(context, size, catalog), partial(requests, catalog.get(1).write)
+                _answering(bound, size, catalog), partial(requests, catalog.get(1).write)
             )
             for got, wanted in zip(
                 side.answer(list(map(catalog.get(1).framed, plain))), sides["msgpack"].answer(plain), strict=True
@@ -49,21 +49,21 @@ def measure(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
 
 def drift(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
     """A sampler that has spent what it may at its start, with the worker's own share of the work."""
-    context, results = workload.context(shop.algorithm), {}
+    bound, results = workload.program(shop.algorithm), {}
     for size in (1, 32):
-        sampled = _answering(context, size, sampler=DriftSampler())
+        sampled = _answering(bound, size, sampler=DriftSampler())
         for _ in range(10):
             sampled(workload.requests(640))
-        sides = {"without": _answering(context, size), "with": sampled}
+        sides = {"without": _answering(bound, size), "with": sampled}
         times = cpu_us({name: Side(side, partial(workload.requests, 1_280)) for name, side in sides.items()}, rounds)
         results[f"batch_{size}"] = times | {"ratio": round(times["with"] / times["without"], 3)}
     return results
 
 
 def _answering(
-    context: Context, size: int, schemas: Catalog | None = None, sampler: DriftSampler | None = None
+    bound: BoundProgram, size: int, schemas: Catalog | None = None, sampler: DriftSampler | None = None
 ) -> Answering:
-    routes, window = Routes({"shop": context}, audit_rate=0, schemas=schemas or Catalog()), DriftWindow()
+    routes, window = Routes({"shop": bound}, audit_rate=0, schemas=schemas or Catalog()), DriftWindow()
 
     def answer(requests: Sequence[bytes]) -> list[bytes]:
         answers = []

@@ -12,9 +12,9 @@ import redis
 from benchmarks import services
 from benchmarks.streaming import percentiles
 from benchmarks.workload import ITEMS, Workload
+from rankstream import pack
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
-from rankstream.offline.training.packer import pack
 
 CACHE_MB = 128
 
@@ -26,7 +26,7 @@ def measure(workload: Workload, brokers: str) -> dict[str, Any]:
 def _one(workload: Workload, brokers: str, rows: int) -> dict[str, Any]:
     table, package = workload.folder / "large.parquet", workload.folder / f"rows-{rows}.zip"
     pyarrow.parquet.write_table(workload.shop.catalogue(), table)
-    pack(shop.algorithm, workload.package, package, tables={"catalogue": table}, blobs={}, models={})
+    pack(shop.algorithm, workload.package, package, tables={"catalogue": table})
     settings = services.settings_for(f"rows-{rows}", brokers, workload)
     results = _publish(str(package), services.environment(settings), workload.redis_url, rows)
 

@@ -9,13 +9,14 @@ from benchmarks.measuring import Side, cpu_us, in_batches
 from benchmarks.workload import ALL_TREES, Workload
 from rankstream import train
 from rankstream.demo.shop import algorithm as shop
+from rankstream.features.runtime.sources import from_source
 from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
 from rankstream.ranking.algorithms.loader import load_algorithm
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.experiments import Assigner, with_shares
 from rankstream.ranking.messages.feedback import Served
 from rankstream.ranking.messages.states import Experiment, Variant
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.pipeline.routes import ActiveExperiment
 from rankstream.stream.live.counter_reader import RedisCounters
 from rankstream.stream.stores.redis import RedisStore
@@ -47,19 +48,19 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     def requests() -> list[bytes]:
         return [msgpack.packb(workload.shop.request() | {"top_k": 10, "timestamp": unix_ms()}) for _ in range(160)]
 
-    plain = workload.context(shop.algorithm)
-    contexts = {"none": plain} | {
-        name: workload.context(
+    plain = workload.program(shop.algorithm)
+    programs = {"none": plain} | {
+        name: workload.program(
             shop.algorithm, hyperparameters=Hyperparameters.of(workload.package.manifest).adjusted(own)
         )
         for name, own in _SETTINGS.items()
     }
     store = RedisStore(workload.redis_url, "rank")
-    contexts["counters"] = counting = _with_counters(workload, RedisCounters(store))
-    sides = {name: Side(in_batches(context, 32), requests) for name, context in contexts.items()}
-    sides |= {f"{name}_batch_1": Side(in_batches(contexts[name], 1), requests) for name in ("none", "all_rules")}
+    programs["counters"] = counting = _with_counters(workload, RedisCounters(store))
+    sides = {name: Side(in_batches(bound, 32), requests) for name, bound in programs.items()}
+    sides |= {f"{name}_batch_1": Side(in_batches(programs[name], 1), requests) for name in ("none", "all_rules")}
     variants = with_shares([Variant("b", "shop", "1", plain.package_id)], {"b": 50})
-    experiment = ActiveExperiment(Assigner(Experiment("e", "user", variants)), {"b": workload.context(shop.algorithm)})
+    experiment = ActiveExperiment(Assigner(Experiment("e", "user", variants)), {"b": workload.program(shop.algorithm)})
     sides["experiment"] = Side(in_batches(plain, 32, experiments={"shop": experiment}), requests)
 
     (table,) = counting.algorithm.counter_tables
@@ -76,8 +77,9 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
         return costs | {"counters_in_redis": round((redis_us() - start_us) / (160 * rounds), 1)}
 
 
-def _with_counters(workload: Workload, store: RedisCounters) -> Context:
+def _with_counters(workload: Workload, store: RedisCounters) -> BoundProgram:
     source = workload.folder / "counting.py"
     source.write_text(Path(shop.__file__).read_text().replace("\nalgorithm = ", _COUNTERS))
     package = train(source, workload.folder, workload.folder / "counting.zip", hyperparameters=ALL_TREES)
-    return workload.context(load_algorithm(source), package, counters=store)
+    algorithm = load_algorithm(source)
+    return workload.program(algorithm, package, live=from_source(store, algorithm.counter_tables))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgpack
 
 from rankstream.ranking.pipeline import runner
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.pipeline.routes import ActiveExperiment, Routes
 
 Answering = Callable[[Sequence[bytes]], Sequence[bytes]]
@@ -26,10 +26,10 @@ def one_by_one(answer: Callable[[bytes], bytes]) -> Answering:
 
 
 def in_batches(
-    context: Context, size: int, audit_rate: float = 0, experiments: Mapping[str, ActiveExperiment] | None = None
+    bound: BoundProgram, size: int, audit_rate: float = 0, experiments: Mapping[str, ActiveExperiment] | None = None
 ) -> Answering:
     """As a pool process runs it."""
-    routes = Routes({context.algorithm.name: context}, experiments or {}, audit_rate)
+    routes = Routes({bound.algorithm.name: bound}, experiments or {}, audit_rate)
 
     def answer(requests: Sequence[bytes]) -> list[bytes]:
         return [

@@ -60,11 +60,11 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     blobs = {name: package.read(f"blobs/terms.films.{name}.english") for name in TEXTS}
     statistics = {name: Statistics(**msgpack.unpackb(blob)) for name, blob in blobs.items()}
     plain = Plain(package.read("models/main.cbm"), workload.redis_url, statistics)
-    context = workload.context(load_algorithm(EXAMPLE / "algorithm.py"), package)
+    bound = workload.program(load_algorithm(EXAMPLE / "algorithm.py"), package)
     sides = {
         "plain": Side(one_by_one(plain.answer), partial(requests, 16)),
-        "batch_1": Side(in_batches(context, 1), partial(requests, 32)),
-        "batch_32": Side(in_batches(context, 32), partial(requests, 64)),
+        "batch_1": Side(in_batches(bound, 1), partial(requests, 32)),
+        "batch_32": Side(in_batches(bound, 32), partial(requests, 64)),
     }
     check_equal(sides, requests(512))
     return cpu_us(sides, rounds)

@@ -17,8 +17,8 @@ from benchmarks import services
 from benchmarks.measuring import Side, check_equal
 from benchmarks.services import Service
 from benchmarks.workload import Workload
+from rankstream import pack
 from rankstream.demo.shop import algorithm as shop
-from rankstream.offline.training.packer import pack
 from tests.support.cluster import Reader
 
 
@@ -121,5 +121,5 @@ def _repriced(workload: Workload, number: int) -> Path:
     table, output = workload.folder / "repriced.parquet", workload.folder / f"repriced-{number}.zip"
     workload.shop.prices += 0.01
     pyarrow.parquet.write_table(workload.shop.catalogue(), table)
-    pack(shop.algorithm, workload.package, output, tables={"catalogue": table}, blobs={}, models={})
+    pack(shop.algorithm, workload.package, output, tables={"catalogue": table})
     return output

@@ -8,15 +8,14 @@ import msgpack
 import redis
 
 from benchmarks.measuring import in_batches
-from rankstream import Algorithm
+from rankstream import Algorithm, train
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
 from rankstream.models.backends.info import model_member
 from rankstream.models.packages.package import Package
-from rankstream.offline.training.trainer import train
 from rankstream.ranking.algorithms.hyperparameters import MAIN_MODEL
 from rankstream.ranking.goldens.replay import verified
-from rankstream.ranking.pipeline.context import Context, package_context
+from rankstream.ranking.pipeline.binding import BoundProgram, load_package
 from rankstream.stream.stores.redis import RedisStore
 
 ITEMS = 50_000
@@ -44,13 +43,13 @@ class Workload:
         chunks = (ids[start : start + 1000] for start in range(0, len(ids), 1000))
         return [msgpack.packb({"id": 0, "actions": [{"id": item} for item in chunk]}) for chunk in chunks]
 
-    def context(self, algorithm: Algorithm, package: Package | None = None, **options: Any) -> Context:
+    def program(self, algorithm: Algorithm, package: Package | None = None, **options: Any) -> BoundProgram:
         """As a pool process has it: on Redis, with a warm cache."""
         store, package = RedisStore(self.redis_url, "rank"), package or self.package
         store.put(package)
-        context = verified(package_context(algorithm, store.open(package.id), **options))
-        in_batches(context, 1)(self.every_item())
-        return context
+        bound = verified(load_package(algorithm, store.open(package.id), **options))
+        in_batches(bound, 1)(self.every_item())
+        return bound
 
     def store_for_plain(self, rows: dict[str, dict[str, Any]], prefix: str) -> None:
         with redis.Redis.from_url(self.redis_url) as client:

@@ -109,7 +109,7 @@ def _part(table: CountedTable, name: str, occurrence: Occurrence) -> Sequence[st
         return [occurrence.own_keys[name]] * size
     if recorded is None:
         return MissingKey.NOT_CONCERNED if occurrence.request is None else MissingKey.UNKNOWN_REQUEST
-    qualified = qualified_part(table, name)
+    qualified = qualified_part(table.name, name)
     if qualified in occurrence.failed_keys:
         return MissingKey.FAILED
     if qualified not in recorded and name not in recorded:
@@ -121,9 +121,9 @@ def _part(table: CountedTable, name: str, occurrence: Occurrence) -> Sequence[st
     return [value] * size
 
 
-def qualified_part(table: CountedTable, name: str) -> str:
+def qualified_part(table: str, name: str) -> str:
     """The name of a part of a key that no other table shares."""
-    return f"{table.name} {name}"
+    return f"{table} {name}"
 
 
 class Increments(NamedTuple):

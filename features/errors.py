@@ -73,11 +73,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"known: {listed or 'none'}"
 
 
-def describe_output(name: str) -> str:
-    """A plan's output as a message names it. Those of rules and scores are in angle brackets already."""
-    return name.strip("<>") if name.startswith("<") else f"feature {name!r}"
-
-
 T = TypeVar("T")
 R = TypeVar("R")
 

@@ -15,8 +15,7 @@ from rankstream.ranking.messages.problems import cause_of, problem
 from rankstream.ranking.messages.requests import AnyRequest
 from rankstream.ranking.messages.responses import Answer, Problem, Record
 from rankstream.ranking.pipeline.batch import Batch
-from rankstream.ranking.pipeline.context import Context
-from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, run
+from rankstream.ranking.pipeline.binding import BoundProgram
 
 
 class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -34,22 +33,22 @@ class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
     """A `stale_data` problem, if the prediction rests on values that may be out of date."""
 
 
-def predict(context: Context, model: str, record: Record) -> Answer:
+def predict(bound: BoundProgram, model: str, record: Record) -> Answer:
     """One model's answer to one record. It never raises."""
     value, arrival_ms = record
-    if model not in context.models:  # A swap came between.
+    if model not in bound.parameters.models:  # A swap came between.
         return Answer("error", None, (), problem("unknown_model", f"there is no model {model!r} now"))
     try:
         action = decode_map(value)
         request = {"id": 0, "shared": action.pop("shared", None), "timestamp": arrival_ms}
         if not (is_named := action.get("id") is not None):
-            action["id"] = -1 if _has_numbers_for_ids(context.algorithm.graph.action_type) else "record"
-        decoded = context.decoder.convert(request | {"actions": [action]})
+            action["id"] = -1 if _has_numbers_for_ids(bound.algorithm.graph.action_type) else "record"
+        decoded = bound.program.decoder.convert(request | {"actions": [action]})
     except InvalidMessage as error:
         return Answer("error", None, (), problem("invalid_request", str(error).replace("$.actions[0]", "$")))
-    scorer = context.models[model]
+    scorer = bound.parameters.models[model]
     try:
-        computed = _computed(context, model, [decoded])
+        computed = _computed(bound, model, [decoded])
         batch = computed.features
         names = [feature.name for feature in scorer.info.features]
         missing = tuple(name for name in names if batch.values(name) == [None])
@@ -61,18 +60,20 @@ def predict(context: Context, model: str, record: Record) -> Answer:
     chances = dict(zip(scorer.info.classes, result, strict=True)) if scorer.info.classes else None
     score, label = (None, max(chances, key=chances.__getitem__)) if chances else (result, None)
     prediction = Prediction(
-        model, str(context.package_id), scorer.info.score, score, label, chances, missing, computed.problem(0)
+        model, str(bound.parameters.package_id), scorer.info.score, score, label, chances, missing, computed.problem(0)
     )
     return Answer("ok", codec_of(value).encode(prediction), (), None)
 
 
-def model_features(context: Context, model: str, requests: Sequence[AnyRequest]) -> FeatureBatch:
+def model_features(bound: BoundProgram, model: str, requests: Sequence[AnyRequest]) -> FeatureBatch:
     """The features of one model alone, for every action."""
-    return _computed(context, model, requests).features
+    return _computed(bound, model, requests).features
 
 
-def _computed(context: Context, model: str, requests: Sequence[AnyRequest]) -> Batch:
-    return run(Batch.of(context.computing(context.model_features[model]), requests), THROUGH_FEATURES)
+def _computed(bound: BoundProgram, model: str, requests: Sequence[AnyRequest]) -> Batch:
+    batch = Batch.of(bound, requests)
+    batch.features = batch.evaluate(bound.program.model_plans[model])
+    return batch
 
 
 @cache

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 log = logging.getLogger(__name__)
 
-EXIT_TIMEOUT_S = 25.0
+DRAIN_TIMEOUT_S, EXIT_TIMEOUT_S = 20.0, 25.0
 End = Callable[[], Awaitable[None]]
 
 
@@ -49,6 +49,8 @@ class Lifecycle:
         """Await a step, or cancel it if the server stops first, and say whether the server goes on."""
         waits = [asyncio.ensure_future(step), asyncio.ensure_future(self.stopping.wait())]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        if waits[0].done():
+            waits[0].result()  # It raises what the step has raised.
         for wait in waits:
             wait.cancel()
         return not self.stopping.is_set()

@@ -1,14 +1,12 @@
 """The function `backtest`, which trains on the past, tests on the future and gives a verdict."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from rankstream.api.arguments import Duration, Names, Time, duration_ms, listed, time_ms
-from rankstream.api.importer import Source, as_data
+from rankstream.api.importer import as_data
 from rankstream.api.incumbents import incumbent_of
 from rankstream.api.notebook_progress import shown
 from rankstream.api.results import Result, Rows
@@ -16,13 +14,16 @@ from rankstream.features.errors import BadArgument
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest import backtester, page
 from rankstream.offline.backtest.comparison import Gate
-from rankstream.offline.backtest.fingerprint import Reference, code_with_surroundings
+from rankstream.offline.backtest.fingerprint import code_with_surroundings
 from rankstream.offline.backtest.measurement import MetricSettings
 from rankstream.offline.backtest.objectives import Objective
 from rankstream.offline.backtest.window_runner import default_cache
 from rankstream.offline.backtest.windows import Schedule
 from rankstream.offline.materialize.runners import open_runner
-from rankstream.offline.progress import Progress
+from rankstream.options.fields import takes
+from rankstream.options.groups import Gating, Windows
+from rankstream.options.judging import BacktestOptions
+from rankstream.options.values import duration_ms, listed, time_ms
 from rankstream.ranking.algorithms.algorithm import Algorithm
 
 
@@ -67,38 +68,8 @@ class BacktestResult(Result):
         return page.render(self.report, is_fragment=True)
 
 
-def backtest(
-    algorithms: Reference | Sequence[Reference],
-    data: Source,
-    *,
-    against: Package | str | os.PathLike[str] | None = None,
-    against_code: Reference | None = None,
-    features: Sequence[str] | None = None,
-    trained_until: Time | None = None,
-    hyperparameters: Mapping[str, Any] | None = None,
-    tries: Mapping[str, Mapping[str, Any]] | None = None,
-    windows: int | None = None,
-    test: Duration | None = None,
-    lag: Duration | None = None,
-    train: Duration | None = None,
-    test_from: Time | None = None,
-    until: Time | None = None,
-    k: int = 10,
-    metric: str | None = None,
-    objective: str | None = None,
-    guards: Names | Mapping[str, float] = (),
-    user: str | None = None,
-    segments: Names = (),
-    diverse_by: str | None = None,
-    allow_drop: float = 0.0,
-    allow_slowdown: float = 2.0,
-    allow_leaks: bool = False,
-    cache: str | os.PathLike[str] | None = None,
-    processes: int | None = None,
-    cluster: str | None = None,
-    sagemaker: bool = False,
-    progress: Progress | None = None,
-) -> BacktestResult:
+@takes(BacktestOptions)
+def backtest(options: BacktestOptions) -> BacktestResult:
     """Train on the past, test on the future, and compare. The arguments mean what those of the command mean.
 
     The first algorithm is the one to beat, unless `against` names a package or a model's file, which is tested as it
@@ -111,53 +82,64 @@ def backtest(
     >>> result.to_arrow()["contender"].to_pylist()
     ['shown order', 'popularity', 'shop', 'shallow']
     """
-    references = [algorithms] if isinstance(algorithms, str | os.PathLike | Algorithm) else algorithms
-    contenders, earliest = backtester.contenders_of(references, hyperparameters or {}, tries or {}), None
-    codes = [contender.code for contender in contenders if contender.code]
-    if against is not None:
-        own = [code_with_surroundings(against_code)] if against_code else codes
-        given = against if isinstance(against, Package) else Path(against)
-        incumbent, earliest = incumbent_of(given, own, features, trained_until)
-        contenders.insert(
-            0, replace(incumbent, overrides=dict(hyperparameters or {})) if incumbent.model else incumbent
-        )
-    elif (against_code, features, trained_until) != (None, None, None):
-        raise BadArgument("against", "it is missing, and other arguments describe it")
-    if metric and objective:
-        raise BadArgument("objective", "it chooses the metric that decides, so give one of the two")
-    decisive = [Objective.parse(objective)] if objective else []
-    allowed = guards if isinstance(guards, Mapping) else dict.fromkeys(listed(guards), 0.0)
-    drops = {Objective.parse(guard): drop for guard, drop in allowed.items()}
-    asked = backtester.Backtest(
-        contenders,
-        MetricSettings(codes[0], k, user, listed(segments), diverse_by, tuple(dict.fromkeys([*decisive, *drops]))),
-        schedule_of(windows, test, lag, train, test_from, until, earliest),
-        decisive[0].metric(k) if decisive else metric,
-        Gate(allow_drop, allow_slowdown, allow_leaks, {guard.metric(k): drop for guard, drop in drops.items()}),
-    )
-    with shown(progress) as report, as_data(data, report) as folder:
-        if sagemaker:
+    asked = _asked(options)
+    with shown(options.progress) as progress, as_data(options.data, progress) as folder:
+        if options.sagemaker:
             from rankstream.offline.sagemaker.submission import Account, backtest_remotely
 
-            return BacktestResult(backtest_remotely(asked, folder, Account.from_environment(), report))
-        with open_runner(processes, cluster) as runner:
-            return BacktestResult(backtester.backtest(asked, folder, runner, cache_folder(cache), report))
+            return BacktestResult(backtest_remotely(asked, folder, Account.from_environment(), progress))
+        with open_runner(options.processes, options.cluster) as runner:
+            return BacktestResult(backtester.backtest(asked, folder, runner, cache_folder(options), progress))
 
 
-def cache_folder(given: str | os.PathLike[str] | None) -> Path | None:
+def _asked(options: BacktestOptions) -> backtester.Backtest:
+    given, overrides = options.algorithms, dict(options.hyperparameters or {})
+    references = [given] if isinstance(given, str | os.PathLike | Algorithm) else given
+    contenders = backtester.contenders_of(references, overrides, options.tries or {})
+    codes = [contender.code for contender in contenders if contender.code]
+    schedule = schedule_of(options)
+    if options.against is not None:
+        own_codes = [code_with_surroundings(options.against_code)] if options.against_code else codes
+        against = options.against if isinstance(options.against, Package) else Path(options.against)
+        incumbent, trained_until = incumbent_of(against, own_codes, options.features, options.trained_until)
+        contenders.insert(0, replace(incumbent, overrides=overrides) if incumbent.model else incumbent)
+        schedule = replace(schedule, trained_until=trained_until)
+    elif (options.against_code, options.features, options.trained_until) != (None, None, None):
+        raise BadArgument("against", "it is missing, and other arguments describe it")
+    settings = MetricSettings(codes[0], options.k, options.user, listed(options.segments), options.diverse_by)
+    return gated(backtester.Backtest(contenders, settings, schedule, options.metric), options)
+
+
+def gated(asked: backtester.Backtest, options: Gating) -> backtester.Backtest:
+    """A backtest with the objective, the guards and the limits that these options ask for."""
+    if asked.metric and options.objective:
+        raise BadArgument("objective", "it chooses the metric that decides, so give one of the two")
+    decisive = [Objective.parse(options.objective)] if options.objective else []
+    guards = options.guards if isinstance(options.guards, Mapping) else dict.fromkeys(listed(options.guards), 0.0)
+    drops, k = {Objective.parse(guard): drop for guard, drop in guards.items()}, asked.metric_settings.k
+    drops_by_metric = {guard.metric(k): drop for guard, drop in drops.items()}
+    return replace(
+        asked,
+        metric_settings=replace(asked.metric_settings, objectives=tuple(dict.fromkeys([*decisive, *drops]))),
+        metric=decisive[0].metric(k) if decisive else asked.metric,
+        gate=Gate(options.allow_drop, options.allow_slowdown, options.allow_leaks, drops_by_metric),
+    )
+
+
+def cache_folder(options: Windows) -> Path | None:
     """The folder for finished windows: the given one, none for `none`, or by default one in the user's cache."""
-    return default_cache() if given is None else None if os.fspath(given).lower() == "none" else Path(given)
+    if options.cache is None:
+        return default_cache()
+    return None if os.fspath(options.cache).lower() == "none" else Path(options.cache)
 
 
-def schedule_of(
-    windows: int | None,
-    test: Duration | None,
-    lag: Duration | None,
-    train: Duration | None,
-    test_from: Time | None,
-    until: Time | None,
-    trained_until: int | None = None,
-) -> Schedule:
-    """The layout of the windows that these arguments ask for."""
-    lengths = duration_ms(test, "test"), duration_ms(lag, "lag"), duration_ms(train, "train")
-    return Schedule(windows, *lengths, time_ms(test_from, "test_from"), time_ms(until, "until"), trained_until)
+def schedule_of(options: Windows) -> Schedule:
+    """The layout of the windows that these options ask for."""
+    return Schedule(
+        windows=options.windows,
+        test_ms=duration_ms(options.test, "test"),
+        lag_ms=duration_ms(options.lag, "lag"),
+        train_ms=duration_ms(options.train, "train"),
+        test_from=time_ms(options.test_from, "test_from"),
+        until=time_ms(options.until, "until"),
+    )

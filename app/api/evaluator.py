@@ -1,25 +1,23 @@
 """The function `evaluate`, which estimates what a candidate would have earned on a log that explored."""
 
-import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from rankstream.api.arguments import Time, time_ms
-from rankstream.api.importer import Source, as_data
+from rankstream.api.importer import as_data
 from rankstream.api.incumbents import read_model, training_end
 from rankstream.api.notebook_progress import shown
 from rankstream.api.results import Result, Rows
 from rankstream.features.errors import BadArgument, RankstreamError
 from rankstream.models.packages.package import Package
-from rankstream.offline.backtest.fingerprint import Reference
 from rankstream.offline.data.log import Log, Span
 from rankstream.offline.data.remote import local_copy
 from rankstream.offline.learning.estimators import Evaluation
 from rankstream.offline.learning.evaluation import evaluate_candidate
 from rankstream.offline.plots import data_url, intervals
-from rankstream.offline.progress import Progress
+from rankstream.options.fields import takes
+from rankstream.options.judging import EvaluateOptions
+from rankstream.options.values import time_ms
 from rankstream.ranking.algorithms.loader import load_algorithm
 
 
@@ -56,22 +54,8 @@ class EvaluationResult(Result):
         return summary + (f"\nWarning: {report.refusal}" if report.refusal else "")
 
 
-def evaluate(
-    algorithm: Reference,
-    data: Source,
-    parameters: Package | str | os.PathLike[str] | None = None,
-    *,
-    model: str | os.PathLike[str] | None = None,
-    features: Sequence[str] | None = None,
-    trained_until: Time | None = None,
-    top: int | None = None,
-    hyperparameters: Mapping[str, Any] | None = None,
-    since: Time | None = None,
-    until: Time | None = None,
-    user: str | None = None,
-    force: bool = False,
-    progress: Progress | None = None,
-) -> EvaluationResult:
+@takes(EvaluateOptions)
+def evaluate(options: EvaluateOptions) -> EvaluationResult:
     """Estimate what a package or a model's file would have earned, from a log that records its probabilities.
 
     Only examples after the candidate's training count. It raises `RankstreamError` where the log overlaps the
@@ -80,33 +64,41 @@ def evaluate(
     >>> evaluate("algorithm.py", "explored", "shop.zip", trained_until=0).report.difference.low > 0
     True
     """
-    if parameters and model:
+    if options.parameters and options.model:
         raise BadArgument("model", "give a package or a model, and not both")
-    if features is not None and not model:
+    if options.features is not None and not options.model:
         raise BadArgument("features", "it describes a model's file, and none is given")
-    loaded, span = load_algorithm(algorithm), Span(time_ms(since, "since"), time_ms(until, "until"))
-    package = parameters if isinstance(parameters, Package | None) else Package(Path(parameters))
+    algorithm, given = load_algorithm(options.algorithm), options.parameters
+    package = given if isinstance(given, Package | None) else Package(Path(given))
     with (
-        shown(progress) as report,
-        as_data(data, report) as folder,
+        shown(options.progress) as progress,
+        as_data(options.data, progress) as folder,
         local_copy(folder) as path,
         tempfile.TemporaryDirectory() as scratch,
     ):
-        log = Log(path).of(loaded.name)
-        log.require_times(since=since, until=until)
-        if model or trained_until is not None or (package and _may_have_seen(package, log)):
-            end = training_end(Path(model or "the package"), package, trained_until)
-            log.check_clock(end, "trained_until")
-            span = span._replace(since=max(end, span.since or 0))
-        changes = dict(hyperparameters or {})
-        if model:
-            outside, before = read_model(Path(model), features), Span(None, span.since, span.since)
-            package = outside.package(loaded, log, before, Path(scratch, "package.zip"), changes)
-            changes = {key: value for key, value in changes.items() if key not in loaded.graph.hyperparameters}
-        found = evaluate_candidate(loaded, package, log, span, changes=changes, top=top, user=user, progress=report)
-    if found.refusal and not force:
+        log = Log(path).of(algorithm.name)
+        span, changes = _unseen_span(options, package, log), dict(options.hyperparameters or {})
+        if options.model:
+            outside, before = read_model(Path(options.model), options.features), Span(None, span.since, span.since)
+            package = outside.package(algorithm, log, before, Path(scratch, "package.zip"), changes)
+            changes = {key: value for key, value in changes.items() if key not in algorithm.graph.hyperparameters}
+        found = evaluate_candidate(
+            algorithm, package, log, span, changes=changes, top=options.top, user=options.user, progress=progress
+        )
+    if found.refusal and not options.force:
         raise RankstreamError(found.refusal)
     return EvaluationResult(found)
+
+
+def _unseen_span(options: EvaluateOptions, package: Package | None, log: Log) -> Span:
+    """The examples that are asked for, without those that the candidate may have learnt from."""
+    span = Span(time_ms(options.since, "since"), time_ms(options.until, "until"))
+    log.require_times(since=options.since, until=options.until)
+    if options.model or options.trained_until is not None or (package and _may_have_seen(package, log)):
+        end = training_end(Path(options.model or "the package"), package, options.trained_until)
+        log.check_clock(end, "trained_until")
+        return span._replace(since=max(end, span.since or 0))
+    return span
 
 
 def _may_have_seen(package: Package, log: Log) -> bool:

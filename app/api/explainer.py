@@ -9,23 +9,23 @@ from typing import Any
 
 import msgspec
 
-from rankstream.api.importer import Source, as_data
+from rankstream.api.importer import as_data
 from rankstream.api.results import Result, Rows
 from rankstream.features.errors import BadArgument
 from rankstream.models.packages.package import Package
-from rankstream.offline.backtest.fingerprint import Reference
 from rankstream.offline.data.log import ExampleReader, Log
 from rankstream.offline.data.remote import local_copy
 from rankstream.offline.debugging import explanation
 from rankstream.offline.learning.replay import logged_audit
-from rankstream.offline.materialize.log_sources import context_for_log, with_histories
+from rankstream.offline.materialize.log_sources import load_for_log, with_histories
 from rankstream.offline.plots import data_url, svg, wrapped
 from rankstream.offline.progress import no_progress
 from rankstream.offline.training.trainer import log_warning
+from rankstream.options.frames import Source
 from rankstream.ranking.algorithms.algorithm import Algorithm
-from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.algorithms.loader import Reference, load_algorithm
 from rankstream.ranking.messages.requests import Id
-from rankstream.ranking.pipeline.context import package_context
+from rankstream.ranking.pipeline.binding import load_package
 from rankstream.stream.settings import Settings
 from rankstream.stream.stores.stores import Stores
 
@@ -123,12 +123,12 @@ def explain_logged(
     is_replay = (package.id, logged.status) == (logged.parameters, "ok")
     with tempfile.TemporaryDirectory() as folder:
         # A replay is there to find what changed, so it runs code that a worker would refuse.
-        context = (
-            with_histories(package_context(algorithm, package), log, Path(folder), packaged=False)
+        bound = (
+            with_histories(load_package(algorithm, package), log, Path(folder), packaged=False)
             if is_replay
-            else context_for_log(algorithm, package, log, Path(folder))
+            else load_for_log(algorithm, package, log, Path(folder))
         )
-        return ExplanationResult(explanation.explain(context, entry, logged_audit(log, entry) if is_replay else None))
+        return ExplanationResult(explanation.explain(bound, entry, logged_audit(log, entry) if is_replay else None))
 
 
 def _plain(value: Any) -> Any:

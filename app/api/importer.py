@@ -1,5 +1,6 @@
 """The function `import_log`, which turns a log into a data directory."""
 
+import dataclasses
 import math
 import os
 import re
@@ -8,46 +9,27 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from rankstream.api.arguments import Duration, Names, duration_ms, listed
-from rankstream.api.frames import Frame, as_file
 from rankstream.api.notebook_progress import shown
 from rankstream.api.results import Result, Rows
 from rankstream.features.errors import BadArgument, suggest
 from rankstream.offline.data.column_types import Conventions
 from rankstream.offline.data.remote import Location
-from rankstream.offline.data.tables import table_batches
+from rankstream.offline.data.table_reader import read_table
 from rankstream.offline.importers import metarank, movielens, open_bandit, svmlight
 from rankstream.offline.importers.roles import Columns
 from rankstream.offline.importers.table import import_table
 from rankstream.offline.importers.writer import REWARDED, copy_table
 from rankstream.offline.progress import Progress
+from rankstream.options.fields import takes
+from rankstream.options.frames import Source, as_file
+from rankstream.options.importing import GROUPS_BY_FORMAT, ImportOptions
+from rankstream.options.values import duration_ms, listed
 
-Source = Location | Frame
-
-_DATES = ("dates", "zone")
-_COLUMNS = (
-    "request",
-    "action",
-    "time",
-    "position",
-    "outcome",
-    "outcome_time",
-    "impressions",
-    "repeats",
-    "user",
-    "shared",
-)
-_OWN_ARGUMENTS = {
-    "table": (*_COLUMNS, "text", "ignore", "events", "window", "reward", "history", "liked", *_DATES),
-    "metarank": ("reward", "history", "liked"),
-    "svmlight": (),
-    "open-bandit": _DATES,
-    "movielens": ("history", "negatives", "seed", *_DATES),
-}
 _HISTORY = 200
 
 
@@ -75,35 +57,8 @@ class ImportedLog(Result, os.PathLike[str]):
         return f"{self.counts['examples']:,} examples, in which {self.rewarded_share:.1%} of the shown actions earned."
 
 
-def import_log(
-    source: Source | list[Source],
-    output: Location | None = None,
-    *,
-    format: str = "table",
-    request: str | None = None,
-    action: str | None = None,
-    time: str | None = None,
-    position: str | None = None,
-    outcome: Names = (),
-    outcome_time: Names = (),
-    reward: Mapping[str, float] | None = None,
-    events: Mapping[str, Source | list[Source]] | None = None,
-    window: Duration = "1d",
-    user: str | None = None,
-    impressions: str | None = None,
-    repeats: Literal["add", "largest"] | None = None,
-    tables: Mapping[str, Source] | None = None,
-    shared: Names = (),
-    text: Names = (),
-    ignore: Names = (),
-    dates: Literal["dmy", "mdy"] | None = None,
-    zone: str = "UTC",
-    history: int | None = None,
-    liked: Names = (),
-    negatives: int = 20,
-    seed: int = 0,
-    progress: Progress | None = None,
-) -> ImportedLog:
+@takes(ImportOptions)
+def import_log(options: ImportOptions) -> ImportedLog:
     """Turn a log into a data directory. The arguments mean what the options of `rankstream import` mean.
 
     The log, each of its lookup `tables` and each table of `events` is a path, a URL, a pandas or Polars DataFrame or
@@ -114,83 +69,107 @@ def import_log(
     >>> import_log(log, request="search", action="sku", outcome="click")
     2 examples, in which 25.0% of the shown actions earned.
     """
-    _check(format, locals())
-    try:
-        conventions = Conventions(None if dates is None else dates == "dmy", ZoneInfo(zone))
-    except (ZoneInfoNotFoundError, ValueError):
-        raise BadArgument("zone", "use a name such as Europe/Berlin") from None
-    size, rewards = _HISTORY if history is None else history, dict(reward or {})
+    _check(options)
     with ExitStack() as stack, ExitStack() as on_failure:
-        folder = Path(tempfile.mkdtemp(prefix="rankstream-") if output is None else output)
-        if output is None:
+        folder = Path(tempfile.mkdtemp(prefix="rankstream-") if options.output is None else options.output)
+        if options.output is None:
             on_failure.callback(shutil.rmtree, folder)
-        report = stack.enter_context(shown(progress))
-
-        def opened(sources: Source | list[Source]) -> list[Path]:
-            parts = sources if isinstance(sources, list) else [sources]
-            return [stack.enter_context(as_file(part)) for part in parts]
-
-        files = opened(source)
-        lookups = {name: stack.enter_context(as_file(table, is_keyed=True)) for name, table in (tables or {}).items()}
-        rows = {name: sum(map(len, table_batches(path))) for name, path in lookups.items()}
-        if format == "table":
-            columns = Columns(
-                request=request,
-                action=action,
-                time=time,
-                position=position,
-                outcomes=listed(outcome),
-                shared=listed(shared),
-                text=listed(text),
-                ignored=listed(ignore),
-                conventions=conventions,
-                outcome_times=listed(outcome_time),
-                user=user,
-                impressions=impressions,
-                rewards=rewards,
-                repeats=repeats,
-            )
-            found = import_table(
-                files,
-                folder,
-                columns,
-                report,
-                events={path: name for name, parts in (events or {}).items() for path in opened(parts)},
-                window_ms=duration_ms(window, "window") or 0,
-                history=history,
-                liked_events=listed(liked),
-            )
-        elif format == "metarank":
-            found = metarank.import_metarank(
-                files, folder, history=size, liked_events=listed(liked), rewards=rewards, progress=report
-            )
-        elif format == "svmlight":
-            found = svmlight.import_svmlight(files, folder, report)
-        elif format == "open-bandit":
-            found = open_bandit.import_open_bandit(files, folder, conventions, report)
-        else:
-            found = movielens.import_movielens(
-                files, folder, conventions, negatives=negatives, history=size, seed=seed, progress=report
-            )
-        for name, path in lookups.items():
+        tables = {
+            name: stack.enter_context(as_file(table, is_keyed=True)) for name, table in (options.tables or {}).items()
+        }
+        row_counts = {name: _row_count(path) for name, path in tables.items()}
+        found = _import(options, folder, stack)
+        for name, path in tables.items():
             copy_table(path, folder, name)
-        weakref.finalize(imported := ImportedLog(folder, found | rows), on_failure.pop_all().close)
+        imported = ImportedLog(folder, found | row_counts)
+        weakref.finalize(imported, on_failure.pop_all().close)
         return imported
 
 
-def _check(format: str, given: Mapping[str, Any]) -> None:
-    if format not in _OWN_ARGUMENTS:
-        raise BadArgument("format", f"there is no {format!r}; {suggest(format, _OWN_ARGUMENTS)}")
-    for name in {name for names in _OWN_ARGUMENTS.values() for name in names} - set(_OWN_ARGUMENTS[format]):
-        if given[name] not in ((import_log.__kwdefaults__ or {})[name], [], {}):
-            raise BadArgument(name, f"it does not apply to {format}")
-    for argument, names in (("table", given["tables"]), ("events", given["events"])):
+def _row_count(table: Path) -> int:
+    with read_table(table, with_others=True) as file:
+        return sum(map(len, file.rows()))
+
+
+def _import(options: ImportOptions, folder: Path, stack: ExitStack) -> dict[str, Any]:
+    """Run the importer of the format, and return what it has found."""
+
+    def opened(sources: Source | list[Source]) -> list[Path]:
+        return [stack.enter_context(as_file(part)) for part in (sources if isinstance(sources, list) else [sources])]
+
+    progress, conventions = stack.enter_context(shown(options.progress)), _conventions(options)
+    files, liked, rewards = opened(options.source), listed(options.liked), dict(options.reward or {})
+    history = _HISTORY if options.history is None else options.history
+    match options.format:
+        case "metarank":
+            return metarank.import_metarank(
+                files, folder, history=history, liked_events=liked, rewards=rewards, progress=progress
+            )
+        case "svmlight":
+            return svmlight.import_svmlight(files, folder, progress)
+        case "open-bandit":
+            return open_bandit.import_open_bandit(files, folder, conventions, progress)
+        case "movielens":
+            return movielens.import_movielens(
+                files,
+                folder,
+                conventions,
+                negatives=options.negatives,
+                history=history,
+                seed=options.seed,
+                progress=progress,
+            )
+    columns = Columns(
+        request=options.request,
+        action=options.action,
+        time=options.time,
+        position=options.position,
+        outcomes=listed(options.outcome),
+        shared=listed(options.shared),
+        text=listed(options.text),
+        ignored=listed(options.ignore),
+        conventions=conventions,
+        outcome_times=listed(options.outcome_time),
+        user=options.user,
+        impressions=options.impressions,
+        rewards=rewards,
+        repeats=options.repeats,
+    )
+    events = {path: name for name, parts in (options.events or {}).items() for path in opened(parts)}
+    window_ms = duration_ms(options.window, "window") or 0
+    return import_table(
+        files,
+        folder,
+        columns,
+        progress,
+        events=events,
+        window_ms=window_ms,
+        history=options.history,
+        liked_events=liked,
+    )
+
+
+def _conventions(options: ImportOptions) -> Conventions:
+    if options.dates not in (None, "dmy", "mdy"):
+        raise BadArgument("dates", "use dmy or mdy")
+    try:
+        return Conventions(None if options.dates is None else options.dates == "dmy", ZoneInfo(options.zone))
+    except (ZoneInfoNotFoundError, ValueError):
+        raise BadArgument("zone", "use a name such as Europe/Berlin") from None
+
+
+def _check(options: ImportOptions) -> None:
+    if options.format not in GROUPS_BY_FORMAT:
+        raise BadArgument("format", f"there is no {options.format!r}; {suggest(options.format, GROUPS_BY_FORMAT)}")
+    other_groups = set(chain(*GROUPS_BY_FORMAT.values())) - set(GROUPS_BY_FORMAT[options.format])
+    for option in (option for group in other_groups for option in dataclasses.fields(group)):
+        if getattr(options, option.name) not in (option.default, [], {}):
+            raise BadArgument(option.name, f"it does not apply to {options.format}")
+    for argument, names in (("tables", options.tables), ("events", options.events)):
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in names or ()):
             raise BadArgument(argument, "a name has only letters, digits and _.-")
-    if not all(event and math.isfinite(value) for event, value in (given["reward"] or {}).items()):
+    if not all(event and math.isfinite(value) for event, value in (options.reward or {}).items()):
         raise BadArgument("reward", "give each event a finite number, such as Exact=3")
-    if given["dates"] not in (None, "dmy", "mdy"):
-        raise BadArgument("dates", "use dmy or mdy")
 
 
 @contextmanager

@@ -5,12 +5,12 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from rankstream.api.arguments import Time, time_ms
 from rankstream.features.errors import BadArgument
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.contenders import Contender
 from rankstream.offline.data.log import EARLIEST_MS
 from rankstream.offline.training.outside_model import OutsideModel
+from rankstream.options.values import Time, time_ms
 from rankstream.ranking.algorithms.loader import Code
 
 

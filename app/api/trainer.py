@@ -1,35 +1,24 @@
 """The functions `train` and `dataset`."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from rankstream.api.arguments import Time, time_ms
-from rankstream.api.importer import Source, as_data
+from rankstream.api.importer import as_data
 from rankstream.api.notebook_progress import shown
 from rankstream.models.packages.package import Package
-from rankstream.offline.backtest.fingerprint import Reference
 from rankstream.offline.data.log import Span
 from rankstream.offline.materialize.materializer import open_materializer
 from rankstream.offline.progress import Progress
 from rankstream.offline.training import export, trainer
+from rankstream.options.fields import takes
+from rankstream.options.frames import Source
+from rankstream.options.training import TrainOptions
+from rankstream.options.values import Time, output_file, time_ms
+from rankstream.ranking.algorithms.loader import Code, Reference
 
 
-def train(
-    algorithm: Reference,
-    data: Source,
-    output: str | os.PathLike[str],
-    *,
-    since: Time | None = None,
-    until: Time | None = None,
-    hyperparameters: Mapping[str, Any] | None = None,
-    label: str | None = None,
-    processes: int | None = None,
-    cluster: str | None = None,
-    allow_leaks: bool = False,
-    allow_unmatched: bool = False,
-    progress: Progress | None = None,
-) -> Package:
+@takes(TrainOptions)
+def train(options: TrainOptions) -> Package:
     """Train on the examples from `since` and before `until`, and write a package to `output`.
 
     `algorithm` is an `Algorithm` or the file that defines it. `data` is a data directory, or a DataFrame whose columns
@@ -39,21 +28,22 @@ def train(
     >>> train("algorithm.py", "data", "new.zip", hyperparameters={"model.depth": 2}).manifest.algorithm
     'shop'
     """
-    with shown(progress) as report, as_data(data, report) as folder:
-        return trainer.train(
-            algorithm,
-            folder,
-            output,
-            since=time_ms(since, "since"),
-            until=time_ms(until, "until"),
-            hyperparameters=hyperparameters,
-            label=label,
-            processes=processes,
-            cluster=cluster,
-            allow_leaks=allow_leaks,
-            allow_unmatched=allow_unmatched,
-            progress=report,
-        )
+    output = output_file(options.output)
+    training = trainer.Training(
+        Code.of(options.algorithm),
+        hyperparameters=dict(options.hyperparameters or {}),
+        since=time_ms(options.since, "since"),
+        until=time_ms(options.until, "until"),
+        label=options.label,
+        allow_leaks=options.allow_leaks,
+        allow_unmatched=options.allow_unmatched,
+    )
+    with shown(options.progress) as progress, as_data(options.data, progress) as folder:
+        if options.sagemaker:
+            from rankstream.offline.sagemaker.submission import Account, train_remotely
+
+            return train_remotely(training, folder, output, Account.from_environment(), progress)
+        return trainer.train(training, folder, output, options.processes, options.cluster, progress)
 
 
 def dataset(

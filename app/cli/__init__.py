@@ -28,6 +28,7 @@ from rankstream.cli import (
     train,
     ui,
 )
+from rankstream.cli.flags import flag_name, with_flag_names
 from rankstream.cli.output import printable
 
 app = typer.Typer(
@@ -105,9 +106,9 @@ def main() -> None:
         from rankstream.features.errors import BadArgument, RankstreamError
 
         if isinstance(error, BadArgument):
-            option = error.name.strip("-").replace("_", "-")
-            print(printable(f"Error: Invalid value for --{option}: {error.cause}"), file=sys.stderr)
+            message = f"Error: Invalid value for {flag_name(error.name)}: {with_flag_names(error.cause)}"
+            print(printable(message), file=sys.stderr)
             sys.exit(2)  # As for the options that Typer refuses.
         if os.environ.get("RANKSTREAM_TRACEBACK") or not isinstance(error, RankstreamError | OSError):
             raise
-        sys.exit("error: " + "\n".join(map(printable, str(error).split("\n"))))
+        sys.exit("error: " + "\n".join(map(printable, with_flag_names(str(error)).split("\n"))))

@@ -8,7 +8,6 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from rankstream.api.arguments import time_ms
 from rankstream.cli.options import (
     Algo,
     Cluster,
@@ -20,10 +19,10 @@ from rankstream.cli.options import (
     Set,
     Since,
     Until,
-    check_output,
     one_log,
 )
 from rankstream.cli.output import print_json, printable, progress
+from rankstream.options.values import output_file, time_ms
 
 
 def audit(
@@ -67,7 +66,7 @@ def audit(
         log, folder = stack.enter_context(one_log(file, data)), Path(stack.enter_context(tempfile.TemporaryDirectory()))
         log.require_times(since=since, until=until)
         runner, tell = stack.enter_context(open_runner(processes, cluster)), stack.enter_context(progress())
-        target = stack.enter_context(replacing(check_output(output))) if output else sys.stdout.buffer
+        target = stack.enter_context(replacing(output_file(output))) if output else sys.stdout.buffer
         if parameters:
             chunks = audits.audits_as_served(code, parameters, log, span, folder, runner, tell)
         else:

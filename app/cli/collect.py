@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
-from rankstream.api.arguments import duration_ms
 from rankstream.cli.options import (
     Json,
     with_settings,
 )
 from rankstream.cli.output import print_json, print_table, printable
+from rankstream.options.values import duration_ms
 
 if TYPE_CHECKING:
     from rankstream.stream.settings import Settings

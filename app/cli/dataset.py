@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from rankstream.cli.options import Algo, Cluster, Data, Json, Processes, Set, Since, Until, check_output
+from rankstream.cli.options import Algo, Cluster, Data, Json, Processes, Set, Since, Until
 from rankstream.cli.output import print_json, print_table, printable, progress
+from rankstream.options.values import output_file
 
 
 def embed(
@@ -30,7 +31,7 @@ def embed(
     """
     from rankstream.offline.training.embeddings import embed_table, sentence_model
 
-    if check_output(output).suffix.lower() != ".parquet":
+    if output_file(output).suffix.lower() != ".parquet":
         raise BadParameter("its name must end in .parquet", param_hint="-o")
     pairs = (entry.rpartition("=") for entry in column)
     columns = {new or f"{old}_embedding": old for new, _, old in pairs}

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from rankstream.api.arguments import time_ms
 from rankstream.cli.options import Json, with_settings
 from rankstream.cli.output import print_json, print_table
+from rankstream.options.values import time_ms
 
 if TYPE_CHECKING:
     from rankstream.stream.settings import Settings

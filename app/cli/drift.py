@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from rankstream.api.arguments import time_ms
-from rankstream.cli.options import Algo, Json, PackageOption, Since, Until, check_output
+from rankstream.cli.options import Algo, Json, PackageOption, Since, Until
 from rankstream.cli.output import print_json, print_table, printable
+from rankstream.options.values import output_file, time_ms
 
 _LEAST_ROWS = 10
 
@@ -46,7 +46,7 @@ def drift(
     if not (file or data):
         raise BadParameter("give a file of audits, or a data directory", param_hint="AUDITS or --data")
     span = Span(time_ms(since, "--since"), time_ms(until, "--until"))
-    report = report and check_output(report)
+    report = report and output_file(report)
     with ExitStack() as stack:
         folder = stack.enter_context(local_copy(data)) if data else None
         found = drift_report(

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option, Typer
 
-from rankstream.api.arguments import time_ms
 from rankstream.cli.options import (
     Data,
     Json,
@@ -18,6 +17,7 @@ from rankstream.cli.options import (
 )
 from rankstream.cli.output import print_json, print_table, printable
 from rankstream.cli.publish import Name, Version, print_change
+from rankstream.options.values import time_ms
 
 if TYPE_CHECKING:
     from rankstream.stream.deployment.experiments import VariantSpec

@@ -119,7 +119,7 @@ def profile(
     """
     from rankstream.models.packages.package import Package
     from rankstream.offline.debugging import profiles
-    from rankstream.offline.materialize.log_sources import context_for_log
+    from rankstream.offline.materialize.log_sources import load_for_log
     from rankstream.offline.materialize.materializer import Materializer
     from rankstream.ranking.algorithms.hyperparameters import parse_assignments
     from rankstream.ranking.algorithms.loader import load_algorithm
@@ -128,8 +128,8 @@ def profile(
         raise BadParameter("a package has its own hyperparameters", param_hint="--set")
     with one_log(file, data) as log, tempfile.TemporaryDirectory() as folder, progress() as tell:
         if parameters:
-            context = context_for_log(load_algorithm(algo), Package(parameters), log, Path(folder))
-            costs = profiles.profile_as_served(context, profiles.first_requests(context, log, requests))
+            bound = load_for_log(load_algorithm(algo), Package(parameters), log, Path(folder))
+            costs = profiles.profile_as_served(bound, profiles.first_requests(bound, log, requests))
         else:
             materializer = Materializer(algo, log, Path(folder), overrides=parse_assignments(set_ or ()), progress=tell)
             costs = profiles.profile_as_trained(materializer, requests)

@@ -3,7 +3,7 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from inspect import Parameter, Signature, signature
@@ -170,25 +170,6 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
         return run
 
     return decorate
-
-
-def comma_separated(entries: Iterable[str] | None) -> list[str]:
-    """The names of an option that may be repeated, and may list several with commas."""
-    return [name.strip() for entry in entries or () for name in entry.split(",") if name.strip()]
-
-
-def named_files(entries: list[str] | None) -> dict[str, Path]:
-    """The files by name, from `NAME=FILE` or from a file that is named as its member."""
-    pairs = (entry.partition("=") for entry in entries or ())
-    return {name if file else Path(name).name.partition(".")[0]: Path(file or name) for name, _, file in pairs}
-
-
-def check_output(path: Path) -> Path:
-    """The path of an output, once its folder exists. A bad one is refused before the work, and not after it."""
-    if path.is_dir():
-        raise BadParameter(f"{path} is a folder; name a file in it", param_hint="-o")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
 
 
 @contextmanager

@@ -3,23 +3,14 @@
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from rankstream.cli.options import (
-    Algo,
-    Blobs,
-    Force,
-    Json,
-    Label,
-    PackageFile,
-    Tables,
-    Wait,
-    named_files,
-    with_settings,
-)
+from rankstream.cli.flags import with_flags
+from rankstream.cli.options import Algo, Json, PackageFile, Wait, with_settings
 from rankstream.cli.output import print_json, print_table, printable
+from rankstream.options.training import PackOptions
 
 if TYPE_CHECKING:
     from rankstream.models.packages.package import Package
@@ -62,13 +53,11 @@ def publish(
 
 
 @with_settings()
+@with_flags(PackOptions, "tables", "blobs", "label", "force")
 def refresh(
     settings: "Settings",
+    arguments: dict[str, Any],
     algo: Algo,
-    table: Tables = None,
-    blob: Blobs = None,
-    label: Label = None,
-    force: Force = False,
     timeout: Wait = 300,
     json: Json = False,
 ) -> None:
@@ -76,30 +65,21 @@ def refresh(
 
     Example: rankstream refresh algorithm.py --table catalogue=today.parquet
     """
+    from rankstream.api.packer import pack
     from rankstream.features.errors import RankstreamError
-    from rankstream.offline.training.packer import pack
     from rankstream.ranking.algorithms.loader import load_algorithm
     from rankstream.stream.deployment.publisher import Publisher
 
-    if not (table or blob):
+    if not arguments.keys() & {"tables", "blobs"}:
         raise BadParameter("give at least one", param_hint="--table or --blob")
     algorithm, publisher = load_algorithm(algo), Publisher(settings, timeout)
-    tables, blobs = named_files(table), named_files(blob)
     with tempfile.TemporaryDirectory() as folder:
 
         def build(state: "DesiredState") -> "Package":
-            if (serving := publisher.package_of(state)) is None:
+            serving = publisher.package_of(state)
+            if serving is None:
                 raise RankstreamError(f"nothing is published for {algorithm}; `rankstream publish` a package first")
-            return pack(
-                algorithm,
-                serving,
-                Path(folder, "new.zip"),
-                tables=tables,
-                blobs=blobs,
-                models={},
-                label=label,
-                force=force,
-            )
+            return pack(algorithm, serving, Path(folder, "new.zip"), **arguments)
 
         print_change(publisher.publish_over(algorithm.name, algorithm.version, build), json)
 

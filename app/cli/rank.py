@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from rankstream.cli.options import Algo, Json, PackageOption, Prefix, Requests, Set, check_output, named_files
+from rankstream.cli.options import Algo, Json, PackageOption, Prefix, Requests, Set
 from rankstream.cli.output import print_json, print_table, printable, warn_of_unknown_fields
+from rankstream.options.spellings import named_files
+from rankstream.options.values import output_file
 
 if TYPE_CHECKING:
     from rankstream.features.compiler.outline import Entry
@@ -36,7 +38,7 @@ def features(
     if output:
         from rankstream.features.compiler.diagram import draw
 
-        check_output(output).write_text(draw(entries), encoding="utf-8")
+        output_file(output).write_text(draw(entries), encoding="utf-8")
     elif json:
         print_json(entries)
     elif graph:
@@ -96,7 +98,7 @@ def rank(
     redis = redis or (None if data or table else os.environ.get("RANKSTREAM_REDIS"))
     ranker = Ranker(algo, parameters, redis=redis, prefix=prefix, data=data, tables=named_files(table))
     unknown_fields = set[str]()
-    routes = Routes({ranker.algorithm.name: ranker.context}, audit_rate=audit, max_audit_bytes=sys.maxsize)
+    routes = Routes({ranker.algorithm.name: ranker.bound}, audit_rate=audit, max_audit_bytes=sys.maxsize)
     lines, failed = ((f"{file}:{number}", text.encode()) for number, text in read_records(file)), False
     # Someone who types or pipes a request at a time expects its answer at once.
     while batch := list(islice(lines, 32 if file.is_file() else 1)):

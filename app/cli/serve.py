@@ -140,6 +140,7 @@ def serve(
     Example: rankstream serve algorithm.py --processes 4
     """
     from rankstream.ranking.algorithms.loader import Code
+    from rankstream.stream import worker
     from rankstream.stream.http.server import TOKEN_VARIABLE, parse_address
     from rankstream.stream.pool.protocol import ProcessConfig
     from rankstream.stream.settings import WorkerOptions
@@ -155,33 +156,29 @@ def serve(
     logs.configure(log_format)
     address = parse_address(http) if http else None
     config = ProcessConfig(
-        tuple(map(Code.of, algos)),
-        settings,
-        0 if no_kafka and not audit_file else audit_rate,
-        cache_mb,
-        timeout_ms,
-        log_format,
+        codes=tuple(map(Code.of, algos)),
+        settings=settings,
+        audit_rate=0 if no_kafka and not audit_file else audit_rate,
+        cache_mb=cache_mb,
+        timeout_ms=timeout_ms,
+        log_format=log_format,
     )
     options = WorkerOptions(
-        processes,
-        group,
-        partitions,
-        stall_timeout,
-        progress_timeout,
-        address,
-        os.environ.get(TOKEN_VARIABLE),
-        max_staleness,
-        audit_compression,
-        schema_audits,
-        tracing,
+        processes=processes,
+        group=group,
+        partitions=partitions,
+        stall_timeout_s=stall_timeout,
+        progress_timeout_s=progress_timeout,
+        http=address,
+        token=os.environ.get(TOKEN_VARIABLE),
+        max_staleness_s=max_staleness,
+        audit_compression=audit_compression,
+        schema_audits=schema_audits,
+        tracing=tracing,
     )
     if no_kafka:
-        from rankstream.stream.http import standalone
-
-        standalone.serve(config, options, parameters or (), audit_file)
+        worker.serve_files(config, options, parameters or (), audit_file)
     else:
-        from rankstream.stream import worker
-
         worker.serve(config, options)
 
 

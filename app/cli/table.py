@@ -13,7 +13,6 @@ from rankstream.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
     from rankstream.features.columns.types import DataType
-    from rankstream.offline.data.tables import CurrentRows
     from rankstream.stream.settings import Settings
     from rankstream.stream.telemetry.live import Declaration
 
@@ -68,7 +67,8 @@ def load(
     if similar and not (declared or yes):
         raise RankstreamError(f"no worker has a live table {name!r}; did you mean {similar[0]!r}? If not, add --yes")
     key_names = key or (declared.key if declared else ())
-    (batches, removed_keys), size = _checked_rows(file, key_names, running, declared), len(key_names) or 1
+    batches, removed_keys = _checked_rows(file, key_names, running, declared)
+    size = len(key_names) or 1
 
     def rows() -> Iterator[tuple[Any, dict[str, Any]]]:
         for batch in batches:
@@ -172,16 +172,25 @@ def drop(
 
 
 def _checked_rows(
-    file: Path, key_names: Sequence[str], running: Sequence["Declaration"], remembered: "Declaration | None"
-) -> "CurrentRows":
-    """A file's rows, which fit what each running worker declares. With none, an earlier one's types are a guide."""
-    from rankstream.offline.data.tables import current_rows
+    path: Path, key_names: Sequence[str], running: Sequence["Declaration"], remembered: "Declaration | None"
+) -> tuple[list[Any], list[tuple[str, ...]]]:
+    """A file's rows as Arrow batches, and the keys that it removes.
 
-    if not running:
-        return current_rows(file, key_names, {}, _column_types([remembered] if remembered else []))
-    for declaration in running[1:]:  # Two may give one column different types.
-        current_rows(file, key_names, _column_types([declaration]))
-    return current_rows(file, key_names, _column_types(running[::-1]))
+    They fit what each running worker declares. With none, the types of an earlier one are a guide.
+    """
+    from rankstream.offline.data.files import NoRows
+    from rankstream.offline.data.table_reader import read_table
+
+    optional = _column_types([remembered] if remembered and not running else [])
+    try:
+        for declaration in running[1:]:  # Two may give one column different types.
+            with read_table(path, _column_types([declaration]), key_names) as file:
+                list(file.rows())
+        with read_table(path, _column_types(running[::-1]), key_names, optional=optional, with_others=True) as file:
+            file.check_keys()
+            return list(file.rows()), file.removed_keys()
+    except NoRows:
+        return [], []
 
 
 def _column_types(declarations: Sequence["Declaration"]) -> "dict[str, DataType]":

@@ -6,13 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rankstream.api.retrainer import retrain
 from rankstream.demo.simulator import Shop
 from rankstream.offline.learning.collector import collect
-from rankstream.offline.learning.retrainer import retrain
-from rankstream.ranking.algorithms.loader import Code
 from rankstream.ranking.messages.feedback import Windows
 from rankstream.stream.client import Client
-from rankstream.stream.deployment.publisher import Publisher
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import Settings
 from rankstream.stream.tools.learning_topics import read_new
@@ -33,17 +31,15 @@ class Round(NamedTuple):
 def learn(shop: Shop, settings: Settings, folder: Path, rounds: int, visits: int) -> Iterator[Round]:
     """Serve, collect and retrain for some rounds. A worker must be serving `ALGORITHM`."""
     shop.write_catalogue(folder)
-    code, publisher, read = Code.of(ALGORITHM), Publisher(settings), partial(read_new, Kafka(settings))
+    read = partial(read_new, Kafka(settings))
     with closing(Client(settings.brokers, prefix=settings.prefix)) as client:
         for number in range(1, rounds + 1):
             parameters, clicks = _serve_shoppers(client, [shop.example(CANDIDATES, 20) for _ in range(visits)])
-            package = None
+            published = None
             if number < rounds:
                 collect(folder, read, Windows(_WINDOW_MS), flush=True)
-                serving = publisher.package_of(publisher.state(code.load().name, code.load().version))
-                if package := retrain(code, folder, serving, folder / f"round-{number}.zip", processes=1).package:
-                    publisher.publish(package)
-            yield Round(parameters, clicks / (visits * SHOWN), package is not None)
+                published = retrain(ALGORITHM, folder, processes=1, settings=settings).published
+            yield Round(parameters, clicks / (visits * SHOWN), published is not None)
 
 
 def _serve_shoppers(client: Client, visits: list[dict[str, Any]]) -> tuple[str | None, int]:

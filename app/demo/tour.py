@@ -12,13 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rankstream import train
+from rankstream.api.packer import pack
 from rankstream.demo import learning_loop, services
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.shop import live
 from rankstream.demo.simulator import Shop
 from rankstream.features.errors import RankstreamError
-from rankstream.offline.training.packer import pack
-from rankstream.offline.training.trainer import train
 from rankstream.ranking.messages.responses import Response
 from rankstream.stream.client import Client
 from rankstream.stream.deployment.publisher import Publisher
@@ -64,9 +64,7 @@ def run_tour(keep: bool, print_table: PrintTable) -> None:
 
         say("\n4. Publishing new parameters while the worker runs: no two of the top five may share a brand")
         rule = {"policies": [{"rule": "at-most", "count": 1, "of": "candidate_brand", "window": 5, "relax": True}]}
-        publisher.publish(
-            pack(module.algorithm, first, folder / "second.zip", tables={}, blobs={}, models={}, changes=rule)
-        )
+        publisher.publish(pack(module.algorithm, first, folder / "second.zip", hyperparameters=rule))
         response = _ok(client.rank(requests[-1], timeout_s=60))
         say(f"   The same request is now answered by package {response.parameters}:\n")
         print_table(*_top_five(response, settings))

@@ -17,7 +17,7 @@ from rankstream.ranking.formats.decoder import decode_map
 from rankstream.ranking.formats.request_decoder import RequestDecoder
 from rankstream.ranking.messages.requests import Example
 from rankstream.ranking.pipeline.batch import Batch
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
 from rankstream.ui.request_source import Sampled
 
@@ -69,11 +69,11 @@ def of_code(algorithm: Algorithm) -> dict[str, Any]:
     return {"algorithm": algorithm, "rows": list(map(Row, entries)), "graph": draw(entries)} | unmeasured
 
 
-def of_package(context: Context, sample: Sequence[Sampled], drift: Mapping[str, float]) -> dict[str, Any]:
+def of_package(bound: BoundProgram, sample: Sequence[Sampled], drift: Mapping[str, float]) -> dict[str, Any]:
     """The page's data for a package, with costs and missing rates from these requests, and the workers' drift."""
-    manifest, decoder = context.manifest, RequestDecoder(Example, context.algorithm.graph)
-    ours = [sampled for sampled in sample if _is_for(context, sampled.record)]
-    counted = isolating(lambda batch: _count_missing(context, [_decoded(decoder, s.record) for s in batch]), ours)
+    manifest, decoder = bound.parameters.manifest, RequestDecoder(Example, bound.algorithm.graph)
+    ours = [sampled for sampled in sample if _is_for(bound, sampled.record)]
+    counted = isolating(lambda batch: _count_missing(bound, [_decoded(decoder, s.record) for s in batch]), ours)
     scored, failed = [], defaultdict[str, list[tuple[str, dict[str, str]]]](list)
     for sampled, counts in zip(ours, counted, strict=True):
         if isinstance(counts, Exception):
@@ -81,10 +81,10 @@ def of_package(context: Context, sample: Sequence[Sampled], drift: Mapping[str, 
         elif (request := _decoded(decoder, sampled.record)).actions:
             scored.append(request)
     absent = sum((counts for counts in counted if not isinstance(counts, Exception)), Counter[str | None]())
-    costs = {cost.name: cost for cost in profile_as_served(context, scored)} if scored else {}
+    costs = {cost.name: cost for cost in profile_as_served(bound, scored)} if scored else {}
     importances = manifest.metrics.get("importance", {})
     used = [feature.name for model in manifest.models.values() for feature in model.features]
-    entries, computed = list_definitions(context.algorithm.graph, used), context.features.plan.names
+    entries, computed = list_definitions(bound.algorithm.graph, used), bound.program.plan.names
     rows = [
         Row(
             entry,
@@ -97,7 +97,7 @@ def of_package(context: Context, sample: Sequence[Sampled], drift: Mapping[str, 
         for entry in entries
     ]
     return {
-        "algorithm": context.algorithm,
+        "algorithm": bound.algorithm,
         "rows": sorted(rows, key=lambda row: -(row.importance or 0)),
         "graph": draw(entries, {row.entry.name: row.note for row in rows}),
         "models": list(importances),
@@ -108,10 +108,10 @@ def of_package(context: Context, sample: Sequence[Sampled], drift: Mapping[str, 
     }
 
 
-def _is_for(context: Context, record: bytes | dict[str, Any]) -> bool:
+def _is_for(bound: BoundProgram, record: bytes | dict[str, Any]) -> bool:
     with suppress(RankstreamError):
         named = (decode_map(record) if isinstance(record, bytes) else record).get("algorithm")
-        return named in (None, context.algorithm.name)
+        return named in (None, bound.algorithm.name)
     return True
 
 
@@ -121,9 +121,9 @@ def _decoded(decoder: RequestDecoder[Any], record: bytes | dict[str, Any]) -> An
     return request
 
 
-def _count_missing(context: Context, requests: Any) -> list[Counter[str | None]]:
+def _count_missing(bound: BoundProgram, requests: Any) -> list[Counter[str | None]]:
     """The batch's counts go with its first request. `None` counts the actions."""
-    batch = run(Batch.of(context, requests), THROUGH_SCORE if context.terms else THROUGH_FEATURES).features
+    batch = run(Batch.of(bound, requests), THROUGH_SCORE if bound.program.terms else THROUGH_FEATURES).features
     counts = Counter[str | None]({name: list(batch.values(name)).count(None) for name in batch.names})
     counts[None] = batch.frame.size
     return [counts, *(Counter() for _ in requests[1:])]

@@ -1,24 +1,26 @@
 """The packages that the page can rank with, each paired with the code that fits it."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from tempfile import mkdtemp
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rankstream.features.errors import RankstreamError, Unavailable
-from rankstream.features.runtime.counters import CounterStore
+from rankstream.features.graph.counters import CounterRow
+from rankstream.features.runtime.counters import CounterKeys
+from rankstream.features.runtime.sources import Sources, from_source
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.packages.package import Package
 from rankstream.models.packages.reader import PackageReader
-from rankstream.offline.materialize.log_sources import rebuild_counters, with_histories
+from rankstream.offline.materialize.log_sources import rebuild_counters, stage_histories
+from rankstream.offline.materialize.log_tables import RebuiltCounters
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.goldens.replay import verified
-from rankstream.ranking.pipeline.context import Context, package_context
+from rankstream.ranking.pipeline.binding import BoundProgram, load_package, rebind
+from rankstream.stream.live.sources import redis_sources
 from rankstream.stream.stores.package_store import PackageStore
 from rankstream.stream.stores.stores import Stores
 from rankstream.ui.log_source import LogSource
@@ -39,9 +41,9 @@ class Choice(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """A package's context, with warnings on how it was loaded."""
+    """A package's program, with warnings on how it was loaded."""
 
-    context: Context
+    bound: BoundProgram
     warnings: list[str]
     choice: Choice
 
@@ -84,7 +86,7 @@ class PackageIndex:
 
     def _accepts(self, package_id: str, code: str) -> bool:
         with suppress(RankstreamError):
-            return bool(verified(package_context(self.algorithms[code], self._open(package_id))))
+            return bool(verified(load_package(self.algorithms[code], self._open(package_id))))
         return False
 
     def _open(self, package_id: str) -> PackageReader:
@@ -111,22 +113,37 @@ class PackageIndex:
         first, choices = self._code_for(package.id, package.manifest)[0], self.choices(package.id)
         choice = next((choice for choice in choices if choice.key == key), choices[0])
         algorithm, warnings, redis = self.algorithms[choice.code or first], [], None if for_log else self._live
-        context = package_context(algorithm, package)
+        bound = load_package(algorithm, package)
         try:
-            context = verified(context)
+            bound = verified(bound)
         except PackageError as error:
             warnings.append(f"A worker with this code would refuse the package: {error}.")
-        if redis and algorithm.live_tables:
-            context = dataclasses.replace(context, live=redis.live_tables(algorithm))
-        elif algorithm.live_tables and (log := self._log.open()):
-            context = with_histories(context, log, Path(mkdtemp(dir=self._folder)), packaged=False)
-        counters = (redis and redis.counters) or self._rebuilding(context)
-        warnings += [_NO_COUNTERS] if algorithm.counter_tables and not counters else []
-        return Loaded(dataclasses.replace(context, counters=counters), warnings, choice)
+        live = redis_sources(redis, algorithm) if redis else self._from_log(bound)
+        if any(table.name not in live for table in algorithm.counter_tables):
+            warnings.append(_NO_COUNTERS)
+        return Loaded(rebind(bound, live), warnings, choice)
 
-    def _rebuilding(self, context: Context) -> CounterStore | None:
-        """Counters from the log. That reads all of it, so it waits for the first request that needs them."""
-        if not (context.reads_counters and (log := self._log.open()) and log.timed):
-            return None
-        rebuilt: Any = cache(lambda: rebuild_counters(context, log, Path(mkdtemp(dir=self._folder))))
-        return SimpleNamespace(read=lambda *arguments: rebuilt().read(*arguments))
+    def _from_log(self, bound: BoundProgram) -> Sources:
+        """The sources of live data as of each request, if there is a log."""
+        algorithm = bound.algorithm
+        log = self._log.open() if algorithm.live_tables or algorithm.counter_tables else None
+        if not log:
+            return {}
+        folder = Path(mkdtemp(dir=self._folder))
+        sources = stage_histories(bound, log, folder, packaged=False).as_sources()
+        if log.timed:
+            counters = _DeferredCounters(partial(rebuild_counters, rebind(bound, sources), log, folder), folder)
+            sources |= from_source(counters, algorithm.counter_tables)
+        return sources
+
+
+class _DeferredCounters(RebuiltCounters):
+    """Counters from the log. Rebuilding them reads all of it, so that waits for the first request that needs them."""
+
+    def __init__(self, rebuild: Callable[[], object], folder: Path) -> None:
+        super().__init__(folder)
+        self._rebuild_once = cache(rebuild)
+
+    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
+        self._rebuild_once()
+        return super().read(wanted, deadline)

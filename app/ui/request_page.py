@@ -9,7 +9,7 @@ from rankstream.offline.data.log import ExampleReader
 from rankstream.offline.debugging.explanation import Contrast, Explained, Explanation, explain
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.messages.requests import Id
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.prediction import model_features
 from rankstream.ui.package_index import Choice, Loaded
 from rankstream.ui.request_source import RequestRecord
@@ -40,9 +40,9 @@ class Side(NamedTuple):
 
 def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, y: str | None) -> Side:
     """One package's side. It looks at action `x`, by default the first, against `y`, by default its neighbour."""
-    context, warnings = loaded.context, list(loaded.warnings)
+    bound, warnings = loaded.bound, list(loaded.warnings)
     x, y = (name if name is None else _spelt(name, case) for name in (x, y))
-    explanation = explain(context, case.entry, case.audit)
+    explanation = explain(bound, case.entry, case.audit)
     by_id = {str(action.id): action for action in explanation.actions}
     warnings += [
         f"{name} is not among the request's actions, so the caller never sent it."
@@ -56,7 +56,7 @@ def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, 
         (candidate for candidate in (by_id.get(y or ""), *neighbours) if candidate and candidate is not chosen), None
     )
     try:
-        named = titles.of(context, case.record["actions"])
+        named = titles.of(bound, case.record["actions"])
     except RankstreamError as error:
         named = {}
         warnings.append(str(error))
@@ -78,14 +78,14 @@ def shown_of(case: RequestRecord) -> dict[str, tuple[int, Any]]:
     return {str(e["id"]): (e.get("position") or number, e.get("slot")) for number, e in enumerate(ranking, 1)}
 
 
-def predictions_of(case: RequestRecord, context: Context) -> list[tuple[Id, dict[str, Any]]]:
+def predictions_of(case: RequestRecord, bound: BoundProgram) -> list[tuple[Id, dict[str, Any]]]:
     """Each action with each model's score or class probabilities, for a package that does not rank."""
-    request = ExampleReader(context.algorithm.graph)(case.entry).example
+    request = ExampleReader(bound.algorithm.graph)(case.entry).example
     request.timestamp = request.timestamp or unix_ms()
     rows: list[tuple[Id, dict[str, Any]]] = [(action.id, {}) for action in request.actions]
-    for name, model in context.models.items():
+    for name, model in bound.parameters.models.items():
         for (_, row), predicted in zip(
-            rows, model.predict(model_features(context, name, [request])).tolist(), strict=False
+            rows, model.predict(model_features(bound, name, [request])).tolist(), strict=False
         ):
             labels = [f"{name}: {label}" for label in model.info.classes or ()]
             row |= dict(zip(labels, predicted, strict=True)) if labels else {name: predicted}

@@ -18,7 +18,7 @@ from rankstream.ranking.messages.errors import InvalidMessage
 from rankstream.ranking.messages.feedback import Windows
 from rankstream.ranking.messages.requests import Request
 from rankstream.ranking.messages.responses import Audit
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.tools import search
 from rankstream.ui.log_source import LogSource
@@ -176,12 +176,14 @@ class RequestSource:
         where = " or ".join(searched) or "here: give --live, or --data with a log"
         raise NotFound(f"there is no request {brief(asked.strip())} {where}")
 
-    def recorded_rows(self, case: RequestRecord, context: Context) -> RecordedRows | None:
+    def recorded_rows(self, case: RequestRecord, bound: BoundProgram) -> RecordedRows | None:
         """The live rows that a request from the topics has read, if it is one and reads any."""
-        if not (self._connect and context.live and case.record.get("attempt") and not case.from_log):
+        tables = bound.algorithm.live_tables
+        has_sources = bool(tables) and all(table.name in bound.sources for table in tables)
+        if not (self._connect and has_sources and case.record.get("attempt") and not case.from_log):
             return None
         readings = (case.audit and case.audit.tables) or {}
-        return RecordedRows(self._connect(), context.algorithm.live_tables, readings, context.live)
+        return RecordedRows(self._connect(), tables, readings, bound.sources)
 
     def keep_draft(self, text: str) -> str:
         """Keep an edited request in memory, and return its name."""

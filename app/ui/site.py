@@ -1,6 +1,5 @@
 """What each address shows. A method takes the query, and returns what its template needs."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -9,10 +8,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from rankstream.features.errors import RankstreamError, Unavailable
+from rankstream.features.runtime.sources import from_source
 from rankstream.offline.data.log import WHOLE
 from rankstream.offline.learning.experiment_report import list_experiments, report_experiment
 from rankstream.ranking.algorithms.loader import Code, load_together
 from rankstream.ranking.algorithms.model import total_value
+from rankstream.ranking.pipeline.binding import rebind
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.settings import Settings
 from rankstream.stream.stores.package_store import PackageStore
@@ -98,11 +99,12 @@ class Site:
             for number, key in enumerate(page["chosen"]):
                 loaded = self._packages.load(key, case.from_log or "log" in query)
                 page["chosen"][number] = loaded.choice.key
-                if not loaded.context.terms:
-                    page["predictions"] = predictions_of(case, loaded.context)
+                if not loaded.bound.program.terms:
+                    page["predictions"] = predictions_of(case, loaded.bound)
                     continue
-                if recorded := self.source.recorded_rows(case, loaded.context):
-                    loaded = loaded._replace(context=dataclasses.replace(loaded.context, live=recorded))
+                if recorded := self.source.recorded_rows(case, loaded.bound):
+                    sources = from_source(recorded, loaded.bound.algorithm.live_tables)
+                    loaded = loaded._replace(bound=rebind(loaded.bound, sources))
                 page["sides"].append(side := side_of(case, loaded, self._titles, x, y))
                 side.warnings.extend(map(_OF_NOW.format, sorted(recorded.uncovered) if recorded else ()))
                 x, y = str(side.chosen.id), side.rival
@@ -117,10 +119,8 @@ class Site:
             page = features_page.of_code(next(iter(self._packages.algorithms.values())))
             return page | {"choices": choices, "package": None, "warnings": []}
         key, (sample, from_log) = self._chosen(query, choices), self.source.sample()
-        context, warnings, choice = self._packages.load(key, from_log)
-        page = features_page.of_package(
-            context, sample, self.live.drift.get(choice.package_id, {}) if self.live else {}
-        )
+        bound, warnings, choice = self._packages.load(key, from_log)
+        page = features_page.of_package(bound, sample, self.live.drift.get(choice.package_id, {}) if self.live else {})
         return page | {"choices": choices, "package": choice.key, "warnings": warnings}
 
     def experiment(self, query: Query) -> PageData:

@@ -13,8 +13,9 @@ from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.tables import Lookup, Table
 from rankstream.models.packages.table_file import LoadedTable
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.tables import convert_table, find_table
-from rankstream.ranking.pipeline.context import Context
+from rankstream.offline.data.table_writer import convert_table
+from rankstream.offline.data.tables import find_table
+from rankstream.ranking.pipeline.binding import BoundProgram
 
 _USUAL = ("title", "name")
 
@@ -29,23 +30,23 @@ class Titles:
         self._folder = data and (data if data.is_dir() else data.parent)
         self._from_file = cache(self._read)
 
-    def of(self, context: Context, actions: Sequence[dict[str, Any]]) -> dict[str, str]:
+    def of(self, bound: BoundProgram, actions: Sequence[dict[str, Any]]) -> dict[str, str]:
         """The title of each action that has one, by id."""
         ids = [str(action["id"]) for action in actions]
-        columns = [self._column(context, table, column, ids) for table, column in self._columns]
+        columns = [self._column(bound, table, column, ids) for table, column in self._columns]
         if not self._columns:
             columns = [[action.get(name) for action in actions] for name in _USUAL]
-            for table, column in ((table, column) for table in _tables_by_id(context) for column in _USUAL):
+            for table, column in ((table, column) for table in _tables_by_id(bound) for column in _USUAL):
                 with suppress(DataError):
-                    columns.append(self._column(context, table, column, ids))
+                    columns.append(self._column(bound, table, column, ids))
             columns = [column for column in columns if any(column)][:1]
         parts = ([str(part) for part in row if part is not None] for row in zip(*columns, strict=True))
         return {action: " · ".join(words) for action, words in zip(ids, parts, strict=False) if words}
 
-    def _column(self, context: Context, table: str, column: str, ids: Sequence[str]) -> list[Any]:
-        packed, declared = context.manifest.tables.get(table), context.algorithm.graph.tables.get(table)
+    def _column(self, bound: BoundProgram, table: str, column: str, ids: Sequence[str]) -> list[Any]:
+        packed, declared = bound.parameters.manifest.tables.get(table), bound.algorithm.graph.tables.get(table)
         if packed and column in packed.columns:
-            rows = context.rows.fetch({table: ids})[table]
+            rows = bound.parameters.required_package.fetch({table: ids})[table]
         elif isinstance(found := self._from_file(table, column, declared and declared.key), LoadedTable):
             rows = found.rows(ids)
         else:
@@ -65,7 +66,7 @@ class Titles:
             return LoadedTable(Path(file.name).read_bytes(), info)
 
 
-def _tables_by_id(context: Context) -> list[str]:
-    steps = check_graph(context.algorithm.graph).steps
+def _tables_by_id(bound: BoundProgram) -> list[str]:
+    steps = check_graph(bound.algorithm.graph).steps
     lookups = ((step.op, [steps[given].path for given in step.inputs]) for step in steps if isinstance(step.op, Lookup))
     return [op.table.name for op, paths in lookups if paths == [("action", "id")]]

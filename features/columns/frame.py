@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from msgspec import Struct
 
+from rankstream.features.columns.actions import Actions
 from rankstream.features.columns.layouts import Column, Lists, Objects, bounds_of
 from rankstream.features.columns.types import Array, DataType, Floats, Index, Scope
 
@@ -27,7 +28,7 @@ class Request(Protocol):
         """The context that holds for all its actions."""
 
     @property
-    def actions(self) -> Sequence[Any]:
+    def actions(self) -> Actions:
         """The candidates."""
 
     @property
@@ -96,7 +97,7 @@ class Frame:
         """The features of each model that has scored it, and for how many action rows each was missing."""
         self.finds_all_failures = False
         """Whether a function that raises is still called for the remaining rows, to complete `failed_rows`."""
-        counts = [len(request.actions) for request in requests]
+        counts = [request.actions.size for request in requests]
         if layers:
             counts = [count * len(of_request.kinds) for count, of_request in zip(counts, layers, strict=True)]
         self.counts = counts

@@ -9,6 +9,7 @@ from operator import attrgetter
 from types import MappingProxyType, NoneType
 from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
@@ -82,6 +83,11 @@ class Vocabulary(dict[Any, int]):
 class Column(Struct, eq=False):
     """One value for each row of a batch. Each subclass is a layout in memory."""
 
+    @staticmethod
+    def joined(parts: Sequence[Any]) -> Column:
+        """One column with the rows of several that all have this layout."""
+        return Objects(concatenated(part.objects() for part in parts))
+
     @abstractmethod
     def take(self, rows: Index) -> Column:
         """A column of only these rows, in this order."""
@@ -112,6 +118,10 @@ class Column(Struct, eq=False):
     def encoded_keys(self) -> bytes:
         """The values as keys, in the form of `encode_keys`."""
         return encode_plain_keys(self.objects()) or encode_keys(self.texts())
+
+    def packed(self) -> bytes:
+        """The values as a MessagePack array."""
+        return msgspec.msgpack.encode(self.objects())
 
     def lists(self) -> Lists:
         """The values as lists."""

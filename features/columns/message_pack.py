@@ -7,7 +7,7 @@ import numpy as np
 from rankstream.features.kernels import subroutine
 
 END, NULL, BOOLEAN, INTEGER, SINGLE, DOUBLE, TEXT, OTHER, ARRAY, MAP = range(10)
-"""The kinds of value. `END` stands for one that is cut off, and `OTHER` for a binary or an extension."""
+"""The kinds of value. `END` stands for one that is cut off or invalid, and `OTHER` for a binary or an extension."""
 
 
 def _format_of(tag: int) -> tuple[int, int, int]:
@@ -16,7 +16,7 @@ def _format_of(tag: int) -> tuple[int, int, int]:
         if first <= tag < last:
             return kind, 0, tag - first
     return (INTEGER, 0, tag - 256) if tag >= 0xE0 else [
-        (NULL, 0, 0), (OTHER, 0, 0), (BOOLEAN, 0, 0), (BOOLEAN, 0, 1),
+        (NULL, 0, 0), (END, 0, 0), (BOOLEAN, 0, 0), (BOOLEAN, 0, 1),
         *((OTHER, width, type_byte) for type_byte in (0, 1) for width in (1, 2, 4)),
         (SINGLE, 4, 0), (DOUBLE, 8, 0),
         *((INTEGER, width, 0) for width in (1, 2, 4, 8) * 2),

@@ -13,17 +13,6 @@ from rankstream.features.kernels import DoubleMatrix, Doubles, Integers, Out, ke
 
 
 @dataclass(frozen=True)
-class Pick(Op):
-    """An op that gives one column of a block."""
-
-    row: int
-
-    def run(self, arguments: Arguments) -> Column:
-        size = arguments.size
-        return Numbers(arguments.column(0).floats()[self.row * size : (self.row + 1) * size])
-
-
-@dataclass(frozen=True)
 class NumberBlock(Op):
     """An op that gives several float columns of the same rows."""
 

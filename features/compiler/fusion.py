@@ -1,24 +1,24 @@
 """The fusion of steps of one shape into blocks, so that a batch costs a few calls and not hundreds.
 
-A merged step stays in the plan as a pick of one row of its block, and runs only if something reads it.
+It only gathers: a block runs the same kernel as each of its steps would. A gathered step stays in the plan as a pick of
+one row of its block, and runs only if something reads it.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from typing import NamedTuple
 
 from rankstream.features.columns.types import FLOAT, DataType, Scope
-from rankstream.features.columns.values import as_text
-from rankstream.features.compiler.blocks import NumberBlock, NumberCall, Pick, Stack, Unstack
+from rankstream.features.compiler.blocks import NumberBlock, NumberCall, Stack, Unstack
 from rankstream.features.compiler.plan import Plan, Step
 from rankstream.features.graph.counters import CounterTable
-from rankstream.features.graph.feature_types import AsCategorical, AsNumerical, AsText
+from rankstream.features.graph.feature_types import AsCategorical, AsFeature, AsNumerical, AsText
 from rankstream.features.graph.functions import VectorizedCall
-from rankstream.features.graph.nodes import Constant, Field, Op
+from rankstream.features.graph.nodes import Constant, Field, Op, Pick
 from rankstream.features.graph.tables import Lookup
 from rankstream.features.transforms.aggregates import Aggregate, AggregateBlock
-from rankstream.features.transforms.matches import LiteralMatchBlock, MatchBlock, MatchCount, MatchShare
+from rankstream.features.transforms.matches import LiteralMatches, Matches, TableMatches
 from rankstream.features.transforms.words import split_words
 
 Stacked = Mapping[int, tuple[int, int]]
@@ -35,18 +35,26 @@ def fuse(plan: Plan) -> Plan:
     _fuse_numbers(steps)
     for step_id, (lookup, number) in stacked.items():
         steps[step_id] = _reading(steps, steps[step_id], Unstack(number), [lookup])
-    # A float needs no check to become a feature, and nor does a table's string or the result of `tokens`.
     same: dict[int, int] = {}
     for step_id, step in enumerate(plan.steps):
-        is_number = isinstance(step.op, AsNumerical) and step.input_types[0].kind == "float"
-        is_word = isinstance(step.op, AsCategorical) and step.input_types[0].kind == "str"
-        is_text = isinstance(step.op, AsText) and getattr(steps[step.inputs[0]].op, "function", None) is split_words
-        if step.scope and (is_number or is_text or (is_word and table_column(steps, step.inputs[0]))):
+        if _changes_nothing(steps, step):
             same[step_id] = same.get(step.inputs[0], step.inputs[0])
     steps = [replace(step, inputs=tuple(same.get(given, given) for given in step.inputs)) for step in steps]
-    outputs = {name: same.get(at, at) for name, at in plan.outputs.items()}
+    outputs = {name: same.get(step_id, step_id) for name, step_id in plan.outputs.items()}
     _fuse_calls(steps, outputs.values())
     return replace(plan, steps=steps, outputs=outputs)
+
+
+def _changes_nothing(steps: Sequence[Step], step: Step) -> bool:
+    """Whether a step makes a feature of a value that needs no check: a float, a table's string, or some `tokens`."""
+    if not (step.scope and isinstance(step.op, AsFeature)):
+        return False
+    kind, source = step.input_types[0].kind, step.inputs[0]
+    if isinstance(step.op, AsCategorical):
+        return kind == "str" and table_column(steps, source) is not None
+    if isinstance(step.op, AsText):
+        return getattr(steps[source].op, "function", None) is split_words
+    return isinstance(step.op, AsNumerical) and kind == "float"
 
 
 def _reading(steps: Sequence[Step], step: Step, op: Op, inputs: Sequence[int]) -> Step:
@@ -129,25 +137,55 @@ def _numbered(step_ids: Iterable[int]) -> dict[int, int]:
 
 
 def _fuse_matches(steps: list[Step], stacked: Stacked) -> None:
-    """Matches of a candidate's column against the same column of a shared history."""
-    counts: dict[tuple[int, str | None, int], dict[str, int]] = defaultdict(dict)
+    """Matches of a candidate's columns against the same columns of shared histories in its table."""
+    by_history: dict[tuple[int, str | None, int], dict[str, int]] = defaultdict(dict)
     for step_id, step in enumerate(steps):
-        if isinstance(step.op, MatchCount) and (pair := _matched_columns(steps, step)) and pair[1][0] in stacked:
-            (probe, name), (gallery, _) = pair
-            counts[probe, name if step.input_types[0].item else None, gallery][name] = step_id
+        found = _matched_column(steps, step) if isinstance(step.op, Matches) else None
+        if found and found.history in stacked:
+            list_name = found.name if step.input_types[0].item else None
+            by_history[found.candidates, list_name, found.history][found.name] = step_id
     groups: dict[tuple[int, str | None, frozenset[str], int], list[int]] = defaultdict(list)
-    for (probe, list_name, gallery), columns in counts.items():
-        groups[probe, list_name, frozenset(columns), stacked[gallery][0]].append(gallery)
-    shares = {step.inputs[0]: step_id for step_id, step in enumerate(steps) if isinstance(step.op, MatchShare)}
-    for (probe, list_name, _, stack), galleries in groups.items():
-        names, rows = tuple(counts[probe, list_name, galleries[0]]), {}
-        for (history, gallery), (column, name) in product(enumerate(galleries), enumerate(names)):
-            step_id = counts[probe, list_name, gallery][name]
-            rows[step_id] = 2 * len(names) * history + column
-            if step_id in shares:
-                rows[shares[step_id]] = rows[step_id] + len(names)
-        op = MatchBlock(names, bool(list_name), tuple(stacked[gallery][1] for gallery in galleries))
-        _merge(steps, op, [probe, stack], rows, 2 * len(names) * len(galleries))
+    for (candidates, list_name, history), columns in by_history.items():
+        stack, _ = stacked[history]
+        groups[candidates, list_name, frozenset(columns), stack].append(history)
+    for (candidates, list_name, _, stack), histories in groups.items():
+        names = tuple(by_history[candidates, list_name, histories[0]])
+        blocks = [by_history[candidates, list_name, history][name] for history in histories for name in names]
+        rows, with_shares = _rows_of_picks(steps, blocks)
+        op = TableMatches(names, bool(list_name), tuple(stacked[history][1] for history in histories), with_shares)
+        _merge(steps, op, [candidates, stack], rows, len(blocks) * (1 + with_shares))
+
+
+class _MatchedColumn(NamedTuple):
+    """The lookups of the candidates and of a history, and the column that is read of both."""
+
+    candidates: int
+    history: int
+    name: str
+
+
+def _matched_column(steps: Sequence[Step], match: Step) -> _MatchedColumn | None:
+    """What a match compares, if that is one coded column of one table."""
+    leaves = steps[match.inputs[1]]
+    probe, gallery = table_column(steps, match.inputs[0]), table_column(steps, leaves.inputs[0])
+    if not (probe and gallery and match.input_scopes[0].per_action and leaves.scope is Scope.SHARED):
+        return None
+    (candidates, name), (history, history_name) = probe, gallery
+    lookup = steps[candidates].op
+    assert isinstance(lookup, Lookup)
+    is_coded = match.input_types[0].leaf.kind in ("str", "int") and not isinstance(lookup.table, CounterTable)
+    is_same_column = (lookup, name) == (steps[history].op, history_name)
+    is_one_among_many = steps[history].type.item and not steps[candidates].type.item
+    return _MatchedColumn(candidates, history, name) if is_coded and is_same_column and is_one_among_many else None
+
+
+def _rows_of_picks(steps: Sequence[Step], blocks: Sequence[int]) -> tuple[dict[int, int], bool]:
+    """The row of each pick of some `Matches` once those are gathered, and whether any is of a share."""
+    numbers, rows = _numbered(blocks), {}
+    for step_id, step in enumerate(steps):
+        if isinstance(step.op, Pick) and step.inputs[0] in numbers:
+            rows[step_id] = step.op.row * len(blocks) + numbers[step.inputs[0]]
+    return rows, max(rows.values()) >= len(blocks)
 
 
 def _fuse_calls(steps: list[Step], outputs: Iterable[int]) -> None:
@@ -168,22 +206,10 @@ def _fuse_literal_matches(steps: list[Step]) -> None:
     """Matches of several strings against the same lists, as when each genre is a feature."""
     by_gallery: dict[int, dict[int, str]] = defaultdict(dict)
     for step_id, step in enumerate(steps):
-        probe = steps[step.inputs[0]].op if isinstance(step.op, MatchCount) and step.scope else None
+        probe = steps[step.inputs[0]].op if isinstance(step.op, Matches) and step.scope else None
         if isinstance(probe, Constant) and isinstance(probe.value, str):
-            by_gallery[step.inputs[1]][step_id] = as_text(probe.value) or ""
+            by_gallery[step.inputs[1]][step_id] = probe.value
     for gallery, texts in by_gallery.items():
-        _merge(steps, LiteralMatchBlock(tuple(texts.values())), [gallery], _numbered(texts), len(texts))
-
-
-def _matched_columns(steps: Sequence[Step], match: Step) -> tuple[tuple[int, str], tuple[int, str]] | None:
-    leaves = steps[match.inputs[1]]
-    probe, gallery = table_column(steps, match.inputs[0]), table_column(steps, leaves.inputs[0])
-    if not (probe and gallery and match.input_scopes[0].per_action and leaves.scope is Scope.SHARED):
-        return None
-    one_row, history = steps[probe[0]], steps[gallery[0]]
-    assert isinstance(one_row.op, Lookup)
-    is_coded = match.input_types[0].leaf.kind in ("str", "int") and not isinstance(one_row.op.table, CounterTable)
-    fits = (
-        is_coded and (one_row.op, probe[1]) == (history.op, gallery[1]) and history.type.item and not one_row.type.item
-    )
-    return (probe, gallery) if fits else None
+        rows, with_shares = _rows_of_picks(steps, list(texts))
+        op = LiteralMatches(tuple(texts.values()), with_shares)
+        _merge(steps, op, [gallery], rows, len(texts) * (1 + with_shares))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankstream.features.compiler.planner import check_graph, compile_keys, compile_plan
+from rankstream.features.compiler.planner import check_graph, compile_plan, key_outputs
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.features.graph.nodes import Field
 from rankstream.features.graph.sources import Blob, Hyperparameter, ModelScore
@@ -29,7 +29,7 @@ class Entry:
 def list_definitions(graph: FeatureGraph, switched_on: Sequence[str]) -> list[Entry]:
     """An entry for each feature and value of a graph, in the order of their declaration."""
     plan = check_graph(graph)
-    names = {step_id: name for name, step_id in reversed(list(plan.outputs.items()))}
+    names = {plan.outputs[name]: name for name in reversed(plan.names)}
 
     def describe(step_id: int, subject: str, apart: bool) -> list[str]:
         step = plan.steps[step_id]
@@ -52,7 +52,7 @@ def list_definitions(graph: FeatureGraph, switched_on: Sequence[str]) -> list[En
 
     used = compile_plan(graph, switched_on)
     log_tables = (table for table in used.tables.values() if isinstance(table, LogTable))
-    computed = {*used.step_ids, *compile_keys(graph, log_tables).step_ids}
+    computed = {*used.step_ids, *compile_plan(graph, (), extra=key_outputs(log_tables)).step_ids}
     entries = []
     for definition in graph.definitions:
         name, step_id = definition.name, plan.outputs[definition.name]

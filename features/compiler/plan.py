@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rankstream.features.columns.frame import Signature
 from rankstream.features.columns.types import DataType
+from rankstream.features.compiler.outputs import OutputName
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.feature_types import AsFeature, AsNumerical, FeatureSpec
 from rankstream.features.graph.nodes import Expression, Field, Op
@@ -28,7 +29,7 @@ class Step(Signature):
     """The lookups whose row alone determines it."""
     path: Path | None
     """The part of the request that it is, if it is one."""
-    needed_by: str
+    needed_by: OutputName
     """The first output that needs it, for messages."""
 
     @property
@@ -38,12 +39,12 @@ class Step(Signature):
         return max(self.anchors) if self.anchors and (converts or self.op.is_costly) else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """The steps that the outputs need, and no others. A step's inputs come before it."""
 
     steps: Sequence[Step]
-    outputs: Mapping[str, int]
+    outputs: Mapping[OutputName, int]
     step_ids: Mapping[Expression, int]
     """The declarations that the steps came from."""
 
@@ -102,7 +103,7 @@ class Plan:
     @property
     def names(self) -> list[str]:
         """The outputs that were asked for by name."""
-        return [name for name in self.outputs if not name.startswith("<")]
+        return [name for name in self.outputs if isinstance(name, str)]
 
     @property
     def columns(self) -> dict[str, dict[str, DataType]]:
@@ -119,9 +120,9 @@ class Plan:
         }
 
     @property
-    def reads(self) -> dict[Path, str]:
+    def reads(self) -> dict[Path, OutputName]:
         """The parts of the request that are read, each with an output that needs it."""
-        reads: dict[Path, str] = {}
+        reads: dict[Path, OutputName] = {}
         for name, step_id in self.outputs.items():
             if path := self.steps[step_id].path:
                 reads.setdefault(path, name)

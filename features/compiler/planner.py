@@ -6,6 +6,7 @@ from functools import reduce
 from operator import or_
 
 from rankstream.features.columns.types import Scope, check_frozen, field_types
+from rankstream.features.compiler.outputs import KeyPart, Output, OutputName
 from rankstream.features.compiler.plan import Path, Plan, Step
 from rankstream.features.errors import GraphError, suggest
 from rankstream.features.graph.counters import CounterTable
@@ -32,23 +33,18 @@ def compile_plan(
     *,
     memoize: Mapping[str, bool] | None = None,
     volatile: Collection[str] = (),
-    extra: Mapping[str, Expression] | None = None,
+    extra: Mapping[Output, Expression] | None = None,
     models: Mapping[str, Sequence[str]] | None = None,
 ) -> Plan:
-    """The plan for these features or values, and for the `extra` outputs, whose names start with `<`.
+    """The plan for these features or values, and for the `extra` outputs.
 
     `memoize` overrides the functions' own settings. The rows of `volatile` tables differ from one
     request to the next, so nothing that depends on them is kept. `models` gives the features of those whose scores
     are read, which become outputs too.
     """
-    outputs = {name: Expression(name, where="the model") for name in names}
-    return _Compiler(graph, memoize or {}, volatile, models).plan({**outputs, **(extra or {})})
-
-
-def compile_keys(graph: FeatureGraph, tables: Iterable[EventTable]) -> Plan:
-    """The plan for these tables' keys, under the names that `key_outputs` gives them."""
-    outputs = {name: node for table in tables for name, node in key_outputs(table).items()}
-    return _Compiler(graph, {}, ()).plan(outputs)
+    outputs: dict[OutputName, Expression] = {name: Expression(name, where="the model") for name in names}
+    outputs.update((extra or {}).items())
+    return _Compiler(graph, memoize or {}, volatile, models).plan(outputs)
 
 
 def check_graph(graph: FeatureGraph) -> Plan:
@@ -65,13 +61,13 @@ def check_graph(graph: FeatureGraph) -> Plan:
     return compile_plan(graph, definitions_by_name(graph))
 
 
-def key_outputs(table: EventTable) -> dict[str, Expression]:
-    """The parts of a table's key, by the names that they have as a plan's outputs."""
-    return {f"{table.name} {part}": node for part, node in table.key_nodes.items()}
+def key_outputs(tables: Iterable[EventTable]) -> dict[Output, Expression]:
+    """The parts of some tables' keys, as a plan's outputs."""
+    return {KeyPart(table.name, part): node for table in tables for part, node in table.key_nodes.items()}
 
 
 def _check_log_key(graph: FeatureGraph, table: EventTable) -> None:
-    plan = compile_keys(graph, [table])
+    plan = compile_plan(graph, (), extra=key_outputs([table]))
     if plan.models or plan.counter_tables or any(isinstance(used, LogTable) for used in plan.tables.values()):
         raise GraphError(f"{table.where}: the key of {table.name!r} cannot depend on a log table, a counter or a score")
     if any(plan.steps[step_id].type.item for step_id in plan.outputs.values()):
@@ -88,7 +84,7 @@ class _Compiler:
     ) -> None:
         self.steps: list[Step] = []
         self._graph, self._models = graph, models
-        self._model_inputs: dict[str, int] = {}
+        self._model_inputs: dict[OutputName, int] = {}
         self._roots = {
             op.name: op
             for node in (graph.action, graph.shared, graph.slot)
@@ -101,11 +97,11 @@ class _Compiler:
         self._step_ids: dict[tuple[Op, tuple[int, ...]], int] = {}
         self._open_names: list[str] = []
 
-    def plan(self, outputs: Mapping[str, Expression]) -> Plan:
+    def plan(self, outputs: Mapping[OutputName, Expression]) -> Plan:
         step_ids = {name: self._add(expression, name) for name, expression in outputs.items()}
         return Plan(self.steps, step_ids | self._model_inputs, self._visited)
 
-    def _add(self, expression: Expression, needed_by: str) -> int:
+    def _add(self, expression: Expression, needed_by: OutputName) -> int:
         if expression in self._visited:
             return self._visited[expression]
         op = expression.op
@@ -127,7 +123,8 @@ class _Compiler:
             try:
                 self.steps.append(self._step(op, inputs, needed_by))
             except GraphError as error:
-                raise GraphError(f"{expression.where}: in {needed_by!r}, {error}") from None
+                place = repr(needed_by) if isinstance(needed_by, str) else needed_by
+                raise GraphError(f"{expression.where}: in {place}, {error}") from None
             self._step_ids[op, inputs] = len(self.steps) - 1
         step_id = self._visited[expression] = self._step_ids[op, inputs]
         return step_id
@@ -140,10 +137,10 @@ class _Compiler:
                 f"{where}: there is no model {model!r}; {suggest(model, [*self._models, *self._graph.aliases])}"
             )
         step_ids = {name: self._follow(name, where, name) for name in self._models[model]}
-        self._model_inputs |= step_ids
+        self._model_inputs.update(step_ids.items())
         return tuple(step_ids.values())
 
-    def _follow(self, name: str, where: str, needed_by: str) -> int:
+    def _follow(self, name: str, where: str, needed_by: OutputName) -> int:
         if name not in self._named:
             raise GraphError(f"{where}: nothing is named {name!r}; {suggest(name, self._named)}")
         if name in self._open_names:
@@ -154,7 +151,7 @@ class _Compiler:
         self._open_names.pop()
         return step_id
 
-    def _step(self, op: Op, inputs: tuple[int, ...], needed_by: str) -> Step:
+    def _step(self, op: Op, inputs: tuple[int, ...], needed_by: OutputName) -> Step:
         given = [self.steps[step_id] for step_id in inputs]
         types = tuple(step.type for step in given)
         result = op.result_type(*types)

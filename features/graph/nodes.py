@@ -223,6 +223,17 @@ def _comparable(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class Pick(Op):
+    """An op that gives one column of a block."""
+
+    row: int
+
+    def run(self, arguments: Arguments) -> Column:
+        size = arguments.size
+        return Numbers(arguments.column(0).floats()[self.row * size : (self.row + 1) * size])
+
+
+@dataclass(frozen=True)
 class Field(Op):
     """A struct's field or a row's column. Over a list of them: the values that are present."""
 

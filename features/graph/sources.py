@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from rankstream.features.columns.actions import ActionRows
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Numbers, Objects, concatenated
-from rankstream.features.columns.packed import PackedRecords, Records
 from rankstream.features.columns.types import ANY, DataType, Scope, data_type
 from rankstream.features.columns.values import freeze
 from rankstream.features.graph.nodes import Op
@@ -41,10 +41,10 @@ class ActionSource(Source):
 
     def run(self, arguments: Arguments) -> Column:
         frame = arguments.frame
-        parts: list[Any] = [request.actions for request in frame.requests]
-        if set(map(type, parts)) == {PackedRecords} and not frame.layers:
-            return Records(parts, frame.size)
-        return Objects(concatenated(frame.by_row(parts)))
+        if not frame.layers:
+            return ActionRows([request.actions for request in frame.requests])
+        pairs = zip(frame.requests, frame.layers, strict=True)
+        return ActionRows([request.actions for request, layers in pairs for _ in layers.kinds])
 
 
 class SlotSource(Source):

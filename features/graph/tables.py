@@ -1,4 +1,4 @@
-"""Lookup tables as an algorithm declares them, and the interface through which their rows arrive."""
+"""Lookup tables as an algorithm declares them, and the keys that a batch asks of them."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 from msgspec import Struct
 
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.keys import Key, combine_keys, encode_keys, join_key
-from rankstream.features.columns.layouts import Column, Lists, Rows
+from rankstream.features.columns.layouts import Column, Lists
 from rankstream.features.columns.types import DataType, Index, list_of
 from rankstream.features.errors import BadValue, GraphError
 from rankstream.features.graph.nodes import Expression, Input, Node, Op, apply, require
@@ -147,13 +146,6 @@ class Query(Struct, eq=False):
     def blame(self, positions: Sequence[int]) -> None:
         """Record that the rows of these keys cannot be had."""
         self.arguments.blame(positions if self.lists is None else self.lists.owner[positions])
-
-
-class Lookups(Protocol):
-    """A source of rows for an evaluator."""
-
-    def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
-        """Answer all the queries of one dependency level at once."""
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ import numpy as np
 from msgspec import Struct
 
 from rankstream.features.columns.frame import Frame
-from rankstream.features.columns.layouts import Column, Numbers, Vectors, floats_or_none
+from rankstream.features.columns.layouts import Column, Numbers, Vectors, concatenated, floats_or_none
 from rankstream.features.columns.types import Floats, Index, Scope
-from rankstream.features.compiler.blocks import Pick
+from rankstream.features.compiler.outputs import OutputName
 from rankstream.features.compiler.plan import Plan
+from rankstream.features.graph.nodes import Pick
 
 
 class Layout:
@@ -74,15 +75,15 @@ class FeatureBatch(Struct, eq=False):
         """The outputs that were asked for by name."""
         return self.layout.names
 
-    def column(self, name: str) -> Column:
+    def column(self, name: OutputName) -> Column:
         """An output, with the rows of its own scope."""
         return self.frame.column(self.plan.outputs[name])
 
-    def scope(self, name: str) -> Scope:
+    def scope(self, name: OutputName) -> Scope:
         """What an output varies with."""
         return self.plan.steps[self.plan.outputs[name]].scope
 
-    def values(self, name: str, scope: Scope = Scope.ACTION) -> Sequence[Any]:
+    def values(self, name: OutputName, scope: Scope = Scope.ACTION) -> Sequence[Any]:
         """Plain Python values, one for each row of `scope`. As for a model, infinity is missing."""
         column = self._spread(name, scope)
         if isinstance(column, Numbers):
@@ -91,19 +92,19 @@ class FeatureBatch(Struct, eq=False):
             return [None if vector is None else vector.tolist() for vector in column.objects()]
         return column.objects()
 
-    def objects(self, name: str) -> Sequence[Any]:
+    def objects(self, name: OutputName) -> Sequence[Any]:
         """An output's value for each action, as a plain function would get it."""
         return self.by_action(name).objects()
 
-    def by_action(self, name: str) -> Column:
+    def by_action(self, name: OutputName) -> Column:
         """An output, with a row for each action."""
         return self._spread(name, Scope.ACTION)
 
     def action_id(self, row: int) -> Any:
         """The id of a row's action, for a message."""
-        parts = self.frame.by_row([list(request.actions) for request in self.frame.requests])
-        return [action for part in parts for action in part][row].id
+        parts = self.frame.by_row([request.actions.ids for request in self.frame.requests])
+        return concatenated(parts)[row]
 
-    def _spread(self, name: str, scope: Scope) -> Column:
+    def _spread(self, name: OutputName, scope: Scope) -> Column:
         index = self.frame.spread(self.scope(name), scope)
         return self.column(name) if index is None else self.column(name).take(index)

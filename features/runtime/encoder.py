@@ -18,7 +18,7 @@ from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.kernels import Doubles, IntegerMatrix, Integers, Out, SingleMatrix, kernel
 from rankstream.features.runtime.batch import FeatureBatch, NumberPacker
 
-MISSING_CATEGORY = b"\\N"
+MISSING_CATEGORY: bytes = b"\\N"
 """The category of a missing value. No value becomes this, since one that starts with a backslash gets another."""
 
 

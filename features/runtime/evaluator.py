@@ -10,17 +10,19 @@ import numpy as np
 from rankstream.features.columns.frame import Arguments, Constants, Frame, Layers, Request
 from rankstream.features.columns.layouts import Column, Numbers, Objects
 from rankstream.features.columns.types import Floats, Scope, data_type, field_types
-from rankstream.features.compiler.blocks import Pick, Stack
+from rankstream.features.compiler.blocks import Stack
 from rankstream.features.compiler.fusion import fuse, table_column
+from rankstream.features.compiler.outputs import describe_output
 from rankstream.features.compiler.plan import Plan, Step
-from rankstream.features.errors import BadValue, FeatureError, RankstreamError, describe_output
+from rankstream.features.errors import BadValue, FeatureError, RankstreamError
 from rankstream.features.graph.feature_types import Tokens
 from rankstream.features.graph.functions import Call, CallFailed, PerRequestCall
-from rankstream.features.graph.nodes import Field
+from rankstream.features.graph.nodes import Field, Pick
 from rankstream.features.graph.sources import Blob, ModelScore, Source
-from rankstream.features.graph.tables import Lookup, Lookups
+from rankstream.features.graph.tables import Lookup
 from rankstream.features.runtime.batch import FeatureBatch, Layout
 from rankstream.features.runtime.row_memo import memoized
+from rankstream.features.runtime.sources import TableReader
 
 MAX_COST = 50_000_000
 """The limit on a request's actions times the length of a shared string or list that each of them is given."""
@@ -34,14 +36,15 @@ Score = Callable[[ModelScore, FeatureBatch], Floats]
 Run = Callable[[Arguments], Column]
 
 
-def _no_score(op: ModelScore, batch: FeatureBatch) -> Floats:
+def no_score(op: ModelScore, batch: FeatureBatch) -> Floats:
+    """The score of a model that is not there, which is missing."""
     return np.full(batch.frame.size, np.nan)
 
 
 class Evaluator:
     """A plan that is ready to run, with what it has memoized across requests. It is not thread-safe."""
 
-    def __init__(self, plan: Plan, constants: Constants | None = None, score: Score = _no_score) -> None:
+    def __init__(self, plan: Plan, constants: Constants | None = None, score: Score = no_score) -> None:
         self.plan, self.constants, self.score = plan, constants or Constants(), score
         self._slot_fields = [path[1:] for path in plan.reads if path[0] == "slot"]
         self.reads_slots = bool(self._slot_fields)
@@ -69,9 +72,10 @@ class Evaluator:
         self._order = _in_order(steps, [at for at in self._roots if not table_column(steps, at)], ordered)
         self.forget_rows()
 
-    def evaluate(self, requests: Sequence[Request], lookups: Lookups) -> FeatureBatch:
+    def evaluate(self, requests: Sequence[Request], reader: TableReader) -> FeatureBatch:
         """The outputs for these requests: `start`, `fetch` and `compute` in one call."""
-        self.fetch(batch := self.start(requests), lookups)
+        batch = self.start(requests)
+        self.fetch(batch, reader)
         self.compute(batch)
         return batch
 
@@ -84,8 +88,8 @@ class Evaluator:
         frame = Frame(requests, self.constants, columns, self._compute_steps, layers, positions)
         return FeatureBatch(self._layout, frame, self._layout.plan)
 
-    def fetch(self, batch: FeatureBatch, lookups: Lookups) -> None:
-        """Look up the batch's rows, with one call to `lookups` for each level of keys that depend on other rows."""
+    def fetch(self, batch: FeatureBatch, reader: TableReader) -> None:
+        """Look up the batch's rows, with one call to the reader for each level of keys that depend on other rows."""
         frame = batch.frame
         for compute, keys, level in self._levels:
             compute(self, frame, keys)
@@ -95,7 +99,7 @@ class Evaluator:
                     queries.append(op.query(Arguments(frame, step, frame.sizes[step.scope], step.input_types)))
                 except BadValue as error:
                     raise _failure(error, step, frame) from error
-            for (step_id, _, _), query, rows in zip(level, queries, lookups.resolve(queries)):  # noqa: B905
+            for (step_id, _, _), query, rows in zip(level, queries, reader.resolve(queries)):  # noqa: B905
                 frame.columns[step_id] = rows if query.lists is None else query.lists.with_items(rows)
 
     @np.errstate(all="ignore")

@@ -8,17 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rankstream.features.columns.frame import Frame, Request
-from rankstream.features.compiler.blocks import Pick
 from rankstream.features.compiler.plan import Plan, Step
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.features.graph.functions import MEMO_SIZE, Call, PlainCall
-from rankstream.features.graph.tables import Lookup, Lookups
+from rankstream.features.graph.nodes import Pick
+from rankstream.features.graph.tables import Lookup
 from rankstream.features.runtime.evaluator import Evaluator
+from rankstream.features.runtime.sources import TableReader
 
 REQUEST, LOOKUPS = "(request fields)", "(table lookups)"
 _WORTH_SHARE, _WORTH_REPEATS, _MEMO_COST_US = 0.05, 0.5, 1.0
 
-Batches = Sequence[tuple[Sequence[Request], Lookups]]
+Batches = Sequence[tuple[Sequence[Request], TableReader]]
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ def profile(graph: FeatureGraph, source: Evaluator, batches: Batches) -> list[No
     steps = [counters[step_id].step if step_id in counters else step for step_id, step in enumerate(plan.steps)]
     counted, timed = _TimedEvaluator(replace(plan, steps=steps), source), _TimedEvaluator(plan, source)
     for evaluator in (counted, timed):
-        for requests, lookups in batches:
-            evaluator.run(requests, lookups)
+        for requests, reader in batches:
+            evaluator.run(requests, reader)
 
     owners, seconds = _owners(graph, plan), defaultdict[str, float](float)
     for step_id, spent in timed.seconds.items():
@@ -54,7 +55,7 @@ def profile(graph: FeatureGraph, source: Evaluator, batches: Batches) -> list[No
     total, requests_seen = sum(seconds.values()), sum(len(requests) for requests, _ in batches)
     actions = sum(len(request.actions) for requests, _ in batches for request in requests)
     sizes, costs = (1, requests_seen, actions, actions), []
-    for name in {*seconds, *plan.outputs} - (set() if plan.tables else {LOOKUPS}):
+    for name in {*seconds, *plan.names} - (set() if plan.tables else {LOOKUPS}):
         calls_of_node = {step_id: counter for step_id, counter in counters.items() if owners[step_id] == name}
         plain = {
             step_id: counter for step_id, counter in calls_of_node.items() if isinstance(counter.step.op, PlainCall)
@@ -87,7 +88,7 @@ def _owners(graph: FeatureGraph, plan: Plan) -> dict[int, str]:
     }
     owners: dict[int, str] = {}
     for step_id, step in reversed(list(enumerate(plan.steps))):
-        owner = owners[step_id] = named.get(step_id) or owners.get(step_id, step.needed_by)
+        owner = owners[step_id] = named.get(step_id) or owners.get(step_id, str(step.needed_by))
         owners |= dict.fromkeys(step.inputs, owner)
         if step.path or isinstance(step.op, Lookup):
             owners[step_id] = REQUEST if step.path else LOOKUPS
@@ -104,9 +105,9 @@ class _TimedEvaluator(Evaluator):
         self.compute_constants()
         self.seconds.clear()
 
-    def run(self, requests: Sequence[Request], lookups: Lookups) -> None:
+    def run(self, requests: Sequence[Request], reader: TableReader) -> None:
         self._inner_s, start = 0.0, time.perf_counter()
-        self.evaluate(requests, lookups)
+        self.evaluate(requests, reader)
         self.other_s += time.perf_counter() - start - self._inner_s
 
     def _compute_steps(self, frame: Frame, step_ids: Iterable[int]) -> None:

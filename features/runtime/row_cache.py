@@ -3,37 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice, repeat
-from typing import Any, Protocol
+from itertools import chain, repeat
+from typing import Any
 
 import numpy as np
 
 from rankstream.features.columns.keys import Key
-from rankstream.features.columns.layouts import Buffer, Codes, Column, Lists, Numbers, Objects, Rows, RowsById
+from rankstream.features.columns.layouts import Buffer, Codes, Column, Lists, Numbers, Objects, RowsById
 from rankstream.features.columns.storage import CountedVocabulary, storage_for
 from rankstream.features.columns.types import DataType, Floats, Index
-from rankstream.features.graph.tables import Query
 from rankstream.features.runtime.key_index import NOT_HELD, KeyIndex
 
 Row = Mapping[str, Any]
 
-_ROWS_PER_WARMING = 100
 _GENERATION = 0.35
-"""Its share of the limit. Beside the two, arrays need room while they grow, and so do a new package's rows."""
+"""The fraction of the cache limit that one generation may use. Growing arrays and a new package need the rest."""
 _BOTH_AT_MOST = 0.85
-
-
-class RowStore(Protocol):
-    """A source of tables' rows."""
-
-    def fetch(
-        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
-    ) -> Mapping[str, Sequence[Row | None]]:
-        """The rows of several tables, in one round trip.
-
-        A row is `None` only where the table has no such key: a lost row raises `Unavailable`. A store that has to be
-        waited for raises `Late` at `deadline`, which is by `time.time`.
-        """
 
 
 class CachedRows(RowsById):
@@ -94,13 +79,21 @@ class CachedRows(RowsById):
 
     def add(self, keys: Sequence[Key], rows: Sequence[Row | None]) -> None:
         """Keep these rows. A row that is `None` marks its key as unknown."""
+        if not keys:
+            return
         found = {key: row for key, row in zip(keys, rows, strict=True) if row is not None}
         self.index.add([key for key in keys if key not in found], repeat(0))
         self._append(list(found), {n: Objects([row[n] for row in found.values()]) for n in self._types})
 
     def lacking(self, keys: Sequence[Key | None]) -> list[int]:
         """The positions of the keys that were never fetched."""
-        return list(np.flatnonzero(self.index.find(keys)[0] == NOT_HELD).tolist())
+        ids, _ = self.index.find(keys)
+        return list(np.flatnonzero(ids == NOT_HELD).tolist())
+
+    def held(self, keys: Sequence[Key]) -> list[Key]:
+        """Those of these keys that have been fetched."""
+        ids, _ = self.index.find(keys)
+        return [keys[position] for position in np.flatnonzero(ids != NOT_HELD).tolist()]
 
     def adopt(self, other: CachedRows, keys: Sequence[Key]) -> list[Key]:
         """Copy the rows that `other` has, and return the other keys."""
@@ -164,11 +157,18 @@ class RowCache:
 
     def trim(self) -> None:
         """Start a new generation if the young one is full. Rows that a batch already holds stay valid."""
-        size, old = (sum(rows.nbytes for rows in generation.values()) for generation in (self.young, self.old))
+        young_share = sum(rows.nbytes for rows in self.young.values()) / self._limit
+        old_share = sum(rows.nbytes for rows in self.old.values()) / self._limit
         # Until there is an old generation, the young one has the room of both.
-        room = np.clip(_BOTH_AT_MOST - old / self._limit, 0.1, _GENERATION) if old else 2 * _GENERATION
-        if size > room * self._limit:
-            self.young, self.old = {}, self.young if size <= self._limit else {}
+        room = min(max(_BOTH_AT_MOST - old_share, 0.1), _GENERATION) if old_share else 2 * _GENERATION
+        if young_share > room:
+            self.old = self.young if young_share <= 1 else {}
+            self.young = {}
+
+    def used_keys(self, table: CacheKey) -> Iterator[Key]:
+        """The keys of a table's cached rows, the young generation's first."""
+        generations = filter(None, (self.young.get(table), self.old.get(table)))
+        return chain(*(rows.index.keys() for rows in generations))
 
     def retain(self, keys: Iterable[CacheKey]) -> None:
         """Drop the rows of all other tables."""
@@ -176,102 +176,3 @@ class RowCache:
         self.young, self.old = (
             {key: generation[key] for key in generation.keys() & kept} for generation in (self.young, self.old)
         )
-
-
-class CachedTables:
-    """The tables of one package, read through a row cache. Tables with the same `digest` share their rows."""
-
-    def __init__(
-        self,
-        columns: Mapping[str, Mapping[str, DataType]],
-        cache: RowCache | None = None,
-        digest: Callable[[str], str] = str,
-    ) -> None:
-        self._columns = columns
-        self._cache = cache or RowCache()
-        self._warmed: dict[str, CachedRows] = {}
-        self.cache_keys = {name: (digest(name), tuple(columns[name])) for name in columns}
-
-    def resolve(self, queries: Sequence[Query], store: RowStore) -> Sequence[Rows]:
-        """The rows for these queries. Those that are not cached are fetched together."""
-        results, is_missed = [], False
-        for query in queries:
-            rows = self._cache.young.get(self.cache_keys[query.table.name]) or self._rows(query.table.name)
-            ids, absent = rows.index.find_encoded(query.encoded, query.size)
-            results.append(Rows(ids, rows))
-            is_missed |= absent > 0
-        if is_missed:
-            self._complete(queries, results, store)
-        return results
-
-    def _complete(self, queries: Sequence[Query], results: Sequence[Rows], store: RowStore) -> None:
-        """Fetch the rows that the cache lacked, and put their ids into the results."""
-        tables, missed = {query.table.name: self._rows(query.table.name) for query in queries}, dict[str, list[Any]]()
-        for query, result in zip(queries, results, strict=True):
-            if lacking := (result.ids == NOT_HELD).nonzero()[0].tolist():
-                missed.setdefault(query.table.name, []).extend(map(query.keys.__getitem__, lacking))
-        try:
-            self._fill(missed, tables, store)
-        except Exception:
-            for query in queries:
-                query.blame(tables[query.table.name].lacking(query.keys))
-            raise
-        for query, result in zip(queries, results, strict=True):
-            result.ids, absent = tables[query.table.name].index.find_encoded(query.encoded, query.size)
-            assert not absent
-        self._cache.trim()
-
-    def update(self, table: str, rows: Mapping[Key, Row | None]) -> None:
-        """Give new rows to those of these keys that are cached."""
-        keys = list(rows)
-        for generation in (self._cache.young, self._cache.old):
-            cached = generation.get(self.cache_keys[table])
-            if cached and (held := [keys[at] for at in (cached.index.find(keys)[0] != NOT_HELD).nonzero()[0].tolist()]):
-                # The old generation hands on no key that it takes for unknown.
-                cached.add(held, [rows[key] if generation is self._cache.young else None for key in held])
-        self._cache.trim()
-
-    def drop(self, table: str) -> None:
-        """Forget all the cached rows of a table."""
-        for generation in (self._cache.young, self._cache.old):
-            generation.pop(self.cache_keys[table], None)
-
-    def warm_from(self, serving: CachedTables, store: RowStore) -> Iterator[None]:
-        """Fetch the changed tables' rows that `serving` has used lately, yielding after each small step.
-
-        It may run beside `serving`, on another thread: the rows join the cache when they are first asked for.
-        """
-        cache, room = self._cache, self._cache.room_to_warm
-        for name, key in self.cache_keys.items():
-            if (before := serving.cache_keys.get(name, key)) != key and key not in cache.young:
-                generations = filter(None, (cache.young.get(before), cache.old.get(before)))
-                rows, used = CachedRows(self._columns[name]), chain(*(held.index.keys() for held in generations))
-                while rows.nbytes < room and (keys := list(islice(used, _ROWS_PER_WARMING))):
-                    if keys := list({keys[position]: None for position in rows.lacking(keys)}):
-                        rows.add(keys, store.fetch({name: keys})[name])
-                    yield
-                self._warmed[name] = rows
-                room -= rows.nbytes
-
-    def _rows(self, table: str) -> CachedRows:
-        rows = self._cache.young.get(self.cache_keys[table])
-        if rows is None:
-            rows = self._warmed.pop(table, None) or CachedRows(self._columns[table])
-            self._cache.young[self.cache_keys[table]] = rows
-        return rows
-
-    def _fill(self, missed: Mapping[str, Sequence[Any]], tables: Mapping[str, CachedRows], store: RowStore) -> None:
-        wanted = {}
-        for name, repeated in missed.items():
-            keys = list(dict.fromkeys(repeated))
-            if old := self._cache.old.get(self.cache_keys[name]):
-                keys = tables[name].adopt(old, keys)
-            if keys:
-                wanted[name] = keys
-        for name, rows in store.fetch(wanted).items() if wanted else ():
-            try:
-                tables[name].add(wanted[name], rows)
-            except Exception:
-                # Some of its columns may have grown and others not.
-                self._cache.young.pop(self.cache_keys[name], None)
-                raise

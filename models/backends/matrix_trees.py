@@ -70,11 +70,11 @@ class MatrixBackend(Learner):
         declared = model.declared_features if set(model.declared_features or ["*"]) <= set(spelt.values()) else None
         if not (names := model.file.features or own or declared):
             raise PackageError(
-                f"{path} does not name its columns; list them in order with --features, from "
+                f"{path} does not name its columns; list them in order with `features=`, from "
                 + ", ".join(model.known_features)
             )
         if own and set(own) == set(names) and list(names) != own:
-            raise PackageError(f"{path} has its columns in the order {', '.join(own)}; leave --features out")
+            raise PackageError(f"{path} has its columns in the order {', '.join(own)}; leave `features=` out")
         features = model.specs(names)
         info, members = self._described(model.name, model.content, opened, features, model.file.classes)
         columns = _Columns(self.library, opened, features)

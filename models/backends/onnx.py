@@ -165,7 +165,7 @@ def _only_output(file: ModelFile, outputs: Mapping[str, str]) -> str:
     """A classifier's labels are no score, so its probabilities are the only one."""
     scores = [name for name, kind in outputs.items() if "float" in kind or "double" in kind] or list(outputs)
     if len(scores) > 1:
-        raise PackageError(f"{file.path} has the outputs {', '.join(scores)}; say which counts, with --onnx-output")
+        raise PackageError(f"{file.path} has the outputs {', '.join(scores)}; say which counts, with `onnx_output=`")
     return scores[0]
 
 
@@ -181,6 +181,6 @@ def _columns(
     if columns := inputs or list(filter(None, listed)) or named:
         return columns
     raise PackageError(
-        f"{file.path} takes one matrix and does not name its columns; list them in order with --features, "
+        f"{file.path} takes one matrix and does not name its columns; list them in order with `features=`, "
         f"from {', '.join(known)}"
     )

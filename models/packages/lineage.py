@@ -35,5 +35,6 @@ def check_keeps_model(package: PackageReader, published: PackageReader) -> None:
     if old.retrained and is_refresh and (new.trained or new.created) < (old.trained or 0):
         raise PackageError(
             f"package {package.id} has new tables, but an older model than the one that `retrain` published in "
-            f"{published.id}. `rankstream refresh ALGO --table NAME=FILE` keeps that model, and --force replaces it"
+            f"{published.id}. `rankstream refresh ALGO --table NAME=FILE` keeps that model, "
+            "and `force=True` replaces it"
         )

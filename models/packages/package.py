@@ -6,13 +6,12 @@ import shutil
 import zipfile
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from rankstream.features.columns.keys import Key
-from rankstream.features.runtime.row_cache import Row
+from rankstream.features.runtime.cached_tables import FetchedRows, WantedRows
 from rankstream.models.errors import PackageError
 from rankstream.models.files import replacement_for
 from rankstream.models.packages.limits import MAX_MANIFEST_BYTES, MAX_MEMBER_BYTES
@@ -42,9 +41,7 @@ class LocalPackage(PackageReader):
         with self.reading(member), self.open(member) as file:
             return file.read()
 
-    def fetch(
-        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
-    ) -> Mapping[str, Sequence[Row | None]]:
+    def fetch(self, wanted: WantedRows, deadline: float | None = None) -> FetchedRows:
         for name in wanted.keys() - self._tables.keys():
             content = self.read(table_member(name))
             with self.reading(table_member(name)):

@@ -11,11 +11,11 @@ import numpy as np
 from msgspec import Struct
 
 from rankstream.features.columns.types import Floats
-from rankstream.features.errors import RankstreamError, suggest
+from rankstream.features.errors import BadArgument, RankstreamError, suggest
 from rankstream.models.files import without_secrets
 from rankstream.offline.backtest.comparison import Comparison, Difference, Gate, Segment, joined, worsening
 from rankstream.offline.backtest.contenders import POPULARITY, SHOWN, Contender
-from rankstream.offline.backtest.fingerprint import Reference, code_with_surroundings
+from rankstream.offline.backtest.fingerprint import code_with_surroundings
 from rankstream.offline.backtest.measurement import Measured, MetricSettings
 from rankstream.offline.backtest.window_runner import WindowRunner
 from rankstream.offline.backtest.windows import Schedule, Window, plan_windows
@@ -25,6 +25,7 @@ from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.metrics import calibration_error, mean_of
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.training.diagnosis import Leak
+from rankstream.ranking.algorithms.loader import Reference
 from rankstream.ranking.clock import unix_ms
 
 
@@ -159,7 +160,7 @@ def _report(
     shown, names = measured[SHOWN.name], [contender.name for contender in asked.contenders]
     fields = sorted({field for window in shown for field in window.user_fields})
     if asked.metric_settings.user and not fields:
-        raise RankstreamError(f"--user: no test example has the shared field {asked.metric_settings.user!r}")
+        raise BadArgument("user", f"no test example has the shared field {asked.metric_settings.user!r}")
     events = sorted({event for window in shown for event in window.events})
     for event in (objective.event for objective in asked.metric_settings.objectives if objective.event not in events):
         raise RankstreamError(f"no test example has the event {event!r}; {suggest(event, events)}")
@@ -182,7 +183,7 @@ def _report(
         if other in costs and (ratio := costs[name] / costs[other]) > asked.gate.allowed_slowdown
     ]
     failures += [
-        f"in {name}, {leak}; remove it, or add --allow-leaks"
+        f"in {name}, {leak}; remove it, or add `allow_leaks=True`"
         for name, _ in (() if asked.gate.allows_leaks else judged)
         for leak in _leaks(measured[name])
     ]

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array, Floats
-from rankstream.features.errors import RankstreamError, suggest
+from rankstream.features.errors import BadArgument, RankstreamError, suggest
 from rankstream.offline.backtest.measurement import Measured
 from rankstream.offline.intervals import LEAST_UNITS, Verdict, mean_interval, verdict_of
 from rankstream.offline.metrics import mean_of
@@ -106,7 +106,7 @@ class Comparison:
             [values.encode(words).codes[np.frombuffer(indexes, np.int32)] for words, indexes in parts]
         )
         if not codes.any():
-            raise RankstreamError(f"--segment: no test example has one value in the shared field {field!r}")
+            raise BadArgument("segments", f"no test example has one value in the shared field {field!r}")
         counts = np.bincount(codes)
         common = [code for code in (-counts).argsort(kind="stable")[:_SEGMENTS] if counts[code]]
         parts_by_name = [(values.words[code] if code else "(missing)", codes == code) for code in common]

@@ -13,7 +13,7 @@ from rankstream.models.packages.package import Package
 from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.data.shown import narrowed, rewards, shown_rows
 from rankstream.offline.materialize.chunks import scored
-from rankstream.offline.materialize.log_sources import context_for_log
+from rankstream.offline.materialize.log_sources import load_for_log
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.training.diagnosis import Finding
 from rankstream.offline.training.outside_model import OutsideModel
@@ -73,10 +73,10 @@ def fit(
         materializer = Materializer(contender.code, log, package.parent, span=span, overrides=contender.overrides)
         fit_package(materializer, package, threads=threads, warn=warn, report=report, will_serve=False)
     (counters := package.with_name("counters")).mkdir()
-    context = context_for_log(contender.code.load(), Package(package), log, counters)
+    bound = load_for_log(contender.code.load(), Package(package), log, counters)
 
     def score(batch: Sequence[Logged]) -> Floats:
-        evaluated = scored(context, batch)
+        evaluated = scored(bound, batch)
         scores = evaluated.scores[shown_rows(narrowed(batch, evaluated), evaluated.features.frame)]
         if evaluated.kept is None:
             return scores
@@ -88,10 +88,8 @@ def fit(
         whole[passed] = scores
         return whole
 
-    model = context.terms and not context.shortlister and sole_model(context)
-    return FittedContender(
-        score, context.algorithm.graph, bool(model and model.info.score in ("probability", "classes"))
-    )
+    model = bound.program.terms and not bound.program.first_stage and sole_model(bound)
+    return FittedContender(score, bound.algorithm.graph, bool(model and model.info.score in ("probability", "classes")))
 
 
 def shown_ids(logged: Logged) -> list[str]:

@@ -21,7 +21,8 @@ from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged
 from rankstream.offline.data.remote import local_copy
 from rankstream.offline.data.shown import rewards
-from rankstream.offline.data.tables import find_table, table_batches
+from rankstream.offline.data.table_reader import table_records
+from rankstream.offline.data.tables import find_table
 from rankstream.offline.data.visitors import shared_text, unit_of
 from rankstream.offline.metrics import Rankings, evenness
 from rankstream.offline.training.diagnosis import Finding
@@ -178,9 +179,9 @@ def _attribute(data: Path, reference: str) -> dict[str, int]:
     """Each key's value in the column, as a code."""
     table, _, column = reference.rpartition(".")
     if not table:
-        raise DataError(f"--diverse-by takes TABLE.COLUMN, not {reference!r}")
+        raise BadArgument("diverse_by", f"it takes TABLE.COLUMN, not {reference!r}")
     values, codes = Vocabulary(), {}
-    for row in (row for batch in table_batches(find_table(data, table)) for row in batch.to_pylist()):
+    for row in table_records(find_table(data, table)):
         if column not in row:
             raise DataError(f"table {table!r} has no column {column!r}; {suggest(column, row)}")
         codes[next(iter(row.values()))] = values[None if row[column] is None else str(row[column])]

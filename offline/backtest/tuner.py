@@ -52,7 +52,7 @@ class Tuner:
     ) -> None:
         *self._windows, last = plan_windows(window_runner.log, schedule)
         if not self._windows:
-            raise RankstreamError("tuning never reads the last window, so it needs two or more: add --windows 3")
+            raise RankstreamError("tuning never reads the last window, so it needs two or more: add `windows=3`")
         self._runner, self._current = window_runner, replace(contender, name="current")
         self._last: Window = last
         self._shown, self._measured = window_runner.measure([SHOWN, self._current], self._windows)

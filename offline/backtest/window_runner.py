@@ -25,8 +25,8 @@ from rankstream.offline.data.log import Log
 from rankstream.offline.materialize.log_sources import with_histories
 from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.progress import Progress
-from rankstream.ranking.pipeline.context import package_context
-from rankstream.ranking.ranker import ContextRanker
+from rankstream.ranking.pipeline.binding import load_package
+from rankstream.ranking.ranker import ProgramRanker
 
 _KEPT_DAYS = 14
 _TIMED_REQUESTS, _BATCH = 256, 32
@@ -100,9 +100,9 @@ class WindowRunner:
             rankers = []
             for contender, package in zip(contenders, packages, strict=True):
                 if contender.code:
-                    context = package_context(contender.code.load(), Package(contender.name, io.BytesIO(package)))
+                    bound = load_package(contender.code.load(), Package(contender.name, io.BytesIO(package)))
                     folder = Path(tempfile.mkdtemp(dir=scratch))
-                    rankers.append(ContextRanker(with_histories(context, self.log, folder, packaged=False)))
+                    rankers.append(ProgramRanker(with_histories(bound, self.log, folder, packaged=False)))
             rounds: list[list[list[float]]] = []
             while len(rounds) < _LEAST_ROUNDS or (np.sum(rounds[1:]) < _TIMING_S and len(rounds) < _MOST_ROUNDS):
                 rounds.append([[_cpu_s(ranker, batch) for ranker in rankers] for batch in batches])
@@ -121,7 +121,7 @@ class WindowRunner:
                 partial.write_bytes(msgspec.msgpack.encode(result))
 
 
-def _cpu_s(ranker: ContextRanker, records: Sequence[Any]) -> float:
+def _cpu_s(ranker: ProgramRanker, records: Sequence[Any]) -> float:
     forget_results()
     start = time.thread_time()
     ranker.rank_many(records)

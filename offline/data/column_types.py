@@ -3,6 +3,8 @@
 Ambiguity is an error.
 """
 
+import copy
+import json
 import re
 import warnings
 from collections import Counter
@@ -106,6 +108,12 @@ class Types:
         self.looks = cache(self._survey)
         sheet.database.first(f"SET GLOBAL TimeZone = {literal(self._conventions.zone.key)}")
 
+    def settling(self, kinds: Mapping[str, Kind]) -> "Types":
+        """The same types, with those of some more columns settled."""
+        types = copy.copy(self)
+        types._fixed = {**self._fixed, **kinds}
+        return types
+
     def kind(self, column: Column) -> Kind:
         """A column's kind. It raises `DataError` where most cells have a type that the others lack."""
         if column.name in self._fixed:
@@ -126,7 +134,7 @@ class Types:
         if usual == "text" or (self._lenient and (odd or usual == "time" or any(look.unit for look in looks))):
             return "text"
         if odd:
-            raise self._error(odd, column, f"is not a {usual}, as most of its cells are; mend it, or add --text")
+            raise self._error(odd, column, f"is not a {usual}, as most of its cells are; mend it")
         return usual  # type: ignore[no-any-return]
 
     def values(self, column: Column, *, required: bool = False) -> str:
@@ -147,6 +155,10 @@ class Types:
             self._sheet.refuse(f"({sql}) IS NULL", column, "is empty")
         return sql
 
+    def identifiers(self, column: Column) -> str:
+        """SQL for a column of ids, which are NULL where empty."""
+        return self._text(column, is_id=True)
+
     def converted(self, cell: str, kind: Kind, column: Column | None = None, sql_type: str | None = None) -> str:
         """SQL that converts text, and gives NULL where it cannot. With no `column`, numbers have a decimal point."""
         if kind == "boolean":
@@ -157,7 +169,7 @@ class Types:
             return self._time(cell, column)
         units = [look for look in self.looks(column) if look.unit] if column else []
         for look in (look for look in units if look.unit == "%" or look.unit != units[0].unit):
-            raise self._error(look, column, "has a unit; save plain numbers, or add --text")  # type: ignore[arg-type]
+            raise self._error(look, column, "has a unit; save plain numbers")  # type: ignore[arg-type]
         mark = self._decimal_mark if column and column.form == "written" else "."
         is_whole = column and all(look.detail == "whole" for look in self.looks(column))
         sql_type = sql_type or ("BIGINT" if is_whole else "DOUBLE")
@@ -218,11 +230,12 @@ class Types:
     def _time(self, cell: str, column: Column) -> str:
         orders = {look.detail: f"{self._sheet.place(look.place)}: {look.cell!r}" for look in self.looks(column)}
         if self._conventions.day_first is not None:
-            orders["dmy" if self._conventions.day_first else "mdy"] = "--dates"
+            orders["dmy" if self._conventions.day_first else "mdy"] = "`dates=`"
         if {"dmy", "mdy"} <= orders.keys():
             raise DataError(f"{orders['dmy']} has the day first, but {orders['mdy']} has the month first")
         if any(look[:2] == ("time", "either") for look in self.looks(column)) and not {"dmy", "mdy"} & orders.keys():
-            raise DataError(f"{orders['either']} could have the day or the month first; add --dates dmy or --dates mdy")
+            advice = 'add `dates="dmy"` or `dates="mdy"`'
+            raise DataError(f"{orders['either']} could have the day or the month first; {advice}")
         database, zone, day_first = self._sheet.database, self._conventions.zone, "dmy" in orders
 
         def parse(text: str) -> int | None:
@@ -243,7 +256,8 @@ class Types:
 
     def _error(self, look: _Look, column: Column, problem: str) -> DataError:
         place = self._sheet.place(look.place)
-        return DataError(f"{place}: {brief(look.cell)} in column {column.name!r} {problem} {column.name!r}")
+        advice = f"add `text={json.dumps(column.name, ensure_ascii=False)}`"
+        return DataError(f"{place}: {brief(look.cell)} in column {column.name!r} {problem}, or {advice}")
 
 
 @lru_cache(2**16)

@@ -46,7 +46,7 @@ def narrowed(batch: Sequence[Logged], evaluated: Batch) -> Sequence[Logged]:
             {str(action.id) for action in request.actions},
         )
         ranking = logged.example.ranking and tuple(entry for entry in logged.example.ranking if str(entry.id) in ids)
-        example = msgspec.structs.replace(logged.example, actions=request.actions, ranking=ranking)
+        example = msgspec.structs.replace(logged.example, actions=tuple(request.actions), ranking=ranking)
         outcomes = {places[old]: earned for old, earned in logged.outcomes.items() if old in places}
         results.append(Logged(example, logged.place, logged.clock, outcomes))
     return results

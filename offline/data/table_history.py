@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rankstream.features.columns.keys import Key
+from rankstream.features.columns.keys import Key, join_key
 from rankstream.features.graph.tables import LiveTable, Table
-from rankstream.features.runtime.live_tables import place_of, versioned_columns
 from rankstream.features.runtime.row_cache import Row
+from rankstream.features.runtime.versions import place_of, versioned_columns
 from rankstream.offline.data.files import DataError, read_lines
-from rankstream.offline.data.tables import collected_folder, find_table, table_files, table_versions
+from rankstream.offline.data.table_reader import read_table
+from rankstream.offline.data.tables import collected_folder, find_table, table_files
 from rankstream.ranking.formats.row_keys import read_key
 from rankstream.ranking.formats.rows import RowDecoder, as_row, read_row
 from rankstream.ranking.messages.errors import InvalidMessage
@@ -78,9 +79,7 @@ def write_history(
     with closing(sqlite3.connect(target)) as database:
         database.executescript(_SCHEMA)
         if source:
-            _insert(
-                database, ((key, time_ms, NO_VERSION, cells) for key, time_ms, cells in table_versions(source, table))
-            )
+            _insert(database, file_versions(source, table))
         database.execute("CREATE INDEX by_key ON rows (key)")
         decoder = RowDecoder(table)
         for change in (change for part in parts for change, _ in collected_changes(part)):
@@ -92,6 +91,20 @@ def write_history(
                 with suppress(InvalidMessage):  # The workers have refused it too.
                     _insert(database, [_collected(database, table, decoder, change)])
         database.commit()
+
+
+def file_versions(source: Path, table: Table) -> Iterator[_Version]:
+    """The versions in a user's table file. Their cells are in the order of the columns' names."""
+    positions = [table.key_size + list(table.columns).index(name) for name in sorted(table.columns)]
+    with read_table(source, table.columns, table.key or ()) as file:
+        file.check_keys()
+        for batch in file.versions():
+            columns = [column.to_pylist() for column in batch.columns]
+            keys, values = join_key(columns[: table.key_size]), [columns[position] for position in positions]
+            for key, start_ms, end_ms, is_deleted, *cells in zip(keys, *columns[-3:], *values, strict=True):
+                yield key, start_ms, NO_VERSION, None if is_deleted else cells
+                if end_ms is not None and not is_deleted:
+                    yield key, end_ms, NO_VERSION, None
 
 
 def _insert(database: sqlite3.Connection, versions: Iterable[_Version]) -> None:

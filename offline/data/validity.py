@@ -57,11 +57,9 @@ def validity_columns(sheet: Sheet, declared: Collection[str]) -> list[Column]:
 
 
 def read_validity(sheet: Sheet, types: Types, keys: Sequence[str], declared: Collection[str]) -> Validity | None:
-    """The validity of a dated file's rows. From any other file, it drops the rows that are marked as deleted."""
+    """The validity of a file's rows, if it is dated."""
     start, end, deleted = (_marker(sheet, names, declared) for names in (_STARTS, _ENDS, _DELETES))
     if not start:
-        if deleted and not sheet.has(_is_no_flag(deleted)):
-            _drop_deleted(sheet, deleted)
         return None
     if deleted:
         sheet.refuse(_is_no_flag(deleted), deleted, "is not a valid bool")
@@ -74,6 +72,18 @@ def read_validity(sheet: Sheet, types: Types, keys: Sequence[str], declared: Col
         sheet.refuse(f"{validity.end} < {validity.start}", end, f"is before {start.name!r}")
         _refuse_last_days(sheet, validity, keys, end)
     return validity
+
+
+def without_deleted(sheet: Sheet, declared: Collection[str]) -> Sheet:
+    """An undated file without the rows that are marked as deleted, which it reports. A dated one keeps them."""
+    flag = _marker(sheet, _DELETES, declared)
+    if not flag or start_column(sheet, declared) or sheet.has(_is_no_flag(flag)):
+        return sheet
+    count = sheet.count(_is_set(flag))
+    if not count:
+        return sheet
+    report_dropped(f"{sheet.path}: left out the rows in which {flag.name!r} is true ({count:,})")
+    return sheet.without(_is_set(flag))
 
 
 def _marker(sheet: Sheet, names: Sequence[str], declared: Collection[str]) -> Column | None:
@@ -90,13 +100,6 @@ def _is_set(flag: Column) -> str:
 
 def _is_no_flag(flag: Column) -> str:
     return f"NOT {is_among(f'{flag.sql}::VARCHAR', (*YES, *NO, *MISSING))}"
-
-
-def _drop_deleted(sheet: Sheet, flag: Column) -> None:
-    (count,) = sheet.database.first(f"SELECT count(*) FROM {sheet.table} WHERE {_is_set(flag)}")
-    if count:
-        report_dropped(f"{sheet.path}: left out the rows in which {flag.name!r} is true ({count:,})")
-        sheet.table = f"(FROM {sheet.table} WHERE NOT {_is_set(flag)})"
 
 
 def _time_ms(sheet: Sheet, types: Types, column: Column) -> str:

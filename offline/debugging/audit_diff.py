@@ -9,7 +9,7 @@ import msgspec
 
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.features.graph.counters import Reading
-from rankstream.features.runtime.live_tables import TableReading
+from rankstream.features.runtime.versions import TableReading
 from rankstream.offline.data.database import scratch_database
 from rankstream.offline.data.files import DataError, read_lines
 from rankstream.ranking.formats.audits import join_audit

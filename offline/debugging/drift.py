@@ -19,7 +19,7 @@ from rankstream.offline.data.log import WHOLE, ExampleReader, Log, Span
 from rankstream.offline.debugging.audit_diff import AuditDiff, Example, Features
 from rankstream.offline.debugging.audits import audits_of
 from rankstream.offline.materialize.chunks import scored
-from rankstream.offline.materialize.log_sources import context_for_log
+from rankstream.offline.materialize.log_sources import load_for_log
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.formats.decoder import Decoder
 from rankstream.ranking.messages.errors import InvalidMessage
@@ -217,8 +217,8 @@ def _compare_offline(
             yield [logged for logged in map(read, chunk) if logged.example.attempt in served]
 
     with tempfile.TemporaryDirectory() as folder:
-        context = context_for_log(algorithm, package, log, Path(folder))
+        bound = load_for_log(algorithm, package, log, Path(folder))
         for some in filter(None, examples()):
-            for logged, offline in zip(some, audits_of(some, scored(context, some)), strict=True):
+            for logged, offline in zip(some, audits_of(some, scored(bound, some)), strict=True):
                 live = _features.decode(served[logged.example.attempt])
                 diff.compare(live, _features.decode(msgspec.json.encode(offline)))

@@ -16,7 +16,7 @@ from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.messages.requests import Id
 from rankstream.ranking.messages.responses import Audit
 from rankstream.ranking.pipeline.batch import Batch
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.pipeline.encode import results
 from rankstream.ranking.pipeline.runner import THROUGH_SLATE, run
 from rankstream.ranking.pipeline.score import sole_model, weighted_terms
@@ -131,15 +131,15 @@ def find_entry(log: Log, request_id: str | None) -> Entry:
     raise DataError(f"{log.path} has no request" + ("" if request_id is None else f" with the id {request_id!r}"))
 
 
-def explain(context: Context, entry: Entry, logged_audit: Audit | None) -> Explanation:
+def explain(bound: BoundProgram, entry: Entry, logged_audit: Audit | None) -> Explanation:
     """The explanation of a request. A collected example that this package answered is compared with the log."""
-    example = ExampleReader(context.algorithm.graph)(entry).example
+    example = ExampleReader(bound.algorithm.graph)(entry).example
     if example.timestamp is None:
         example.timestamp = unix_ms()
     if not example.actions:
         raise DataError(f"{entry.place}: the request has no actions")
-    ranked = run(Batch.of(context, [example], is_audited=True), THROUGH_SLATE)
-    batch, scores, (slate,), model = ranked.features, ranked.scores, ranked.slates, sole_model(context)
+    ranked = run(Batch.of(bound, [example], is_audited=True), THROUGH_SLATE)
+    batch, scores, (slate,), model = ranked.features, ranked.scores, ranked.slates, sole_model(bound)
     slots = dict(zip(slate.actions.tolist(), slate.slots, strict=False))
     was = {action.id: rank for rank, action in enumerate(example.actions, 1)}
     passed = batch.frame.requests[0].actions
@@ -168,11 +168,11 @@ def explain(context: Context, entry: Entry, logged_audit: Audit | None) -> Expla
     link: Any = next((name for name, turn in _LINKS.items() if np.allclose(turn(raw), scores, 1e-4, 1e-4)), "other")
     actions += [
         Explained(example.actions[at].id, None, at + 1, None, {}, {}, [move])
-        for at, move in sorted(shortlist_moves(ranked, example).items())
+        for at, move in sorted(shortlist_moves(ranked).items())
     ]
     replay = None
-    if (example.parameters, example.status) == (context.package_id, "ok"):
+    if (example.parameters, example.status) == (bound.parameters.package_id, "ok"):
         ((response, audit),) = results(ranked)
         assert audit
         replay = compare(example, logged_audit, response, audit)
-    return Explanation(example.id, str(context.package_id), baseline, actions, replay, link)
+    return Explanation(example.id, str(bound.parameters.package_id), baseline, actions, replay, link)

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from rankstream.features.compiler.outputs import Output, RuleValue
 from rankstream.features.compiler.planner import compile_plan
+from rankstream.features.graph.nodes import Expression
 from rankstream.features.graph.sources import ModelScore
 from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.offline.debugging.rule_labels import label_of, operands
-from rankstream.ranking.messages.requests import AnyRequest
+from rankstream.ranking.messages.requests import RankedRequest
 from rankstream.ranking.pipeline.batch import Batch
 from rankstream.ranking.slate.exploration import Exploration
 from rankstream.ranking.slate.policy import BoundRule, apply_rules, place
@@ -52,23 +54,28 @@ def slate_moves(ranked: Batch) -> list[list[Move]]:
     return moves
 
 
-def shortlist_moves(ranked: Batch, request: AnyRequest) -> dict[int, Move]:
+def shortlist_moves(ranked: Batch) -> dict[int, Move]:
     """What removed each action that was never scored, by its position in the whole request."""
-    if not (shortlister := ranked.context.shortlister) or ranked.kept is None:
+    first_stage = ranked.program.first_stage
+    if not first_stage or ranked.kept is None:
         return {}
-    label, dropped = f"the first stage, which passes {shortlister.size:,}", np.ones(len(request.actions), bool)
-    dropped[ranked.kept[0]] = False
-    moves = {at: Move("first stage", at + 1, None, 0, label) for at in np.flatnonzero(dropped).tolist()}
-    batch = shortlister.rule_values.evaluate([request], ranked.restarted().lookups)
-    for rule in reversed(shortlister.rules):
-        (builder,), values = apply_rules(batch, np.zeros(batch.frame.size), [rule]), _values(ranked, request, rule)
-        for at in np.flatnonzero(dropped & np.isnan(builder.utility).all(axis=0)).tolist():
+    whole = ranked.restarted()
+    (request,) = whole.requests
+    is_dropped = np.ones(request.actions.size, bool)
+    is_dropped[ranked.kept[0]] = False
+    label = f"the first stage, which passes {first_stage.size:,}"
+    moves = {at: Move("first stage", at + 1, None, 0, label) for at in np.flatnonzero(is_dropped).tolist()}
+    batch = whole.evaluate(first_stage.rule_values)
+    for rule in reversed(first_stage.rules):
+        (builder,) = apply_rules(batch, np.zeros(batch.frame.size), [rule])
+        values = _values(ranked, request, rule)
+        for at in np.flatnonzero(is_dropped & np.isnan(builder.utility).all(axis=0)).tolist():
             moves[at] = Move(rule.title, at + 1, None, 0, label_of(rule), values[at])
     return moves
 
 
 def _steps(ranked: Batch) -> Iterator[_Step]:
-    (request,), (slate,), exploration = ranked.requests, ranked.slates, ranked.context.policy.exploration
+    (request,), (slate,), exploration = ranked.requests, ranked.slates, ranked.program.policy.exploration
     unlimited, places = copy(request), request.top_k if request.slots is None else len(request.slots)
     unlimited.top_k = unlimited.slots = None
 
@@ -79,10 +86,10 @@ def _steps(ranked: Batch) -> Iterator[_Step]:
         return list(place(builder, exploration, request.id).actions.tolist())
 
     # Wherever they are listed, rules on positions act on the scores that the others have left.
-    rules = sorted(ranked.context.slate_rules, key=lambda bound: isinstance(bound.rule, Pin | AtMost | Diversify))
+    rules = sorted(ranked.program.slate_rules, key=lambda rule: isinstance(rule.rule, Pin | AtMost | Diversify))
     yield _Step("", "", order([], Exploration()))
-    for count, bound in enumerate(rules, 1):
-        yield _Step(bound.title, label_of(bound), order(rules[:count], Exploration()), bound)
+    for count, rule in enumerate(rules, 1):
+        yield _Step(rule.title, label_of(rule), order(rules[:count], Exploration()), rule)
     if exploration.is_on:
         yield _Step("exploration", "exploration", order(rules, exploration))
     if request.slots is not None:
@@ -91,16 +98,17 @@ def _steps(ranked: Batch) -> Iterator[_Step]:
         yield _Step("top_k", f"top_k={request.top_k}", slate.actions.tolist())
 
 
-def _values(ranked: Batch, request: AnyRequest, rule: BoundRule | None) -> list[dict[str, Any]]:
-    named = (
-        {f"<{name}>": leaf for name, leaf in operands(rule).items()} if rule and not rule.plan.has(ModelScore) else {}
-    )
-    if not named:
-        return [{} for _ in request.actions]
-    plan = compile_plan(ranked.context.algorithm.graph, (), extra=named)
-    batch = Evaluator(plan, ranked.context.features.constants).evaluate([request], ranked.restarted().lookups)
-    columns = {name[1:-1]: batch.values(name) for name in named}
-    return [
-        {name: column[at] for name, column in columns.items() if isinstance(column[at], str | int | float | None)}
-        for at in range(len(request.actions))
-    ]
+def _values(ranked: Batch, request: RankedRequest, rule: BoundRule | None) -> list[dict[str, Any]]:
+    """The plain values that a rule's formulas start from, for each action."""
+    values: list[dict[str, Any]] = [{} for _ in range(request.actions.size)]
+    if rule is None or rule.plan.has(ModelScore):
+        return values
+    leaves = operands(rule)
+    outputs: dict[Output, Expression] = {RuleValue(rule.title, at): leaf for at, leaf in enumerate(leaves.values())}
+    plan = compile_plan(ranked.program.algorithm.graph, (), extra=outputs)
+    batch = Evaluator(plan, ranked.bound.parameters.constants).evaluate([request], ranked.restarted().reader)
+    for name, output in zip(leaves, outputs, strict=True):
+        for of_action, value in zip(values, batch.values(output), strict=False):
+            if isinstance(value, str | int | float | None):
+                of_action[name] = value
+    return values

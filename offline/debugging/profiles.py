@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import TypeVar
 
-from rankstream.features.columns.frame import Request
 from rankstream.features.runtime.profiler import NodeCost, profile
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged
 from rankstream.offline.materialize.materializer import Materializer
+from rankstream.ranking.messages.requests import AnyRequest
 from rankstream.ranking.pipeline.batch import Batch
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 
 T = TypeVar("T")
 
@@ -21,19 +21,19 @@ def profile_as_trained(materializer: Materializer, count: int) -> list[NodeCost]
     """The cost of each node, with the data directory's tables."""
     evaluator = materializer.evaluator()
     batches = _batches(_first(materializer.log, evaluator.read, count))
-    inputs = [([logged.example for logged in batch], evaluator.batch_of(batch).lookups) for batch in batches]
-    return profile(materializer.algorithm.graph, evaluator.context.features, inputs)
+    inputs = [(batch.requests, batch.reader) for batch in map(evaluator.batch_of, batches)]
+    return profile(materializer.algorithm.graph, evaluator.bound.evaluator, inputs)
 
 
-def profile_as_served(context: Context, requests: Sequence[Request]) -> list[NodeCost]:
+def profile_as_served(bound: BoundProgram, requests: Sequence[AnyRequest]) -> list[NodeCost]:
     """The cost of each node, with the package's tables."""
-    batches = [(batch, Batch.of(context, batch).lookups) for batch in _batches(requests)]
-    return profile(context.algorithm.graph, context.features, batches)
+    batches = [Batch.of(bound, some) for some in _batches(requests)]
+    return profile(bound.algorithm.graph, bound.evaluator, [(batch.requests, batch.reader) for batch in batches])
 
 
-def first_requests(context: Context, log: Log, count: int) -> list[Request]:
+def first_requests(bound: BoundProgram, log: Log, count: int) -> list[AnyRequest]:
     """The first requests of a log, decoded."""
-    return [logged.example for logged in _first(log, ExampleReader(context.algorithm.graph), count)]
+    return [logged.example for logged in _first(log, ExampleReader(bound.algorithm.graph), count)]
 
 
 def _first(log: Log, read: ExampleReader, count: int) -> list[Logged]:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import msgspec
 
 from rankstream.features.errors import brief
-from rankstream.features.graph.nodes import Constant, Expression, Field, Node, Operator, expression_of
+from rankstream.features.graph.nodes import Constant, Expression, Field, Node, Operator, Pick, expression_of
 from rankstream.features.graph.sources import ModelScore
 from rankstream.features.graph.tables import Lookup
+from rankstream.features.transforms.matches import Leaves
 from rankstream.ranking.slate.policy import BoundRule
 
 
@@ -47,6 +48,10 @@ def formula(expression: Expression, is_nested: bool = False) -> str:
             return f"{inputs}.{op.name}"
         case Lookup():
             return f"{op.table.name}[{inputs}]"
+        case Pick():
+            return f"{('match_count', 'match_share')[op.row]}({', '.join(map(formula, expression.inputs[0].inputs))})"
+        case Leaves():
+            return inputs
         case ModelScore():
             return f"score({op.model!r})"
     name = getattr(op, "name", None) or type(op).__name__.strip("_").lower()

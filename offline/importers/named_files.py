@@ -7,7 +7,7 @@ from typing import Any
 from rankstream.offline.data.column_types import Conventions, Kind, Types
 from rankstream.offline.data.database import scratch_database
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.sheet import Sheet
+from rankstream.offline.data.sheet_files import read_sheet
 from rankstream.offline.importers.roles import field_name
 
 
@@ -38,7 +38,7 @@ def read_named(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Rows, in which the columns of `kinds` have those very names, and a value unless they are `optional`."""
     with scratch_database() as database:
-        sheet = Sheet(database, files, kinds)
+        sheet = read_sheet(database, files, kinds)
         known = {sheet[name]: name for name in kinds}
         types = Types(sheet, {column.name: kinds[name] for column, name in known.items()}, conventions)
         select = (

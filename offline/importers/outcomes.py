@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rankstream.offline.data.database import literal
 from rankstream.offline.data.files import DataError
 from rankstream.offline.importers.log_file import LogFile
-from rankstream.offline.importers.requests import Requests
+from rankstream.offline.importers.requests import Requests, with_parts
 from rankstream.offline.importers.roles import tier_of
 
 _KEYS = "request, part, action"
@@ -26,12 +26,14 @@ def join_outcomes(
     """
     database, parts = log.sheet.database, [_joined(log, requests, file, window_ms, counts) for file in files]
     if log.outcomes:
-        parts.append(f"SELECT {_KEYS}, event, value, time FROM {requests.with_parts(f'({log.events()})', 'row_time')}")
+        own_events = with_parts(f"({log.events()})", requests.parts, "row_time")
+        parts.append(f"SELECT {_KEYS}, event, value, time FROM {own_events}")
     events = f"({' UNION ALL '.join(parts)})"
     largest = "if(max(value) >= -min(value), max(value), min(value))"
     value = "sum(value)" if repeats == "add" else largest
     merged = f"{value} AS value, arg_max_null(time, (abs(value), -time)) AS time"
-    if impressions := log.roles.single.get("impressions"):
+    impressions = log.roles.single.get("impressions")
+    if impressions:
         unseen = f"SELECT place FROM ({log.events()}) JOIN {log.table} USING (place) WHERE impressions <= 0"
         log.sheet.refuse(f"place IN ({unseen})", impressions, "must be above 0 where something was earned")
         (deleted,) = database.first(f"DELETE FROM {requests.actions} WHERE impressions <= 0")
@@ -58,7 +60,8 @@ def _refuse_unclear_repeats(log: LogFile, files: Sequence[LogFile], events: str)
         request, action, event, least, most = unclear
         raise DataError(
             f"{log.sheet.path}: action {action!r} of request {request!r} has {event!r} in several rows, with the "
-            f"values {least:g} and {most:g}; add --repeats add to add them, or --repeats largest to keep the largest"
+            f'values {least:g} and {most:g}; add `repeats="add"` to add them, or `repeats="largest"` to keep the '
+            "largest"
         )
 
 
@@ -72,12 +75,12 @@ def _joined(log: LogFile, requests: Requests, file: LogFile, window_ms: int, cou
         ours, theirs = log.roles.single["user"], file.roles.single["user"]
         if tier_of("user", ours) != tier_of("user", theirs):
             raise DataError(
-                f"{file.sheet.path} has {theirs.name!r}, but the log's user is {ours.name!r}; add --user with a "
+                f"{file.sheet.path} has {theirs.name!r}, but the log's user is {ours.name!r}; add `user=` with a "
                 "column that both have"
             )
         key, start, within = '"user"', "time", f"events.time - shown.time <= {window_ms:d}"
     else:
-        raise DataError(f"{file.sheet.path} and {log.sheet.path} need the same --request, or --user and --time")
+        raise DataError(f"{file.sheet.path} and {log.sheet.path} need the same `request=`, or `user=` and `time=`")
     shown = database.table(f'SELECT {_KEYS}, "user", time, {start} AS start FROM {requests.actions}')
     joined = database.table(
         f"""SELECT shown.request, part, events.action, event, value, events.time,
@@ -88,7 +91,7 @@ def _joined(log: LogFile, requests: Requests, file: LogFile, window_ms: int, cou
     )
     count, unmatched = database.first(f"SELECT count(*), count(*) FILTER (NOT is_joined) FROM {joined}")
     if count == unmatched > 0:
-        raise DataError(f"no row of {file.sheet.path} matches an action that was shown; check the ids, and --window")
+        raise DataError(f"no row of {file.sheet.path} matches an action that was shown; check the ids, and `window=`")
     how = "request" if key == "request" else "user and time"
     counts[f"rows of {file.sheet.path.name}, joined by {how}"] = count - unmatched
     counts[f"rows of {file.sheet.path.name} that match no shown action, left out"] = unmatched

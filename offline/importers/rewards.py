@@ -1,7 +1,7 @@
 """What the words in a log's outcomes are worth. A word that is neither plain nor priced is refused, never guessed."""
 
+import json
 import re
-import shlex
 from collections.abc import Iterable, Mapping, Set
 from difflib import get_close_matches
 
@@ -28,14 +28,15 @@ def check_spelling(rewards: Iterable[str], words: Set[str]) -> None:
     priced = set(map(str.lower, rewards))
     for word in sorted(priced - words):
         for meant in get_close_matches(word, words - priced, 1, 0.75):
-            raise DataError(f"--reward names {word!r}, which the log lacks; did you mean {meant!r}?")
+            raise DataError(f"`reward=` names {word!r}, which the log lacks; did you mean {meant!r}?")
 
 
 def price(words: Mapping[str, int], rewards: Mapping[str, float], source: str) -> dict[str, float]:
     """The value of each word, given with its count. An impression has 1, and the default reward leaves it out."""
     prices, unknown, rewards = {}, {}, {word.lower(): value for word, value in rewards.items()}
     for word, count in words.items():
-        if (lower := word.lower()) in rewards:
+        lower = word.lower()
+        if lower in rewards:
             prices[word] = rewards[lower]
         elif lower in (*YES, IMPRESSION) or is_engagement(word):
             prices[word] = 1
@@ -45,8 +46,12 @@ def price(words: Mapping[str, int], rewards: Mapping[str, float], source: str) -
             prices[word] = float(word)
         else:
             unknown[word] = count
-    if listed := sorted(unknown, key=lambda word: (-unknown[word], word))[:_LISTED]:
-        counts = ", ".join(f"{word[:60]!r} ({unknown[word]:,})" for word in listed) + ", ..." * (len(unknown) > _LISTED)
-        options = " ".join("--reward " + shlex.quote(f"{word[:60]}=NUMBER") for word in listed)
-        raise DataError(f"{source} has values whose worth is not known: {counts}. Give each one, or 0: {options}")
+    if unknown:
+        commonest = sorted(unknown, key=lambda word: (-unknown[word], word))[:_LISTED]
+        counts = [f"{word[:60]!r} ({unknown[word]:,})" for word in commonest] + ["..."] * (len(unknown) > _LISTED)
+        template = json.dumps({word[:60]: "NUMBER" for word in commonest}, ensure_ascii=False)
+        raise DataError(
+            f"{source} has values whose worth is not known: {', '.join(counts)}. "
+            f"Give each one, or 0: `reward={template}`"
+        )
     return prices

@@ -23,12 +23,13 @@ USUAL_NAMES = {
     "outcome": ("click clicked clicks label outcome event", "event_type event_name action_name grade relevance"),
 }
 """The usual names of each role, in tiers. A later tier counts only where no column has a name of an earlier one."""
+_SINGLE_ROLES = ("request", "action", "time", "position", "user", "impressions")
 _TIME_NAME = re.compile(r"(?i:time|date|day|when|created|(^|[\W_])(at|on|ts|dt)$)|[a-z]At$")
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The options of `import table`. A column that is not named is found by its usual name."""
+    """What the user has said of a log's columns. A column that is not named is found by its usual name."""
 
     request: str | None = None
     action: str | None = None
@@ -52,8 +53,17 @@ class Columns:
     @property
     def names(self) -> list[str]:
         """The names that a header may have."""
-        given = filter(None, (self.request, self.action, self.time, *self.outcomes, *self.shared))
-        return [*given, *" ".join(" ".join(tiers) for tiers in USUAL_NAMES.values()).split()]
+        singles = filter(None, (getattr(self, role) for role in _SINGLE_ROLES))
+        pairs = (*self.outcomes, *self.outcome_times)
+        given = [
+            *singles,
+            *pairs,
+            *(pair.rpartition("=")[2] for pair in pairs),
+            *self.shared,
+            *self.text,
+            *self.ignored,
+        ]
+        return given + [name for tiers in USUAL_NAMES.values() for tier in tiers for name in tier.split()]
 
 
 def tier_of(role: str, column: Column) -> int | None:
@@ -69,84 +79,129 @@ def field_name(column: str) -> str:
     return column if is_camel else "_".join(words).lower()
 
 
+@dataclass(frozen=True)
 class Roles:
-    """A sheet's columns by role. In a file of events, which `event` names, a named column may be absent."""
+    """A sheet's columns by role."""
 
-    def __init__(self, sheet: Sheet, options: Columns, event: str | None = None, others: Sequence[Sheet] = ()) -> None:
-        self._sheet, find = sheet, sheet.find if event else sheet.__getitem__
-        self.shared, self.ignored, self.text = (
-            list(filter(None, map(find, names))) for names in (options.shared, options.ignored, options.text)
-        )
-        self.outcomes: dict[Column, str] = {}
-        for name, column in map(self._pair, options.outcomes):
-            if found := (sheet.find if any(other.find(column) for other in others) else find)(column):
-                self.outcomes[found] = name or event or field_name(found.name)
-        self.single: dict[str, Column] = {}
-        for role in ("request", "action", "time", "position", "user", "impressions"):
-            found = (given := getattr(options, role)) and find(given)
-            usual = [found] if found else self._usual(role)
-            if len(usual) > 1 and role != "user":
-                raise DataError(
-                    f"{sheet.path}: the {role} could be {' or '.join(repr(c.name) for c in usual)}; add --{role}"
-                )
-            if usual:
-                self.single[role] = usual[0]
-        if not self.outcomes and (event or not options.outcomes):
-            self.outcomes = {column: event or field_name(column.name) for column in self._usual("outcome")}
-        if event and not self.outcomes and (time := self._time_of_rows(options, event)):
-            self.single["time"] = time
-        self.outcome_times = {column: self._time_of(column, options, event) for column in self.outcomes}
-        self.used = [column for role, column in self.single.items() if role != "user"] + list(self.outcomes)
-        if twice := [column for column in self.used if self.used.count(column) > 1 or column in self.ignored]:
-            raise DataError(f"the column {twice[0].name!r} is given two roles")
+    single: Mapping[str, Column]
+    """The column of each role that has one, such as the action."""
+    outcomes: Mapping[Column, str]
+    """Each with the name of its event."""
+    outcome_times: Mapping[Column, Column | None]
+    shared: Sequence[Column]
+    ignored: Sequence[Column]
+    text: Sequence[Column]
 
-    def require(self, *roles: str) -> None:
-        """Raise `DataError` unless each of these roles has a column."""
-        for role in (role for role in roles if role not in self.single and not (role == "outcome" and self.outcomes)):
-            names = ", ".join(column.name for column in self._sheet.columns)
-            raise DataError(
-                f"{self._sheet.path}: say which column is the {role}, with --{role}; its columns are {names}"
-            )
+    @property
+    def used(self) -> list[Column]:
+        """The columns whose role keeps them from being fields. The user's is a field too."""
+        return [column for role, column in self.single.items() if role != "user"] + list(self.outcomes)
 
-    def _pair(self, entry: str) -> tuple[str, str]:
-        return ("", entry) if self._sheet.find(entry) else entry.rpartition("=")[::2]
+
+def find_roles(sheet: Sheet, options: Columns, event: str | None = None, others: Sequence[Sheet] = ()) -> Roles:
+    """The roles of the columns of a log, which `others` may give outcomes, or of a file of one `event`."""
+    return _RoleFinder(sheet, options, event, others).find()
+
+
+def missing_role(sheet: Sheet, role: str) -> DataError:
+    """The error for a role that no column has."""
+    names = ", ".join(column.name for column in sheet.columns)
+    return DataError(f"{sheet.path}: say which column is the {role}, with `{role}=`; its columns are {names}")
+
+
+class _RoleFinder:
+    """One search for the roles. What the user has named comes first, and then the usual names of the free columns."""
+
+    def __init__(self, sheet: Sheet, options: Columns, event: str | None, others: Sequence[Sheet]) -> None:
+        self._sheet, self._options, self._event, self._others = sheet, options, event, others
+        self._shared, self._ignored = self._named(*options.shared), self._named(*options.ignored)
+        self._single: dict[str, Column] = {}
+        self._outcomes: dict[Column, str] = {}
+
+    def find(self) -> Roles:
+        text = self._named(*self._options.text)
+        self._find_named_outcomes()
+        for role in _SINGLE_ROLES:
+            self._find_single(role)
+        if not self._outcomes and (self._event or not self._options.outcomes):
+            self._outcomes = {column: self._event or field_name(column.name) for column in self._usual("outcome")}
+        row_time = self._time_of_rows() if self._event and not self._outcomes else None
+        if row_time:
+            self._single["time"] = row_time
+        times = {column: self._time_of(column) for column in self._outcomes}
+        roles = Roles(self._single, self._outcomes, times, self._shared, self._ignored, text)
+        for column in roles.used:
+            if roles.used.count(column) > 1 or column in self._ignored:
+                raise DataError(f"the column {column.name!r} is given two roles")
+        return roles
+
+    def _named(self, *names: str) -> list[Column]:
+        """The columns that the user has named. A file of events may lack them."""
+        return [self._sheet[name] for name in names if not self._event or self._sheet.find(name)]
+
+    def _event_and_column(self, entry: str) -> tuple[str, str]:
+        if self._sheet.find(entry):
+            return "", entry
+        event, _, name = entry.rpartition("=")
+        return event, name
+
+    def _find_named_outcomes(self) -> None:
+        for event, name in map(self._event_and_column, self._options.outcomes):
+            is_elsewhere = not self._sheet.find(name) and any(other.find(name) for other in self._others)
+            for column in [] if is_elsewhere else self._named(name):
+                self._outcomes[column] = event or self._event or field_name(column.name)
+
+    def _find_single(self, role: str) -> None:
+        name = getattr(self._options, role)
+        columns = (self._named(name) if name else []) or self._usual(role)
+        if len(columns) > 1 and role != "user":
+            choices = " or ".join(repr(column.name) for column in columns)
+            raise DataError(f"{self._sheet.path}: the {role} could be {choices}; add `{role}=`")
+        if columns:
+            self._single[role] = columns[0]
+
+    def _free(self, *also_taken: Column) -> list[Column]:
+        taken = (*self._ignored, *self._single.values(), *also_taken)
+        return [column for column in self._sheet.columns if column not in taken]
 
     def _usual(self, role: str) -> list[Column]:
-        taken = [*self.ignored, *self.single.values(), *self.shared * (role != "user")]
-        taken += [] if role in ("request", "action") else self.outcomes
-        free = [column for column in self._sheet.columns if column not in taken]
-        tiers = (set(map(plain_name, tier.split())) for tier in USUAL_NAMES.get(role, ()))
-        return next(
-            filter(None, ([column for column in free if plain_name(column.name) in tier] for tier in tiers)), []
-        )
+        """The free columns that have a name of the role's first tier in which any has one."""
+        taken = [] if role == "user" else list(self._shared)
+        if role not in ("request", "action"):
+            taken += self._outcomes
+        for tier in USUAL_NAMES.get(role, ()):
+            names = set(map(plain_name, tier.split()))
+            columns = [column for column in self._free(*taken) if plain_name(column.name) in names]
+            if columns:
+                return columns
+        return []
 
-    def _time_of(self, outcome: Column, options: Columns, event: str | None) -> Column | None:
+    def _given_times(self, *events: str | None) -> list[Column]:
+        pairs = map(self._event_and_column, self._options.outcome_times)
+        return self._named(*(name for event, name in pairs if not event or event in events))
+
+    def _time_of(self, outcome: Column) -> Column | None:
         """By default a column that is named after the outcome, such as `clicked_at` or `order_time`."""
-        names = {"", self.outcomes[outcome], outcome.name}
-        for name, column in map(self._pair, options.outcome_times):
-            if name in names and (found := self._sheet.find(column) if event else self._sheet[column]):
-                return found
-        stems = "|".join(re.escape(re.sub("(ed|s|d)$", "", plain_name(name))) for name in names - {""})
-        free = (column for column in self._sheet.columns if column not in (*self.ignored, *self.single.values()))
+        names = {self._outcomes[outcome], outcome.name}
+        for column in self._given_times(*names):
+            return column
+        stems = "|".join(re.escape(re.sub("(ed|s|d)$", "", plain_name(name))) for name in names)
         pattern = f"({stems})(e?d|s)?(at|on|time|timestamp|ts|date|datetime)"
-        named = (column for column in free if re.fullmatch(pattern, plain_name(column.name)))
-        if found := next((column for column in named if holds_times(self._sheet, column)), None):
-            return found
-        return self._time_of_rows(options, event) if event else None
+        for column in self._free():
+            if re.fullmatch(pattern, plain_name(column.name)) and holds_times(self._sheet, column):
+                return column
+        return self._time_of_rows() if self._event else None
 
-    def _time_of_rows(self, options: Columns, event: str) -> Column | None:
-        """In a file of events: the column that an option names, or else one that holds times."""
-        given = (column for name, column in map(self._pair, options.outcome_times) if name in ("", event))
-        if found := next(filter(None, map(self._sheet.find, given)), None):
-            return found
-        free = (
-            column
-            for column in self._sheet.columns
-            if column not in (*self.ignored, *self.single.values(), *self.outcomes)
-        )
-        named = (column for column in free if column.form == "time" or _TIME_NAME.search(column.name))
-        times = [] if "time" in self.single else [column for column in named if holds_times(self._sheet, column)]
+    def _time_of_rows(self) -> Column | None:
+        """In a file of events: the column that the user has named, or else one that holds times."""
+        for column in self._given_times(self._event):
+            return column
+        if "time" in self._single:
+            return None
+        free = self._free(*self._outcomes)
+        likely = [column for column in free if column.form == "time" or _TIME_NAME.search(column.name)]
+        times = [column for column in likely if holds_times(self._sheet, column)]
         if len(times) > 1:
-            choices = " or ".join(repr(time.name) for time in times)
-            raise DataError(f"{self._sheet.path}: the event's time could be {choices}; add --outcome-time")
-        return next(iter(times), None)
+            choices = " or ".join(repr(column.name) for column in times)
+            raise DataError(f"{self._sheet.path}: the event's time could be {choices}; add `outcome_time=`")
+        return times[0] if times else None

@@ -1,7 +1,9 @@
 """The unnesting of a log with a row for each slate into one with a row for each action."""
 
 import re
-from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from rankstream.offline.data.column_types import holds_times
 from rankstream.offline.data.database import literal
@@ -14,60 +16,96 @@ _SEVERAL = re.compile(r"(s|shown|slate|list|ranking)$", re.IGNORECASE)
 _PRINTED_ITEM = literal(r"""'[^']*'|"(?:[^"\\]|\\.)*"|[^\s,\[\]{}]+""")
 
 
-def read_printed_lists(sheet: Sheet, roles: Roles) -> None:
-    """Makes JSON arrays of the columns that hold lists as Python, NumPy or PostgreSQL print them."""
-    for at, column in enumerate(sheet.columns):
+class Unnested(NamedTuple):
+    """A sheet with a row for each action."""
+
+    sheet: Sheet
+    listed: frozenset[str] = frozenset()
+    """The names of the columns that were lists with an item for each action. There are none if it had no slates."""
+    counts: Mapping[str, int] = {}
+
+
+class _List(NamedTuple):
+    """SQL for a list with an item for each action, and the items' form."""
+
+    sql: str
+    form: Form
+
+
+def with_printed_lists(sheet: Sheet, roles: Roles) -> Sheet:
+    """A sheet with JSON arrays in the columns that hold lists as Python, NumPy or PostgreSQL print them."""
+
+    def parsed(column: Column) -> Column:
         if column.form not in ("written", "string") or column in roles.text:
-            continue
+            return column
         cell = f"nullif({column.sql}::VARCHAR, '')"
         is_list = rf"{cell} SIMILAR TO '\[[^\[{{]*\]|\{{[^:{{]*\}}'"
-        if not sheet.has(f"NOT {is_list}") and sheet.has(f"NOT json_valid({cell})"):
-            item = "if(json_valid(item), item::JSON, to_json(trim(item, chr(39))))"
-            items = f"list_transform(regexp_extract_all({cell}, {_PRINTED_ITEM}), lambda item: {item})"
-            sheet.columns[at] = Column(column.name, f"to_json({items})::VARCHAR", "nested", key=column.key)
+        if sheet.has(f"NOT {is_list}") or not sheet.has(f"NOT json_valid({cell})"):
+            return column
+        item = "if(json_valid(item), item::JSON, to_json(trim(item, chr(39))))"
+        items = f"list_transform(regexp_extract_all({cell}, {_PRINTED_ITEM}), lambda item: {item})"
+        return Column(column.name, f"to_json({items})::VARCHAR", "nested", key=column.key)
+
+    return replace(sheet, columns=list(map(parsed, sheet.columns)))
 
 
-class Slates:
-    """A sheet whose actions are lists, or may be. Lists that are as long describe single actions."""
+def unnest_slates(sheet: Sheet, roles: Roles) -> Unnested:
+    """A row for each action of a sheet whose actions are lists. Lists that are as long describe single actions."""
+    return _Slates(sheet, roles).unnest()
 
-    def __init__(self, sheet: Sheet, roles: Roles, counts: Counter[str]) -> None:
-        self._sheet, self._roles, self._counts, self._action = sheet, roles, counts, roles.single["action"]
-        self._is_joined, self._shown = not self._is_array(self._action), self._items(self._action)
 
-    def unnest(self) -> set[str]:
-        """Changes the sheet if it has slates, and returns the names of the columns that describe single actions."""
+class _Slates:
+    """One such unnesting."""
+
+    def __init__(self, sheet: Sheet, roles: Roles) -> None:
+        self._sheet, self._roles, self._action = sheet, roles, roles.single["action"]
+        self._is_joined = not self._is_array(self._action)
+        """Whether its lists, if it has any, are text with separators."""
+        self._shown = self._items(self._action)
+        self._counts: dict[str, int] = {}
+
+    def unnest(self) -> Unnested:
         sheet, roles, shown = self._sheet, self._roles, self._shown
         if self._is_joined and not self._joins_ids():
-            return set()
-        lists, columns = dict[Column, tuple[str, Form]](), list(sheet.columns)
-        for at, column in enumerate(sheet.columns):
+            return Unnested(sheet)
+        lists: dict[Column, _List] = {}
+        for column in sheet.columns:
             if column in roles.outcomes:
-                if not (earned := self._outcome(column)):
-                    return set()
+                earned = self._outcome(column)
+                if not earned:
+                    return Unnested(sheet)
                 lists[column] = earned
             elif column == self._action or self._describes_actions(column):
-                lists[column] = self._items(column), self._form(column)
-            elif _HISTORY.search(column.name) and self._may_be_joined(column):
-                listed = Column(column.name, f"to_json({self._items(column)})::VARCHAR", "nested")
-                columns[at] = listed if sheet.has(f"len({self._items(column)}) > 1") else column
+                lists[column] = _List(self._items(column), self._form(column))
+        columns = [column if column in lists else self._as_history(column) for column in sheet.columns]
         if not roles.outcomes and not sheet.has(f"list_bool_or([id NOT SIMILAR TO '.+-[01]' FOR id IN {shown}])"):
             # Each id ends in whether it was clicked, as in the MIND data set.
-            columns.append(click := Column("click", "", "number"))
-            lists |= {self._action: (f"[id[:-3] FOR id IN {shown}]", "string")}
-            lists |= {click: (f"[id[-1] FOR id IN {shown}]", "number")}
-        self._counts["rows that show nothing, left out"] = self._count(f"len({shown}) = 0")
-        cells = (f"unnest({lists[column][0]})" if column in lists else column.sql for column in columns)
-        select = ", ".join(f"{cell} AS c{at}" for at, cell in enumerate(cells))
-        sheet.table = sheet.database.table(
-            f"SELECT place, generate_subscripts({shown}, 1) AS item, {select} FROM {sheet.table} WHERE len({shown}) > 0"
-        )
-        sheet.columns = [
-            Column(column.name, f"c{at}", lists[column][1], key=column.key)
-            if column in lists
-            else column._replace(sql=f"c{at}")
-            for at, column in enumerate(columns)
-        ]
-        return {column.name for column in lists}
+            click = Column("click", "", "number")
+            columns.append(click)
+            lists[self._action] = _List(f"[id[:-3] FOR id IN {shown}]", "string")
+            lists[click] = _List(f"[id[-1] FOR id IN {shown}]", "number")
+        self._counts["rows that show nothing, left out"] = sheet.count(f"len({shown}) = 0")
+        return Unnested(self._unnested(columns, lists), frozenset(column.name for column in lists), self._counts)
+
+    def _unnested(self, columns: Sequence[Column], lists: Mapping[Column, _List]) -> Sheet:
+        select, unnested = [f"place, generate_subscripts({self._shown}, 1) AS item"], []
+        for position, column in enumerate(columns):
+            if column in lists:
+                select.append(f"unnest({lists[column].sql}) AS c{position}")
+                unnested.append(Column(column.name, f"c{position}", lists[column].form, key=column.key))
+            else:
+                select.append(f"{column.sql} AS c{position}")
+                unnested.append(column._replace(sql=f"c{position}"))
+        query = f"SELECT {', '.join(select)} FROM {self._sheet.table} WHERE len({self._shown}) > 0"
+        return replace(self._sheet, table=self._sheet.database.table(query), columns=unnested)
+
+    def _as_history(self, column: Column) -> Column:
+        """A column of lists in place of one that is named like a history and joins its ids."""
+        if _HISTORY.search(column.name) and self._may_be_joined(column):
+            items = self._items(column)
+            if self._sheet.has(f"len({items}) > 1"):
+                return Column(column.name, f"to_json({items})::VARCHAR", "nested")
+        return column
 
     def _joins_ids(self) -> bool:
         """One id may have spaces too, so the column's name must say so, or else its outcomes."""
@@ -79,18 +117,18 @@ class Slates:
         query = f"SELECT {is_likely} AND avg(len({self._shown})) > 1.5 FROM {sheet.table}"
         return bool(sheet.database.first(query)[0])
 
-    def _outcome(self, column: Column) -> tuple[str, Form] | None:
+    def _outcome(self, column: Column) -> _List | None:
         """A value for each action, from those or from the ids that earned it. None if the ids are not joined at all."""
         shown, listed = self._shown, self._items(column)
-        strays, is_short = self._count(f"NOT list_has_all({shown}, {listed})"), self._is_short(column)
+        strays, is_short = self._sheet.count(f"NOT list_has_all({shown}, {listed})"), self._is_short(column)
         if not self._sheet.has(is_short) and (strays or self._sheet.has(f"list_unique({listed}) < len({listed})")):
-            return listed, self._form(column)
-        if strays > self._count(f"len({listed}) > 0") / 2:
+            return _List(listed, self._form(column))
+        if strays > self._sheet.count(f"len({listed}) > 0") / 2:
             if self._is_joined:
                 return None
             self._sheet.refuse(is_short, column, "holds neither shown ids nor a value for each of them")
         self._counts[f"rows in which {column.name!r} has an id that was not shown, which is left out"] = strays
-        return f"[list_contains({listed}, id)::VARCHAR FOR id IN {shown}]", "boolean"
+        return _List(f"[list_contains({listed}, id)::VARCHAR FOR id IN {shown}]", "boolean")
 
     def _describes_actions(self, column: Column) -> bool:
         """Raises for a list that is nearly always as long as the slate."""
@@ -100,11 +138,11 @@ class Slates:
             return False
         if not (self._is_array(column) or self._may_be_joined(column)):
             return False
-        rows, aligned = self._count("true"), self._count(f"len({self._items(column)}) = len({self._shown})")
+        rows, aligned = self._sheet.count(), self._sheet.count(f"len({self._items(column)}) = len({self._shown})")
         if aligned > rows / 2 and not self._sheet.has(self._is_short(column)):
             return True
         if aligned >= 0.8 * rows and self._is_array(column):
-            problem = "is not as long as the slate, as it is in most rows; mend it, or add --shared"
+            problem = "is not as long as the slate, as it is in most rows; mend it, or add it to `shared=`"
             self._sheet.refuse(self._is_short(column), column, problem)
         return False
 
@@ -127,6 +165,3 @@ class Slates:
 
     def _form(self, column: Column) -> Form:
         return form_of(self._sheet.structure(column.json)[0]) if self._is_array(column) else "written"
-
-    def _count(self, condition: str) -> int:
-        return int(self._sheet.database.first(f"SELECT count(*) FROM {self._sheet.table} WHERE {condition}")[0])

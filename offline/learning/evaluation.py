@@ -10,12 +10,12 @@ from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
 from rankstream.offline.learning.estimators import Evaluation, evaluate
 from rankstream.offline.materialize.chunks import scored
-from rankstream.offline.materialize.log_sources import context_for_log, with_histories
+from rankstream.offline.materialize.log_sources import load_for_log, with_histories
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
 from rankstream.ranking.pipeline.batch import Batch
-from rankstream.ranking.pipeline.context import bare_context
+from rankstream.ranking.pipeline.binding import without_package
 from rankstream.ranking.pipeline.fallback import fall_back
 from rankstream.ranking.pipeline.runner import run
 from rankstream.ranking.slate.builder import SlateBuilder
@@ -44,18 +44,18 @@ def evaluate_candidate(
     if top is None:
         top = 10 if any(entry.propensity for entry in plain(first).example.ranking or ()) else 1
     with tempfile.TemporaryDirectory() as folder:
-        context = (
-            context_for_log(algorithm, package, log, Path(folder), settings)
+        bound = (
+            load_for_log(algorithm, package, log, Path(folder), settings)
             if package
-            else with_histories(bare_context(algorithm, settings), log, Path(folder), packaged=False)
+            else with_histories(without_package(algorithm, settings), log, Path(folder), packaged=False)
         )
 
         def builders(examples: Sequence[Logged]) -> Iterable[SlateBuilder]:
             if package is None:
-                batches = (run(Batch.of(context, [logged.example]), [fall_back]) for logged in examples)
+                batches = (run(Batch.of(bound, [logged.example]), [fall_back]) for logged in examples)
                 return (builder for batch in batches for builder in batch.builders or ())
-            batch = scored(context, examples)
-            return apply_rules(batch.features, batch.scores, context.policy.rules)
+            batch = scored(bound, examples)
+            return apply_rules(batch.features, batch.scores, bound.program.policy.rules)
 
         def batches() -> Iterable[tuple[list[Logged], list[Logged]]]:
             done = 0

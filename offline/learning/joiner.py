@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rankstream.features.graph.counters import IMPRESSION
-from rankstream.features.runtime.live_tables import TableReading
+from rankstream.features.runtime.versions import TableReading
 from rankstream.ranking.counters.event_join import read_joinable
 from rankstream.ranking.formats.audits import join_audit
 from rankstream.ranking.formats.decoder import Decoder

@@ -1,29 +1,25 @@
 """The retraining, which decides whether the latest data gives a package that may replace the one that serves."""
 
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.packages.lineage import have_same_models, newer_members, origin_of
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.backtester import Backtest, Report, backtest
-from rankstream.offline.backtest.comparison import Gate
 from rankstream.offline.backtest.contenders import Contender
-from rankstream.offline.backtest.measurement import MetricSettings
 from rankstream.offline.backtest.windows import Schedule
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Log, Span
-from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.progress import Progress, no_progress
-from rankstream.offline.training.packer import pack
-from rankstream.offline.training.trainer import log_warning, train
+from rankstream.offline.training.packer import Changes, repack
+from rankstream.offline.training.trainer import Training, log_warning, train
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
-from rankstream.ranking.algorithms.loader import Code
 from rankstream.ranking.clock import unix_ms
 
 _MOST_TESTED = 0.2
@@ -37,61 +33,52 @@ class Retraining(NamedTuple):
 
 
 def retrain(
-    code: Code,
+    training: Training,
+    judging: Backtest,
     data: Path,
     serving: Package | None,
     output: Path,
-    *,
-    changes: Mapping[str, Any] | None = None,
-    train_ms: int | None = None,
-    gate: Gate = Gate(),  # noqa: B008
-    user: str | None = None,
     processes: int | None = None,
-    allow_unmatched: bool = False,
     progress: Progress = no_progress,
 ) -> Retraining:
-    """Train on the latest data, and test the result against the package that serves.
+    """Train on the latest data, and test the result against the package that serves, by the settings of `judging`.
 
     The test is the later half of what `serving` has not seen, and at most a fifth of the log.
-
     The candidate trains on all before it. If it passes, the package is trained on everything.
     """
-    log = Log(data).of(code.load().name)
-    if not log.timed:
-        raise DataError(f"retraining needs examples with a timestamp, and {data} has none")
-    clocks = np.sort(np.fromiter((entry.clock for entry in log.entries(Span(None, unix_ms()))), np.int64))
-    training = serving and serving.manifest.training
-    unseen = int((clocks > ((training and training.last_timestamp) or -1)).sum())
-    if not (tested := min(unseen // 2, int(len(clocks) * _MOST_TESTED))):
+    schedule = _schedule(Log(data).of(training.code.load().name), serving, judging.schedule)
+    if schedule is None:
         return Retraining(None, None)
     # Hyperparameters belong to the version, so rules and exploration that were set on the package stay.
-    overrides = (Hyperparameters.of(serving.manifest).as_changes() if serving else {}) | dict(changes or {})
-    contenders = [Contender("retrained", code, overrides)]
+    overrides = (Hyperparameters.of(serving.manifest).as_changes() if serving else {}) | training.hyperparameters
+    contenders = [Contender("retrained", training.code, overrides)]
     if serving:
-        with tempfile.TemporaryDirectory() as folder:
-            serving.save(copy := Path(folder, "serving.zip"))
-            contenders.insert(0, Contender("serving", code, package=copy.read_bytes()))
-    until = int(clocks[-1]) + 1
-    schedule = Schedule(train_ms=train_ms, test_from=int(clocks[-tested]), until=until)
-    report = backtest(
-        Backtest(contenders, MetricSettings(code, user=user), schedule, None, gate), data, Runner(), None, progress
-    )
+        contenders.insert(0, Contender("serving", training.code, package=_content(serving)))
+    report = backtest(replace(judging, contenders=contenders, schedule=schedule), data, progress=progress)
     if not report.passed:
         return Retraining(report, None)
-    since = until - train_ms if train_ms else None
-    package = train(
-        code,
-        data,
-        output,
-        since=since,
-        until=until,
-        hyperparameters=overrides,
-        processes=processes,
-        allow_leaks=gate.allows_leaks,
-        allow_unmatched=allow_unmatched,
-        progress=progress,
-    )
-    return Retraining(report, package)
+    since = schedule.until - schedule.train_ms if schedule.until and schedule.train_ms else None
+    on_everything = replace(training, hyperparameters=overrides, since=since, until=schedule.until)
+    return Retraining(report, train(on_everything, data, output, processes, progress=progress))
+
+
+def _schedule(log: Log, serving: Package | None, asked: Schedule) -> Schedule | None:
+    """The schedule of the test, unless too little is new."""
+    if not log.timed:
+        raise DataError(f"retraining needs examples with a timestamp, and {log.path} has none")
+    clocks = np.sort(np.fromiter((entry.clock for entry in log.entries(Span(None, unix_ms()))), np.int64))
+    training = serving.manifest.training if serving else None
+    seen_until = (training and training.last_timestamp) or -1
+    unseen_count = int((clocks > seen_until).sum())
+    tested_count = min(unseen_count // 2, int(len(clocks) * _MOST_TESTED))
+    return replace(asked, test_from=int(clocks[-tested_count]), until=int(clocks[-1]) + 1) if tested_count else None
+
+
+def _content(package: Package) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "package.zip")
+        package.save(path)
+        return path.read_bytes()
 
 
 def successor(
@@ -112,6 +99,4 @@ def successor(
         for member in retrained.manifest.origins.keys() & old.keys() - taken.keys():
             if origin_of(published.manifest, member).trained_with and old[member] != new[member]:
                 log_warning(f"the data directory has a newer file for {member}, which replaces the refreshed one")
-    return pack(
-        algorithm, retrained, output, tables={}, blobs={}, models={}, changes=changes, taken=taken, retrained=True
-    )
+    return repack(algorithm, retrained, output, Changes(hyperparameters=changes, taken=taken, is_retrained=True))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from rankstream.features.runtime.live_tables import TableReading, place_of, version_of
+from rankstream.features.runtime.versions import TableReading, place_of, version_of
 from rankstream.offline.data.files import replacing
 from rankstream.offline.data.table_history import NO_VERSION, CollectedChange
 from rankstream.offline.data.tables import collected_folder

@@ -11,14 +11,14 @@ import numpy as np
 from rankstream.features.columns.frame import Constants
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.types import DataType, Floats
-from rankstream.features.compiler.plan import Plan
+from rankstream.features.compiler.outputs import Output
 from rankstream.features.errors import FeatureError
 from rankstream.features.graph.nodes import Expression
 from rankstream.features.graph.sources import ModelScore, Position
 from rankstream.features.graph.tables import LogTable
 from rankstream.features.runtime.batch import FeatureBatch
-from rankstream.features.runtime.evaluator import Evaluator
-from rankstream.features.runtime.row_cache import CachedTables, Row
+from rankstream.features.runtime.cached_tables import CachedTables, FetchedRows, WantedRows
+from rankstream.features.runtime.sources import from_source
 from rankstream.models.backends.info import ModelInfo, model_member
 from rankstream.models.backends.scorer import Scorer
 from rankstream.models.packages.manifest import TableInfo, blob_member, table_member
@@ -26,16 +26,18 @@ from rankstream.models.packages.table_file import LoadedTable
 from rankstream.offline.data.log import Entry, ExampleReader, Logged
 from rankstream.offline.data.shown import shown_positions
 from rankstream.offline.materialize.dated_tables import staged_tables
-from rankstream.offline.materialize.log_tables import History, LookupsAsOf, RebuiltCounters
+from rankstream.offline.materialize.log_tables import LogTables, RebuiltCounters
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
 from rankstream.ranking.algorithms.loader import Code
 from rankstream.ranking.pipeline.batch import Batch
-from rankstream.ranking.pipeline.context import Context, bare_context, shortlister_of
+from rankstream.ranking.pipeline.binding import BoundProgram, Parameters, bind
+from rankstream.ranking.pipeline.program import Program, compile_features
 from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
 
 R = TypeVar("R")
-PlanOf = Callable[[Algorithm, Hyperparameters], Plan]
+KeysOf = Callable[[Algorithm, Hyperparameters], Mapping[Output, Expression]]
+"""A function that gives the outputs for the keys of an algorithm's log tables and counters."""
 
 
 class Fold(NamedTuple):
@@ -58,24 +60,38 @@ class Setup:
     known_by: int | None
     folds: Mapping[str, Sequence[Fold]]
 
+    def read(self, folder: Path, member: str) -> bytes:
+        """A staged member."""
+        return (folder / self.files[member]).read_bytes()
+
     def job(
-        self, work: Callable[["ChunkEvaluator", Sequence[Entry]], R], model: str | None, plan: PlanOf | None
+        self, work: Callable[["ChunkEvaluator", Sequence[Entry]], R], model: str | None, keys_of: KeysOf | None
     ) -> Callable[[Path], Callable[[Sequence[Entry]], R]]:
         """A runner's job, which does `work` on each chunk."""
-        return lambda folder: partial(work, ChunkEvaluator(self, folder, model, plan))
+        return lambda folder: partial(work, ChunkEvaluator(self, folder, model, keys_of))
 
 
-def training_plan(
+def training_program(
     algorithm: Algorithm,
-    hyperparameters: Hyperparameters,
-    names: Iterable[str],
-    extra: Mapping[str, Expression],
+    settings: Hyperparameters,
+    features: Iterable[str],
+    outputs: Mapping[Output, Expression] | None = None,
+    *,
     dated: Iterable[str] = (),
-) -> Plan:
-    """The plan of these features and outputs, in which the rows of log tables and `dated` ones differ by example."""
-    models = {name: model.features for name, model in algorithm.models(hyperparameters).items()}
-    volatile = [name for name, table in algorithm.graph.tables.items() if isinstance(table, LogTable)]
-    return algorithm.plan(names, hyperparameters, [*volatile, *dated], extra, models)
+    with_first_stage: bool = False,
+) -> Program:
+    """The program of these features and outputs, in which the rows of log tables and `dated` ones differ by example."""
+    models = {name: model.features for name, model in algorithm.models(settings).items()}
+    log_tables = [name for name, table in algorithm.graph.tables.items() if isinstance(table, LogTable)]
+    return compile_features(
+        algorithm,
+        settings,
+        features,
+        outputs,
+        models=models,
+        volatile=[*log_tables, *dated],
+        with_first_stage=with_first_stage,
+    )
 
 
 def features_of(algorithm: Algorithm, hyperparameters: Hyperparameters, model: str | None) -> list[str]:
@@ -85,68 +101,20 @@ def features_of(algorithm: Algorithm, hyperparameters: Hyperparameters, model: s
     )
 
 
-class ChunkEvaluator:
-    """The pipeline's first stages, on chunks of a log. It computes `plan`, or else the features of `model`."""
+class StagedTables(CachedTables):
+    """The source of the tables that are staged for a package."""
 
-    def __init__(self, setup: Setup, folder: Path, model: str | None, plan: PlanOf | None = None) -> None:
-        algorithm = self.algorithm = setup.source.load() if isinstance(setup.source, Code) else setup.source
-        settings = self.hyperparameters = setup.hyperparameters
-        self.models = algorithm.models(settings)
-        self.read = ExampleReader(algorithm.graph, setup.known_by)
+    def __init__(self, setup: Setup, folder: Path, columns: Mapping[str, Mapping[str, DataType]]) -> None:
+        super().__init__(columns)
         self.unmatched: dict[str, Key | None] = {}
         """A key that each table has lacked, or `None` once the table has had one that it was asked for."""
         self._setup, self._folder = setup, folder
-        self._scorers: dict[tuple[str, int], Scorer] = {}
         self._loaded: dict[str, LoadedTable] = {}
-        self._clocks = np.empty(0, int)
-        constants = Constants(settings.values, lambda name: self._member(blob_member(name)))
 
-        live = staged_tables(algorithm.graph.tables.values(), folder)
-        dated = [name for name in (live.names if live else ()) if name in setup.tables]
-
-        def evaluator(extra: Mapping[str, Expression], names: Iterable[str] = ()) -> Evaluator:
-            return Evaluator(training_plan(algorithm, settings, names, extra, dated), constants, self._score)
-
-        context = bare_context(algorithm, settings, RebuiltCounters(folder), live=live)
-        if live:
-            live.unmatched = self.unmatched
-        shortlister = None if plan else shortlister_of(context, self.models, evaluator)
-        if shortlister and model in shortlister.scores.plan.models:  # The first stage's own models see every action.
-            shortlister = None
-        features = (
-            evaluator({}, features_of(algorithm, settings, model))
-            if plan is None
-            else Evaluator(plan(algorithm, settings), constants)
-        )
-        plans = [features.plan, *((shortlister.scores.plan, shortlister.rule_values.plan) if shortlister else ())]
-        tables = {name: table for part in plans for name, table in part.tables.items()}
-        self._histories = {name: History(t, folder) for name, t in tables.items() if isinstance(t, LogTable)}
-        columns: dict[str, dict[str, DataType]] = {
-            name: {} for name in tables.keys() - {*self._histories, *(live.names if live else ())}
-        }
-        for name, read in (pair for part in plans for pair in part.columns.items()):
-            columns.get(name, {}).update(read)
-        self.plan, self.needed_models = features.plan, [name for part in plans[::-1] for name in part.models]
-        self.context = context.computing(features, shortlister=shortlister, tables=CachedTables(columns), rows=self)
-
-    def batch_of(self, examples: Sequence[Logged]) -> Batch:
-        """A batch in which each example sees the log tables as they stood at its time."""
-        self._clocks = np.array([logged.clock for logged in examples])
-        batch = Batch.of(self.context, (logged.example for logged in examples))
-        batch.lookups = LookupsAsOf(batch.lookups, self._histories, examples)
-        batch.positions = list(map(shown_positions, examples)) if self.plan.has(Position) else None
-        return batch
-
-    def evaluate(self, examples: Sequence[Logged]) -> Batch:
-        """The examples with their features."""
-        return located(lambda some: run(self.batch_of(some), THROUGH_FEATURES), examples)
-
-    def fetch(
-        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
-    ) -> Mapping[str, Sequence[Row | None]]:
-        """The rows of the staged tables, as a `RowStore` gives them."""
+    def fetch(self, wanted: WantedRows, deadline: float | None = None) -> FetchedRows:
         for name in wanted.keys() - self._loaded.keys():
-            self._loaded[name] = LoadedTable(self._member(table_member(name)), self._setup.tables[name])
+            content = self._setup.read(self._folder, table_member(name))
+            self._loaded[name] = LoadedTable(content, self._setup.tables[name])
         tables = {name: self._loaded[name].rows(keys) for name, keys in wanted.items()}
         for name, rows in tables.items():
             if any(row is not None for row in rows):
@@ -155,29 +123,83 @@ class ChunkEvaluator:
                 self.unmatched.setdefault(name, wanted[name][0])
         return tables
 
+
+class ChunkEvaluator:
+    """The pipeline's first stages, on chunks of a log. It computes what `keys_of` gives, or a model's features."""
+
+    def __init__(self, setup: Setup, folder: Path, model: str | None, keys_of: KeysOf | None = None) -> None:
+        algorithm = self.algorithm = setup.source.load() if isinstance(setup.source, Code) else setup.source
+        settings = self.hyperparameters = setup.hyperparameters
+        self.models = algorithm.models(settings)
+        self.read = ExampleReader(algorithm.graph, setup.known_by)
+        self._setup, self._folder = setup, folder
+        self._scorers: dict[tuple[str, int], Scorer] = {}
+        self._clocks = np.empty(0, int)
+
+        self._dated = staged_tables(algorithm.graph.tables.values(), folder)
+        self.live_sources = self._dated.as_sources() | from_source(RebuiltCounters(folder), algorithm.counter_tables)
+        """The sources that give tables that change, and counters, as of each example."""
+        program = (
+            compile_features(algorithm, settings, (), keys_of(algorithm, settings)) if keys_of else self._program(model)
+        )
+        self._staged = StagedTables(setup, folder, program.packaged_columns)
+        log_tables = [table for table in program.tables_read if isinstance(table, LogTable)]
+        sources = self._staged.as_sources() | from_source(LogTables(log_tables, folder), log_tables) | self.live_sources
+        constants = Constants(settings.values, lambda name: setup.read(folder, blob_member(name)))
+        self.bound = bind(program, sources, Parameters(constants, self._score))
+        self.plan, self.needed_models = program.plan, [name for plan in program.plans[::-1] for name in plan.models]
+
+    @property
+    def unmatched(self) -> dict[str, Key | None]:
+        """A key that each table has lacked, or `None` once the table has had one that it was asked for."""
+        return self._staged.unmatched | self._dated.unmatched
+
+    def batch_of(self, examples: Sequence[Logged]) -> Batch:
+        """A batch in which each example sees the log tables as they stood at its time."""
+        batch = Batch.of(self.bound, (logged.example for logged in examples))
+        self._clocks = batch.reader.clocks = np.array([logged.clock for logged in examples], np.int64)
+        batch.positions = list(map(shown_positions, examples)) if self.plan.has(Position) else None
+        return batch
+
+    def evaluate(self, examples: Sequence[Logged]) -> Batch:
+        """The examples with their features."""
+        return located(lambda some: run(self.batch_of(some), THROUGH_FEATURES), examples)
+
+    def _program(self, model: str | None) -> Program:
+        """The first stage's own models see every action, and the others only those that it passes."""
+        features = features_of(self.algorithm, self.hyperparameters, model)
+        dated = self._dated.histories.keys() & self._setup.tables.keys()
+        program_of = partial(training_program, self.algorithm, self.hyperparameters, features, dated=dated)
+        program = program_of(with_first_stage=True)
+        return program_of() if program.first_stage and model in program.first_stage.scores.models else program
+
     def _score(self, op: ModelScore, batch: FeatureBatch) -> Floats:
-        folds, scores = self._setup.folds.get(op.model, ()), np.full(batch.frame.size, np.nan)
-        chosen = np.searchsorted([fold.since for fold in folds], self._clocks[batch.frame.owner], "right") - 1
-        for number in np.unique(chosen[chosen >= 0]).tolist():
-            if (op.model, number) not in self._scorers:
-                _, info, file = folds[number]
-                read = {
-                    model_member(op.model, info.kind): (self._folder / file).read_bytes() if file else b""
-                }.__getitem__
-                self._scorers[op.model, number] = Scorer(op.model, info, read, self.models[op.model].model.scorer)
-            scorer = self._scorers[op.model, number]
+        """Each example's score from the latest fold that has not seen it."""
+        starts = [fold.since for fold in self._setup.folds.get(op.model, ())]
+        fold_of_row = np.searchsorted(starts, self._clocks[batch.frame.owner], "right") - 1
+        scores = np.full(batch.frame.size, np.nan)
+        for number in np.unique(fold_of_row[fold_of_row >= 0]).tolist():
+            scorer = self._scorer(op.model, number)
             # An early part of the log may not have had the class yet.
             if op.class_name is None or op.class_name in (scorer.info.classes or ()):
-                scores = np.where(chosen == number, scorer.score(batch, op.class_name), scores)
+                scores = np.where(fold_of_row == number, scorer.score(batch, op.class_name), scores)
         return scores
 
-    def _member(self, member: str) -> bytes:
-        return (self._folder / self._setup.files[member]).read_bytes()
+    def _scorer(self, model: str, number: int) -> Scorer:
+        if (model, number) not in self._scorers:
+            fold = self._setup.folds[model][number]
+            members = {
+                model_member(model, fold.info.kind): (self._folder / fold.file).read_bytes() if fold.file else b""
+            }
+            self._scorers[model, number] = Scorer(
+                model, fold.info, members.__getitem__, self.models[model].model.scorer
+            )
+        return self._scorers[model, number]
 
 
-def scored(context: Context, examples: Sequence[Logged]) -> Batch:
+def scored(bound: BoundProgram, examples: Sequence[Logged]) -> Batch:
     """The examples with the scores that a worker would give them."""
-    return located(lambda some: run(Batch.of(context, (logged.example for logged in some)), THROUGH_SCORE), examples)
+    return located(lambda some: run(Batch.of(bound, (logged.example for logged in some)), THROUGH_SCORE), examples)
 
 
 def located(work: Callable[[Sequence[Logged]], R], batch: Sequence[Logged]) -> R:

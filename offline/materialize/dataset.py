@@ -106,7 +106,7 @@ def build_dataset(
     sample += map(evaluator.read, {entry.place: entry for entry in sampler.telling.values()}.values())
     evaluated = evaluator.evaluate(sample)
     for number, logged in enumerate(sample):
-        logged.example.counters = evaluated.readings(number)  # For the golden requests.
+        logged.example.counters = evaluated.reader.counter_readings(number)  # For the golden requests.
     groups = np.arange(sum(map(len, sizes)), dtype=np.int32).repeat(np.concatenate(sizes))
     absent = {table: key for table, key in unmatched.items() if key is not None}
     return Dataset(
@@ -188,12 +188,12 @@ def _firsts(evaluated: FeatureBatch) -> dict[Case, int]:
 
 def check_independence(evaluator: ChunkEvaluator, sample: Sequence[Logged]) -> None:
     """Refuse a feature whose value for a request depends on the other requests of its batch, or on chance."""
-    evaluator.context.features.forget_rows()
+    evaluator.bound.evaluator.forget_rows()
     together = evaluator.evaluate(sample).features
     tolerances = [inexact] * 2 if (inexact := evaluator.plan.tolerance) else []
     values = {name: together.values(name) for name in together.names}
     for logged, (start, end) in zip(sample, pairwise(together.frame.bounds), strict=True):
-        evaluator.context.features.forget_rows()
+        evaluator.bound.evaluator.forget_rows()
         alone = evaluator.evaluate([logged]).features
         for name in values:
             if not close(values[name][start:end], alone.values(name), *tolerances):

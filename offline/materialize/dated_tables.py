@@ -1,7 +1,7 @@
 """Tables that change, as each logged request saw them."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from rankstream.features.columns.keys import Key, encode_keys
 from rankstream.features.columns.layouts import Rows
 from rankstream.features.graph.tables import LiveTable, Query, Table
-from rankstream.features.runtime.live_tables import LiveTables
-from rankstream.features.runtime.row_cache import CachedTables, Row, RowStore
+from rankstream.features.runtime.cached_tables import CachedTables, FetchedRows, WantedRows
+from rankstream.features.runtime.sources import TableReader
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Log
 from rankstream.offline.data.table_history import NO_VERSION, TableHistory, Versions, write_history
-from rankstream.offline.data.tables import is_dated, table_files
+from rankstream.offline.data.table_reader import is_dated
+from rankstream.offline.data.tables import table_files
 
 _KEYS_KEPT = 2**17
 
@@ -40,15 +41,14 @@ def stage_history(table: Table, log: Log, folder: Path, may_be_absent: bool = Fa
         write_history(table, log.folder, history_file(folder, table), may_be_absent=may_be_absent)
 
 
-def staged_tables(tables: Iterable[Table], folder: Path) -> "DatedTables | None":
-    """Those of these tables that have a history in a scratch folder, if any has."""
-    files = ((table, history_file(folder, table)) for table in tables)
-    histories = {table.name: TableHistory(table, file) for table, file in files if file.exists()}
-    return DatedTables(histories) if histories else None
+def staged_tables(tables: Iterable[Table], folder: Path) -> "DatedTables":
+    """Those of these tables that have a history in a scratch folder."""
+    files = {table: history_file(folder, table) for table in tables}
+    return DatedTables({table.name: TableHistory(table, file) for table, file in files.items() if file.exists()})
 
 
-class DatedTables(LiveTables):
-    """The `LiveTables` of some histories.
+class DatedTables(CachedTables):
+    """The source of tables that change, from their histories.
 
     A request gets the version of a row that it has logged, and otherwise the latest one from before its time.
     """
@@ -58,19 +58,14 @@ class DatedTables(LiveTables):
         self.unmatched: dict[str, Key | None] = {}
         """A key that each table has lacked, or `None` once the table has had one that it was asked for."""
         self._versions = {name: lru_cache(_KEYS_KEPT)(history.versions) for name, history in histories.items()}
-        self._cached = CachedTables({name: history.columns for name, history in histories.items()})
+        super().__init__({name: history.columns for name, history in histories.items()})
 
-    @property
-    def names(self) -> Collection[str]:
-        return self.histories
+    def resolve(self, queries: Sequence[Query], reader: TableReader) -> Sequence[Rows]:
+        results = super().resolve(list(map(self._by_version, queries)), reader)
+        reader.note_versions(queries, results)
+        return results
 
-    def refresh(self) -> None:
-        pass
-
-    def resolve(self, queries: Sequence[Query], through: Callable[[RowStore], RowStore]) -> Sequence[Rows]:
-        return self._cached.resolve(list(map(self._by_version, queries)), self)
-
-    def fetch(self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None) -> dict[str, list[Row | None]]:
+    def fetch(self, wanted: WantedRows, deadline: float | None = None) -> FetchedRows:
         """The rows of some versions, by their ids."""
         return {name: list(map(self.histories[name].row, ids)) for name, ids in wanted.items()}
 

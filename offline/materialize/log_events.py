@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rankstream.features.columns.types import Index
 from rankstream.features.columns.values import as_text, to_texts
-from rankstream.features.compiler.planner import key_outputs
+from rankstream.features.compiler.outputs import KeyPart
 from rankstream.features.counting import (
     CountedTable,
     Increments,
@@ -90,10 +90,9 @@ def add_examples(
     evaluated: FeatureBatch,
     windows: Windows,
 ) -> None:
-    """Add what some examples have for a table. `evaluated` has the outputs of `compile_keys`."""
+    """Add what some examples have for a table. `evaluated` has the outputs of `key_outputs`."""
     table = gatherer.table
-    outputs = zip(table.key_nodes, key_outputs(table), strict=True)
-    columns = {part: to_texts(evaluated.values(name)) for part, name in outputs}
+    columns = {part: to_texts(evaluated.values(KeyPart(table.name, part))) for part in table.key_nodes}
     for number, (entry, logged) in enumerate(zip(entries, batch, strict=True)):
         ids = [str(action.id) for action in logged.example.actions]
         keys = _Keys(logged, ids, action_rows(logged, number, evaluated.frame).tolist(), columns)

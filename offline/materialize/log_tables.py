@@ -1,6 +1,6 @@
 """Tables computed from the log, as they stood at any moment of it. The events stay on disk."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,10 @@ from rankstream.features.columns.layouts import Rows, Vocabulary
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.counting import CountedTable, Increments, lists_actions
 from rankstream.features.graph.counters import CounterRow, CounterTable
-from rankstream.features.graph.tables import Lookups, Query
+from rankstream.features.graph.tables import LogTable, Query
 from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
-from rankstream.features.runtime.counters import CounterKeys, CounterStore, Snapshot
-from rankstream.offline.data.log import Logged
+from rankstream.features.runtime.counters import CounterKeys, Counters, Snapshot
+from rankstream.features.runtime.sources import TableReader, TableSource
 
 _STEP = 2**18
 
@@ -148,8 +148,8 @@ class History:
         return found
 
 
-class RebuiltCounters(CounterStore):
-    """The `CounterStore` of the histories in a folder."""
+class RebuiltCounters(Counters):
+    """The counters of the histories in a folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -164,19 +164,14 @@ class RebuiltCounters(CounterStore):
         ]
 
 
-class LookupsAsOf(Lookups):
-    """Log tables as each example of one batch found them. Other tables come from `fixed`."""
+class LogTables(TableSource):
+    """The source of log tables as each example found them, from the histories in a folder."""
 
-    def __init__(self, fixed: Lookups, histories: Mapping[str, History], batch: Sequence[Logged]) -> None:
-        self._fixed = fixed
-        self._histories = histories
-        self._clocks = np.array([logged.clock for logged in batch], np.int64)
+    def __init__(self, tables: Iterable[LogTable], folder: Path) -> None:
+        self._histories = {table.name: History(table, folder) for table in tables}
 
-    def resolve(self, queries: Sequence[Query]) -> Sequence[Rows]:
-        fixed = iter(self._fixed.resolve([q for q in queries if q.table.name not in self._histories]))
+    def resolve(self, queries: Sequence[Query], reader: TableReader) -> Sequence[Rows]:
+        assert reader.clocks is not None
         return [
-            self._histories[query.table.name].rows(query.keys, self._clocks[query.requests()])
-            if query.table.name in self._histories
-            else next(fixed)
-            for query in queries
+            self._histories[query.table.name].rows(query.keys, reader.clocks[query.requests()]) for query in queries
         ]

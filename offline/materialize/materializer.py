@@ -1,6 +1,5 @@
 """The materializer, which stages what an algorithm's features read and computes them over a log's chunks."""
 
-import dataclasses
 import io
 import os
 import tempfile
@@ -11,10 +10,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rankstream.features.compiler.outputs import Output
 from rankstream.features.compiler.plan import Plan
-from rankstream.features.compiler.planner import compile_keys
+from rankstream.features.compiler.planner import compile_plan, key_outputs
 from rankstream.features.counting import CountedTable
 from rankstream.features.errors import RankstreamError
+from rankstream.features.graph.nodes import Expression
 from rankstream.features.graph.tables import ItemVectors, LiveTable, LogTable
 from rankstream.models.packages.manifest import blob_member, table_member
 from rankstream.offline.data.files import DataError
@@ -22,7 +23,7 @@ from rankstream.offline.data.log import WHOLE, Entry, Log, Span
 from rankstream.offline.data.remote import Location, local_copy
 from rankstream.offline.data.table_history import TableHistory, write_history
 from rankstream.offline.data.tables import find_table
-from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup, training_plan
+from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup, training_program
 from rankstream.offline.materialize.dated_tables import history_file, stage_history
 from rankstream.offline.materialize.derived_blobs import derive_blob, packaged_cells
 from rankstream.offline.materialize.item_vectors import write_item_vectors
@@ -34,10 +35,11 @@ from rankstream.offline.materialize.run_sample import RunSample
 from rankstream.offline.materialize.runners import Job, Runner, open_runner
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.ranking.algorithms.algorithm import Algorithm
-from rankstream.ranking.algorithms.blend import blend_of, score_expression
+from rankstream.ranking.algorithms.blend import blend_of
 from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
 from rankstream.ranking.algorithms.loader import Code
-from rankstream.ranking.pipeline.context import Context, first_stage_value
+from rankstream.ranking.pipeline.binding import BoundProgram, rebind
+from rankstream.ranking.pipeline.program import first_stage_score, score_terms
 
 R = TypeVar("R")
 Source = Algorithm | Code | str | os.PathLike[str]
@@ -86,10 +88,9 @@ class Materializer:
         self.prepare()
         return ChunkEvaluator(self._setup(), self._folder, model)
 
-    def with_live_data(self, context: Context) -> Context:
-        """A copy of a package's context that reads live tables and counters as of each example."""
-        own = self.evaluator().context
-        return dataclasses.replace(context, live=own.live, counters=own.counters)
+    def with_live_data(self, bound: BoundProgram) -> BoundProgram:
+        """A package's program that reads live tables and counters as of each example."""
+        return rebind(bound, self.evaluator().live_sources)
 
     def sample(self) -> list[list[Entry]]:
         """Some runs of the span's examples. It reads the log only if no pass has done so."""
@@ -118,7 +119,7 @@ class Materializer:
     def _count(self, tables: Sequence[CountedTable]) -> None:
         """Compute the log tables and the counters, and add what the package holds of them."""
         counting = LogCounting(tables, self.log, self._folder, with_backfills=True)
-        job = self._setup().job(_events, None, _key_plan)
+        job = self._setup().job(_events, None, _keys)
         for _, events in self._pass("computing tables from the log", job, counting.chunks(self.span.until)):
             counting.add(events)
         counting.finish()
@@ -202,13 +203,11 @@ class Materializer:
 def _whole_plan(algorithm: Algorithm, hyperparameters: Hyperparameters, with_rules: bool = True) -> Plan:
     """All that the package must hold tables for: every feature that is on, the models, the score and the rules."""
     models = algorithm.models(hyperparameters)
-    terms = {
-        f"<{name}>": score_expression(algorithm.graph, name, models)
-        for name in (*models, *blend_of(hyperparameters, models))
-    }
-    rule_inputs = algorithm.policy(hyperparameters).inputs if with_rules else {}
-    extra = terms | rule_inputs | first_stage_value(algorithm, hyperparameters, models)
-    return training_plan(algorithm, hyperparameters, algorithm.features_on(hyperparameters), extra)
+    outputs = score_terms(algorithm, [*models, *blend_of(hyperparameters, models)], models)
+    outputs |= first_stage_score(algorithm, hyperparameters, models)
+    if with_rules:
+        outputs |= algorithm.policy(hyperparameters).inputs
+    return training_program(algorithm, hyperparameters, algorithm.features_on(hyperparameters), outputs).plan
 
 
 def _tables_learnt_from(algorithm: Algorithm, hyperparameters: Hyperparameters) -> set[str]:
@@ -223,7 +222,11 @@ def _counted_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> l
 
 
 def _key_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
-    return compile_keys(algorithm.graph, _counted_tables(algorithm, hyperparameters))
+    return compile_plan(algorithm.graph, (), extra=_keys(algorithm, hyperparameters))
+
+
+def _keys(algorithm: Algorithm, hyperparameters: Hyperparameters) -> dict[Output, Expression]:
+    return key_outputs(_counted_tables(algorithm, hyperparameters))
 
 
 @lru_cache(1)

@@ -31,14 +31,14 @@ from rankstream.models.packages.package import Draft, Package, describe
 from rankstream.models.packages.table_file import table_info
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.parts import parts_of
-from rankstream.offline.data.tables import convert_table, write_table
+from rankstream.offline.data.table_writer import convert_table, write_table
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.counters.rows import Rows
 from rankstream.ranking.goldens.records import Golden
 from rankstream.ranking.goldens.replay import verified
-from rankstream.ranking.pipeline.context import Context, package_context
+from rankstream.ranking.pipeline.binding import BoundProgram, load_package
 
 
 class PackageBuilder:
@@ -121,7 +121,7 @@ class PackageBuilder:
         self,
         output: Path,
         algorithm: Algorithm,
-        make_goldens: Callable[[Context], Sequence[Golden]],
+        make_goldens: Callable[[BoundProgram], Sequence[Golden]],
         *,
         hyperparameters: Hyperparameters,
         label: str | None,
@@ -130,7 +130,7 @@ class PackageBuilder:
         trained: int | None = None,
         retrained: bool = False,
         revision: int = REVISION,
-        distributions: Callable[[Context], Distributions | None] = lambda context: None,
+        distributions: Callable[[BoundProgram], Distributions | None] = lambda bound: None,
     ) -> Package:
         """Compute the goldens from the finished members, check that they replay, and save."""
         manifest = Manifest(
@@ -154,10 +154,10 @@ class PackageBuilder:
             backfills=self.backfills,
         )
         # The models' own libraries give the goldens' scores, so that each replay also checks the compiled walk.
-        context = package_context(algorithm, self._draft(manifest), compiled=False)
-        self._path(GOLDENS).write_bytes(msgspec.msgpack.encode(make_goldens(context)))
+        bound = load_package(algorithm, self._draft(manifest), compiled=False)
+        self._path(GOLDENS).write_bytes(msgspec.msgpack.encode(make_goldens(bound)))
         draft = self._draft(manifest)
-        measured = distributions(verified(package_context(algorithm, draft)))
+        measured = distributions(verified(load_package(algorithm, draft)))
         Draft(msgspec.structs.replace(draft.manifest, distributions=measured), self._files).save(output)
         return Package(output)
 

@@ -81,7 +81,7 @@ class _Processes(Runner):
         try:
             yield from self._in_order(self._submit(token, job, folder, item) for item in items)
         except loky.process_executor.TerminatedWorkerError:
-            raise RankstreamError("a process was killed, perhaps for lack of memory; try --processes 1") from None
+            raise RankstreamError("a process was killed, perhaps for lack of memory; try `processes=1`") from None
 
     def _submit(self, *arguments: Any) -> Any:
         if self._pool is None:

@@ -2,29 +2,15 @@
 
 import sys
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from rankstream.features.errors import RankstreamError
 from rankstream.offline.backtest.backtester import Backtest, backtest
 from rankstream.offline.materialize.runners import open_runner
-from rankstream.offline.training.trainer import train
-from rankstream.ranking.algorithms.loader import Code
+from rankstream.offline.training.trainer import Training, train
 
 ORDER, RESULT = "order.json", "result"
-
-
-class Training(msgspec.Struct, frozen=True):
-    """The arguments of `train`, for a job."""
-
-    code: Code
-    hyperparameters: dict[str, Any]
-    since: int | None
-    until: int | None
-    label: str | None
-    allow_leaks: bool = False
-    allow_unmatched: bool = False
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -39,9 +25,8 @@ def main(root: Path = Path("/opt/ml")) -> None:
     data, result = root / "input/data/data", root / "model" / RESULT
     try:
         order = msgspec.json.decode((root / "input/data/job" / ORDER).read_bytes(), type=Order)
-        if asked := order.training:
-            settings = {name: value for name, value in msgspec.structs.asdict(asked).items() if name != "code"}
-            train(asked.code, data, result, **settings)
+        if order.training:
+            train(order.training, data, result)
         elif order.backtest:
             with open_runner() as runner:
                 result.write_bytes(msgspec.json.encode(backtest(order.backtest, data, runner)))

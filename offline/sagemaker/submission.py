@@ -19,8 +19,8 @@ from rankstream.offline.backtest.backtester import Backtest, Report
 from rankstream.offline.data.log import Log
 from rankstream.offline.data.remote import Location, local_copy
 from rankstream.offline.progress import Progress
-from rankstream.offline.sagemaker.job import ORDER, RESULT, Order, Training
-from rankstream.ranking.algorithms.loader import Code
+from rankstream.offline.sagemaker.job import ORDER, RESULT, Order
+from rankstream.offline.training.trainer import Training
 
 ENTRY_POINT = ["python", "-m", "rankstream.offline.sagemaker.job"]
 _POLL_S = 15
@@ -49,20 +49,18 @@ class Account:
         for name in given.keys() - Account.__dataclass_fields__.keys():
             raise RankstreamError(f"{_VARIABLES}{name.upper()} is no setting")
         if lacking := [_VARIABLES + name.upper() for name in ("role", "image", "url") if not given.get(name)]:
-            raise RankstreamError(f"--sagemaker needs {', '.join(lacking)} in the environment")
+            raise RankstreamError(f"`sagemaker=True` needs {', '.join(lacking)} in the environment")
         account = Account(**given)
         if not (account.url.startswith("s3://") and account.volume_gb.isdecimal() and account.hours.isdecimal()):
             raise RankstreamError(f"{_VARIABLES}URL is s3://BUCKET/PATH, and VOLUME_GB and HOURS are whole numbers")
         return account
 
 
-def train_remotely(
-    code: Code, data: Location, output: Path, settings: dict[str, Any], account: Account, progress: Progress
-) -> Package:
+def train_remotely(training: Training, data: Location, output: Path, account: Account, progress: Progress) -> Package:
     """Train in a job, and write its package to `output`."""
-    code.load().hyperparameters(settings["hyperparameters"])
+    training.code.load().hyperparameters(training.hyperparameters)
     with tempfile.NamedTemporaryFile() as file:
-        _run_job(Order(training=Training(code, **settings)), data, account, Path(file.name), progress)
+        _run_job(Order(training=training), data, account, Path(file.name), progress)
         package = Package(file.name)
         package.check_members()
         package.save(output)

@@ -14,7 +14,8 @@ import msgspec
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import DEFAULTS, ExampleReader, Log
 from rankstream.offline.data.shown import rewards
-from rankstream.offline.data.tables import COLLECTED, table_batches, table_name
+from rankstream.offline.data.table_reader import table_records
+from rankstream.offline.data.tables import COLLECTED, table_name
 from rankstream.offline.progress import Progress
 from rankstream.offline.scaffold.leaks import LeakSample
 from rankstream.ranking.algorithms.model import total_value
@@ -175,7 +176,7 @@ def survey(folder: Path, progress: Progress) -> Survey:
 def survey_table(name: str, path: Path) -> TableSurvey:
     """Read one table's file."""
     table = TableSurvey(name, "", set(), {})
-    for row in (row for batch in table_batches(path) for row in batch.to_pylist()):
+    for row in table_records(path):
         table.key = next(iter(row))
         table.keys.add(row.pop(table.key))
         for column, value in row.items():

@@ -9,7 +9,7 @@ from rankstream.features.columns.types import Floats
 from rankstream.models.packages.distributions import SCORE, THRESHOLD, Distribution, Distributions
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.ranking.pipeline.batch import Batch
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.pipeline.drift import binned_values
 from rankstream.ranking.pipeline.runner import rank
 
@@ -19,19 +19,19 @@ _Run = tuple[Floats, Floats]
 """One feature's values and their weights, over some neighbouring requests."""
 
 
-def measure(materializer: Materializer, context: Context) -> Distributions | None:
+def measure(materializer: Materializer, bound: BoundProgram) -> Distributions | None:
     """The distributions over every candidate, whether or not it was shown. There are none if nothing can be ranked."""
     evaluator, runs, actions = materializer.evaluator(), defaultdict[str, list[_Run]](list), 0
-    context = materializer.with_live_data(context)
-    for number, entries in enumerate(materializer.sample() if context.terms else ()):
+    bound = materializer.with_live_data(bound)
+    for number, entries in enumerate(materializer.sample() if bound.program.terms else ()):
         if (actions := actions + sum(entry.size for entry in entries)) > _MOST_ACTIONS and number >= _LEAST_RUNS:
             break
-        for batch in rank(Batch.of(context, (evaluator.read(entry).example for entry in entries))):
+        for batch in rank(Batch.of(bound, (evaluator.read(entry).example for entry in entries))):
             for name, values, weights in () if batch.cause or not batch.features.frame.size else binned_values(batch):
                 runs[name].append((values.copy(), weights))
     if not runs:
         return None
-    requests, plan = round(sum(weights.sum() for _, weights in runs[SCORE])), context.features.plan
+    requests, plan = round(sum(weights.sum() for _, weights in runs[SCORE])), bound.program.plan
     kinds = {name: name != SCORE and plan.spec(name).type == "categorical" for name in runs}
     return Distributions(requests, {name: _distribution(runs[name], kinds[name], requests) for name in runs})
 

@@ -220,7 +220,8 @@ def _check_learnable(rows: Labelled, encoder: Encoder, compares_actions: bool) -
     if compares_actions and not (np.diff(rows.labels) != 0)[np.diff(rows.groups) == 0].any():
         raise DataError(
             "the loss compares a request's actions, but no request shows two with different rewards; check the "
-            "request ids, or use a binary loss, such as CatBoost's --set model.loss_function=Logloss"
+            "request ids, or use a binary loss, such as CatBoost's "
+            '`hyperparameters={"model.loss_function": "Logloss"}`'
         )
     for position, name in enumerate(encoder.text):
         if not any(rows.inputs.texts[:, position]):

@@ -21,8 +21,8 @@ from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.training.recombination import Likeness, Recombiner, fits
 from rankstream.ranking.goldens.inputs import input_types, inputs_of, without_unread
 from rankstream.ranking.goldens.records import Golden, Inputs, MadeUpRow
-from rankstream.ranking.goldens.replay import completed, compute, golden_context, replay
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.goldens.replay import completed, compute, for_goldens, replay
+from rankstream.ranking.pipeline.binding import BoundProgram
 
 _ORDINARY_REQUESTS = 16
 _ACTIONS = 16
@@ -38,25 +38,23 @@ Case = tuple[str, int]
 """A feature, and whether it is missing, zero or empty, or anything else."""
 
 
-def from_logged(context: Context, sample: Iterable[Logged], live: Samples) -> list[Golden]:
+def from_logged(bound: BoundProgram, sample: Iterable[Logged], live: Samples) -> list[Golden]:
     """Goldens that are made up from these examples. Raises what the feature code raises on one of these."""
     sample = [logged for logged in sample if logged.example.actions]
-    context = golden_context(context, with_rules=True)
-    requests = [inputs_of(context, logged.example) for logged in sample]
-    return _made_up(context, requests, live, [unit_of(logged, None)[1] for logged in sample])
+    bound = for_goldens(bound, with_rules=True)
+    requests = [inputs_of(bound, logged.example) for logged in sample]
+    return _made_up(bound, requests, live, [unit_of(logged, None)[1] for logged in sample])
 
 
-def _made_up(context: Context, logged: list[Inputs], live: Samples, users: Sequence[int] = ()) -> list[Golden]:
+def _made_up(bound: BoundProgram, logged: list[Inputs], live: Samples, users: Sequence[int] = ()) -> list[Golden]:
     unknown = set[tuple[str, Key]]()
-    rows = _MadeUpRows(context, live, lambda table, key: (table, key) not in unknown and UNKNOWN not in key)
+    rows = _MadeUpRows(bound, live, lambda table, key: (table, key) not in unknown and UNKNOWN not in key)
     real = _all_computed(
-        completed(
-            context, lambda table, key: rows.get(table, key) if rows.is_live(table) else unknown.add((table, key))
-        ),
+        completed(bound, lambda table, key: rows.get(table, key) if rows.is_live(table) else unknown.add((table, key))),
         logged,
     )
-    recombiner = Recombiner(logged, input_types(context), _catalogue(context, logged), users)
-    context = completed(context, rows.get)
+    recombiner = Recombiner(logged, input_types(bound), _catalogue(bound, logged), users)
+    bound = completed(bound, rows.get)
     made: list[Golden] = []
     failure: Exception | None = None
     for likeness in Likeness:
@@ -65,8 +63,8 @@ def _made_up(context: Context, logged: list[Inputs], live: Samples, users: Seque
         if made and likeness == Likeness.SAME_VALUES:
             break
         patterns = list({id(inputs): inputs for inputs in lacking.values()}.values()) * _TRIES if made else logged * 2
-        requests = _with_counters(context, [recombiner.like(inputs, likeness) for inputs in patterns], logged)
-        results = isolating(partial(compute, context), requests)
+        requests = _with_counters(bound, [recombiner.like(inputs, likeness) for inputs in patterns], logged)
+        results = isolating(partial(compute, bound), requests)
         failure = next((result for result in results if isinstance(result, Exception)), failure)
         passed = [result for result in results if isinstance(result, Golden)]
         made += _telling(passed, covered) if made else passed
@@ -74,31 +72,31 @@ def _made_up(context: Context, logged: list[Inputs], live: Samples, users: Seque
         raise PackageError(
             f"golden requests get made-up ids, and on each of them {failure}; the code must accept a new user"
         )
-    return _chosen(context, made, rows)
+    return _chosen(bound, made, rows)
 
 
-def from_goldens(context: Context, earlier: Sequence[Golden], *, with_rules: bool) -> list[Golden]:
+def from_goldens(bound: BoundProgram, earlier: Sequence[Golden], *, with_rules: bool) -> list[Golden]:
     """Goldens from another package's, with results and made-up rows from this one's tables."""
-    goldens = _recomputed(golden_context(context, with_rules=with_rules), earlier)
+    goldens = _recomputed(for_goldens(bound, with_rules=with_rules), earlier)
     return goldens if with_rules else [msgspec.structs.replace(golden, rules=None) for golden in goldens]
 
 
-def _recomputed(context: Context, earlier: Sequence[Golden]) -> list[Golden]:
-    requests = [without_unread(context, golden.inputs) for golden in earlier]
-    live = _samples_in(earlier, context)
+def _recomputed(bound: BoundProgram, earlier: Sequence[Golden]) -> list[Golden]:
+    requests = [without_unread(bound, golden.inputs) for golden in earlier]
+    live = _samples_in(earlier, bound)
     if any(golden.rows is None for golden in earlier):
-        return _made_up(context, [inputs for inputs in requests if inputs["action"]], live)
+        return _made_up(bound, [inputs for inputs in requests if inputs["action"]], live)
     keys = {(row.table, row.key) for golden in earlier for row in golden.rows or ()}
-    rows = _MadeUpRows(context, live, lambda table, key: (table, key) in keys)
-    return _chosen(context, _all_computed(completed(context, rows.get), requests), rows)
+    rows = _MadeUpRows(bound, live, lambda table, key: (table, key) in keys)
+    return _chosen(bound, _all_computed(completed(bound, rows.get), requests), rows)
 
 
-def _samples_in(goldens: Sequence[Golden], context: Context) -> dict[str, Sequence[Row]]:
+def _samples_in(goldens: Sequence[Golden], bound: BoundProgram) -> dict[str, Sequence[Row]]:
     """The rows of live tables that some golden requests hold."""
     rows = [row for golden in goldens for row in golden.rows or ()]
     return {
         table.name: [dict.fromkeys(table.columns) | row.columns for row in rows if row.table == table.name]
-        for table in context.algorithm.live_tables
+        for table in bound.algorithm.live_tables
     }
 
 
@@ -108,8 +106,8 @@ class _MadeUpRows:
     No package may hold a live table's rows, so each cell of one is from another row.
     """
 
-    def __init__(self, context: Context, live: Samples, is_made_up: Callable[[str, Key], bool]) -> None:
-        self._context, self._live, self._is_made_up = context, live, is_made_up
+    def __init__(self, bound: BoundProgram, live: Samples, is_made_up: Callable[[str, Key], bool]) -> None:
+        self._bound, self._live, self._is_made_up = bound, live, is_made_up
         self._sample = cache(self._read_sample)
         self.given: dict[tuple[str, Key], Row] = {}
 
@@ -121,12 +119,12 @@ class _MadeUpRows:
         return row
 
     def is_live(self, table: str) -> bool:
-        return table not in self._context.manifest.tables
+        return table not in self._bound.parameters.manifest.tables
 
     def _read_sample(self, table: str) -> list[Row]:
         if self.is_live(table):
             return list(self._live.get(table, ()))
-        package = self._context.package
+        package = self._bound.parameters.package
         assert isinstance(package, LocalPackage)
         with package.open(table_member(table)) as file:
             info = package.manifest.tables[table]
@@ -137,7 +135,7 @@ class _MadeUpRows:
         return list(group.select(list(info.columns)).take(positions).to_pylist())
 
 
-def _catalogue(context: Context, logged: Sequence[Inputs]) -> Iterator[Any]:
+def _catalogue(bound: BoundProgram, logged: Sequence[Inputs]) -> Iterator[Any]:
     """The keys and rows that were read of each table that has the actions' ids."""
     ids = {str(action.get("id")) for inputs in logged for action in inputs["action"]}
     lists = (
@@ -146,27 +144,29 @@ def _catalogue(context: Context, logged: Sequence[Inputs]) -> Iterator[Any]:
     keys = sorted(ids | {str(item) for items in lists for item in items if isinstance(item, str | int)})
     for name in (
         name
-        for name, table in context.features.plan.tables.items()
-        if name in context.manifest.tables and table.key_size == 1
+        for name, table in bound.program.plan.tables.items()
+        if name in bound.parameters.manifest.tables and table.key_size == 1
     ):
         found = {
-            key: row for key, row in zip(keys, context.rows.fetch({name: keys})[name], strict=True) if row is not None
+            key: row
+            for key, row in zip(keys, bound.parameters.required_package.fetch({name: keys})[name], strict=True)
+            if row is not None
         }
         if not ids.isdisjoint(found):
             yield from found
             yield from (
-                [row[column] for column, kind in context.features.plan.columns[name].items() if not kind.size]
+                [row[column] for column, kind in bound.program.plan.columns[name].items() if not kind.size]
                 for row in found.values()
             )
 
 
-def _with_counters(context: Context, requests: list[Inputs], logged: Sequence[Inputs]) -> list[Inputs]:
+def _with_counters(bound: BoundProgram, requests: list[Inputs], logged: Sequence[Inputs]) -> list[Inputs]:
     """Each key that a request reads gets one of the counter's logged counts, or a list of its logged actions."""
     seen: dict[str, list[Any]] = defaultdict(list)
     for inputs in logged:
         for name, reading in inputs.get("counters", {}).items():
             seen[name] += reading["rows"]
-    generator, lists = random.Random(0), {table.id for table in context.features.plan.counter_tables if table.size}
+    generator, lists = random.Random(0), {table.id for table in bound.program.plan.counter_tables if table.size}
     actions = {name: [action for row in seen[name] for action in row] for name in lists & seen.keys()}
 
     def made_up_row(name: str) -> Any:
@@ -174,8 +174,8 @@ def _with_counters(context: Context, requests: list[Inputs], logged: Sequence[In
         return generator.choices(actions[name], k=len(row)) if name in lists else row
 
     def keys_read(some: Sequence[Inputs]) -> list[dict[str, Any]]:
-        batch = replay(context, some)
-        return [batch.readings(number) or {} for number in range(len(some))]
+        batch = replay(bound, some)
+        return [batch.reader.counter_readings(number) or {} for number in range(len(some))]
 
     for _ in range(2 * any(seen.values())):  # One counter's row can be the key of another.
         for inputs, readings in zip(requests, isolating(keys_read, requests), strict=True):
@@ -187,9 +187,9 @@ def _with_counters(context: Context, requests: list[Inputs], logged: Sequence[In
     return requests
 
 
-def _all_computed(context: Context, requests: Sequence[Inputs]) -> list[Golden]:
+def _all_computed(bound: BoundProgram, requests: Sequence[Inputs]) -> list[Golden]:
     try:
-        return compute(context, requests) if requests else []
+        return compute(bound, requests) if requests else []
     except BadValue as error:
         raise PackageError(str(error)) from None
 
@@ -204,15 +204,15 @@ def _telling(candidates: Sequence[Golden], covered: set[Case]) -> list[Golden]:
     return kept
 
 
-def _chosen(context: Context, candidates: Sequence[Golden], rows: _MadeUpRows) -> list[Golden]:
-    types, context = input_types(context), completed(context, rows.get)
+def _chosen(bound: BoundProgram, candidates: Sequence[Golden], rows: _MadeUpRows) -> list[Golden]:
+    types, bound = input_types(bound), completed(bound, rows.get)
     blanks = [
         {name: blank(value, types[name]) for name, value in golden.inputs.items() if name != "counters"}
         for golden in candidates[:1]
         for blank in (_unknown_keys, _empty_fields)
     ]
     # The code need not accept a request that never occurred.
-    accepted = [result for result in isolating(partial(compute, context), blanks) if isinstance(result, Golden)]
+    accepted = [result for result in isolating(partial(compute, bound), blanks) if isinstance(result, Golden)]
     stride = max(1, len(candidates) // _ORDINARY_REQUESTS)
     covered: set[Case] = set()
     requests = []
@@ -226,9 +226,9 @@ def _chosen(context: Context, candidates: Sequence[Golden], rows: _MadeUpRows) -
             kept.update(range(min(_ACTIONS, len(actions))))
             requests.append(golden.inputs | {"action": [actions[row] for row in sorted(kept)]})
     rows.given.clear()
-    results = isolating(partial(compute, completed(context, rows.get)), requests)
+    results = isolating(partial(compute, completed(bound, rows.get)), requests)
     chosen = [result for result in results if isinstance(result, Golden)]
-    read = context.features.plan.columns
+    read = bound.program.plan.columns
     made_up = [
         MadeUpRow(table, key, {name: _plain(row[name]) for name in read[table]})
         for (table, key), row in rows.given.items()

@@ -17,9 +17,9 @@ from rankstream.offline.metrics import Rankings
 from rankstream.offline.training.golden_requests import UNKNOWN
 from rankstream.ranking.algorithms.blend import blend_of
 from rankstream.ranking.goldens.records import Golden
-from rankstream.ranking.goldens.replay import compute, replay_context
+from rankstream.ranking.goldens.replay import compute, for_replay
 from rankstream.ranking.pipeline.batch import Batch
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
 
 _TRIED_REQUESTS = 3
@@ -29,14 +29,14 @@ _LEAST_GOLDENS_A_CATEGORY = 3
 _BLANKS = (None, UNKNOWN)
 
 
-def check_unknown_action(context: Context, sample: Sequence[Logged]) -> None:
+def check_unknown_action(bound: BoundProgram, sample: Sequence[Logged]) -> None:
     """Refuse a function that raises on an action that no table has, since that would cost a request its scores."""
     for logged in [logged for logged in sample if logged.example.actions][:_TRIED_REQUESTS]:
         first, *others = logged.example.actions
         new_id = type(first.id)(f"{first.id}{_NEW_ID_DIGITS}")
         example = msgspec.structs.replace(logged.example, actions=(msgspec.structs.replace(first, id=new_id), *others))
         try:
-            run(Batch.of(context, [example]), THROUGH_FEATURES)
+            run(Batch.of(bound, [example]), THROUGH_FEATURES)
         except RankstreamError as error:
             if isinstance(error.__cause__, CallFailed):
                 raise FeatureError(
@@ -47,27 +47,27 @@ def check_unknown_action(context: Context, sample: Sequence[Logged]) -> None:
             return
 
 
-def model_faults(context: Context, names: Collection[str], sample: Sequence[Logged]) -> Iterator[str]:
+def model_faults(bound: BoundProgram, names: Collection[str], sample: Sequence[Logged]) -> Iterator[str]:
     """What some examples show to be wrong with these models, which were trained elsewhere."""
 
     def evaluated(examples: Sequence[Logged]) -> list[Batch]:
-        stages = THROUGH_SCORE if context.terms else THROUGH_FEATURES
-        return [run(Batch.of(context, [logged.example]), stages) for logged in examples]
+        stages = THROUGH_SCORE if bound.program.terms else THROUGH_FEATURES
+        return [run(Batch.of(bound, [logged.example]), stages) for logged in examples]
 
     sample = [logged for logged in sample if logged.example.actions]
     results = zip(sample, isolating(evaluated, sample), strict=True)
     scored = [(logged, batch) for logged, batch in results if isinstance(batch, Batch)]
     for name in names:
-        features = context.models[name].known_categories().keys()
+        features = bound.parameters.models[name].known_categories().keys()
         batches = [batch.features for _, batch in scored]
         values = {f: {v for b in batches if f in b.plan.outputs for v in b.values(f)} for f in features}
-        yield from _unseen_categories(context, name, values)
-    if context.terms:
-        yield from _backwards(context, scored)
+        yield from _unseen_categories(bound, name, values)
+    if bound.program.terms:
+        yield from _backwards(bound, scored)
 
 
 def golden_faults(
-    context: Context, names: Collection[str], goldens: Sequence[Golden], old_goldens: Sequence[Golden]
+    bound: BoundProgram, names: Collection[str], goldens: Sequence[Golden], old_goldens: Sequence[Golden]
 ) -> Iterator[str]:
     """The same without a log, from the golden requests of this package and of the old one.
 
@@ -75,17 +75,17 @@ def golden_faults(
     """
     for name in names:
         values = {}
-        for feature in context.models[name].known_categories():
+        for feature in bound.parameters.models[name].known_categories():
             counts = Counter(value for golden in goldens for value in set(golden.features.get(feature, ())))
             is_few = any(count >= _LEAST_GOLDENS_A_CATEGORY for value, count in counts.items() if value not in _BLANKS)
             values[feature] = set(counts) if is_few else set()
-        yield from _unseen_categories(context, name, values)
-    if names and context.terms:
-        yield from _reverse_of_old(context, old_goldens)
+        yield from _unseen_categories(bound, name, values)
+    if names and bound.program.terms:
+        yield from _reverse_of_old(bound, old_goldens)
 
 
-def _unseen_categories(context: Context, name: str, values: dict[str, set[str | None]]) -> Iterator[str]:
-    model = context.models[name]
+def _unseen_categories(bound: BoundProgram, name: str, values: dict[str, set[str | None]]) -> Iterator[str]:
+    model = bound.parameters.models[name]
     for feature, knows in model.known_categories().items():
         spellings = model.info.spellings.get(feature, {})
         words = sorted(word for word in values[feature] if word is not None and word not in _BLANKS)
@@ -98,22 +98,22 @@ def _unseen_categories(context: Context, name: str, values: dict[str, set[str | 
             )
 
 
-def _backwards(context: Context, scored: Sequence[tuple[Logged, Batch]]) -> Iterator[str]:
+def _backwards(bound: BoundProgram, scored: Sequence[tuple[Logged, Batch]]) -> Iterator[str]:
     earned, scores, groups = list[float](), list[float](), list[int]()
     for number, (logged, batch) in enumerate(scored):
         if len(batch.scores) == len(logged.example.actions):
-            earned += rewards(context.algorithm.reward, logged)
+            earned += rewards(bound.algorithm.reward, logged)
             scores += [batch.scores[position] for position in logged.outcomes]
             groups += [number] * len(logged.outcomes)
     auc = _auc_if_below_chance(earned, scores, groups)
     if auc is not None:
-        yield f"the package ranks the log worse than chance, with an AUC of {auc:.2f}. {_how_to_reverse(context)}"
+        yield f"the package ranks the log worse than chance, with an AUC of {auc:.2f}. {_how_to_reverse(bound)}"
 
 
-def _reverse_of_old(context: Context, old_goldens: Sequence[Golden]) -> Iterator[str]:
+def _reverse_of_old(bound: BoundProgram, old_goldens: Sequence[Golden]) -> Iterator[str]:
     """The old package stands in for outcomes: an action is good if it was in the better half."""
     was_good, scores, groups = list[float](), list[float](), list[int]()
-    replaying = replay_context(context, old_goldens, with_rules=False)
+    replaying = for_replay(bound, old_goldens, with_rules=False)
     goldens = isolating(partial(compute, replaying), [old.inputs for old in old_goldens])
     for number, (golden, old) in enumerate(zip(goldens, old_goldens, strict=True)):
         if isinstance(golden, Golden) and len(golden.scores) == len(old.scores) > 0:
@@ -122,8 +122,8 @@ def _reverse_of_old(context: Context, old_goldens: Sequence[Golden]) -> Iterator
             groups += [number] * len(golden.scores)
     if _auc_if_below_chance(was_good, scores, groups) is not None:
         yield (
-            "the package puts first what the old one puts last; give --data, to judge it by outcomes. "
-            + _how_to_reverse(context)
+            "the package puts first what the old one puts last; give `data=`, to judge it by outcomes. "
+            + _how_to_reverse(bound)
         )
 
 
@@ -138,10 +138,10 @@ def _auc_if_below_chance(earned: Sequence[float], scores: Sequence[float], group
     return float(aucs.mean()) if is_below_chance else None
 
 
-def _how_to_reverse(context: Context) -> str:
-    blend = blend_of(context.hyperparameters, context.models)
-    opposite = json.dumps({term: -weight for term, weight in blend.items()})
+def _how_to_reverse(bound: BoundProgram) -> str:
+    blend = blend_of(bound.program.settings, bound.parameters.models)
+    opposite = json.dumps({"score": {term: -weight for term, weight in blend.items()}})
     return (
         "A classifier gives the chance of its second label, such as `skip` after `click`; to rank by the first, add "
-        f"--set 'score={opposite}'"
+        f"`hyperparameters={opposite}`"
     )

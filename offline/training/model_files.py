@@ -1,5 +1,6 @@
 """What a package records of a model's file, whether `train` fitted it or it was trained elsewhere."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 
@@ -67,7 +68,8 @@ def check_ranked_classes(
     for term in (term for term in ranked_terms(algorithm, settings, models) if term not in known):
         classes = models[term.model].classes or ()
         if term.class_name is None and len(classes) == 2 and not is_no_and_yes(classes):
-            choices = " or ".join(f"--set score={term.model}:{name}" for name in classes)
+            scores = (json.dumps({"score": f"{term.model}:{name}"}) for name in classes)
+            choices = " or ".join(f"`hyperparameters={score}`" for score in scores)
             raise PackageError(
                 f"model {term.model!r} has the classes {' and '.join(classes)}; rank by one with {choices}"
             )

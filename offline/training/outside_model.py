@@ -11,7 +11,8 @@ from rankstream.models.backends.backend import ModelFile
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.package import Package
 from rankstream.offline.data.log import Log, Span
-from rankstream.offline.training.packer import first_package
+from rankstream.offline.training.first_package import first_package
+from rankstream.offline.training.packer import Changes
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.hyperparameters import MAIN_MODEL
 
@@ -36,8 +37,8 @@ class OutsideModel(msgspec.Struct, frozen=True):
         changes |= {"score": score if str(score).startswith(f"{MAIN_MODEL}:") else None, "first_stage.score": None}
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, self.name)).write_bytes(self.content)
-            models = {MAIN_MODEL: ModelFile(path, self.features)}
+            added = Changes(models={MAIN_MODEL: ModelFile(path, self.features)}, hyperparameters=changes)
             try:
-                return first_package(algorithm, log, output, models, changes, None, span=span, will_serve=False)
+                return first_package(algorithm, log, output, added, span=span, will_serve=False)
             except PackageError as error:
                 raise PackageError(str(error).replace(str(path), self.name)) from None

@@ -1,11 +1,12 @@
 """The training of a package from a log's examples."""
 
 import logging
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from rankstream.features.errors import RankstreamError
 from rankstream.models.packages.manifest import TrainingInfo
@@ -13,7 +14,7 @@ from rankstream.models.packages.package import Package
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Logged, Span
 from rankstream.offline.data.remote import Location
-from rankstream.offline.materialize.materializer import Materializer, Source, open_materializer
+from rankstream.offline.materialize.materializer import Materializer, open_materializer
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.training.diagnosis import Finding, Leak, UnmatchedTable
 from rankstream.offline.training.distributions import measure
@@ -21,8 +22,9 @@ from rankstream.offline.training.fitter import Fitter
 from rankstream.offline.training.golden_requests import from_logged
 from rankstream.offline.training.live_checks import check_unknown_action
 from rankstream.ranking.algorithms.blend import blend_of
+from rankstream.ranking.algorithms.loader import Code
 from rankstream.ranking.goldens.records import Golden
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 
 GOLDEN_CANDIDATES = 200
 
@@ -32,34 +34,38 @@ def log_warning(text: str) -> None:
     logging.getLogger(__name__).warning("warning: %s", text)
 
 
-def train(
-    algorithm: Source,
-    data: Location,
-    output: str | os.PathLike[str],
-    *,
-    since: int | None = None,
-    until: int | None = None,
-    hyperparameters: Mapping[str, Any] | None = None,
-    label: str | None = None,
-    processes: int | None = None,
-    cluster: str | None = None,
-    allow_leaks: bool = False,
-    allow_unmatched: bool = False,
-    progress: Progress = no_progress,
-) -> Package:
-    """Train on the data directory's examples from `since` and before `until`, and write a package."""
+class Training(msgspec.Struct, frozen=True):
+    """What a training is asked to do. Another machine can be sent it."""
 
-    def report(finding: Finding) -> None:
-        if isinstance(finding, Leak) and not allow_leaks:
-            raise DataError(f"{finding}; remove it, or add --allow-leaks if it is known before each request")
-        if isinstance(finding, UnmatchedTable) and not allow_unmatched:
-            raise DataError(f"{finding}; check its key column, or add --allow-unmatched")
+    code: Code
+    hyperparameters: dict[str, Any] = {}
+    since: int | None = None
+    until: int | None = None
+    label: str | None = None
+    allow_leaks: bool = False
+    allow_unmatched: bool = False
+
+    def report(self, finding: Finding) -> None:
+        """Refuse a fault that training has found, or warn of it."""
+        if isinstance(finding, Leak) and not self.allow_leaks:
+            raise DataError(f"{finding}; remove it, or add `allow_leaks=True` if it is known before each request")
+        if isinstance(finding, UnmatchedTable) and not self.allow_unmatched:
+            raise DataError(f"{finding}; check its key column, or add `allow_unmatched=True`")
         log_warning(str(finding))
 
-    with open_materializer(
-        algorithm, data, Span(since, until), hyperparameters, processes, cluster, progress
-    ) as materializer:
-        return fit_package(materializer, Path(output), label=label, threads=processes or -1, report=report)
+
+def train(
+    asked: Training,
+    data: Location,
+    output: Path,
+    processes: int | None = None,
+    cluster: str | None = None,
+    progress: Progress = no_progress,
+) -> Package:
+    """Train on a data directory, and write a package."""
+    span = Span(asked.since, asked.until)
+    with open_materializer(asked.code, data, span, asked.hyperparameters, processes, cluster, progress) as materializer:
+        return fit_package(materializer, output, label=asked.label, threads=processes or -1, report=asked.report)
 
 
 def fit_package(
@@ -96,19 +102,19 @@ def write_package(
     training: TrainingInfo | None,
     metrics: dict[str, Any],
     will_serve: bool = True,
-    check: Callable[[Context], None] = lambda context: None,
+    check: Callable[[BoundProgram], None] = lambda bound: None,
 ) -> Package:
     """Write the staged package, if it passes `check`. Its goldens are from `sample`, or the log's first examples."""
     materializer.prepare()
     read = ExampleReader(materializer.algorithm.graph)
     sample = sample or list(map(read, islice(materializer.log.entries(materializer.span), GOLDEN_CANDIDATES)))
 
-    def make_goldens(context: Context) -> list[Golden]:
-        goldens = from_logged(context, sample, materializer.builder.live_samples)
-        context = materializer.with_live_data(context)
+    def make_goldens(bound: BoundProgram) -> list[Golden]:
+        goldens = from_logged(bound, sample, materializer.builder.live_samples)
+        bound = materializer.with_live_data(bound)
         if will_serve:
-            check_unknown_action(context, sample)
-        check(context)
+            check_unknown_action(bound, sample)
+        check(bound)
         return goldens
 
     return materializer.builder.write(
@@ -119,5 +125,5 @@ def write_package(
         label=label,
         training=training,
         metrics=metrics,
-        distributions=lambda context: measure(materializer, context) if will_serve else None,
+        distributions=lambda bound: measure(materializer, bound) if will_serve else None,
     )

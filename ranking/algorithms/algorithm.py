@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from rankstream.features.compiler.outputs import Output
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.compiler.planner import check_graph, compile_plan
 from rankstream.features.errors import GraphError, RankstreamError, suggest
@@ -191,7 +192,7 @@ class Algorithm:
         features: Iterable[str],
         hyperparameters: Hyperparameters,
         volatile: Collection[str] = (),
-        extra: Mapping[str, Expression] | None = None,
+        extra: Mapping[Output, Expression] | None = None,
         models: Mapping[str, Sequence[str]] | None = None,
     ) -> Plan:
         """The plan of these features and `extra` outputs. `models` gives the features of each model."""

@@ -25,6 +25,10 @@ _lock = threading.RLock()
 _loaded: list[tuple["Code", dict[str, ModuleType]]] = []
 
 
+Reference = str | os.PathLike[str] | Algorithm
+"""An algorithm, or `file.py`, `file.py:name` or `module:name`."""
+
+
 class SourceFile(NamedTuple):
     """One module's file, as it was read."""
 
@@ -60,7 +64,7 @@ class Code(msgspec.Struct, frozen=True):
     """Whether another process can load it."""
 
     @staticmethod
-    def of(reference: "str | os.PathLike[str] | Algorithm") -> "Code":
+    def of(reference: Reference) -> "Code":
         """A snapshot of `file.py`, `file.py:name` or `module:name`, which is imported to find its files."""
         if isinstance(reference, Algorithm):
             return _InMemory("", str(reference), "", uuid.uuid4().hex, {}, algorithm=reference)
@@ -186,7 +190,7 @@ class _InMemory(Code, frozen=True):
         return self.algorithm  # type: ignore[no-any-return]
 
 
-def load_algorithm(reference: str | os.PathLike[str] | Algorithm) -> Algorithm:
+def load_algorithm(reference: Reference) -> Algorithm:
     """The algorithm in `file.py`, `file.py:name` or `module:name`. The name may be left out where there is one."""
     return Code.of(reference).load()
 

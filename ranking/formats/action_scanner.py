@@ -4,15 +4,17 @@ It accepts only actions that msgspec plainly would, and with the same values. Fo
 then reads the whole request, or says what is wrong with it. That includes text beyond ASCII, which it does not check.
 """
 
+from functools import partial
 from types import GenericAlias
 from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec import inspect
+from msgspec import Struct, inspect
 
+from rankstream.features.columns.actions import Actions
 from rankstream.features.columns.keys import SEED, key_hash, same_bytes
-from rankstream.features.columns.layouts import bounds_of
+from rankstream.features.columns.layouts import Column, bounds_of
 from rankstream.features.columns.message_pack import (
     ARRAY,
     BOOLEAN,
@@ -25,7 +27,7 @@ from rankstream.features.columns.message_pack import (
     read_value,
     skip_value,
 )
-from rankstream.features.columns.packed import PackedRecords
+from rankstream.features.columns.packed_values import PackedValues
 from rankstream.features.columns.types import Array, Index
 from rankstream.features.kernels import Bytes, IntegerMatrix, Integers, Out, allocating_subroutine, kernel, subroutine
 from rankstream.ranking.messages.limits import MAX_ACTIONS
@@ -43,20 +45,34 @@ _GROWTH = 8
 """How many times longer than the message its columns may be, with the defaults of the fields that it leaves out."""
 
 
+_LONGEST_IGNORED = 500
+"""A longer list or map in an unknown field may be nested too deeply for msgspec, which must then say so."""
+
+
+class Scanned(Struct, gc=False):
+    """A request whose actions have been taken out."""
+
+    rest: bytes
+    """The message with an empty list of actions."""
+    actions: Actions
+    has_unknown_fields: bool
+    """Whether an action has a field that its type lacks."""
+
+
 class ActionScanner:
     """The scanner of one type of action. `of` gives one for the types that it can read."""
 
     def __init__(self, action_type: type, fields: list[inspect.Field], kinds: list[int]) -> None:
-        lists = {field.name: GenericAlias(list, field.type) for field in msgspec.structs.fields(action_type)}
-        self._fields = {
-            field.name: (at, msgspec.msgpack.Decoder(lists[field.name]).decode) for at, field in enumerate(fields)
+        types = {field.name: field.type for field in msgspec.structs.fields(action_type)}
+        self._decoders = {
+            field.name: msgspec.msgpack.Decoder(GenericAlias(list, types[field.name])).decode for field in fields
         }
-        self._decode = msgspec.msgpack.Decoder(tuple[action_type, ...]).decode  # type: ignore[valid-type]
-        texts = [
-            text
-            for field in fields
-            for text in (field.encode_name.encode(), b"" if field.required else msgspec.msgpack.encode(field.default))
-        ]
+        """The decoder of each field's column. The id is the first."""
+        self._decode_records = msgspec.msgpack.Decoder(GenericAlias(tuple, (action_type, ...))).decode
+        texts = []
+        for field in fields:
+            default = b"" if field.required else msgspec.msgpack.encode(field.default)
+            texts += [field.encode_name.encode(), default]
         bounds = bounds_of(np.array(list(map(len, texts))))
         self._texts = b"".join(texts)
         self._schema = np.column_stack([bounds[:-1:2], bounds[1::2], bounds[2::2], kinds])
@@ -74,14 +90,20 @@ class ActionScanner:
         kinds[0] &= 1 << TEXT | 1 << INTEGER if not kinds[0] >> DOUBLE & 1 else 0
         return ActionScanner(action_type, fields, kinds) if all(kinds) and fields[0].required else None
 
-    def scan(self, message: bytes) -> tuple[bytes, PackedRecords, bool] | None:
-        """The message with no actions, its actions, and whether one of them has a field that the type lacks."""
+    def scan(self, message: bytes) -> Scanned | None:
+        """A request's parts, unless it gives up."""
         out, marks = np.empty(_GROWTH * len(message), np.uint8), np.empty(5 + len(self._schema), np.intp)
-        if not (size := _scan(message, self._texts, self._schema, SEED, out, marks)):
+        size = _scan(message, self._texts, self._schema, SEED, out, marks)
+        if not size:
             return None
-        start, end, count, has_others, *bounds = marks.tolist()
-        actions = PackedRecords(count, self._fields, out[:size].tobytes(), bounds, message[start:end], self._decode)
-        return message[:start] + b"\x90" + message[end:], actions, bool(has_others)
+        start, end, count, has_unknown_fields, *bounds = marks.tolist()
+        content, columns = out[:size].tobytes(), dict[str, Column]()
+        keys: bytes | None = content[bounds[-1] :]
+        for number, (name, decode) in enumerate(self._decoders.items()):
+            columns[name] = PackedValues(content[bounds[number] : bounds[number + 1]], count, decode, keys)
+            keys = None
+        actions = Actions(count, columns, partial(self._decode_records, message[start:end]))
+        return Scanned(message[:start] + b"\x90" + message[end:], actions, bool(has_unknown_fields))
 
 
 def _accepted_kinds(field: inspect.Field) -> int:
@@ -143,7 +165,9 @@ def _find_fields(message: Any, at: int, texts: Any, schema: Index, spans: Index)
                 if same_bytes(message, at - length, at, texts, schema[field, 0], schema[field, 1]):
                     break
             else:
-                at, has_others = skip_value(message, at), True
+                start, at, has_others = at, skip_value(message, at), True
+                if at - start > _LONGEST_IGNORED and read_value(message, start)[0] >= ARRAY:
+                    return 0, False
                 continue
             spans[field, row, 0] = at
             kind, length, at = read_value(message, at)

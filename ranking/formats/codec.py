@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import msgspec
 
 from rankstream.features.errors import brief
+from rankstream.ranking.formats.writers import PLAIN_WRITER, ColumnWriter
 from rankstream.ranking.messages.errors import InvalidMessage
 
 
@@ -32,6 +33,8 @@ class Codec(Protocol):
 
     content_type: str
     """The format's media type in HTTP."""
+    writer: ColumnWriter = PLAIN_WRITER
+    """The writer of the columns in its responses and audits."""
 
     def recognises(self, value: bytes) -> bool:
         """Whether a message is in this format, judging by its first bytes."""

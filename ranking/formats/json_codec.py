@@ -43,4 +43,4 @@ def _read(content: Any, record_type: Any) -> Any:
     return _decoder(record_type).decode(content)
 
 
-JSON = JsonCodec()
+JSON: Codec = JsonCodec()

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from rankstream.ranking.formats.codec import Codec, Document, from_numpy
+from rankstream.ranking.formats.writers import PackingWriter
 from rankstream.ranking.messages.errors import InvalidMessage
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=from_numpy)
@@ -17,6 +18,7 @@ class MsgpackCodec(Codec):
     """The `Codec` of MessagePack."""
 
     content_type = "application/msgpack"
+    writer = PackingWriter()
 
     def encode(self, record: Any) -> bytes:
         return _encoder.encode(record)
@@ -37,4 +39,4 @@ def _read(content: Any, record_type: Any) -> Any:
     return _decoder(record_type).decode(_check(content) if type(content) is bytes else content)
 
 
-MSGPACK = MsgpackCodec()
+MSGPACK: Codec = MsgpackCodec()

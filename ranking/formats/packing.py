@@ -9,7 +9,6 @@ import numpy as np
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.layouts import Vectors, bounds_of
 from rankstream.features.columns.message_pack import read_value, skip_value
-from rankstream.features.columns.packed import PackedRecords, as_array
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.kernels import (
@@ -28,13 +27,6 @@ from rankstream.features.runtime.batch import NumberPacker
 _encode = msgspec.msgpack.Encoder().encode
 _ID, _SCORE, _PROBABILITY = (np.frombuffer(_encode(name), np.uint8) for name in ("id", "score", "probability"))
 _NO_CHANCES = np.empty(0)
-
-
-def packed_ids(actions: Any) -> bytes:
-    """The ids of a request's actions, as an array."""
-    if type(actions) is PackedRecords:
-        return as_array(actions.values("id"), actions.size)
-    return _encode([action.id for action in actions])
 
 
 def packed_ranking(ids: bytes, order: Index, scores: Floats, chances: Sequence[float]) -> msgspec.Raw:

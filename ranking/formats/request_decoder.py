@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from rankstream.features.columns.actions import Actions
 from rankstream.features.errors import brief
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.ranking.formats.action_scanner import ActionScanner
@@ -21,7 +22,16 @@ from rankstream.ranking.messages.limits import (
     MAX_SLOTS,
     check_lengths,
 )
-from rankstream.ranking.messages.requests import Action, Id, NoShared, Request, Slot, is_id, to_milliseconds
+from rankstream.ranking.messages.requests import (
+    Action,
+    Id,
+    NoShared,
+    RankedRequest,
+    Request,
+    Slot,
+    is_id,
+    to_milliseconds,
+)
 
 R = TypeVar("R", bound=Request[Any, Any, Any])
 
@@ -42,16 +52,19 @@ class RequestDecoder(Decoder[R]):
         self.unknown_fields = UnknownFields(self._type).find
         self._scanner = ActionScanner.of(types[1])
 
-    def read_for_ranking(self, document: Document) -> tuple[R, Sequence[str]]:
-        """The request, whose actions may stay packed, and the paths of the first few fields that its type lacks."""
-        scanned = self._scanner and 0 < len(document.packed) <= MAX_LENGTH and self._scanner.scan(document.packed)
-        if not scanned:
-            return self.read(document), self.unknown_fields(document)
-        content, actions, has_others = scanned
-        rest = Document(content, document.convert, document.part_type, len(content), content)
-        request = self._checked(Decoder.read(self, rest), actions.size)
-        request.actions = actions  # type: ignore[assignment]
-        return request, self.unknown_fields(document if has_others else rest)
+    def read_for_ranking(self, document: Document) -> tuple[RankedRequest, Document]:
+        """The request with its actions as columns, and the part of the message that may have unknown fields."""
+        request: Any
+        is_scannable = 0 < len(document.packed) <= MAX_LENGTH
+        scanned = self._scanner.scan(document.packed) if self._scanner and is_scannable else None
+        if scanned is None:
+            request = self.read(document)
+            request.actions = Actions.of(request.actions)
+            return request, document
+        rest = Document(scanned.rest, document.convert, document.part_type, len(scanned.rest), scanned.rest)
+        request = self._checked(Decoder.read(self, rest), scanned.actions.size)
+        request.actions = scanned.actions
+        return request, document if scanned.has_unknown_fields else rest
 
     def read(self, document: Document) -> R:
         request = super().read(document)

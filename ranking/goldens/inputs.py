@@ -6,39 +6,38 @@ from typing import Any
 
 import msgspec
 
-from rankstream.features.columns.frame import Request
 from rankstream.features.columns.types import DataType, data_type, field_types
-from rankstream.features.errors import describe_output
+from rankstream.features.compiler.outputs import OutputName, describe_output
 from rankstream.features.graph.counters import Reading
 from rankstream.models.errors import PackageError
 from rankstream.ranking.goldens.records import Inputs
-from rankstream.ranking.messages.requests import Slot
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.messages.requests import AnyRequest, Slot
+from rankstream.ranking.pipeline.binding import BoundProgram
 
-_Reads = dict[str, "_Reads | str"]
+_Reads = dict[str, "_Reads | OutputName"]
 """A tree of field names. A leaf names a feature that reads all of that field."""
 
 
-def inputs_of(context: Context, request: Request) -> Inputs:
+def inputs_of(bound: BoundProgram, request: AnyRequest) -> Inputs:
     """The request without any field that no feature reads."""
     whole = SimpleNamespace(
         shared=request.shared, action=tuple(request.actions), slot=request.slots, timestamp=request.timestamp
     )
-    inputs: Inputs = _prune(whole, _reads(context))
+    inputs: Inputs = _prune(whole, _reads(bound))
     if logged := getattr(request, "counters", None):
-        read = (table.id for table in context.features.plan.counter_tables)
+        read = (table.id for table in bound.program.plan.counter_tables)
         inputs["counters"] = msgspec.to_builtins({name: logged[name] for name in read if name in logged})
     return inputs
 
 
-def without_unread(context: Context, inputs: Inputs) -> Inputs:
+def without_unread(bound: BoundProgram, inputs: Inputs) -> Inputs:
     """Another package's golden request, cut down to what this one's features read."""
-    return inputs_of(context, as_requests(context, [inputs])[0])
+    return inputs_of(bound, as_requests(bound, [inputs])[0])
 
 
-def as_requests(context: Context, inputs: Sequence[Inputs]) -> list[Any]:
+def as_requests(bound: BoundProgram, inputs: Sequence[Inputs]) -> list[Any]:
     """Objects that the pipeline can take for requests. It raises `PackageError` if a field that is read is absent."""
-    reads, types = _reads(context), input_types(context)
+    reads, types = _reads(bound), input_types(bound)
     return [_request(*numbered, reads, types) for numbered in enumerate(inputs)]
 
 
@@ -56,9 +55,9 @@ def _request(number: int, inputs: Inputs, reads: _Reads, types: Mapping[str, Dat
     return SimpleNamespace(id=number, actions=parts["action"], counters=counters, top_k=None, **rest)
 
 
-def input_types(context: Context) -> dict[str, DataType]:
+def input_types(bound: BoundProgram) -> dict[str, DataType]:
     """The type of each part of a golden request."""
-    graph = context.algorithm.graph
+    graph = bound.algorithm.graph
     return {
         "shared": data_type(graph.shared_type),
         "action": data_type(tuple[graph.action_type, ...]),  # type: ignore[name-defined]
@@ -67,10 +66,10 @@ def input_types(context: Context) -> dict[str, DataType]:
     }
 
 
-def _reads(context: Context) -> _Reads:
+def _reads(bound: BoundProgram) -> _Reads:
     tree: _Reads = {"action": {}}
     # Longer paths first, so that a field that is read whole replaces its parts.
-    for path, feature in sorted(context.features.plan.reads.items(), key=lambda item: -len(item[0])):
+    for path, feature in sorted(bound.program.plan.reads.items(), key=lambda item: -len(item[0])):
         branch: Any = tree
         for name in path[:-1]:
             branch = branch.setdefault(name, {})
@@ -78,8 +77,8 @@ def _reads(context: Context) -> _Reads:
     return tree
 
 
-def _prune(value: Any, reads: _Reads | str) -> Any:
-    if value is None or isinstance(reads, str):
+def _prune(value: Any, reads: _Reads | OutputName) -> Any:
+    if value is None or not isinstance(reads, dict):
         return msgspec.to_builtins(value)
     if isinstance(value, tuple | frozenset):
         return [_prune(item, reads) for item in value]
@@ -92,7 +91,7 @@ def _restore_fields(value: Any, reads: _Reads, types: Mapping[str, DataType]) ->
         try:
             fields[name] = _restore(value[name], inner, types[name])
         except (KeyError, TypeError, msgspec.ValidationError):
-            while not isinstance(inner, str):
+            while isinstance(inner, dict):
                 inner = next(iter(inner.values()), "?")
             raise PackageError(
                 f"{describe_output(inner)} reads the field {name!r}, which the package's golden requests "
@@ -101,11 +100,11 @@ def _restore_fields(value: Any, reads: _Reads, types: Mapping[str, DataType]) ->
     return fields
 
 
-def _restore(value: Any, reads: _Reads | str, declared: DataType) -> Any:
+def _restore(value: Any, reads: _Reads | OutputName, declared: DataType) -> Any:
     """Only what is read is rebuilt, so a field that was left out may be a required one."""
     if value is None:
         return None
-    if isinstance(reads, str):
+    if not isinstance(reads, dict):
         return msgspec.convert(value, declared.annotation)
     if declared.item:
         return tuple(_restore(item, reads, declared.item) for item in value)

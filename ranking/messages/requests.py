@@ -1,13 +1,15 @@
 """A request, and the example that a log makes of it."""
 
 from collections.abc import Mapping
+from copy import copy
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 from msgspec import Meta, Struct
 
+from rankstream.features.columns.actions import Actions
 from rankstream.features.graph.counters import Reading
-from rankstream.features.runtime.live_tables import TableReading
+from rankstream.features.runtime.versions import TableReading
 from rankstream.ranking.messages.errors import Contradiction, InvalidMessage
 from rankstream.ranking.messages.limits import MAX_ID_LENGTH
 
@@ -73,6 +75,30 @@ class Request(Struct, Generic[S, A, L], kw_only=True):
 
 
 AnyRequest = Request[Any, Any, Any]
+"""A request as it is decoded, with a record for each action."""
+
+if TYPE_CHECKING:
+
+    class RankedRequest(AnyRequest):
+        """A request as the pipeline takes it, with its actions as columns."""
+
+        actions: Actions  # type: ignore[assignment]
+else:
+    RankedRequest = AnyRequest
+
+
+def with_actions(request: Any, actions: Actions) -> RankedRequest:
+    """A copy of a request that has these actions."""
+    changed: RankedRequest = copy(request)
+    changed.actions = actions
+    return changed
+
+
+def with_columns(request: Any) -> RankedRequest:
+    """A copy of a decoded request or example, as the pipeline takes it."""
+    return with_actions(request, Actions.of(request.actions))
+
+
 RawRequest = Mapping[str, Any] | bytes
 
 

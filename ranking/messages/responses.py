@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rankstream.features.graph.counters import Reading
-from rankstream.features.runtime.live_tables import TableReading
+from rankstream.features.runtime.versions import TableReading
 from rankstream.ranking.messages.requests import Id, Split
 
 

@@ -1,7 +1,10 @@
 """Whether a package fits an algorithm's code."""
 
+from collections.abc import Sequence
+
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.errors import GraphError, suggest
+from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import Manifest, blob_member
 from rankstream.models.packages.table_file import type_name
@@ -15,7 +18,7 @@ def check_package(algorithm: Algorithm, manifest: Manifest) -> dict[str, list[st
         raise PackageError(
             f"the package is for {manifest.algorithm} version {manifest.version}, but the code is {algorithm}"
         )
-    settings, known = Hyperparameters.of(manifest), algorithm.feature_names
+    settings = Hyperparameters.of(manifest)
     owners = {name: str(model.owner) for name, model in algorithm.models(settings).items()}
     features = {name: [feature.name for feature in info.features] for name, info in manifest.models.items()}
     for name, info in manifest.models.items():
@@ -23,28 +26,37 @@ def check_package(algorithm: Algorithm, manifest: Manifest) -> dict[str, list[st
             raise PackageError(
                 f"model {name!r} is from {info.owner}, but the code uses {owners.get(name, 'no such model')}"
             )
-        if not info.features:
-            raise PackageError(f"model {name!r} names no feature; {suggest('', known)}")
-        if gone := [feature for feature in features[name] if feature not in known]:
-            raise PackageError(
-                f"model {name!r} needs features that the code does not define: {', '.join(gone)}; "
-                f"{suggest(gone[0], known)}"
-            )
+        _check_names(name, features[name], algorithm.feature_names)
         try:
             plan = algorithm.plan(features[name], settings, models=features)
         except GraphError as error:
             raise PackageError(str(error)) from None
-        for feature in info.features:
-            if (now := plan.spec(feature.name)) != feature:
-                raise PackageError(
-                    f"feature {feature.name!r} is {feature.type_name} in the package, but {now.type_name} in the code"
-                )
-        if lack := lacking(plan, manifest):
-            needs = (
-                feature for feature in features[name] if lacking(algorithm.plan([feature], settings), manifest) == lack
-            )
-            raise PackageError(f"feature {next(needs, features[name][0])!r} reads {lack}, which the package lacks")
+        _check_types(info.features, plan)
+        lack = lacking(plan, manifest)
+        if lack:
+            readers = (one for one in features[name] if lacking(algorithm.plan([one], settings), manifest) == lack)
+            raise PackageError(f"feature {next(readers, features[name][0])!r} reads {lack}, which the package lacks")
     return features
+
+
+def _check_names(model: str, features: Sequence[str], defined: Sequence[str]) -> None:
+    if not features:
+        raise PackageError(f"model {model!r} names no feature; {suggest('', defined)}")
+    undefined = [feature for feature in features if feature not in defined]
+    if undefined:
+        raise PackageError(
+            f"model {model!r} needs features that the code does not define: {', '.join(undefined)}; "
+            f"{suggest(undefined[0], defined)}"
+        )
+
+
+def _check_types(features: Sequence[FeatureSpec], plan: Plan) -> None:
+    for feature in features:
+        in_code = plan.spec(feature.name)
+        if in_code != feature:
+            raise PackageError(
+                f"feature {feature.name!r} is {feature.type_name} in the package, but {in_code.type_name} in the code"
+            )
 
 
 def lacking(plan: Plan, manifest: Manifest) -> str | None:

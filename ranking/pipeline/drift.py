@@ -55,22 +55,31 @@ class DriftSampler:
 
     def observe(self, ranking_s: float) -> None:
         """Count the batch that was offered last, if it is in the sample. Call it once its answers are on their way."""
-        batch, self._batch, started = self._batch, None, time.perf_counter()
+        batch, self._batch = self._batch, None
+        started_s = time.perf_counter()
         self._credit_s = min(_FIRST_S, self._credit_s + ranking_s * _SHARE_OF_TIME)
-        if batch is None or batch.cause or (self._credit_s < 0 and started - self._last_s < _LONGEST_GAP_S):
-            return
-        context = batch.context
-        if context.package_id and (recorded := context.manifest.distributions) and batch.features.frame.size:
-            counts = {
-                name: recorded.features[name].count(values, weights).tolist()
-                for name, values, weights in binned_values(batch)
-                if name in recorded.features
-            }
-            self._taken.append(Histograms(context.package_id, sum(map(bool, batch.features.frame.counts)), counts))
+        is_due = self._credit_s >= 0 or started_s - self._last_s >= _LONGEST_GAP_S
+        histograms = _histograms(batch) if batch and is_due else None
+        if histograms:
+            self._taken.append(histograms)
             self._last_s = time.perf_counter()
-            self._credit_s = max(-_FIRST_S, self._credit_s - (self._last_s - started))
+            self._credit_s = max(-_FIRST_S, self._credit_s - (self._last_s - started_s))
 
     def take(self) -> list[Histograms]:
         """What has been counted since the last call."""
         taken, self._taken = self._taken, []
         return taken
+
+
+def _histograms(batch: Batch) -> Histograms | None:
+    """A batch's bins, if it has scores and its package recorded distributions."""
+    package = batch.bound.parameters.package
+    recorded = package.manifest.distributions if package else None
+    if batch.cause or not (package and recorded and batch.features.frame.size):
+        return None
+    counts = {
+        name: recorded.features[name].count(values, weights).tolist()
+        for name, values, weights in binned_values(batch)
+        if name in recorded.features
+    }
+    return Histograms(package.id, sum(map(bool, batch.features.frame.counts)), counts)

@@ -1,18 +1,11 @@
 """Stage 9: each slate becomes a response and an audit, in the format that the request came in."""
 
-from collections.abc import Iterator, Sequence
-from itertools import repeat
-from typing import Any
-
-from msgspec import Raw
-
-from rankstream.features.columns.types import Floats, Index
-from rankstream.ranking.formats.audits import AuditValues, encode_audit
-from rankstream.ranking.formats.msgpack_codec import MSGPACK
-from rankstream.ranking.formats.packing import packed_ids, packed_numbers, packed_ranking
-from rankstream.ranking.messages.requests import Id
-from rankstream.ranking.messages.responses import Answer, Audit, Ranked, Response, new_attempt
-from rankstream.ranking.pipeline.batch import Batch
+from rankstream.features.columns.types import Index
+from rankstream.ranking.formats.audit_values import AuditValues
+from rankstream.ranking.formats.audits import encode_audit
+from rankstream.ranking.formats.writers import PLAIN_WRITER, ColumnWriter
+from rankstream.ranking.messages.responses import Answer, Audit, Response, new_attempt
+from rankstream.ranking.pipeline.batch import Batch, RequestState
 from rankstream.ranking.pipeline.routes import Routes
 from rankstream.ranking.pipeline.served import served_records
 from rankstream.ranking.slate.policy import Slate
@@ -25,71 +18,100 @@ _MOST_GROWTH = 4
 
 def encode(batch: Batch, routes: Routes) -> None:
     """Set each request's answer."""
-    served = list(served_records(batch)) if routes.reports_responses else repeat(None)
-    for state, (response, audit), record in zip(batch.states, results(batch), served):  # noqa: B905
-        assert state.codec
-        encoded, audit_schema = state.codec.encode(response), None
-        if state.schema_format and (schema := routes.schemas.writer(state.schema_format, "responses")):
-            encoded, audit_schema = schema.framed(encoded), routes.schemas.writer(state.schema_format, "audits")
-        if audit and audit_schema:
-            parts = encode_audit(audit, state.codec, routes.max_audit_bytes // _MOST_GROWTH)
-            audits: Sequence[bytes] = list(map(audit_schema.framed, parts))
-        else:
-            audits = encode_audit(audit, state.codec, routes.max_audit_bytes) if audit else ()
+    served = list(served_records(batch)) if routes.reports_responses else [None] * len(batch.states)
+    for state, (response, audit), record in zip(batch.states, results(batch), served, strict=True):
         state.answer = Answer(
-            response.status, encoded, audits, response.error, response.algorithm, False, state.unknown_fields, record
+            response.status,
+            _encoded_response(response, state, routes),
+            _encoded_audit(audit, state, routes) if audit else (),
+            response.error,
+            response.algorithm,
+            unknown_fields=state.unknown_fields,
+            served=record,
         )
     batch.stats.lap("encode")
 
 
-def results(batch: Batch) -> Iterator[Result]:
+def _encoded_response(response: Response, state: RequestState, routes: Routes) -> bytes:
+    assert state.codec
+    encoded = state.codec.encode(response)
+    schema = routes.schemas.writer(state.schema_format, "responses") if state.schema_format else None
+    return schema.framed(encoded) if schema else encoded
+
+
+def _encoded_audit(audit: Audit, state: RequestState, routes: Routes) -> list[bytes]:
+    assert state.codec
+    schema = routes.schemas.writer(state.schema_format, "audits") if state.schema_format else None
+    if schema is None:
+        return encode_audit(audit, state.codec, routes.max_audit_bytes)
+    return list(map(schema.framed, encode_audit(audit, state.codec, routes.max_audit_bytes // _MOST_GROWTH)))
+
+
+def results(batch: Batch) -> list[Result]:
     """Each request's response, with its audit if it is sampled or has read live data.
 
-    For a request that came as MessagePack, the ranking and the features are that already.
+    Their columns are as the writer of the request's format has made them.
     """
-    context, cause = batch.context, batch.cause
-    name, version, package_id = context.algorithm.name, context.algorithm.version, context.package_id
-    values: dict[bool, AuditValues] = {}
-    versions = batch.table_readings() if context.live else ()
+    algorithm, package_id = batch.program.algorithm, batch.bound.parameters.package_id
+    has_read_live_data = bool(batch.reader.counts or batch.reader.versioned_rows)
+    audits, found = None, list[Result]()
     for number, state in enumerate(batch.states):
-        request, slate, attempt = batch.requests[number], batch.slates[number], new_attempt()
-        rows = slice(0) if cause else _rows(batch, number, slate)
-        scores = None if cause else batch.scores[rows]
-        ranking: Any
-        ids: Any
-        listed: Any
-        if (packed := state.codec is MSGPACK) and scores is not None and not slate.slots:
-            ranking = packed_ranking(ids := packed_ids(request.actions), slate.actions, scores, slate.probabilities)
+        request, slate, problem = batch.requests[number], batch.slates[number], batch.problem(number)
+        writer = state.codec.writer if state.codec else PLAIN_WRITER
+        rows = None if batch.cause else _rows(batch, number, slate)
+        response = Response(
+            request.id,
+            new_attempt(),
+            "degraded" if problem else "ok",
+            algorithm.name,
+            algorithm.version,
+            package_id,
+            writer.ranking(request.actions.column("id"), slate, None if rows is None else batch.scores[rows]),
+            error=problem,
+            variant=state.variant,
+            experiment=state.split,
+        )
+        if state.is_audited or has_read_live_data:
+            audits = audits or _Audits(batch)
+            found.append((response, audits.of(number, response, writer, rows)))
         else:
-            ranking = _ranking(ids := [action.id for action in request.actions], slate, scores)
-        audit, readings = None, batch.readings(number) if context.reads_counters else None
-        tables = versions[number] or None if versions else None
-        if state.is_audited or readings or tables:
-            shared, features = {}, {}
-            if state.is_audited and not cause:
-                if packed not in values:
-                    values[packed] = AuditValues(batch.features, packed)
-                shared, features = values[packed].shared(number), values[packed].features(rows)
-            if scores is None or type(ids) is list:
-                listed = [None] * len(ids) if scores is None else scores.tolist()
-            else:
-                ids, listed = Raw(ids), packed_numbers(scores)
-            content = (ids, shared, features, listed, readings, state.variant, state.is_shadow, tables)
-            audit = Audit(request.id, attempt, request.timestamp, name, version, package_id, *content)
-        problem = batch.problem(number)
-        ending = (ranking, problem, state.variant, state.split)
-        yield Response(request.id, attempt, "degraded" if problem else "ok", name, version, package_id, *ending), audit
+            found.append((response, None))
+    return found
 
 
-def _ranking(ids: Sequence[Id], slate: Slate, scores: Floats | None) -> list[Ranked]:
-    ordered = (
-        map(ids.__getitem__, slate.actions.tolist()),
-        repeat(None) if scores is None else scores[slate.actions].tolist(),
-    )
-    extras = (
-        (slate.probabilities or repeat(None), slate.slots or repeat(None)) if slate.probabilities or slate.slots else ()
-    )
-    return list(map(Ranked, *ordered, *extras))
+class _Audits:
+    """The maker of one batch's audits."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._table_readings = batch.reader.table_readings() if batch.reader.versioned_rows else None
+        self._values: dict[ColumnWriter, AuditValues] = {}
+
+    def of(self, number: int, response: Response, writer: ColumnWriter, rows: slice | Index | None) -> Audit:
+        """The audit of one request. `rows` are its action rows, if it was scored."""
+        batch = self._batch
+        state, request = batch.states[number], batch.requests[number]
+        shared, features = {}, {}
+        if state.is_audited and rows is not None:
+            if writer not in self._values:
+                self._values[writer] = writer.features(batch.features)
+            shared, features = self._values[writer].shared(number), self._values[writer].features(rows)
+        return Audit(
+            id=request.id,
+            attempt=response.attempt,
+            timestamp=request.timestamp,
+            algorithm=batch.program.algorithm.name,
+            version=batch.program.algorithm.version,
+            parameters=response.parameters,
+            actions=writer.values(request.actions.column("id")),
+            shared=shared,
+            features=features,
+            scores=[None] * request.actions.size if rows is None else writer.numbers(batch.scores[rows]),
+            counters=batch.reader.counter_readings(number),
+            variant=state.variant,
+            shadow=state.is_shadow,
+            tables=self._table_readings[number] if self._table_readings else None,
+        )
 
 
 def _rows(batch: Batch, number: int, slate: Slate) -> slice | Index:

@@ -1,14 +1,15 @@
 """The fallback, which stands in for stages 3 to 7 where a valid request cannot be scored, and joins at `slate`."""
 
-from typing import Any
-
 import numpy as np
 
 from rankstream.features.columns.layouts import Objects, object_array
-from rankstream.features.columns.types import Array
+from rankstream.features.columns.types import Array, Index
 from rankstream.features.graph.nodes import RequestWide
+from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.evaluator import Evaluator
+from rankstream.ranking.messages.requests import with_actions
 from rankstream.ranking.messages.responses import Problem
-from rankstream.ranking.pipeline.batch import Batch, with_actions
+from rankstream.ranking.pipeline.batch import Batch
 from rankstream.ranking.slate.builder import SlateBuilder
 from rankstream.ranking.slate.policy import BoundRule
 from rankstream.ranking.slate.rules import Filter
@@ -21,52 +22,67 @@ _ATTEMPTS = 16
 
 def fall_back(batch: Batch) -> None:
     """Order one request by the algorithm's fallback, under each rule that can be applied, and name the others."""
-    (request,), context = batch.requests, batch.context
-    scores = np.empty(len(request.actions))
-    scores[context.algorithm.fallback.order(request.actions)] = -_STEP * np.arange(len(scores))
-    by_slot = any(evaluator.reads_slots for evaluator in context.fallback_values.values())
-    layers = range(len(request.slots or ()) if by_slot else 0)
+    (request,), program = batch.requests, batch.program
+    scores = np.empty(request.actions.size)
+    scores[program.algorithm.fallback.order(request.actions)] = -_STEP * np.arange(len(scores))
+    evaluators = {rule.title: batch.bound.evaluator_of(rule.plan) for rule in program.fallback_rules}
+    reads_slots = any(evaluator.reads_slots for evaluator in evaluators.values())
+    layers = range(len(request.slots or ()) if reads_slots else 0)
     builder = SlateBuilder(request, np.tile(scores, len(layers) or 1), layers)
     batch.builders = [builder]
-    notes = [note for rule in context.policy.rules if request.actions and (note := _apply(rule, builder, batch))]
+    if not request.actions:
+        return
+    notes = []
+    for rule in program.policy.rules:
+        failed_count = _apply(rule, evaluators.get(rule.title), builder, batch)
+        if failed_count:
+            notes.append(_note(rule, failed_count))
     if batch.cause and notes:
         batch.cause = Problem(batch.cause.code, "; ".join([batch.cause.message, *notes]))
 
 
-def _apply(bound: BoundRule, builder: SlateBuilder, batch: Batch) -> str | None:
-    """Apply as much of a rule as can be, and say so if that is not all."""
-    stand_in, known = bound.rule.stand_in, np.arange(builder.size)
-    values = np.full((len(bound.inputs), *builder.utility.shape), stand_in, object)
-    evaluator = batch.context.fallback_values.get(bound.title)
-    is_by_action = stand_in is not None and not bound.plan.has(RequestWide)
-    for _ in range(_ATTEMPTS):
-        if evaluator is None:
-            break
-        features = evaluator.start([with_actions(builder.request, known)])
+def _apply(rule: BoundRule, evaluator: Evaluator | None, builder: SlateBuilder, batch: Batch) -> int:
+    """Apply as much of a rule as can be, and return the number of actions to which it could not be applied."""
+    stand_in = rule.rule.stand_in
+    stand_ins = np.full((len(rule.inputs), *builder.utility.shape), stand_in, object)
+    can_skip_actions = stand_in is not None and not rule.plan.has(RequestWide)
+    remaining = np.arange(builder.size)
+    for _ in range(_ATTEMPTS if evaluator else 0):
+        assert evaluator
+        features = evaluator.start([with_actions(builder.request, builder.request.actions.take(remaining))])
         features.frame.finds_all_failures = True
         try:
-            evaluator.fetch(features, batch.restarted().lookups)
+            evaluator.fetch(features, batch.restarted().reader)
             evaluator.compute(features)
-            layers, found = features.frame.layers_of_slots(0) or [0] * len(builder.utility), values.copy()
-            for number, name in enumerate(bound.inputs):
-                found[number][:, known] = object_array(features.objects(name)).reshape(-1, len(known))[layers]
-            bound.apply(builder, _converted(bound, found, builder))
-            return _note(bound, builder.size - len(known))
-        except Exception:
-            failed = np.array(features.frame.failed_rows, int) % len(known)
-            if not (is_by_action and len(failed) and len(known := np.delete(known, failed))):
+            _apply_values(rule, builder, _with_computed(stand_ins, rule, features, remaining))
+            return builder.size - len(remaining)
+        except Exception:  # The user's code may raise anything.
+            failed = np.array(features.frame.failed_rows, int) % len(remaining)
+            remaining = np.delete(remaining, failed)
+            if not (can_skip_actions and len(failed) and len(remaining)):
                 break
     if stand_in is not None:
-        bound.apply(builder, _converted(bound, values, builder))
-    return _note(bound, builder.size)
+        _apply_values(rule, builder, stand_ins)
+    return builder.size
 
 
-def _converted(bound: BoundRule, values: Array, builder: SlateBuilder) -> list[Any]:
-    return bound.convert((Objects(column.ravel().tolist()) for column in values), [builder.request])
+def _with_computed(stand_ins: Array, rule: BoundRule, features: FeatureBatch, actions: Index) -> Array:
+    """A rule's values by input, layer and action, in which these actions have the computed ones."""
+    values = stand_ins.copy()
+    layers = features.frame.layers_of_slots(0) or [0] * values.shape[1]
+    for number, name in enumerate(rule.inputs):
+        by_layer = object_array(features.objects(name)).reshape(-1, len(actions))
+        values[number][:, actions] = by_layer[layers]
+    return values
 
 
-def _note(bound: BoundRule, count: int) -> str | None:
-    if not isinstance(bound.rule, Filter):
-        return f"{bound.title} could not be applied" if count else None
-    fate = "kept" if bound.rule.on_failure == "keep" else "left out"
-    return f"{bound.title} could not be applied to {count:,} of the actions, so they are {fate}" if count else None
+def _apply_values(rule: BoundRule, builder: SlateBuilder, values: Array) -> None:
+    columns = (Objects(of_input.ravel().tolist()) for of_input in values)
+    rule.apply(builder, rule.convert(columns, [builder.request]))
+
+
+def _note(rule: BoundRule, failed_count: int) -> str:
+    if not isinstance(rule.rule, Filter):
+        return f"{rule.title} could not be applied"
+    outcome = "kept" if rule.rule.on_failure == "keep" else "left out"
+    return f"{rule.title} could not be applied to {failed_count:,} of the actions, so they are {outcome}"

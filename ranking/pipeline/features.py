@@ -5,4 +5,4 @@ from rankstream.ranking.pipeline.batch import Batch
 
 def compute_features(batch: Batch) -> None:
     """Compute the features, and the values that the score and the rules read."""
-    batch.context.features.compute(batch.features)
+    batch.bound.evaluator.compute(batch.features)

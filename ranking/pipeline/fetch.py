@@ -5,6 +5,6 @@ from rankstream.ranking.pipeline.batch import Batch
 
 def fetch(batch: Batch) -> None:
     """Start the batch's features, and look up their tables and counters."""
-    evaluator = batch.context.features
+    evaluator = batch.bound.evaluator
     batch.features = evaluator.start(batch.requests, batch.positions)
-    evaluator.fetch(batch.features, batch.lookups)
+    evaluator.fetch(batch.features, batch.reader)

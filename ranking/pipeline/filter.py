@@ -8,6 +8,7 @@ from rankstream.ranking.slate.policy import apply_rules
 
 def apply_filters(batch: Batch) -> None:
     """Apply the filters and pins. With no first stage, every action is scored and audited, so `slate` applies them."""
-    if shortlister := batch.context.shortlister:
-        values = shortlister.rule_values.evaluate(batch.requests, batch.lookups)
-        batch.filtered = list(apply_rules(values, np.zeros(values.frame.size), shortlister.rules))
+    first_stage = batch.program.first_stage
+    if first_stage:
+        values = batch.evaluate(first_stage.rule_values)
+        batch.filtered = list(apply_rules(values, np.zeros(values.frame.size), first_stage.rules))

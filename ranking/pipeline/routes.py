@@ -1,4 +1,4 @@
-"""What a process serves: each algorithm's context and experiment, and the settings that hold for all."""
+"""What a process serves: each algorithm's program and experiment, and the settings that hold for all."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,24 +7,24 @@ from typing import NamedTuple
 
 from rankstream.ranking.experiments import Assigner
 from rankstream.ranking.formats.schemas.catalog import Catalog
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 
 MAX_AUDIT_BYTES = 900_000
 """The default size of an audit's parts, which is under Kafka's default limit of 1 MB a message."""
 
 
 class ActiveExperiment(NamedTuple):
-    """An experiment that is running, with the context of each variant by its name."""
+    """An experiment that is running, with the program of each variant by its name."""
 
     assigner: Assigner
-    contexts: Mapping[str, Context]
+    programs: Mapping[str, BoundProgram]
 
 
 @dataclass(frozen=True)
 class Routes:
-    """The contexts that requests are routed among, by the name of the algorithm."""
+    """The programs that requests are routed among, by the name of the algorithm."""
 
-    contexts: Mapping[str, Context]
+    programs: Mapping[str, BoundProgram]
     experiments: Mapping[str, ActiveExperiment] = field(default_factory=dict)
     audit_rate: float = 1.0
     max_audit_bytes: int = MAX_AUDIT_BYTES
@@ -32,11 +32,11 @@ class Routes:
     schemas: Catalog = field(default_factory=Catalog)
 
     @cached_property
-    def sole_context(self) -> Context | None:
-        """The context, if there is only one."""
-        return next(iter(self.contexts.values())) if len(self.contexts) == 1 else None
+    def sole_program(self) -> BoundProgram | None:
+        """The program, if there is only one."""
+        return next(iter(self.programs.values())) if len(self.programs) == 1 else None
 
     @cached_property
     def reports_responses(self) -> bool:
         """Whether counters hear of each response. Those of all algorithms count, if those of one do."""
-        return any(context.algorithm.needs_responses for context in self.contexts.values())
+        return any(bound.algorithm.needs_responses for bound in self.programs.values())

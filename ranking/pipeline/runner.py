@@ -7,10 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
 
+from rankstream.features.runtime.sources import StoreAccess
+from rankstream.features.runtime.stats import BatchStats
 from rankstream.ranking.messages.problems import cause_of
 from rankstream.ranking.messages.responses import Answer, Problem, Record
 from rankstream.ranking.pipeline.batch import Batch, RequestState
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.pipeline.decode import decode
 from rankstream.ranking.pipeline.drift import DriftSampler
 from rankstream.ranking.pipeline.encode import encode
@@ -23,8 +25,6 @@ from rankstream.ranking.pipeline.routes import Routes
 from rankstream.ranking.pipeline.score import score
 from rankstream.ranking.pipeline.shortlist import shortlist
 from rankstream.ranking.pipeline.slate import build_slates
-from rankstream.ranking.pipeline.stats import BatchStats
-from rankstream.ranking.pipeline.store_access import StoreAccess
 
 Stages = Sequence[Callable[[Batch], None]]
 THROUGH_FEATURES: Stages = (apply_filters, shortlist, fetch, compute_features)
@@ -57,10 +57,11 @@ def rank(batch: Batch) -> list[Batch]:
     if cause is None:
         try:
             return [run(batch, THROUGH_SLATE)]
-        except Exception as error:
+        except Exception as error:  # The user's code may raise anything.
             cause = cause_of(error)
     if size > 1:
-        return rank(batch.restarted(slice(size // 2))) + rank(batch.restarted(slice(size // 2, size)))
+        first_half, second_half = batch.restarted(slice(size // 2)), batch.restarted(slice(size // 2, size))
+        return rank(first_half) + rank(second_half)
     return [run(batch.restarted(cause=cause), (fall_back, build_slates))]
 
 
@@ -74,14 +75,15 @@ def run(batch: Batch, stages: Stages) -> Batch:
 def answer_for_shadows(records: Sequence[Record], routes: Routes) -> list[Answer]:
     """An answer for each message that holds only the audits of the shadow variants that it is in."""
     copies = [list(route_to_shadows(decode(record, routes), routes)) for record in records]
-    groups: dict[Context, list[RequestState]] = defaultdict(list)
-    for context, state in chain(*copies):
-        groups[context].append(state)
-    for context, states in groups.items():
+    groups: dict[BoundProgram, list[RequestState]] = defaultdict(list)
+    for bound, state in chain(*copies):
+        groups[bound].append(state)
+    for bound, states in groups.items():
         for some in in_parts(states):
-            for part in rank(Batch(context, some, StoreAccess(context, BatchStats()))):
+            for part in rank(Batch(bound, some, StoreAccess(BatchStats()))):
                 encode(part, routes)
-    answers = ([state.answer for _, state in shadows if state.answer] for shadows in copies)
-    return [
-        Answer("shadow", None, [audit for shadow in shadows for audit in shadow.audits], None) for shadows in answers
-    ]
+    answers = []
+    for of_record in copies:
+        audits = [audit for _, state in of_record if state.answer for audit in state.answer.audits]
+        answers.append(Answer("shadow", response=None, audits=audits, problem=None))
+    return answers

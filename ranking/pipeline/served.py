@@ -1,12 +1,14 @@
 """The record of each response that the counters get, so that feedback need not repeat its request's keys."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from rankstream.features.columns.types import Scope
+from rankstream.features.compiler.outputs import KeyPart
+from rankstream.features.compiler.plan import Plan
 from rankstream.features.counting import RequestKeys, qualified_part
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.counters import ACTION_KEY
-from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.messages.feedback import Served
 from rankstream.ranking.messages.limits import MAX_ID_LENGTH
@@ -17,60 +19,61 @@ from rankstream.ranking.slate.policy import Slate
 
 def served_records(batch: Batch) -> Iterator[tuple[bytes, bytes] | None]:
     """The key and the value of each request's record. A shadow and a load test get none."""
-    context, algorithm = batch.context, batch.context.algorithm
-    computed: list[RequestKeys] = [{} for _ in batch.states]
-    for evaluator in context.counter_keys:
-        for of_request, found in zip(computed, _computed_keys(evaluator, batch, batch.slates), strict=True):
-            of_request.update(found)
-    parts = [
-        (qualified_part(t, name), name) for t in algorithm.counter_tables for name in t.key_nodes if name != ACTION_KEY
+    algorithm = batch.program.algorithm
+    declared = [
+        KeyPart(table.name, part)
+        for table in algorithm.counter_tables
+        for part in table.key_nodes
+        if part != ACTION_KEY
     ]
-    for state, request, slate, of_request in zip(batch.states, batch.requests, batch.slates, computed, strict=True):
+    by_plan = [_computed_keys(plan, batch, batch.slates) for plan in batch.program.key_plans]
+    for number, (state, request, slate) in enumerate(zip(batch.states, batch.requests, batch.slates, strict=True)):
         if state.is_shadow or str(request.id).startswith(LOAD_TEST_PREFIX):
             yield None
             continue
-        ids = [action.id for action in request.actions]
+        computed = {part: value for of_plan in by_plan for part, value in of_plan[number].items()}
+        ids = request.actions.column("id").texts()
         served = Served(
             request=request.id,
             timestamp=request.timestamp or unix_ms(),
-            actions=[str(ids[position]) for position in slate.actions.tolist()],
-            keys=_under_short_names(of_request, parts),
+            actions=[ids[position] or "" for position in slate.actions.tolist()],
+            keys=_named({part: computed[part] for part in declared if part in computed}),
             algorithm=algorithm.name,
-            failed_keys=[qualified for qualified, _ in parts if qualified not in of_request],
-            has_package=context.package_id is not None,
+            failed_keys=[qualified_part(key.table, key.part) for key in declared if key not in computed],
+            has_package=batch.bound.parameters.package_id is not None,
             join_windows_ms=algorithm.join_windows_ms,
         )
         yield str(request.id).encode(), served.to_record()
 
 
-def _computed_keys(evaluator: Evaluator, batch: Batch, slates: Sequence[Slate]) -> list[RequestKeys]:
-    """Each request's keys, by their qualified names. A request for which they fail gets none, and fails no other."""
+def _computed_keys(plan: Plan, batch: Batch, slates: Sequence[Slate]) -> list[dict[Any, Any]]:
+    """Each request's value of each `KeyPart`. A request for which they fail gets none, and fails no other."""
     try:
-        values = evaluator.evaluate(batch.requests, batch.lookups)
-        texts = {output: [_short(text) for text in values.column(output).texts()] for output in values.plan.outputs}
+        values = batch.evaluate(plan)
+        texts = {output: [_short(text) for text in values.column(output).texts()] for output in plan.outputs}
     except RankstreamError:
         if len(slates) == 1:
             return [{}]
         halves = (slice(len(slates) // 2), slice(len(slates) // 2, None))
-        return [keys for half in halves for keys in _computed_keys(evaluator, batch.part(half), slates[half])]
-    keys: list[RequestKeys] = [{} for _ in slates]
+        return [keys for half in halves for keys in _computed_keys(plan, batch.part(half), slates[half])]
+    keys: list[dict[Any, Any]] = [{} for _ in slates]
     for output, column in texts.items():
-        scope, qualified = values.scope(output), output[1:-1]
+        scope = values.scope(output)
         for number, slate in enumerate(slates):
             if scope.per_action:
                 rows = (slate.actions + values.frame.bounds[number]).tolist()
-                keys[number][qualified] = [column[row] for row in rows]
+                keys[number][output] = [column[row] for row in rows]
             else:
-                keys[number][qualified] = column[number if scope is Scope.SHARED else 0]
+                keys[number][output] = column[number if scope is Scope.SHARED else 0]
     return keys
 
 
-def _under_short_names(computed: RequestKeys, parts: Sequence[tuple[str, str]]) -> RequestKeys:
+def _named(computed: Mapping[KeyPart, Any]) -> RequestKeys:
     """A key goes under its own name, and under its qualified name if another table gave the first another value."""
     keys: RequestKeys = {}
-    for qualified, name in parts:
-        if qualified in computed and keys.setdefault(name, computed[qualified]) != computed[qualified]:
-            keys[qualified] = computed[qualified]
+    for key, value in computed.items():
+        if keys.setdefault(key.part, value) != value:
+            keys[qualified_part(key.table, key.part)] = value
     return keys
 
 

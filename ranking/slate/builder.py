@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankstream.features.columns.types import Array, Floats, Index
-from rankstream.ranking.messages.requests import AnyRequest, Id
+from rankstream.ranking.messages.requests import Id, RankedRequest
 from rankstream.ranking.slate import placement
 from rankstream.ranking.slate.diversity import Sets
 
@@ -38,7 +38,7 @@ class SlateBuilder:
     It has a layer for each kind of slot that features tell apart. `layers` gives each slot's.
     """
 
-    def __init__(self, request: AnyRequest, scores: Floats, layers: Sequence[int]) -> None:
+    def __init__(self, request: RankedRequest, scores: Floats, layers: Sequence[int]) -> None:
         self.request, self.size = request, len(request.actions)
         self.utility = scores.reshape(max(layers, default=0) + 1, self.size).astype(float)
         self.claims: list[tuple[int, Array]] = []
@@ -55,7 +55,7 @@ class SlateBuilder:
     def among(self, ids: Iterable[Id | None]) -> Array:
         """Whether each action has one of these ids."""
         wanted = set(map(str, ids))
-        return np.array([str(action.id) in wanted for action in self.request.actions], bool)
+        return np.array([str(action_id) in wanted for action_id in self.request.actions.ids], bool)
 
     def fill(
         self, limit: int, settings: tuple[float, float], draws: Floats = _NO_FLOATS, forced: Index = _NO_INTEGERS

@@ -12,6 +12,7 @@ import numpy as np
 
 from rankstream.features.columns.layouts import Column
 from rankstream.features.columns.types import Floats, Index
+from rankstream.features.compiler.outputs import Output, RuleValue
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.compiler.planner import compile_plan
 from rankstream.features.errors import BadValue, FeatureError, GraphError
@@ -41,8 +42,8 @@ class BoundRule(NamedTuple):
 
     title: str
     rule: Rule
-    inputs: Mapping[str, Expression]
-    """The values that the rule reads, by the names that they have as a plan's outputs."""
+    inputs: Mapping[Output, Expression]
+    """The values that the rule reads, as a plan's outputs."""
 
     plan: Plan
     """The plan of those inputs alone."""
@@ -134,7 +135,7 @@ def chances_of(builder: SlateBuilder, exploration: Exploration, shown: Sequence[
 
     After one that it could not, all are 0.
     """
-    positions = {str(action.id): position for position, action in enumerate(builder.request.actions)}
+    positions = {str(action_id): position for position, action_id in enumerate(builder.request.actions.ids)}
     forced = np.array([positions.get(str(entry.id), -1) for entry in shown[: builder.request.top_k]], np.intp)
     _, chances, slots, _ = builder.fill(len(forced), exploration.settings, forced=forced)
     is_in_place = [
@@ -154,7 +155,9 @@ def _bound(graph: FeatureGraph, number: int, rule: Rule) -> BoundRule:
             msgspec.convert(msgspec.to_builtins(rule, enc_hook=_as_name), type(rule))
         except (msgspec.ValidationError, TypeError) as error:
             raise GraphError(f"{title}: {error}") from None
-    inputs = {f"<{title}, value {at}>": _expression(graph, value, title) for at, value in enumerate(rule.reads, 1)}
+    inputs: dict[Output, Expression] = {
+        RuleValue(title, number): _expression(graph, value, title) for number, value in enumerate(rule.reads, 1)
+    }
     return BoundRule(title, rule, inputs, compile_plan(graph, (), extra=inputs))
 
 

@@ -159,7 +159,7 @@ class Publisher:
             silent = [worker for worker, entry in workers.items() if not entry.has_judged(event)]
             refusals = (entry.refusal for entry in workers.values() if not entry.follows(event.state))
             retrying = any(
-                refusal and refusal.passing and refusal.parameters in event.state.wanted for refusal in refusals
+                refusal and refusal.is_retryable and refusal.parameters in event.state.wanted for refusal in refusals
             )
             if not silent and not (retrying and time.monotonic() < grace):
                 return workers
@@ -183,7 +183,7 @@ class Publisher:
     def _refused(self, state: DesiredState) -> set[str]:
         """The packages that every live worker has refused for good."""
         refusals = [
-            {refusal.parameters for refusal in entry.refusals if not refusal.passing} - {entry.parameters or ""}
+            {refusal.parameters for refusal in entry.refusals if not refusal.is_retryable} - {entry.parameters or ""}
             for entry in self._workers((state.algorithm, state.version)).values()
         ]
         return set.intersection(*refusals) if refusals else set()

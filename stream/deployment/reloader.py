@@ -121,7 +121,7 @@ class Reloader:
                     refusal.reason,
                     extra=facts("refused", algorithm=name, parameters=refusal.parameters),
                 )
-            if refusal.passing:
+            if refusal.is_retryable:
                 self._retry.add(name)
             if package_id == event.state.parameters:
                 self.serving[name] = self.serving[name].refusing(refusal)

@@ -53,9 +53,18 @@ class KafkaSink(AuditSink):
         self._unnoted += count
         await self._losses.cover(self._count + self._unnoted)
 
-    async def settle(self, *, at_once: bool = False) -> None:
-        """Lower the worker's note of how many records may be lost."""
-        await self._losses.settle(self._count + self._unnoted, at_once=at_once)
+    @property
+    def lost(self) -> int:
+        return self._losses.lost
+
+    async def flush(self) -> None:
+        await self._losses.settle(self._count + self._unnoted, at_once=False)
+
+    async def finish(self, timeout_s: float) -> None:
+        is_confirmed = await asyncio.to_thread(self._wait, timeout_s)
+        await self._losses.settle(self._count + self._unnoted, at_once=True)
+        if not is_confirmed:
+            raise Unavailable("stopped before Kafka confirmed the audits of some HTTP requests")
 
     def note(self, record: Record, answer: Answer | None) -> None:
         self._unnoted -= answer is None or answer.status != "shadow"
@@ -109,7 +118,7 @@ class KafkaSink(AuditSink):
             raise Contradiction(f"it has {len(row or b'')} bytes, which is more than Kafka takes")
         await asyncio.to_thread(self._table_topic(table).upsert, key, row)
 
-    def wait(self, timeout_s: float) -> bool:
+    def _wait(self, timeout_s: float) -> bool:
         """Wait until Kafka has confirmed every record, and say whether it has."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._count, timeout_s)
@@ -127,6 +136,8 @@ class KafkaSink(AuditSink):
 class FileSink(AuditSink):
     """An `AuditSink` that writes audits as JSON Lines, if there is a file, and adds feedback to the counters."""
 
+    lost = 0
+
     def __init__(self, file: AuditFile | None, counting: DirectCounting | None) -> None:
         self._file, self._counting = file, counting
         self._thread = ThreadPoolExecutor(1)
@@ -135,6 +146,13 @@ class FileSink(AuditSink):
     @property
     def trouble(self) -> str | None:
         return self._file.trouble if self._file else None
+
+    async def flush(self) -> None:
+        if self._file:
+            self._file.flush()
+
+    async def finish(self, timeout_s: float) -> None:
+        await self.flush()
 
     async def expect(self, count: int) -> None:
         pass

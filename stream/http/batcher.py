@@ -36,6 +36,16 @@ class AuditSink(Protocol):
     def trouble(self) -> str | None:
         """The reason that it is refusing records, or None if it is healthy."""
 
+    @property
+    def lost(self) -> int:
+        """The number of answered requests that it could not record."""
+
+    def flush(self) -> Awaitable[None]:
+        """Bring what it keeps outside the process up to date. It is called twice a second."""
+
+    def finish(self, timeout_s: float) -> Awaitable[None]:
+        """Wait until all records are stored. It raises `Unavailable` if they are not."""
+
     def expect(self, count: int) -> Awaitable[None]:
         """Prepare for this many requests, before they are ranked. Each is then noted."""
 
@@ -67,7 +77,7 @@ class RequestBatcher:
         metrics: Metrics,
         sink: AuditSink,
         why_closed: Callable[[], str | None],
-        before_batch: Callable[[], Awaitable[None]] | None = None,
+        before_batch: Callable[[], Awaitable[None]],
         tracer: Tracer | None = None,
     ) -> None:
         self._tracer = tracer
@@ -79,7 +89,7 @@ class RequestBatcher:
         self._expiry: asyncio.TimerHandle | None = None
         self._recent_s = deque([0.0, 0.0, _BATCH_S], maxlen=5)
         """What each request took in the latest batches. At first nothing is refused, and batches are small."""
-        self._most = 1
+        self._largest_batch = 1
 
     def check_open(self) -> None:
         """Raise `Unavailable` if no request can be taken now."""
@@ -119,23 +129,26 @@ class RequestBatcher:
     async def _run(self) -> None:
         try:
             while self._waiting:
-                if self._before_batch:
-                    await self._before_batch()
-                if batch := self._take():
-                    started = time.perf_counter()
+                await self._before_batch()
+                batch = self._take()
+                if batch:
+                    started_s = time.perf_counter()
                     work_s = await (self._rank(batch) if batch[0].task == RANK else self._predict(batch))
-                    # A batch waits for a process once, whatever its size, so only the work itself limits that.
-                    waited_s, each_s = time.perf_counter() - started - work_s, work_s / len(batch)
-                    self._most = max(1, int(_BATCH_S / max(each_s, _BATCH_S / BATCH_SIZE)))
-                    self._recent_s.append(each_s + waited_s / self._most)
+                    self._note_times(work_s / len(batch), waited_s=time.perf_counter() - started_s - work_s)
         finally:
             self._runners.discard(asyncio.current_task())
 
+    def _note_times(self, each_s: float, waited_s: float) -> None:
+        """A batch waits for a process once, whatever its size, so only the work on each request limits that size."""
+        self._largest_batch = max(1, int(_BATCH_S / max(each_s, _BATCH_S / BATCH_SIZE)))
+        self._recent_s.append(each_s + waited_s / self._largest_batch)
+
     def _take(self) -> list[_Call]:
         """The next requests that have one task, without those that nobody waits for."""
-        batch, size, waiting, most = list[_Call](), 0, self._waiting, self._most
+        batch, size, waiting, most = list[_Call](), 0, self._waiting, self._largest_batch
         while waiting and len(batch) < most and size < BATCH_BYTES and (not batch or waiting[0].task == batch[0].task):
-            if self._is_wanted(call := waiting.popleft()):
+            call = waiting.popleft()
+            if self._is_wanted(call):
                 batch.append(call)
                 size += len(call.record[0] or b"")
         return batch

@@ -46,6 +46,7 @@ __all__ = ["OFFSET_BEGINNING", "OFFSET_END", "Kafka", "KafkaError", "KafkaExcept
 
 log = logging.getLogger(__name__)
 
+_PROBE_S = 1.0
 TIMEOUT_S = 10.0
 REPLICAS = 3
 """The replication factor of a topic that we create, where the cluster has that many brokers."""
@@ -347,6 +348,16 @@ class Kafka:
         except KafkaException as error:
             log.warning("make sure that %s has cleanup.policy=compact: %s", topic, error.args[0].str())
 
+    def is_reachable(self, client: Any = None) -> bool:
+        """Whether the cluster answers at once: a given client, or else the one that is kept for administration."""
+        try:
+            (self._admin if client is None else client).list_topics(self.settings.topic("requests"), _PROBE_S)
+        except KafkaException as error:
+            if client is None:
+                self._replace_admin_after(error)
+            return False
+        return True
+
     def _metadata(self, topic: str | None = None) -> Any:
         try:
             return self._admin.list_topics(topic, TIMEOUT_S / 2)
@@ -373,6 +384,9 @@ class Kafka:
         """The user's properties replace our defaults, but not what the guarantees rest on."""
         common = {"bootstrap.servers": self.settings.brokers, "client.id": "rankstream", "logger": library_log}
         common |= {"reconnect.backoff.max.ms": 1_000, "socket.keepalive.enable": True, "socket.nagle.disable": True}
+        # A client that goes back to the bootstrap servers drops its brokers, and can be left with none for good. One
+        # whose brokers have all moved is replaced instead.
+        common["metadata.recovery.strategy"] = "none"
         if self._tokens:
             common |= {"security.protocol": "SASL_SSL", "sasl.mechanism": "OAUTHBEARER", "oauth_cb": self._tokens}
         try:

@@ -21,7 +21,7 @@ class LagReader:
 
     def __init__(self, kafka: Kafka, group: str, timeout_s: float) -> None:
         self._topic, self._group, self._timeout_s = kafka.settings.topic("requests"), group, timeout_s
-        self._consumer = Reader(kafka, self._topic, group=group).consumer
+        self._reader = Reader(kafka, self._topic, group=group)
 
     def read(self, partitions: list[int]) -> dict[int, int]:
         """The lag of each of these partitions. Commits are a second apart."""
@@ -33,16 +33,18 @@ class LagReader:
 
         deadline = time.monotonic() + self._timeout_s
         while True:
+            consumer = self._reader.consumer
             try:
-                ends = [self._consumer.offsets_for_times(at(end), _ATTEMPT_S) for end in (OFFSET_BEGINNING, OFFSET_END)]
-                found = [*ends, self._consumer.committed(at(0), self._timeout_s)]
+                ends = [consumer.offsets_for_times(at(end), _ATTEMPT_S) for end in (OFFSET_BEGINNING, OFFSET_END)]
+                found = [*ends, consumer.committed(at(0), self._timeout_s)]
                 break
             except KafkaException as error:
                 cause = f"cannot read the offsets of {self._group} in {self._topic}: {error.args[0].str()}"
                 if error.args[0].code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
                     raise Denied(cause) from None
-            refresh_leaders(self._consumer, self._topic)
+            refresh_leaders(consumer, self._topic)
             if time.monotonic() > deadline:
+                self._reader.replace_if_stuck()
                 raise Unavailable(cause)
             time.sleep(0.05)
         first, end, committed = ({entry.partition: entry.offset for entry in entries} for entries in found)
@@ -50,4 +52,4 @@ class LagReader:
 
     def close(self) -> None:
         """Close its connection."""
-        self._consumer.close()
+        self._reader.close()

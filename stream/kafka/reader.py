@@ -1,6 +1,8 @@
 """The one reader of topics. It raises each error that waiting cannot mend, and logs the others."""
 
 import logging
+import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -26,6 +28,7 @@ _LEADERLESS_S = 2.0
 """How long a partition may have no leader before it counts as unavailable. An election is quicker."""
 _FAILED_LOGINS = 3
 """In a row. A broker that stops during a login makes one fail too."""
+_RECONNECTION_S = 10.0
 _BATCH_SIZE = 500
 _DENIALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.CLUSTER_AUTHORIZATION_FAILED)
 _DISCONNECTIONS = (KafkaError._TRANSPORT, KafkaError._ALL_BROKERS_DOWN, KafkaError._TIMED_OUT)
@@ -36,6 +39,22 @@ class PartitionId(NamedTuple):
 
     topic: str
     partition: int
+
+
+_Rebalance = Callable[[Any, list[Any]], None]
+
+
+def _ignore(consumer: Any, partitions: list[Any]) -> None:
+    pass
+
+
+class _Subscription(NamedTuple):
+    """The arguments of a consumer's `subscribe`."""
+
+    topics: list[str]
+    on_assign: _Rebalance
+    on_revoke: _Rebalance
+    on_lost: _Rebalance
 
 
 class _Errors:
@@ -90,7 +109,12 @@ class Reader:
         self._warnings = Throttle(log)
         given = {"group.id": group, "enable.partition.eof": bounded, "fetch.wait.max.ms": fetch_wait_ms}
         properties |= {name: value for name, value in given.items() if value}
-        self.consumer = kafka.consumer(error_cb=self._errors, **properties)
+        self._connect = partial(kafka.consumer, error_cb=self._errors, **properties)
+        self.consumer = self._connect()
+        """Its client, which it replaces if that has lost the cluster for good."""
+        self._subscription: _Subscription | None = None
+        self._probed_disconnections = 0
+        self._probe_due_s = math.inf
 
     @property
     def disconnections(self) -> int:
@@ -162,8 +186,46 @@ class Reader:
         self.positions = dict(starts)
         self.consumer.assign([TopicPartition(*place, offset) for place, offset in starts.items()])
 
+    def subscribe(
+        self, topic: str, on_assign: _Rebalance, on_revoke: _Rebalance = _ignore, on_lost: _Rebalance = _ignore
+    ) -> None:
+        """Read the partitions of a topic that the group gives it."""
+        self._subscription = _Subscription([topic], on_assign, on_revoke, on_lost)
+        self.consumer.subscribe(*self._subscription)
+
+    def replace_if_stuck(self) -> bool:
+        """Replace a consumer that cannot reach a cluster which others can. Return whether it now has a connection."""
+        kafka, stuck = self._kafka, self.consumer
+        if kafka.is_reachable(stuck):
+            return True
+        if not kafka.is_reachable() or kafka.is_reachable(stuck):
+            return False
+        self._warnings.warning("stuck_consumer", f"the consumer of {self._subject} has lost Kafka, and is replaced")
+        assigned = stuck.assignment()
+        self.consumer = self._connect()
+        if self._subscription:
+            self._subscription.on_lost(stuck, assigned)
+            stuck.subscribe(self._subscription.topics, _ignore, _ignore, _ignore)  # Closing it would call ours.
+            self.consumer.subscribe(*self._subscription)
+        else:
+            places = (PartitionId(entry.topic, entry.partition) for entry in assigned)
+            self.consumer.assign([TopicPartition(*place, self.positions[place]) for place in places])
+        threading.Thread(target=stuck.close, name="rankstream-stuck-consumer", daemon=True).start()
+        return True
+
+    def _probe_after_disconnection(self) -> None:
+        """A consumer gets some time to connect again by itself."""
+        if self.disconnections == self._probed_disconnections:
+            return
+        self._probe_due_s = min(self._probe_due_s, time.monotonic() + _RECONNECTION_S)
+        if time.monotonic() > self._probe_due_s:
+            if self.replace_if_stuck():
+                self._probed_disconnections = self.disconnections
+            self._probe_due_s = math.inf
+
     def take(self, timeout_s: float, count: int = _BATCH_SIZE) -> list[Message]:
         """The records that are waiting. Only the first is waited for, where `consume` would wait for all."""
+        self._probe_after_disconnection()
         first = self.consumer.poll(timeout_s)
         records = []
         for message in [] if first is None else [first, *self.consumer.consume(count - 1, 0)]:
@@ -192,7 +254,8 @@ class Reader:
 
     def _is_record(self, message: Message) -> bool:
         """Whether the message is no error. librdkafka reports refused access in this way, and only once."""
-        if (error := message.error()) is None:
+        error = message.error()
+        if error is None:
             self._errors.failed_logins = 0
         elif error.code() == KafkaError._PARTITION_EOF:
             self.positions[PartitionId(message.topic(), message.partition())] = message.offset()

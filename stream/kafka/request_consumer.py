@@ -47,7 +47,6 @@ class RequestConsumer:
             "auto.commit.interval.ms": 1_000,
         }
         self._reader = Reader(kafka, self._topic, group=group, **commits)
-        self._consumer = self._reader.consumer
         self._ledger = ledger
         self._submit = submit
         self._free = threading.Semaphore(slots)
@@ -86,11 +85,11 @@ class RequestConsumer:
         self._steps_aside = True
 
     def _subscribe(self) -> None:
-        self._consumer.subscribe([self._topic], self._assigned, self._revoked, self._lost)
+        self._reader.subscribe(self._topic, self._assigned, self._revoked, self._lost)
 
     def _leave_for_a_moment(self) -> None:
         self._resume()
-        self._consumer.unsubscribe()
+        self._reader.consumer.unsubscribe()
         back_s = math.inf
         while time.monotonic() < back_s and not self._stopping.is_set():
             self._poll(_POLL_S)
@@ -110,18 +109,19 @@ class RequestConsumer:
         """Commit what is safe and leave the group. Call it once `run` has returned."""
         self._store()
         self._ledger.forget(self.partitions)
-        self._consumer.close()
+        self._reader.close()
 
     def _stand_by(self) -> None:
         """Poll with no intake: the group's rebalances wait for every member's poll."""
-        if fresh := self.partitions - self._paused:
+        fresh = self.partitions - self._paused
+        if fresh:
             self._paused |= fresh
-            self._consumer.pause([TopicPartition(self._topic, partition) for partition in fresh])
+            self._reader.consumer.pause([TopicPartition(self._topic, partition) for partition in fresh])
         self._poll(0.01)
 
     def _resume(self) -> None:
         if self._paused:
-            self._consumer.resume([TopicPartition(self._topic, partition) for partition in self._paused])
+            self._reader.consumer.resume([TopicPartition(self._topic, partition) for partition in self._paused])
             self._paused = set()
 
     def _poll(self, timeout_s: float) -> None:
@@ -143,14 +143,16 @@ class RequestConsumer:
         """A transaction's marker and its aborted records take offsets that no request has, and need no answer."""
         if not self._gathered and time.monotonic() > self._markers_due:
             self._markers_due = time.monotonic() + _MARKERS_S
-            for entry in self._consumer.position([TopicPartition(self._topic, number) for number in self.partitions]):
+            for entry in self._reader.consumer.position(
+                [TopicPartition(self._topic, number) for number in self.partitions]
+            ):
                 self._ledger.skip_to(entry.partition, entry.offset)
 
     def _store(self) -> None:
         for partition, offset in self._ledger.take_safe().items():
             # It fails for a partition that was just lost, whose requests are then answered again.
             with suppress(KafkaException):
-                self._consumer.store_offsets(offsets=[TopicPartition(self._topic, partition, offset, ANSWERED)])
+                self._reader.consumer.store_offsets(offsets=[TopicPartition(self._topic, partition, offset, ANSWERED)])
 
     def _assigned(self, consumer: Any, partitions: list[Any]) -> None:
         self.partitions = self.partitions | {entry.partition for entry in partitions}

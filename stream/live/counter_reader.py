@@ -10,7 +10,7 @@ from rankstream.features.columns.keys import Key
 from rankstream.features.columns.message_pack import ARRAY, as_float, read_value, skip_value
 from rankstream.features.graph.counters import CounterRow, CounterTable
 from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
-from rankstream.features.runtime.counters import CounterKeys, CounterStore
+from rankstream.features.runtime.counters import CounterKeys, Counters
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.counters.rows import decode_row, field_of, recent_actions
 from rankstream.stream.live.counter_view import counter_view, why_incomplete
@@ -57,8 +57,8 @@ class _ReadCounter:
         self._stored[shard], self._positions[shard] = progress, position
 
 
-class RedisCounters(CounterStore):
-    """The `CounterStore` in Redis, for one thread."""
+class RedisCounters(Counters):
+    """The counters in Redis, for one thread."""
 
     def __init__(self, store: RedisStore) -> None:
         self._store = store

@@ -67,9 +67,7 @@ class FeedbackConsumer:
             self._kafka, self._topic, group=feedback_group(self._kafka.settings), bounded=True, **_SETTINGS
         ) as reader:
             assigned: list[int] = []
-            reader.consumer.subscribe(
-                [self._topic], lambda _, places: assigned.extend(place.partition for place in places)
-            )
+            reader.subscribe(self._topic, lambda _, places: assigned.extend(place.partition for place in places))
             while not self._stopping.is_set():
                 reader.positions = {}
                 batch = reader.take(_POLL_S, _BATCH_SIZE)

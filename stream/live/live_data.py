@@ -14,7 +14,6 @@ from typing import Any, Protocol
 from rankstream.features.compiler.planner import check_graph
 from rankstream.features.errors import Unavailable
 from rankstream.features.graph.tables import LiveTable, Lookup, Table
-from rankstream.features.runtime.live_tables import never_loaded
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import Manifest
 from rankstream.models.packages.reader import PackageReader
@@ -38,7 +37,7 @@ from rankstream.stream.live.join_store import JoinStore
 from rankstream.stream.live.table_view import TableProgress, table_facts, table_view
 from rankstream.stream.live.table_writer import TableWriter
 from rankstream.stream.live.topic_ends import Ends, EventEnds, Sample, TopicEnds
-from rankstream.stream.live.views import WEAK_MARK, Shards
+from rankstream.stream.live.views import WEAK_MARK, Shards, never_loaded
 from rankstream.stream.settings import EVENTS, FORGOTTEN
 from rankstream.stream.stores.redis import RedisStore
 from rankstream.stream.telemetry.live import ViewStatus

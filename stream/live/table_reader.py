@@ -7,7 +7,8 @@ replaced with no question to Redis.
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import msgspec
 
@@ -15,8 +16,10 @@ from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows
 from rankstream.features.errors import Unavailable, brief
 from rankstream.features.graph.tables import LiveTable, Query
-from rankstream.features.runtime.live_tables import LiveTables, StaleKeys, versioned_columns
-from rankstream.features.runtime.row_cache import CachedTables, Row, RowCache, RowStore
+from rankstream.features.runtime.cached_tables import CachedTables, FetchedRows, WantedRows
+from rankstream.features.runtime.row_cache import Row, RowCache
+from rankstream.features.runtime.sources import TableReader
+from rankstream.features.runtime.versions import versioned_columns
 from rankstream.ranking.formats.rows import as_row
 from rankstream.stream.live.table_view import Announcement, Entry, decode_entries, row_field, table_view
 from rankstream.stream.live.views import (
@@ -26,6 +29,7 @@ from rankstream.stream.live.views import (
     Watermark,
     covers,
     furthest,
+    never_loaded,
     read_position,
 )
 from rankstream.stream.stores.redis import RedisStore
@@ -156,14 +160,14 @@ class _Listener:
         return True
 
 
-class RedisLiveTables(LiveTables):
-    """The `LiveTables` in Redis, for one thread."""
+class RedisLiveTables(CachedTables):
+    """The live tables in Redis, for one thread."""
 
     def __init__(self, store: RedisStore, tables: Sequence[LiveTable], cache: RowCache | None = None) -> None:
         self._store, self._listener = store, _Listener(store, tables)
         self._tables = {table.name: self._listener.tables[table.id] for table in tables}
         columns = {name: table.columns for name, table in self._tables.items()}
-        self.cached = CachedTables(columns, cache, lambda name: f"{self._tables[name].view.id} {id(self)}")
+        super().__init__(columns, cache, lambda name: f"{self._tables[name].view.id} {id(self)}")
         self._rejections: dict[str, dict[Key, str]] = {name: {} for name in self._tables}
         """The reason that each stale key's latest record could not be applied, by table."""
         self._watermarks: dict[str, tuple[Watermark | None, float]] = {}
@@ -171,11 +175,8 @@ class RedisLiveTables(LiveTables):
         self._is_first_batch = True
         weakref.finalize(self, self._listener.stopping.set)
 
-    @property
-    def names(self) -> Collection[str]:
-        return self._tables
-
-    def refresh(self) -> None:
+    def _refresh(self) -> None:
+        """Take up the changes that have arrived."""
         if self._is_first_batch:  # It may come before the thread's first check.
             self._is_first_batch = False
             self._listener.has_checked.wait(ROW_TIMEOUT_S)
@@ -185,40 +186,47 @@ class RedisLiveTables(LiveTables):
                 waiting, has_missed = table.waiting, table.has_missed
                 table.waiting, table.has_missed = {}, False
             if has_missed:
-                self.cached.drop(name)
+                self.drop(name)
                 self._rejections[name].clear()
             elif waiting:
-                self.cached.update(name, {key: self._row(table, key, entry) for key, entry in waiting.items()})
+                self.update(name, {key: self._row(table, key, entry) for key, entry in waiting.items()})
 
-    def resolve(self, queries: Sequence[Query], through: Callable[[RowStore], RowStore]) -> Sequence[Rows]:
+    def resolve(self, queries: Sequence[Query], reader: TableReader) -> Sequence[Rows]:
+        is_first_lookup = reader.versioned_rows.keys().isdisjoint(self._tables)
+        if is_first_lookup:
+            self._refresh()
         for query in queries:
-            watermark, _ = self._watermarks[query.table.name]
-            if watermark is None:
-                last_error = self._listener.last_error
-                raise Unavailable(last_error) if last_error else self._tables[query.table.name].view.unknown_error()
-        return self.cached.resolve(queries, through(self))
+            self._check_readable(self._tables[query.table.name], reader)
+        results = super().resolve(queries, reader)
+        reader.note_versions(queries, results)
+        for query in queries:
+            reader.stale.update(self._stale_requests(query))
+        return results
 
-    def is_loaded(self, name: str) -> bool:
-        watermark, _ = self._watermarks[name]
-        return watermark is None or watermark.is_loaded
+    def _check_readable(self, table: _HeardTable, reader: TableReader) -> None:
+        watermark, _ = self._watermarks[table.name]
+        if watermark is None:
+            last_error = self._listener.last_error
+            raise Unavailable(last_error) if last_error else table.view.unknown_error()
+        if not watermark.is_loaded and table.name in reader.filled_tables:
+            raise Unavailable(never_loaded(table.name))
 
-    def stale_keys(self, query: Query) -> StaleKeys | None:
+    def _stale_requests(self, query: Query) -> dict[int, str]:
+        """The requests for which a query gave only the last known rows, each with the reason."""
         table, rejections = self._tables[query.table.name], self._rejections[query.table.name]
         watermark, current_until_s = self._watermarks[table.name]
         if watermark and current_until_s < time.monotonic():
-            return StaleKeys(table.view.why_stale(watermark), None)
+            reason = table.view.why_stale(watermark)
+            return {request: reason for request, key in _askers(query) if key is not None}
         if not rejections or rejections.keys().isdisjoint(query.keys):
-            return None
-        causes = {
-            position: f"row {brief(key)} of {table.view} is stale: {rejections[key]}"
-            for position, key in enumerate(query.keys)
+            return {}
+        return {
+            request: f"row {brief(key)} of {table.view} is stale: {rejections[key]}"
+            for request, key in _askers(query)
             if key in rejections
         }
-        return StaleKeys(None, causes)
 
-    def fetch(
-        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
-    ) -> Mapping[str, Sequence[Row | None]]:
+    def fetch(self, wanted: WantedRows, deadline: float | None = None) -> FetchedRows:
         """The rows from Redis, which must hold all that this process has heard of."""
         orders, asked, commands = {}, [], []
         for name, keys in wanted.items():
@@ -248,3 +256,8 @@ class RedisLiveTables(LiveTables):
         elif rejections:
             rejections.pop(key, None)
         return as_row(table.columns, winner.cells) if winner and winner.cells else None
+
+
+def _askers(query: Query) -> Iterator[tuple[int, Any]]:
+    """Each key of a query, after the position of the request that asks for it."""
+    return zip(query.requests().tolist(), query.keys, strict=True)

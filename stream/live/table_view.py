@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from rankstream.features.columns.keys import Key
 from rankstream.features.graph.tables import LiveTable
-from rankstream.features.runtime.live_tables import version_of
+from rankstream.features.runtime.versions import version_of
 from rankstream.models.packages.table_file import type_name
 from rankstream.ranking.counters.rows import hashed
 from rankstream.ranking.formats.rows import Cells, as_row

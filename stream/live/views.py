@@ -338,3 +338,11 @@ class Shards(Generic[P]):
         packed: Any = msgpack.packb(changes, use_bin_type=False)  # Redis's decoder knows no `bin`.
         view = self.view
         return "EVAL", _WRITE, 1, view.keys[shard], self._stored[shard], progress, view.channel, write.message, packed
+
+
+def never_loaded(table: str) -> str:
+    """The message for a table that had rows in training, and whose topic has never had a record."""
+    return (
+        f"live table {table!r} had rows in training, and its topic has never had one; run `rankstream table load "
+        f"{table} FILE`, with a file that has no rows if it is meant to be empty"
+    )

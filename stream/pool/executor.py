@@ -3,21 +3,24 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.features.kernels import load_kernels
+from rankstream.features.runtime.cached_tables import CachedTables
 from rankstream.features.runtime.row_cache import RowCache
+from rankstream.features.runtime.sources import Sources
+from rankstream.features.runtime.stats import BatchStats
 from rankstream.models.backends.catboost import import_library
 from rankstream.ranking.formats.schemas.catalog import FORMATS, Catalog, schema_class
 from rankstream.ranking.goldens.replay import verified
-from rankstream.ranking.pipeline.context import Context, bare_context, package_context
+from rankstream.ranking.pipeline.binding import BoundProgram, load_package, without_package
 from rankstream.ranking.pipeline.drift import DriftSampler
 from rankstream.ranking.pipeline.routes import Routes
 from rankstream.ranking.pipeline.runner import answer, answer_for_shadows
-from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.ranking.prediction import predict
+from rankstream.stream.live.sources import redis_sources
 from rankstream.stream.pool.protocol import Deployment, ProcessConfig, Refusal, Reply, Work
 from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.logs import facts
@@ -33,16 +36,18 @@ class Executor:
     def __init__(self, config: ProcessConfig) -> None:
         load_kernels()
         stores = Stores(config.settings)
-        self._config, self._counters = config, stores.counters
+        self._config = config
         self._store = stores.serving if config.from_redis else stores.source
         import_library()
         if config.settings.has_registry:  # Now, so that no request waits for an import.
             list(map(schema_class, FORMATS))
         self._cache = RowCache(config.cache_mb)
         self._algorithms = config.algorithms()
-        self._live = {name: stores.live_tables(algorithm, self._cache) for name, algorithm in self._algorithms.items()}
-        self._contexts: dict[tuple[str, str | None], Context] = {
-            (name, None): bare_context(algorithm, counters=self._counters, live=self._live[name])
+        self._live = {
+            name: redis_sources(stores, algorithm, self._cache) for name, algorithm in self._algorithms.items()
+        }
+        self._programs: dict[tuple[str, str | None], BoundProgram] = {
+            (name, None): without_package(algorithm, live=self._live[name])
             for name, algorithm in self._algorithms.items()
         }
         self._routed: tuple[Deployment, Routes] | None = None
@@ -51,36 +56,27 @@ class Executor:
 
     def prepare(self, algorithm: str, package_id: str) -> Refusal | None:
         """Load a package beside those that are serving, replay its goldens, and warm its cache."""
-        if (algorithm, package_id) in self._contexts:
+        if (algorithm, package_id) in self._programs:
             return None
         log.info("loading package %s", package_id, extra=facts("loading", algorithm=algorithm, parameters=package_id))
         try:
             if algorithm not in self._algorithms:
                 raise RankstreamError(f"it is for {algorithm}, which this worker does not serve")
             package = self._store.open(package_id)
-            context = package_context(
-                self._algorithms[algorithm],
-                package,
-                cache=self._cache,
-                counters=self._counters,
-                live=self._live[algorithm],
-            )
-            verified(context, self._between_batches)
-            if routed := self._routed:
-                for _ in context.tables.warm_from(routed[1].contexts[algorithm].tables, package):
-                    with self._between_batches():
-                        pass
+            bound = load_package(self._algorithms[algorithm], package, self._live[algorithm], cache=self._cache)
+            verified(bound, self._between_batches)
+            self._warm(bound)
         except RankstreamError as error:
             return Refusal.because(package_id, error, isinstance(error, Unavailable))
         except Exception as error:
             log.exception("loading package %s", package_id)
             return Refusal.because(package_id, f"{type(error).__name__}: {error}")
-        self._contexts = self._contexts | {(algorithm, package_id): context}
+        self._programs = self._programs | {(algorithm, package_id): bound}
         return None
 
     def retain(self, package_ids: Collection[str]) -> None:
         """Unload all other packages."""
-        self._contexts = {key: context for key, context in self._contexts.items() if key[1] in (None, *package_ids)}
+        self._programs = {key: bound for key, bound in self._programs.items() if key[1] in (None, *package_ids)}
         if (routed := self._routed) and not set(routed[0].ids) <= set(package_ids):
             self._routed = None
 
@@ -95,7 +91,7 @@ class Executor:
         with self._executing:
             started = (stats := BatchStats()).since
             if task.kind == "predict":
-                answers = [predict(routes.contexts[task.algorithm], task.model, record) for record in records]
+                answers = [predict(routes.programs[task.algorithm], task.model, record) for record in records]
                 stats.lap("score")
             elif task.kind == "shadow":
                 answers = answer_for_shadows(records, routes)
@@ -105,16 +101,25 @@ class Executor:
             self._sampler.observe(stats.since - started)
             return reply
 
+    def _warm(self, bound: BoundProgram) -> None:
+        """Fetch the rows of a new package's changed tables that the serving package has used lately."""
+        if self._routed is None:
+            return
+        serving = self._routed[1].programs[bound.algorithm.name]
+        for tables in _cached_tables([bound.sources]):
+            for _ in tables.warm_from(serving.sources):
+                with self._between_batches():
+                    pass
+
     def _routes(self, deployment: Deployment) -> Routes:
         if (routed := self._routed) is None or routed[0] != deployment:
-            contexts = self._contexts
+            programs = self._programs
             routed = self._routed = (
                 deployment,
-                self._config.routes(deployment, self._algorithms, lambda *key: contexts[key], self.schemas),
+                self._config.routes(deployment, self._algorithms, lambda *key: programs[key], self.schemas),
             )
-            tables = [contexts[entry].tables for entry in deployment.packages]
-            tables += [live.cached for live in self._live.values() if live]
-            self._cache.retain(key for cached in tables for key in cached.cache_keys.values())
+            sources = [programs[entry].sources for entry in deployment.packages] + list(self._live.values())
+            self._cache.retain(key for tables in _cached_tables(sources) for key in tables.cache_keys.values())
         return routed[1]
 
     @contextmanager
@@ -123,3 +128,7 @@ class Executor:
         time.sleep(_PAUSE_S)
         with self._executing:
             yield
+
+
+def _cached_tables(sources: Iterable[Sources]) -> set[CachedTables]:
+    return {source for of_program in sources for source in of_program.values() if isinstance(source, CachedTables)}

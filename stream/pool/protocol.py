@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from rankstream.features.errors import RankstreamError
+from rankstream.features.runtime.stats import BatchStats
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.loader import Code, load_together
 from rankstream.ranking.experiments import Assigner
@@ -14,10 +15,9 @@ from rankstream.ranking.formats.schemas.schema import Definition
 from rankstream.ranking.messages.problems import problem
 from rankstream.ranking.messages.responses import Answer, Record
 from rankstream.ranking.messages.states import Experiment
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.pipeline.drift import Histograms
 from rankstream.ranking.pipeline.routes import MAX_AUDIT_BYTES, ActiveExperiment, Routes
-from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.settings import Settings
 from rankstream.stream.telemetry.logs import LogFormat
 
@@ -46,18 +46,18 @@ class ProcessConfig(msgspec.Struct, frozen=True):
         self,
         deployment: "Deployment",
         names: Iterable[str],
-        context_of: Callable[[str, str | None], Context],
+        program_of: Callable[[str, str | None], BoundProgram],
         schemas: Catalog,
     ) -> Routes:
-        """The routes of a deployment. `context_of` takes an algorithm's name and a package's id."""
+        """The routes of a deployment. `program_of` takes an algorithm's name and a package's id."""
         experiments = {
             name: ActiveExperiment(
-                Assigner(experiment), {v.name: context_of(v.algorithm, v.parameters) for v in experiment.variants}
+                Assigner(experiment), {v.name: program_of(v.algorithm, v.parameters) for v in experiment.variants}
             )
             for name, experiment in deployment.experiments.items()
         }
-        contexts = {name: context_of(name, deployment.active.get(name)) for name in names}
-        return Routes(contexts, experiments, self.audit_rate, self.max_audit_bytes, self.timeout_ms, schemas)
+        programs = {name: program_of(name, deployment.active.get(name)) for name in names}
+        return Routes(programs, experiments, self.audit_rate, self.max_audit_bytes, self.timeout_ms, schemas)
 
 
 class Deployment(NamedTuple):
@@ -103,13 +103,13 @@ class Refusal(msgspec.Struct, frozen=True):
 
     parameters: str
     reason: str
-    passing: bool = False
+    is_retryable: bool = msgspec.field(default=False, name="passing")
     """Whether the cause is an outage, so that it is worth trying again."""
 
     @staticmethod
-    def because(parameters: str, cause: object, passing: bool = False) -> "Refusal":
+    def because(parameters: str, cause: object, is_retryable: bool = False) -> "Refusal":
         """A refusal whose reason is cut to fit a message."""
-        return Refusal(parameters, problem("refused", cause).message, passing)
+        return Refusal(parameters, problem("refused", cause).message, is_retryable)
 
 
 class Task(msgspec.Struct, frozen=True, array_like=True):

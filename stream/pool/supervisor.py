@@ -10,15 +10,15 @@ import loky
 
 from rankstream.features.errors import RankstreamError
 from rankstream.features.kernels import load_kernels
+from rankstream.features.runtime.stats import BatchStats
 from rankstream.models.packages.manifest import Manifest
 from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
 from rankstream.ranking.formats.schemas.catalog import Catalog
 from rankstream.ranking.messages.responses import Problem, Record
 from rankstream.ranking.messages.states import Experiment
-from rankstream.ranking.pipeline.context import Context, crash_safe_context
+from rankstream.ranking.pipeline.binding import BoundProgram, crash_safe
 from rankstream.ranking.pipeline.routes import Routes
 from rankstream.ranking.pipeline.runner import answer
-from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.pool.executor import Executor
 from rankstream.stream.pool.handle import Process, ProcessDied
 from rankstream.stream.pool.protocol import RANK, Deployment, ProcessConfig, Refusal, Reply, Task, Work
@@ -115,14 +115,14 @@ class ProcessPool(_Pool):
     def _crash_safe_routes(self) -> Routes:
         """The routes on which this process itself answers a request that no pool process could."""
 
-        def context_of(name: str, package_id: str | None) -> Context:
+        def program_of(name: str, package_id: str | None) -> BoundProgram:
             settings = Hyperparameters.of(self.manifests[package_id]) if package_id else None
-            return crash_safe_context(self._algorithms[name], package_id, settings)
+            return crash_safe(self._algorithms[name], package_id, settings)
 
         if self._crash_safe is None or self._crash_safe[0] != self.deployment:
             self._crash_safe = (
                 self.deployment,
-                self._config.routes(self.deployment, self._algorithms, context_of, self.schemas),
+                self._config.routes(self.deployment, self._algorithms, program_of, self.schemas),
             )
         return self._crash_safe[1]
 
@@ -190,7 +190,7 @@ class ProcessPool(_Pool):
                 refusal = next(filter(None, verdicts), None)
                 if isinstance(refusal, ProcessDied):
                     raise refusal
-                if refusal and not refusal.passing:
+                if refusal and not refusal.is_retryable:
                     raise RankstreamError(f"a new process refuses package {refusal.parameters}: {refusal.reason}")
                 self._outage = refusal.reason if refusal else None
                 if refusal is None:

@@ -21,7 +21,7 @@ import numpy as np
 
 from rankstream.features.columns.keys import Key
 from rankstream.features.errors import Unavailable
-from rankstream.features.runtime.row_cache import Row
+from rankstream.features.runtime.cached_tables import FetchedRows, WantedRows
 from rankstream.models.packages.manifest import MANIFEST, Manifest, TableInfo, table_member
 from rankstream.models.packages.package import Package
 from rankstream.models.packages.reader import PackageReader
@@ -192,9 +192,7 @@ class _RedisPackage(PackageReader):
     def _read(self, member: str) -> bytes:
         return self._store.read_member(self.id, member)
 
-    def fetch(
-        self, wanted: Mapping[str, Sequence[Key]], deadline: float | None = None
-    ) -> Mapping[str, Sequence[Row | None]]:
+    def fetch(self, wanted: WantedRows, deadline: float | None = None) -> FetchedRows:
         replies = self._store.read_rows(self.manifest, wanted, deadline)
         tables = {}
         for name, rows in zip(wanted, replies, strict=True):

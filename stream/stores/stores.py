@@ -5,13 +5,9 @@ from collections.abc import Iterable
 from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.tables import Table
-from rankstream.features.runtime.row_cache import RowCache
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.package import Package
 from rankstream.models.packages.reader import PackageReader
-from rankstream.ranking.algorithms.algorithm import Algorithm
-from rankstream.stream.live.counter_reader import RedisCounters
-from rankstream.stream.live.table_reader import RedisLiveTables
 from rankstream.stream.settings import Settings
 from rankstream.stream.stores.folder import FolderStore
 from rankstream.stream.stores.redis import RedisStore
@@ -23,12 +19,11 @@ class PackageLost(Unavailable):
 
 
 class Stores:
-    """The package store, which is the `source`, and Redis, which is the `cache` of it and holds the `counters`."""
+    """The package store, which is the `source`, and Redis, which is the `cache` of it and holds the live data."""
 
     def __init__(self, settings: Settings) -> None:
         self.source = open_package_store(settings.packages, settings.prefix)
         self.cache = RedisStore(settings.redis, settings.prefix) if settings.redis else None
-        self.counters = RedisCounters(self.cache) if self.cache else None
         serving = self.cache or self.source
         if not isinstance(serving, RedisStore | FolderStore):
             raise RankstreamError("with --redis none, --packages must be a folder")
@@ -41,11 +36,6 @@ class Stores:
             kind = "counter" if isinstance(table, CounterTable) else "live table"
             raise RankstreamError(f"the {kind} {table.name!r} is kept in Redis, so --redis cannot be none")
         return self.cache
-
-    def live_tables(self, algorithm: Algorithm, cache: RowCache | None = None) -> RedisLiveTables | None:
-        """A reader of an algorithm's live tables, if it has any."""
-        tables = algorithm.live_tables
-        return RedisLiveTables(self.redis_for(tables[0]), tables, cache) if tables else None
 
     def put(self, package: Package) -> None:
         """Check a package, and put it into both stores."""

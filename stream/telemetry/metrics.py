@@ -12,10 +12,10 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from rankstream.features.runtime.stats import BatchStats
 from rankstream.models.packages.manifest import Manifest
 from rankstream.ranking.messages.responses import Answer
 from rankstream.ranking.pipeline.drift import Histograms
-from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.telemetry.drift import DriftWindow
 from rankstream.stream.telemetry.live import OUTCOMES, ViewStatus, worst_reports
 from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow
@@ -29,10 +29,10 @@ class WorkerStatus(NamedTuple):
     """What is read off the worker when Prometheus asks."""
 
     ready: bool
-    lag: Mapping[int, int]
     packages: Mapping[str, Manifest]
-    refusals: Mapping[str, int]
     restarts: int
+    lag: Mapping[int, int] = {}
+    refusals: Mapping[str, int] = {}
     unrecorded: int = 0
     has_state_trouble: bool = False
     live: Sequence[ViewStatus] = ()
@@ -75,7 +75,7 @@ class Metrics:
         self._actions = Counter[str]()
         self._unknown_fields = Counter[tuple[str, str]]()
         self._missing: dict[tuple[str, tuple[str, ...]], list[int]] = {}
-        self._status = WorkerStatus(False, {}, {}, {}, 0)
+        self._status = WorkerStatus(ready=False, packages={}, restarts=0)
         self._window, self._drift = TrafficWindow(), DriftWindow()
 
     def count(

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from importlib.metadata import version
 
 from rankstream.features.errors import RankstreamError
+from rankstream.features.runtime.stats import BatchStats
 from rankstream.models.extras import require
 from rankstream.ranking.messages.responses import Answer
-from rankstream.ranking.pipeline.stats import BatchStats
 
 _EXPORTERS = {
     "http/protobuf": "opentelemetry.exporter.otlp.proto.http.trace_exporter",

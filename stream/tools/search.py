@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from rankstream.features.errors import Unavailable
-from rankstream.features.runtime.live_tables import place_of
+from rankstream.features.runtime.versions import place_of
 from rankstream.ranking.formats.decoder import read_envelope
 from rankstream.ranking.messages.arrivals import TABLES, Arrival
 from rankstream.stream.kafka.cluster import TIMEOUT_S, Kafka, KafkaException, TopicPartition

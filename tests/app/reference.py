@@ -14,6 +14,8 @@ from rankstream.api.evaluator import EvaluationResult
 from rankstream.api.explainer import ExplanationResult
 from rankstream.api.importer import ImportedLog
 from rankstream.api.results import Result
+from rankstream.api.retrainer import RetrainResult
+from rankstream.api.tuner import TuningResult
 from rankstream.cli import app
 from rankstream.offline.training.export import LabelledFeatures
 from rankstream.ranking.slate.rules import Rule
@@ -114,7 +116,16 @@ def api_text():
             if is_ours and (module is rankstream or name not in rankstream.__all__):
                 parts += described(name, member, 3)
     parts += ["## Results", "These are the classes that the functions above return."]
-    for result in (Result, ImportedLog, BacktestResult, EvaluationResult, ExplanationResult, LabelledFeatures):
+    for result in (
+        Result,
+        ImportedLog,
+        BacktestResult,
+        TuningResult,
+        RetrainResult,
+        EvaluationResult,
+        ExplanationResult,
+        LabelledFeatures,
+    ):
         parts += [
             part
             for part in described(result.__name__, result, 3)

@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import inspect
+import json
 import pkgutil
 
 import pytest
@@ -26,7 +27,7 @@ algorithm = Algorithm("shop", version="1", features=graph, model=CatBoost(iterat
 PUBLIC = {
     name: getattr(module, name) for module in (rankstream, features, policies, testing) for name in module.__all__
 }
-CLIENTS = ["Client", "AsyncClient"]
+CLIENTS = ["Client", "AsyncClient", "retrain"]
 EXEMPT = {*CLIENTS, "Struct", "Floats", *(name for name in PUBLIC if name.endswith("Error"))}
 EXEMPT |= {"InvalidMessage", "Unavailable"}
 
@@ -62,6 +63,8 @@ def shop(tmp_path_factory):
     clicked = [{"action": "b", "event": "click"}]
     explored = [{"id": n, "actions": actions, "ranking": first, "outcomes": clicked} for n, first in enumerate(shown)]
     toy.write_data(folder / "explored", explored)
+    examples = map(json.loads, (folder / "data/examples.jsonl").read_text().splitlines())
+    toy.write_data(folder / "timed", [one | {"timestamp": toy.START_MS + one["id"]} for one in examples])
     (folder / "algorithm.py").write_text(ALGORITHM)
     rankstream.train(folder / "algorithm.py", folder / "data", folder / "shop.zip")
     return folder
@@ -87,5 +90,6 @@ def test_the_clients_examples_run(shop, cluster, monkeypatch):
     cluster.worker(shop / "algorithm.py").ready()
     for variable, value in cluster.env.items():
         monkeypatch.setenv(variable, value)
+    monkeypatch.chdir(shop)
     for name in CLIENTS:
         run_examples(PUBLIC[name], vars(inspect.getmodule(PUBLIC[name])))

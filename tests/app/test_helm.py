@@ -14,7 +14,7 @@ import pytest
 import requests
 import yaml
 
-from rankstream.stream.worker import DRAIN_TIMEOUT_S
+from rankstream.stream.lifecycle import DRAIN_TIMEOUT_S
 from tests.support import toy
 from tests.support.http_client import HttpClient
 from tests.support.servers import ROOT, Server, free_port, is_up, wait_until

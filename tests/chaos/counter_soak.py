@@ -77,11 +77,11 @@ def _errors(cluster, tables, events):
         for start in range(0, len(keys), 5_000):
             some = keys[start : start + 5_000]
             try:
-                (found,) = cluster.stores.counters.read({table: [(key, now_ms) for key in some]})
+                (found,) = cluster.counters.read({table: [(key, now_ms) for key in some]})
             except RankstreamError:
                 return len(keys), len(tables)
             wrong += sum(row != rows[key] for key, row in zip(some, found, strict=True))
-    return wrong, sum(bool(cluster.stores.counters.why_stale(table, now_ms)) for table in tables)
+    return wrong, sum(bool(cluster.counters.why_stale(table, now_ms)) for table in tables)
 
 
 def main():

@@ -68,7 +68,11 @@ class Faults:
         return self._cluster.worker(self.source, "--processes", 2, "--max-staleness", MAX_STALENESS_S)
 
     def await_workers(self):
-        wait_until(lambda: all((beat := worker.heartbeat()) and beat.ready for worker in self.workers), LIMIT_S)
+        def troubles():
+            beats = [worker.heartbeat() for worker in self.workers]
+            return [beat.trouble if beat else "no heartbeat" for beat in beats if not (beat and beat.ready)]
+
+        wait_until(lambda: not troubles(), LIMIT_S, troubles)
 
     def kill_worker(self):
         self.workers.pop(self._generator.randrange(2)).kill()

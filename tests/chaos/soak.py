@@ -119,7 +119,7 @@ def _learnt(cluster, faults, ledger, sent):
 
     def miscounted():
         try:
-            (rows,) = cluster.stores.counters.read({table: [(action, int(time.time() * 1000)) for action in clicks]})
+            (rows,) = cluster.counters.read({table: [(action, int(time.time() * 1000)) for action in clicks]})
         except RankstreamError:
             return clicks.total()
         return sum(abs(count - clicks[action]) for action, (count,) in zip(clicks, rows, strict=True))

@@ -16,7 +16,7 @@ from rankstream.ranking.formats.registry import CODECS, codec_of
 from rankstream.ranking.formats.request_decoder import RequestDecoder
 from rankstream.ranking.messages.requests import Request
 from rankstream.ranking.messages.responses import Audit, Response
-from rankstream.ranking.pipeline.context import bare_context
+from rankstream.ranking.pipeline.binding import without_package
 from tests.support import pipeline, toy
 
 pytestmark = pytest.mark.parametrize("codec", CODECS, ids=lambda codec: codec.content_type)
@@ -44,7 +44,7 @@ def test_a_damaged_message_is_read_or_is_invalid(codec, data):
     message = bytearray(codec.encode(toy.request(1, actions=1)))
     message[data.draw(st.integers(0, len(message) - 1))] = data.draw(st.integers(0, 255))
     (answer,) = pipeline.answers(
-        bare_context(load_algorithm(toy.SOURCE)), bytes(message[: data.draw(st.integers(0, 300))])
+        without_package(load_algorithm(toy.SOURCE)), bytes(message[: data.draw(st.integers(0, 300))])
     )
     assert answer.problem.code in ("invalid_request", "no_parameters")
 
@@ -125,7 +125,7 @@ def test_unknown_fields_are_named_at_any_depth(codec):
 
 def test_a_request_is_answered_and_audited_in_its_format(codec, toy_package):
     ranker, request = Ranker(toy.SOURCE, toy_package), toy.request(1) | {"timestamp": toy.START_MS}
-    answer, refusal = pipeline.answers(ranker.context, codec.encode(request), codec.encode({"id": 2, "actions": 0}))
+    answer, refusal = pipeline.answers(ranker.bound, codec.encode(request), codec.encode({"id": 2, "actions": 0}))
     assert {codec_of(message) for message in (answer.response, *answer.audits, refusal.response)} == {codec}
     assert Decoder(Response).decode(answer.response).ranking == ranker.rank(request).ranking
     assert Decoder(Audit).decode(*answer.audits).features == ranker.audit(request).features

@@ -1,4 +1,4 @@
-"""What every `CounterStore` must do, given the same clicks."""
+"""What every source of counters must do, given the same clicks."""
 
 import pytest
 
@@ -20,7 +20,7 @@ def store(request, tmp_path):
     if request.param == "redis":
         return stock.counted(request.getfixturevalue("redis_store"), ALGORITHM.counter_tables, events)
     log = Log(toy.write_data(tmp_path, [asked | {"attempt": "collected", "outcomes": events}]))
-    return Materializer(ALGORITHM, log, tmp_path).evaluator().context.counters
+    return Materializer(ALGORITHM, log, tmp_path).evaluator().live_sources[ACTIVITY.name]
 
 
 def rows(store, wanted):

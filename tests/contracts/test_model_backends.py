@@ -9,12 +9,11 @@ import skl2onnx
 import xgboost
 from sklearn.linear_model import LinearRegression
 
-from rankstream import Action, Algorithm, FeatureGraph, Model, PackageError, Ranker
+from rankstream import Action, Algorithm, FeatureGraph, Model, PackageError, Ranker, pack
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.backends.registry import BACKENDS
-from rankstream.offline.data.log import Entry, Log
+from rankstream.offline.data.log import Entry
 from rankstream.offline.debugging.explanation import explain
-from rankstream.offline.training.packer import first_package
 from tests.support import toy
 
 ROWS = np.random.default_rng(0).random((50, 2), np.float32)
@@ -74,7 +73,7 @@ def served(request, tmp_path_factory):
     data = toy.write_data(folder, [{"id": 1, "actions": [{"id": 1, "x": 0.2}, {"id": 2, "y": 0.7}]}])
     return (
         BACKENDS[request.param],
-        Ranker(algorithm, first_package(algorithm, Log(data), folder / "p.zip", files, {}, None)),
+        Ranker(algorithm, pack(algorithm, None, folder / "p.zip", models=files, data=data)),
         predict,
     )
 
@@ -93,7 +92,7 @@ def test_its_scores_are_the_library_s(served, size):
 
 def test_its_contributions_add_up_to_its_scores(served):
     _, ranker, predict = served
-    found = explain(ranker.context, Entry("here", 0, 1, 5, request(ROWS[:5])), None)
+    found = explain(ranker.bound, Entry("here", 0, 1, 5, request(ROWS[:5])), None)
     totals = {action.id: found.baseline + sum(action.contributions.values()) for action in found.actions}
     assert totals == pytest.approx(dict(enumerate(predict(ROWS[:5]).tolist())), abs=1e-4)
 

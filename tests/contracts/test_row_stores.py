@@ -1,4 +1,4 @@
-"""What every `RowStore` must do."""
+"""What every source of packaged rows must do."""
 
 import time
 
@@ -44,8 +44,12 @@ def store(request, data, tmp_path):
         (redis := request.getfixturevalue("redis_store")).put(package)
         return redis.open(package.id)
     if request.param == "data directory":
-        return Materializer(ALGORITHM, Log(data), tmp_path).evaluator()
-    return package if request.param == "package" else Literals(ALGORITHM, tables={"items": ITEMS, "pairs": PAIRS})
+        return Materializer(ALGORITHM, Log(data), tmp_path).evaluator().bound.sources["items"]
+    return (
+        package
+        if request.param == "package"
+        else Literals(ALGORITHM, tables={"items": ITEMS, "pairs": PAIRS}).bound.sources["items"]
+    )
 
 
 def plain(row):

@@ -18,7 +18,7 @@ from rankstream.ranking.formats.rows import RowDecoder, read_row
 from rankstream.ranking.formats.schemas.catalog import FORMATS, Catalog
 from rankstream.ranking.formats.schemas.message_types import schema_text
 from rankstream.ranking.messages.responses import Audit, Response
-from rankstream.ranking.pipeline.context import bare_context
+from rankstream.ranking.pipeline.binding import without_package
 from rankstream.stream.kafka.routing import Output, OutputRouter
 from rankstream.stream.settings import Settings
 from tests.support import pipeline, stock, toy
@@ -30,17 +30,17 @@ TOY = load_algorithm(toy.SOURCE)
 catalog_of = cache(catalog_for)
 
 
-def answered(kind, context, request, **options):
-    catalog = catalog_of(kind, context.algorithm)
+def answered(kind, bound, request, **options):
+    catalog = catalog_of(kind, bound.algorithm)
     message = request if isinstance(request, bytes) else catalog.get(1).write(request)
-    (answer,) = pipeline.answers(context, message, schemas=catalog, **options)
+    (answer,) = pipeline.answers(bound, message, schemas=catalog, **options)
     response = answer.response and Decoder(Response).decode(catalog.plain(answer.response, "responses"))
     return answer, response, [Decoder(Audit).decode(catalog.plain(audit, "audits")) for audit in answer.audits]
 
 
 def test_the_ranking_and_the_audit_are_those_of_a_plain_request(kind, toy_package):
     ranker, request = Ranker(TOY, toy_package), toy.request("r", actions=40)
-    answer, response, parts = answered(kind, ranker.context, request, max_audit_bytes=4_000)
+    answer, response, parts = answered(kind, ranker.bound, request, max_audit_bytes=4_000)
     assert answer.response[:5] == (2).to_bytes(5)
     assert not answer.unknown_fields
     assert response.ranking == ranker.rank(request).ranking
@@ -51,12 +51,12 @@ def test_the_ranking_and_the_audit_are_those_of_a_plain_request(kind, toy_packag
 
 
 def test_an_invalid_request_is_answered_in_its_format(kind):
-    _, response, _ = answered(kind, bare_context(TOY), {"id": "r", "actions": [{"id": "a"}, {"id": "a"}]})
+    _, response, _ = answered(kind, without_package(TOY), {"id": "r", "actions": [{"id": "a"}, {"id": "a"}]})
     assert (response.id, response.error.code) == ("r", "invalid_request")
 
 
 def test_a_response_is_cut_in_its_format(kind, toy_package):
-    answer, whole, _ = answered(kind, Ranker(TOY, toy_package).context, toy.request("r", actions=60))
+    answer, whole, _ = answered(kind, Ranker(TOY, toy_package).bound, toy.request("r", actions=60))
     router = OutputRouter(Settings.resolve(), 10**6, catalog := catalog_of(kind, TOY))
     cut = router.cut_to_fit(Output("response", "t", None, answer.response, []), 700).value
     response = Decoder(Response).decode(catalog.plain(cut, "responses"))
@@ -71,7 +71,7 @@ def test_a_damaged_message_is_read_or_is_invalid(kind, data):
     assert answer.problem.code in ("invalid_request", "no_parameters", "unknown_algorithm")
 
 
-BARE = bare_context(TOY)
+BARE = without_package(TOY)
 
 
 class Size(enum.Enum):
@@ -118,14 +118,14 @@ visits = st.builds(
 def test_a_value_of_the_algorithm_s_types_comes_back(kind, visit):
     catalog = catalog_of(kind, RICH, ())
     message = catalog.get(1).framed(msgspec.json.encode({"id": "r", "actions": [], "shared": visit}))
-    request = bare_context(RICH).decoder.decode(catalog.plain(message, "requests"))
+    request = without_package(RICH).program.decoder.decode(catalog.plain(message, "requests"))
     assert (request.shared, request.top_k, request.slots) == (visit, None, None)
 
 
 def test_a_field_that_is_left_out_has_its_default(kind):
     catalog = catalog_of(kind, RICH, ())
     message = catalog.get(1).write({"id": "r", "actions": [], "shared": {"required": 0}, "slots": [{"id": "top"}]})
-    request = bare_context(RICH).decoder.decode(catalog.plain(message, "requests"))
+    request = without_package(RICH).program.decoder.decode(catalog.plain(message, "requests"))
     assert (request.shared, request.slots[0].allowed) == (Visit(0), None)
 
 

@@ -55,7 +55,7 @@ def test_equal_expressions_are_one_step():
     graph = new_graph()
     graph.numerical("count", match_count(graph.action.id, graph.shared.clicked))
     graph.numerical("share", match_share(graph.action.id, graph.shared.clicked))
-    assert sum(type(step.op).__name__ == "MatchCount" for step in Engine(graph).plan.steps) == 1
+    assert sum(type(step.op).__name__ == "Matches" for step in Engine(graph).plan.steps) == 1
 
 
 def test_a_value_of_table_rows_is_computed_once_a_row_across_requests():

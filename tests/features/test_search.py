@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rapidfuzz.distance import OSA
 
-from rankstream import Action, Algorithm, CatBoost, FeatureGraph, GraphError, Ranker, Struct, train
+from rankstream import Action, Algorithm, CatBoost, FeatureGraph, GraphError, Ranker, Struct, pack, train
 from rankstream.features import bm25, fuzzy_match, phrase_match, prefix_match, query_key, terms
-from rankstream.offline.training.packer import pack
 from tests.features.harness import Engine, new_graph, request, values_of
 from tests.support import toy
 
@@ -131,9 +130,7 @@ def test_bm25_has_the_statistics_of_the_package_s_table_also_after_a_refresh(tmp
         toy.write_lines(films, ({"id": name, "title": title} for name, title in titles.items()))
         output = tmp_path / f"{number}.zip"
         package = (
-            pack(algorithm, package, output, tables={"films": films}, blobs={}, models={})
-            if package
-            else train(algorithm, tmp_path, output)
+            pack(algorithm, package, output, tables={"films": films}) if package else train(algorithm, tmp_path, output)
         )
         expected = [lucene("big sleep", titles[name], titles.values()) for name in "abc"]
         assert Ranker(algorithm, package).audit({"id": 1} | asked).features["bm25"] == pytest.approx(expected)

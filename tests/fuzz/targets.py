@@ -15,7 +15,7 @@ from rankstream.ranking.formats.json_codec import JSON
 from rankstream.ranking.formats.msgpack_codec import MSGPACK
 from rankstream.ranking.messages.problems import problem
 from rankstream.ranking.messages.states import DesiredState
-from rankstream.ranking.pipeline.context import crash_safe_context
+from rankstream.ranking.pipeline.binding import crash_safe
 from tests.support import pipeline, toy
 
 
@@ -24,14 +24,14 @@ class Targets:
         self._content = package_path.read_bytes()
         harmless = toy.variant(package_path.parent, ("def fragile(trouble):", "def fragile(trouble):\n    return 1"))
         self._ranker = Ranker(harmless, package_path)
-        self._crash_safe = crash_safe_context(self._ranker.algorithm, None, None)
+        self._crash_safe = crash_safe(self._ranker.algorithm, None, None)
         self._states = Decoder(DesiredState)
         with zipfile.ZipFile(package_path) as archive:
             self._members = {name: archive.read(name) for name in archive.namelist()}
         # CatBoost's own reader is out of scope: a model that crashes it ends one pool process, and is refused.
         self._mutable = [name for name in self._members if not name.endswith(".cbm")]
         self._mate = msgpack.packb(toy.request("mate"))
-        self._mate_ranking = self._ranking(pipeline.answers(self._ranker.context, self._mate, arrival_ms=1)[0])
+        self._mate_ranking = self._ranking(pipeline.answers(self._ranker.bound, self._mate, arrival_ms=1)[0])
 
     def seeds(self, target):
         if target == "package":
@@ -47,7 +47,7 @@ class Targets:
 
     def request(self, data):
         """It gets an answer that others can read, and its batch mate gets the usual one."""
-        answer, mate = pipeline.answers(self._ranker.context, data, self._mate, arrival_ms=1)
+        answer, mate = pipeline.answers(self._ranker.bound, data, self._mate, arrival_ms=1)
         assert self._ranking(mate) == self._mate_ranking
         assert answer.status != "degraded" or answer.problem.code == "timeout", answer.problem
         (last_resort,) = pipeline.answers(self._crash_safe, data, arrival_ms=1, failure=problem("crashed", ""))

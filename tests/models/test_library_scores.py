@@ -14,15 +14,14 @@ import pandas
 import pytest
 import xgboost
 
-from rankstream import Action, Algorithm, FeatureGraph, PackageError, Ranker
+from rankstream import Action, Algorithm, FeatureGraph, PackageError, Ranker, pack
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.backends.scorer import Scorer
 from rankstream.models.trees.cbm import known_categories
 from rankstream.offline.data.log import Log
-from rankstream.offline.training.packer import first_package, pack
 from rankstream.ranking.messages.requests import Example
 from rankstream.ranking.pipeline.batch import Batch
-from rankstream.ranking.pipeline.context import package_context
+from rankstream.ranking.pipeline.binding import load_package
 from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, run
 
 pytestmark = pytest.mark.slow
@@ -86,9 +85,8 @@ def log(tmp_path_factory):
 
 
 def packaged(log, path, changes=(), **options):
-    return first_package(
-        ALGORITHM, log, path.with_name("p.zip"), {"main": ModelFile(path)}, dict(changes), None, **options
-    )
+    models, output = {"main": path}, path.with_name("p.zip")
+    return pack(ALGORITHM, None, output, models=models, data=log.folder, hyperparameters=dict(changes), **options)
 
 
 def assert_scores(log, path, expected, tolerance=1e-6):
@@ -149,7 +147,7 @@ def test_a_package_that_has_recorded_raw_scores_keeps_them(log, tmp_path):
     expected = fit_catboost(path := tmp_path / "m.cbm", WORTH, loss_function="Poisson")
     package = packaged(log, path)
     older = msgspec.structs.replace(package.manifest.models["main"], score="raw")
-    features = run(Batch.of(package_context(ALGORITHM, package), [EXAMPLE]), THROUGH_FEATURES).features
+    features = run(Batch.of(load_package(ALGORITHM, package), [EXAMPLE]), THROUGH_FEATURES).features
     assert Scorer("main", older, package.read, None).predict(features) == pytest.approx(np.log(expected))
 
 
@@ -264,9 +262,7 @@ def test_categories_that_a_model_has_never_seen_are_refused(log, tmp_path):
     refusal = "never seen any value of the feature 'brand', such as 'a'"
     for data in (None, log.folder):
         with pytest.raises(PackageError, match=refusal):
-            pack(
-                ALGORITHM, first, tmp_path / "new.zip", tables={}, blobs={}, models={"main": ModelFile(path)}, data=data
-            )
+            pack(ALGORITHM, first, tmp_path / "new.zip", models={"main": ModelFile(path)}, data=data)
     with pytest.raises(PackageError, match=refusal):
         packaged(log, path)
 
@@ -274,7 +270,7 @@ def test_categories_that_a_model_has_never_seen_are_refused(log, tmp_path):
 def test_a_model_that_ranks_the_log_backwards_is_refused(log, tmp_path):
     model = lightgbm.LGBMClassifier(n_estimators=8, verbose=-1).fit(CODED, np.where(WORTH > 3, "click", "skip"))
     model.booster_.save_model(path := tmp_path / "m.txt")
-    with pytest.raises(PackageError, match=r"""worse than chance.*--set 'score=\{"main": -1.0\}'"""):
+    with pytest.raises(PackageError, match=r"""worse than chance.*`hyperparameters=\{"score": \{"main": -1.0\}\}`"""):
         packaged(log, path)
     assert not (tmp_path / "p.zip").exists()
     scores = (
@@ -288,10 +284,10 @@ def test_without_a_log_a_model_that_reverses_the_old_one_is_refused(log, tmp_pat
     first = packaged(log, path)
     model = lightgbm.LGBMClassifier(n_estimators=8, verbose=-1).fit(CODED, np.where(WORTH > 3, "click", "skip"))
     model.booster_.save_model(path)
-    options = {"tables": {}, "blobs": {}, "models": {"main": ModelFile(path)}}
+    options = {"models": {"main": ModelFile(path)}}
     with pytest.raises(PackageError, match="puts first what the old one puts last"):
         pack(ALGORITHM, first, tmp_path / "new.zip", **options)
-    assert pack(ALGORITHM, first, tmp_path / "new.zip", changes={"score": {"main": -1.0}}, **options)
+    assert pack(ALGORITHM, first, tmp_path / "new.zip", hyperparameters={"score": {"main": -1.0}}, **options)
 
 
 def test_the_categories_of_a_feature_that_catboost_only_combines_are_known(tmp_path):

@@ -19,11 +19,11 @@ from rankstream import (
     Ranker,
     RankstreamError,
     dataset,
+    pack,
     train,
 )
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.packages.package import Package
-from rankstream.offline.training.packer import pack
 from rankstream.ranking.algorithms.loader import load_algorithm
 from rankstream.ranking.prediction import predict
 from tests.ranking.test_many_models import QUICK, counted, ranker_of
@@ -33,7 +33,7 @@ SMALL = {"iterations": 20, "verbose": False, "allow_writing_files": False}
 
 
 def repacked(algorithm, package, folder, without=(), **models):
-    return pack(algorithm, package, folder / "new.zip", tables={}, blobs={}, models=models, without=without)
+    return pack(algorithm, package, folder / "new.zip", models=models, remove=without)
 
 
 def counting(name, event="click", window="1h", uses=()):
@@ -112,7 +112,7 @@ def test_replacing_a_model_that_another_has_learnt_from_is_refused(toy_data, tmp
     algorithm = Algorithm("a", version="1", features=graph, models={"base": Model(QUICK)}, model=QUICK)
     package = train(algorithm, toy_data, tmp_path / "p.zip")
     (tmp_path / "base.cbm").write_bytes(package.read("models/base.cbm"))
-    with pytest.raises(PackageError, match=r"'main' has learnt from the scores of the old 'base'.*--force"):
+    with pytest.raises(PackageError, match=r"'main' has learnt from the scores of the old 'base'.*force=True"):
         repacked(algorithm, package, tmp_path, base=ModelFile(tmp_path / "base.cbm"))
 
 
@@ -139,7 +139,7 @@ def test_a_record_needs_no_id_where_ids_are_numbers(tmp_path):
     graph.numerical("size", graph.action.size)
     algorithm = Algorithm("a", version="1", features=graph, models={"f": Model(lambda size: 2 * size)})
     ranker = ranker_of(algorithm, toy.write_data(tmp_path, [{"id": 1, "actions": [{"id": 1}]}]), tmp_path)
-    assert json.loads(predict(ranker.context, "f", (b'{"size": 4}', 0)).response)["score"] == 8
+    assert json.loads(predict(ranker.bound, "f", (b'{"size": 4}', 0)).response)["score"] == 8
 
 
 def test_a_mistyped_split_is_refused(toy_data):

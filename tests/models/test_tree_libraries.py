@@ -7,11 +7,9 @@ import pytest
 import xgboost
 
 import rankstream
-from rankstream import Action, Algorithm, FeatureGraph, LightGBM, PackageError, Ranker, XGBoost
+from rankstream import Action, Algorithm, FeatureGraph, LightGBM, PackageError, Ranker, XGBoost, pack
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.trees.binary_trees import BinaryTrees, Split
-from rankstream.offline.data.log import Log
-from rankstream.offline.training.packer import first_package
 from tests.support import toy
 
 BRANDS = [f"b{number}" for number in range(12)]
@@ -99,7 +97,7 @@ FILES = {
 def test_a_library_s_own_file_scores_as_the_library_does_with_categories_and_missing_values(kind, data, tmp_path):
     path, predict = FILES[kind](*table(1500, 1), tmp_path)
     algorithm = algorithm_of()
-    package = first_package(algorithm, Log(data), tmp_path / "p.zip", {"m": ModelFile(path)}, {}, None)
+    package = pack(algorithm, None, tmp_path / "p.zip", models={"m": ModelFile(path)}, data=data)
     frame, _ = table(400, 2)
     frame.loc[0, "brand"], actions = None, actions_of(frame)
     actions[0]["brand"] = "never seen"
@@ -134,7 +132,7 @@ def test_xgboost_learns_categories_of_any_script_and_a_file_that_has_garbled_the
     frame, labels = table(100, 0)
     path, _ = by_xgboost()(frame.assign(brand=frame.brand.cat.rename_categories({"b3": "Café"})), labels, tmp_path)
     with pytest.raises(PackageError, match="not ASCII"):
-        first_package(algorithm, Log(data), tmp_path / "q.zip", {"m": ModelFile(path)}, {}, None)
+        pack(algorithm, None, tmp_path / "q.zip", models={"m": ModelFile(path)}, data=data)
 
 
 @pytest.mark.parametrize("children", [(0, 1), (1, 1), (1, 3)])

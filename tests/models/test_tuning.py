@@ -45,14 +45,14 @@ def test_a_packed_audit_reads_as_the_json_one(toy_package):
     ranker, generator = Ranker(toy.SOURCE, toy_package), random.Random(0)
     requests = [toy.request(number, actions=generator.choice([0, 1, 20, 65])) for number in range(40)]
     forms = (msgpack.packb, lambda request: json.dumps(request).encode())
-    packed, plain = (pipeline.answers(ranker.context, *map(form, requests), arrival_ms=1) for form in forms)
+    packed, plain = (pipeline.answers(ranker.bound, *map(form, requests), arrival_ms=1) for form in forms)
     for one, other in zip(packed, plain, strict=True):
         assert msgpack.unpackb(one.audits[0]) | {"attempt": ""} == json.loads(other.audits[0]) | {"attempt": ""}
 
 
 def test_a_batch_of_many_actions_is_ranked_in_parts_with_the_same_results(toy_package):
     ranker, requests = Ranker(toy.SOURCE, toy_package), [toy.request(number, actions=4_000) for number in range(5)]
-    answers = pipeline.answers(ranker.context, *requests, audit_rate=0)
+    answers = pipeline.answers(ranker.bound, *requests, audit_rate=0)
     for request, answer in zip(requests, answers, strict=True):
         expected = [{"id": entry.id, "score": entry.score} for entry in ranker.rank(request).ranking]
         assert msgpack.unpackb(answer.response)["ranking"] == expected

@@ -18,6 +18,7 @@ from rankstream import (
     InvalidMessage,
     Ranker,
     RankstreamError,
+    pack,
     train,
 )
 from rankstream.models.packages.package import Package
@@ -25,7 +26,6 @@ from rankstream.offline.data.log import Log
 from rankstream.offline.debugging.audits import audits_as_trained
 from rankstream.offline.importers.metarank import import_metarank
 from rankstream.offline.materialize.materializer import Materializer
-from rankstream.offline.training.packer import pack
 from rankstream.ranking.formats.row_keys import read_key, write_key
 from rankstream.ranking.formats.rows import RowDecoder, read_row
 from tests.support import stock
@@ -92,8 +92,8 @@ def test_a_live_table_is_in_no_package_and_a_ranker_must_be_given_it(tmp_path):
     with pytest.raises(RankstreamError, match="reads the live table 'prices'; give it"):
         Ranker(algorithm, package)
     with pytest.raises(RankstreamError, match="is live, and so in no package"):
-        pack(algorithm, package, tmp_path / "q.zip", tables={"prices": data / "tables/prices.csv"}, blobs={}, models={})
-    packed = pack(algorithm, package, tmp_path / "q.zip", tables={}, blobs={}, models={})
+        pack(algorithm, package, tmp_path / "q.zip", tables={"prices": data / "tables/prices.csv"})
+    packed = pack(algorithm, package, tmp_path / "q.zip")
     ranker = Ranker(algorithm, packed, tables={"prices": data / "tables/prices.csv"})
     assert [ranker.audit(ASKED | {"timestamp": at}).features["price"][0] for at in (START_MS, None)] == [1.5, 4]
 

@@ -14,16 +14,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankstream import Ranker, train
+from rankstream import Ranker, pack, train
 from rankstream.demo.shop import algorithm as shop
 from rankstream.demo.simulator import Shop
+from rankstream.features.runtime.stats import BatchStats
 from rankstream.models.packages.distributions import SCORE, THRESHOLD, Distribution, as_numbers
 from rankstream.models.packages.package import Package
 from rankstream.offline.debugging.drift import drift_report
-from rankstream.offline.training.packer import pack
 from rankstream.ranking.algorithms.loader import Code, load_algorithm
 from rankstream.ranking.formats.decoder import decode_map
-from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.pool.executor import Executor
 from rankstream.stream.pool.protocol import RANK, Deployment, ProcessConfig, Work
 from rankstream.stream.settings import Settings
@@ -45,7 +44,7 @@ def trained(tmp_path_factory):
     table = table.set_column(table.column_names.index("price"), "price", pyarrow.compute.multiply(table["price"], 100))
     pyarrow.parquet.write_table(table, folder / "cents.parquet")
     tables = {"catalogue": folder / "cents.parquet"}
-    pack(shop.algorithm, package, folder / "cents.zip", tables=tables, blobs={}, models={})
+    pack(shop.algorithm, package, folder / "cents.zip", tables=tables)
 
     def visits(count, without=None):
         requests = [simulator.request(10) for _ in range(count)]
@@ -56,8 +55,8 @@ def trained(tmp_path_factory):
     return SimpleNamespace(folder=folder, visits=visits, usual=folder / "shop.zip", cents=folder / "cents.zip")
 
 
-def audits_of(package, requests, algorithm=shop.algorithm, context=None):
-    answers = pipeline.answers(context or Ranker(algorithm, package).context, *requests)
+def audits_of(package, requests, algorithm=shop.algorithm, bound=None):
+    answers = pipeline.answers(bound or Ranker(algorithm, package).bound, *requests)
     return [decode_map(answer.audits[0]) for answer in answers]
 
 
@@ -100,10 +99,10 @@ def test_a_change_is_named_and_fires_the_alert(trained, promtool, tmp_path, pack
 @pytest.mark.slow
 def test_a_hundred_runs_with_no_change_raise_at_most_five_false_alarms(trained, tmp_path):
     """Each has the fewest requests that are judged, where chance moves most."""
-    package, context, alarms = Package(trained.usual), Ranker(shop.algorithm, trained.usual).context, 0
+    package, bound, alarms = Package(trained.usual), Ranker(shop.algorithm, trained.usual).bound, 0
     for _ in range(100):
         (file := tmp_path / "audits.jsonl").write_bytes(
-            msgspec.json.Encoder().encode_lines(audits_of(None, trained.visits(100), context=context))
+            msgspec.json.Encoder().encode_lines(audits_of(None, trained.visits(100), bound=bound))
         )
         alarms += bool(drift_report(shop.algorithm, package, [file], None, last=100).drifted)
     assert alarms <= 5
@@ -149,10 +148,7 @@ def test_another_score_drops_the_recorded_scores(toy_package, tmp_path):
         load_algorithm(toy.SOURCE),
         Package(toy_package),
         tmp_path / "p.zip",
-        tables={},
-        blobs={},
-        models={},
-        changes=changes,
+        hyperparameters=changes,
     )
     assert Package(
         toy_package
@@ -184,9 +180,9 @@ def test_missing_values_are_counted_when_the_score_is_a_formula(tmp_path, formul
         ("features=graph,", 'features=graph, score="blend",'),
     )
     algorithm = load_algorithm(source)
-    context = Ranker(algorithm, train(algorithm, toy.write_data(tmp_path), tmp_path / "p.zip")).context
+    bound = Ranker(algorithm, train(algorithm, toy.write_data(tmp_path), tmp_path / "p.zip")).bound
     request = msgspec.msgpack.encode({"id": 1, "actions": [{"id": "i1"}, {"id": "new"}, {"id": "newer"}]})
-    (answer,) = pipeline.runner.answer([(request, None)], pipeline.Routes({"toy": context}), stats := BatchStats())
+    (answer,) = pipeline.runner.answer([(request, None)], pipeline.Routes({"toy": bound}), stats := BatchStats())
     ((_, actions, names, counts),) = stats.values
     assert (answer.status, actions, dict(zip(names, counts, strict=True))["price"]) == ("ok", 3, 2)
 

@@ -14,7 +14,7 @@ from rankstream.offline.learning.estimators import evaluate
 from rankstream.offline.learning.evaluation import evaluate_candidate
 from rankstream.offline.learning.experiment_report import report_experiment
 from rankstream.ranking.algorithms.model import total_value
-from rankstream.ranking.messages.requests import Example, Outcome, Shown
+from rankstream.ranking.messages.requests import Example, Outcome, Shown, with_columns
 from rankstream.ranking.slate.builder import SlateBuilder
 from rankstream.ranking.slate.exploration import Exploration
 from rankstream.ranking.slate.policy import place
@@ -30,7 +30,7 @@ def simulated(seed, count, logging=LOGGING):
     generator, log = np.random.default_rng(seed), []
     for number in range(count):
         example = Example(id=f"{seed}-{number}", actions=ACTIONS, top_k=2, shared={})
-        slate = place(SlateBuilder(example, OLD, ()), logging, example.id)
+        slate = place(SlateBuilder(with_columns(example), OLD, ()), logging, example.id)
         example.ranking = tuple(
             Shown(*entry[:1], probability=entry[1]) for entry in zip_longest(slate.actions, slate.probabilities)
         )
@@ -45,7 +45,7 @@ def simulated(seed, count, logging=LOGGING):
 def estimated(log, exploration, top, scores=NEW):
     return evaluate(
         [(log, log)],
-        lambda batch: [SlateBuilder(one.example, scores, ()) for one in batch],
+        lambda batch: [SlateBuilder(with_columns(one.example), scores, ()) for one in batch],
         exploration,
         total_value,
         top,

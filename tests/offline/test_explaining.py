@@ -18,7 +18,7 @@ def test_a_boost_moves_and_a_limit_removes_in_whichever_order_they_are_listed(tm
     algorithm = Algorithm("a", version="1", features=graph, models={"f": Model(lambda worth: worth)}, policies=rules)
     data = toy.write_data(tmp_path, [{"id": 1, "actions": [{"id": "best", "worth": 2}, {"id": "paid", "paid": True}]}])
     ranker = Ranker(algorithm, train(algorithm, data, tmp_path / "p.zip"))
-    moves = explain(ranker.context, find_entry(Log(data), "1"), None).action("best").moves
+    moves = explain(ranker.bound, find_entry(Log(data), "1"), None).action("best").moves
     assert [(one.by, one.before, one.after) for one in moves] == [
         ("rule 2 (Boost)", 1, 2),
         ("rule 1 (AtMost)", 2, None),
@@ -33,7 +33,7 @@ def test_only_the_rules_that_lowered_an_action_are_blamed_and_a_pin_past_top_k_d
     actions = [{"id": name, "worth": -at, "paid": name == "a", "brand": name} for at, name in enumerate("abcx")]
     data = toy.write_data(tmp_path, [{"id": 1, "actions": actions, "top_k": 2}])
     ranker = Ranker(algorithm, train(algorithm, data, tmp_path / "p.zip"))
-    found = explain(ranker.context, find_entry(Log(data), "1"), None)
+    found = explain(ranker.bound, find_entry(Log(data), "1"), None)
     assert found.action("a").removal == (
         "it stood at rank 3, and top_k=2 left no room for it. "
         "Boost(value='action.paid', by=-9) had moved it down from 1 to 4."

@@ -53,7 +53,7 @@ def test_train_refuses_a_feature_that_only_orders_have(shop, tmp_path, field, de
         f"graph = FeatureGraph(action=Item)\ngraph.{declared}('after', graph.action.{name})\n"
         "algorithm = Algorithm('a', version='1', features=graph, model=CatBoost(iterations=2))\n"
     )
-    with pytest.raises(RankstreamError, match=r"feature 'after' seems to leak .*--allow-leaks"):
+    with pytest.raises(RankstreamError, match=r"feature 'after' seems to leak .*allow_leaks=True"):
         train(source, shop, tmp_path / "p.zip")
     assert not (tmp_path / "p.zip").exists()
     train(source, shop, tmp_path / "p.zip", allow_leaks=True)

@@ -35,11 +35,11 @@ def test_a_classifier_of_words_ranks_by_the_class_that_is_named(toy_package, tmp
     )
     model.save_model(tmp_path / "m.cbm")
     models = {"main": ModelFile(tmp_path / "m.cbm")}
-    with pytest.raises(PackageError, match="--set score=main:click or --set score=main:skip"):
+    with pytest.raises(PackageError, match=r'"main:click"}` or `hyperparameters={"score": "main:skip"}`'):
         packed(toy_package, tmp_path, models=models)
-    ranker = Ranker(toy.SOURCE, packed(toy_package, tmp_path, models=models, changes={"score": "main:click"}))
+    ranker = Ranker(toy.SOURCE, packed(toy_package, tmp_path, models=models, hyperparameters={"score": "main:click"}))
     with pytest.raises(PackageError, match="has the classes click and skip"):
-        packed(tmp_path / "new.zip", tmp_path, changes={"score": "main"})
+        packed(tmp_path / "new.zip", tmp_path, hyperparameters={"score": "main"})
     assert ranker.audit(REQUEST).scores == pytest.approx(model.predict_proba(ROWS[:3])[:, 0])
 
 
@@ -52,10 +52,10 @@ def test_onnx_needs_its_columns_and_keeps_its_class_names(toy_package, known, tm
     onnx.save(exported := skl2onnx.to_onnx(model, matrix[:1], options={"zipmap": False}), tmp_path / "m.onnx")
     options = {
         "models": {"main": ModelFile(tmp_path / "m.onnx")},
-        "changes": {"score": f"main:{labels[1]}"},
+        "hyperparameters": {"score": f"main:{labels[1]}"},
         "data": known,
     }
-    with pytest.raises(PackageError, match=r"does not name its columns; .*--features"):
+    with pytest.raises(PackageError, match=r"does not name its columns; .*features="):
         packed(toy_package, tmp_path, **options)
     helper.set_model_props(exported, {"feature_names": "price,relevance"})
     onnx.save(exported, tmp_path / "m.onnx")

@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankstream import Action, PackageError, Ranker, Struct, train
+from rankstream import Action, PackageError, Ranker, Struct, pack, train
 from rankstream.features.columns.types import data_type
 from rankstream.models.packages.package import Package
-from rankstream.offline.training.packer import pack
 from rankstream.offline.training.recombination import Likeness, Recombiner
 from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.support import toy
@@ -83,7 +82,7 @@ def people(tmp_path_factory):
 def test_no_golden_holds_a_real_user_s_id_text_number_or_history(people, tmp_path):
     tables = {"items": toy.write_items(tmp_path / "items.csv", 1)}
     algorithm, trained = load_algorithm(people / "algorithm.py"), Package(people / "p.zip")
-    for package in (trained, pack(algorithm, trained, tmp_path / "q.zip", tables=tables, blobs={}, models={})):
+    for package in (trained, pack(algorithm, trained, tmp_path / "q.zip", tables=tables)):
         content = package.read("goldens.msgpack")
         made_up = [golden["inputs"]["shared"] for golden in msgpack.unpackb(content)]
         assert len(made_up) >= 16

@@ -235,7 +235,7 @@ def test_what_metarank_itself_reads(tmp_path):
     assert (earned([example]), example["shared"]["liked"]) == ([("r", "b", "click", 1, -5)], [])
 
     toy.write_lines(log, [events[-1], early | {"type": "dislike"}])
-    with pytest.raises(RankstreamError, match="--reward dislike=NUMBER"):
+    with pytest.raises(RankstreamError, match="reward={.dislike.: .NUMBER.}"):
         import_metarank([log], tmp_path)
 
 
@@ -262,7 +262,7 @@ def test_a_file_of_events_keeps_its_time_whatever_the_column_s_name(tmp_path, na
 
 def test_a_session_is_never_matched_with_a_user(tmp_path):
     files = {"shown.csv": SHOWN, "clicks.csv": "session_id,item_id,ts\n2,a,2026-03-01 10:10:00\n"}
-    with pytest.raises(RankstreamError, match="add --user"):
+    with pytest.raises(RankstreamError, match="add `user=`"):
         joined(tmp_path, files)
     assert earned(joined(tmp_path, files, user="session_id")[0]) == [("r1", "a", "click", 1, 600)]
 

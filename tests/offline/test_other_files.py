@@ -11,7 +11,8 @@ import pytest
 
 from rankstream import Ranker, RankstreamError, import_log, train
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.tables import convert_table, table_versions
+from rankstream.offline.data.table_history import file_versions
+from rankstream.offline.data.table_writer import convert_table
 from tests.features.harness import new_graph
 from tests.offline.test_import_table import examples_in
 from tests.offline.test_tables import converted, csv_file
@@ -59,7 +60,7 @@ def test_a_title_units_and_a_repeated_header_are_reported(tmp_path, caplog):
 )
 def test_values_of_one_action_in_several_rows_are_not_merged_on_a_guess(tmp_path, column, last, total, largest):
     log = csv_file(tmp_path, f"query_id,doc_id,{column}\nq,a,40\nq,b,3\nq,a,{last}\n")
-    with pytest.raises(DataError, match=r"action 'a' of request 'q' has .* in several rows.*--repeats add"):
+    with pytest.raises(DataError, match=r"action 'a' of request 'q' has .* in several rows.*repeats=.add"):
         import_log(log, outcome=column)
     for repeats, value in (("add", total), ("largest", largest)):
         imported = import_log(log, tmp_path / repeats, outcome=column, repeats=repeats)
@@ -67,7 +68,7 @@ def test_values_of_one_action_in_several_rows_are_not_merged_on_a_guess(tmp_path
 
 
 def versions(path):
-    return [(key, (time_ms - JANUARY_1) // DAY_MS, row) for key, time_ms, row in table_versions(path, PRICES)]
+    return [(key, (time_ms - JANUARY_1) // DAY_MS, row) for key, time_ms, _, row in file_versions(path, PRICES)]
 
 
 @pytest.mark.parametrize("names", ["valid_from,valid_to", "DBT_VALID_FROM,DBT_VALID_TO", "__START_AT,__END_AT"])

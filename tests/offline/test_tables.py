@@ -9,7 +9,8 @@ import pytest
 
 from rankstream import Embedding
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.tables import convert_table, find_table
+from rankstream.offline.data.table_writer import convert_table
+from rankstream.offline.data.tables import find_table
 from tests.features.harness import new_graph
 
 CLEAN = [("007", "Acme, Inc", 1234.5, 3), ("7", None, 0.25, None)]

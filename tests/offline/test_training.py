@@ -6,10 +6,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rankstream import Algorithm, CatBoost, Embedding, FeatureError, Ranker, RankstreamError, train
+from rankstream import Algorithm, CatBoost, Embedding, FeatureError, Ranker, RankstreamError, pack, train
 from rankstream.features import tokens
 from rankstream.models.packages.package import Package
-from rankstream.offline.training.packer import pack
 from rankstream.ranking.algorithms.loader import load_algorithm
 from rankstream.stream.stores.redis import RedisStore
 from tests.features.harness import new_graph, request
@@ -191,15 +190,15 @@ def test_an_empty_text_feature_is_named_before_fitting(toy_data, tmp_path):
 def test_likely_mistakes_in_the_data_are_named(toy_package, tmp_path, caplog):
     data = toy.write_data(tmp_path, [toy.example(number % 30) for number in range(40)])
     (data / "tables/items.csv").write_text("id,brand,price\nother,b,1\n")
-    with pytest.raises(RankstreamError, match=r"table 'items' has none of .*--allow-unmatched"):
+    with pytest.raises(RankstreamError, match=r"table 'items' has none of .*allow_unmatched=True"):
         train(toy.SOURCE, data, tmp_path / "p.zip")
     caplog.clear()
     train(toy.SOURCE, data, tmp_path / "p.zip", allow_unmatched=True)
     tables = {"items": data / "tables/items.csv"}
     arguments = load_algorithm(toy.SOURCE), Package(toy_package), tmp_path / "q.zip"
-    with pytest.raises(RankstreamError, match=r"lacks 60 of the 60 keys .*--force"):
-        pack(*arguments, tables=tables, blobs={}, models={})
-    pack(*arguments, tables=tables, blobs={}, models={}, force=True)
+    with pytest.raises(RankstreamError, match=r"lacks 60 of the 60 keys .*force=True"):
+        pack(*arguments, tables=tables)
+    pack(*arguments, tables=tables, force=True)
     expected = [
         "every example: price, brand,",
         "10 of the examples",

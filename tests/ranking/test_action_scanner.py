@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankstream import Action, FeatureGraph, InvalidMessage
+from rankstream.features.columns.actions import ActionRows
 from rankstream.features.columns.keys import encode_keys
 from rankstream.features.columns.layouts import Objects
-from rankstream.features.columns.packed import PackedRecords, Records
+from rankstream.features.columns.packed_values import PackedValues
 from rankstream.ranking.formats.action_scanner import ActionScanner
 from rankstream.ranking.formats.decoder import load
 from rankstream.ranking.formats.request_decoder import RequestDecoder
@@ -44,17 +45,23 @@ def outcome(read):
     return repr((msgspec.structs.replace(request, actions=tuple(request.actions)), unknown))
 
 
+def read_for_ranking(document):
+    request, unchecked = DECODER.read_for_ranking(document)
+    return request, DECODER.unknown_fields(unchecked)
+
+
 def check(message):
     """Whether it was scanned, once its columns are known to be those of msgspec's records."""
     document = load(message)
     expected = outcome(lambda: (DECODER.read(document), DECODER.unknown_fields(document)))
-    found = outcome(lambda: DECODER.read_for_ranking(document))
+    found = outcome(lambda: read_for_ranking(document))
     assert found == expected or not (found.startswith("(Request") or expected.startswith("(Request"))
-    if not found.startswith("(Request") or not isinstance(
-        packed := DECODER.read_for_ranking(document)[0].actions, PackedRecords
-    ):
+    if not found.startswith("(Request"):
         return False
-    ours, theirs = Records([packed, packed], 2 * len(packed)), Objects([*packed, *packed])
+    scanned = read_for_ranking(document)[0].actions
+    if not isinstance(scanned.column("id"), PackedValues):
+        return False
+    ours, theirs = ActionRows([scanned, scanned]), Objects([*scanned, *scanned])
     for name in ("id", "size", "brand", "in_stock"):
         assert repr(ours.field(name).objects()) == repr(theirs.field(name).objects())
     for name in ("price", "size", "weight", "in_stock"):
@@ -112,3 +119,10 @@ def test_usual_actions_are_scanned_and_doubtful_ones_are_not():
 def test_a_type_with_checks_of_its_own_is_left_to_msgspec(declared):
     assert ActionScanner.of(msgspec.defstruct("Plain", [], bases=(Action,), frozen=True))
     assert not ActionScanner.of(msgspec.defstruct("Checked", bases=(Action,), frozen=True, **declared))
+
+
+@pytest.mark.parametrize("ignored", [b"\xc1", b"\x91\xc1", b"\x91" * 5_000 + b"\xc0"])
+def test_the_scanner_refuses_in_an_ignored_field_what_msgspec_refuses(ignored):
+    message = msgpack.packb({"id": 1, "actions": [{"id": "a", "other": "HERE"}]}).replace(b"\xa4HERE", ignored)
+    with pytest.raises(InvalidMessage):
+        DECODER.read_for_ranking(load(message))

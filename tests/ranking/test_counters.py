@@ -195,7 +195,7 @@ def test_values_are_logged_whatever_the_audit_rate_and_goldens_notice_another_wi
     with pytest.raises(RankstreamError, match="reads the counter 'activity'; give it"):
         Ranker(ALGORITHM, package)
     ranker = Ranker(ALGORITHM, package, data=tmp_path)
-    (answer,) = pipeline.answers(ranker.context, record[0], arrival_ms=record[1], audit_rate=0)
+    (answer,) = pipeline.answers(ranker.bound, record[0], arrival_ms=record[1], audit_rate=0)
     audit = msgspec.json.decode(*answer.audits)
     assert (audit["features"], audit["counters"][LATEST.id]) == ({}, {"keys": ["ann"], "rows": [[]]})
     (tmp_path / "other.py").write_text(live.SOURCE.read_text().replace('"1h"', '"2h"'))

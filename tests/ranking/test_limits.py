@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 
+from rankstream.models.packages.limits import MAX_MEMBER_BYTES, MAX_ROW_GROUP_BYTES
 from rankstream.ranking.messages import limits
 from tests.fuzz.targets import Targets
 from tests.support import toy
@@ -28,7 +29,7 @@ for file in files:
         if file.endswith(".zip"):
             print(Ranker(source, file))
         else:
-            (answer,) = runner.answer([(open(file, "rb").read(), 1)], routes.Routes({"toy": ranker.context}))
+            (answer,) = runner.answer([(open(file, "rb").read(), 1)], routes.Routes({"toy": ranker.bound}))
             print(answer.status, "answered" if answer.response else "unanswered", answer.problem)
     except RankstreamError as error:
         print(error)
@@ -93,8 +94,8 @@ def test_requests(toy_package, tmp_path):
     [
         ("manifest", "zipped again"),
         ("member", "was changed or compressed"),
-        ("declared", f"the limit is {limits.MAX_MEMBER_BYTES}"),
-        ("list", f"the limit is {limits.MAX_ROW_GROUP_BYTES}"),
+        ("declared", f"the limit is {MAX_MEMBER_BYTES}"),
+        ("list", f"the limit is {MAX_ROW_GROUP_BYTES}"),
     ],
 )
 @pytest.mark.slow

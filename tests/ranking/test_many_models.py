@@ -8,12 +8,23 @@ import skl2onnx
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import roc_auc_score
 
-from rankstream import Action, Algorithm, CatBoost, FeatureGraph, Model, Ranker, RankstreamError, Struct, dataset, train
+from rankstream import (
+    Action,
+    Algorithm,
+    CatBoost,
+    FeatureGraph,
+    Model,
+    Ranker,
+    RankstreamError,
+    Struct,
+    dataset,
+    pack,
+    train,
+)
 from rankstream.features import rank_in_request
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.packages.package import Package
 from rankstream.offline.materialize import chunks
-from rankstream.offline.training.packer import pack
 from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.support import pipeline, toy
 from tests.support.cluster import run
@@ -201,10 +212,8 @@ def test_an_exported_dataset_trains_an_onnx_model_that_joins_the_package_and_can
             algorithm,
             Package(toy_package),
             tmp_path / "p.zip",
-            tables={},
-            blobs={},
             models={"linear": model},
-            changes=changes,
+            hyperparameters=changes,
             data=toy_data,
         )
         return Ranker(algorithm, new)

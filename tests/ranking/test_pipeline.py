@@ -18,12 +18,12 @@ from rankstream import (
     Slot,
     Struct,
     dataset,
+    pack,
     train,
 )
 from rankstream.features import rank_in_request, tokens
-from rankstream.offline.training.packer import pack
 from rankstream.ranking.messages.responses import Problem
-from rankstream.ranking.pipeline.context import bare_context, crash_safe_context, package_context
+from rankstream.ranking.pipeline.binding import crash_safe, load_package, without_package
 from rankstream.ranking.slate.rules import Adjust, AtMost, Boost, Diversify, Filter, Pin
 from tests.support import pipeline, toy
 
@@ -83,8 +83,8 @@ def ids(response):
     ],
 )
 def test_a_first_stage_chooses_among_the_actions_that_may_be_shown(ranker_of, rules, fields, expected):
-    context = ranker_of(ruled(*rules, first_stage={"score": "relevance", "top": 4})).context
-    response = pipeline.response(context, {"id": 1, "actions": ACTIONS} | fields)
+    bound = ranker_of(ruled(*rules, first_stage={"score": "relevance", "top": 4})).bound
+    response = pipeline.response(bound, {"id": 1, "actions": ACTIONS} | fields)
     assert (response["status"], ids(response)) == ("ok", expected)
 
 
@@ -105,11 +105,11 @@ def test_a_filter_holds_while_one_row_cannot_be_had(
 ):
     algorithm = ruled(Filter(drop="dear", on_failure=on_failure), AtMost(9, of=ITEM.brand))
     redis_store.put(package := ranker_of(algorithm).parameters)
-    context = package_context(algorithm, redis_store.open(package.id))
-    assert ids(pipeline.response(context, {"id": 1, "actions": ACTIONS[:11]})) == CHEAP[:-1]
+    bound = load_package(algorithm, redis_store.open(package.id))
+    assert ids(pipeline.response(bound, {"id": 1, "actions": ACTIONS[:11]})) == CHEAP[:-1]
     request, now_ms = {"id": 2, "actions": ACTIONS, "timeout_ms": 100}, round(time.time() * 1000)
     with redis_server.paused():
-        response = pipeline.response(context, request, arrival_ms=now_ms - 1000 * (fault == "late"))
+        response = pipeline.response(bound, request, arrival_ms=now_ms - 1000 * (fault == "late"))
     assert (response["status"], ids(response)) == ("degraded", CHEAP[:-1] + uncached)
     notes = (
         f"rule 1 (Filter) could not be applied to 1 of the actions, so they are {fate}; rule 2 (AtMost) could not be"
@@ -118,12 +118,12 @@ def test_a_filter_holds_while_one_row_cannot_be_had(
 
 
 def test_an_action_that_makes_a_filter_raise_is_left_out_alone(ranker_of):
-    response = pipeline.response(ranker_of(ruled(Filter(keep="fussy"))).context, {"id": 1, "actions": ACTIONS[:4]})
+    response = pipeline.response(ranker_of(ruled(Filter(keep="fussy"))).bound, {"id": 1, "actions": ACTIONS[:4]})
     assert (response["error"]["code"], ids(response)) == ("feature_failed", ["i2", "i3"])
 
 
 def test_with_no_package_a_filter_on_a_table_fails_closed():
-    response = pipeline.response(bare_context(ruled(Filter(keep="cheap"))), {"id": 1, "actions": ACTIONS})
+    response = pipeline.response(without_package(ruled(Filter(keep="cheap"))), {"id": 1, "actions": ACTIONS})
     assert (response["error"]["code"], ids(response)) == ("no_parameters", [])
     assert "rule 1 (Filter) could not be applied to 12 of the actions" in response["error"]["message"]
 
@@ -134,8 +134,8 @@ def test_after_a_crash_a_filter_on_a_type_with_its_own_code_fails_closed():
             pytest.fail("the user's type was built")
 
     algorithm = Algorithm("a", version="1", features=FeatureGraph(action=Trap), policies=[Filter(drop="action.banned")])
-    context = crash_safe_context(algorithm, "0" * 16, algorithm.hyperparameters({}))
-    response = pipeline.response(context, {"id": 1, "actions": ACTIONS}, failure=Problem("stalled", "slow"))
+    bound = crash_safe(algorithm, "0" * 16, algorithm.hyperparameters({}))
+    response = pipeline.response(bound, {"id": 1, "actions": ACTIONS}, failure=Problem("stalled", "slow"))
     assert (response["error"]["code"], ids(response)) == ("stalled", [])
 
 
@@ -146,9 +146,7 @@ def test_after_a_crash_rules_on_the_request_hold_and_none_of_the_user_s_code_run
     algorithm = Algorithm("a", version="1", features=graph, policies=rules)
     settings = algorithm.hyperparameters({"policies": [{"rule": "pin", "action": "i3"}]})
     request = {"id": 1, "actions": [ACTIONS[0] | {"banned": True}, ACTIONS[1] | {"banned": None}, *ACTIONS[2:4]]}
-    response = pipeline.response(
-        crash_safe_context(algorithm, "0" * 16, settings), request, failure=Problem("stalled", "slow")
-    )
+    response = pipeline.response(crash_safe(algorithm, "0" * 16, settings), request, failure=Problem("stalled", "slow"))
     assert (response["error"]["code"], ids(response)) == ("stalled", ["i3", "i2", "i1"])
     assert [f"rule {number} " in response["error"]["message"] for number in (1, 2, 3, 4)] == [False, True, True, False]
 
@@ -176,14 +174,14 @@ def test_a_package_is_refused_by_code_with_other_rules_until_it_is_packed_with_i
     package = ranker_of(ruled(*trained)).parameters
     with pytest.raises(PackageError, match=message):
         Ranker(ruled(*loaded), package)
-    packed = pack(ruled(*loaded), package, tmp_path / "q.zip", tables={}, blobs={}, models={}, data=toy_data)
+    packed = pack(ruled(*loaded), package, tmp_path / "q.zip", data=toy_data)
     assert Ranker(ruled(*loaded), packed).rank({"id": 1, "actions": ACTIONS}).status == "ok"
 
 
 def test_any_number_of_actions_that_make_a_filter_raise_are_left_out_alone(ranker_of):
     actions = [{"id": number, "relevance": number} for number in range(400)]
-    context = bare_context(ruled(Filter(keep="fussier")))
-    assert ids(pipeline.response(context, {"id": 1, "actions": actions})) == list(range(1, 400, 2))
+    bound = without_package(ruled(Filter(keep="fussier")))
+    assert ids(pipeline.response(bound, {"id": 1, "actions": actions})) == list(range(1, 400, 2))
 
 
 def test_a_rule_of_your_own_may_use_chance(ranker_of):
@@ -204,7 +202,7 @@ def test_adjust_gets_strings_as_objects_even_if_all_are_missing(ranker_of):
 
 
 def test_ids_that_are_equal_as_text_are_duplicates():
-    response = pipeline.response(bare_context(ruled()), {"id": 1, "actions": [{"id": 1}, {"id": "1"}]})
+    response = pipeline.response(without_package(ruled()), {"id": 1, "actions": [{"id": 1}, {"id": "1"}]})
     assert response["error"] == {"code": "invalid_request", "message": "id '1' is used twice - at `$.actions[1]`"}
 
 
@@ -231,10 +229,10 @@ def test_a_long_shared_value_for_many_actions_is_past_the_limit_on_cost(tmp_path
 def test_the_form_of_an_untyped_value_does_not_depend_on_other_requests(ranker_of):
     kinds, label = [], GRAPH.value(GRAPH.action.banned, name="label")(lambda banned: "banned" if banned else None)
     ranker = ranker_of(ruled(Adjust(lambda scores, labels: kinds.append(labels.dtype.kind) or scores, [label])))
-    pipeline.answers(ranker.context, *({"id": 1, "actions": [{"id": "a", "banned": flag}]} for flag in (False, True)))
+    pipeline.answers(ranker.bound, *({"id": 1, "actions": [{"id": "a", "banned": flag}]} for flag in (False, True)))
     assert kinds[-2:] == ["f", "O"]
 
 
 def test_a_rule_takes_numpy_s_numbers():
     rules = Diversify("action.relevance", weight=np.float32(0.3)), AtMost(np.int32(1), "action.id", window=np.int32(2))
-    assert len(ids(pipeline.response(bare_context(ruled(*rules)), {"id": 1, "actions": ACTIONS}))) == 12
+    assert len(ids(pipeline.response(without_package(ruled(*rules)), {"id": 1, "actions": ACTIONS}))) == 12

@@ -7,15 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from rankstream import Action, Algorithm, CatBoost, FeatureGraph, Ranker, RankstreamError, Slot, train
+from rankstream import Action, Algorithm, CatBoost, FeatureGraph, Ranker, RankstreamError, Slot, pack, train
 from rankstream.features import rank_in_request
+from rankstream.features.columns.frame import Constants
 from rankstream.models.packages.package import Package
 from rankstream.offline.debugging.literals import Literals
-from rankstream.offline.training.packer import pack
 from rankstream.ranking.algorithms.loader import load_algorithm
 from rankstream.ranking.formats.request_decoder import RequestDecoder
 from rankstream.ranking.messages.requests import Request, Shown
-from rankstream.ranking.pipeline.context import bare_context
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.binding import Parameters, bind, without_package
+from rankstream.ranking.pipeline.program import compile_features
+from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, run
 from rankstream.ranking.slate.policy import apply_rules, chances_of, place
 from rankstream.ranking.slate.rules import Adjust, AtMost, Boost, Diversify, Filter, Pin
 from tests.support import pipeline, toy
@@ -48,11 +51,11 @@ SKUS = [
 def builder(rules, actions=SKUS, **fields):
     """The scores are the actions' own."""
     algorithm = Algorithm("rules", version="1", features=GRAPH, policies=rules)
-    hyperparameters, literals = algorithm.hyperparameters(), Literals(algorithm)
-    policy = algorithm.policy(hyperparameters)
-    literals.plan = algorithm.plan(["score"], hyperparameters, extra=policy.inputs)
-    literals.restart()
-    batch = literals.evaluate([literals.decode({"actions": actions} | fields)])
+    settings = algorithm.hyperparameters()
+    policy = algorithm.policy(settings)
+    program = compile_features(algorithm, settings, ["score"], policy.inputs)
+    request = Literals(algorithm).decode({"actions": actions} | fields)
+    batch = run(Batch.of(bind(program, {}, Parameters(Constants())), [request]), THROUGH_FEATURES).features
     return next(apply_rules(batch, np.array(batch.values("score"), float), policy.rules))
 
 
@@ -166,7 +169,7 @@ def test_a_mistake_shows_when_the_algorithm_loads(options, message):
 def test_with_no_package_it_explores_under_the_rules_that_need_none():
     explore = {"exploration.policy": "epsilon-greedy", "exploration.epsilon": 1}
     algorithm = Algorithm("a", version="1", features=GRAPH, policies=RULES[:1], hyperparameters=explore)
-    responses = [pipeline.response(bare_context(algorithm), {"id": number, "actions": SKUS}) for number in range(40)]
+    responses = [pipeline.response(without_package(algorithm), {"id": number, "actions": SKUS}) for number in range(40)]
     assert {response["ranking"][0]["id"] for response in responses} == set("ace")
     assert [entry["probability"] for entry in responses[0]["ranking"]] == pytest.approx([1 / 3, 1 / 2, 1])
     assert responses[0]["error"]["code"] == "no_parameters"
@@ -174,7 +177,7 @@ def test_with_no_package_it_explores_under_the_rules_that_need_none():
 
 def test_rules_are_set_on_a_package_without_training_and_hold_for_a_degraded_response_too(toy_package, tmp_path):
     algorithm, changes = load_algorithm(toy.SOURCE), {"policies": [{"rule": "at-most", "count": 1, "of": "brand"}]}
-    ruled = pack(algorithm, Package(toy_package), tmp_path / "p.zip", tables={}, blobs={}, models={}, changes=changes)
+    ruled = pack(algorithm, Package(toy_package), tmp_path / "p.zip", hyperparameters=changes)
     request = toy.request(1) | {"actions": [{"id": f"i{number}"} for number in range(20)]}
     for trouble, status in ((None, "ok"), ("divide", "degraded")):
         response = Ranker(algorithm, ruled).rank(request | {"shared": {"trouble": trouble}})
@@ -183,7 +186,7 @@ def test_rules_are_set_on_a_package_without_training_and_hold_for_a_degraded_res
             [0, 1, 2, 3, 4],
         )
     with pytest.raises(RankstreamError, match=r"model.depth takes training"):
-        pack(algorithm, ruled, tmp_path / "q.zip", tables={}, blobs={}, models={}, changes={"model.depth": 2})
+        pack(algorithm, ruled, tmp_path / "q.zip", hyperparameters={"model.depth": 2})
 
 
 def test_a_rule_that_fails_degrades_its_request_by_name(toy_data, tmp_path):

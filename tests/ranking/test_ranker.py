@@ -9,7 +9,7 @@ import pytest
 from rankstream import FeatureError, InvalidMessage, Ranker, RankstreamError, train
 from rankstream.ranking.algorithms.loader import load_algorithm
 from rankstream.ranking.messages.responses import Problem
-from rankstream.ranking.pipeline.context import bare_context, crash_safe_context
+from rankstream.ranking.pipeline.binding import crash_safe, without_package
 from tests.support import pipeline, toy
 
 
@@ -19,7 +19,7 @@ def ranker(toy_package):
 
 
 def answers(ranker, *requests, others=(), **options):
-    return pipeline.answers([ranker.context, *map(bare_context, others)], *requests, **options)
+    return pipeline.answers([ranker.bound, *map(without_package, others)], *requests, **options)
 
 
 def test_scores_are_catboost_s_own_on_the_audited_features(ranker):
@@ -107,8 +107,8 @@ def test_the_fallback_order(tmp_path, fallback, order):
         {"id": key, "relevance": value} for key, value in zip("abcde", (None, 1, float("nan"), 2, 1), strict=True)
     ]
     request, crash = {"id": 1, "actions": actions, "top_k": 4}, Problem("crashed", "")
-    unpublished = pipeline.answers(bare_context(algorithm), request)
-    for answer in (*unpublished, *pipeline.answers(crash_safe_context(algorithm, None, None), request, failure=crash)):
+    unpublished = pipeline.answers(without_package(algorithm), request)
+    for answer in (*unpublished, *pipeline.answers(crash_safe(algorithm, None, None), request, failure=crash)):
         assert msgpack.unpackb(answer.response)["ranking"] == [{"id": key, "score": None} for key in order[:4]]
         assert msgpack.unpackb(answer.audits[0])["actions"] == list("abcde")
 

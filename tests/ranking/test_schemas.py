@@ -10,7 +10,7 @@ from rankstream import InvalidMessage, RankstreamError
 from rankstream.ranking.algorithms.loader import load_algorithm
 from rankstream.ranking.formats.decoder import decode_map
 from rankstream.ranking.formats.schemas.catalog import Catalog
-from rankstream.ranking.pipeline.context import bare_context
+from rankstream.ranking.pipeline.binding import without_package
 from tests.support import toy
 from tests.support.schemas import definition
 
@@ -84,7 +84,7 @@ def test_protobuf_s_zero_is_a_value_apart_from_in_our_own_optional_fields():
     }
     plain = catalog.plain(catalog.get(1).write(given), "requests")
     assert decode_map(plain)["actions"][0]["units"] == 0
-    request = bare_context(load_algorithm(toy.SOURCE)).decoder.decode(plain)
+    request = without_package(load_algorithm(toy.SOURCE)).program.decoder.decode(plain)
     assert (request.id, request.top_k, request.algorithm, request.timestamp) == (0, None, None, toy.START_MS + 5)
     assert ([action.relevance for action in request.actions], request.shared.region) == ([0, None], "north")
 

@@ -3,12 +3,12 @@
 import gzip
 import json
 
-import msgpack
 import pytest
 
 from rankstream import Ranker, train
 from rankstream.offline.data.log import Log
 from rankstream.ranking.algorithms.loader import load_algorithm
+from rankstream.ranking.messages.feedback import Served
 from rankstream.stream.telemetry.live import warnings_of
 from tests.support import pipeline, stock, toy
 from tests.support.cluster import decoded, run
@@ -214,11 +214,11 @@ graph.counter("areas", key={"area": area}, window="1h", n=Count("click"))
 algorithm = """
     source = toy.variant(tmp_path, ("algorithm = ", code))
     examples = [toy.example(number) for number in range(20)]
-    context = Ranker(source, train(source, toy.write_data(tmp_path, examples), tmp_path / "p.zip")).context
+    bound = Ranker(source, train(source, toy.write_data(tmp_path, examples), tmp_path / "p.zip")).bound
     answers = pipeline.answers(
-        context, *(json.dumps(toy.request(1, region=region)).encode() for region in ("a", None, "b"))
+        bound, *(json.dumps(toy.request(1, region=region)).encode() for region in ("a", None, "b"))
     )
-    assert [msgpack.unpackb(answer.served[1])[3] for answer in answers] == [{"area": "A"}, {}, {"area": "B"}]
+    assert [Served.from_record(answer.served[1]).keys for answer in answers] == [{"area": "A"}, {}, {"area": "B"}]
 
 
 def test_a_forgotten_user_comes_back_through_no_click_folder_or_checkpoint(bare, redis_server, stock_package, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 
 from rankstream.models.packages.package import Package
 from rankstream.ranking.algorithms.loader import Code
-from rankstream.ranking.pipeline.context import Context
+from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.stream.pool.executor import Executor
 from rankstream.stream.pool.protocol import RANK, Deployment, ProcessConfig, Work
 from rankstream.stream.settings import Settings
@@ -103,10 +103,10 @@ def test_100_reloads_leave_nothing_behind(process, redis_server, toy_package, tm
         assert {answer.status for answer in process.answer(*map(toy.request, range(4))).answers} == {"ok"}
 
     gc.collect()
-    rankers = sum(isinstance(one, Context) for one in gc.get_objects())
+    rankers = sum(isinstance(one, BoundProgram) for one in gc.get_objects())
     paths = [toy.repriced(toy_package, tmp_path, markup) for markup in range(100)]
     assert retained_bytes([lambda path=path: reload(path) for path in paths]) < 100_000
-    assert sum(isinstance(one, Context) for one in gc.get_objects()) <= rankers
+    assert sum(isinstance(one, BoundProgram) for one in gc.get_objects()) <= rankers
     assert len(redis_server.client.keys()) == 4
 
 

@@ -11,8 +11,8 @@ from unittest.mock import AsyncMock, Mock
 import psutil
 import pytest
 
+from rankstream.features.runtime.stats import BatchStats
 from rankstream.ranking.messages.responses import Answer
-from rankstream.ranking.pipeline.stats import BatchStats
 from rankstream.stream.http.batcher import RequestBatcher
 from rankstream.stream.pool.protocol import Reply
 from tests.stream.test_observing import Scrape
@@ -111,7 +111,7 @@ def test_a_long_wait_for_a_process_does_not_shrink_the_batches():
 
     async def ask():
         pool = Mock(size=1, answer=answer, deployment=Mock(has_shadows=False))
-        batcher = RequestBatcher(pool, Mock(), Mock(expect=AsyncMock()), lambda: None)
+        batcher = RequestBatcher(pool, Mock(), Mock(expect=AsyncMock()), lambda: None, AsyncMock())
         await asyncio.gather(*(batcher.answer(b"{}", lambda: True) for _ in range(33)))
 
     asyncio.run(ask())

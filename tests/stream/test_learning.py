@@ -29,10 +29,7 @@ def live_package(tmp_path_factory):
 
 def counts(cluster, now_ms):
     with suppress(Unavailable):
-        return [
-            row[0]
-            for row in cluster.stores.counters.read({TABLES[1]: [((f"u{n}", "b1"), now_ms) for n in range(10)]})[0]
-        ]
+        return [row[0] for row in cluster.counters.read({TABLES[1]: [((f"u{n}", "b1"), now_ms) for n in range(10)]})[0]]
     return [0] * 10
 
 

@@ -86,7 +86,7 @@ algorithm = """
     live.stores.put(deadly)
     worker = live.worker(source, env={"LIT": "1"}).ready()
     live.emit(deadly.id, live.package)
-    heartbeat = worker.wait_for(lambda beat: beat.serving[0].refusal and not beat.serving[0].refusal.passing)
+    heartbeat = worker.wait_for(lambda beat: beat.serving[0].refusal and not beat.serving[0].refusal.is_retryable)
     assert "a process ended while it loaded it" in heartbeat.serving[0].refusal.reason
     assert live.ask(toy.request(1))[0]["parameters"] == live.package
 

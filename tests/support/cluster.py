@@ -16,6 +16,7 @@ from rankstream.stream.deployment.heartbeats import read_heartbeats
 from rankstream.stream.deployment.publisher import Publisher
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.reader import Reader as TopicReader
+from rankstream.stream.live.counter_reader import RedisCounters
 from rankstream.stream.settings import Settings
 from rankstream.stream.stores.stores import Stores
 from tests.support import forks
@@ -155,6 +156,7 @@ class Cluster:
         if registry:
             self.env["RANKSTREAM_SCHEMA_REGISTRY"] = registry
         self.stores = Stores(self.settings)
+        self.counters = self.stores.cache and RedisCounters(self.stores.cache)
         self.topic = self.settings.topic
         self.producer = Producer(
             {"bootstrap.servers": brokers, "enable.idempotence": True, "log_level": 0, "reconnect.backoff.max.ms": 500}

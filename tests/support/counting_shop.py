@@ -56,10 +56,10 @@ def read(cluster, algorithm, name, key):
     """A counter's row, or else why it cannot be trusted."""
     (table,) = [table for table in algorithm.counter_tables if table.name == name]
     try:
-        ((row,),) = cluster.stores.counters.read({table: [(key, now_ms())]})
+        ((row,),) = cluster.counters.read({table: [(key, now_ms())]})
     except RankstreamError as error:
         return str(error)
-    return cluster.stores.counters.why_stale(table, now_ms()) or row
+    return cluster.counters.why_stale(table, now_ms()) or row
 
 
 def await_row(cluster, algorithm, name, key, expected):

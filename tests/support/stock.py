@@ -148,7 +148,7 @@ class Probe:
         return response.error.message if response.error else (audit.shared | audit.features)[feature]
 
     def _batch(self, user):
-        return Batch.of(self.ranker.context, [self.ranker.decode(request(1, user))], is_audited=True)
+        return Batch.of(self.ranker.bound, [self.ranker.decode(request(1, user))], is_audited=True)
 
     def wait_for(self, feature, expected, user="ann"):
         """Whatever it read before."""

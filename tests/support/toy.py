@@ -4,8 +4,8 @@ import json
 import random
 from pathlib import Path
 
+from rankstream import pack
 from rankstream.models.packages.package import Package
-from rankstream.offline.training.packer import pack
 from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.support.servers import wait_until
 
@@ -74,7 +74,7 @@ def repriced(package, folder, markup, source=SOURCE):
     """A table-only refresh, in which every known item scores differently."""
     tables = {"items": write_items(folder / f"items-{markup}.csv", markup)}
     output = folder / f"repriced-{markup}.zip"
-    pack(load_algorithm(source), Package(package), output, tables=tables, blobs={}, models={})
+    pack(load_algorithm(source), Package(package), output, tables=tables)
     return output
 
 

@@ -1,7 +1,9 @@
-"""Times, durations and names as callers give them. It imports little, so that `--help` is quick."""
+"""Times, durations, names and files as callers give them."""
 
+import os
 from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
 
 Time = int | str | date
 """Unix milliseconds, ISO 8601 text, a date or a datetime. One with no zone is in UTC."""
@@ -44,3 +46,14 @@ def duration_ms(duration: Duration | None, name: str) -> int | None:
         return None if duration is None else parse_duration(str(duration))
     except ValueError as error:
         raise BadArgument(name, str(error)) from None
+
+
+def output_file(output: str | os.PathLike[str]) -> Path:
+    """The path of an output, once its folder exists. A bad one is refused before the work, and not after it."""
+    from rankstream.features.errors import BadArgument
+
+    path = Path(output)
+    if path.is_dir():
+        raise BadArgument("output", f"{path} is a folder; name a file in it")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path

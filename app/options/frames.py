@@ -20,6 +20,10 @@ class Frame(Protocol):
     def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
 
 
+Source = Location | Frame
+"""A path, a URL, or a table in memory."""
+
+
 @contextmanager
 def as_file(source: Location | Frame, is_keyed: bool = False) -> Iterator[Path]:
     """A local file or folder with the source's content. A table that `is_keyed` may have its key as its index."""

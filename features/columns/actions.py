@@ -1,0 +1,80 @@
+"""A request's actions as columns, which is how every stage reads them, whatever format they came in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+from rankstream.features.columns.layouts import Column, Objects, concatenated
+from rankstream.features.columns.types import Index
+
+
+class Actions(Sequence[Any]):
+    """One request's actions: a column for each field. It is also the sequence of their records, for users' functions.
+
+    A reader of a format gives it the columns that it has, and a function that makes the records. Any other column is
+    made from the records when it is first read.
+    """
+
+    __slots__ = ("_columns", "_make_records", "_records", "size")
+
+    def __init__(self, size: int, columns: dict[str, Column], make_records: Callable[[], Sequence[Any]]) -> None:
+        self.size, self._columns, self._make_records = size, columns, make_records
+        self._records: Sequence[Any] | None = None
+
+    @staticmethod
+    def of(records: Sequence[Any]) -> Actions:
+        """The actions that these records are."""
+        return Actions(len(records), {}, lambda: records)
+
+    @property
+    def ids(self) -> Sequence[Any]:
+        """The id of each action."""
+        return self.column("id").objects()
+
+    def column(self, name: str) -> Column:
+        """One field of each action."""
+        if name not in self._columns:
+            self._columns[name] = Objects(list(map(attrgetter(name), self.records())))
+        return self._columns[name]
+
+    def records(self) -> Sequence[Any]:
+        """The actions as Python objects."""
+        if self._records is None:
+            self._records = self._make_records()
+        return self._records
+
+    def take(self, positions: Index) -> Actions:
+        """Only the actions at these positions."""
+        columns = {name: column.take(positions) for name, column in self._columns.items()}
+        return Actions(len(positions), columns, lambda: list(map(self.records().__getitem__, positions.tolist())))
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.records())
+
+    def __getitem__(self, position: Any) -> Any:
+        return self.records()[position]
+
+
+class ActionRows(Column):
+    """A column of the actions of several requests, one after another."""
+
+    parts: Sequence[Actions]
+
+    def take(self, rows: Index) -> Column:
+        return Objects(self.objects()).take(rows)
+
+    def objects(self) -> Sequence[Any]:
+        return concatenated(part.records() for part in self.parts)
+
+    def field(self, name: str) -> Column:
+        columns = [part.column(name) for part in self.parts]
+        if len(columns) == 1:
+            return columns[0]
+        layouts = {type(column) for column in columns}
+        layout = layouts.pop() if len(layouts) == 1 else Column
+        return layout.joined(columns)
