@@ -30,17 +30,23 @@ for name in [name for name in os.environ if name.startswith("RANKSTREAM_") and n
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 
 SERVERS = {"apache_kafka", "brokers", "redis_server", "s3", "browser"}
+LONGEST_FILES = {
+    f"test_{name}.py"
+    for name in ("docs", "commands", "delivery", "outages", "states", "table_faults", "exact_counts", "pool", "live")
+}
 
 
 def pytest_collection_modifyitems(items):
-    """`scripts/test` leaves out what is marked `server` or `slow`."""
-    # Three brokers need the cores, so they start before the tests that train for minutes.
-    items.sort(key=lambda item: "nodes" not in item.fixturenames)
+    """`scripts/test` leaves out what is marked `server`, `slow` or `long`, and with `--all` only the last."""
+    # The files that take longest start first, so that no process is left alone with one at the end.
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
     for item in items:
         if SERVERS & set(item.fixturenames):
             item.add_marker(pytest.mark.server)
-        if {"public_data", "promtool"} & set(item.fixturenames):
+        if "promtool" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+        if {"public_data", "nodes"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.long)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -144,7 +144,7 @@ def gate_pass_rate(drop, by_user):
     return passed / 300
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_over_many_seeds_the_gate_passes_equals_at_its_stated_rate_and_stops_a_worse_one():
     assert gate_pass_rate(0, by_user=True) == pytest.approx(0.975, abs=0.02)
     assert gate_pass_rate(0.03, by_user=True) < 0.02

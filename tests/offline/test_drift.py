@@ -96,7 +96,7 @@ def test_a_change_is_named_and_fires_the_alert(trained, promtool, tmp_path, pack
     subprocess.run([promtool, "test", "rules", tmp_path / "case.yml"], check=True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_hundred_runs_with_no_change_raise_at_most_five_false_alarms(trained, tmp_path):
     """Each has the fewest requests that are judged, where chance moves most."""
     package, bound, alarms = Package(trained.usual), Ranker(shop.algorithm, trained.usual).bound, 0

@@ -52,7 +52,7 @@ def estimated(log, exploration, top, scores=NEW):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_intervals_cover_the_true_value_about_95_times_in_100():
     exploration, covered = Exploration("epsilon-greedy", 0.4), []
     first = np.array([0.1, 0.1, 0.1, 0.7])

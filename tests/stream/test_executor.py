@@ -97,6 +97,7 @@ def retained_bytes(steps):
     return sizes[1] - sizes[0]
 
 
+@pytest.mark.long
 def test_100_reloads_leave_nothing_behind(process, redis_server, toy_package, tmp_path):
     def reload(path):
         process.swap(path)

@@ -80,6 +80,7 @@ def collector():
         server.shutdown()
 
 
+@pytest.mark.long
 def test_the_lot(oauth, registry, redis_server, stock_package, tmp_path):
     if not shutil.which("prometheus"):
         pytest.skip("needs prometheus")
