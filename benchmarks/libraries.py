@@ -11,7 +11,6 @@ from rankstream import Algorithm, LightGBM, XGBoost, dataset, train
 from rankstream.demo.shop import algorithm as shop
 from rankstream.models.backends.info import model_member
 from rankstream.models.backends.registry import BACKENDS
-from rankstream.models.trees.binary_trees import BinaryTrees
 
 
 def measure(workload: Workload, rounds: int) -> dict[str, float]:
@@ -22,11 +21,10 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
         package = train(algorithm, workload.folder, workload.folder / "trees.zip", hyperparameters={"validation": 0})
         backend: Any = BACKENDS[model.kind]
         opened = backend.open(package.read(model_member("main", model.kind)))
-        trees, finish = opened.compile()
-        walk, matrices = BinaryTrees(trees, opened.width), partial(_matrices, opened, dataset_of(algorithm, workload))
+        walk, matrices = opened.compile(), partial(_matrices, opened, dataset_of(algorithm, workload))
 
-        def compiled(matrices: Any, walk: BinaryTrees = walk, finish: Any = finish) -> Any:
-            return [finish(walk.sums(matrix)) for matrix in matrices]
+        def compiled(matrices: Any, walk: Any = walk) -> Any:
+            return list(map(walk.predict, matrices))
 
         def own(matrices: Any, opened: Any = opened) -> Any:
             return [opened.predict(matrix.T) for matrix in matrices]

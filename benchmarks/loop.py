@@ -3,9 +3,8 @@
 from pathlib import Path
 
 import msgpack
-import redis
 
-from benchmarks.measuring import Side, cpu_us, in_batches
+from benchmarks.measuring import Side, cpu_us, in_batches, redis_clock
 from benchmarks.workload import ALL_TREES, Workload
 from rankstream import train
 from rankstream.demo.shop import algorithm as shop
@@ -59,7 +58,7 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     programs["counters"] = counting = _with_counters(workload, RedisCounters(store))
     sides = {name: Side(in_batches(bound, 32), requests) for name, bound in programs.items()}
     sides |= {f"{name}_batch_1": Side(in_batches(programs[name], 1), requests) for name in ("none", "all_rules")}
-    variants = with_shares([Variant("b", "shop", "1", plain.package_id)], {"b": 50})
+    variants = with_shares([Variant("b", "shop", "1", plain.parameters.package_id)], {"b": 50})
     experiment = ActiveExperiment(Assigner(Experiment("e", "user", variants)), {"b": workload.program(shop.algorithm)})
     sides["experiment"] = Side(in_batches(plain, 32, experiments={"shop": experiment}), requests)
 
@@ -67,14 +66,10 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     direct_counting = stock.direct_counting(store, [table])
     for request in map(msgpack.unpackb, requests()):
         direct_counting.add(Served(request["id"], unix_ms(), [action["id"] for action in request["actions"]], {}))
-    with redis.Redis.from_url(workload.redis_url) as client:
-
-        def redis_us() -> float:
-            return sum(client.info("cpu")[name] for name in ("used_cpu_sys", "used_cpu_user")) * 1e6
-
-        start_us = redis_us()
-        costs = cpu_us(sides, rounds)
-        return costs | {"counters_in_redis": round((redis_us() - start_us) / (160 * rounds), 1)}
+    redis_seconds = redis_clock(workload.redis_url)
+    start_s = redis_seconds()
+    costs = cpu_us(sides, rounds)
+    return costs | {"counters_in_redis": round((redis_seconds() - start_s) * 1e6 / (160 * rounds), 1)}
 
 
 def _with_counters(workload: Workload, store: RedisCounters) -> BoundProgram:

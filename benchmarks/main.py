@@ -13,6 +13,7 @@ from pathlib import Path
 import rich.pretty
 
 from benchmarks import (
+    built_ins,
     click_delay,
     combinations,
     content,
@@ -26,6 +27,7 @@ from benchmarks import (
     loop,
     plot,
     search,
+    storefront,
     streaming,
     synchronous,
     workload,
@@ -45,6 +47,8 @@ PARTS = (
     "libraries",
     "combinations",
     "loop",
+    "storefront",
+    "built_ins",
     *ON_PUBLIC_DATA,
     *ON_KAFKA,
 )
@@ -82,6 +86,8 @@ def main() -> None:
             "content": lambda: {"content_cpu_us": content.measure(built, rounds)},
             "films": lambda: {"films_cpu_us": films.measure(built, rounds)},
             "search": lambda: {"search_cpu_us": search.measure(built, rounds)},
+            "storefront": lambda: {"storefront_cpu_us": storefront.measure(built, rounds)},
+            "built_ins": lambda: {"built_ins_cpu_us": built_ins.measure(built, rounds)},
             "libraries": lambda: {"libraries_cpu_us": libraries.measure(built, rounds)},
             "combinations": lambda: {"max_ctr_complexity": combinations.measure(built, rounds)},
             "loop": lambda: {"loop_cpu_us": loop.measure(built, rounds)},

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import msgpack
+import redis
 
+from rankstream.ranking.formats.decoder import decode_map
 from rankstream.ranking.pipeline import runner
 from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.pipeline.routes import ActiveExperiment, Routes
@@ -41,16 +42,29 @@ def in_batches(
     return answer
 
 
-def cpu_us(sides: Mapping[str, Side], rounds: int) -> dict[str, float]:
-    """Each side's median CPU time a request."""
+def cpu_us(sides: Mapping[str, Side], rounds: int, server_clock: Callable[[], float] = float) -> dict[str, float]:
+    """Each side's median CPU time a request, with what a server's clock adds."""
     samples: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(rounds):
         for name, side in sides.items():
             requests = side.requests()
+            server_start = server_clock()
             start = time.process_time()
             side.answer(requests)
-            samples[name].append((time.process_time() - start) / len(requests) * 1e6)
+            seconds = time.process_time() - start + server_clock() - server_start
+            samples[name].append(seconds / len(requests) * 1e6)
     return {name: round(statistics.median(times), 1) for name, times in samples.items()}
+
+
+def redis_clock(url: str) -> Callable[[], float]:
+    """A function that gives the CPU seconds that Redis has used."""
+    client = redis.Redis.from_url(url)
+
+    def seconds() -> float:
+        used = client.info("cpu")
+        return used["used_cpu_sys"] + used["used_cpu_user"]
+
+    return seconds
 
 
 def check_equal(sides: Mapping[str, Side], requests: Sequence[bytes]) -> None:
@@ -59,11 +73,11 @@ def check_equal(sides: Mapping[str, Side], requests: Sequence[bytes]) -> None:
     for name, side in sides.items():
         for got, wanted in zip(side.answer(requests), expected, strict=True):
             if not same_ranking(got, wanted):
-                raise SystemExit(f"{name} ranks request {msgpack.unpackb(wanted)['id']} differently")
+                raise SystemExit(f"{name} ranks request {decode_map(wanted)['id']} differently")
 
 
 def same_ranking(*responses: bytes) -> bool:
-    got, wanted = map(msgpack.unpackb, responses)
+    got, wanted = map(decode_map, responses)
     return got["status"] == wanted["status"] == "ok" and all(
         ours["id"] == theirs["id"] and math.isclose(ours["score"], theirs["score"], rel_tol=1e-9)
         for ours, theirs in zip(got["ranking"], wanted["ranking"], strict=True)

@@ -25,6 +25,7 @@ from rapidfuzz.process import extractOne
 from benchmarks.measuring import Side, check_equal, cpu_us, in_batches, one_by_one
 from benchmarks.workload import Workload
 from rankstream import import_log, train
+from rankstream.features.columns.frame import REVISION
 from rankstream.features.transforms.search import Statistics
 from rankstream.features.transforms.terms import Terms
 from rankstream.ranking.algorithms.loader import load_algorithm
@@ -72,8 +73,8 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
 
 def analysed(row: Any) -> dict[str, Any]:
     """A film with its texts split and stemmed beforehand, as a careful service would store it."""
-    stems = {name: STEMS.analyse(row[name]) for name in TEXTS}
-    texts = {**stems, "words": WORDS.analyse(row["title"])}
+    stems = {name: STEMS.analyse(row[name], REVISION) for name in TEXTS}
+    texts = {**stems, "words": WORDS.analyse(row["title"], REVISION)}
     return {name: row[name] for name in NUMBERS} | {name: text and list(text) for name, text in texts.items()}
 
 
@@ -88,7 +89,10 @@ class Plain:
         request = msgpack.unpackb(value)
         ids = [action["id"] for action in request["actions"]]
         stored: Any = self.redis.mget([f"searched:{film}" for film in ids])
-        films, words = list(map(msgpack.unpackb, stored)), list(WORDS.analyse(request["shared"].get("query", "")) or ())
+        films, words = (
+            list(map(msgpack.unpackb, stored)),
+            list(WORDS.analyse(request["shared"].get("query", ""), REVISION) or ()),
+        )
         stems = self.stemmer.stemWords(words)
         columns = [[NAN if film[name] is None else film[name] for film in films] for name in NUMBERS]
         columns.append(standing(columns[1]))

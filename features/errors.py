@@ -67,7 +67,8 @@ def brief(value: object) -> str:
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest valid ones, or else the first few."""
     names = list(known)
-    if close := get_close_matches(name, names) or get_close_matches(name, names, cutoff=0.55):
+    close = get_close_matches(name, names) or get_close_matches(name, names, cutoff=0.55)
+    if close:
         return f"did you mean {' or '.join(map(repr, close))}?"
     listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
     return f"known: {listed or 'none'}"

@@ -2,7 +2,7 @@
 
 A kernel is ordinary Python with annotations from this module, and lives beside the code that calls it. Numba is
 imported only when one is first needed. Nothing checks a kernel's indexes, unless `NUMBA_BOUNDSCHECK=1` is set as it is
-in the tests, so its caller must vouch for them.
+in the tests, so its caller must check them.
 """
 
 import functools
@@ -42,6 +42,7 @@ DoubleMatrix = Annotated[Array, np.float64, 2]
 _lock = threading.RLock()
 _uncompiled: dict[Callable[..., Any], Any] = {}
 _subroutines: dict[Callable[..., Any], dict[str, Any]] = {}
+_intrinsics: list[Callable[..., Any]] = []
 _registered: set[Callable[..., Any]] = set()
 
 
@@ -74,6 +75,12 @@ def summing_subroutine(function: F) -> F:
     return function
 
 
+def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Numba's decorator of that name, put off until Numba is imported. Only its own module can call the function."""
+    _intrinsics.append(function)
+    return function
+
+
 def load_kernels() -> None:
     """Compile every kernel that has been imported, or load it from the cache, so that no request waits for one."""
     import filelock
@@ -92,6 +99,9 @@ def _compile(function: Callable[..., Any], wait_s: float = -1) -> None:
     with _lock:
         if function not in _uncompiled:
             return
+        while _intrinsics:
+            lowered = _intrinsics.pop()
+            lowered.__globals__[lowered.__name__] = numba.extending.intrinsic(lowered)
         for added in _subroutines.keys() - _registered:
             numba.extending.register_jitable(error_model="numpy", **_subroutines[added])(added)
             _registered.add(added)
@@ -143,7 +153,8 @@ def _cache_folder(checks_bounds: bool) -> Path:
         if os.access(folder, os.W_OK):
             return folder
     with suppress(OSError):
-        (folder := Path(tempfile.gettempdir(), f"rankstream-{os.getuid()}-{name}")).mkdir(0o700, exist_ok=True)
+        folder = Path(tempfile.gettempdir(), f"rankstream-{os.getuid()}-{name}")
+        folder.mkdir(0o700, exist_ok=True)
         if ((status := folder.lstat()).st_uid, status.st_mode) == (os.getuid(), stat.S_IFDIR | 0o700):
             return folder
     return Path(tempfile.mkdtemp(prefix="rankstream-"))

@@ -41,7 +41,8 @@ def predict(bound: BoundProgram, model: str, record: Record) -> Answer:
     try:
         action = decode_map(value)
         request = {"id": 0, "shared": action.pop("shared", None), "timestamp": arrival_ms}
-        if not (is_named := action.get("id") is not None):
+        is_named = action.get("id") is not None
+        if not is_named:
             action["id"] = -1 if _has_numbers_for_ids(bound.algorithm.graph.action_type) else "record"
         decoded = bound.program.decoder.convert(request | {"actions": [action]})
     except InvalidMessage as error:

@@ -179,7 +179,8 @@ class Client:
             try:
                 for message in self._responses.take(0.1):
                     headers = dict(headers_of(message))
-                    if future := self._waiting.get(headers.get(CORRELATION, b"")):
+                    future = self._waiting.get(headers.get(CORRELATION, b""))
+                    if future:
                         if UNKNOWN_FIELDS in headers and len(self.unknown_fields) < 100:
                             with suppress(msgspec.DecodeError):
                                 self.unknown_fields |= msgspec.json.decode(

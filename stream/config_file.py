@@ -32,7 +32,8 @@ class ConfigFile(msgspec.Struct, frozen=True, rename="kebab"):
 
 def read_config(path: str | os.PathLike[str] | None) -> ConfigFile:
     """The file at this path, or else the one that `RANKSTREAM_CONFIG` names, or else an empty one."""
-    if not (path := path or os.environ.get(CONFIG_VARIABLE)):
+    path = path or os.environ.get(CONFIG_VARIABLE)
+    if not path:
         return ConfigFile()
     known = [name for name in ConfigFile.__struct_encode_fields__ if name != "commands"]
     try:

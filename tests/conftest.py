@@ -43,9 +43,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SERVERS & set(item.fixturenames):
             item.add_marker(pytest.mark.server)
-        if "promtool" in item.fixturenames:
+        if {"public_data", "promtool"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
-        if {"public_data", "nodes"} & set(item.fixturenames):
+        if "nodes" in item.fixturenames or item.path.name in ("test_public_data.py", "test_ranklens.py"):
             item.add_marker(pytest.mark.long)
 
 
@@ -124,8 +124,8 @@ def stock_package(tmp_path_factory):
 
 @pytest.fixture
 def bare(apache_kafka, redis_server, tmp_path):
-    """A cluster on the real servers, with nothing published."""
-    with Cluster(apache_kafka.address, redis_server.url, tmp_path) as cluster:
+    """A cluster on the real servers, with nothing published. Its workers have no pool, and so start sooner."""
+    with Cluster(apache_kafka.address, redis_server.url, tmp_path, processes=0) as cluster:
         yield cluster
 
 

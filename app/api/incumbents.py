@@ -23,7 +23,8 @@ def training_end(path: Path, package: Package | None, given: Time | None) -> int
     """The first moment that the incumbent has not learnt from. On earlier examples it would look too good."""
     training = package and package.manifest.training
     recorded = training.last_timestamp + 1 if training and training.last_timestamp else None
-    if (stated := time_ms(given, "trained_until")) is None and recorded is None:
+    stated = time_ms(given, "trained_until")
+    if stated is None and recorded is None:
         raise BadArgument(
             "trained_until",
             f"{path} does not say when its training data ended, so give that time, or in a log with no times the "
@@ -38,9 +39,11 @@ def incumbent_of(
     """The contender for a file, and the end of its training. It runs with the first of the `codes` that suits it."""
     if isinstance(given, Package):
         with tempfile.TemporaryDirectory() as folder:
-            given.save(copy := Path(folder, f"package {given.id}"))
+            copy = Path(folder, f"package {given.id}")
+            given.save(copy)
             return incumbent_of(copy, codes, features, trained_until)
-    if not zipfile.is_zipfile(path := given):
+    path = given
+    if not zipfile.is_zipfile(path):
         return Contender(path.name, codes[0], model=read_model(path, features)), training_end(path, None, trained_until)
     if features is not None:
         raise BadArgument("features", "a package names its own features")

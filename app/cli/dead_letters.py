@@ -56,7 +56,8 @@ def dead_letters(
         for letter in found
         if code in (None, letter.code) and letter.timestamp >= since_ms and (not letters or letter.letter in letters)
     ]
-    if absent := set(letters or ()) - {letter.letter for letter in listed}:
+    absent = set(letters or ()) - {letter.letter for letter in listed}
+    if absent:
         raise RankstreamError(f"there is no such dead letter: {', '.join(sorted(absent))}")
     if json:
         for letter in listed:

@@ -92,7 +92,8 @@ def _print_explanation(found: "Explanation", contrast: "Contrast | None", detail
         opening = "By the scores alone" if contrast.decided_by else f"Why {pair}"
         print(printable(f"{opening}; their scores differ by {contrast.gap:+.4f}:"))
         lines = [(r.feature, _short(r.higher), _short(r.lower), r.contribution) for r in contrast.reasons[:_WEIGHTIEST]]
-        if rest := contrast.reasons[_WEIGHTIEST:]:
+        rest = contrast.reasons[_WEIGHTIEST:]
+        if rest:
             lines.append((f"({len(rest)} others)", "", "", sum(reason.contribution for reason in rest)))
         header = ("feature", str(contrast.higher), str(contrast.lower), "contribution")
         print_table(header, ((*line, f"{share:+.4f}") for *line, share in lines))

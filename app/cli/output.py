@@ -65,7 +65,8 @@ def progress() -> Iterator[Callable[[str, int, int | None], None]]:
 
 def warn_of_unknown_fields(names: Iterable[str]) -> None:
     """Tell the user which of their requests' fields were ignored, if any were."""
-    if listed := ", ".join(sorted(names)):
+    listed = ", ".join(sorted(names))
+    if listed:
         print(
             printable(f"warning: the algorithm does not declare these fields, so they were ignored: {listed}"),
             file=sys.stderr,

@@ -56,7 +56,8 @@ def _print_tree(entries: "list[Entry]") -> None:
         for name in entry.inputs:
             last = name == entry.inputs[-1]
             print(indent + ("└── " if last else "├── ") + printable(name))
-            if inner := unopened.pop(name, None):
+            inner = unopened.pop(name, None)
+            if inner:
                 branches(inner, indent + ("    " if last else "│   "))
 
     for entry in (entry for entry in entries if entry.kind == "feature"):

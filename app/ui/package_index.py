@@ -8,7 +8,7 @@ from tempfile import mkdtemp
 from typing import NamedTuple
 
 from rankstream.features.errors import RankstreamError, Unavailable
-from rankstream.features.graph.counters import CounterRow
+from rankstream.features.runtime.counter_reads import CounterRows
 from rankstream.features.runtime.counters import CounterKeys
 from rankstream.features.runtime.sources import Sources, from_source
 from rankstream.models.errors import PackageError
@@ -102,7 +102,8 @@ class PackageIndex:
 
     def _code_for(self, package_id: str, manifest: Manifest) -> list[str]:
         name, version = manifest.algorithm, manifest.version
-        if found := [code for code, given in self.algorithms.items() if (given.name, given.version) == (name, version)]:
+        found = [code for code, given in self.algorithms.items() if (given.name, given.version) == (name, version)]
+        if found:
             return found
         known = ", ".join(map(str, self.algorithms.values())) or "none"
         raise PackageError(f"package {package_id} needs the code of {name} version {version} as ALGO; given: {known}")
@@ -144,6 +145,6 @@ class _DeferredCounters(RebuiltCounters):
         super().__init__(folder)
         self._rebuild_once = cache(rebuild)
 
-    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
+    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[CounterRows]:
         self._rebuild_once()
         return super().read(wanted, deadline)

@@ -72,7 +72,8 @@ def _spelt(name: str, case: RequestRecord) -> str:
 
 def shown_of(case: RequestRecord) -> dict[str, tuple[int, Any]]:
     """The position and the slot in which each action was shown, by id. With no `ranking`, a log's order was shown."""
-    if (ranking := case.record.get("ranking")) is None:
+    ranking = case.record.get("ranking")
+    if ranking is None:
         ranking = case.record["actions"] if case.from_log and "outcomes" in case.record else ()
         return {str(action["id"]): (number, None) for number, action in enumerate(ranking, 1)}
     return {str(e["id"]): (e.get("position") or number, e.get("slot")) for number, e in enumerate(ranking, 1)}

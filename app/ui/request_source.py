@@ -150,7 +150,8 @@ class RequestSource:
     def sample(self) -> tuple[list[Sampled], bool]:
         """The latest requests on the topics, or with none in the log; and whether they are the log's."""
         with suppress(Unavailable):
-            if latest := search.latest(self._connect(), "requests", _SAMPLED) if self._connect else ():
+            latest = search.latest(self._connect(), "requests", _SAMPLED) if self._connect else ()
+            if latest:
                 return [Sampled(a.value or b"", {"id": str(read_envelope(a.value).id)}) for a in latest], False
         return [Sampled(entry.record, _query_of(entry)) for entry in self._log.latest(_SAMPLED)], True
 
@@ -161,14 +162,16 @@ class RequestSource:
         if self._connect and "log" not in query:
             try:
                 recalls = (search.recall(self._connect(), spelt, query.get("attempt")) for spelt in spellings)
-                if recalled := next(filter(None, recalls), None):
+                recalled = next(filter(None, recalls), None)
+                if recalled:
                     return _from_topics(recalled)
                 searched.append(f"among the latest responses (the search reads back for {search.SEARCH_S:g} s)")
             except Unavailable as error:
                 searched.append(f"on the topics, which cannot be read ({error})")
         if log:
             found = [entry for entry in log.entries(failures=True) if str(entry.id) in spellings]
-            if entry := next((e for e in found if e.place == query.get("log")), next(iter(found), None)):
+            entry = next((e for e in found if e.place == query.get("log")), next(iter(found), None))
+            if entry:
                 others = [_query_of(other) for other in found if other is not entry][:_LISTED]
                 case = RequestRecord.of(entry.place, entry.record, logged_audit(log, entry))
                 return case._replace(from_log=True, others=others)

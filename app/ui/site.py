@@ -102,7 +102,8 @@ class Site:
                 if not loaded.bound.program.terms:
                     page["predictions"] = predictions_of(case, loaded.bound)
                     continue
-                if recorded := self.source.recorded_rows(case, loaded.bound):
+                recorded = self.source.recorded_rows(case, loaded.bound)
+                if recorded:
                     sources = from_source(recorded, loaded.bound.algorithm.live_tables)
                     loaded = loaded._replace(bound=rebind(loaded.bound, sources))
                 page["sides"].append(side := side_of(case, loaded, self._titles, x, y))
@@ -125,7 +126,8 @@ class Site:
 
     def experiment(self, query: Query) -> PageData:
         """The data of an experiment's report, by default the latest one's."""
-        if not (log := self.log.open()):
+        log = self.log.open()
+        if not log:
             raise NotFound("an experiment's report needs examples from `rankstream collect`, in the folder --data")
         listed = list_experiments(log)
         chosen = next((entry for entry in listed if query.get("name") in (None, entry.name)), None)
@@ -142,7 +144,8 @@ class Site:
         return sorted(found, key=lambda c: (c.package_id != answered_by, c.manifest.algorithm != algorithm))
 
     def _chosen(self, query: Query, choices: Sequence[Choice]) -> str:
-        if package := query.get("package") or next((choice.key for choice in choices), None):
+        package = query.get("package") or next((choice.key for choice in choices), None)
+        if package:
             return package
         raise NotFound(
             "there is no package to rank with: give the algorithm's file as ALGO, "

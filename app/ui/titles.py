@@ -24,7 +24,8 @@ class Titles:
     """A source of titles. `columns` are `TABLE.COLUMN`, by default a title or name of the action or its tables."""
 
     def __init__(self, columns: Sequence[str], data: Path | None) -> None:
-        if wrong := [column for column in columns if "." not in column]:
+        wrong = [column for column in columns if "." not in column]
+        if wrong:
             raise RankstreamError(f"--titles takes TABLE.COLUMN, not {wrong[0]!r}")
         self._columns = [column.rpartition(".")[::2] for column in columns]
         self._folder = data and (data if data.is_dir() else data.parent)

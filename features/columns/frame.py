@@ -196,7 +196,8 @@ class Arguments(Struct, eq=False):
 
     def rows_of(self, position: int) -> Index:
         """The row in `column(position)` of each row of the result, always as an array."""
-        return np.arange(self.size) if (index := self.index(position)) is None else index
+        index = self.index(position)
+        return np.arange(self.size) if index is None else index
 
     def aligned(self, position: int, values: Array) -> Array:
         """An array that has the rows of an input, spread to the rows of the result."""
@@ -228,7 +229,8 @@ class Arguments(Struct, eq=False):
         column = column or self.column(position)
         if self.frame.sizes[self.step.input_scopes[position]] == 1:
             return [column.objects()[0]] * self.size
-        if (index := self.index(position)) is None:
+        index = self.index(position)
+        if index is None:
             return column.objects()
         if self.rows is not None:
             return column.take(index).objects()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from itertools import accumulate, pairwise
 from operator import attrgetter
 from types import MappingProxyType, NoneType
@@ -350,6 +350,29 @@ def _item_positions(bounds: Integers, rows: Integers, taken: Integers, positions
     for at, row in enumerate(rows):
         for item in range(taken[at + 1] - taken[at]):
             positions[taken[at] + item] = bounds[row] + item
+
+
+class Spans(Column):
+    """A column of lists of numbers, each a span of one array. Taking rows copies no item."""
+
+    values: Array
+    spans: Index
+    """The start and the end of each row's list. Both are -1 where it is missing."""
+
+    @staticmethod
+    def of(lists: Sequence[Sized | None], values: Array) -> Spans:
+        """The column in which lists of these sizes have these values, end to end."""
+        spans, end = [], 0
+        for items in lists:
+            spans.append((-1, -1) if items is None else (end, end + len(items)))
+            end += len(items or ())
+        return Spans(values, np.array(spans, np.intp).reshape(-1, 2))
+
+    def take(self, rows: Index) -> Spans:
+        return Spans(self.values, self.spans.take(rows, 0))
+
+    def objects(self) -> Sequence[Any]:
+        return [None if start < 0 else tuple(self.values[start:end].tolist()) for start, end in self.spans.tolist()]
 
 
 class RowsById(Protocol):

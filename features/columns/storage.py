@@ -13,6 +13,7 @@ from rankstream.features.columns.layouts import (
     Lists,
     Numbers,
     Objects,
+    Spans,
     Vectors,
     Vocabulary,
 )
@@ -122,6 +123,24 @@ class ListStorage(Storage):
 
     def nbytes(self) -> int:
         return self._items.nbytes() + self._bounds.data.nbytes + self._absent.data.nbytes
+
+
+class SpanStorage(Storage):
+    """A storage of `Spans`."""
+
+    def __init__(self, dtype: Any) -> None:
+        self._values, self._spans = Buffer(dtype), Buffer(np.intp, 2)
+
+    def append(self, column: Column) -> None:
+        assert isinstance(column, Spans)
+        self._spans.extend(np.where(column.spans < 0, -1, column.spans + self._values.size))
+        self._values.extend(column.values)
+
+    def whole(self) -> Column:
+        return Spans(self._values.data, self._spans.data[: self._spans.size])
+
+    def nbytes(self) -> int:
+        return self._values.data.nbytes + self._spans.data.nbytes
 
 
 class ObjectStorage(Storage):

@@ -183,7 +183,8 @@ def check_frozen(root: type) -> None:
     except (TypeError, NameError) as error:
         raise GraphError(f"{root.__name__} cannot be read from a message: {error}") from error
     for place, info in nested:
-        if problem := _MUTABLE.get(type(info)):
+        problem = _MUTABLE.get(type(info))
+        if problem:
             raise GraphError(f"inputs must be immutable, but {place} is {problem}")
         if isinstance(info, inspect.StructType | inspect.DataclassType):
             cls: Any = info.cls

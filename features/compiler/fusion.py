@@ -126,7 +126,8 @@ def _fuse_aggregates(steps: list[Step], stacked: Stacked) -> None:
 def _depends(steps: Sequence[Step], step: Step, other: int) -> bool:
     pending, seen = list(step.inputs), set()
     while pending:
-        if (step_id := pending.pop()) not in seen:
+        step_id = pending.pop()
+        if step_id not in seen:
             seen.add(step_id)
             pending += steps[step_id].inputs
     return other in seen

@@ -124,11 +124,13 @@ class Plan:
         """The parts of the request that are read, each with an output that needs it."""
         reads: dict[Path, OutputName] = {}
         for name, step_id in self.outputs.items():
-            if path := self.steps[step_id].path:
+            path = self.steps[step_id].path
+            if path:
                 reads.setdefault(path, name)
         for step in self.steps:
             if step.path is None:
                 for step_id in step.inputs:
-                    if path := self.steps[step_id].path:
+                    path = self.steps[step_id].path
+                    if path:
                         reads.setdefault(path, step.needed_by)
         return reads

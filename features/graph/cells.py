@@ -14,7 +14,8 @@ class Run(NamedTuple):
 
 def running_cell() -> Run | None:
     """The run that is in progress, or `None` outside a notebook."""
-    if (shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()) is None:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell is None:
         return None
     return Run(int(shell.execution_count), getattr(shell, "parent_header", {}).get("metadata", {}).get("cellId"))
 
@@ -29,7 +30,8 @@ class Declarations(dict[tuple[str, str], Run | None]):
 
     def forget_earlier_run(self, kind: str) -> set[str]:
         """Forget the names that an earlier run of the present cell declared, and return them."""
-        if not ((now := running_cell()) and now.cell):
+        now = running_cell()
+        if not (now and now.cell):
             return set()
         names = {name for (of, name), run in self.items() if of == kind and run and run.cell == now.cell and run != now}
         for name in names:

@@ -9,6 +9,7 @@ def parse_duration(text: str) -> int:
     """The milliseconds in a duration such as `30s`, `10m`, `1.5h`, `7d` or `2w`. It raises `ValueError`."""
     if text == "0":
         return 0
-    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|min|h|d|w)", text)):
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|min|h|d|w)", text)
+    if not found:
         raise ValueError(f"{text!r} is no duration; use one such as 30s, 10m, 6h or 7d")
     return round(float(found[1]) * _UNITS_MS[found[2]])

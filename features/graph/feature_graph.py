@@ -126,7 +126,8 @@ class Declare:
             op = AsEmbedding(size) if self._kind is AsEmbedding else self._kind()
             expression = Expression(op, (expression,), where)
         definition = Definition(name, expression, self._kind is not None)
-        if outdated := self._cells.forget_earlier_run("value"):
+        outdated = self._cells.forget_earlier_run("value")
+        if outdated:
             self._definitions[:] = [other for other in self._definitions if other.name not in outdated]
         if self._cells.replaces("value", name):
             self._definitions[:] = [definition if other.name == name else other for other in self._definitions]
@@ -281,7 +282,8 @@ class FeatureGraph:
         durations: tuple[str, str],
         size: int | None,
     ) -> Table:
-        if not any(lengths_ms := _durations(*durations)):
+        lengths_ms = _durations(*durations)
+        if not any(lengths_ms):
             raise GraphError(f'{caller()}: a counter needs a window or a half_life, such as window="1h"')
         names, nodes = self._event_key(name, key)
         return self._add_table(CounterTable(name, types, names, caller(), nodes, *lengths_ms, tuple(events), size))
@@ -339,7 +341,8 @@ class FeatureGraph:
 
 def _field_name(expression: Expression) -> str:
     """The name of the field or the column that a node is, if it is one. An action's id is called `action`."""
-    if not isinstance(op := expression.op, Field):
+    op = expression.op
+    if not isinstance(op, Field):
         return ""
     if op.name == "id" and isinstance(expression.inputs[0].op, ActionSource):
         return ACTION_KEY

@@ -188,6 +188,7 @@ def _key_texts(arguments: Arguments) -> Sequence[Key | None]:
     positions = range(len(arguments.types))
     for position in positions if len(positions) > 1 and arguments.size else ():
         # A shared part is repeated in the key of every action.
-        if len(longest := max(filter(None, arguments.column(position).texts()), key=len, default="")) > MAX_KEY_PART:
+        longest = max(filter(None, arguments.column(position).texts()), key=len, default="")
+        if len(longest) > MAX_KEY_PART:
             raise BadValue(longest, f"at most {MAX_KEY_PART} characters in a part of a key")
     return join_key(list(map(arguments.texts, positions)))

@@ -39,7 +39,8 @@ class NumberPacker:
         starts: dict[int, Index] = {}
         end, places = np.zeros(3, np.intp), []
         for name in names:
-            step = plan.steps[step_id := plan.outputs[name]]
+            step_id = plan.outputs[name]
+            step = plan.steps[step_id]
             step_id, row = (step.inputs[0], step.op.row) if isinstance(step.op, Pick) else (step_id, 0)
             if step_id not in starts:
                 starts[step_id], end = end, end + _unit(step.scope) * (plan.steps[step_id].type.size or 1)

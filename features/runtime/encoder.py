@@ -15,7 +15,16 @@ from rankstream.features.compiler.blocks import gather
 from rankstream.features.compiler.fusion import table_column
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.graph.feature_types import FeatureSpec
-from rankstream.features.kernels import Doubles, IntegerMatrix, Integers, Out, SingleMatrix, kernel
+from rankstream.features.kernels import (
+    DoubleMatrix,
+    Doubles,
+    IntegerMatrix,
+    Integers,
+    Out,
+    SingleMatrix,
+    kernel,
+    subroutine,
+)
 from rankstream.features.runtime.batch import FeatureBatch, NumberPacker
 
 MISSING_CATEGORY: bytes = b"\\N"
@@ -73,6 +82,7 @@ class Encoder:
         """The features in the order of `count_missing`."""
         self._hashed: Sequence[str] = ()
         self._missing_hash = 0
+        self._dtype: Any = np.float32
         self._packer: tuple[Plan, NumberPacker] | None = None
 
     def encode(self, batch: FeatureBatch) -> ModelInput:
@@ -88,14 +98,16 @@ class Encoder:
         size = len(numbers)
 
         def taken(name: str) -> Column:
-            return batch.column(name) if (index := rows[name]) is None else batch.column(name).take(index)
+            index = rows[name]
+            return batch.column(name) if index is None else batch.column(name).take(index)
 
         categories, texts = (
             np.full((size, len(self.categorical)), b"", object),
             np.full((size, len(self.text)), "", object),
         )
         for position, name in enumerate(self.categorical):
-            if name in rows and isinstance(column := taken(name), Codes):
+            column = taken(name) if name in rows else None
+            if isinstance(column, Codes):
                 categories[:, position] = column.vocabulary.mapped(category_bytes)[column.codes]
         for position, name in enumerate(self.text):
             if name in rows:
@@ -103,7 +115,8 @@ class Encoder:
         embeddings = []
         for name in self.embedding:
             if name in rows:
-                absent, vectors = (column := taken(name)).missing(), column.vectors()
+                column = taken(name)
+                absent, vectors = column.missing(), column.vectors()
                 embeddings.append(np.where(absent[:, None], 0, vectors) if absent.any() else vectors)
             else:
                 embeddings.append(np.zeros((size, batch.plan.spec(name).size or 0), np.float32))
@@ -117,11 +130,12 @@ class Encoder:
         frame, packer = batch.frame, self._packer[1]
         flags = [batch.column(name).missing() for name in self.embedding]
         numbers, hashed = (
-            np.empty((len(self.number_names), frame.size), np.float32),
+            np.empty((len(self.number_names), frame.size), self._dtype),
             np.empty((len(self._hashed), frame.size), np.intp),
         )
         missing = np.empty(len(packer.places), np.intp)
-        _spread(
+        spread = _spread_singles if self._dtype is np.float32 else _spread_doubles
+        spread(
             packer.pack(frame, [*flags, *hashes]),
             packer.places,
             frame.row_bounds,
@@ -160,8 +174,11 @@ class Encoder:
 class HashingEncoder(Encoder):
     """An encoder for a compiled model. It gives each category's hash, and leaves texts and embeddings in the batch."""
 
-    def __init__(self, features: Sequence[FeatureSpec], hash_of: Callable[[bytes], int]) -> None:
+    def __init__(
+        self, features: Sequence[FeatureSpec], hash_of: Callable[[bytes], int], is_double: bool = False
+    ) -> None:
         super().__init__(features)
+        self._dtype = np.float64 if is_double else np.float32
         self._hashed, self._missing_hash = self.categorical, hash_of(MISSING_CATEGORY)
         self._hashes_of = _hasher(hash_of)
         self._sources: tuple[Plan, list[tuple[int, tuple[str, ...], Index]]] | None = None
@@ -173,7 +190,8 @@ class HashingEncoder(Encoder):
         for step_id, names, places in self._sources[1]:
             column = frame.columns[step_id] or frame.column(step_id)
             if isinstance(column, Rows):
-                hashes.append(values := np.empty(len(names) * len(column.ids)))
+                values = np.empty(len(names) * len(column.ids))
+                hashes.append(values)
                 gather(column.store.mapped(names, self._hashes_of), places, column.ids, values)
             else:
                 assert isinstance(column, Codes)
@@ -202,10 +220,25 @@ def _hasher(hash_of: Callable[[bytes], int]) -> Callable[[Sequence[Any]], Array]
 
 
 @kernel
-def _spread(
+def _spread_singles(
     values: Doubles, places: IntegerMatrix, row_bounds: Integers, missing_hash: int,
     numbers: Out[SingleMatrix], hashes: Out[IntegerMatrix], missing: Out[Integers],
 ) -> None:  # fmt: skip
+    _spread(values, places, row_bounds, missing_hash, numbers, hashes, missing)
+
+
+@kernel
+def _spread_doubles(
+    values: Doubles, places: IntegerMatrix, row_bounds: Integers, missing_hash: int,
+    numbers: Out[DoubleMatrix], hashes: Out[IntegerMatrix], missing: Out[Integers],
+) -> None:  # fmt: skip
+    _spread(values, places, row_bounds, missing_hash, numbers, hashes, missing)
+
+
+@subroutine
+def _spread(
+    values: Floats, places: Index, row_bounds: Index, missing_hash: int, numbers: Array, hashes: Index, missing: Index
+) -> None:
     """`values` and `places` are a `NumberPacker`'s. Its first columns go to `numbers`, and the others to `hashes`."""
     size, requests = row_bounds[-1], len(row_bounds) - 1
     for column in range(len(places)):
@@ -217,9 +250,10 @@ def _spread(
             if column < len(numbers):
                 target = numbers[column, first:last]
                 for row in range(len(target)):
-                    value = np.float32(source[row] if scope > 1 else source[0])
-                    target[row] = value if abs(value) < np.inf else np.float32(np.nan)
-                    absent += not abs(value) < np.inf
+                    value = source[row] if scope > 1 else source[0]
+                    is_finite = abs(np.float32(value)) < np.inf
+                    target[row] = value if is_finite else np.nan
+                    absent += not is_finite
             else:
                 hashed = hashes[column - len(numbers), first:last]
                 for row in range(len(hashed)):

@@ -48,7 +48,8 @@ class Evaluator:
         self.plan, self.constants, self.score = plan, constants or Constants(), score
         self._slot_fields = [path[1:] for path in plan.reads if path[0] == "slot"]
         self.reads_slots = bool(self._slot_fields)
-        self._layout = Layout(fused := fuse(plan))
+        fused = fuse(plan)
+        self._layout = Layout(fused)
         self.steps = steps = fused.steps
         outputs = ((step_id, steps[step_id]) for step_id in fused.outputs.values())
         self._roots = list(dict.fromkeys(step.inputs[0] if isinstance(step.op, Pick) else at for at, step in outputs))
@@ -122,7 +123,8 @@ class Evaluator:
         ]
 
     def _runner(self, step_id: int, step: Step) -> Run:
-        if isinstance(op := step.op, ModelScore):
+        op = step.op
+        if isinstance(op, ModelScore):
             return lambda arguments: Numbers(
                 self.score(op, FeatureBatch(self._layout, arguments.frame, self._layout.plan))
             )

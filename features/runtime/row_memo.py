@@ -1,15 +1,24 @@
 """Results that are kept for each cached table row."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from rankstream.features.columns.frame import Arguments
-from rankstream.features.columns.layouts import Buffer, Column, Numbers, Rows, RowsById, Vectors
-from rankstream.features.columns.storage import NumberStorage, ObjectStorage, Storage, VectorStorage
+from rankstream.features.columns.layouts import Buffer, Column, Numbers, Rows, RowsById, Spans, Vectors
+from rankstream.features.columns.storage import (
+    NumberStorage,
+    ObjectStorage,
+    SpanStorage,
+    Storage,
+    VectorStorage,
+    storage_for,
+)
 from rankstream.features.columns.types import Index
 from rankstream.features.compiler.plan import Step
 from rankstream.features.kernels import Integers, Out, kernel
+from rankstream.features.transforms.matches import Leaves
 
 
 class RowMemo:
@@ -44,7 +53,9 @@ class RowMemo:
     def _keep(self, column: Column) -> None:
         """No annotation says what a vectorized function gives, so the storage follows its results."""
         storage = self._results
-        if isinstance(column, Numbers) and not self._count:
+        if isinstance(column, Spans) and not self._count:
+            storage = self._results = SpanStorage(column.values.dtype)
+        elif isinstance(column, Numbers) and not self._count:
             storage = NumberStorage()
         elif isinstance(storage, NumberStorage) and not isinstance(column, Numbers):
             storage = ObjectStorage()
@@ -58,7 +69,8 @@ class RowMemo:
 
 def memoized(run: Callable[[Arguments], Column], step: Step) -> Callable[[Arguments], Column]:
     """A runner of a step that depends on one table row alone, which computes only the rows that are new."""
-    memo, anchor = RowMemo(), step.memo_anchor
+    is_flat_text = isinstance(step.op, Leaves) and step.type.leaf.kind == "str"
+    memo, anchor = RowMemo(partial(storage_for, step.type) if is_flat_text else ObjectStorage), step.memo_anchor
     assert anchor is not None
 
     def run_new_rows(arguments: Arguments) -> Column:

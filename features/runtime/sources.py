@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from msgspec import Struct
 
 from rankstream.features.columns.frame import Request
-from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows
 from rankstream.features.columns.types import Index
 from rankstream.features.errors import Stale, Unavailable
-from rankstream.features.graph.counters import CounterRow, Reading
+from rankstream.features.graph.counters import Reading
 from rankstream.features.graph.tables import Query, Table
+from rankstream.features.runtime.counter_reads import CounterReads
 from rankstream.features.runtime.stats import BatchStats
 from rankstream.features.runtime.versions import TableReading, readings_of
 
@@ -73,7 +73,7 @@ class TableReader(Struct, eq=False):
     """The moment of each request in a log, as of which training reads log tables."""
     stale: dict[int, str] = {}
     """The reason that what a request has read may be out of date, by the request's position."""
-    counts: dict[str, list[dict[Key, CounterRow]]] = {}
+    counts: dict[str, CounterReads] = {}
     """The rows that each request has read of each counter, by the counter's id."""
     versioned_rows: dict[str, list[tuple[Query, Rows]]] = {}
     """The rows that were read of each table that changes, by the table's name."""
@@ -100,8 +100,7 @@ class TableReader(Struct, eq=False):
 
     def counter_readings(self, request: int) -> dict[str, Reading] | None:
         """What one request has read of each counter, if it has read any."""
-        read: dict[str, dict[Key, Any]] = {name: by_request[request] for name, by_request in self.counts.items()}
-        return {name: Reading(list(rows), list(rows.values())) for name, rows in read.items()} or None
+        return {name: reads.reading(request) for name, reads in self.counts.items()} or None
 
     def table_readings(self) -> Sequence[dict[str, TableReading]]:
         """What each request has read of each table that changes."""

@@ -85,6 +85,7 @@ def normalised_in_request(values: Node, *, method: Literal["minmax", "zscore"] =
 class Aggregate(Op):
     """An op that reduces each list to one value."""
 
+    is_costly = True
     name: Literal["length", "total", "mean", "minimum", "maximum"]
 
     def result_type(self, *inputs: DataType) -> DataType:
@@ -97,7 +98,7 @@ class Aggregate(Op):
         return FLOAT
 
     def run(self, arguments: Arguments) -> Column:
-        lists = arguments.column(0).lists()
+        lists = arguments.lists(0)
         if arguments.step.type.kind == "embedding":
             vectors = lists.items.vectors(arguments.step.type.size)
             _mean_vectors(vectors, lists.bounds, means := np.empty((len(lists.absent), vectors.shape[1]), np.float32))

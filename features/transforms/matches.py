@@ -68,12 +68,15 @@ def _leaves(column: Column, column_type: DataType) -> Lists:
 class Leaves(Op):
     """An op that flattens each row's nested lists into one, without the missing values."""
 
+    is_costly = True
+
     def result_type(self, *inputs: DataType) -> DataType:
         require("a match", inputs[0], ("list",), "a list as its gallery")
         return list_of(inputs[0].leaf)
 
     def run(self, arguments: Arguments) -> Column:
-        return _leaves(arguments.column(0), arguments.types[0])
+        column = arguments.column(0)
+        return _leaves(column if arguments.rows is None else column.take(arguments.rows), arguments.types[0])
 
 
 @dataclass(frozen=True)

@@ -2,30 +2,22 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import msgspec
 import numpy as np
-from rapidfuzz.distance import OSA
-from rapidfuzz.process import cdist
 
 from rankstream.features.columns.frame import Arguments
-from rankstream.features.columns.layouts import Column, Numbers
-from rankstream.features.columns.types import Floats
+from rankstream.features.columns.layouts import Column, Numbers, Spans
+from rankstream.features.columns.types import Array, Index
 from rankstream.features.errors import GraphError
 from rankstream.features.graph.nodes import Field, Node, Op, apply, caller, expression_of
 from rankstream.features.graph.sources import Blob
 from rankstream.features.graph.tables import EventTable, Lookup
 from rankstream.features.transforms.terms import Terms, checked_language
-
-MAX_QUERY_TERMS = 64
-"""Only a query's first words count, so that its length cannot multiply the cost."""
-_LONGEST_FUZZY, _PAIRS_AT_ONCE = 40, 2**20
-
-Words = Sequence[str]
+from rankstream.features.transforms.text_matches import bm25_scores, longest_runs, mean_likenesses, prefix_shares
 
 
 def bm25(query: Node, text: Node, *, language: str | None = None, k1: float = 1.2, b: float = 0.75) -> Node:
@@ -46,7 +38,9 @@ def bm25(query: Node, text: Node, *, language: str | None = None, k1: float = 1.
         raise GraphError(f"{caller()}: bm25 needs a k1 of at least 0, and a b from 0 to 1")
     table, name = lookup.table.name, column.op.name
     blob = StatisticsBlob(f"terms.{table}.{name}.{language or 'unstemmed'}", _parse, table, name, analysis)
-    return apply(_Bm25(k1, b), apply(analysis, query), apply(analysis, text), apply(blob))
+    query_terms, statistics = apply(analysis, query), apply(blob)
+    ids = (apply(_TermIds(), terms) for terms in (query_terms, apply(analysis, text)))
+    return apply(_Bm25(k1, b), *ids, apply(_Rarities(), query_terms, statistics), statistics)
 
 
 def phrase_match(query: Node, text: Node, *, language: str | None = None) -> Node:
@@ -55,7 +49,7 @@ def phrase_match(query: Node, text: Node, *, language: str | None = None) -> Nod
     >>> values(phrase_match(graph.value("query", "the big sleep 1946"), film.title))
     [0.5, 0.0]
     """
-    return _matching(_Match(_longest_run), query, text, language, stems=True)
+    return _matching(longest_runs, _TermIds(), Terms(checked_language(language), stems=True), query, text)
 
 
 def prefix_match(query: Node, text: Node, *, language: str | None = None) -> Node:
@@ -64,7 +58,7 @@ def prefix_match(query: Node, text: Node, *, language: str | None = None) -> Nod
     >>> values(prefix_match(graph.value("query", "big sl"), film.title))
     [1.0, 0.0]
     """
-    return _matching(_Match(_prefix_share), query, text, language, stems=False)
+    return _matching(prefix_shares, _Letters(), Terms(checked_language(language), stems=False), query, text)
 
 
 def fuzzy_match(query: Node, text: Node, *, language: str | None = None) -> Node:
@@ -75,85 +69,51 @@ def fuzzy_match(query: Node, text: Node, *, language: str | None = None) -> Node
     >>> values(fuzzy_match(graph.value("query", "slepe"), film.title))
     [0.8, 0.2]
     """
-    return _matching(_FuzzyMatch(), query, text, language, stems=False)
+    return _matching(mean_likenesses, _Letters(), Terms(checked_language(language), stems=False), query, text)
 
 
-def _matching(match: Op, query: Node, text: Node, language: str | None, stems: bool) -> Node:
-    analysis = Terms(checked_language(language), stems)
-    return apply(match, apply(analysis, query), apply(analysis, text))
+def _matching(kernel: Callable[..., None], form: Op, analysis: Terms, query: Node, text: Node) -> Node:
+    return apply(_Match(kernel), apply(form, apply(analysis, query)), apply(form, apply(analysis, text)))
+
+
+@dataclass(frozen=True)
+class _TermIds(Op):
+    """An op that gives each term's hash, which holds only within this process."""
+
+    is_costly = True
+
+    def run(self, arguments: Arguments) -> Column:
+        texts = arguments.objects(0)
+        return Spans.of(texts, np.array([hash(term) for terms in texts for term in terms or ()], np.int64))
+
+
+@dataclass(frozen=True)
+class _Letters(Op):
+    """An op that gives the code points of some words, with a space after each."""
+
+    is_costly = True
+
+    def run(self, arguments: Arguments) -> Column:
+        texts = [None if words is None else " ".join([*words, ""]) for words in arguments.objects(0)]
+        letters = "".join(filter(None, texts)).encode("utf-32-le", "surrogatepass")
+        return Spans.of(texts, np.frombuffer(letters, "<u4").astype(np.int64))
 
 
 @dataclass(frozen=True)
 class _Match(Op):
-    function: Callable[[Words, Words], float]
+    kernel: Callable[..., None]
 
     def run(self, arguments: Arguments) -> Column:
-        pairs = zip(arguments.objects(0), arguments.objects(1), strict=True)
-        matches = (
-            self.function(query[:MAX_QUERY_TERMS], text) if query and text is not None else math.nan
-            for query, text in pairs
-        )
-        return Numbers(np.fromiter(matches, np.float64, arguments.size))
+        matches = np.empty(arguments.size)
+        self.kernel(*_lists(arguments, 0), *_lists(arguments, 1), matches)
+        return Numbers(matches)
 
 
-def _longest_run(query: Words, text: Words) -> float:
-    longest, ends = 0, dict[int, int]()
-    for word in query:
-        if word not in text:
-            ends = {}
-            continue
-        ends = {at: ends.get(at - 1, 0) + 1 for at, other in enumerate(text) if other == word}
-        longest = max(longest, *ends.values())
-    return longest / len(query)
-
-
-def _prefix_share(query: Words, text: Words) -> float:
-    joined = " " + " ".join(text)
-    return sum(f" {word}" in joined for word in query) / len(query)
-
-
-@dataclass(frozen=True)
-class _FuzzyMatch(Op):
-    def run(self, arguments: Arguments) -> Column:
-        queries, texts, matches = arguments.objects(0), arguments.objects(1), np.full(arguments.size, np.nan)
-        matches[[row for row, text in enumerate(texts) if text is not None and queries[row]]] = 0
-        for rows in _runs(queries, texts):
-            asked, given = [queries[row][:MAX_QUERY_TERMS] for row in rows], [texts[row] for row in rows]
-            if queries[rows[0]] is queries[rows[-1]]:
-                nearest = np.maximum.reduceat(_likeness(asked[:1], given), _starts(given), axis=1)
-                totals = nearest.cumsum(axis=0)[-1]
-            else:
-                totals = np.add.reduceat(_likeness(asked, given[:1]).max(axis=1), _starts(asked))
-            matches[rows] = totals / list(map(len, asked))
-        return Numbers(matches.round(9))
-
-
-def _runs(queries: Sequence[Any], texts: Sequence[Any]) -> Iterator[list[int]]:
-    """The rows that have words on both sides, in runs that share their query or their text, as a request's do."""
-    rows, pairs = list[int](), 0
-    for row, (query, text) in enumerate(zip(queries, texts, strict=True)):
-        if not (query and text):
-            continue
-        if rows:
-            shares_query = queries[rows[0]] is queries[rows[-1]]
-            fits = (
-                query is queries[rows[0]] if shares_query else text is texts[rows[0]] and query is not queries[rows[0]]
-            )
-            if pairs > _PAIRS_AT_ONCE or not (fits or (len(rows) == 1 and text is texts[rows[0]])):
-                yield rows
-                rows, pairs = [], 0
-        rows.append(row)
-        pairs += len(query) * len(text)
-    yield from filter(None, [rows])
-
-
-def _likeness(queries: Sequence[Words], texts: Sequence[Words]) -> Floats:
-    first, second = ([word[:_LONGEST_FUZZY] for words in side for word in words] for side in (queries, texts))
-    return cdist(first, second, scorer=OSA.normalized_similarity, dtype=np.float64)
-
-
-def _starts(lists: Sequence[Words]) -> list[int]:
-    return list(accumulate(map(len, lists[:-1]), initial=0))
+def _lists(arguments: Arguments, position: int) -> tuple[Array, Index]:
+    """An input's values, and the span of those that each row of the result has."""
+    column = arguments.column(position)
+    assert isinstance(column, Spans)
+    return column.values, arguments.aligned(position, column.spans)
 
 
 class Statistics(msgspec.Struct, frozen=True):
@@ -193,18 +153,22 @@ class _Bm25(Op):
     b: float
 
     def run(self, arguments: Arguments) -> Column:
-        (statistics,), scores = arguments.column(2).objects(), []
+        (statistics,), scores = arguments.column(3).objects(), np.empty(arguments.size)
         fixed, per_term = self.k1 * (1 - self.b), self.k1 * self.b / statistics.mean_length
-        last, weights = None, list[tuple[str, float]]()
-        for query, text in zip(arguments.objects(0), arguments.objects(1), strict=True):
-            if query is not last:
-                last, weights = query, [(term, _rarity(term, statistics)) for term in (query or ())[:MAX_QUERY_TERMS]]
-            score = 0.0 if weights and text is not None else math.nan
-            for term, weight in weights if text else ():
-                if count := text.count(term):
-                    score += weight * count / (count + fixed + per_term * len(text))
-            scores.append(score)
-        return Numbers(np.array(scores, np.float64))
+        bm25_scores(*_lists(arguments, 0), *_lists(arguments, 1), *_lists(arguments, 2), fixed, per_term, scores)
+        return Numbers(scores)
+
+
+@dataclass(frozen=True)
+class _Rarities(Op):
+    """An op that gives the weight of each of a query's terms."""
+
+    is_costly = True
+
+    def run(self, arguments: Arguments) -> Column:
+        (statistics,), queries = arguments.column(1).objects(), arguments.objects(0)
+        rarities = [_rarity(term, statistics) for terms in queries for term in terms or ()]
+        return Spans.of(queries, np.array(rarities, np.float64))
 
 
 def _rarity(term: str, statistics: Statistics) -> float:

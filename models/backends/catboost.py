@@ -86,7 +86,8 @@ def _check_options(options: Mapping[str, Any]) -> None:
         raise RankstreamError(f"the loss {_loss(options)} needs several labels an action; a reward gives one")
     # These are the checks that `fit` starts with. CatBoost has no public way to run them without data.
     try:
-        catboost.core._process_synonyms(checked := dict(options))
+        checked = dict(options)
+        catboost.core._process_synonyms(checked)
         catboost.core._check_train_params(catboost.core._params_type_cast(checked))
     except catboost.CatBoostError as error:
         raise RankstreamError(f"CatBoost refuses the model's settings: {_cause(error)}") from None
@@ -243,7 +244,8 @@ class CatBoostModel:
         def ask(method: Callable[..., Array], inputs: ModelInput, **options: Any) -> Array:
             return method(pool_of(encoder, inputs, named, thread_count=1), thread_count=1, **options)
 
-        if not (walk := compiled and self._compiled(features, partial(ask, self._model.calc_leaf_indexes))):
+        walk = compiled and self._compiled(features, partial(ask, self._model.calc_leaf_indexes))
+        if not walk:
             predict = partial(ask, self._model.predict, prediction_type="RawFormulaVal")
             return encoder, lambda batch, inputs: self._meant(predict(self._respelt(encoder, inputs)))
         scale, bias = self._model.get_scale_and_bias()
@@ -328,7 +330,8 @@ class CatBoostBackend(Learner):
         trees, file = CatBoostModel(model.content), model.file
         if any(column.isdigit() and column not in model.known_features for column in trees.columns):
             raise PackageError(f"{file.path} has columns that are no features; train it with named columns")
-        features = model.specs(list(columns := trees.columns))
+        columns = trees.columns
+        features = model.specs(list(columns))
         if file.features is not None and set(model.specs(file.features)) != set(features):
             raise PackageError(
                 f"{file.path} was trained on {', '.join(columns)}, and not on the features that are given"

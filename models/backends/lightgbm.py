@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -12,21 +12,31 @@ from rankstream.features.columns.types import Floats
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.models.backends.backend import Fitting, Labelled, LossKind, sigmoid
 from rankstream.models.backends.info import Meaning
-from rankstream.models.backends.matrix_trees import MatrixBackend, MatrixModel, group_starts, training_frames
+from rankstream.models.backends.matrix_trees import (
+    Compiled,
+    MatrixBackend,
+    MatrixModel,
+    group_starts,
+    softmax,
+    training_frames,
+)
 from rankstream.models.errors import PackageError
 from rankstream.models.extras import require
-from rankstream.models.trees.binary_trees import Split, Tree
+from rankstream.models.trees.binary_trees import BinaryTrees
+from rankstream.models.trees.split_tests import Split
 
 _DEFAULTS = {"num_iterations": 1000, "learning_rate": 0.05, "seed": 0, "deterministic": True, "force_col_wise": True}
 _RANKING, _BINARY = ("lambdarank", "rank_xendcg", "xendcg"), ("binary", "cross_entropy", "xentropy")
 _SUMS = ("regression", "regression_l1", "huber", "fair", "quantile", "mape")
+_EXPONENTIAL = ("poisson", "gamma", "tweedie")
 _MOST_GRADES = 255
 
 
 @cache
 def _library() -> Any:
     library = require("lightgbm", "lightgbm")
-    library.register_logger(quiet := logging.getLogger("rankstream.lightgbm"))  # It would print on standard output.
+    quiet = logging.getLogger("rankstream.lightgbm")
+    library.register_logger(quiet)  # It would print on standard output.
     quiet.setLevel(logging.ERROR)
     return library
 
@@ -119,19 +129,16 @@ class LightGbmBackend(MatrixBackend):
             else "raw"
         )
 
-        def compiled() -> tuple[Sequence[Tree], Callable[[Floats], Floats]] | None:
-            is_plain = not (
-                classes
-                or "average_output" in head
-                or "sqrt" in details
-                or any(t.get("is_linear") == "1" for t in trees)
-            )
-            if not (is_plain and objective in (*_RANKING, *_BINARY, *_SUMS, "custom")):
+        def compiled() -> Compiled | None:
+            link = _link(objective, dict(detail.partition(":")[::2] for detail in details))
+            if not link or any(tree.get("is_linear") == "1" for tree in trees):
                 return None
-            slope = float(dict(detail.partition(":")[::2] for detail in details).get("sigmoid", 1))
-            return [list(_nodes(tree)) for tree in trees], (
-                lambda sums: sigmoid(slope * sums)
-            ) if objective in _BINARY else np.asarray
+            size = max(1, classes)
+            dimensions = [number % size for number in range(len(trees))]
+            walk = BinaryTrees([list(_nodes(tree)) for tree in trees], len(names), dimensions)
+            if "average_output" in head:
+                return Compiled(walk, lambda sums: link(sums / (len(trees) // size)))
+            return Compiled(walk, link)
 
         return MatrixModel(
             None if names == [f"Column_{at}" for at in range(len(names))] else names,
@@ -145,6 +152,18 @@ class LightGbmBackend(MatrixBackend):
             partial(booster.feature_importance, "gain"),
             compiled,
         )
+
+
+def _link(objective: str, details: Mapping[str, str]) -> Callable[[Floats], Floats] | None:
+    """The function from the trees' sums to the prediction, if it is known."""
+    if "sqrt" in details:
+        return (lambda sums: sums * np.abs(sums)) if objective in _SUMS else None
+    if objective in (*_RANKING, *_SUMS, "custom"):
+        return np.asarray
+    if objective in (*_BINARY, "multiclassova"):
+        slope = float(details.get("sigmoid", 1))
+        return lambda sums: sigmoid(slope * sums)
+    return softmax if objective == "multiclass" else np.exp if objective in _EXPONENTIAL else None
 
 
 def _grades(labels: Floats) -> tuple[list[float], Callable[[Floats], Floats]]:
@@ -185,8 +204,8 @@ def _nodes(tree: Mapping[str, str]) -> Iterator[Split | float]:
             bits = np.unpackbits(
                 words[bounds[int(threshold)] : bounds[int(threshold) + 1]].view(np.uint8), bitorder="little"
             )
-            yield Split(column, left, right, missing=-1, categories=bits.nonzero()[0].tolist())
+            yield Split(column, left, right, missing_goes_right=True, categories=tuple(bits.nonzero()[0].tolist()))
         else:  # Bits 2 and 3 say what is missing: nothing, zero or NaN. Bit 1 says that it goes left.
-            missing = (-np.inf if flags & 2 else np.inf) if flags >> 2 else 0.0
-            yield Split(column, left, right, min(threshold, np.finfo(float).max), missing, flags >> 2 == 1)
+            missing_goes_right = not flags & 2 if flags >> 2 else threshold < 0
+            yield Split(column, left, right, threshold, missing_goes_right, zero_is_missing=flags >> 2 == 1)
     yield from numbers("leaf_value", float)

@@ -10,11 +10,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from rankstream.features.columns.types import Array, Floats
-from rankstream.features.columns.values import as_text
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.runtime.batch import FeatureBatch
-from rankstream.features.runtime.encoder import MISSING_CATEGORY, Encoder, ModelInput, category_bytes
+from rankstream.features.runtime.encoder import Encoder, HashingEncoder, ModelInput
 from rankstream.models.backends.backend import (
     Described,
     Fitted,
@@ -25,12 +24,33 @@ from rankstream.models.backends.backend import (
     named_classes,
 )
 from rankstream.models.backends.info import Meaning, ModelInfo, model_member
-from rankstream.models.backends.spellings import KnownCategories, find_spellings
+from rankstream.models.backends.matrix_columns import MatrixColumns, category_hash, refuse_text
+from rankstream.models.backends.spellings import find_spellings
 from rankstream.models.errors import PackageError
-from rankstream.models.trees.binary_trees import BinaryTrees, Tree
+from rankstream.models.trees.binary_trees import BinaryTrees
 
 _MOST_CATEGORIES = 10_000
 _UNSAFE = re.compile(r'[\s,:"\[\]{}<]')
+
+
+class Compiled(NamedTuple):
+    """A model that the compiled walk covers."""
+
+    trees: BinaryTrees
+    link: Callable[[Floats], Floats]
+    """The function from the trees' sums to the prediction. Both have a row for each class, or else one."""
+
+    def predict(self, matrix: Array) -> Floats:
+        """The library's prediction for a matrix with a row for each column."""
+        predictions = self.link(self.trees.sums(matrix))
+        return predictions[0] if len(predictions) == 1 else predictions.T
+
+
+def softmax(sums: Floats) -> Floats:
+    """The link of a model of several classes."""
+    powers: Floats = np.exp(sums - sums.max(axis=0))
+    powers /= powers.sum(axis=0)
+    return powers
 
 
 class MatrixModel(NamedTuple):
@@ -48,8 +68,8 @@ class MatrixModel(NamedTuple):
     contributions: Callable[[Array], Array]
     """A function that gives each column's SHAP values, and the base value in one more column."""
     importance: Callable[[], Floats]
-    compile: Callable[[], tuple[Sequence[Tree], Callable[[Floats], Floats]] | None]
-    """A function that gives its trees and what turns their sum into a prediction, if the walk covers the model."""
+    compile: Callable[[], Compiled | None]
+    """A function that compiles it, if the walk covers it."""
 
 
 class MatrixBackend(Learner):
@@ -68,7 +88,8 @@ class MatrixBackend(Learner):
         spelt = {column_name(name): name for name in model.known_features}
         own = opened.names and [spelt.get(name, name) for name in opened.names]
         declared = model.declared_features if set(model.declared_features or ["*"]) <= set(spelt.values()) else None
-        if not (names := model.file.features or own or declared):
+        names = model.file.features or own or declared
+        if not names:
             raise PackageError(
                 f"{path} does not name its columns; list them in order with `features=`, from "
                 + ", ".join(model.known_features)
@@ -77,7 +98,7 @@ class MatrixBackend(Learner):
             raise PackageError(f"{path} has its columns in the order {', '.join(own)}; leave `features=` out")
         features = model.specs(names)
         info, members = self._described(model.name, model.content, opened, features, model.file.classes)
-        columns = _Columns(self.library, opened, features)
+        columns = self._columns(opened, features)
         spellings = find_spellings(columns.known_categories(), columns.categories)
         return replace(info, spellings=spellings), members
 
@@ -88,7 +109,7 @@ class MatrixBackend(Learner):
 
     def inspect(self, content: bytes, features: Sequence[FeatureSpec]) -> Fitted:
         model = self.open(content)
-        columns, gains = _Columns(self.library, model, features), model.importance()
+        columns, gains = self._columns(model, features), model.importance()
         shares = {name: float(gain) for name, gain in columns.by_feature(100 * gains / (gains.sum() or 1)).items()}
         return Fitted(shares, None if model.classes else lambda inputs: model.predict(columns.of_inputs(inputs).T))
 
@@ -96,7 +117,7 @@ class MatrixBackend(Learner):
         self, name: str, info: ModelInfo, read: Callable[[str], bytes], declared: Any, compiled: bool
     ) -> Predictor:
         model = self.open(read(model_member(name, self.kind)))
-        columns, encoder = _Columns(self.library, model, info.features, info.spellings), Encoder(info.features)
+        columns, encoder = self._columns(model, info.features, info.spellings), Encoder(info.features)
 
         def matrix(batch: FeatureBatch, inputs: ModelInput) -> Array:
             return columns.of_batch(batch, inputs, self.is_double)
@@ -105,14 +126,25 @@ class MatrixBackend(Learner):
             values = model.contributions(matrix(batch, encoder.encode(batch)).T).astype(np.float64)
             return float(values[0, -1]), columns.by_feature(values.T)
 
-        def predict(batch: FeatureBatch, inputs: ModelInput) -> Array:
-            if parts and walk:
-                return parts[1](walk.sums(matrix(batch, inputs)))
-            return model.predict(matrix(batch, inputs).T)
+        walk = model.compile() if compiled else None
+        if walk:
+            return Predictor(
+                HashingEncoder(info.features, category_hash, self.is_double),
+                lambda batch, inputs: walk.predict(columns.of_hashed(batch, inputs)),
+                contributions,
+                known_categories=columns.known_categories,
+            )
+        return Predictor(
+            encoder,
+            lambda batch, inputs: model.predict(matrix(batch, inputs).T),
+            contributions,
+            known_categories=columns.known_categories,
+        )
 
-        parts = model.compile() if compiled else None
-        walk = parts and BinaryTrees(parts[0], model.width)
-        return Predictor(encoder, predict, contributions, known_categories=columns.known_categories)
+    def _columns(
+        self, model: MatrixModel, features: Sequence[FeatureSpec], spellings: Mapping[str, Mapping[str, str]] = {}
+    ) -> MatrixColumns:
+        return MatrixColumns(self.library, model.width, model.categories, features, spellings)
 
     def _described(
         self,
@@ -122,7 +154,7 @@ class MatrixBackend(Learner):
         features: Sequence[FeatureSpec],
         names: Sequence[str] | None,
     ) -> Described:
-        _Columns(self.library, model, features)
+        self._columns(model, features)
         classes = named_classes(name, list(map(str, range(model.classes))), names)
         info = ModelInfo(tuple(features), model.meaning, model.trees, self.kind, classes)
         return info, {model_member(name, self.kind): content}
@@ -140,7 +172,7 @@ def training_frames(library: str, features: Sequence[FeatureSpec], *parts: Label
     """
     import pandas
 
-    _refuse_text(library, features)
+    refuse_text(library, features)
     encoder, frames, categories = Encoder(features), [], {}
     for part in parts:
         values, columns = encoder.columns(part.inputs), {}
@@ -166,79 +198,3 @@ def training_frames(library: str, features: Sequence[FeatureSpec], *parts: Label
 def group_starts(groups: Array) -> Array:
     """The first row of each request."""
     return np.flatnonzero(np.diff(groups, prepend=-1))
-
-
-def _refuse_text(library: str, features: Sequence[FeatureSpec]) -> None:
-    for feature in (feature for feature in features if feature.type == "text"):
-        raise PackageError(f"{library} takes no text, so switch the feature {feature.name!r} off, or use CatBoost")
-
-
-class _Columns:
-    """The place of each feature in one model's matrix, which has a row for each column here."""
-
-    def __init__(
-        self,
-        library: str,
-        model: MatrixModel,
-        features: Sequence[FeatureSpec],
-        spellings: Mapping[str, Mapping[str, str]] = {},
-    ) -> None:
-        _refuse_text(library, features)
-        if (width := sum(feature.size or 1 for feature in features)) != model.width:
-            raise PackageError(f"the model takes {model.width} columns, but its features have {width}")
-        self._features, self._width, self._encoder = features, width, Encoder(features)
-        self._starts = dict(
-            zip((f.name for f in features), np.cumsum([0, *(f.size or 1 for f in features)]).tolist(), strict=False)
-        )
-        self._codes: dict[str, dict[bytes, float]] = {}
-        for feature in features:
-            known = model.categories.get(self._starts[feature.name])
-            if known is None and feature.type == "categorical":
-                raise PackageError(
-                    f"the model knows {feature.name!r} only as a number; declare that as a numerical feature"
-                )
-            if known is not None and feature.type != "categorical":
-                raise PackageError(
-                    f"feature {feature.name!r} is categorical in the model, but {feature.type} in the code"
-                )
-            if known is not None:
-                words = category_bytes(list(map(as_text, known))).tolist()
-                self._codes[feature.name] = {word: code for code, word in enumerate(words) if word != MISSING_CATEGORY}
-        for name, of_feature in spellings.items():
-            self._codes[name] |= {
-                ours.encode(): self._codes[name][theirs.encode()] for ours, theirs in of_feature.items()
-            }
-        self._numerical = np.array([self._starts[name] for name in self._encoder.numerical], np.intp)
-
-    @property
-    def categories(self) -> dict[str, set[str]]:
-        """The categories of each categorical feature."""
-        return {name: set(map(bytes.decode, codes)) for name, codes in self._codes.items()}
-
-    def known_categories(self) -> KnownCategories:
-        """The same, as tests."""
-        return {name: words.__contains__ for name, words in self.categories.items()}
-
-    def of_inputs(self, inputs: ModelInput) -> Array:
-        """The matrix of what an `Encoder` has given."""
-        matrix, encoder = np.empty((self._width, len(inputs.numbers))), self._encoder
-        matrix[self._numerical] = inputs.numbers.T[: len(self._numerical)]
-        for name, words in zip(encoder.categorical, inputs.categories.T.tolist(), strict=True):
-            code_of = self._codes[name].get
-            matrix[self._starts[name]] = [code_of(word, np.nan) for word in words]
-        flags = inputs.numbers.T[len(self._numerical) :]
-        for name, vectors, missing in zip(encoder.embedding, inputs.embeddings, flags, strict=True):
-            matrix[self._starts[name] :][: vectors.shape[1]] = np.where(missing > 0, np.nan, vectors.T)
-        return matrix
-
-    def of_batch(self, batch: FeatureBatch, inputs: ModelInput, is_double: bool) -> Array:
-        """The same, with `is_double` in the full precision that a model from elsewhere may have learnt from."""
-        matrix = self.of_inputs(inputs)
-        if is_double and len(self._numerical):
-            exact = np.array([batch.by_action(name).floats() for name in self._encoder.numerical])
-            matrix[self._numerical] = np.where(np.isnan(matrix[self._numerical]), np.nan, exact)
-        return matrix
-
-    def by_feature(self, values: Array) -> dict[str, Any]:
-        """The sum of the rows of each feature's columns."""
-        return {f.name: values[self._starts[f.name] :][: f.size or 1].sum(axis=0) for f in self._features}

@@ -146,7 +146,8 @@ class OnnxBackend(ModelBackend):
     def describe(self, model: NewModel) -> Described:
         content, file = model.content, model.file
         session = OnnxModel(content, output := file.output or _only_output(file, OnnxModel(content).outputs))
-        session.check(features := model.specs(_columns(file, session, model.known_features, model.declared_features)))
+        features = model.specs(_columns(file, session, model.known_features, model.declared_features))
+        session.check(features)
         found = session.classes(features)
         classes = named_classes(model.name, found and (_class_names(content, len(found)) or found), file.classes)
         meaning = "classes" if classes else file.meaning or "raw"
@@ -178,7 +179,8 @@ def _columns(
     named = declared if declared and set(declared) <= set(known) else known if len(known) == 1 else None
     if file.features is not None:
         return file.features
-    if columns := inputs or list(filter(None, listed)) or named:
+    columns = inputs or list(filter(None, listed)) or named
+    if columns:
         return columns
     raise PackageError(
         f"{file.path} takes one matrix and does not name its columns; list them in order with `features=`, "

@@ -2,9 +2,10 @@
 
 import json
 import logging
+import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -14,15 +15,24 @@ from rankstream.features.columns.types import Array, Floats
 from rankstream.features.errors import RankstreamError
 from rankstream.models.backends.backend import Described, Fitting, Labelled, LossKind, NewModel, sigmoid
 from rankstream.models.backends.info import Meaning
-from rankstream.models.backends.matrix_trees import MatrixBackend, MatrixModel, group_starts, training_frames
+from rankstream.models.backends.matrix_trees import (
+    Compiled,
+    MatrixBackend,
+    MatrixModel,
+    group_starts,
+    softmax,
+    training_frames,
+)
 from rankstream.models.errors import PackageError
 from rankstream.models.extras import require
-from rankstream.models.trees.binary_trees import BinaryTrees, Split, Tree
+from rankstream.models.trees.binary_trees import BinaryTrees
+from rankstream.models.trees.split_tests import Split
 
 _DEFAULTS = {"learning_rate": 0.1, "seed": 0}
 _ROUNDS = ("n_estimators", "num_boost_round")
 _CHANCES = ("binary:logistic", "reg:logistic")
 _SUMS = ("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "reg:quantileerror")
+_EXPONENTIAL = ("count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", "survival:aft")
 
 
 def _cause(error: Exception) -> str:
@@ -160,13 +170,13 @@ class XgboostBackend(MatrixBackend):
             rows = xgboost.DMatrix(matrix, feature_types=booster.feature_types, enable_categorical=True, nthread=1)
             return booster.predict(rows, validate_features=False, **options)  # type: ignore[no-any-return]
 
-        def compiled() -> tuple[Sequence[Tree], Callable[[Floats], Floats]] | None:
-            is_covered = objective in (*_CHANCES, *_SUMS, "binary:logitraw") or objective.startswith("rank:")
-            if not (is_covered and ensemble["name"] == "gbtree") or _has_weights(ensemble):
+        def compiled() -> Compiled | None:
+            link, walk = _link(objective), _walk(ensemble, width)
+            if not (link and walk):
                 return None
-            trees, blank = [list(_nodes(tree)) for tree in ensemble["model"]["trees"]], np.full((1, width), np.nan)
-            base = float(predict(blank, output_margin=True)[0] - BinaryTrees(trees, width).sums(blank.T)[0])
-            return trees, (lambda sums: sigmoid(sums + base)) if objective in _CHANCES else lambda sums: sums + base
+            blank = np.full((1, width), np.nan)
+            base = predict(blank, output_margin=True).reshape(-1, 1) - walk.sums(blank.T)
+            return Compiled(walk, lambda sums: link(sums + base))
 
         def importance() -> Floats:
             gains = booster.get_score(importance_type="total_gain")
@@ -187,9 +197,27 @@ class XgboostBackend(MatrixBackend):
         )
 
 
-def _has_weights(ensemble: Mapping[str, Any]) -> bool:
-    """From XGBoost 3.4 on, a model that was trained with dropout is a `gbtree` whose trees have weights."""
-    return any(part.get("weight_drop") for part in (ensemble, ensemble["model"]))
+def _link(objective: str) -> Callable[[Floats], Floats] | None:
+    """The function from the trees' sums to the prediction, if it is known."""
+    if objective in (*_SUMS, "binary:logitraw", "reg:squaredlogerror") or objective.startswith("rank:"):
+        return np.asarray
+    if objective in _CHANCES:
+        return sigmoid
+    return softmax if objective == "multi:softprob" else np.exp if objective in _EXPONENTIAL else None
+
+
+def _walk(ensemble: Mapping[str, Any], width: int) -> BinaryTrees | None:
+    """The trees of a booster that has some, with one number in each leaf.
+
+    With dropout they have weights. From XGBoost 3.4 on, such a booster is a `gbtree` too.
+    """
+    model = ensemble.get("gbtree", ensemble)["model"]
+    trees = model.get("trees")
+    if not trees or int(trees[0]["tree_param"].get("size_leaf_vector", 1)) > 1:
+        return None
+    weights = ensemble.get("weight_drop") or model.get("weight_drop") or [1.0] * len(trees)
+    nodes = [list(_nodes(tree, weight)) for tree, weight in zip(trees, weights, strict=True)]
+    return BinaryTrees(nodes, width, model["tree_info"])
 
 
 def _check_categories(ensemble: Mapping[str, Any]) -> None:
@@ -202,7 +230,7 @@ def _check_categories(ensemble: Mapping[str, Any]) -> None:
         )
 
 
-def _nodes(tree: Mapping[str, Any]) -> Iterator[Split | float]:
+def _nodes(tree: Mapping[str, Any], weight: float) -> Iterator[Split | float]:
     """A row goes left if its value is below the threshold, and right if it is among the categories."""
     spans = zip(tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True)
     categories = {node: tree["categories"][start : start + size] for node, start, size in spans}
@@ -212,15 +240,10 @@ def _nodes(tree: Mapping[str, Any]) -> Iterator[Split | float]:
     )
     for node, (column, left, right, missing_goes_left) in enumerate(splits):
         if left < 0:
-            yield values[node]
+            yield weight * values[node]
         elif node in categories:
-            missing = -1 if missing_goes_left or not categories[node] else categories[node][0]
-            yield Split(column, right, left, missing=missing, categories=categories[node])
-        else:
             yield Split(
-                column,
-                left,
-                right,
-                float(np.nextafter(values[node], -np.inf)),
-                -np.inf if missing_goes_left else np.inf,
+                column, right, left, missing_goes_right=bool(missing_goes_left), categories=tuple(categories[node])
             )
+        else:
+            yield Split(column, left, right, math.nextafter(values[node], -math.inf), not missing_goes_left)

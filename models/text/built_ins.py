@@ -60,7 +60,8 @@ class _Loaded:
         """The result for each input that is not `None`. It computes the new ones in one call."""
         keys = {given: hashlib.blake2b(ascii(given).encode(), digest_size=16).digest() for given in inputs if given}
         found = {given: self.results.pop(key) for given, key in keys.items() if key in self.results}
-        if new := [given for given in keys if given not in found]:
+        new = [given for given in keys if given not in found]
+        if new:
             found.update(zip(new, compute(new), strict=True))
         self.results.update((keys[given], result) for given, result in found.items())
         while len(self.results) > _KEPT_RESULTS:
@@ -87,7 +88,8 @@ def _blob(model: str) -> Node:
 
 
 def _texts(arguments: Arguments, position: int) -> list[str | None]:
-    for text in (texts := arguments.objects(position)):
+    texts = arguments.objects(position)
+    for text in texts:
         if not isinstance(text, str | None):
             raise BadValue(text, "a string")
     return [text and (text.strip() or None) for text in texts]
@@ -119,7 +121,8 @@ class _Judgement(Op):
         return FLOAT
 
     def run(self, arguments: Arguments) -> Column:
-        if (most := max((len(request.actions) for request in arguments.frame.requests), default=0)) > MAX_PAIRS:
+        most = max((len(request.actions) for request in arguments.frame.requests), default=0)
+        if most > MAX_PAIRS:
             raise CallFailed(
                 f"a cross-encoder would judge {most:,} actions, and its limit is {MAX_PAIRS}; set first_stage.score "
                 "to a cheap model, and first_stage.top to the number that it passes"

@@ -60,7 +60,8 @@ class Transformer:
         self._inputs = [given.name for given in self._session.get_inputs()]
         outputs = [output.name for output in self._session.get_outputs()]
         self._output = "sentence_embedding" if "sentence_embedding" in outputs else outputs[0]
-        if unknown := set(self._inputs) - _INPUTS:
+        unknown = set(self._inputs) - _INPUTS
+        if unknown:
             raise RankstreamError(f"{bundle.source} takes the input {min(unknown)}, which is not supported")
         if bundle.later_modules and self._output != "sentence_embedding":
             raise RankstreamError(

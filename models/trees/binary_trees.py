@@ -1,108 +1,215 @@
-"""The compiled walk of ordinary binary trees, in which each node has a split of its own."""
+"""The compiled walk of ordinary binary trees, in which each node has a split of its own.
+
+Each row first gets its bins (`split_tests.py`). In a small tree, it then holds one byte, which is the leaf that it has
+reached so far. Splits come parents first, and each moves the rows that are in its leaf and pass its test to a new leaf.
+That takes a few vector instructions for a whole block of rows, and no branch. In a larger tree, rows go down the nodes.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from rankstream.features.columns.types import Array, Floats
-from rankstream.features.kernels import DoubleMatrix, Doubles, Flags, IntegerMatrix, Integers, Out, kernel
+from rankstream.features.columns.types import Array, Floats, Index
+from rankstream.features.kernels import (
+    Bytes,
+    DoubleMatrix,
+    Doubles,
+    Hashes,
+    IntegerMatrix,
+    Integers,
+    Out,
+    intrinsic,
+    kernel,
+    subroutine,
+)
 from rankstream.models.errors import PackageError
+from rankstream.models.trees.bins import BLOCK, bin_numbers
+from rankstream.models.trees.split_tests import Split, SplitTests, Test, bin_category_sets
 
-_ROWS_AT_ONCE = 256
-_ZERO = float(np.float32(1e-35))
-"""LightGBM takes a number for zero up to this size."""
-
-
-class Split(NamedTuple):
-    """An inner node. A row goes left if its value is at most `threshold`, or else if it is among the `categories`."""
-
-    column: int
-    left: int
-    right: int
-    """The places of its children in their tree."""
-    threshold: float = 0.0
-    missing: float = -np.inf
-    """The value that a missing one counts as."""
-    zero_is_missing: bool = False
-    categories: Sequence[int] | None = None
-
+_MOST_LEAVES = 256
+"""The most leaves of a small tree."""
+_TREES = 4
+"""Small trees are taken this many at a time, which spares most of the writes to the sums."""
 
 Tree = Sequence[Split | float]
 """The nodes of one tree, with the root first. A leaf is its value."""
 
 
 class BinaryTrees:
-    """Some trees, laid out for the kernel. It refuses any that would lead a walk out of its arrays or in a circle."""
+    """Some trees, laid out for the kernel. It refuses any that would lead a walk out of its arrays or in a circle.
 
-    def __init__(self, trees: Sequence[Tree], columns: int) -> None:
-        inputs: dict[tuple[int, float, bool], int] = {}
-        nodes, thresholds, values, roots, members = list[tuple[int, ...]](), [], [], [], list[bool]()
+    `dimensions` gives the part of the prediction that each tree adds to, where that has several.
+    """
+
+    def __init__(self, trees: Sequence[Tree], columns: int, dimensions: Sequence[int] = ()) -> None:
         for tree in trees:
-            roots.append(start := len(nodes))
-            children = [child for node in tree if isinstance(node, Split) for child in (node.left, node.right)]
-            if not tree or len(set(children)) < len(children) or not all(0 < child < len(tree) for child in children):
-                raise PackageError("the model is damaged: its nodes do not form trees")
-            for node in tree:
-                values.append(0.0 if isinstance(node, Split) else node)
-                thresholds.append(node.threshold if isinstance(node, Split) else 0.0)
-                if not isinstance(node, Split):
-                    nodes.append((-1, 0, 0, 0, 0))
-                    continue
-                if not 0 <= node.column < columns or not all(0 <= code < 2**24 for code in node.categories or ()):
-                    raise PackageError("the model is damaged: a split names no column, or no category")
-                given = inputs.setdefault((node.column, node.missing, node.zero_is_missing), len(inputs))
-                size = 0 if node.categories is None else max(node.categories, default=0) + 1
-                nodes.append((given, start + node.left, start + node.right, len(members), size))
-                members += np.isin(np.arange(size), node.categories or ()).tolist() if size else ()
-        self._columns = columns
-        self._inputs = np.array(list(inputs), np.float64).reshape(-1, 3)
-        self._nodes, self._roots = np.array(nodes, np.int64).reshape(-1, 5), np.array(roots, np.int64)
-        self._thresholds, self._values = np.array(thresholds, np.float64), np.array(values, np.float64)
-        self._members = np.array(members, bool)
+            _check(tree)
+        self._tests = SplitTests([node for tree in trees for node in tree if isinstance(node, Split)], columns)
+        self._dimension_count = max(dimensions, default=0) + 1
+        dimensions = dimensions or [0] * len(trees)
+        words: list[int] = []
+        leaves: list[float] = []
+        places = []
+        for number in sorted(range(len(trees)), key=dimensions.__getitem__):
+            is_small = len(trees[number]) < 2 * _MOST_LEAVES
+            own_words, own_leaves = (_moves if is_small else _nodes)(trees[number], self._tests)
+            places.append((len(words), len(words) + len(own_words), len(leaves), dimensions[number], is_small))
+            words += own_words
+            leaves += own_leaves
+        self._tables: tuple[Any, ...] = (
+            *self._tests.tables,
+            np.array(places, np.int64).reshape(-1, 5),
+            np.array(words, np.uint64),
+            np.array(leaves, float),
+        )
 
     def sums(self, matrix: Array) -> Floats:
-        """The sum of each row's leaves. `matrix` has a row for each of the model's columns."""
-        assert matrix.shape[0] == self._columns
-        sums = np.zeros(matrix.shape[1])
-        given = np.ascontiguousarray(matrix, np.float64)
-        _walk(given, self._inputs, self._nodes, self._thresholds, self._values, self._members, self._roots, sums)
+        """The sum of each row's leaves, for each dimension. `matrix` has a row for each of the model's columns."""
+        sums = np.zeros((self._dimension_count, matrix.shape[1]))
+        _score(sums, self._tests.inputs(matrix), *self._tables)
         return sums
 
 
-@kernel
-def _walk(
-    matrix: DoubleMatrix, inputs: DoubleMatrix, nodes: IntegerMatrix, thresholds: Doubles, values: Doubles,
-    members: Flags, roots: Integers, sums: Out[Doubles],
-) -> None:  # fmt: skip
-    """All rows go down a tree together, a level at a time, so that no branch depends on a comparison.
+def _check(tree: Tree) -> None:
+    children = [child for node in tree if isinstance(node, Split) for child in (node.left, node.right)]
+    if not tree or len(set(children)) < len(children) or not all(0 < child < len(tree) for child in children):
+        raise PackageError("the model is damaged: its nodes do not form trees")
 
-    A node has its input, its two children, and the start and the size of its categories among `members`.
+
+def _word(test: Test) -> int:
+    """A test in the upper six bytes of a word: the threshold, the mask, and the start of its column among the bins."""
+    return test.threshold << 16 | test.mask << 24 | test.column * BLOCK << 32
+
+
+def _moves(tree: Tree, tests: SplitTests) -> tuple[list[int], list[float]]:
+    """A small tree's words and leaves. The lowest two bytes of a word are the leaves that it moves rows from and to."""
+    words, leaves, waiting = [], [0.0], [(tree[0], 0)]
+    for node, leaf in waiting:
+        if isinstance(node, Split):
+            words.append(_word(tests.of(node)) | len(leaves) << 8 | leaf)
+            waiting += [(tree[node.left], leaf), (tree[node.right], len(leaves))]
+            leaves.append(0.0)
+        else:
+            leaves[leaf] = node
+    return words, leaves
+
+
+def _nodes(tree: Tree, tests: SplitTests) -> tuple[list[int], list[float]]:
+    """A large tree's words and values. Each node has its test and its two children, and a leaf is its own child."""
+    words = []
+    for place, node in enumerate(tree):
+        words += [_word(tests.of(node)), node.left, node.right] if isinstance(node, Split) else [0, place, place]
+    return words, [0.0 if isinstance(node, Split) else node for node in tree]
+
+
+@kernel
+def _score(
+    sums: Out[DoubleMatrix], inputs: DoubleMatrix, number_columns: IntegerMatrix, borders: Doubles,
+    category_columns: IntegerMatrix, codes: Integers, answers: Bytes,
+    trees: IntegerMatrix, words: Hashes, leaves: Doubles,
+) -> None:  # fmt: skip
+    """A row of `trees` has the span of its words, the start of its leaves, its dimension, and whether it is small.
+
+    Each row's leaves are added in the order of the trees, as the libraries add them, so the sums are the same.
     """
-    filled = np.empty((len(inputs), _ROWS_AT_ONCE))
-    rows, places = np.empty(_ROWS_AT_ONCE, np.uint64), np.empty(_ROWS_AT_ONCE, np.uint64)
-    for first in range(0, len(sums), _ROWS_AT_ONCE):
-        size, totals = min(_ROWS_AT_ONCE, len(sums) - first), sums[first:]
-        for given in range(len(inputs)):
-            source, missing, has_no_zero = matrix[int(inputs[given, 0]), first:], inputs[given, 1], inputs[given, 2] > 0
-            for row in range(size):
-                value = source[row]
-                filled[given, row] = missing if np.isnan(value) or (has_no_zero and abs(value) <= _ZERO) else value
-        for root in roots:
-            count = size if nodes[root, 0] >= 0 else 0
-            for row in range(size):
-                rows[row], places[row] = row, root
-                totals[row] += values[root]
-            while count:
-                kept = np.uint64(0)
-                for at in range(count):
-                    place, active = places[at], rows[at]
-                    value = filled[np.uint64(nodes[place, 0]), active]
-                    goes_right = value > thresholds[place]
-                    if nodes[place, 4]:
-                        goes_right = not (0 <= value < nodes[place, 4] and members[nodes[place, 3] + int(value)])
-                    child = np.uint64(nodes[place, np.uint64(1 + goes_right)])
-                    totals[active] += values[child]
-                    rows[kept], places[kept] = active, child
-                    kept += np.uint64(nodes[child, 0] >= 0)
-                count = int(kept)
+    bins = np.zeros((len(number_columns) + category_columns[:, 4].sum() + 1) * BLOCK, np.uint8)
+    reached, places = np.zeros(_TREES * BLOCK, np.uint8), np.zeros(BLOCK, np.uint64)
+    for start in range(0, sums.shape[1], BLOCK):
+        size, tree = min(BLOCK, sums.shape[1] - start), 0
+        bin_numbers(inputs, start, size, number_columns, borders, bins)
+        bin_category_sets(inputs, start, size, category_columns, codes, answers, len(number_columns), bins)
+        while tree < len(trees):
+            totals = sums[trees[tree, 3], start : start + size]
+            together = tree + _TREES <= len(trees) and trees[tree + _TREES - 1, 3] == trees[tree, 3]
+            for other in range(_TREES if together else 0):
+                together &= trees[tree + other, 4] == 1
+            if together:
+                for other in range(_TREES):
+                    _move_rows(bins, words, trees[tree + other, 0], trees[tree + other, 1], reached, other * BLOCK)
+                _add_together(reached, trees, tree, leaves, totals)
+            elif trees[tree, 4]:
+                _move_rows(bins, words, trees[tree, 0], trees[tree, 1], reached, 0)
+                _add_leaves(reached, leaves[trees[tree, 2] :], totals)
+            else:
+                _descend(bins, words[trees[tree, 0] :], size, places)
+                _add_leaves(places, leaves[trees[tree, 2] :], totals)
+            tree += _TREES if together else 1
+
+
+@subroutine
+def _add_leaves(reached: Array, leaves: Floats, totals: Floats) -> None:
+    for row in range(len(totals)):
+        totals[row] += leaves[reached[row]]
+
+
+@subroutine
+def _add_together(reached: Array, trees: Index, tree: int, leaves: Floats, totals: Floats) -> None:
+    starts = (
+        np.uint64(trees[tree, 2]),
+        np.uint64(trees[tree + 1, 2]),
+        np.uint64(trees[tree + 2, 2]),
+        np.uint64(trees[tree + 3, 2]),
+    )
+    for row in range(len(totals)):
+        total = totals[row]
+        for other in range(_TREES):
+            total += leaves[starts[other] + reached[np.uint64(other * BLOCK + row)]]
+        totals[row] = total
+
+
+@subroutine
+def _descend(bins: Array, nodes: Array, size: int, places: Array) -> None:
+    """All the rows go down a level at a time, so that none waits for another."""
+    for row in range(size):
+        places[row] = 0
+    has_moved = True
+    while has_moved:
+        has_moved = False
+        for row in range(size):
+            node = np.uint64(3) * places[row]
+            word = nodes[node]
+            bin_ = bins[(word >> np.uint64(32)) + np.uint64(row)] & np.uint8(word >> np.uint64(24))
+            child = nodes[node + np.uint64(1) + np.uint64(bin_ > np.uint8(word >> np.uint64(16)))]
+            has_moved |= child != places[row]
+            places[row] = child
+
+
+@intrinsic
+def _move_rows(_: Any, bins: Any, words: Any, first: Any, last: Any, reached: Any, at: Any) -> Any:
+    """Write the leaf of each row of a block to `reached[at:]`, after the moves of `words[first:last]`.
+
+    It is written in LLVM's vectors, which any processor can run, because only so do the rows stay in registers.
+    """
+    from llvmlite import ir
+    from numba import types
+    from numba.core import cgutils
+
+    byte, lane = ir.IntType(8), ir.IntType(32)
+    block = ir.VectorType(byte, BLOCK)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def address(argument: int, offset: Any) -> Any:
+            array = context.make_array(signature.args[argument])(context, builder, values[argument])
+            return builder.gep(array.data, [offset])
+
+        def for_each_row(word_address: Any, position: int) -> Any:
+            value = builder.load(builder.gep(builder.bitcast(word_address, byte.as_pointer()), [lane(position)]))
+            one = builder.insert_element(block(None), value, lane(0))
+            return builder.shuffle_vector(one, one, ir.VectorType(lane, BLOCK)(None))
+
+        leaves = cgutils.alloca_once_value(builder, block(None))
+        with cgutils.for_range_slice(builder, values[2], values[3], values[2].type(1)) as (move, _):
+            word_address = address(1, move)
+            source, target, threshold, mask = (for_each_row(word_address, position) for position in range(4))
+            word = builder.load(word_address)
+            column_address = address(0, builder.lshr(word, word.type(32)))
+            column = builder.load(builder.bitcast(column_address, block.as_pointer()), align=1)
+            before = builder.load(leaves)
+            passes = builder.icmp_unsigned(">", builder.and_(column, mask), threshold)
+            moves = builder.and_(passes, builder.icmp_unsigned("==", before, source))
+            builder.store(builder.select(moves, target, before), leaves)
+        builder.store(builder.load(leaves), builder.bitcast(address(4, values[5]), block.as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return types.void(bins, words, types.int64, types.int64, reached, types.int64), emit

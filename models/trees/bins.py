@@ -1,4 +1,4 @@
-"""The bins of a block of rows: a byte for each column that oblivious trees read.
+"""The bins of a block of rows: a byte for each column that trees read.
 
 The columns are numbered in order: numbers, one-hot values, and then the columns of each combination.
 """
@@ -16,6 +16,8 @@ MOST_BORDERS = 254
 """The most borders of one column. A feature with more has several columns."""
 BLOCK = 128
 """Rows are taken this many at a time, so that the loops have a fixed length and become vector instructions."""
+_SEARCH_COST = 4
+"""The bytes of borders that a whole block is compared with in the time that one row's binary search takes."""
 EMPTY = np.uint64(2**64 - 1)
 
 _MULTIPLIER = np.uint64(0x4906BA494954CB65)
@@ -45,11 +47,11 @@ class Combination(NamedTuple):
     """The bins of each slot, where an empty slot has those of an unknown combination."""
 
 
-def number_tables(columns: Sequence[NumberColumn]) -> tuple[Index, Array]:
-    """The arrays that `bin_numbers` reads."""
+def number_tables(columns: Sequence[NumberColumn], dtype: Any = np.float32) -> tuple[Index, Array]:
+    """The arrays that `bin_numbers` reads, for numbers of this type."""
     borders = [np.append(column.borders, [np.inf] * (-len(column.borders) % 4)) for column in columns]
     sources = [(c.number, len(c.borders) * c.nan_is_highest) for c in columns]
-    return np.column_stack([_matrix(sources, 2), _spans(borders)]), _joined(borders, np.float32)
+    return np.column_stack([_matrix(sources, 2), _spans(borders)]), _joined(borders, dtype)
 
 
 def category_tables(combinations: Sequence[Combination], categories: int, column: int) -> tuple[Array, ...]:
@@ -102,7 +104,8 @@ def _plain_arrays(
     arrays = {}
     for at, (categories, bits, slots) in entries.items():
         (category,), splits, hashes, bins = combinations[at]
-        if (size := len(known[category]) + 1 << len(splits)) <= max(2**12, 16 * len(hashes)):
+        size = len(known[category]) + 1 << len(splits)
+        if size <= max(2**12, 16 * len(hashes)):
             arrays[at] = np.tile(bins[hashes == EMPTY][0], (size, 1))
             arrays[at][known[category].searchsorted(categories) + 1 << len(splits) | bits] = bins[slots]
     return arrays
@@ -125,20 +128,40 @@ def _spans(parts: Sequence[Sized]) -> Index:
 @allocating_subroutine
 def bin_numbers(numbers: Array, start: int, size: int, columns: Index, borders: Array, bins: Array) -> None:
     """A row of `columns` has a number, the bin of NaN, and the span of its borders, which is a multiple of four."""
-    values, counts = np.zeros(BLOCK, np.float32), np.zeros(BLOCK, np.int32)
+    values, counts = np.zeros(BLOCK, borders.dtype), np.zeros(BLOCK, np.int32)
     for column in range(len(columns)):
         source, nan_bin, target = np.uint64(columns[column, 0]), np.int32(columns[column, 1]), np.uint64(column * BLOCK)
         for row in range(size):
             values[row] = numbers[source, np.uint64(start + row)]
         for row in range(BLOCK):
-            counts[row] = nan_bin if np.isnan(values[row]) else np.int32(0)
-        for at in range(columns[column, 2], columns[column, 3], 4):
-            a, b, c, d = borders[at], borders[at + 1], borders[at + 2], borders[at + 3]
-            for row in range(BLOCK):
-                value = values[row]
-                counts[row] += np.int32(value > a) + np.int32(value > b) + np.int32(value > c) + np.int32(value > d)
+            counts[row] = 0
+        first, last = columns[column, 2], columns[column, 3]
+        if (last - first) * values.itemsize > _SEARCH_COST * size:
+            _search_borders(values, size, borders, first, last, counts)
+        else:
+            _count_borders(values, borders, first, last, counts)
         for row in range(BLOCK):
-            bins[target + np.uint64(row)] = counts[row]
+            bins[target + np.uint64(row)] = nan_bin if np.isnan(values[row]) else counts[row]
+
+
+@subroutine
+def _count_borders(values: Array, borders: Array, first: int, last: int, counts: Array) -> None:
+    for at in range(first, last, 4):
+        a, b, c, d = borders[at], borders[at + 1], borders[at + 2], borders[at + 3]
+        for row in range(BLOCK):
+            value = values[row]
+            counts[row] += np.int32(value > a) + np.int32(value > b) + np.int32(value > c) + np.int32(value > d)
+
+
+@subroutine
+def _search_borders(values: Array, size: int, borders: Array, first: int, last: int, counts: Array) -> None:
+    """A binary search for all the rows at once, so that none waits for another."""
+    left = last - first
+    while left:
+        step = (left + 1) // 2
+        for row in range(size):
+            counts[row] += np.int32(step * (values[row] > borders[np.uint64(first + step - 1 + counts[row])]))
+        left -= step
 
 
 @subroutine

@@ -105,7 +105,8 @@ def read_ensemble(content: bytes) -> tuple[Ensemble, list[EstimatedColumn]] | No
     ]
     of_one_hots = [(len(numbers) + position, 0) for position in range(len(one_hots))]
     known = float_splits, dict(zip(one_hots, of_one_hots, strict=True))
-    if not (statistics := _read_statistics(trees, rest, len(numbers) + len(one_hots), *known)):
+    statistics = _read_statistics(trees, rest, len(numbers) + len(one_hots), *known)
+    if not statistics:
         return None
     combinations, of_statistics, first_given = statistics
     used = trees.vector("splits", "<i4")

@@ -82,7 +82,8 @@ class TreeWalk:
         size = numbers.shape[1]
         assert (len(numbers), len(hashes), len(given)) == self._shape
         assert hashes.shape[1] == size and (given.shape[1] == size or not len(given))  # noqa: PT018
-        _score(sums := np.zeros((self._dimensions, size)), numbers, hashes, given, *self._tables)
+        sums = np.zeros((self._dimensions, size))
+        _score(sums, numbers, hashes, given, *self._tables)
         return sums
 
 

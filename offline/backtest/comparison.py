@@ -93,7 +93,8 @@ class Comparison:
         values, other = (self.values[name].get(metric) for name in (candidate, against))
         if values is None or other is None:
             return None
-        if (estimate := mean_interval(values[rows].astype(float) - other[rows], self._units[rows])) is None:
+        estimate = mean_interval(values[rows].astype(float) - other[rows], self._units[rows])
+        if estimate is None:
             return None
         numbers = estimate.value, estimate.low, estimate.high, estimate.units
         return Difference(candidate, against, metric, *numbers, verdict_of(estimate, sign_of(metric)))

@@ -72,7 +72,8 @@ def fit(
     else:
         materializer = Materializer(contender.code, log, package.parent, span=span, overrides=contender.overrides)
         fit_package(materializer, package, threads=threads, warn=warn, report=report, will_serve=False)
-    (counters := package.with_name("counters")).mkdir()
+    counters = package.with_name("counters")
+    counters.mkdir()
     bound = load_for_log(contender.code.load(), Package(package), log, counters)
 
     def score(batch: Sequence[Logged]) -> Floats:

@@ -105,7 +105,8 @@ def _measure(data: str, metric_settings: MetricSettings, threads: int, task: Tas
             raise kind(f"{task.contender.name}, {step} for the window from {start}: {error}") from error
         read, meter = ExampleReader(scorer.graph), _Meter(metric_settings, log.folder, scorer.gives_probabilities)
         for chunk in log.chunks(task.window.test):
-            if batch := [logged for logged in map(read, chunk) if logged.outcomes]:
+            batch = [logged for logged in map(read, chunk) if logged.outcomes]
+            if batch:
                 meter.add(
                     batch, np.array([r for logged in batch for r in rewards(reward, logged)]), scorer.score(batch)
                 )

@@ -19,7 +19,8 @@ class Objective(msgspec.Struct, frozen=True):
     @staticmethod
     def parse(text: str) -> "Objective":
         """The objective that `EVENT` or `EVENT:value` names."""
-        if not (event := text.removesuffix(":value").strip()):
+        event = text.removesuffix(":value").strip()
+        if not event:
             raise RankstreamError(f"{text!r} names no event; an objective is EVENT or EVENT:value, such as order:value")
         return Objective(event.casefold(), text.endswith(":value"))
 

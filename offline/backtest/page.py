@@ -14,10 +14,11 @@ def render(report: Report, is_fragment: bool = False) -> str:
     """The HTML of a report."""
     differences = [difference for difference in report.differences if difference.metric == report.metric]
     plots = {"windows": svg(partial(_by_window, report), max(3.2, 0.55 * len(report.results)))}
-    if rows := [
+    rows = [
         (f"{d.candidate}\nagainst {d.against}", d.low, d.value, d.high, _COLOURS.get(d.verdict, "#57606a"))
         for d in differences
-    ]:
+    ]
+    if rows:
         plots["differences"] = intervals(rows, f"difference in {report.metric}", zero=True)
     if any(result.calibration for result in report.results):
         plots["calibration"] = svg(partial(_calibration, report), 4)
@@ -40,7 +41,8 @@ def _calibration(report: Report, axes: Any) -> None:
     axes.axline((0, 0), slope=1, color="black", linewidth=0.8)
     for number, result in enumerate(report.results):
         # A bin of a few actions shows only noise.
-        if bins := [point for point in result.calibration if point[2] >= 20]:
+        bins = [point for point in result.calibration if point[2] >= 20]
+        if bins:
             scores, rewarded, _ = zip(*bins, strict=True)
             axes.plot(scores, rewarded, "o-", color=f"C{number}", label=" " + wrapped(result.name))
     axes.set(xlabel="predicted chance", ylabel="share rewarded")

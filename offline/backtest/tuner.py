@@ -109,7 +109,8 @@ class Tuner:
 def _distribution(entry: str, kinds: Any) -> tuple[str, Any]:
     key, _, text = entry.partition("=")
     try:
-        if found := _RANGE.fullmatch(text):
+        found = _RANGE.fullmatch(text)
+        if found:
             low, high = parse_value(found[1]), parse_value(found[2])
             kind = kinds.IntDistribution if type(low) is type(high) is int else kinds.FloatDistribution
             return key, kind(low + 0, high + 0, log=bool(found[3]))

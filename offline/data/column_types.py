@@ -146,7 +146,8 @@ class Types:
             sql = column.json if kind == "nested" else milliseconds(cell, column.native)
             sql = f"CASE WHEN isfinite({sql}) THEN {sql} END" if column.native in ("FLOAT", "DOUBLE") else sql
         else:
-            sql = self.converted(cell := f"{cell}::VARCHAR", kind, column)
+            cell = f"{cell}::VARCHAR"
+            sql = self.converted(cell, kind, column)
             if not self._sheet.has(f"({sql}) IS NULL"):
                 return sql
             is_lost = f"({sql}) IS NULL AND NOT {is_among(cell, MISSING)}"
@@ -209,7 +210,8 @@ class Types:
         written = (column for column in self._sheet.columns if column.form == "written")
         numeric = (column for column in written if self.kind(column) == "number")
         looks = [look for column in numeric for look in self.looks(column) if look.look == "number"]
-        if clear := [look for look in looks if look.detail in (".", ",")]:
+        clear = [look for look in looks if look.detail in (".", ",")]
+        if clear:
             return str(min(clear, key=lambda look: look.place).detail)
         for look in (look for look in looks if look.detail == "either"):
             place = self._sheet.place(look.place)
@@ -241,9 +243,8 @@ class Types:
         def parse(text: str) -> int | None:
             return _written_time(text, day_first, zone)
 
-        database.connection.create_function(
-            name := next(database.names), parse, ["VARCHAR"], "BIGINT", null_handling="special"
-        )
+        name = next(database.names)
+        database.connection.create_function(name, parse, ["VARCHAR"], "BIGINT", null_handling="special")
         # From 1973 on, a number's size tells seconds from milli-, micro- and nanoseconds.
         number = f"replace({cell}, ',', '.')::DOUBLE"
         units = (

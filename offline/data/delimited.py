@@ -47,7 +47,8 @@ def load_delimited(database: Database, path: Path, expected: Iterable[str]) -> t
                 raise
     _drop_rows_without_data(database, path, table, header, start)
     named = max(at for at in range(width) if header[at])
-    if bad := database.first(f"SELECT line, width FROM {table} WHERE overflows OR width <= {named} ORDER BY 1 LIMIT 1"):
+    bad = database.first(f"SELECT line, width FROM {table} WHERE overflows OR width <= {named} ORDER BY 1 LIMIT 1")
+    if bad:
         raise DataError(f"{path}:{bad[0]}: {bad[1]} cells, but the header has {width}")
     return table, header, separator
 
@@ -99,7 +100,8 @@ def _check_quotes(database: Database, path: Path, table: str, separator: str, wi
     for at in range(width * (width > 1)):
         breaks, separators = (f"(strlen(c{at}) - strlen(replace(c{at}, {literal(c)}, '')))" for c in ("\n", separator))
         merged = f"c{at} LIKE '%\n%' AND {separators} = {breaks} * {width - 1} AND c{at} NOT LIKE '%{separator} %'"
-        if bad := database.first(f"SELECT line - {breaks} FROM {table} WHERE {merged} ORDER BY 1 LIMIT 1"):
+        bad = database.first(f"SELECT line - {breaks} FROM {table} WHERE {merged} ORDER BY 1 LIMIT 1")
+        if bad:
             raise DataError(
                 f"{path}:{bad[0]}: a quote opens a cell that swallows the next rows; write it as two quotes"
             )

@@ -62,7 +62,8 @@ def read_lines(path: Path) -> Iterator[tuple[str, bytes]]:
     """Each line that is not blank, with its place as `file:line`."""
     with open_text(path) as text:
         for number, line in enumerate(text, 1):
-            if line := line.strip():
+            line = line.strip()
+            if line:
                 yield f"{path}:{number}", line.encode()
 
 

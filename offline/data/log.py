@@ -288,7 +288,8 @@ class ExampleReader:
             position = position_of(outcome.action, "outcomes")
             if not math.isfinite(outcome.value):
                 raise InvalidMessage(f"an outcome's `value` is {outcome.value}")
-            if not (event := outcome.event.strip()):
+            event = outcome.event.strip()
+            if not event:
                 raise InvalidMessage("an outcome's `event` is empty")
             self.spellings.note(event, place)
             time = to_milliseconds(outcome.timestamp, "outcomes.timestamp")

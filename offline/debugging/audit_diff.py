@@ -166,7 +166,8 @@ class AuditDiff:
                 yield f"{heading}: {', '.join(names)}"
         if self.scores.values:
             yield next(_described("(scores)", self.scores))
-        if count := self.requests["other_actions"]:
+        count = self.requests["other_actions"]
+        if count:
             yield f"{count:,} requests have other actions"
 
     def summary(self) -> dict[str, Any]:

@@ -75,7 +75,8 @@ class _Stamp(msgspec.Struct):
 
 def audit_files(data: Path) -> list[Path]:
     """The files of audits that `collect` has written into a data directory."""
-    if not (files := sorted(data.glob("audits/day=*/part-*.jsonl.gz"))):
+    files = sorted(data.glob("audits/day=*/part-*.jsonl.gz"))
+    if not files:
         raise DataError(f"{data} has no audits; `rankstream collect` writes them, or give a file from `tail audits`")
     return files
 
@@ -92,7 +93,8 @@ def drift_report(
     skew_threshold: float = SKEW_THRESHOLD,
 ) -> DriftReport:
     """The report on the `last` audits of the package's version in these files. `log` holds their requests."""
-    if not (recorded := package.manifest.distributions):
+    recorded = package.manifest.distributions
+    if not recorded:
         raise PackageError(f"package {package.id} has recorded no distributions; train it again with this release")
     lines = _latest(files, package, last, span)
     if len(lines) < LEAST_REQUESTS:

@@ -11,6 +11,7 @@ from rankstream.features.graph.counters import CounterRow, CounterTable
 from rankstream.features.graph.sources import Blob
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.cached_tables import LiteralTables
+from rankstream.features.runtime.counter_reads import CounterRows
 from rankstream.features.runtime.counters import CounterKeys, Counters
 from rankstream.features.runtime.row_cache import Row
 from rankstream.features.runtime.sources import from_source
@@ -35,8 +36,8 @@ class LiteralCounters(Counters):
     def __init__(self, rows: Mapping[str, Mapping[Key, Row]]) -> None:
         self._rows = rows
 
-    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
-        return [[self._row(table, key) for key, _ in keys] for table, keys in wanted.items()]
+    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[CounterRows]:
+        return [[self._row(table, key) for key in keys] for table, (keys, _) in wanted.items()]
 
     def _row(self, table: CounterTable, key: Key) -> CounterRow:
         row = self._rows.get(table.name, {}).get(key, {})

@@ -190,13 +190,15 @@ def _table(events: Sequence[_Item | _User], key: str, first_ranking: int, counts
     latest, versions = defaultdict[str, dict[str, Any]](dict), dict[tuple[str, int], dict[str, Any]]()
     for event in events:
         row, time_ms = latest[name := str(getattr(event, key))], event.timestamp * (event.timestamp > first_ranking)
-        if (changed := row | _values(event.fields)) != row or not row:
+        changed = row | _values(event.fields)
+        if changed != row or not row:
             versions[name, time_ms] = latest[name] = changed
     rows, times = list(versions.values()), [time_ms for _, time_ms in versions]
     names = dict.fromkeys(name for row in rows for name in row)
     columns = {f"<{key}>" if key in names else key: pyarrow.array([name for name, _ in versions], pyarrow.string())}
     if any(times):
-        if taken := names.keys() & {"valid_from", "deleted"}:
+        taken = names.keys() & {"valid_from", "deleted"}
+        if taken:
             raise DataError(f"rename the {key} field {taken.pop()!r}: the history of a table uses that name")
         counts[f"{key} updates during the log"] = sum(map(bool, times))
         columns["valid_from"] = pyarrow.array(times, pyarrow.int64())

@@ -30,7 +30,8 @@ def import_open_bandit(
     if len({log.parent for log in logs}) != 1:
         found = ", ".join(map(str, logs)) or "no log"
         raise DataError(f"import one policy and campaign at a time, such as random/all; found {found}")
-    if (context := beside(logs[0], "item_context")) is None:
+    context = beside(logs[0], "item_context")
+    if context is None:
         raise DataError(f"there is no item_context.csv beside {logs[0]}")
     items = [row for _, row in read_named([context], {"item_id": "text"}, conventions)]
     ids = [item["item_id"] for item in items]

@@ -59,7 +59,8 @@ def import_svmlight(sources: Sequence[Path], output: Path, progress: Progress = 
 
     with scratch_database() as database:
         written = write_data(output, starmap(example, database.groups(rows())), {}, progress)
-    if sparse := {f"f{index}": 0.0 for index in sorted(counts) if counts[index] < lines}:
+    sparse = {f"f{index}": 0.0 for index in sorted(counts) if counts[index] < lines}
+    if sparse:
         (output / DEFAULTS).write_bytes(msgspec.json.encode(sparse))
     return {"features": len(counts)} | written
 
@@ -69,7 +70,8 @@ def _lines(source: Path) -> Iterator[tuple[str, str, str | None, float, dict[int
     queries: Iterator[str] | None = None
     for place, line in read_lines(source):
         data, _, comment = line.decode().partition("#")
-        if not (parts := data.split()):
+        parts = data.split()
+        if not parts:
             continue
         query = parts.pop(1)[4:] if len(parts) > 1 and parts[1].lower().startswith("qid:") else None
         try:
@@ -83,7 +85,8 @@ def _lines(source: Path) -> Iterator[tuple[str, str, str | None, float, dict[int
             ) from None
         if not query:
             queries = queries or _queries(source, place)
-            if (query := next(queries, None)) is None:
+            query = next(queries, None)
+            if query is None:
                 raise DataError(f"{place}: the sizes in the .query file add up to fewer lines than there are")
         named = _ID.match(comment)
         yield place, query, named[1] if named else None, label, values
@@ -95,7 +98,8 @@ def _queries(source: Path, place: str) -> Iterator[str]:
     """Each line's query, from a file of their sizes."""
     stems = (source, source.with_suffix(""))
     beside = (Path(f"{stem}{suffix}") for stem in stems for suffix in (".query", ".group"))
-    if (path := next(filter(Path.is_file, beside), None)) is None:
+    path = next(filter(Path.is_file, beside), None)
+    if path is None:
         raise DataError(f"{place}: the line has no qid:, and there is no {source.name}.query beside the file")
     sizes = []
     for size_place, line in read_lines(path):

@@ -30,7 +30,8 @@ def write_data(
     with replacing(output / EXAMPLES) as file:
         lines = io.BufferedWriter(file, 2**20)
         for count, example in enumerate(examples, 1):
-            if (size := len(example["actions"])) > MAX_ACTIONS:
+            size = len(example["actions"])
+            if size > MAX_ACTIONS:
                 raise DataError(f"request {example['id']!r} has {size} actions; the limit is {MAX_ACTIONS}")
             earned = (
                 outcome

@@ -80,7 +80,8 @@ def evaluate(
         for (logged, raw), builder in zip(
             usable, builders([logged for logged, _ in usable]) if usable else (), strict=True
         ):
-            if (weighting := weighting or _weighting(logged)) != _weighting(logged):
+            weighting = weighting or _weighting(logged)
+            if weighting != _weighting(logged):
                 raise DataError(
                     f"{logged.place}: some rankings have `probability` and some `propensity`; evaluate them apart"
                 )
@@ -145,7 +146,8 @@ def _by_position(
 ) -> Iterator[tuple[int, float, Shown]]:
     """How much likelier it is to show this entry at this position."""
     for number, entry in enumerate(shown, 1):
-        if (position := (entry.position or number) - 1) < top:
+        position = (entry.position or number) - 1
+        if position < top:
             row = rows.get(str(entry.id))
             hits = sum(len(ranking) > position and ranking[position] == row for ranking in rankings)
             yield position, hits / len(rankings) / (entry.propensity or 1), entry

@@ -37,7 +37,8 @@ def evaluate_candidate(
     settings = (Hyperparameters.of(package.manifest) if package else algorithm.hyperparameters()).adjusted(
         changes or {}
     )
-    if (first := next(log.entries(span), None)) is None:
+    first = next(log.entries(span), None)
+    if first is None:
         since = "" if span.since is None else f" from {log.moment(span.since)} on"
         raise DataError(f"{log.path} has no example{since}; those that the package was trained on do not count")
     typed, plain = ExampleReader(algorithm.graph), ExampleReader(None)

@@ -84,7 +84,8 @@ def list_experiments(log: Log) -> list[Listed]:
     """The experiments of a log, the latest first."""
     found: dict[str, Listed] = {}
     for logged in map(ExampleReader(None), log.entries(failures=True)):
-        if split := logged.example.experiment:
+        split = logged.example.experiment
+        if split:
             listed = found.setdefault(split.name, Listed(split.name, logged.clock))
             listed.first_ms = min(listed.first_ms, logged.clock)
             listed.algorithm = logged.example.algorithm if logged.example.variant == CONTROL else listed.algorithm
@@ -98,7 +99,8 @@ def report_experiment(log: Log, span: Span, reward: Reward, name: str | None) ->
     packages: dict[str | None, int] = {None: 0}
     for logged in map(read, log.entries(span, failures=True)):
         example = logged.example
-        if (split := example.experiment) and example.variant in split.percents:
+        split = example.experiment
+        if split and example.variant in split.percents:
             splits[key := repr(split)] = split
             variant = list(split.percents).index(example.variant or "")
             package = packages.setdefault(example.parameters, len(packages))

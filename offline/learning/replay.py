@@ -33,7 +33,8 @@ class Replay(msgspec.Struct):
 
     def __str__(self) -> str:
         text = "The logged ranking is reproduced" if self.same_ranking else "The ranking differs from the logged one"
-        if change := self.first_difference:
+        change = self.first_difference
+        if change:
             action = "" if change.action is None else f", for action {brief(change.action)}"
             values = f"{brief(change.logged)} then, {brief(change.now)} now{action}"
             return f"{text}. The first feature that differs is {change.feature}: {values}."

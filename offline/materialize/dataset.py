@@ -99,9 +99,11 @@ def build_dataset(
     features = _labelling(evaluator, model)[0]
     sample = list(map(evaluator.read, sampler.random))
     check_independence(evaluator, sample)
-    if blank := [feature.name for feature in features if (feature.name, "present") not in sampler.telling]:
+    blank = [feature.name for feature in features if (feature.name, "present") not in sampler.telling]
+    if blank:
         warn(f"missing or 0 in every example: {', '.join(blank)}; check the names of their fields, columns and events")
-    if repeats := sum(map(len, identities)) - len(np.unique(np.concatenate(identities))):
+    repeats = sum(map(len, identities)) - len(np.unique(np.concatenate(identities)))
+    if repeats:
         warn(f"{repeats} of the examples repeat another's id and time, and count again")
     sample += map(evaluator.read, {entry.place: entry for entry in sampler.telling.values()}.values())
     evaluated = evaluator.evaluate(sample)
@@ -190,7 +192,8 @@ def check_independence(evaluator: ChunkEvaluator, sample: Sequence[Logged]) -> N
     """Refuse a feature whose value for a request depends on the other requests of its batch, or on chance."""
     evaluator.bound.evaluator.forget_rows()
     together = evaluator.evaluate(sample).features
-    tolerances = [inexact] * 2 if (inexact := evaluator.plan.tolerance) else []
+    inexact = evaluator.plan.tolerance
+    tolerances = [inexact] * 2 if inexact else []
     values = {name: together.values(name) for name in together.names}
     for logged, (start, end) in zip(sample, pairwise(together.frame.bounds), strict=True):
         evaluator.bound.evaluator.forget_rows()

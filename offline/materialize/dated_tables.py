@@ -35,7 +35,8 @@ def stage_history(table: Table, log: Log, folder: Path, may_be_absent: bool = Fa
     if history_file(folder, table).exists():
         return
     files = table_files(log.folder, table.name)
-    if (is_dated_file := len(files) == 1 and is_dated(files[0], table)) and not log.timed:
+    is_dated_file = len(files) == 1 and is_dated(files[0], table)
+    if is_dated_file and not log.timed:
         raise DataError(f"{files[0]} has `valid_from`, so it needs examples with a timestamp")
     if is_dated_file or isinstance(table, LiveTable):
         write_history(table, log.folder, history_file(folder, table), may_be_absent=may_be_absent)

@@ -37,7 +37,8 @@ def write_item_vectors(table: ItemVectors, log: Log, span: Span, file: Path) -> 
                 time_ms = event_time_ms(outcome.timestamp if log.timed else None, logged.clock)
                 events.extend((users[user], actions[action], time_ms))
     who, what, times = np.reshape(events, (-1, 3)).T
-    if not len(known := times[times <= span.until] if span.until else times):
+    known = times[times <= span.until] if span.until else times
+    if not len(known):
         raise DataError(
             f"{table.name!r} has nothing to learn from: no example has shared.{table.user} and {table.event!r}"
         )

@@ -14,7 +14,8 @@ from rankstream.features.counting import CountedTable, Increments, lists_actions
 from rankstream.features.graph.counters import CounterRow, CounterTable
 from rankstream.features.graph.tables import LogTable, Query
 from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
-from rankstream.features.runtime.counters import CounterKeys, Counters, Snapshot
+from rankstream.features.runtime.counter_reads import CounterRows, Snapshot
+from rankstream.features.runtime.counters import CounterKeys, Counters
 from rankstream.features.runtime.sources import TableReader, TableSource
 
 _STEP = 2**18
@@ -113,7 +114,8 @@ class History:
         for start in range(1, len(self._words) + 1, _STEP):
             codes = np.arange(start, min(start + _STEP, len(self._words) + 1))
             known, totals = self._totals_at(codes, np.full(len(codes), last if until is None else min(last, until)))
-            if keys := [self._words[code - 1] for code in codes[known].tolist()]:
+            keys = [self._words[code - 1] for code in codes[known].tolist()]
+            if keys:
                 parts = [keys] if self._table.key_size == 1 else list(map(list, zip(*keys, strict=True)))
                 yield [*parts, *totals[known].T.tolist()]
 
@@ -155,13 +157,10 @@ class RebuiltCounters(Counters):
         self._folder = folder
         self._histories: dict[CounterTable, History] = {}
 
-    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
+    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[CounterRows]:
         for table in wanted.keys() - self._histories.keys():
             self._histories[table] = History(table, self._folder)
-        return [
-            self._histories[table].counts([key for key, _ in pairs], np.array([time_ms for _, time_ms in pairs]))
-            for table, pairs in wanted.items()
-        ]
+        return [self._histories[table].counts(*keys_at) for table, keys_at in wanted.items()]
 
 
 class LogTables(TableSource):

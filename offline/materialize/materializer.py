@@ -144,7 +144,8 @@ class Materializer:
             else:
                 self.builder.add_table_file(table, find_table(data, name), self.span.until)
         for op in (op for op in plan.blob_ops if blob_member(op.name) not in self.builder):
-            if (content := derive_blob(op, self._cells)) is None:
+            content = derive_blob(op, self._cells)
+            if content is None:
                 self.builder.add_blob(op.name, data / "blobs" / op.name)
             else:
                 self.builder.add_member(blob_member(op.name), io.BytesIO(content))
@@ -152,7 +153,8 @@ class Materializer:
     def _stage_vectors(self, table: ItemVectors) -> None:
         self.progress(f"learning {table.name}", 0, None)
         with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, "tables", f"{table.name}.parquet")).parent.mkdir()
+            file = Path(folder, "tables", f"{table.name}.parquet")
+            file.parent.mkdir()
             write_item_vectors(table, self.log, self.span, file)
             write_history(table, Path(folder), history_file(self._folder, table))
             self.builder.add_table_file(table, file)

@@ -48,7 +48,8 @@ class Account:
         }
         for name in given.keys() - Account.__dataclass_fields__.keys():
             raise RankstreamError(f"{_VARIABLES}{name.upper()} is no setting")
-        if lacking := [_VARIABLES + name.upper() for name in ("role", "image", "url") if not given.get(name)]:
+        lacking = [_VARIABLES + name.upper() for name in ("role", "image", "url") if not given.get(name)]
+        if lacking:
             raise RankstreamError(f"`sagemaker=True` needs {', '.join(lacking)} in the environment")
         account = Account(**given)
         if not (account.url.startswith("s3://") and account.volume_gb.isdecimal() and account.hours.isdecimal()):
@@ -104,7 +105,8 @@ def _data_in_s3(s3: Any, data: Location, target: str, progress: Progress) -> str
         return os.fspath(data).rstrip("/") + "/"
     with local_copy(data) as path:
         log = Log(path)
-        for done, file in enumerate(files := log.all_files):
+        files = log.all_files
+        for done, file in enumerate(files):
             progress("uploading data", done, len(files))
             name = file.relative_to(log.folder).as_posix() if file != path else f"examples-{file.name}"
             s3.upload_file(str(file), **_place(f"{target}/{name}"))
@@ -157,7 +159,8 @@ def _fetch(s3: Any, url: str, result: Path) -> None:
             member = next(
                 (entry for entry in archive if entry.name.removeprefix("./") == RESULT and entry.isfile()), None
             )
-            if not (source := member and archive.extractfile(member)):
+            source = member and archive.extractfile(member)
+            if not source:
                 raise RankstreamError(f"{url} holds no result")
             with result.open("wb") as target:
                 shutil.copyfileobj(source, target)

@@ -92,7 +92,8 @@ class Proposal:
 
         def imports(module: str, names: str) -> str:
             used = [name for name in names.split() if re.search(rf"(?<![\w.\"]){name}[(,)\]:]", body)]
-            if len(line := f"from {module} import {', '.join(used)}\n") > 120:
+            line = f"from {module} import {', '.join(used)}\n"
+            if len(line) > 120:
                 return f"from {module} import (\n" + "".join(f"    {name},\n" for name in used) + ")\n"
             return line if used else ""
 

@@ -161,7 +161,8 @@ def survey(folder: Path, progress: Progress) -> Survey:
         found.notes.append(f"{'.'.join([*parents, name])} is left out, since it seems to leak the outcome: {evidence}")
     if (folder / DEFAULTS).is_file():
         for name, default in msgspec.json.decode((folder / DEFAULTS).read_bytes(), type=dict[str, float]).items():
-            if child := found.action.children.get(name):
+            child = found.action.children.get(name)
+            if child:
                 child.default, child.varies = default, True
     for path in sorted((folder / "tables").glob("*")):
         if path.name.endswith(COLLECTED):

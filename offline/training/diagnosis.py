@@ -62,13 +62,15 @@ def find_leaks(dataset: Dataset, encoder: Encoder) -> Iterator[Leak]:
     numbers = dict(zip(encoder.numerical, dataset.inputs.numbers.T, strict=False))
     words = dict(zip(encoder.categorical, dataset.inputs.categories.T, strict=True))
     for name, (_, missing) in encoder.columns(dataset.inputs).items():
-        if evidence := leak_evidence(numbers.get(name, words.get(name)), missing, dataset.labels, dataset.groups):
+        evidence = leak_evidence(numbers.get(name, words.get(name)), missing, dataset.labels, dataset.groups)
+        if evidence:
             yield Leak(name, evidence)
 
 
 def can_leak(plan: Plan, step_id: int) -> bool:
     """Whether a step reads the request other than through counts, which hold only the past, or a checked model."""
-    if isinstance((step := plan.steps[step_id]).op, ModelScore):
+    step = plan.steps[step_id]
+    if isinstance(step.op, ModelScore):
         return False
     if isinstance(step.op, Lookup) and isinstance(step.op.table, LogTable | CounterTable):
         return False

@@ -24,7 +24,8 @@ def measure(materializer: Materializer, bound: BoundProgram) -> Distributions | 
     evaluator, runs, actions = materializer.evaluator(), defaultdict[str, list[_Run]](list), 0
     bound = materializer.with_live_data(bound)
     for number, entries in enumerate(materializer.sample() if bound.program.terms else ()):
-        if (actions := actions + sum(entry.size for entry in entries)) > _MOST_ACTIONS and number >= _LEAST_RUNS:
+        actions = actions + sum(entry.size for entry in entries)
+        if actions > _MOST_ACTIONS and number >= _LEAST_RUNS:
             break
         for batch in rank(Batch.of(bound, (evaluator.read(entry).example for entry in entries))):
             for name, values, weights in () if batch.cause or not batch.features.frame.size else binned_values(batch):

@@ -84,7 +84,8 @@ class LabelledFeatures:
 
     def to_numpy(self) -> tuple[Array, Array]:
         """A float32 matrix as an ONNX model would get it, and the labels."""
-        if others := [feature.name for feature in self.features if feature.type in ("categorical", "text")]:
+        others = [feature.name for feature in self.features if feature.type in ("categorical", "text")]
+        if others:
             raise RankstreamError(f"{', '.join(others)} are not numbers; switch them off, or export Parquet")
         matrix = np.column_stack([values for values, _ in self._columns().values()])
         return np.ascontiguousarray(matrix, np.float32), self.labels.astype(np.float32)

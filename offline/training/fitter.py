@@ -111,7 +111,8 @@ class Fitter:
     def _position_bias(self) -> Sequence[float]:
         """The chance that each position is looked at, or nothing if all count alike."""
         materializer = self._materializer
-        if (given := materializer.hyperparameters.sample_weights.position_bias) is True:
+        given = materializer.hyperparameters.sample_weights.position_bias
+        if given is True:
             materializer.progress("estimating position bias", 0, None)
             given = tuple(estimate_position_bias(materializer.log, materializer.span))
             self.metrics["position_bias"] = given
@@ -119,7 +120,8 @@ class Fitter:
 
     def _fit_trees(self, name: str, features: list[FeatureSpec]) -> bytes:
         materializer, encoder, dataset = self._materializer, Encoder(features), self.dataset(name)
-        if constant := constant_features(dataset, encoder):
+        constant = constant_features(dataset, encoder)
+        if constant:
             self._warn(f"the same in every example: {', '.join(constant)}")
         # A feature may well tell classes apart.
         for leak in () if self._models[name].model.classes else find_leaks(dataset, encoder):

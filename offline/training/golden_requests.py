@@ -198,7 +198,8 @@ def _telling(candidates: Sequence[Golden], covered: set[Case]) -> list[Golden]:
     """Those that add a case."""
     kept = []
     for golden in candidates:
-        if cases := {case for case, _ in _cases(golden)} - covered:
+        cases = {case for case, _ in _cases(golden)} - covered
+        if cases:
             covered = covered | cases
             kept.append(golden)
     return kept

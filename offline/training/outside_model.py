@@ -36,7 +36,8 @@ class OutsideModel(msgspec.Struct, frozen=True):
         changes = {key: value for key, value in (changes or {}).items() if key in algorithm.graph.hyperparameters}
         changes |= {"score": score if str(score).startswith(f"{MAIN_MODEL}:") else None, "first_stage.score": None}
         with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, self.name)).write_bytes(self.content)
+            path = Path(folder, self.name)
+            path.write_bytes(self.content)
             added = Changes(models={MAIN_MODEL: ModelFile(path, self.features)}, hyperparameters=changes)
             try:
                 return first_package(algorithm, log, output, added, span=span, will_serve=False)

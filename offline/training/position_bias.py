@@ -25,7 +25,8 @@ def estimate_position_bias(log: Log, span: Span) -> list[float]:
     """Each position's chance relative to the first, for as many as the log can tell. It never rises."""
     explored, marginal, swapped = _Explored(), _Marginal(), _Swapped()
     for logged in map(ExampleReader(None, span.known_by), log.entries(span)):
-        if not (ranking := logged.example.ranking):
+        ranking = logged.example.ranking
+        if not ranking:
             continue
         clicked = {str(logged.example.actions[at].id) for at in _clicked(logged)}
         clicks = np.array([str(entry.id) in clicked for entry in ranking], float)

@@ -25,11 +25,13 @@ def weighted_rows(
     order alone ignores a label's size, so there the whole request does.
     """
     weights, labels = dataset.weights, dataset.labels
-    if half_life := materializer.hyperparameters.sample_weights.half_life:
+    half_life = materializer.hyperparameters.sample_weights.half_life
+    if half_life:
         if not materializer.log.timed:
             raise DataError("sample_weights.half_life needs examples with a timestamp")
         weights = weights * np.exp2((dataset.clocks - dataset.clocks.max()) / parse_duration(half_life))
-    if not (weights := weights[dataset.groups]).any():
+    weights = weights[dataset.groups]
+    if not weights.any():
         raise DataError("every example's weight is 0")
     if position_bias and loss_kind != "classes":
         chances = np.maximum(np.take(position_bias, dataset.positions - 1, mode="clip"), _LEAST_CHANCE)

@@ -200,7 +200,8 @@ class Algorithm:
         return compile_plan(self.graph, features, memoize=memoize, volatile=volatile, extra=extra, models=models)
 
     def _settings(self, overrides: Mapping[str, Any]) -> Hyperparameters:
-        if reserved := set(self.graph.hyperparameters) & set(Hyperparameters.__struct_fields__):
+        reserved = set(self.graph.hyperparameters) & set(Hyperparameters.__struct_fields__)
+        if reserved:
             raise RankstreamError(f"the hyperparameter name {reserved.pop()!r} is reserved")
         main = self._models.get(MAIN_MODEL, Model()).scorer
         defaults = Hyperparameters(

@@ -13,7 +13,8 @@ from rankstream.ranking.algorithms.hyperparameters import MAIN_MODEL, Hyperparam
 
 def blend_of(hyperparameters: Hyperparameters, models: Collection[str], needed_by: object = None) -> dict[str, float]:
     """The weight of each term. By default the model `main`, or the only model, has it all."""
-    if score := hyperparameters.score:
+    score = hyperparameters.score
+    if score:
         return {score: 1.0} if isinstance(score, str) else score
     if MAIN_MODEL in models or len(models) == 1:
         return {MAIN_MODEL if MAIN_MODEL in models else next(iter(models)): 1.0}
@@ -32,7 +33,8 @@ def model_term(name: str, models: Collection[str]) -> ModelScore | None:
 
 def score_expression(graph: FeatureGraph, name: str, models: Collection[str]) -> Expression:
     """The expression of one term."""
-    if op := model_term(name, models):
+    op = model_term(name, models)
+    if op:
         return Expression(op, where="the score")
     known = [*models, *graph.aliases, *(definition.name for definition in graph.definitions)]
     if name not in known:

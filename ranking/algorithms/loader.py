@@ -76,7 +76,8 @@ class Code(msgspec.Struct, frozen=True):
             place, name = reference, ""
         code = Code(os.getcwd(), place, name, place, {})
         if place.endswith(".py") or os.sep in place:
-            if not (path := Path(place).absolute()).is_file():
+            path = Path(place).absolute()
+            if not path.is_file():
                 raise RankstreamError(f"{place} is not a file; an algorithm is file.py, file.py:name or module:name")
             # Many algorithms are called algorithm.py, so the module is named for its path and content.
             source = SourceFile(str(path), path.read_bytes())
@@ -198,7 +199,8 @@ def load_algorithm(reference: Reference) -> Algorithm:
 def load_together(codes: Sequence[Code]) -> list[Algorithm]:
     """The algorithms of a process that runs them side by side, and so has one module of each name."""
     for first, second in itertools.combinations(codes, 2):
-        if name := first.conflict_with(second):
+        name = first.conflict_with(second)
+        if name:
             raise RankstreamError(
                 f"{second.sources[name].path} has the same module name as {first.sources[name].path}; "
                 "rename one, or make the folders packages and use module:name"
@@ -218,7 +220,8 @@ class _Finder:
         self._sources = sources
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if source := self._sources.get(name):
+        source = self._sources.get(name)
+        if source:
             return importlib.util.spec_from_file_location(name, source.path, loader=_Loader(name, source))
         if any(other.startswith(f"{name}.") for other in self._sources):  # It is a folder with no __init__.py.
             return PathFinder.find_spec(name, path) or ModuleSpec(name, None, is_package=True)

@@ -19,7 +19,8 @@ def read_feedback(value: bytes | None, arrival_ms: int | None) -> Feedback:
     if feedback.request is None and not _says_it_has_no_request(value):
         raise InvalidMessage("Object missing required field `request`; an event that has none needs `keys`")
     for name in ("request", "action", "id"):
-        if (given := getattr(feedback, name)) is not None and not is_id(given):
+        given = getattr(feedback, name)
+        if given is not None and not is_id(given):
             raise InvalidMessage(f"`{name}` must fit 64 bits, or {MAX_ID_LENGTH} characters")
     for name, key in feedback.keys.items():
         if type(key) is int and not is_id(key):

@@ -26,7 +26,8 @@ class UnknownFields:
         self._inner = {}
         for field in fields:
             declared = data_type(field.type)
-            if (inner := (declared.item or declared).owner) and inner not in outer:
+            inner = (declared.item or declared).owner
+            if inner and inner not in outer:
                 self._inner[field.encode_name] = UnknownFields(
                     inner, f"{path}{field.encode_name}.", is_list=bool(declared.item), outer=(*outer, record)
                 )

@@ -24,7 +24,8 @@ def inputs_of(bound: BoundProgram, request: AnyRequest) -> Inputs:
         shared=request.shared, action=tuple(request.actions), slot=request.slots, timestamp=request.timestamp
     )
     inputs: Inputs = _prune(whole, _reads(bound))
-    if logged := getattr(request, "counters", None):
+    logged = getattr(request, "counters", None)
+    if logged:
         read = (table.id for table in bound.program.plan.counter_tables)
         inputs["counters"] = msgspec.to_builtins({name: logged[name] for name in read if name in logged})
     return inputs

@@ -102,7 +102,8 @@ class Boost(Rule, frozen=True, tag="boost"):
         return [self.value]
 
     def apply(self, builder: SlateBuilder, *values: Any) -> None:
-        if not abs(largest := _add(values[0], float(self.by), builder.utility.ravel())) * abs(self.by) <= _LARGEST:
+        largest = _add(values[0], float(self.by), builder.utility.ravel())
+        if not abs(largest) * abs(self.by) <= _LARGEST:
             raise BadValue(largest, f"a boost of at most {_LARGEST:g}")
 
 

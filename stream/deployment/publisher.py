@@ -74,7 +74,8 @@ class Publisher:
         """Publish what `build` makes from the present state, and build again if that changes meanwhile."""
         for _ in range(_REBUILDS):
             with suppress(Superseded):
-                return self.publish(build(state := self.state(name, version)), replacing=state)
+                state = self.state(name, version)
+                return self.publish(build(state), replacing=state)
         raise Superseded(f"{name} was published {_REBUILDS} times while this package was built, so this one is not")
 
     def rollback(self, name: str, version: str | None = None) -> Change:
@@ -99,7 +100,8 @@ class Publisher:
         """Let the packages of a version that no worker runs leave Redis."""
 
         def decide(states: StateLog) -> list[DesiredState]:
-            if workers := self._workers(self._find(states, name, version)):
+            workers = self._workers(self._find(states, name, version))
+            if workers:
                 raise RankstreamError(f"{name} version {version} still runs on {', '.join(workers)}")
             return [DesiredState(name, version, None)]
 
@@ -128,7 +130,8 @@ class Publisher:
                 before = before or _state(states, (state.algorithm, state.version))
                 for lost in (event for event in states.lost if event.state != before):
                     states.emit(lost.state, confirm_lock)
-                if not (objection := _objection(before, state, verdicts := attempt(state))):
+                objection = _objection(before, state, verdicts := attempt(state))
+                if not objection:
                     change = Change(state, list(verdicts))
                     break
                 attempt(before)

@@ -35,7 +35,8 @@ class RedisMaintenance:
             # Our view of the topic may lag behind a publish, so it is read afresh under the lock.
             store = self._stores.serving
             with suppress(Unavailable), store.lock(0) as confirm_lock, StateLog(self._kafka, store) as states:
-                if deletable := self._deletable(states):
+                deletable = self._deletable(states)
+                if deletable:
                     kept = self._stores.cached() - deletable
                     confirm_lock()
                     self._stores.retain(kept)

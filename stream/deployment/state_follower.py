@@ -48,7 +48,8 @@ class StateFollower:
 
     async def catch_up(self) -> None:
         """Wait until every event from before this call has been read, or the topic has been found to be away."""
-        self._waiting.append(future := Future[None]())
+        future = Future[None]()
+        self._waiting.append(future)
         await asyncio.wrap_future(future)
 
     def _check(self) -> None:

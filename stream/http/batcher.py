@@ -93,7 +93,8 @@ class RequestBatcher:
 
     def check_open(self) -> None:
         """Raise `Unavailable` if no request can be taken now."""
-        if reason := self._why_closed() or self.sink.trouble:
+        reason = self._why_closed() or self.sink.trouble
+        if reason:
             raise Unavailable(reason)
 
     async def answer(

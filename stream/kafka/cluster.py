@@ -163,7 +163,8 @@ class Kafka:
 
     def require(self, topic: str) -> list[int]:
         """The partitions of a topic that must exist."""
-        if partitions := self.partitions(topic):
+        partitions = self.partitions(topic)
+        if partitions:
             return partitions
         raise Unavailable(
             f"there is no topic {topic}; check its name and --prefix, or start a worker that uses it, which creates it"

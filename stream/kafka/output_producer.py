@@ -206,7 +206,8 @@ class OutputProducer:
             self._produce(replace(output, value=output.value and output.value[: len(output.value) // 2]), pending)
         elif output.kind == "record" and code in _TOO_LARGE:
             self._warnings.warning("record_too_large", f"{cause}; it goes unrecorded")
-            if on_loss := pending.on_loss:
+            on_loss = pending.on_loss
+            if on_loss:
                 pending.on_loss = None
                 on_loss()
             self._settle(pending)

@@ -71,7 +71,8 @@ class RequestConsumer:
                 time.sleep(0.005)
             elif self._free.acquire(timeout=_POLL_S):
                 self._resume()
-                if batch := self._gather():
+                batch = self._gather()
+                if batch:
                     self._submit(batch)
                 else:
                     self._free.release()

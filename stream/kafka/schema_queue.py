@@ -44,7 +44,8 @@ class SchemaQueue:
 
     async def admit(self, batch: list[Delivery]) -> list[Delivery]:
         """Those of a batch that can be answered now. During an outage, only `retry` asks the registry."""
-        if not (unknown := set(map(_schema_of, batch)) - self._ready):
+        unknown = set(map(_schema_of, batch)) - self._ready
+        if not unknown:
             return batch
         refusals = {} if self._waiting else await asyncio.to_thread(self._fetch, unknown)
         return self._sort([(delivery, time.monotonic()) for delivery in batch], refusals)
@@ -78,7 +79,8 @@ class SchemaQueue:
         ready, size = [], sum(len(message.value() or b"") for (message, _), _ in self._waiting)
         for delivery, since in entries:
             is_full = len(self._waiting) >= _MOST_WAITING or size > _MOST_BYTES
-            if (number := _schema_of(delivery)) in self._ready:
+            number = _schema_of(delivery)
+            if number in self._ready:
                 ready.append(delivery)
             elif number in refusals:
                 self._refuse(delivery, refusals[number])

@@ -51,7 +51,8 @@ class SchemaRegistry:
 
     def fetch(self, number: int) -> Schema:
         """The schema with this id. It raises `InvalidMessage` if there is no usable one, and else `Unavailable`."""
-        if schema := self.catalog.get(number):
+        schema = self.catalog.get(number)
+        if schema:
             return schema
         with self._lock:
             until, cause = self._refusals.get(number, (0, ""))
@@ -130,7 +131,8 @@ class SchemaRegistry:
             files = dict(self._imports(schema, set())) if schema else {}
         if schema is None:
             raise InvalidMessage(f"{self._name} has no schema with the id {number}")
-        kind = schema_class(format_name := schema.schema_type or "AVRO")
+        format_name = schema.schema_type or "AVRO"
+        kind = schema_class(format_name)
         try:
             compiled = kind.compiled([*files.items(), (f"schema-{number}.proto", schema.schema_str)])
             self.catalog.add([Definition(number, format_name, compiled)])

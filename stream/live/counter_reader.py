@@ -1,15 +1,15 @@
 """The reading of counters from Redis for a batch."""
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from rankstream.features.columns.keys import Key
 from rankstream.features.columns.message_pack import ARRAY, as_float, read_value, skip_value
-from rankstream.features.graph.counters import CounterRow, CounterTable
+from rankstream.features.columns.types import Index
+from rankstream.features.graph.counters import CounterTable
 from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
+from rankstream.features.runtime.counter_reads import CounterRows
 from rankstream.features.runtime.counters import CounterKeys, Counters
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.counters.rows import decode_row, field_of, recent_actions
@@ -64,21 +64,21 @@ class RedisCounters(Counters):
         self._store = store
         self._counters: dict[str, _ReadCounter] = {}
 
-    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[Sequence[CounterRow]]:
+    def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[CounterRows]:
         counters = [self._counter(table) for table in wanted]
-        reads = [self._counter(table).view.read_commands(_fields(pairs)) for table, pairs in wanted.items()]
+        reads = [
+            self._counter(table).view.read_commands(list(map(field_of, keys))) for table, (keys, _) in wanted.items()
+        ]
         commands = []
         for counter, (_, of_shards) in zip(counters, reads, strict=True):
             commands += counter.view.watermark_commands()
             commands += [command for _, command in of_shards]
         replies = iter(self._store.ask(commands, deadline))
         results = []
-        for counter, (order, of_shards), pairs in zip(counters, reads, wanted.values(), strict=True):
+        for counter, (order, of_shards), (_, times_ms) in zip(counters, reads, wanted.values(), strict=True):
             confirmation = Confirmation.of(next(replies), next(replies))
             values = counter.values(confirmation, [(shard, next(replies)) for shard, _ in of_shards])
-            in_order = list(map(values.__getitem__, order.argsort().tolist()))
-            times_ms = np.fromiter(map(itemgetter(1), pairs), np.int64, len(pairs))
-            results.append(_rows(counter.table, in_order, times_ms))
+            results.append(_rows(counter.table, values, order, times_ms))
         return results
 
     def why_stale(self, table: CounterTable, time_ms: int) -> str | None:
@@ -96,28 +96,28 @@ class RedisCounters(Counters):
         return self._counters[table.id]
 
 
-def _fields(pairs: Sequence[tuple[Key, int]]) -> list[bytes]:
-    return list(map(field_of, map(itemgetter(0), pairs)))
-
-
-def _rows(table: CounterTable, values: Sequence[bytes | None], times_ms: Integers) -> Sequence[CounterRow]:
+def _rows(table: CounterTable, values: Sequence[bytes | None], order: Index, times_ms: Index) -> CounterRows:
+    """The row of each key, where `order` has the key of each value."""
     starts_ms = table.window_starts(times_ms)
     if table.size:
-        windows = zip(values, starts_ms.tolist(), times_ms.tolist(), strict=True)
+        in_order = map(values.__getitem__, order.argsort().tolist())
+        windows = zip(in_order, starts_ms.tolist(), times_ms.tolist(), strict=True)
         return [
             recent_actions(decode_row(value), start, end)[-table.size :] if value else []
             for value, start, end in windows
         ]
     totals = np.zeros((len(values), len(table.events)))
-    _add_up(b"".join([value or b"\x90" for value in values]), starts_ms, times_ms, table.half_life_ms, totals)
-    return (totals if table.half_life_ms else totals.astype(np.int64)).tolist()
+    _add_up(b"".join([value or b"\x90" for value in values]), order, starts_ms, times_ms, table.half_life_ms, totals)
+    return totals
 
 
 @kernel
-def _add_up(rows: bytes, starts: Integers, ends: Integers, half_life: int, totals: Out[DoubleMatrix]) -> None:
+def _add_up(
+    rows: bytes, order: Integers, starts: Integers, ends: Integers, half_life: int, totals: Out[DoubleMatrix]
+) -> None:
     """`rows` stand end to end. Each gives the total of its entries in its window, or else decays to its end."""
     at, columns = 0, totals.shape[1]
-    for row in range(len(totals)):
+    for row in order:
         kind, count, at = read_value(rows, at)
         if kind != ARRAY or not count:
             continue

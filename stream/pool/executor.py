@@ -77,7 +77,8 @@ class Executor:
     def retain(self, package_ids: Collection[str]) -> None:
         """Unload all other packages."""
         self._programs = {key: bound for key, bound in self._programs.items() if key[1] in (None, *package_ids)}
-        if (routed := self._routed) and not set(routed[0].ids) <= set(package_ids):
+        routed = self._routed
+        if routed and not set(routed[0].ids) <= set(package_ids):
             self._routed = None
 
     def execute(self, work: Work, send: Callable[[Reply], None] = lambda reply: None) -> Reply:
@@ -89,7 +90,8 @@ class Executor:
             self.schemas.add(work.schemas)
         routes, records, task = self._routes(work.deployment), work.records, work.task
         with self._executing:
-            started = (stats := BatchStats()).since
+            stats = BatchStats()
+            started = stats.since
             if task.kind == "predict":
                 answers = [predict(routes.programs[task.algorithm], task.model, record) for record in records]
                 stats.lap("score")
@@ -97,7 +99,8 @@ class Executor:
                 answers = answer_for_shadows(records, routes)
             else:
                 answers = answer(records, routes, stats, sampler=self._sampler)
-            send(reply := Reply(answers, stats, self._sampler.take() if task.kind == "rank" else ()))
+            reply = Reply(answers, stats, self._sampler.take() if task.kind == "rank" else ())
+            send(reply)
             self._sampler.observe(stats.since - started)
             return reply
 
@@ -112,7 +115,8 @@ class Executor:
                     pass
 
     def _routes(self, deployment: Deployment) -> Routes:
-        if (routed := self._routed) is None or routed[0] != deployment:
+        routed = self._routed
+        if routed is None or routed[0] != deployment:
             programs = self._programs
             routed = self._routed = (
                 deployment,

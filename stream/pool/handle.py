@@ -98,7 +98,8 @@ class Process:
 
     async def load(self, config: ProcessConfig) -> None:
         """Give a new process its configuration, and wait until it has loaded the code."""
-        if failure := await self._orders.ask(config, _FAILURE):
+        failure = await self._orders.ask(config, _FAILURE)
+        if failure:
             raise RankstreamError(failure)
 
     async def answer(self, work: Work) -> Reply:

@@ -207,7 +207,8 @@ class ProcessPool(_Pool):
 
     async def _verdict(self, processes: Sequence[Process], algorithm: str, package_id: str) -> Refusal | None:
         verdicts = await asyncio.gather(*(_prepare(process, algorithm, package_id) for process in processes))
-        if refusal := next((verdict for verdict in verdicts if isinstance(verdict, Refusal)), None):
+        refusal = next((verdict for verdict in verdicts if isinstance(verdict, Refusal)), None)
+        if refusal:
             return refusal
         if not any(verdicts):
             return None
@@ -266,7 +267,8 @@ class InlinePool(_Pool):
     ) -> Refusal | None:
         """Serve this from the next batch on, if its packages can be verified."""
         wanted = self.deployment.changed(algorithm, package_id, experiment)
-        if not (refusal := next(filter(None, starmap(self._executor.prepare, wanted.packages)), None)):
+        refusal = next(filter(None, starmap(self._executor.prepare, wanted.packages)), None)
+        if not refusal:
             self.deployment = wanted
         self._executor.retain(self.deployment.ids)
         return refusal

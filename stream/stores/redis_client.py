@@ -140,7 +140,8 @@ class RedisClient:
         timeout_s = min(ROW_TIMEOUT_S, (deadline or math.inf) - time.time())
         if not commands:
             return []
-        if outage := self._outage:
+        outage = self._outage
+        if outage:
             raise Unavailable(outage)
         if timeout_s <= 0 or not self._answering.wait(timeout_s):
             raise self._late() if timeout_s < ROW_TIMEOUT_S else Unavailable(f"cannot use {self}: no answer")

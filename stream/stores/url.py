@@ -31,7 +31,8 @@ class UrlStore(PackageStore):
             self.open(package.id).check_members()
         except (Unavailable, PackageError):
             with tempfile.TemporaryDirectory() as folder:
-                package.save(local := Path(folder, "package.zip"))
+                local = Path(folder, "package.zip")
+                package.save(local)
                 with self._reaching(package.id) as (files, path):
                     make_folder(files, path.rpartition("/")[0])
                     # Not every protocol hides a file until it is whole.
@@ -70,6 +71,7 @@ def make_folder(files: Any, path: str) -> None:
     else:
         with suppress(PermissionError):  # One may have the right to write, and not to list.
             try:
-                files.info(bucket := path.partition("/")[0])
+                bucket = path.partition("/")[0]
+                files.info(bucket)
             except FileNotFoundError:
                 raise OSError(f"there is no bucket {bucket}") from None

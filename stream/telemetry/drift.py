@@ -48,7 +48,8 @@ class DriftWindow:
         """A manifest, its package's id, a feature and its distance, for each package that has had enough requests."""
         for package_id, manifest in manifests.items():
             parts = [part for part in self._parts.get(package_id, ()) if time.monotonic() - part.started < _OLDEST_S]
-            if (recorded := manifest.distributions) and (requests := sum(p.requests for p in parts)) >= LEAST_REQUESTS:
+            recorded = manifest.distributions
+            if recorded and (requests := sum(p.requests for p in parts)) >= LEAST_REQUESTS:
                 sizes, sums = parts[0].sizes, np.sum([part.counts for part in parts], axis=0)
                 for name, counts in zip(sizes, np.split(sums, np.cumsum(list(sizes.values()))), strict=False):
                     distance = recorded.features[name].distance(counts, requests, recorded.requests)

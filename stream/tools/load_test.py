@@ -129,7 +129,8 @@ class LoadTest:
             for number, moment in enumerate(due.tolist()):
                 key = f"{prefix}{number}"
                 value = MSGPACK.encode(requests[number % len(requests)] | {"id": key})
-                if (early := moment - time.perf_counter()) > 0:
+                early = moment - time.perf_counter()
+                if early > 0:
                     time.sleep(early)
                 self._produce(key, value)
                 self._producer.poll(0)

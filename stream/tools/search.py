@@ -44,7 +44,8 @@ def recall(kafka: Kafka, request_id: str, attempt: str | None = None) -> Recalle
         return attempt is None or attempt.encode() in (arrival.value or b"")
 
     responses = _search(kafka, "responses", request_id, is_named)
-    if not (named := max(filter(is_named, responses), key=_recency, default=None)):
+    named = max(filter(is_named, responses), key=_recency, default=None)
+    if not named:
         return None
     requests = sorted(_search(kafka, "requests", request_id, lambda a: _recency(a) <= _recency(named)), key=_recency)
     # An id may have been used for another request too. A copy with the same content is only a client's retry.

@@ -122,7 +122,8 @@ class _Connection:
             try:
                 lags[group] = self._lag_reader(group).read(self._kafka.available_partitions(settings.topic("requests")))
             except Unavailable as error:
-                warnings.append(trouble := str(error))
+                trouble = str(error)
+                warnings.append(trouble)
         workers = [
             replace(w, lag=sum(lags[w.group].get(partition, 0) for partition in w.partitions)) if w.group in lags else w
             for w in workers
@@ -168,9 +169,11 @@ class _Connection:
                 layout = kafka.layout(topic)
             except Denied:
                 continue  # Reading the status takes no right to every topic.
-            if away := [str(number) for number, partition in layout.items() if not partition.has_leader]:
+            away = [str(number) for number, partition in layout.items() if not partition.has_leader]
+            if away:
                 yield f"no running broker has these partitions of {topic}: {', '.join(away)}"
-            if (replicas := min((partition.replicas for partition in layout.values()), default=wanted)) < wanted:
+            replicas = min((partition.replicas for partition in layout.values()), default=wanted)
+            if replicas < wanted:
                 yield (
                     f"{topic} has {replicas} replica{'s' * (replicas > 1)} where the cluster could hold {wanted}; "
                     "add more with kafka-reassign-partitions, or a broker's failure can stop or lose it"

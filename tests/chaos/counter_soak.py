@@ -16,6 +16,7 @@ from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.chaos.shop_events import HOUR_MS, ShopEvents, counting_algorithm
 from tests.support.cluster import Cluster
 from tests.support.servers import KafkaServer, RedisServer, wait_until
+from tests.support.stock import read_counts
 
 LIMIT_S = 1_200
 FAILURES = ("wrong_counts", "stale_counters")
@@ -77,7 +78,7 @@ def _errors(cluster, tables, events):
         for start in range(0, len(keys), 5_000):
             some = keys[start : start + 5_000]
             try:
-                (found,) = cluster.counters.read({table: [(key, now_ms) for key in some]})
+                (found,) = read_counts(cluster.counters, {table: [(key, now_ms) for key in some]})
             except RankstreamError:
                 return len(keys), len(tables)
             wrong += sum(row != rows[key] for key, row in zip(some, found, strict=True))

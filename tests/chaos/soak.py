@@ -19,6 +19,7 @@ from tests.chaos.ledger import MAX_STALENESS_S, Ledger
 from tests.support import toy
 from tests.support.cluster import Cluster, decoded
 from tests.support.servers import KafkaCluster, KafkaServer, RedisCluster, RedisServer, ReplicatedRedis, wait_until
+from tests.support.stock import read_counts
 from tests.support.traffic import Traffic
 
 REDIS_KINDS = {"replicated": ReplicatedRedis, "cluster": RedisCluster}
@@ -119,7 +120,7 @@ def _learnt(cluster, faults, ledger, sent):
 
     def miscounted():
         try:
-            (rows,) = cluster.counters.read({table: [(action, int(time.time() * 1000)) for action in clicks]})
+            (rows,) = read_counts(cluster.counters, {table: [(action, int(time.time() * 1000)) for action in clicks]})
         except RankstreamError:
             return clicks.total()
         return sum(abs(count - clicks[action]) for action, (count,) in zip(clicks, rows, strict=True))

@@ -24,7 +24,7 @@ def store(request, tmp_path):
 
 
 def rows(store, wanted):
-    return [list(map(list, of_table)) for of_table in store.read(wanted)]
+    return [list(map(list, of_table)) for of_table in stock.read_counts(store, wanted)]
 
 
 def test_a_window_ends_at_the_time_that_is_asked_for_and_leaves_out_the_bucket_of_its_start(store):

@@ -9,7 +9,8 @@ import xgboost
 import rankstream
 from rankstream import Action, Algorithm, FeatureGraph, LightGBM, PackageError, Ranker, XGBoost, pack
 from rankstream.models.backends.backend import ModelFile
-from rankstream.models.trees.binary_trees import BinaryTrees, Split
+from rankstream.models.trees.binary_trees import BinaryTrees
+from rankstream.models.trees.split_tests import Split
 from tests.support import toy
 
 BRANDS = [f"b{number}" for number in range(12)]

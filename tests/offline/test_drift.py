@@ -70,7 +70,7 @@ def scraped(package_file, requests, folder):
         records = [(msgspec.msgpack.encode(request), None) for request in requests[start : start + 32]]
         reply = executor.execute(Work(records, Deployment({"shop": package.id}, {}), RANK))
         metrics.count([], 0, reply.answers, reply.stats, reply.histograms)
-    text = metrics.render(WorkerStatus(True, {}, {package.id: package.manifest}, {}, 0)).decode()
+    text = metrics.render(WorkerStatus(True, {}, 0, manifests={package.id: package.manifest})).decode()
     return dict(re.findall(r"^(rankstream_drift\S+) (\S+)$", text, re.MULTILINE))
 
 

@@ -27,6 +27,7 @@ from rankstream.offline.materialize import runners
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.offline.progress import no_progress
 from rankstream.offline.sagemaker import submission
+from rankstream.offline.training.trainer import Training
 from rankstream.ranking.algorithms.loader import Code
 from tests.offline.test_backtest import asking, timeless
 from tests.support import toy
@@ -190,7 +191,7 @@ SETTINGS = {"hyperparameters": {"model.depth": 3}, "since": None, "until": toy.S
 
 
 def test_train_on_sagemaker(sagemaker, code, toy_data, tmp_path):
-    far = submission.train_remotely(code, toy_data, tmp_path / "far.zip", SETTINGS, sagemaker, no_progress)
+    far = submission.train_remotely(Training(code, **SETTINGS), toy_data, tmp_path / "far.zip", sagemaker, no_progress)
     near = train(code, toy_data, tmp_path / "near.zip", **SETTINGS)
     assert (far.manifest.label, ranking(far, code.load())) == ("far", ranking(near, code.load()))
 
@@ -203,5 +204,7 @@ def test_backtest_on_sagemaker(sagemaker, toy_data):
 def test_a_job_that_fails_says_why(sagemaker, tmp_path):
     data = toy.write_data(tmp_path / "data", [toy.example(1) | {"outcomes": []}])
     with pytest.raises(RankstreamError, match="ended as Failed: every action's reward is 0"):
-        submission.train_remotely(Code.of(toy.SOURCE), data, tmp_path / "p.zip", SETTINGS, sagemaker, no_progress)
+        submission.train_remotely(
+            Training(Code.of(toy.SOURCE), **SETTINGS), data, tmp_path / "p.zip", sagemaker, no_progress
+        )
     assert not Path(tmp_path / "p.zip").exists()

@@ -235,7 +235,7 @@ def test_what_metarank_itself_reads(tmp_path):
     assert (earned([example]), example["shared"]["liked"]) == ([("r", "b", "click", 1, -5)], [])
 
     toy.write_lines(log, [events[-1], early | {"type": "dislike"}])
-    with pytest.raises(RankstreamError, match='reward={"dislike": "NUMBER"}'):
+    with pytest.raises(RankstreamError, match='"dislike": "NUMBER"'):
         import_metarank([log], tmp_path)
 
 

@@ -43,6 +43,7 @@ from rankstream.stream.live.views import SHARDS, Conflict, Shards, shard_of
 from rankstream.stream.stores.redis import RedisStore
 from rankstream.stream.tools.forgetting import key_names
 from tests.support import live, live_algorithm, pipeline, stock, toy
+from tests.support.stock import read_counts
 
 ALGORITHM = load_algorithm(live.SOURCE)
 ACTIVITY, TASTE, LATEST = ALGORITHM.counter_tables
@@ -89,7 +90,7 @@ def test_a_window_ends_at_the_request_s_time_both_live_and_rebuilt(redis_server,
         brand = sum(action in ("i1", "i6") for action in own)
         wanted = {ACTIVITY: [("i1", now)], TASTE: [((user, "b1"), now)], LATEST: [(user, now)]}
         if len(past) == len(events):  # A bucket in Redis cannot leave out an event from after the request.
-            assert counters.read(wanted) == [[[0, count]], [[brand]], [own[-3:]]]
+            assert read_counts(counters, wanted) == [[[0, count]], [[brand]], [own[-3:]]]
         assert (audit["features"]["clicks"][1], audit["features"]["brand_clicks"][1]) == (count, brand)
         assert audit["counters"][LATEST.id] == {"keys": [user], "rows": [own[-3:]]}
         shown = sum((at := other["timestamp"] + 1) <= now and at // 1000 > now // 1000 - 60 for other in requests)
@@ -120,9 +121,9 @@ def test_state_expires_events_with_ids_repeat_and_one_user_can_be_deleted(redis_
     views = [counter_view(store, table) for table in ALGORITHM.counter_tables]
     assert sum(delete_user(view, user_hash("user", "bo*")) for view in views) == 2
     wanted = {TASTE: [(("ann", "b1"), now), (("bo*", "b1"), now)], LATEST: [("bo*", now)], ACTIVITY: [("i1", now)]}
-    assert counters.read(wanted) == [[[2], [0]], [[]], [[0, 4]]]
+    assert read_counts(counters, wanted) == [[[2], [0]], [[]], [[0, 4]]]
     stock.counted(store, [ACTIVITY], [{"request": 2, "action": "i1", "event": "Click", "timestamp": now + 86_400_000}])
-    assert counters.read({ACTIVITY: [("i1", now)]}) == [[[0, 0]]]
+    assert read_counts(counters, {ACTIVITY: [("i1", now)]}) == [[[0, 0]]]
     list(sweep(stock.current_counter(store, ACTIVITY), forgotten_offset=1))
     assert (len(rows_in(views[0])), len(rows_in(views[1]))) == (0, 1)
 
@@ -166,7 +167,7 @@ def test_decay_and_windows_are_the_same_in_redis_in_a_rebuild_and_in_a_log_table
     found = trained_on([asked | {"outcomes": events}, live.request(1, "ann", now)], algorithm)[1]["shared"]
     assert list(found.values()) == pytest.approx([decayed, decayed, windowed, windowed])
     counters = stock.counted(RedisStore(redis_server.url, uuid.uuid4().hex), algorithm.counter_tables, events)
-    rows = counters.read({table: [("ann", now)] for table in algorithm.counter_tables})
+    rows = read_counts(counters, {table: [("ann", now)] for table in algorithm.counter_tables})
     assert [row[0][0] for row in rows] == pytest.approx([decayed, windowed])
 
 
@@ -220,7 +221,7 @@ def test_a_rebuild_adds_a_decayed_backfill_to_the_events_that_came_after_it(redi
     stock.counted(redis_store, [table], clicks[2:])  # The topic still has the last click of the log.
     rows = read_backfill(package.read(backfill_member(table.id)), table)
     list(merge_rows(rows, stock.current_counter(redis_store, table)))
-    (((_, count),),) = RedisCounters(redis_store).read({table: [("ann", now)]})
+    (((_, count),),) = read_counts(RedisCounters(redis_store), {table: [("ann", now)]})
     assert count == pytest.approx(4 * (2**-5 + 2**-4 + 2**-3) + 2**-2, rel=1e-4)
     assert key_names([counter_view(redis_store, table).declaration], "user") == {"user", "who"}
 
@@ -255,7 +256,7 @@ def test_a_write_that_partly_failed_is_not_counted_twice(redis_store):
         with suppress(RankstreamError):
             counting.add(feedback(request=number, action=actions[number % 20], event="click"))
     assert any(map(any, failures))
-    assert RedisCounters(redis_store).read({ACTIVITY: [(action, toy.START_MS) for action in actions]}) == [
+    assert read_counts(RedisCounters(redis_store), {ACTIVITY: [(action, toy.START_MS) for action in actions]}) == [
         [[0, 3]] * 20
     ]
 
@@ -271,4 +272,4 @@ def test_a_writer_that_another_has_overtaken_changes_nothing(redis_store):
     write(counter)
     with pytest.raises(Conflict):
         write(overtaken)
-    assert RedisCounters(redis_store).read({ACTIVITY: [("i1", toy.START_MS)]}) == [[[0, 1]]]
+    assert read_counts(RedisCounters(redis_store), {ACTIVITY: [("i1", toy.START_MS)]}) == [[[0, 1]]]

@@ -16,6 +16,7 @@ from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.support import live, toy
 from tests.support.cluster import COMMAND
 from tests.support.servers import wait_until
+from tests.support.stock import read_counts
 
 TABLES = load_algorithm(live.SOURCE).counter_tables
 
@@ -29,7 +30,10 @@ def live_package(tmp_path_factory):
 
 def counts(cluster, now_ms):
     with suppress(Unavailable):
-        return [row[0] for row in cluster.counters.read({TABLES[1]: [((f"u{n}", "b1"), now_ms) for n in range(10)]})[0]]
+        return [
+            row[0]
+            for row in read_counts(cluster.counters, {TABLES[1]: [((f"u{n}", "b1"), now_ms) for n in range(10)]})[0]
+        ]
     return [0] * 10
 
 

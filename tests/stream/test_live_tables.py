@@ -150,7 +150,7 @@ def test_rows_are_stale_and_still_used_once_nobody_keeps_them_current(bare, stoc
     with ingesting(bare, max_staleness_s=2):
         (probe := Probe(bare, stock_package)).wait_for("price", PRICES)
         current = probe.ranker.rank(stock.request(1))
-    wait_until(lambda: "live table" in probe.read("price"))
+    wait_until(lambda: "is stale" in probe.read("price"))
     for ranker in (probe.ranker, Probe(bare, stock_package).ranker):
         response = ranker.rank(stock.request(1))
         assert (response.status, response.error.code) == ("degraded", "stale_data")

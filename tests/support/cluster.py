@@ -92,13 +92,8 @@ class Worker:
     def __init__(self, cluster, arguments, environment):
         self._cluster = cluster
         self._log = cluster.folder / f"worker-{len(cluster.workers)}.log"
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*COMMAND, "serve", *map(str, arguments)],
-                env=os.environ | cluster.env | environment,
-                stdout=log,
-                stderr=log,
-            )
+        command = ["serve", *map(str, arguments)]
+        self.process = forks.Running(command, os.environ | cluster.env | environment, self._log)
 
     @property
     def log(self):
@@ -134,8 +129,10 @@ class Worker:
 
 
 class Cluster:
-    def __init__(self, brokers, redis_url, folder, partitions=4, packages=None, topics=None, registry=None):
-        self.folder, self.partitions = folder, partitions
+    def __init__(
+        self, brokers, redis_url, folder, partitions=4, packages=None, topics=None, registry=None, processes=1
+    ):
+        self.folder, self.partitions, self._processes = folder, partitions, processes
         prefix = f"t{uuid.uuid4().hex[:8]}"
         self.settings = Settings.resolve(
             brokers,
@@ -168,7 +165,7 @@ class Cluster:
         Kafka(self.settings).ensure_topics(map(self.topic, names), self.partitions)
 
     def worker(self, *arguments, env=None):
-        defaults = {"RANKSTREAM_PROCESSES": "1", "RANKSTREAM_PARTITIONS": str(self.partitions)}
+        defaults = {"RANKSTREAM_PROCESSES": str(self._processes), "RANKSTREAM_PARTITIONS": str(self.partitions)}
         self.workers.append(Worker(self, arguments, defaults | (env or {})))
         return self.workers[-1]
 

@@ -7,6 +7,7 @@ import msgpack
 from rankstream import RankstreamError, train
 from rankstream.ranking.messages.feedback import Served
 from tests.support.servers import wait_until
+from tests.support.stock import read_counts
 
 HOUR_MS, DAY_MS = 3_600_000, 86_400_000
 SHOP = """
@@ -56,7 +57,7 @@ def read(cluster, algorithm, name, key):
     """A counter's row, or else why it cannot be trusted."""
     (table,) = [table for table in algorithm.counter_tables if table.name == name]
     try:
-        ((row,),) = cluster.counters.read({table: [(key, now_ms())]})
+        ((row,),) = read_counts(cluster.counters, {table: [(key, now_ms())]})
     except RankstreamError as error:
         return str(error)
     return cluster.counters.why_stale(table, now_ms()) or row

@@ -28,6 +28,30 @@ def run(arguments, environment, stdin, cwd):
         return subprocess.CompletedProcess(arguments, process.exitcode, streams[1].read_text(), streams[2].read_text())
 
 
+class Running:
+    """A command that goes on running, with the parts of `subprocess.Popen` that tests use."""
+
+    def __init__(self, arguments, environment, log):
+        log.write_text("")
+        streams = [os.devnull, log, log]
+        self._process = _context.Process(target=_main, args=(arguments, dict(environment), os.getcwd(), streams))
+        self._process.start()
+        self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("rankstream", timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+
 def _main(arguments, environment, cwd, streams):
     from rankstream.cli import main
 
@@ -39,7 +63,7 @@ def _main(arguments, environment, cwd, streams):
     sys.path[:] = [path for path in sys.path if path not in ("", ROOT)]
     sys.modules["__main__"] = type(sys)("__main__")
     for number, stream in enumerate(streams):
-        os.dup2(os.open(stream, os.O_WRONLY if number else os.O_RDONLY), number)
+        os.dup2(os.open(stream, os.O_WRONLY | os.O_APPEND if number else os.O_RDONLY), number)
     sys.stdin = open(0)  # noqa: SIM115
     try:
         main()

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import msgpack
 import msgspec
+import numpy as np
 
 from rankstream import Ranker
+from rankstream.features.runtime.counters import KeysAt
 from rankstream.ranking.algorithms.loader import load_algorithm
 from rankstream.ranking.counters.rows import Forgotten
 from rankstream.ranking.formats.feedback import read_feedback
@@ -25,7 +27,8 @@ from rankstream.stream.live.counter_recovery import restore_with_no_topic
 from rankstream.stream.live.counter_view import Counter, CounterProgress, CounterShards, counter_view
 from rankstream.stream.live.direct_counting import DirectCounting
 from rankstream.stream.live.live_data import LiveData, live_topics
-from rankstream.stream.live.views import SHARDS, Shards, Watermark
+from rankstream.stream.live.table_view import Entry, TableProgress, encode_entries, row_field, table_view
+from rankstream.stream.live.views import SHARDS, Shards, ShardWrite, Watermark, shard_of
 from tests.support import toy
 from tests.support.servers import wait_until
 
@@ -77,12 +80,33 @@ def row_count(view):
     return sum(1 for shard in range(SHARDS) for _ in view.rows(shard))
 
 
+def fill_table(store, table, rows):
+    """Put rows into a live table that readers take as current, with no Kafka."""
+    view = table_view(store, table)
+    upserts = [{} for _ in range(SHARDS)]
+    for version, (key, row) in enumerate(rows.items()):
+        entry = Entry(0, 0, [version, *(row[name] for name in sorted(table.columns))])
+        upserts[shard_of(row_field(key))][row_field(key)] = encode_entries([entry])
+    writes = {shard: ShardWrite(TableProgress(generation=1), upserts[shard]) for shard in range(SHARDS)}
+    Shards(view, TableProgress).write(writes)
+    view.publish_watermark(Watermark(1, max_staleness_s=3_600), 3_600)
+
+
+def read_counts(counters, wanted):
+    """The rows of some counters as lists, for pairs of a key and a time."""
+    asked = {
+        table: KeysAt([key for key, _ in pairs], np.array([time_ms for _, time_ms in pairs], np.int64))
+        for table, pairs in wanted.items()
+    }
+    return [rows.tolist() if isinstance(rows, np.ndarray) else rows for rows in counters.read(asked)]
+
+
 def current_counter(store, table):
     """The shards of a counter that readers take as current, with no Kafka."""
     counter = Counter(table, counter_view(store, table), ())
     shards = CounterShards(counter, Shards(counter.view, CounterProgress), Forgotten())
     restore_with_no_topic(shards)
-    counter.view.publish_watermark(Watermark(shards.shards.generation, max_staleness_s=600), 600)
+    counter.view.publish_watermark(Watermark(shards.shards.generation, max_staleness_s=3_600), 3_600)
     return shards
 
 

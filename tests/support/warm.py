@@ -16,6 +16,7 @@ for module in (
     "rankstream.stream.deployment.publisher",
     "rankstream.stream.pool.executor",
     "rankstream.stream.tools.status",
+    "rankstream.stream.worker",
 ):
     importlib.import_module(module)
 load_kernels()

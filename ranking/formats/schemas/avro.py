@@ -1,5 +1,6 @@
 """Avro. A message is read with the schema that wrote it, and its fields then go by their names."""
 
+import io
 import json
 from collections.abc import Collection, Iterator
 from datetime import UTC, date, datetime, time, timedelta
@@ -9,20 +10,21 @@ from uuid import UUID
 
 import fastavro
 import msgspec
-from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from msgspec import inspect
 
 from rankstream.features.errors import RankstreamError
 from rankstream.ranking.formats.connect_types import ConnectSchema, with_logical_types
-from rankstream.ranking.formats.schemas.local_registry import CONTEXT, SERIALIZER_OPTIONS, LocalRegistry
+from rankstream.ranking.formats.schemas.avro_writer import AvroWriter
 from rankstream.ranking.formats.schemas.schema import (
     ARRAYS,
+    HEADER_BYTES,
     NAMESPACE,
     RECORDS,
     Definition,
     RecordNames,
     Schema,
     alternatives,
+    header,
 )
 
 _SCALARS: dict[type, str] = {
@@ -43,15 +45,14 @@ class AvroSchema(Schema):
     def __init__(self, definition: Definition) -> None:
         self.definition, named = definition, dict[str, Any]()
         for _, text in definition.files:
+            imported = dict(named)
             parsed = fastavro.parse_schema(json.loads(text), named)
         _check_bounded(parsed, named, (), {})
         if any("connect.name" in text for _, text in definition.files):
             self.connect_schema = _connect_schema(parsed, named, {})
-        registry: Any = LocalRegistry(definition)
         self._has_logical_types = any("logicalType" in text for _, text in definition.files)
-        self._deserializer = AvroDeserializer(registry)
-        options = SERIALIZER_OPTIONS | {"validate.strict.allow.default": definition.role is None}
-        self._serializer = AvroSerializer(registry, registry.schema, conf=options)
+        self._parsed = fastavro.parse_schema(json.loads(text), dict(imported), expand=True)
+        self._writer = AvroWriter(json.loads(text), imported, definition.role)
 
     @staticmethod
     def describe(record_type: Any, name: str) -> str:
@@ -59,13 +60,16 @@ class AvroSchema(Schema):
         return json.dumps({"namespace": NAMESPACE} | schema | {"name": name}, indent=2)
 
     def read(self, message: bytes, optional: Collection[str]) -> Any:
-        record = self._deserializer(message)
+        record: Any = fastavro.schemaless_reader(io.BytesIO(message[HEADER_BYTES:]), self._parsed, None)
         if self._has_logical_types:
             record = _without_logical_types(record)
         return with_logical_types(record, self.connect_schema) if self.connect_schema else record
 
     def write(self, record: Any) -> bytes:
-        return self._serializer(record, CONTEXT) or b""
+        buffer = io.BytesIO()
+        buffer.write(header(self.definition.id))
+        self._writer.write(record, buffer)
+        return buffer.getvalue()
 
 
 def _without_logical_types(value: Any) -> Any:
@@ -110,7 +114,8 @@ def _check_bounded(schema: Any, named: dict[str, Any], outer: tuple[str, ...], k
             _check_bounded(member, named, outer, known)
         return True
     if schema["type"] == "record":
-        if (name := schema["name"]) in outer:
+        name = schema["name"]
+        if name in outer:
             raise RankstreamError(f"its record {name} holds itself, so its depth has no limit")
         if name not in known:
             sized = [_check_bounded(field["type"], named, (*outer, name), known) for field in schema["fields"]]

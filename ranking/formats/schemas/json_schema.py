@@ -8,14 +8,14 @@ import msgspec
 
 from rankstream.ranking.formats.connect_types import ConnectSchema, with_logical_types
 from rankstream.ranking.formats.json_codec import JSON
-from rankstream.ranking.formats.schemas.schema import HEADER_BYTES, Definition, Schema
+from rankstream.ranking.formats.schemas.schema import HEADER_BYTES, Definition, Schema, header
 
 
 class JsonSchema(Schema):
     """The `Schema` of JSON Schema."""
 
     def __init__(self, definition: Definition) -> None:
-        self.definition, self._header = definition, definition.id.to_bytes(HEADER_BYTES)
+        self.definition, self._header = definition, header(definition.id)
         _, text = definition.files[-1]
         if '"connect.' in text:
             self.connect_schema = _connect_schema(json.loads(text))

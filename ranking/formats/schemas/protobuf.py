@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, lru_cache, partial
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -48,7 +49,8 @@ class ProtobufSchema(Schema):
         return compiled_files(files)
 
     def read(self, message: bytes, optional: Collection[str]) -> Any:
-        (header := SchemaId("PROTOBUF")).from_bytes(io.BytesIO(message))
+        header = SchemaId("PROTOBUF")
+        header.from_bytes(io.BytesIO(message))
         parsed = self._deserializer(*header.message_indexes or ())(message)
         record = _reader(parsed.DESCRIPTOR, frozenset(optional))(parsed)
         has_logical_types = self.connect_schema and parsed.DESCRIPTOR is self._messages[0]
@@ -110,10 +112,12 @@ def _reader(descriptor: Any, optional: frozenset[str]) -> Convert:
     def read(message: Any) -> dict[str, Any]:
         record: dict[str, Any] = {}
         for name, has_presence, convert in fields:
-            if has_presence and not message.HasField(name):
+            value = getattr(message, name)
+            may_be_unset = has_presence and (convert or not value)
+            if may_be_unset and not message.HasField(name):
                 record[name] = None
             else:
-                record[name] = convert(getattr(message, name)) if convert else getattr(message, name)
+                record[name] = convert(value) if convert else value
         for name in blanks:
             record[name] = record[name] or None
         return record
@@ -143,7 +147,8 @@ def _writer(descriptor: Any) -> Convert:
         return lambda value: {"value": value}
     if descriptor.file.name == _DYNAMIC:
         return lambda value: json_format.ParseDict(value, GetMessageClass(descriptor)())
-    writers = {field.name: write for field in descriptor.fields if (write := _field_writer(field))}
+    by_field = {field.name: _field_writer(field) for field in descriptor.fields}
+    writers = {name: write for name, write in by_field.items() if write}
     return lambda record: {
         name: writers[name](value) if name in writers else value for name, value in record.items() if value is not None
     }
@@ -153,9 +158,23 @@ def _field_writer(field: Any) -> Convert | None:
     if _is_map(field):
         value = _field_writer(field.message_type.fields_by_name["value"])
         return value and (lambda entries: {key: value(item) for key, item in entries.items()})
+    if field.message_type and field.is_repeated and _is_flat(field.message_type):
+        texts = [inner.name for inner in field.message_type.fields if inner.type == inner.TYPE_STRING]
+        return partial(_write_flat, _writer(field.message_type), texts)
     if field.message_type:
         return _each(field, partial(_writer, field.message_type))
     return _each(field, lambda: _as_text) if field.type == field.TYPE_STRING else None
+
+
+def _is_flat(descriptor: Any) -> bool:
+    is_well_known = descriptor.file.name.startswith("google/")
+    return not (is_well_known or any(field.message_type or field.is_repeated for field in descriptor.fields))
+
+
+def _write_flat(write: Convert, texts: Sequence[str], records: Sequence[dict[str, Any]]) -> Any:
+    """A constructor takes records of scalars as they are, unless a field of text has an integer."""
+    has_integers = any(int in set(map(type, map(dict.get, records, repeat(name)))) for name in texts)
+    return list(map(write, records)) if has_integers else records
 
 
 def _as_text(value: Any) -> Any:

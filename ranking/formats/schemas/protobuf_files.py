@@ -47,7 +47,8 @@ def _add_message(record: Any, name: str, names: RecordNames, messages: dict[str,
             members = [inspect.StrType()]
         if len(members) != 1 or (has_null and not may_be_null):
             return _VALUE
-        if not isinstance(member := members[0], RECORDS):
+        member = members[0]
+        if not isinstance(member, RECORDS):
             return _SCALARS.get(type(member), _VALUE)
         if member.cls not in names:
             _add_message(member, names.add(member.cls), names, messages)
@@ -121,5 +122,6 @@ def first_level_messages(files: Sequence[SchemaFile]) -> list[Any]:
     """The descriptors of the last compiled file's own messages, in order."""
     pool = descriptor_pool.DescriptorPool()
     for _, text in files:
-        pool.Add(file := _parsed(text))
+        file = _parsed(text)
+        pool.Add(file)
     return [pool.FindMessageTypeByName(f"{file.package}.{kind.name}".lstrip(".")) for kind in file.message_type]

@@ -66,6 +66,11 @@ class Schema(Protocol):
         return self.write(load(message).read(Any))
 
 
+def header(schema_id: int) -> bytes:
+    """The start of a message that is framed with a schema."""
+    return b"\0" + schema_id.to_bytes(HEADER_BYTES - 1)
+
+
 def schema_id(message: bytes | None) -> int | None:
     """The id in a message's header, or `None` if it is not framed."""
     if message and message[0] == 0 and len(message) > HEADER_BYTES:

@@ -1,0 +1,150 @@
+"""The kernels that match queries against texts.
+
+Each side is an array of values, with the span of those that each row has. The values are the ids of terms, or letters
+with a space after each word. A result is missing where the text is missing, or the query has no word.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from rankstream.features.columns.types import Index
+from rankstream.features.kernels import Doubles, IntegerMatrix, Integers, Out, kernel, subroutine
+
+MAX_QUERY_TERMS = 64
+"""Only a query's first words count, so that its length cannot multiply the cost."""
+_LONGEST_FUZZY = 40
+"""Only so many letters of a word are compared, and each is a bit of one machine word."""
+_SPACE = ord(" ")
+_TABULATED = 0x800
+"""The letters below this, which are those of most alphabets, are looked up and not searched for."""
+
+
+@subroutine
+def _is_missing(queries: Index, texts: Index, row: int) -> Any:
+    return queries[row, 0] == queries[row, 1] or texts[row, 0] < 0
+
+
+@kernel
+def bm25_scores(
+    asked: Integers, queries: IntegerMatrix, given: Integers, texts: IntegerMatrix,
+    rarities: Doubles, rarity_spans: IntegerMatrix, fixed: float, per_term: float, scores: Out[Doubles],
+) -> None:  # fmt: skip
+    """Each text's BM25, in which a term counts half when it occurs `fixed + per_term * length` times."""
+    for row in range(len(scores)):
+        first, last, score = texts[row, 0], texts[row, 1], 0.0
+        for term in range(min(queries[row, 1] - queries[row, 0], MAX_QUERY_TERMS)):
+            wanted, count = asked[queries[row, 0] + term], 0
+            for at in range(first, last):
+                count += given[np.uint64(at)] == wanted
+            if count:
+                score += rarities[rarity_spans[row, 0] + term] * count / (count + fixed + per_term * (last - first))
+        scores[row] = np.nan if _is_missing(queries, texts, row) else score
+
+
+@kernel
+def longest_runs(
+    asked: Integers, queries: IntegerMatrix, given: Integers, texts: IntegerMatrix, shares: Out[Doubles]
+) -> None:
+    """The longest run of each query's terms that its text has, as a share of the query's."""
+    runs = np.zeros(MAX_QUERY_TERMS + 1, np.int64)  # The length of the run that ends before each of the query's terms.
+    for row in range(len(shares)):
+        size, longest = min(queries[row, 1] - queries[row, 0], MAX_QUERY_TERMS), 0
+        for term in range(size + 1):
+            runs[term] = 0
+        for at in range(texts[row, 0], texts[row, 1]):
+            for term in range(size - 1, -1, -1):
+                runs[term + 1] = runs[term] + 1 if asked[queries[row, 0] + term] == given[at] else 0
+                longest = max(longest, runs[term + 1])
+        shares[row] = np.nan if _is_missing(queries, texts, row) else longest / size
+
+
+@subroutine
+def _word_end(letters: Index, start: int) -> int:
+    while letters[np.uint64(start)] != _SPACE:
+        start += 1
+    return start
+
+
+@kernel
+def prefix_shares(
+    asked: Integers, queries: IntegerMatrix, given: Integers, texts: IntegerMatrix, shares: Out[Doubles]
+) -> None:
+    """The share of each query's words that start a word of its text."""
+    for row in range(len(shares)):
+        start, words, found = queries[row, 0], 0, 0
+        while start < queries[row, 1] and words < MAX_QUERY_TERMS:
+            end = _word_end(asked, start)
+            found += _starts_a_word(asked, start, end, given, texts[row, 0], texts[row, 1])
+            start, words = end + 1, words + 1
+        shares[row] = np.nan if _is_missing(queries, texts, row) else found / words
+
+
+@subroutine
+def _starts_a_word(asked: Index, start: int, end: int, given: Index, first: int, last: int) -> bool:
+    while first < last:
+        same = 0
+        while start + same < end and asked[start + same] == given[first + same]:
+            same += 1
+        if start + same == end:
+            return True
+        first = _word_end(given, first + same) + 1
+    return False
+
+
+@kernel
+def mean_likenesses(
+    asked: Integers, queries: IntegerMatrix, given: Integers, texts: IntegerMatrix, means: Out[Doubles]
+) -> None:
+    """The mean likeness of each query's words to their nearest words in its text."""
+    places = np.zeros(_TABULATED, np.int64)
+    for row in range(len(means)):
+        start, words, total = queries[row, 0], 0, 0.0
+        while start < queries[row, 1] and words < MAX_QUERY_TERMS:
+            end = _word_end(asked, start)
+            word = asked[start : min(end, start + _LONGEST_FUZZY)]
+            total += _nearest_likeness(word, places, given, texts[row, 0], texts[row, 1])
+            start, words = end + 1, words + 1
+        means[row] = np.nan if _is_missing(queries, texts, row) else np.rint(total / words * 1e9) / 1e9
+
+
+@subroutine
+def _nearest_likeness(word: Index, places: Index, given: Index, first: int, last: int) -> float:
+    """`places` is all zeros before and after. Meanwhile it has a bit for each place of each letter in the word."""
+    for at in range(len(word)):
+        if word[at] < _TABULATED:
+            places[word[at]] |= 1 << at
+    best = 0.0
+    while first < last and best < 1:
+        end = _word_end(given, first)
+        length = min(end - first, _LONGEST_FUZZY)
+        longer = max(length, len(word))
+        if min(length, len(word)) > best * longer:  # Otherwise the lengths alone make it less alike.
+            best = max(best, 1 - _edits(word, places, given, first, first + length) / longer)
+        first = end + 1
+    for at in range(len(word)):
+        places[min(word[at], _TABULATED - 1)] = 0
+    return best
+
+
+@subroutine
+def _edits(word: Index, places: Index, given: Index, first: int, last: int) -> int:
+    """The optimal string alignment distance, by Hyyrö's method of 2003.
+
+    A column of the table of distances is kept as the bits of the cells that are one more, or one less, than the last.
+    """
+    rises, falls, unchanged, matches_before, distance = -1, 0, 0, 0, len(word)
+    for at in range(first, last):
+        letter, matches = given[np.uint64(at)], 0
+        if letter < _TABULATED:
+            matches = places[np.uint64(letter)]
+        else:
+            for place in range(len(word)):
+                matches |= int(word[place] == letter) << place
+        swaps = (~unchanged & matches) << 1 & matches_before
+        unchanged = (((matches & rises) + rises) ^ rises) | matches | falls | swaps
+        grows, shrinks = falls | ~(unchanged | rises), unchanged & rises
+        distance += (grows >> len(word) - 1 & 1) - (shrinks >> len(word) - 1 & 1)
+        grows = grows << 1 | 1
+        rises, falls, matches_before = shrinks << 1 | ~(unchanged | grows), grows & unchanged, matches
+    return distance
