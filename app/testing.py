@@ -122,7 +122,7 @@ def assert_snapshot(
     literals, file = Literals(_algorithm(algorithm), None, tables, blobs), Path(path)
     decoded = list(map(literals.decode, requests))
     batch = literals.evaluate(decoded)
-    values = AuditValues(batch, packed=False)
+    values = AuditValues(batch)
     audits = [
         Features(
             request.id,

@@ -68,7 +68,7 @@ def _cases(graph: FeatureGraph) -> dict[str, Callable[[], Any]]:
 
 
 def measure(workload: Workload, rounds: int) -> dict[str, dict[str, float]]:
-    """The case `nothing` has its whole cost, and each of the others what it adds. Counters are in no Redis here."""
+    """The case `nothing` has its whole cost, and each of the others what it adds. Live data is read from files."""
     folder, generator = workload.folder / "built_ins", random.Random(0)
     _write_data(folder, generator)
     rankers = {name: _ranker(name, folder) for name in _cases(FeatureGraph(shared=Visit, action=Item))}
@@ -93,7 +93,7 @@ def _ranker(name: str, folder: Path) -> Ranker:
     graph.numerical("case", _cases(graph)[name]())
     algorithm = Algorithm("case", version="1", features=graph, model=CatBoost(iterations=1))
     package = train(algorithm, folder, folder / f"{name}.zip", hyperparameters={"validation": 0}, allow_leaks=True)
-    return Ranker(algorithm, package, **({"data": folder} if algorithm.live_tables else {}))
+    return Ranker(algorithm, package, data=folder if algorithm.live_tables or algorithm.counter_tables else None)
 
 
 def _request(generator: random.Random, size: int) -> dict[str, Any]:

@@ -4,7 +4,7 @@ Workers, backfills, log tables and training all count through this module, which
 """
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -174,17 +174,32 @@ class Tally:
 
     def add(self, occurrence: Occurrence, keys: Sequence[Key | None]) -> None:
         """Add an occurrence of an event that the table counts, under the result of `keys_of`."""
-        amounts = self._counts[occurrence.event]
-        if self._summed_columns:
-            amounts = list(amounts)
-            for column in self._summed_columns:
-                amounts[column] *= occurrence.value
         self._codes += map(self._keys.__getitem__, keys)
         self._sizes.append(len(keys))
         self._times_ms.append(occurrence.time_ms)
-        self._amounts.append(amounts)
+        self._amounts.append(self._amounts_of(occurrence.event, occurrence.value))
         if lists_actions(self.table):
             self._action_codes += map(self._actions.__getitem__, occurrence.actions)
+
+    def add_columns(
+        self,
+        events: Iterable[str],
+        values: Iterable[float],
+        times_ms: Iterable[int],
+        sizes: Iterable[int],
+        keys: Iterable[Key | None],
+    ) -> None:
+        """Add many occurrences to a table of counts. Each has so many of the `keys`, which stand end to end."""
+        self._codes += map(self._keys.__getitem__, keys)
+        self._sizes += sizes
+        self._times_ms += times_ms
+        self._amounts += map(self._amounts_of, events, values)
+
+    def _amounts_of(self, event: str, value: float) -> Sequence[float]:
+        amounts = self._counts[event]
+        if not self._summed_columns:
+            return amounts
+        return [amount * value if column in self._summed_columns else amount for column, amount in enumerate(amounts)]
 
     def spread(self, values: Sequence[Any]) -> Any:
         """An array that repeats each occurrence's value for each of its increments."""

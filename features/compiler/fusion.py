@@ -112,7 +112,7 @@ def _fuse_aggregates(steps: list[Step], stacked: Stacked) -> None:
         if step.op.name == "length" and step.inputs[0] in of_keys and step.scope is Scope.SHARED:
             lookup, number = of_keys[step.inputs[0]]
             # The length of a list must not wait for the rows of its keys, since it may be part of a key itself.
-            if not any(isinstance(other.op, Lookup) and _depends(steps, other, step_id) for other in steps):
+            if not any(isinstance(other.op, Lookup) and depends_on(steps, other, step_id) for other in steps):
                 by_lookup[lookup][step_id] = number, None, "length"
         elif step.op.name != "length" and step.input_types[0].item == FLOAT:
             found = table_column(steps, step.inputs[0])
@@ -123,7 +123,8 @@ def _fuse_aggregates(steps: list[Step], stacked: Stacked) -> None:
         _merge(steps, AggregateBlock(tuple(parts.values())), [lookup], _numbered(parts), len(parts))
 
 
-def _depends(steps: Sequence[Step], step: Step, other: int) -> bool:
+def depends_on(steps: Sequence[Step], step: Step, other: int) -> bool:
+    """Whether a step reads another, at any depth."""
     pending, seen = list(step.inputs), set()
     while pending:
         step_id = pending.pop()

@@ -223,7 +223,7 @@ class FeatureGraph:
         if live and not re.fullmatch(LIVE_NAME, name):
             raise GraphError(f"{caller()}: {name!r} names a topic, so use up to 40 ASCII letters, digits and _.-")
         table = (LiveTable if live else Table)(name, types, (key,) if isinstance(key, str) else key, caller())
-        return self._add_table(table)
+        return self.add_table(table)
 
     def log_table(
         self, name: str, /, *, key: EventKey = ACTION_KEY, window: str = "", half_life: str = "", **columns: Count | Sum
@@ -240,7 +240,7 @@ class FeatureGraph:
         for part in (part for part in names if part not in nodes):
             raise GraphError(f"{caller()}: the key {part!r} is no field; {suggest(part, self._key_fields())}")
         types = dict.fromkeys(columns, FLOAT)
-        return self._add_table(LogTable(name, types, names, caller(), nodes, *_durations(window, half_life), columns))
+        return self.add_table(LogTable(name, types, names, caller(), nodes, *_durations(window, half_life), columns))
 
     def item_vectors(self, name: str, /, *, user: str, event: str, size: int = 32) -> Table:
         """A table with one column, `vector`, in which two actions are alike if the same users had `event` on both.
@@ -250,7 +250,7 @@ class FeatureGraph:
         if not 2 <= size <= 512:
             raise GraphError(f"{caller()}: size must be from 2 to 512")
         columns = {"vector": DataType("embedding", size=size)}
-        return self._add_table(ItemVectors(name, columns, None, caller(), user, _event_name(event)))
+        return self.add_table(ItemVectors(name, columns, None, caller(), user, _event_name(event)))
 
     def counter(
         self, name: str, /, *, key: EventKey = ACTION_KEY, window: str = "", half_life: str = "", **columns: Count
@@ -286,7 +286,7 @@ class FeatureGraph:
         if not any(lengths_ms):
             raise GraphError(f'{caller()}: a counter needs a window or a half_life, such as window="1h"')
         names, nodes = self._event_key(name, key)
-        return self._add_table(CounterTable(name, types, names, caller(), nodes, *lengths_ms, tuple(events), size))
+        return self.add_table(CounterTable(name, types, names, caller(), nodes, *lengths_ms, tuple(events), size))
 
     def _event_key(self, table: str, key: EventKey) -> tuple[tuple[str, ...], dict[str, Expression]]:
         """The name of each part, and the node of each part that the request can give."""
@@ -333,7 +333,8 @@ class FeatureGraph:
         self.hyperparameters[name] = default
         return apply(Hyperparameter(name, default))
 
-    def _add_table(self, table: Table) -> Table:
+    def add_table(self, table: Table) -> Table:
+        """Declare a table of any kind, and return it."""
         _check_member_name("table", table.name, [] if self._cells.replaces("table", table.name) else list(self.tables))
         self.tables[table.name] = table
         return table

@@ -81,7 +81,12 @@ class LiveTable(Table):
 
 
 @dataclass(frozen=True, eq=False)
-class ItemVectors(Table):
+class DerivedTable(Table):
+    """The base of the tables whose rows training computes from the log, and the package holds."""
+
+
+@dataclass(frozen=True, eq=False)
+class ItemVectors(DerivedTable):
     """A table of a vector for each action, which training learns from who had an event on which actions."""
 
     user: str

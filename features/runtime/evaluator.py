@@ -11,10 +11,11 @@ from rankstream.features.columns.frame import Arguments, Constants, Frame, Layer
 from rankstream.features.columns.layouts import Column, Numbers, Objects
 from rankstream.features.columns.types import Floats, Scope, data_type, field_types
 from rankstream.features.compiler.blocks import Stack
-from rankstream.features.compiler.fusion import fuse, table_column
+from rankstream.features.compiler.fusion import depends_on, fuse, table_column
 from rankstream.features.compiler.outputs import describe_output
 from rankstream.features.compiler.plan import Plan, Step
 from rankstream.features.errors import BadValue, FeatureError, RankstreamError
+from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.feature_types import Tokens
 from rankstream.features.graph.functions import Call, CallFailed, PerRequestCall
 from rankstream.features.graph.nodes import Field, Pick
@@ -63,8 +64,9 @@ class Evaluator:
         self._read_shared = attrgetter(*(f"shared.{name}" for name in self._shared_fields.values()), "id", "id")
         """A function from a request to those fields. The ids make its result a tuple, however few they are."""
         ordered, self._levels = set(self._shared_fields), []
-        for number in sorted({step.level for _, step, _ in lookups}):
-            level = [lookup for lookup in lookups if lookup[1].level == number]
+        level_numbers = _level_numbers(steps)
+        for number in sorted(set(level_numbers.values())):
+            level = [lookup for lookup in lookups if level_numbers[lookup[0]] == number]
             keys = _in_order(steps, [given for _, step, _ in level for given in step.inputs], ordered)
             compute = type(self)._compute_steps
             only_reads = all(isinstance(steps[at].op, Source | Field | Stack) for at in keys)
@@ -169,6 +171,17 @@ class Evaluator:
         return step.op, *(self._key(self.steps[given]) for given in step.inputs)
 
 
+def _level_numbers(steps: Sequence[Step]) -> dict[int, int]:
+    """The level of each lookup. A counter that gives no key waits for the last counter, to share its round trip."""
+    tables = {step_id: step.op.table for step_id, step in enumerate(steps) if isinstance(step.op, Lookup)}
+    numbers = {step_id: steps[step_id].level for step_id in tables}
+    counters = [step_id for step_id, table in tables.items() if isinstance(table, CounterTable)]
+    for counter in counters:
+        if not any(depends_on(steps, steps[other], counter) for other in tables):
+            numbers[counter] = max(steps[other].level for other in counters)
+    return numbers
+
+
 def _shared_fields(steps: Sequence[Step], others: Container[int]) -> dict[int, str]:
     """The steps that only read a field of the shared context, which one call does for them all."""
     paths = {at: step.path for at, step in enumerate(steps) if step.path and step.type.kind != "float"}
@@ -179,7 +192,8 @@ def _in_order(steps: Sequence[Step], wanted: Iterable[int], ordered: set[int]) -
     """The wanted steps that are not `ordered` yet, each after those of its inputs that it always reads."""
     order = []
     for step_id in wanted:
-        if step_id not in ordered and not isinstance((step := steps[step_id]).op, Lookup):
+        step = steps[step_id]
+        if step_id not in ordered and not isinstance(step.op, Lookup):
             ordered.add(step_id)
             order += [
                 *_in_order(steps, step.inputs if step.scope and step.memo_anchor is None else (), ordered),
@@ -190,7 +204,8 @@ def _in_order(steps: Sequence[Step], wanted: Iterable[int], ordered: set[int]) -
 
 def _check_cost(column: Column, frame: Frame) -> None:
     for value, rows in zip(column.objects(), frame.counts, strict=True):
-        if rows > _FEW_ACTIONS and (length := _length(value)) * rows > MAX_COST:
+        length = _length(value) if rows > _FEW_ACTIONS else 0
+        if length * rows > MAX_COST:
             raise CallFailed(
                 f"each of {rows:,} actions would be given a shared value of length {length:,}; the limit on their "
                 f"product is {MAX_COST:,}"

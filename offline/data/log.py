@@ -3,8 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
@@ -44,7 +43,7 @@ class Span(NamedTuple):
 WHOLE = Span()
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True, gc=False):
     """An example that has not been decoded yet."""
 
     place: str
@@ -64,8 +63,7 @@ class Entry(NamedTuple):
     """Whether it feeds counters and no log table."""
 
 
-@dataclass(frozen=True)
-class Logged:
+class Logged(msgspec.Struct, frozen=True):
     """A decoded example, with its place in the log and its outcomes."""
 
     example: Example[Any, Any, Any]
@@ -95,6 +93,19 @@ class _Stamp(msgspec.Struct):
     def owner(self) -> str | None:
         """The algorithm whose example it is, or `None` if it belongs to all. A variant may be another algorithm."""
         return self.addressed_to if self.variant else self.algorithm
+
+
+_stamps, _decode_json_stamp = Decoder(_Stamp), msgspec.json.Decoder(_Stamp).decode
+
+
+def _read_stamp(record: bytes | dict[str, Any]) -> _Stamp:
+    """Strict JSON takes one pass. The general decoder reads whatever that refuses, and words any error."""
+    if not isinstance(record, bytes):
+        return _stamps.convert(record)
+    try:
+        return _decode_json_stamp(record)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return _stamps.decode(record)
 
 
 class Log:
@@ -172,7 +183,7 @@ class Log:
         """Refuse any of these options that is given, if the log has no timestamps."""
         for name, value in options.items():
             if value is not None and not self.timed:
-                raise DataError(f"{self.path}: --{name} needs examples with a timestamp")
+                raise DataError(f"{self.path}: `{name}=` needs examples with a timestamp")
 
     def check_clock(self, clock: int | None, name: str) -> None:
         """Refuse a time where the log has none, and a number of examples where it has."""
@@ -191,10 +202,9 @@ class Log:
         return _records(file)
 
     def _stamped(self) -> Iterator[tuple[str, _Stamp, Any]]:
-        stamps = Decoder(_Stamp)
         for place, record in (item for file in self.files for item in self.records(file)):
             try:
-                stamp = stamps.decode(record) if type(record) is bytes else stamps.convert(record)
+                stamp = _read_stamp(record)
                 stamp.timestamp = to_milliseconds(stamp.timestamp)
             except InvalidMessage as error:
                 raise DataError(f"{place}: {error}") from None
@@ -261,6 +271,7 @@ class ExampleReader:
 
     def __init__(self, graph: FeatureGraph | None, known_by: int | None = None) -> None:
         self.spellings = Spellings()
+        self._noted_events: set[str] = set()
         self._decoder = RequestDecoder(Example, graph)
         self._known_by = math.inf if known_by is None else known_by
 
@@ -273,26 +284,38 @@ class ExampleReader:
             raise DataError(f"{entry.place}: {error}") from None
 
     def _outcomes(self, example: Example[Any, Any, Any], place: str) -> dict[int, list[Outcome]]:
+        if example.ranking is None and not example.outcomes:
+            return {position: [] for position in range(len(example.actions))}
         positions = {str(action.id): position for position, action in enumerate(example.actions)}
-
-        def position_of(action: str | int, field: str) -> int:
-            if str(action) not in positions:
-                raise InvalidMessage(f"`{field}` names {brief(action)}, which is not among the `actions`")
-            return positions[str(action)]
-
-        shown: Any = range(len(example.actions))
+        shown: Iterable[int] = positions.values()
         if example.ranking is not None:
-            shown = [at for entry in example.ranking for at in [position_of(entry.id, "ranking")] if entry.seen]
+            ranked = [(_position(positions, entry.id, "ranking"), entry.seen) for entry in example.ranking]
+            shown = (position for position, is_seen in ranked if is_seen)
         outcomes: dict[int, list[Outcome]] = {position: [] for position in shown}
-        for outcome in example.outcomes:
-            position = position_of(outcome.action, "outcomes")
-            if not math.isfinite(outcome.value):
-                raise InvalidMessage(f"an outcome's `value` is {outcome.value}")
-            event = outcome.event.strip()
-            if not event:
-                raise InvalidMessage("an outcome's `event` is empty")
-            self.spellings.note(event, place)
-            time = to_milliseconds(outcome.timestamp, "outcomes.timestamp")
-            if position in outcomes and (example.timestamp is None or (time or 0) < self._known_by):
-                outcomes[position].append(msgspec.structs.replace(outcome, event=event, timestamp=time))
+        for given in example.outcomes:
+            position, outcome = _position(positions, given.action, "outcomes"), self._checked(given, place)
+            if position in outcomes and (example.timestamp is None or (outcome.timestamp or 0) < self._known_by):
+                outcomes[position].append(outcome)
         return outcomes
+
+    def _checked(self, outcome: Outcome, place: str) -> Outcome:
+        """An outcome with its event trimmed, and its time in Unix milliseconds."""
+        if not math.isfinite(outcome.value):
+            raise InvalidMessage(f"an outcome's `value` is {outcome.value}")
+        event = outcome.event.strip()
+        if not event:
+            raise InvalidMessage("an outcome's `event` is empty")
+        if event not in self._noted_events:
+            self.spellings.note(event, place)
+            self._noted_events.add(event)
+        if outcome.timestamp is None and event == outcome.event:
+            return outcome
+        time_ms = to_milliseconds(outcome.timestamp, "outcomes.timestamp")
+        return msgspec.structs.replace(outcome, event=event, timestamp=time_ms)
+
+
+def _position(positions: Mapping[str, int], action: Id, field: str) -> int:
+    position = positions.get(str(action))
+    if position is None:
+        raise InvalidMessage(f"`{field}` names {brief(action)}, which is not among the `actions`")
+    return position

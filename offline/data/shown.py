@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -30,7 +29,9 @@ def rewards(reward: Reward, logged: Logged) -> list[float]:
 def kept_rows(keeps: Reward, logged: Logged) -> Logged:
     """The example without the actions whose outcomes a model's `rows` refuses."""
     try:
-        return replace(logged, outcomes={at: earned for at, earned in logged.outcomes.items() if keeps(tuple(earned))})
+        return msgspec.structs.replace(
+            logged, outcomes={at: earned for at, earned in logged.outcomes.items() if keeps(tuple(earned))}
+        )
     except Exception as error:
         raise DataError(f"{logged.place}: a model's `rows` raised {type(error).__name__}: {error}") from error
 
@@ -68,6 +69,8 @@ def shown_positions(logged: Logged) -> list[int]:
 
 def action_rows(logged: Logged, number: int, frame: Frame) -> Index:
     """Each action's row in a batch, of which this is example `number`: the row for the slot that it was shown in."""
+    if not frame.layers:
+        return np.arange(frame.bounds[number], frame.bounds[number + 1])
     layers, slots = frame.layers_of_slots(number), logged.example.slots or ()
     by_id = {
         str(at if slot.id is None else slot.id): layer

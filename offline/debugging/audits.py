@@ -10,7 +10,7 @@ from rankstream.features.runtime.sources import from_source
 from rankstream.models.packages.package import Package
 from rankstream.offline.data.log import Entry, ExampleReader, Log, Logged, Span
 from rankstream.offline.data.shown import action_rows, narrowed
-from rankstream.offline.materialize.chunks import ChunkEvaluator, scored
+from rankstream.offline.materialize.chunks import ChunkEvaluator, scored, without_collections
 from rankstream.offline.materialize.dated_tables import staged_tables
 from rankstream.offline.materialize.log_sources import load_for_log
 from rankstream.offline.materialize.log_tables import RebuiltCounters
@@ -40,7 +40,8 @@ def audits_as_served(
     (folder / _PACKAGE).symlink_to(package.absolute())
     done = 0
     for lines in runner.map(partial(_serving, code, log.timed), log.chunks(span), folder, light=True):
-        progress("computing features", done := done + lines.count(b"\n"), None)
+        done += lines.count(b"\n")
+        progress("computing features", done, None)
         yield lines
 
 
@@ -61,7 +62,7 @@ def _serving(code: Code, has_counters: bool, folder: Path) -> Callable[[Sequence
         examples = list(map(read, chunk))
         return _lines(examples, scored(bound, examples))
 
-    return work
+    return without_collections(work)
 
 
 def _lines(examples: Sequence[Logged], batch: Batch) -> bytes:
@@ -70,14 +71,15 @@ def _lines(examples: Sequence[Logged], batch: Batch) -> bytes:
 
 def audits_of(examples: Sequence[Logged], batch: Batch) -> list[Audit]:
     """The audits, with each action's values in the slot where it was shown."""
-    bound, values, audits = batch.bound, AuditValues(batch.features, packed=False), []
+    bound, values, audits = batch.bound, AuditValues(batch.features), []
     name, version, package_id = bound.algorithm.name, bound.algorithm.version, bound.parameters.package_id
+    frame = batch.features.frame
     for number, logged in enumerate(narrowed(examples, batch)):
-        request, rows = logged.example, action_rows(logged, number, batch.features.frame)
-        ids, scores = (
-            [action.id for action in request.actions],
-            batch.scores[rows].tolist() if bound.parameters.package else [None] * len(rows),
-        )
-        content = (ids, values.shared(number), values.features(rows), scores, batch.reader.counter_readings(number))
+        request = logged.example
+        rows = action_rows(logged, number, frame) if frame.layers else slice(*frame.bounds[number : number + 2])
+        ids = list(batch.requests[number].actions.ids)
+        scores = batch.scores[rows].tolist() if bound.parameters.package else [None] * len(ids)
+        counters = batch.reader.counter_readings(number) if batch.reader.counts else None
+        content = (ids, values.shared(number), values.features(rows), scores, counters)
         audits.append(Audit(request.id, _ATTEMPT, request.timestamp, name, version, package_id, *content))
     return audits

@@ -1,5 +1,6 @@
 """The work on one chunk of a log, with each example seeing the past alone. Any process can do it."""
 
+import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -68,7 +69,22 @@ class Setup:
         self, work: Callable[["ChunkEvaluator", Sequence[Entry]], R], model: str | None, keys_of: KeysOf | None
     ) -> Callable[[Path], Callable[[Sequence[Entry]], R]]:
         """A runner's job, which does `work` on each chunk."""
-        return lambda folder: partial(work, ChunkEvaluator(self, folder, model, keys_of))
+        return lambda folder: without_collections(partial(work, ChunkEvaluator(self, folder, model, keys_of)))
+
+
+def without_collections(work: Callable[[Sequence[Entry]], R]) -> Callable[[Sequence[Entry]], R]:
+    """The same work, with the garbage collector off. It would go over a chunk's many objects and free none."""
+
+    def run_work(chunk: Sequence[Entry]) -> R:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return work(chunk)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    return run_work
 
 
 def training_program(

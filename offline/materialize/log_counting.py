@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from rankstream.features.counting import CountedTable, MissingKey, Occurrence
@@ -140,9 +141,9 @@ class LogCounting:
     def _with_events(self, entry: Entry, until: int | None, keyless: sqlite3.Connection) -> Entry:
         is_only_counted = entry.is_failure or (until is not None and entry.clock >= until)
         if not (self._coverage and entry.has_logged_events):
-            return entry._replace(is_only_counted=is_only_counted, has_logged_events=False)
+            return msgspec.structs.replace(entry, is_only_counted=is_only_counted, has_logged_events=False)
         found = keyless.execute("SELECT counter, line FROM events WHERE request = ?", (str(entry.id),))
-        return entry._replace(is_only_counted=is_only_counted, keyless_events=found.fetchall())
+        return msgspec.structs.replace(entry, is_only_counted=is_only_counted, keyless_events=found.fetchall())
 
 
 def _can_be_computed(missing: MissingKey | None, occurrence: Occurrence) -> bool:

@@ -1,10 +1,13 @@
 """The occurrences in a log's examples, from which `features/counting.py` gives what they add to each table."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from rankstream.features.columns.frame import Frame
+from rankstream.features.columns.keys import join_key
+from rankstream.features.columns.layouts import concatenated
 from rankstream.features.columns.types import Index
 from rankstream.features.columns.values import as_text, to_texts
 from rankstream.features.compiler.outputs import KeyPart
@@ -17,11 +20,11 @@ from rankstream.features.counting import (
     event_time_ms,
     keys_of,
 )
-from rankstream.features.graph.counters import IMPRESSION, RESPONSE, CounterTable
+from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, RESPONSE, CounterTable
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.offline.data.event_log import decode_occurrence
 from rankstream.offline.data.log import Entry, Logged
-from rankstream.offline.data.shown import action_rows
+from rankstream.offline.data.shown import action_rows, shown_rows
 from rankstream.ranking.messages.feedback import Windows
 from rankstream.ranking.messages.requests import Outcome
 
@@ -54,6 +57,14 @@ class EventGatherer:
         self._origins_ms.append(occurrence.origin_ms)
         return None
 
+    def add_columns(
+        self, events: Sequence[str], values: Sequence[float], times_ms: Sequence[int], sizes: Sequence[int], keys: Any
+    ) -> None:
+        """Add occurrences as `Tally.add_columns` takes them, each of which arrived at its own time."""
+        self.tally.add_columns(events, values, times_ms, sizes, keys)
+        self._arrivals_ms += times_ms
+        self._origins_ms += times_ms
+
     def events(self) -> Events:
         """All that was added."""
         return Events(
@@ -76,9 +87,9 @@ class _Keys(NamedTuple):
         return {part: [column[row] for row in rows] for part, column in self.columns.items()}
 
     def occurrence(self, event: str, positions: Sequence[int], time_ms: int | None = None) -> Occurrence:
-        """An event on some actions. In a log with no times, it counts from the next example on."""
+        """An event on some actions."""
         clock = self.logged.clock
-        visible_ms = event_time_ms(None if self.logged.example.timestamp is None else time_ms, clock)
+        visible_ms = _visible_ms(self.logged, time_ms)
         actions = [self.ids[position] for position in positions]
         return Occurrence(event, actions, visible_ms, visible_ms, request_keys=self.at(positions), request_ms=clock)
 
@@ -93,29 +104,52 @@ def add_examples(
     """Add what some examples have for a table. `evaluated` has the outputs of `key_outputs`."""
     table = gatherer.table
     columns = {part: to_texts(evaluated.values(KeyPart(table.name, part))) for part in table.key_nodes}
+    if not isinstance(table, CounterTable):
+        _add_to_log_table(gatherer, entries, batch, evaluated.frame, columns)
+        return
     for number, (entry, logged) in enumerate(zip(entries, batch, strict=True)):
         ids = [str(action.id) for action in logged.example.actions]
         keys = _Keys(logged, ids, action_rows(logged, number, evaluated.frame).tolist(), columns)
-        occurrences: Iterable[Occurrence] = ()
-        if isinstance(table, CounterTable):
-            occurrences = [*_for_counter(keys, entry), *_completed(keys, entry, table, windows)]
-        elif not entry.is_only_counted:
-            occurrences = _for_log_table(keys)
-        for occurrence in occurrences:
+        for occurrence in (*_for_counter(keys, entry), *_completed(keys, entry, table, windows)):
             gatherer.add(occurrence)
+
+
+def _add_to_log_table(
+    gatherer: EventGatherer,
+    entries: Sequence[Entry],
+    batch: Sequence[Logged],
+    frame: Frame,
+    columns: Mapping[str, Sequence[str | None]],
+) -> None:
+    """A log table counts the actions that were seen, and their outcomes, under the keys of their request."""
+    pairs = zip(entries, batch, strict=True)
+    seen = [Logged(logged.example, "", 0, {}) if entry.is_only_counted else logged for entry, logged in pairs]
+    ids = concatenated(frame.by_row([request.actions.column("id").texts() for request in frame.requests]))
+    keys_by_row = join_key([ids if part == ACTION_KEY else columns[part] for part in gatherer.table.key])
+    keys = list(map(keys_by_row.__getitem__, shown_rows(seen, frame).tolist()))
+    if gatherer.tally.counts(RESPONSE):
+        times_ms = [event_time_ms(None, logged.clock) for logged in seen]
+        sizes = [len(logged.outcomes) for logged in seen]
+        gatherer.add_columns([RESPONSE] * len(seen), [1.0] * len(seen), times_ms, sizes, keys)
+
+    shown = ((logged, outcomes) for logged in seen for outcomes in logged.outcomes.values())
+    earned = [
+        (outcome.event.casefold(), outcome.value, _visible_ms(logged, outcome.timestamp), 1, key)
+        for key, (logged, outcomes) in zip(keys, shown, strict=True)
+        for outcome in outcomes
+        if gatherer.tally.counts(outcome.event.casefold())
+    ]
+    if earned:
+        gatherer.add_columns(*zip(*earned, strict=True))
+
+
+def _visible_ms(logged: Logged, time_ms: int | None) -> int:
+    """The time from which an example's event counts. In a log with no times, that is from the next example on."""
+    return event_time_ms(None if logged.example.timestamp is None else time_ms, logged.clock)
 
 
 def _outcomes(logged: Logged) -> Iterator[tuple[int, Outcome]]:
     return ((position, outcome) for position, outcomes in logged.outcomes.items() for outcome in outcomes)
-
-
-def _for_log_table(keys: _Keys) -> Iterator[Occurrence]:
-    """A log table counts the actions that were seen, and their outcomes, under the keys of their request."""
-    yield keys.occurrence(RESPONSE, list(keys.logged.outcomes))
-    for position, outcome in _outcomes(keys.logged):
-        occurrence = keys.occurrence(outcome.event.casefold(), [position], outcome.timestamp)
-        occurrence.value = outcome.value
-        yield occurrence
 
 
 def _for_counter(keys: _Keys, entry: Entry) -> Iterator[Occurrence]:

@@ -16,7 +16,7 @@ from rankstream.features.compiler.planner import compile_plan, key_outputs
 from rankstream.features.counting import CountedTable
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.nodes import Expression
-from rankstream.features.graph.tables import ItemVectors, LiveTable, LogTable
+from rankstream.features.graph.tables import DerivedTable, LiveTable, LogTable
 from rankstream.models.packages.manifest import blob_member, table_member
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import WHOLE, Entry, Log, Span
@@ -26,7 +26,7 @@ from rankstream.offline.data.tables import find_table
 from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup, training_program
 from rankstream.offline.materialize.dated_tables import history_file, stage_history
 from rankstream.offline.materialize.derived_blobs import derive_blob, packaged_cells
-from rankstream.offline.materialize.item_vectors import write_item_vectors
+from rankstream.offline.materialize.derived_tables import MAKERS
 from rankstream.offline.materialize.log_counting import LogCounting, events_of_chunk
 from rankstream.offline.materialize.log_events import Events
 from rankstream.offline.materialize.log_tables import History
@@ -134,8 +134,8 @@ class Materializer:
         for name, table in plan.tables.items():
             if isinstance(table, LogTable) or name in self.builder.tables:
                 continue
-            if isinstance(table, ItemVectors):
-                self._stage_vectors(table)
+            if isinstance(table, DerivedTable):
+                self._stage_derived(table)
                 continue
             stage_history(table, self.log, self._folder, may_be_absent=name not in learnt_from)
             if isinstance(table, LiveTable):
@@ -150,12 +150,12 @@ class Materializer:
             else:
                 self.builder.add_member(blob_member(op.name), io.BytesIO(content))
 
-    def _stage_vectors(self, table: ItemVectors) -> None:
+    def _stage_derived(self, table: DerivedTable) -> None:
         self.progress(f"learning {table.name}", 0, None)
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "tables", f"{table.name}.parquet")
             file.parent.mkdir()
-            write_item_vectors(table, self.log, self.span, file)
+            MAKERS[type(table)](table, self.log, self.span, file)
             write_history(table, Path(folder), history_file(self._folder, table))
             self.builder.add_table_file(table, file)
         del self.builder.origins[table_member(table.name)]  # It belongs to the model, as a log table does.

@@ -45,8 +45,8 @@ def hashed(value: Any) -> str:
     return hashlib.blake2b(content, digest_size=HASH_LENGTH // 2).hexdigest()
 
 
-class _Fields(dict[Key, bytes]):
-    """The field of each key's row. Only short keys are remembered, and only so many."""
+class _RememberedFields(dict[Key, bytes]):
+    """The fields of some short keys."""
 
     def __missing__(self, key: Key) -> bytes:
         if len(self) >= _MOST_REMEMBERED:
@@ -57,7 +57,13 @@ class _Fields(dict[Key, bytes]):
         return field
 
 
-field_of = _Fields().__getitem__
+field_of = _RememberedFields().__getitem__
+"""A function that gives the field of a key's row."""
+
+
+def fields_of(keys: Sequence[Key]) -> list[bytes]:
+    """The field of each of one counter's keys. Keys of several parts seldom recur, so they are not remembered."""
+    return list(map(field_of, keys)) if keys and isinstance(keys[0], str) else list(map(str.encode, map(hashed, keys)))
 
 
 @lru_cache(2**12)

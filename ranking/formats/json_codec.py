@@ -11,6 +11,7 @@ import msgspec
 
 from rankstream.ranking.formats.codec import Codec, Document, from_numpy
 from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.formats.writers import JsonWriter
 from rankstream.ranking.messages.limits import MAX_MESSAGE_BYTES
 
 _encoder = msgspec.json.Encoder(enc_hook=from_numpy)
@@ -21,6 +22,7 @@ class JsonCodec(Codec):
     """The `Codec` of JSON."""
 
     content_type = "application/json"
+    writer = JsonWriter()
 
     def encode(self, record: Any) -> bytes:
         return _encoder.encode(record)

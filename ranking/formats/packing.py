@@ -48,7 +48,7 @@ class FeaturePacker:
     """A writer of an audit's `features`, for the columns of numbers that it is made for and any others after them."""
 
     def __init__(self, plan: Plan, names: Sequence[str]) -> None:
-        self.numbers = NumberPacker(plan, names)
+        self.names, self.numbers = names, NumberPacker(plan, names)
         keys = list(map(_encode, names))
         self._keys, self._key_bounds = b"".join(keys), bounds_of(np.array(list(map(len, keys)), np.intp))
 

@@ -8,7 +8,7 @@ import msgspec
 from rankstream.features.columns.layouts import Column
 from rankstream.features.columns.types import Floats
 from rankstream.features.runtime.batch import FeatureBatch
-from rankstream.ranking.formats.audit_values import AuditValues
+from rankstream.ranking.formats.audit_values import AuditValues, JsonAuditValues, PackedAuditValues
 from rankstream.ranking.formats.packing import packed_numbers, packed_ranking
 from rankstream.ranking.messages.responses import Ranked
 from rankstream.ranking.slate.policy import Slate
@@ -36,7 +36,7 @@ class ColumnWriter:
 
     def features(self, batch: FeatureBatch) -> AuditValues:
         """The feature values of a batch's audits."""
-        return AuditValues(batch, packed=False)
+        return AuditValues(batch)
 
 
 class PackingWriter(ColumnWriter):
@@ -54,7 +54,14 @@ class PackingWriter(ColumnWriter):
         return packed_numbers(values)
 
     def features(self, batch: FeatureBatch) -> AuditValues:
-        return AuditValues(batch, packed=True)
+        return PackedAuditValues(batch)
+
+
+class JsonWriter(ColumnWriter):
+    """The writer for JSON, which makes no Python object for each number of an audit."""
+
+    def features(self, batch: FeatureBatch) -> AuditValues:
+        return JsonAuditValues(batch)
 
 
 PLAIN_WRITER = ColumnWriter()

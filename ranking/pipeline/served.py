@@ -50,7 +50,7 @@ def _computed_keys(plan: Plan, batch: Batch, slates: Sequence[Slate]) -> list[di
     """Each request's value of each `KeyPart`. A request for which they fail gets none, and fails no other."""
     try:
         values = batch.evaluate(plan)
-        texts = {output: [_short(text) for text in values.column(output).texts()] for output in plan.outputs}
+        texts = {output: values.column(output).texts() for output in plan.outputs}
     except RankstreamError:
         if len(slates) == 1:
             return [{}]
@@ -62,9 +62,9 @@ def _computed_keys(plan: Plan, batch: Batch, slates: Sequence[Slate]) -> list[di
         for number, slate in enumerate(slates):
             if scope.per_action:
                 rows = (slate.actions + values.frame.bounds[number]).tolist()
-                keys[number][output] = [column[row] for row in rows]
+                keys[number][output] = [_short(column[row]) for row in rows]
             else:
-                keys[number][output] = column[number if scope is Scope.SHARED else 0]
+                keys[number][output] = _short(column[number if scope is Scope.SHARED else 0])
     return keys
 
 
@@ -79,4 +79,6 @@ def _named(computed: Mapping[KeyPart, Any]) -> RequestKeys:
 
 def _short(text: str | None) -> str | None:
     """Nothing, for a text that feedback could not have as a key either."""
-    return text.encode(errors="replace").decode() if text is not None and len(text) <= MAX_ID_LENGTH else None
+    if text is None or len(text) > MAX_ID_LENGTH:
+        return None
+    return text if text.isascii() else text.encode(errors="replace").decode()

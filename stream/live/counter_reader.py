@@ -12,7 +12,7 @@ from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
 from rankstream.features.runtime.counter_reads import CounterRows
 from rankstream.features.runtime.counters import CounterKeys, Counters
 from rankstream.ranking.clock import unix_ms
-from rankstream.ranking.counters.rows import decode_row, field_of, recent_actions
+from rankstream.ranking.counters.rows import decode_row, fields_of, recent_actions
 from rankstream.stream.live.counter_view import counter_view, why_incomplete
 from rankstream.stream.live.views import SHARDS, Confirmation, Position, Watermark, read_position
 from rankstream.stream.stores.redis import RedisStore
@@ -66,9 +66,7 @@ class RedisCounters(Counters):
 
     def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[CounterRows]:
         counters = [self._counter(table) for table in wanted]
-        reads = [
-            self._counter(table).view.read_commands(list(map(field_of, keys))) for table, (keys, _) in wanted.items()
-        ]
+        reads = [self._counter(table).view.read_commands(fields_of(keys)) for table, (keys, _) in wanted.items()]
         commands = []
         for counter, (_, of_shards) in zip(counters, reads, strict=True):
             commands += counter.view.watermark_commands()
