@@ -11,6 +11,8 @@ from rankstream.features.columns.types import Array, Floats
 LEVEL = 0.95
 LEAST_UNITS = 30
 """The fewest units for a verdict. With fewer, an interval is too narrow."""
+_FEW_UNITS = 15
+"""An estimate rests on few units if their influences have a smaller effective size than this."""
 _RESAMPLES = 2_000
 _MOST_UNITS = 2_000
 """More units are pooled into this many, which keeps them independent and bounds the work."""
@@ -43,13 +45,28 @@ def bootstrap(units: Array, columns: Floats, statistic: Callable[..., Floats]) -
     """An estimate of `statistic`, which gets the total of each column for all resamples at once. The seed is fixed."""
     distinct, owner = np.unique(units, return_inverse=True)
     size = min(len(distinct), _MOST_UNITS)
-    totals = np.array([np.bincount(owner % size, column, size) for column in columns])
+    totals = np.array([np.bincount(owner % size, column, size) for column in columns], float)
     generator = np.random.default_rng(0)
     resampled = [totals[:, generator.integers(size, size=(100, size))].sum(axis=2) for _ in range(_RESAMPLES // 100)]
     with np.errstate(all="ignore"):
         values = statistic(*np.concatenate(resampled, axis=1))
     low, high = np.nanquantile(values, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
-    return Estimate(float(statistic(*totals.sum(axis=1))), float(low), float(high), len(distinct))
+    value = float(statistic(*totals.sum(axis=1)))
+    margin = _margin_for_rare_events(totals, statistic, value)
+    return Estimate(value, float(low - margin), float(high + margin), len(distinct))
+
+
+def _margin_for_rare_events(totals: Floats, statistic: Callable[..., Floats], value: float) -> float:
+    """What an interval widens by if it rests on few units, since no resample has an event that the sample lacks.
+
+    It is one and a half times the most that a unit moves the estimate. So a verdict takes six losses and no gain, as in
+    an exact sign test.
+    """
+    with np.errstate(all="ignore"):
+        shifts = np.nan_to_num(statistic(*(totals.sum(axis=1, keepdims=True) - totals)) - value, posinf=0, neginf=0)
+    largest = float(np.abs(shifts).max())
+    squares = (shifts / (largest or 1)) ** 2
+    return 1.5 * largest if squares.sum() ** 2 < _FEW_UNITS * (squares**2).sum() else 0.0
 
 
 def mean_interval(values: Floats, units: Array) -> Estimate | None:

@@ -25,13 +25,13 @@ class FilePackages(PackageSource):
         super().__init__()
         self._server, self._folder = server, folder
         self._stamps: dict[Path, object] = dict.fromkeys(files)
-        self._refusals = dict.fromkeys(server.algorithms, 0)
+        self._refusals = dict.fromkeys(server.names, 0)
 
     async def prepare(self, stack: AsyncExitStack) -> None:
         await self._server.live.ready()
         for path in self._stamps:
             await self._load(path)
-        idle = self._server.algorithms.keys() - self._server.pool.deployment.active.keys()
+        idle = set(self._server.names) - self._server.pool.deployment.active.keys()
         if idle:
             raise RankstreamError(f"no --parameters file is a package of {', '.join(sorted(idle))}")
         self.is_loaded.set()

@@ -26,7 +26,7 @@ class HttpTransport(Part):
     async def start(self, stack: AsyncExitStack) -> None:
         server = self._server
         assert server.options.http
-        api = Api(self._batcher, list(server.algorithms.values()), self._access)
+        api = Api(self._batcher, server.algorithms, self._access)
         routes = [*health_routes(server.why_not_ready, server.scrape), *api.routes()]
         await stack.enter_async_context(listening(*server.options.http, routes))
         stack.push_async_callback(server.life.task(self._flush_often))

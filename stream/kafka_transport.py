@@ -55,7 +55,7 @@ class KafkaTransport(Part):
         submit = agents.agent("rank", self._rank, server.pool.size)
         self.consumer = RequestConsumer(kafka, self.group, self._ledger, server.pool.size, submit)
         self._handover = Handover(
-            kafka, self.producer, server.algorithms, self._confirm, self._send, self.consumer.step_aside
+            kafka, self.producer, server.names, self._confirm, self._send, self.consumer.step_aside
         )
 
         async def find_leaders() -> None:

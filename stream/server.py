@@ -82,7 +82,9 @@ class Server:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
         self.options, self.stores, self.live = options, stores, live
         self.algorithms = config.algorithms()
-        self.life, self.metrics = Lifecycle(), Metrics(list(self.algorithms))
+        self.names = list(dict.fromkeys(algorithm.name for algorithm in self.algorithms))
+        """The names that it answers to. Several of its algorithms may be versions of one."""
+        self.life, self.metrics = Lifecycle(), Metrics(self.names)
         self.pool = new_pool(config, options)
         self.tracer = Tracer() if options.tracing else None
         self.warnings = Throttle(log)

@@ -38,7 +38,7 @@ class TopicPackages(PackageSource):
         self._announcing, self._resuming = asyncio.Lock(), asyncio.Lock()
         self._awake_at_s = 0.0
         self._states = StateLog(kafka, stores.serving, self._reject_event)
-        self._reloader = Reloader(server.algorithms.values(), self._states, stores, server.pool, server.live.backfill)
+        self._reloader = Reloader(server.algorithms, self._states, stores, server.pool, server.live.backfill)
         self.is_loaded = self._reloader.ready
         self._maintenance = RedisMaintenance(kafka, stores, self._states, self._reloader)
         self._wake_reload = agents.agent("reload", self._reload)
@@ -120,7 +120,7 @@ class TopicPackages(PackageSource):
             traffic=server.metrics.traffic(),
             live=server.live.statuses(),
             drift=server.metrics.drift({**server.pool.packages, **server.pool.manifests}),
-            reports_responses=any(algorithm.needs_responses for algorithm in server.algorithms.values()),
+            reports_responses=any(algorithm.needs_responses for algorithm in server.algorithms),
         )
 
     async def _maintain(self) -> None:

@@ -56,7 +56,7 @@ def _on_kafka(config: ProcessConfig, options: WorkerOptions) -> Server:
     from rankstream.stream.kafka_transport import KafkaTransport
     from rankstream.stream.topic_packages import TopicPackages
 
-    settings, algorithms = config.settings, list(config.algorithms().values())
+    settings, algorithms = config.settings, config.algorithms()
     stores, group = Stores(settings), options.group or settings.default_group
     others = heartbeats.read_heartbeats(stores.serving)
     heartbeats.check_group(others, group, {algorithm.name for algorithm in algorithms})
@@ -98,7 +98,7 @@ def _on_files(
         raise RankstreamError(f"--http beyond loopback needs a bearer token in {TOKEN_VARIABLE}")
     settings = dataclasses.replace(config.settings, packages=str(folder))
     stores = Stores(settings)
-    live = LiveData(list(config.algorithms().values()), stores, options.max_staleness_s)
+    live = LiveData(config.algorithms(), stores, options.max_staleness_s)
     server = Server(replace(config, settings=settings, from_redis=False), options, stores, live)
     server.transports = [HttpTransport(server, access, FileSink(audit_file, live.stand_alone()))]
     server.packages = FilePackages(server, files, folder)

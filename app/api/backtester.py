@@ -16,10 +16,10 @@ from rankstream.offline.backtest import backtester, page
 from rankstream.offline.backtest.comparison import Gate
 from rankstream.offline.backtest.fingerprint import code_with_surroundings
 from rankstream.offline.backtest.measurement import MetricSettings
-from rankstream.offline.backtest.objectives import Objective
 from rankstream.offline.backtest.window_runner import default_cache
 from rankstream.offline.backtest.windows import Schedule
 from rankstream.offline.materialize.runners import open_runner
+from rankstream.offline.objectives import Objective, parse_guards
 from rankstream.options.fields import takes
 from rankstream.options.groups import Gating, Windows
 from rankstream.options.judging import BacktestOptions
@@ -115,8 +115,7 @@ def gated(asked: backtester.Backtest, options: Gating) -> backtester.Backtest:
     if asked.metric and options.objective:
         raise BadArgument("objective", "it chooses the metric that decides, so give one of the two")
     decisive = [Objective.parse(options.objective)] if options.objective else []
-    guards = options.guards if isinstance(options.guards, Mapping) else dict.fromkeys(listed(options.guards), 0.0)
-    drops, k = {Objective.parse(guard): drop for guard, drop in guards.items()}, asked.metric_settings.k
+    drops, k = parse_guards(options.guards), asked.metric_settings.k
     drops_by_metric = {guard.metric(k): drop for guard, drop in drops.items()}
     return replace(
         asked,

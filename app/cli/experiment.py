@@ -2,10 +2,11 @@
 
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option, Typer
 
+from rankstream.cli.flags import with_flags
 from rankstream.cli.options import (
     Data,
     Json,
@@ -17,9 +18,11 @@ from rankstream.cli.options import (
 )
 from rankstream.cli.output import print_json, print_table, printable
 from rankstream.cli.publish import Name, Version, print_change
+from rankstream.options.groups import Objectives
 from rankstream.options.values import time_ms
 
 if TYPE_CHECKING:
+    from rankstream.offline.learning.experiment_report import ExperimentReport
     from rankstream.stream.deployment.experiments import VariantSpec
     from rankstream.stream.settings import Settings
 
@@ -111,7 +114,7 @@ def stop(
     settings: "Settings",
     algorithm: Name,
     keep: Annotated[
-        str, Option(metavar="VARIANT", help="The variant whose package everyone gets afterwards.")
+        str, Option(metavar="VARIANT", help="The variant whose package and code everyone gets afterwards.")
     ] = "control",
     version: Version = None,
     timeout: Wait = 300,
@@ -129,7 +132,9 @@ def stop(
 
 
 @app.command()
+@with_flags(Objectives)
 def report(
+    arguments: dict[str, Any],
     data: Data,
     algo: Annotated[
         str | None,
@@ -143,47 +148,59 @@ def report(
     until: Until = None,
     json: Json = False,
 ) -> None:
-    """Compare the variants' rewards in the collected log, and check the split. Exits with 1 if that is unsound.
+    """Give a verdict on each variant from the collected log. Exits with 1 for an unsound split or a broken guard.
 
-    Example: rankstream experiment report algorithm.py --data data/shop
+    Example: rankstream experiment report algorithm.py --data data/shop --guard order
     """
     from rankstream.offline.data.log import Span
-    from rankstream.offline.learning.experiment_report import report_experiment
+    from rankstream.offline.learning.experiment_report import Judging, report_experiment
+    from rankstream.offline.objectives import Objective, parse_guards
     from rankstream.ranking.algorithms.loader import load_algorithm
     from rankstream.ranking.algorithms.model import total_value
 
-    span = Span(time_ms(since, "--since"), time_ms(until, "--until"))
+    span, objective = Span(time_ms(since, "--since"), time_ms(until, "--until")), arguments.get("objective")
+    judging = Judging(
+        load_algorithm(algo).reward if algo else total_value,
+        Objective.parse(objective) if objective else None,
+        parse_guards(arguments.get("guards", ())),
+    )
     with one_log(None, data) as log:
-        found = report_experiment(log, span, load_algorithm(algo).reward if algo else total_value, name)
+        found = report_experiment(log, span, judging, name)
     if json:
         print_json(found)
-    for phase in () if json else found.phases:
-        print(printable(f"experiment {found.name}, by {found.by}, from {phase.first} to {phase.last}") + "\n")
+    else:
+        _print_report(found)
+    raise Exit(not found.has_passed)
+
+
+def _print_report(found: "ExperimentReport") -> None:
+    print(printable(f"experiment {found.name}, by {found.by}"))
+    for phase in found.phases:
+        print(f"\nFrom {phase.first} to {phase.last}:\n")
         print_table(
-            ("variant", "share", "units", "requests", "degraded", "reward a request [95%]", "less the control's", ""),
+            ("variant", "package", "share", "units", "requests", "degraded", "reward a request", "less the control's"),
             (
                 (
-                    *(arm.variant, f"{arm.percent:g}%", arm.units, arm.requests, arm.degraded),
-                    *(
-                        arm.reward and f"{arm.reward:.4f}",
-                        arm.difference and f"{arm.difference:+.4f}",
-                        arm.verdict or "",
-                    ),
+                    *(arm.variant, " ".join(arm.packages), f"{arm.percent:g}%", arm.units, arm.requests, arm.degraded),
+                    *(arm.reward and f"{arm.reward:.4f}", arm.difference and f"{arm.difference:+.4f}"),
                 )
                 for arm in phase.arms
             ),
         )
-        print(
-            printable(
-                "packages: " + ", ".join(f"{arm.variant} {package}" for arm in phase.arms for package in arm.packages)
-            )
-        )
         facts = f"p = {phase.split_p_value:.2g}; {phase.units_in_two_variants} units are in two variants"
-        verdict = "sound" if phase.split_is_sound else "UNSOUND, so do not trust these figures"
-        print(f"\nThe split is {verdict} ({facts}).\n")
-    if len(found.controls) > 1 and not json:
-        print("The control changed during the experiment, so each verdict holds only against its own phase's control.")
-    raise Exit(not all(phase.split_is_sound for phase in found.phases))
+        print(f"The split is {'sound' if phase.split_is_sound else 'UNSOUND, so there is no verdict'} ({facts}).")
+    print("\nOver all phases, with 95% intervals that hold however often you look:\n")
+    print_table(
+        ("variant", "in", "less the control's, for a request", ""),
+        (
+            (finding.variant, effect.reward, effect.difference and f"{effect.difference:+.4f}", effect.verdict or "")
+            for finding in found.findings
+            for effect in finding.effects
+        ),
+    )
+    print()
+    for finding in found.findings:
+        print(printable(finding.sentence))
 
 
 def _variant_spec(entry: str, shadow: bool) -> "VariantSpec":

@@ -15,6 +15,7 @@ from rankstream.options.training import PackOptions
 if TYPE_CHECKING:
     from rankstream.models.packages.package import Package
     from rankstream.ranking.messages.states import DesiredState, Experiment
+    from rankstream.stream.deployment.heartbeats import Heartbeat, Serving
     from rankstream.stream.deployment.publisher import Change
     from rankstream.stream.settings import Settings
     from rankstream.stream.tools.status import Status
@@ -92,7 +93,7 @@ def rollback(
     timeout: Wait = 300,
     json: Json = False,
 ) -> None:
-    """Go back to the latest earlier package that the workers accept.
+    """Go back to the latest earlier package that the workers accept, or to the version that served before.
 
     Example: rankstream rollback shop
     """
@@ -152,7 +153,7 @@ def _print_status(found: "Status") -> None:
         print_table(
             ("worker", "algorithm", "version", "package", "partitions", "lag", "state"),
             (
-                (w.worker, e.algorithm, e.version, e.parameters, len(w.partitions), w.lag, w.trouble or "ready")
+                (w.worker, e.algorithm, e.version, e.parameters, len(w.partitions), w.lag, _state_of(w, e))
                 for w, e in serving
             ),
         )
@@ -180,6 +181,10 @@ def _print_status(found: "Status") -> None:
             print(f"\n{printable(f'{worker.worker} last refused {entry.refusal.parameters}: {entry.refusal.reason}')}")
 
 
+def _state_of(worker: "Heartbeat", entry: "Serving") -> str:
+    return worker.trouble or ("standby" if entry.is_standby else "ready")
+
+
 def print_change(change: "Change", json: bool) -> None:
     """Print what the workers serve after a change."""
     import msgspec
@@ -190,6 +195,8 @@ def print_change(change: "Change", json: bool) -> None:
         print_json({**msgspec.structs.asdict(state), "workers": change.workers})
     elif state.parameters is None:
         print(f"{name} is retired")
+    elif change.is_standby:
+        print(f"package {state.parameters} of {name} is published and verified; the workers serve another version")
     elif count:
         print(f"{name} now serves package {state.parameters}, on {count} worker{'s' * (count > 1)}")
     else:

@@ -1,6 +1,5 @@
 """The `evaluate` and `retrain` commands."""
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 from typer import Exit
@@ -50,7 +49,8 @@ def evaluate(arguments: dict[str, Any], json: Json = False) -> None:
 def retrain(settings: "Settings", arguments: dict[str, Any], json: Json = False) -> None:
     """Train on the latest data, and publish if a backtest against the serving package passes the gate. It suits cron.
 
-    Exits with 1 if the gate fails, and with 0 if it published, nothing was new or an experiment is running.
+    During an experiment it retrains every arm, and publishes all or none. Exits with 1 if the gate fails, and with 0
+    if it published or nothing was new.
 
     Example: rankstream retrain algorithm.py --data data/shop --train 30d
     """
@@ -58,15 +58,15 @@ def retrain(settings: "Settings", arguments: dict[str, Any], json: Json = False)
 
     with progress() as tell:
         result = retrainer.retrain(**arguments, settings=settings, progress=tell)
-    if result.experiment:
-        note = f"The experiment {result.experiment} is running, so its control stays; see --during-experiment."
-        print(printable(note), file=sys.stderr if json else sys.stdout)
     if json:
-        print_json({"published": result.published, "report": result.report})
+        print_json({"published": result.published, "report": result.report, "variants": result.variant_reports})
     elif result.report:
         print_report(result.report, gate=True)
+        for name, report in result.variant_reports.items():
+            print(f"\nVariant {printable(name)}:")
+            print_report(report, gate=True)
         if result.change:
             print_change(result.change, json=False)
-    elif not result.experiment:
+    else:
         print("Nothing is new since the serving package was trained.")
     raise Exit(bool(result.report and not result.published))

@@ -188,19 +188,25 @@ class Metrics(Users):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gating(Leaks):
-    """What a candidate must achieve to pass the gate."""
+class Objectives:
+    """The events that a candidate is judged by."""
 
     objective: str | None = option(
         None, "Decide by this event alone. With :value, its values count, as for revenue.", "EVENT[:value]"
     )
     guards: Names | Mapping[str, float] = option(
         (),
-        "Also fail the gate if a candidate is clearly worse in this event.",
+        "Also fail if a candidate is clearly worse in this event.",
         "EVENT[:value][=DROP]",
         names=("--guard",),
         kind=list[str],
         parse=spellings.allowed_drops,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gating(Objectives, Leaks):
+    """What a candidate must achieve to pass the gate."""
+
     allow_drop: float = option(0.0, "The loss in the metric that the gate allows.", least=0)
     allow_slowdown: float = option(2.0, "The ratio of cost per request that the gate allows.", least=0)

@@ -106,9 +106,15 @@ class PackOptions(ModelColumns, Overrides, Labelling):
 class RetrainOptions(TrainingLength, Overrides, Gating, Findings, Users, LocalWork):
     """The options of `retrain`."""
 
-    algorithm: Reference = algorithm_argument()
+    algorithm: Reference | Sequence[Reference] = option(
+        REQUIRED,
+        "The algorithm. During an experiment, give the code of every arm, with the control's first.",
+        "ALGO...",
+        kind=list[str],
+        is_positional=True,
+    )
     data: Source = data_option()
     _: KW_ONLY
-    during_experiment: bool = option(False, "Also replace the control of a running experiment.")
+    during_experiment: bool = option(False, "Retrain only the control of a running experiment, and leave its variants.")
     timeout: float = option(300.0, "How long to wait for the workers.", "SECONDS", least=0)
     settings: Settings | Mapping[str, Any] | None = None

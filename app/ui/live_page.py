@@ -111,7 +111,7 @@ class Live:
                 for refusal in entry.refusals:
                     if refusal.parameters == release.id != entry.parameters:
                         refusals[refusal.reason].append(worker)
-            workers = sum(entry.parameters == release.id for _, entry in serving)
+            workers = sum(entry.parameters == release.id and not entry.is_standby for _, entry in serving)
             yield release._replace(manifest=manifest, workers=workers, refusals=dict(refusals))
 
     def _named(self, status: Status) -> list[Release]:

@@ -10,7 +10,9 @@ from typing import Any
 from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.features.runtime.sources import from_source
 from rankstream.offline.data.log import WHOLE
-from rankstream.offline.learning.experiment_report import list_experiments, report_experiment
+from rankstream.offline.learning.experiment_report import Judging, list_experiments, report_experiment
+from rankstream.offline.objectives import Objective, parse_guards
+from rankstream.options.spellings import allowed_drops
 from rankstream.ranking.algorithms.loader import Code, load_together
 from rankstream.ranking.algorithms.model import total_value
 from rankstream.ranking.pipeline.binding import rebind
@@ -133,7 +135,12 @@ class Site:
         chosen = next((entry for entry in listed if query.get("name") in (None, entry.name)), None)
         codes = (code for code in self._packages.algorithms.values() if chosen and code.name == chosen.algorithm)
         judge = next(codes, None)
-        report = report_experiment(log, WHOLE, judge.reward if judge else total_value, query.get("name"))
+        judging = Judging(
+            judge.reward if judge else total_value,
+            Objective.parse(query["objective"]) if query.get("objective") else None,
+            _guards(query.get("guards", "")),
+        )
+        report = report_experiment(log, WHOLE, judging, query.get("name"))
         return {"report": report, "rewarded_by": judge, "listed": listed}
 
     def _choices(self, answered_by: object = None, algorithm: object = None) -> list[Choice]:
@@ -151,3 +158,11 @@ class Site:
             "there is no package to rank with: give the algorithm's file as ALGO, "
             "and publish a package of its version or give one with --parameters"
         )
+
+
+def _guards(text: str) -> dict[Objective, float]:
+    """The guards that were typed, with commas between them, as `--guard` takes each."""
+    try:
+        return parse_guards(allowed_drops([entry.strip() for entry in text.split(",") if entry.strip()]))
+    except ValueError as error:
+        raise RankstreamError(f"the guards cannot be read: {error}") from None

@@ -15,7 +15,6 @@ from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array
 from rankstream.features.errors import BadArgument, RankstreamError, suggest
 from rankstream.offline.backtest.contenders import SHOWN, Contender, fit, shown_ids
-from rankstream.offline.backtest.objectives import Objective
 from rankstream.offline.backtest.windows import Window
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Log, Logged
@@ -25,6 +24,7 @@ from rankstream.offline.data.table_reader import table_records
 from rankstream.offline.data.tables import find_table
 from rankstream.offline.data.visitors import shared_text, unit_of
 from rankstream.offline.metrics import Rankings, evenness
+from rankstream.offline.objectives import Objective
 from rankstream.offline.training.diagnosis import Finding
 from rankstream.ranking.algorithms.loader import Code
 

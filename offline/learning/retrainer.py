@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -46,11 +46,10 @@ def retrain(
     The test is the later half of what `serving` has not seen, and at most a fifth of the log.
     The candidate trains on all before it. If it passes, the package is trained on everything.
     """
-    schedule = _schedule(Log(data).of(training.code.load().name), serving, judging.schedule)
+    schedule = _schedule(Log(data).of(training.code.load().name), serving, judging.schedule, training.until)
     if schedule is None:
         return Retraining(None, None)
-    # Hyperparameters belong to the version, so rules and exploration that were set on the package stay.
-    overrides = (Hyperparameters.of(serving.manifest).as_changes() if serving else {}) | training.hyperparameters
+    overrides = hyperparameters_of(training, serving)
     contenders = [Contender("retrained", training.code, overrides)]
     if serving:
         contenders.insert(0, Contender("serving", training.code, package=_content(serving)))
@@ -62,11 +61,16 @@ def retrain(
     return Retraining(report, train(on_everything, data, output, processes, progress=progress))
 
 
-def _schedule(log: Log, serving: Package | None, asked: Schedule) -> Schedule | None:
+def hyperparameters_of(training: Training, serving: Package | None) -> dict[str, Any]:
+    """Those that a package is retrained with. Its own stay, with the rules and the exploration that were set on it."""
+    return (Hyperparameters.of(serving.manifest).as_changes() if serving else {}) | training.hyperparameters
+
+
+def _schedule(log: Log, serving: Package | None, asked: Schedule, until: int | None) -> Schedule | None:
     """The schedule of the test, unless too little is new."""
     if not log.timed:
         raise DataError(f"retraining needs examples with a timestamp, and {log.path} has none")
-    clocks = np.sort(np.fromiter((entry.clock for entry in log.entries(Span(None, unix_ms()))), np.int64))
+    clocks = np.sort(np.fromiter((entry.clock for entry in log.entries(Span(None, until or unix_ms()))), np.int64))
     training = serving.manifest.training if serving else None
     seen_until = (training and training.last_timestamp) or -1
     unseen_count = int((clocks > seen_until).sum())

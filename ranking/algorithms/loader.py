@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.util
-import itertools
 import os
 import site
 import sys
@@ -10,35 +9,24 @@ import sysconfig
 import threading
 import traceback
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import Any, ClassVar, NamedTuple
+from types import ModuleType
+from typing import Any, ClassVar
 
 import msgspec
 
 from rankstream.features.errors import RankstreamError, suggest
 from rankstream.ranking.algorithms.algorithm import Algorithm
+from rankstream.ranking.algorithms.snapshot_imports import PrivatePackage, SnapshotFinder, SourceFile, file_of
 
 _lock = threading.RLock()
 _loaded: list[tuple["Code", dict[str, ModuleType]]] = []
 
+_loaded_apart: dict[tuple[str, str, str], ModuleType] = {}
 
 Reference = str | os.PathLike[str] | Algorithm
 """An algorithm, or `file.py`, `file.py:name` or `module:name`."""
-
-
-class SourceFile(NamedTuple):
-    """One module's file, as it was read."""
-
-    path: str
-    text: bytes
-
-    @property
-    def is_current(self) -> bool:
-        """Whether the file on disk is still the same."""
-        return os.path.isfile(self.path) and Path(self.path).read_bytes() == self.text
 
 
 class Code(msgspec.Struct, frozen=True):
@@ -104,6 +92,23 @@ class Code(msgspec.Struct, frozen=True):
         algorithm.hyperparameters()
         return algorithm
 
+    def load_apart(self) -> Algorithm:
+        """The algorithm, from modules that no other snapshot's can replace."""
+        with _lock:
+            key = (self.root, self.module, self.digest)
+            if key not in _loaded_apart:
+                _loaded_apart[key] = self._run(PrivatePackage(self.root, self.sources).module)
+        algorithm = self._find(_loaded_apart[key])
+        algorithm.hyperparameters()
+        return algorithm
+
+    def may_clash_with(self, other: "Code") -> bool:
+        """Whether the two could get each other's modules, as they load or from an `import` in a function."""
+        if self.module == self.place or not self.sources or self.root == other.root:
+            return False
+        names = {file.stem for file in Path(self.root).glob("*.py")} - {Path(self.place).stem}
+        return bool(self.conflict_with(other)) or any(map(other._file_of, names))
+
     def conflict_with(self, other: "Code") -> str | None:
         """The name of a module that the two have different files for, if there is one."""
         return next((name for name, source in self.sources.items() if other.sources.get(name, source) != source), None)
@@ -137,18 +142,23 @@ class Code(msgspec.Struct, frozen=True):
         return self
 
     def _file_of(self, module: str) -> str | None:
-        """The file in the root that `import module` would find."""
-        stem = os.path.join(self.root, *module.split("."))
-        return next(filter(os.path.isfile, (os.path.join(stem, "__init__.py"), f"{stem}.py")), None)
+        return file_of(self.root, module)
 
     def _import(self) -> dict[str, ModuleType]:
         # A file's neighbours come before installed modules, and the working folder after them.
         others = [entry for entry in sys.path if entry != self.root]
         if self.module != self.place or others == sys.path:
             sys.path[:] = [*others, self.root] if self.module == self.place else [self.root, *others]
-        sys.meta_path.insert(0, finder := _Finder(self.sources))
+        self._run(importlib.import_module)
+        modules = {name: sys.modules[name] for name in (self.module, *self.sources) if name in sys.modules}
+        _loaded.append((self, modules))
+        return modules
+
+    def _run(self, import_module: Callable[[str], ModuleType]) -> ModuleType:
+        finder = SnapshotFinder(self.sources)
+        sys.meta_path.insert(0, finder)
         try:
-            importlib.import_module(self.module)
+            return import_module(self.module)
         except RankstreamError:
             raise
         except Exception as error:
@@ -157,9 +167,6 @@ class Code(msgspec.Struct, frozen=True):
             raise RankstreamError(f"cannot load {self.place}: {where}{type(error).__name__}: {error}") from error
         finally:
             sys.meta_path.remove(finder)
-        modules = {name: sys.modules[name] for name in (self.module, *self.sources) if name in sys.modules}
-        _loaded.append((self, modules))
-        return modules
 
     def _find(self, module: ModuleType) -> Algorithm:
         found = {name: value for name, value in vars(module).items() if isinstance(value, Algorithm)}
@@ -197,41 +204,10 @@ def load_algorithm(reference: Reference) -> Algorithm:
 
 
 def load_together(codes: Sequence[Code]) -> list[Algorithm]:
-    """The algorithms of a process that runs them side by side, and so has one module of each name."""
-    for first, second in itertools.combinations(codes, 2):
-        name = first.conflict_with(second)
-        if name:
-            raise RankstreamError(
-                f"{second.sources[name].path} has the same module name as {first.sources[name].path}; "
-                "rename one, or make the folders packages and use module:name"
-            )
-    return [code.load() for code in codes]
+    """The algorithms of a process that runs them side by side, each with its own modules."""
+    return [code.load_apart() if any(map(code.may_clash_with, codes)) else code.load() for code in codes]
 
 
 def _unload(codes: Iterable[Code]) -> None:
     for name in {name for code in codes for name in code.sources}:
         sys.modules.pop(name, None)
-
-
-class _Finder:
-    """An import hook that runs a snapshot's modules from memory, under the paths that they had."""
-
-    def __init__(self, sources: Mapping[str, SourceFile]) -> None:
-        self._sources = sources
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        source = self._sources.get(name)
-        if source:
-            return importlib.util.spec_from_file_location(name, source.path, loader=_Loader(name, source))
-        if any(other.startswith(f"{name}.") for other in self._sources):  # It is a folder with no __init__.py.
-            return PathFinder.find_spec(name, path) or ModuleSpec(name, None, is_package=True)
-        return None
-
-
-class _Loader(SourceFileLoader):
-    def __init__(self, name: str, source: SourceFile) -> None:
-        super().__init__(name, source.path)
-        self._text = source.text
-
-    def get_code(self, fullname: str) -> CodeType:
-        return compile(self._text, self.path, "exec", dont_inherit=True)

@@ -1,5 +1,6 @@
 """The record of what an algorithm should serve: its published package, and its experiment."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -37,6 +38,14 @@ class Experiment(Struct, frozen=True):
 FieldPath = Annotated[str, Meta(pattern=r'^[^."\\\x00-\x1f]{1,100}(\.[^."\\\x00-\x1f]{1,100}){0,3}\Z')]
 
 
+class Takeover(Struct, frozen=True):
+    """How one version came to serve in place of another, which a rollback undoes."""
+
+    former_version: str
+    parameters: PackageId
+    """The package that it began with."""
+
+
 class DesiredState(Struct, frozen=True):
     """All that one algorithm version should serve. `parameters` is `None` when that is nothing."""
 
@@ -47,6 +56,9 @@ class DesiredState(Struct, frozen=True):
     variants: Annotated[tuple[Variant, ...], Meta(max_length=20)] = ()
     experiment: str = ""
     by: FieldPath = "user"
+    precedence: int = 0
+    """Of the versions that a worker has, the one with the greatest serves. Among equals, its first does."""
+    takeover: Takeover | None = None
 
     @property
     def running(self) -> Experiment | None:
@@ -62,3 +74,8 @@ class DesiredState(Struct, frozen=True):
     def packages(self) -> tuple[str, ...]:
         """The published package and the earlier ones, in the order in which a starting worker tries them."""
         return (self.parameters, *self.previous) if self.parameters else ()
+
+
+def leading(states: Sequence[DesiredState]) -> DesiredState:
+    """The state that serves, among those of one algorithm's versions in a worker's order."""
+    return max(states, key=lambda state: state.precedence if state.parameters else 0)

@@ -1,5 +1,7 @@
 """Stage 9: each slate becomes a response and an audit, in the format that the request came in."""
 
+from collections.abc import Iterable
+
 from rankstream.features.columns.types import Index
 from rankstream.ranking.formats.audit_values import AuditValues
 from rankstream.ranking.formats.audits import encode_audit
@@ -18,7 +20,9 @@ _MOST_GROWTH = 4
 
 def encode(batch: Batch, routes: Routes) -> None:
     """Set each request's answer."""
-    served = list(served_records(batch)) if routes.reports_responses else [None] * len(batch.states)
+    served: Iterable[tuple[bytes, bytes] | None] = [None] * len(batch.states)
+    if routes.reports_responses:
+        served = served_records(batch, routes.other_versions(batch.program.algorithm))
     for state, (response, audit), record in zip(batch.states, results(batch), served, strict=True):
         state.answer = Answer(
             response.status,

@@ -1,6 +1,7 @@
 """The record of each response that the counters get, so that feedback need not repeat its request's keys."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rankstream.features.columns.types import Scope
@@ -9,24 +10,31 @@ from rankstream.features.compiler.plan import Plan
 from rankstream.features.counting import RequestKeys, qualified_part
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.counters import ACTION_KEY
+from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.messages.errors import InvalidMessage
 from rankstream.ranking.messages.feedback import Served
 from rankstream.ranking.messages.limits import MAX_ID_LENGTH
-from rankstream.ranking.messages.requests import LOAD_TEST_PREFIX
-from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.messages.requests import LOAD_TEST_PREFIX, with_actions
+from rankstream.ranking.pipeline.batch import Batch, RequestState
+from rankstream.ranking.pipeline.binding import BoundProgram
+from rankstream.ranking.pipeline.decode import read_request
 from rankstream.ranking.slate.policy import Slate
 
 
-def served_records(batch: Batch) -> Iterator[tuple[bytes, bytes] | None]:
-    """The key and the value of each request's record. A shadow and a load test get none."""
+def served_records(batch: Batch, other_versions: Sequence[BoundProgram] = ()) -> Iterator[tuple[bytes, bytes] | None]:
+    """The key and the value of each request's record. A shadow and a load test get none.
+
+    The counters of the algorithm's other versions count the same requests, so their keys are recorded too.
+    """
     algorithm = batch.program.algorithm
-    declared = [
-        KeyPart(table.name, part)
-        for table in algorithm.counter_tables
-        for part in table.key_nodes
-        if part != ACTION_KEY
-    ]
+    declared = _declared_keys(algorithm)
     by_plan = [_computed_keys(plan, batch, batch.slates) for plan in batch.program.key_plans]
+    for other in other_versions:
+        plans = [plan for plan in other.program.key_plans if plan.outputs.keys() - declared]
+        if plans:
+            declared |= {key: None for plan in plans for key in plan.outputs}
+            by_plan = _keys_in_version(other, plans, batch) + by_plan
     for number, (state, request, slate) in enumerate(zip(batch.states, batch.requests, batch.slates, strict=True)):
         if state.is_shadow or str(request.id).startswith(LOAD_TEST_PREFIX):
             yield None
@@ -44,6 +52,26 @@ def served_records(batch: Batch) -> Iterator[tuple[bytes, bytes] | None]:
             join_windows_ms=algorithm.join_windows_ms,
         )
         yield str(request.id).encode(), served.to_record()
+
+
+def _declared_keys(algorithm: Algorithm) -> dict[Any, None]:
+    tables = algorithm.counter_tables
+    return {KeyPart(table.name, part): None for table in tables for part in table.key_nodes if part != ACTION_KEY}
+
+
+def _keys_in_version(other: BoundProgram, plans: Sequence[Plan], batch: Batch) -> list[list[dict[Any, Any]]]:
+    """The results of `_computed_keys` for another version's plans, which read each request in its own types."""
+    by_plan: list[list[dict[Any, Any]]] = [[{} for _ in batch.states] for _ in plans]
+    for number, state in enumerate(batch.states):
+        assert state.document
+        with suppress(InvalidMessage):
+            request, _ = read_request(other, state.document, state.arrival_ms)
+            if batch.kept is not None:
+                request = with_actions(request, request.actions.take(batch.kept[number]))
+            alone = Batch(other, [RequestState(request)], batch.reader.access)
+            for plan, keys in zip(plans, by_plan, strict=True):
+                (keys[number],) = _computed_keys(plan, alone, batch.slates[number : number + 1])
+    return by_plan
 
 
 def _computed_keys(plan: Plan, batch: Batch, slates: Sequence[Slate]) -> list[dict[Any, Any]]:

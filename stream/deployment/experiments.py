@@ -72,19 +72,24 @@ def ramp(publisher: Publisher, algorithm: str, version: str | None, percents: Ma
 
 
 def stop(publisher: Publisher, algorithm: str, version: str | None, keep: str = CONTROL) -> Change:
-    """End the experiment, and give everyone the package of the variant that is kept."""
+    """End the experiment, and give everyone the package of the variant that is kept, with its version's code."""
+    running = publisher.find(algorithm, version)
+    winner = _variant(running, keep) if keep != CONTROL or not running.variants else None
+    if winner and winner.algorithm != algorithm:
+        raise RankstreamError(
+            f"{keep} is a package of {winner.algorithm}: publish it, and have clients ask for that. To ship other code "
+            f"under one name, make it a version of {algorithm}"
+        )
+    is_other_version = winner is not None and winner.version != running.version
+    promotion = publisher.promote(algorithm, running.version, winner) if winner and is_other_version else None
 
     def decide(state: DesiredState) -> DesiredState:
-        if keep != CONTROL or not state.variants:
-            winner = _variant(state, keep)
-            if winner.algorithm != algorithm:
-                raise RankstreamError(
-                    f"{keep} is a package of {winner.algorithm}: publish it, and have clients ask for that"
-                )
-            state = succeeded_by(state, winner.parameters)
-        return DesiredState(state.algorithm, state.version, state.parameters, state.previous)
+        if winner and not is_other_version:
+            state = succeeded_by(state, _variant(state, keep).parameters)
+        return replace(state, variants=(), experiment="", by="user")
 
-    return publisher.amend(algorithm, version, decide)
+    ending = publisher.amend(algorithm, running.version, decide)
+    return promotion or ending
 
 
 def _variant(state: DesiredState, name: str) -> Variant:

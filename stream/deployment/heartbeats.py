@@ -33,6 +33,8 @@ class Serving(msgspec.Struct, frozen=True):
     earlier_refusals: tuple[Refusal, ...] = ()
     store_trouble: str | None = None
     """The reason that the worker could not put its packages back into Redis, if that lost them."""
+    is_standby: bool = False
+    """Whether the worker has only verified these packages, and serves another version of the algorithm."""
 
     @property
     def refusals(self) -> tuple[Refusal, ...]:

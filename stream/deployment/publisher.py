@@ -11,7 +11,7 @@ from rankstream.features.errors import RankstreamError, Unavailable, suggest
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.lineage import check_keeps_model
 from rankstream.models.packages.package import Package
-from rankstream.ranking.messages.states import DesiredState
+from rankstream.ranking.messages.states import DesiredState, Takeover, Variant, leading
 from rankstream.stream.deployment.heartbeats import INTERVAL_S, Serving, needed_packages, read_heartbeats
 from rankstream.stream.deployment.state_log import Event, StateLog, Version, stateless_packages
 from rankstream.stream.kafka.cluster import Kafka
@@ -30,6 +30,8 @@ class Change(NamedTuple):
     state: DesiredState
     workers: list[str]
     """The workers that have accepted it, which are all the live ones that run this algorithm version."""
+    is_standby: bool = False
+    """Whether they all serve another version of the algorithm."""
 
 
 class Superseded(RankstreamError):
@@ -53,10 +55,17 @@ class Publisher:
         """The package that a state publishes, from the package store."""
         return self.stores.package(state.parameters) if state.parameters else None
 
-    def publish(self, package: Package, replacing: DesiredState | None = None, force: bool = False) -> Change:
+    def publish(
+        self,
+        package: Package,
+        replacing: DesiredState | None = None,
+        force: bool = False,
+        variants: Mapping[str, Package] | None = None,
+    ) -> Change:
         """Make the workers serve a package. It is complete in both stores before any of them hears of it.
 
-        Raises Superseded unless the state is still `replacing`. With `force`, it may undo a retraining.
+        Raises Superseded unless the state is still `replacing`. With `force`, it may undo a retraining. The new
+        packages of some `variants` of the experiment are part of the same change.
         """
 
         def decide(states: StateLog) -> list[DesiredState]:
@@ -65,25 +74,38 @@ class Publisher:
                 raise Superseded(f"package {state.parameters} was published meanwhile, so this one is not")
             if not force and state.parameters and self.stores.serving.has(state.parameters):
                 check_keeps_model(package, self.stores.serving.open(state.parameters))
-            self.stores.put(package)
-            return [succeeded_by(state, package.id, self._refused(state))]
+            for new in (package, *(variants or {}).values()):
+                self.stores.put(new)
+            ids = {name: new.id for name, new in (variants or {}).items()}
+            arms = tuple(replace(arm, parameters=ids.get(arm.name, arm.parameters)) for arm in state.variants)
+            return [succeeded_by(replace(state, variants=arms), package.id, self._refused(state))]
 
         return self._change(decide)
 
-    def publish_over(self, name: str, version: str, build: Callable[[DesiredState], Package]) -> Change:
+    def publish_over(
+        self,
+        name: str,
+        version: str,
+        build: Callable[[DesiredState], Package],
+        variants: Mapping[str, Package] | None = None,
+    ) -> Change:
         """Publish what `build` makes from the present state, and build again if that changes meanwhile."""
         for _ in range(_REBUILDS):
             with suppress(Superseded):
                 state = self.state(name, version)
-                return self.publish(build(state), replacing=state)
+                return self.publish(build(state), replacing=state, variants=variants)
         raise Superseded(f"{name} was published {_REBUILDS} times while this package was built, so this one is not")
 
     def rollback(self, name: str, version: str | None = None) -> Change:
-        """Go back to the latest earlier package that the workers accept."""
+        """Go back to the latest earlier package that the workers accept, or to the version that this one replaced."""
 
         def decide(states: StateLog) -> Iterator[DesiredState]:
             state = _state(states, self._find(states, name, version))
             earlier = [package_id for package_id in state.previous if package_id not in self._refused(state)]
+            takeover = state.takeover if _leading(states, name) == state else None
+            if takeover and (takeover.parameters == state.parameters or not earlier):
+                yield self._restored(states, (name, takeover.former_version))
+                return
             if not earlier:
                 raise RankstreamError(f"{name} version {state.version} has no earlier package to go back to")
             for position, package_id in enumerate(earlier, 1):
@@ -91,6 +113,33 @@ class Publisher:
                 yield replace(state, parameters=package_id, previous=tuple(earlier[position:]))
 
         return self._change(decide)
+
+    def _restored(self, states: StateLog, version: Version) -> DesiredState:
+        """The state in which a version that was replaced serves again."""
+        state = _state(states, version)
+        if not state.parameters:
+            raise RankstreamError(f"{version[0]} version {version[1]} is retired, so publish a package of it first")
+        if not self._workers(version) and self._workers((version[0], _leading(states, version[0]).version)):
+            raise RankstreamError(
+                f"no worker has the code of {version[0]} version {version[1]} any more; deploy it first"
+            )
+        self.stores.refill(state.parameters)
+        return _as_leader(states, replace(state, variants=(), experiment=""))
+
+    def promote(self, name: str, former_version: str, variant: Variant) -> Change:
+        """Publish a variant's package under its own version, and make that serve in place of the former one."""
+
+        def decide(states: StateLog) -> list[DesiredState]:
+            state = succeeded_by(_state(states, (name, variant.version)), variant.parameters)
+            takeover = Takeover(former_version, variant.parameters)
+            return [_as_leader(states, replace(state, takeover=takeover, variants=(), experiment=""))]
+
+        return self._change(decide)
+
+    def find(self, name: str, version: str | None) -> DesiredState:
+        """The state of an algorithm that has a package: in this version, or else in the one that serves."""
+        with self._states() as states:
+            return _state(states, self._find(states, name, version))
 
     def amend(self, name: str, version: str | None, decide: Callable[[DesiredState], DesiredState]) -> Change:
         """Change the state of an algorithm that has a package."""
@@ -125,18 +174,22 @@ class Publisher:
             def attempt(state: DesiredState) -> dict[str, Serving]:
                 return self._verdicts(states, states.emit(state, confirm_lock), confirm_lock)
 
+            # A variant's package may be of a version with no state, and must not count as such once it is dropped.
+            stateless = stateless_packages(self.stores, states).keys()
             before, objection, change = None, None, None
             for state in decide(states):
                 before = before or _state(states, (state.algorithm, state.version))
                 for lost in (event for event in states.lost if event.state != before):
                     states.emit(lost.state, confirm_lock)
-                objection = _objection(before, state, verdicts := attempt(state))
+                verdicts = attempt(state)
+                objection = _objection(before, state, verdicts)
                 if not objection:
-                    change = Change(state, list(verdicts))
+                    is_standby = bool(verdicts) and all(entry.is_standby for entry in verdicts.values())
+                    change = Change(state, list(verdicts), is_standby)
                     break
                 attempt(before)
             needed = needed_packages(states.latest.values(), self.stores.serving)
-            needed |= stateless_packages(self.stores, states).keys()
+            needed |= stateless & stateless_packages(self.stores, states).keys()
             confirm_lock()
             self.stores.retain(needed)
         if change is None:
@@ -193,21 +246,33 @@ class Publisher:
 
     def _find(self, states: StateLog, name: str, version: str | None) -> Version:
         published = [key for key, event in states.latest.items() if event.state.parameters]
-        versions = [key for key in published if key[0] == name and version in (None, key[1])]
-        if not versions:
-            if version and (others := [key[1] for key in published if key[0] == name]):
-                raise RankstreamError(f"nothing is published for {name} version {version}; {suggest(version, others)}")
+        of_name = [key for key in published if key[0] == name]
+        if not of_name:
             raise RankstreamError(f"nothing is published for {name}; {suggest(name, {key[0] for key in published})}")
-        if len(versions) > 1 and len(live := list(filter(self._workers, versions))) == 1:
-            return live[0]
-        if len(versions) > 1:
-            raise RankstreamError(f"{name} has the versions {', '.join(v for _, v in versions)}; add --version")
-        return versions[0]
+        numbers = [number for _, number in of_name]
+        if version:
+            if version not in numbers:
+                raise RankstreamError(f"nothing is published for {name} version {version}; {suggest(version, numbers)}")
+            return name, version
+        served = [key for key in of_name if not all(entry.is_standby for entry in self._workers(key).values())]
+        if len(served or of_name) == 1:
+            return (served or of_name)[0]
+        if not served and _leading(states, name).precedence:
+            return name, _leading(states, name).version
+        raise RankstreamError(f"{name} has the versions {', '.join(numbers)}; add --version")
 
 
 def _state(states: StateLog, version: Version) -> DesiredState:
     event = states.latest.get(version)
     return event.state if event else DesiredState(*version, None)
+
+
+def _leading(states: StateLog, name: str) -> DesiredState:
+    return leading([event.state for event in states.latest.values() if event.state.algorithm == name])
+
+
+def _as_leader(states: StateLog, state: DesiredState) -> DesiredState:
+    return replace(state, precedence=_leading(states, state.algorithm).precedence + 1)
 
 
 def _objection(before: DesiredState, state: DesiredState, verdicts: Mapping[str, Serving]) -> str | None:

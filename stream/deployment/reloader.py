@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from rankstream.features.errors import RankstreamError, Unavailable
 from rankstream.ranking.algorithms.algorithm import Algorithm
-from rankstream.ranking.messages.states import Experiment
+from rankstream.ranking.messages.states import DesiredState, Experiment, leading
 from rankstream.stream.deployment.heartbeats import Serving
-from rankstream.stream.deployment.state_log import Event, StateLog, missing_state
+from rankstream.stream.deployment.state_log import Event, StateLog, Version, missing_state
 from rankstream.stream.pool.protocol import Deployment, Refusal
 from rankstream.stream.pool.supervisor import Pool
 from rankstream.stream.stores.stores import Stores
@@ -20,6 +21,17 @@ from rankstream.stream.telemetry.logs import Throttle, facts
 log = logging.getLogger(__name__)
 
 _LOCK_WAIT_S = 3.0
+
+
+class _Choice(NamedTuple):
+    """A package to serve, with the experiment that runs beside it."""
+
+    package_id: str | None
+    experiment: Experiment | None
+
+
+def _package_ids(name: str, choice: _Choice) -> list[str]:
+    return Deployment({}, {}).changed(name, *choice).ids
 
 
 class Reloader:
@@ -33,30 +45,28 @@ class Reloader:
         pool: Pool,
         backfill: Callable[[str], None],
     ) -> None:
-        self.serving = {algorithm.name: Serving(algorithm.name, algorithm.version) for algorithm in algorithms}
+        self.serving = {(one.name, one.version): Serving(one.name, one.version) for one in algorithms}
+        """What it serves of each version, or has verified of one that is on standby."""
         self.ready = asyncio.Event()
         """An event that is set once each algorithm has a verified package, or none that it should have."""
-        self.refusals = dict.fromkeys(self.serving, 0)
+        self.refusals = {name: 0 for name, _ in self.serving}
         self.doubt: str | None = None
         """The reason that it cannot tell whether an algorithm should have a package."""
-        self._applied: dict[str, Event] = {}
+        self._applied: dict[Version, tuple[Event, bool]] = {}
+        """The last event that it has acted on for each version, and whether that version was to serve."""
         self._warnings = Throttle(log)
         self._states, self._stores, self._pool, self._backfill = states, stores, pool, backfill
-        self._waiting = set(self.serving)
-        self._retry: set[str] = set()
-        self._reported: set[tuple[str, int, str | None]] = set()
+        self._waiting = set(self.refusals)
+        self._retry: set[Version] = set()
+        self._reported: set[tuple[Version, int, str | None]] = set()
         """A refusal counts once for each event, however often it is tried again."""
         self._lock = asyncio.Lock()
 
     async def reconcile(self) -> None:
         """Act on the latest events, and try again what an outage held up."""
         async with self._lock:
-            for name, serving in self.serving.items():
-                event = self._states.latest.get((name, serving.version))
-                if event is None and name in self._waiting:
-                    await self._start_without_package(name, serving.version)
-                elif event and (event != self._applied.get(name) or name in self._retry):
-                    await self._apply(name, event)
+            for name in self.refusals:
+                await self._reconcile(name)
             self._pool.forget_unused()
             if not self._waiting:
                 self.ready.set()
@@ -64,14 +74,31 @@ class Reloader:
     async def check_store(self) -> None:
         """Note whether the packages that serve could be put back into Redis."""
         async with self._lock:
-            for name, serving in self.serving.items():
-                self.serving[name] = replace(serving, store_trouble=await self._store_trouble(name))
+            for version, serving in self.serving.items():
+                self.serving[version] = replace(serving, store_trouble=await self._store_trouble(serving))
 
-    async def _store_trouble(self, name: str) -> str | None:
-        deployment = self._pool.deployment
-        package_ids = (
-            Deployment({}, {}).changed(name, deployment.active.get(name), deployment.experiments.get(name)).ids
-        )
+    async def _reconcile(self, name: str) -> None:
+        """The version that is to serve comes first. The others' packages are only verified."""
+        latest, versions = self._states.latest, [version for version in self.serving if version[0] == name]
+        states = [latest[version].state if version in latest else DesiredState(*version, None) for version in versions]
+        leader = name, leading(states).version
+        for version in dict.fromkeys([leader, *versions]):
+            event, is_leader = latest.get(version), version == leader
+            if event is None and is_leader and name in self._waiting:
+                await self._start_without_package(*version)
+            elif event and (self._applied.get(version) != (event, is_leader) or version in self._retry):
+                await self._apply(event, is_leader)
+            self._note_standby(versions, leader)
+
+    def _note_standby(self, versions: Sequence[Version], leader: Version) -> None:
+        """A leader whose package is refused leaves the former one serving."""
+        package_id = self._pool.deployment.active.get(leader[0])
+        served = self._pool.version_of(package_id) if package_id else leader[1]
+        for version in versions:
+            self.serving[version] = replace(self.serving[version], is_standby=version[1] != served)
+
+    async def _store_trouble(self, serving: Serving) -> str | None:
+        package_ids = _package_ids(serving.algorithm, _Choice(serving.parameters, serving.experiment))
         return await asyncio.to_thread(self._stores.why_no_refill, package_ids)
 
     async def _start_without_package(self, name: str, version: str) -> None:
@@ -88,58 +115,71 @@ class Reloader:
             log.warning(message, name, version, extra=facts("no_parameters", algorithm=name))
             self._waiting.discard(name)
 
-    async def _apply(self, name: str, event: Event) -> None:
-        self._retry.discard(name)
-        self._applied[name], self.doubt = event, None
-        current, running = self._pool.deployment.active.get(name), self._pool.deployment.experiments.get(name)
+    async def _apply(self, event: Event, is_leader: bool) -> None:
+        version, state = event.version, event.state
+        self._retry.discard(version)
+        self._applied[version] = event, is_leader
+        current = self._current(version, is_leader)
+        if is_leader:
+            self.doubt = None
         # A worker that serves keeps its package after a refusal. One that does not tries the earlier ones.
-        candidates: list[tuple[str | None, Experiment | None]] = [(event.state.parameters, event.state.running)]
-        if not current:
-            candidates = list(dict.fromkeys([*candidates, *((package, None) for package in event.state.packages)]))
-        for package_id, experiment in candidates:
-            is_served = (package_id, experiment) == (current, running)
-            refusal = None if is_served else await self._swap(name, package_id, experiment)
+        choices = [_Choice(state.parameters, state.running)]
+        if is_leader and state.algorithm not in self._pool.deployment.active:
+            choices = list(dict.fromkeys([*choices, *(_Choice(package_id, None) for package_id in state.packages)]))
+        for choice in choices:
+            refusal = None if choice == current else await self._swap(state.algorithm, choice, is_leader)
             if refusal is None:
-                if package_id != current:
-                    log.info(
-                        "%s now serves %s",
-                        name,
-                        f"package {package_id}" if package_id else "no package",
-                        extra=facts("swapped", algorithm=name, parameters=package_id),
-                    )
-                    self.serving[name] = self.serving[name].accepting(package_id)
-                self._waiting.discard(name)
+                self._accept(version, choice, current, is_leader)
+                current = choice
                 break
-            if (name, event.offset, package_id) not in self._reported:
-                self._reported = {entry for entry in self._reported if entry[0] != name or entry[1] == event.offset}
-                self._reported.add((name, event.offset, package_id))
-                self.refusals[name] += 1
-                log.error(
-                    "%s refuses package %s: %s",
-                    name,
-                    refusal.parameters,
-                    refusal.reason,
-                    extra=facts("refused", algorithm=name, parameters=refusal.parameters),
-                )
-            if refusal.is_retryable:
-                self._retry.add(name)
-            if package_id == event.state.parameters:
-                self.serving[name] = self.serving[name].refusing(refusal)
-        current, running = self._pool.deployment.active.get(name), self._pool.deployment.experiments.get(name)
-        trouble = await self._store_trouble(name)
-        self.serving[name] = replace(
-            self.serving[name], parameters=current, experiment=running, offset=event.offset, store_trouble=trouble
-        )
+            self._refuse(event, choice, refusal)
+        serving = replace(self.serving[version], parameters=current.package_id, experiment=current.experiment)
+        self.serving[version] = replace(serving, offset=event.offset, store_trouble=await self._store_trouble(serving))
 
-    async def _swap(self, name: str, package_id: str | None, experiment: Experiment | None) -> Refusal | None:
-        for needed in Deployment({}, {}).changed(name, package_id, experiment).ids:
+    def _current(self, version: Version, is_leader: bool) -> _Choice:
+        """What the pool serves of a version that is to serve, or what has been verified of another."""
+        name, deployment = version[0], self._pool.deployment
+        if not is_leader:
+            return _Choice(self.serving[version].parameters, self.serving[version].experiment)
+        package_id = deployment.active.get(name)
+        if package_id and self._pool.version_of(package_id) != version[1]:
+            return _Choice(None, None)
+        return _Choice(package_id, deployment.experiments.get(name))
+
+    def _accept(self, version: Version, choice: _Choice, former: _Choice, is_leader: bool) -> None:
+        name, package_id = version[0], choice.package_id
+        if package_id != former.package_id:
+            self.serving[version] = self.serving[version].accepting(package_id)
+            if is_leader:
+                served = f"package {package_id}" if package_id else "no package"
+                log.info(
+                    "%s now serves %s", name, served, extra=facts("swapped", algorithm=name, parameters=package_id)
+                )
+        if is_leader:
+            self._waiting.discard(name)
+
+    def _refuse(self, event: Event, choice: _Choice, refusal: Refusal) -> None:
+        version, name = event.version, event.state.algorithm
+        if (version, event.offset, choice.package_id) not in self._reported:
+            self._reported = {entry for entry in self._reported if entry[0] != version or entry[1] == event.offset}
+            self._reported.add((version, event.offset, choice.package_id))
+            self.refusals[name] += 1
+            known = facts("refused", algorithm=name, parameters=refusal.parameters)
+            log.error("%s refuses package %s: %s", name, refusal.parameters, refusal.reason, extra=known)
+        if refusal.is_retryable:
+            self._retry.add(version)
+        if choice.package_id == event.state.parameters:
+            self.serving[version] = self.serving[version].refusing(refusal)
+
+    async def _swap(self, name: str, choice: _Choice, is_leader: bool) -> Refusal | None:
+        for needed in _package_ids(name, choice):
             try:
                 await asyncio.to_thread(self.refill, needed, _LOCK_WAIT_S)
                 await asyncio.to_thread(self._backfill, needed)
                 self._pool.manifests[needed] = (await asyncio.to_thread(self._stores.serving.open, needed)).manifest
             except (RankstreamError, OSError) as error:
                 return Refusal.because(needed, error, isinstance(error, Unavailable | OSError))
-        return await self._pool.swap(name, package_id, experiment)
+        return await self._pool.swap(name, *choice, is_trial=not is_leader)
 
     def refill(self, package_id: str, wait_s: float) -> None:
         """Put a package back into Redis if it is lost. The lock lets one worker do so while the others go on."""

@@ -129,7 +129,8 @@ class StateLog:
     def write_copies(self) -> None:
         """Write the copies that are missing or out of date. A version that serves nothing has none."""
         for version, event in self.latest.items():
-            if self._copies.get(version) != (copy := event if event.state.parameters else None):
+            copy = event if event.state.parameters else None
+            if self._copies.get(version) != copy:
                 self._store.write_note(_COPIES, "/".join(version), copy and MSGPACK.encode(copy))
 
     def _restore_overwritten(self, between: range, state: DesiredState, confirm_lock: Callable[[], None]) -> None:
@@ -196,7 +197,8 @@ class StateLog:
 def stateless_packages(stores: Stores, states: StateLog) -> dict[str, Version]:
     """The packages in Redis whose algorithm version has no known state. They were published, so that is lost."""
     versions = {}
-    unnamed = stores.cached().difference(*(event.state.packages for event in states.latest.values()))
+    named = ({*event.state.packages, *event.state.wanted} for event in states.latest.values())
+    unnamed = stores.cached().difference(*named)
     for package_id in filter(stores.serving.has, unnamed):
         with suppress(PackageError):  # A damaged one could not serve anyway.
             manifest = stores.serving.open(package_id).manifest

@@ -76,7 +76,7 @@ def describe(algorithms: Sequence[Algorithm], models: Sequence[str], needs_token
     components |= parts
     requests, records = [], []
     for algorithm in algorithms:
-        request, record, parts = _inputs(algorithm, alone=len(algorithms) == 1)
+        request, record, parts = _inputs(algorithm, [other.name for other in algorithms])
         requests.append(request)
         records.append(record)
         components |= parts
@@ -95,7 +95,7 @@ def describe(algorithms: Sequence[Algorithm], models: Sequence[str], needs_token
         )
         return {"summary": summary, "responses": responses, **given}
 
-    names = {"type": "string", "enum": [algorithm.name for algorithm in algorithms]}
+    names = {"type": "string", "enum": list(dict.fromkeys(algorithm.name for algorithm in algorithms))}
     parameters = [
         {
             "name": "model",
@@ -148,9 +148,11 @@ def _schemas(types: Sequence[Any], prefix: str, inputs: bool = False) -> tuple[S
     return schemas, {prefix + name: schema for name, schema in components.items()}
 
 
-def _inputs(algorithm: Algorithm, alone: bool) -> tuple[Schema, Schema, dict[str, Schema]]:
+def _inputs(algorithm: Algorithm, served_names: Sequence[str]) -> tuple[Schema, Schema, dict[str, Schema]]:
     """Its request, its record for a prediction, and the schemas that they refer to."""
-    graph, prefix = algorithm.graph, f"{algorithm.name.encode('punycode').decode().rstrip('-').replace('+', '_')}."
+    graph, alone = algorithm.graph, len(set(served_names)) == 1
+    title = algorithm.name if served_names.count(algorithm.name) == 1 else f"{algorithm.name}.{algorithm.version}"
+    prefix = title.encode("punycode").decode().rstrip("-").replace("+", "_") + "."
     parts = (graph.shared_type or NoShared, graph.action_type, graph.slot_type or Slot)
     references, components = _schemas([Request[parts], *parts], prefix, inputs=True)  # type: ignore[misc, valid-type]
     names = [reference["$ref"].rpartition("/")[2] for reference in references]
@@ -165,7 +167,7 @@ def _inputs(algorithm: Algorithm, alone: bool) -> tuple[Schema, Schema, dict[str
         "algorithm": {"enum": [algorithm.name, None] if alone else [algorithm.name]},
     }
     request |= {
-        "title": f"Request for {algorithm.name}",
+        "title": f"Request for {title}",
         "required": ["id", "actions", *needs_shared, *["algorithm"] * (not alone)],
     }
     record = action | {

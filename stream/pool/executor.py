@@ -21,7 +21,7 @@ from rankstream.ranking.pipeline.routes import Routes
 from rankstream.ranking.pipeline.runner import answer, answer_for_shadows
 from rankstream.ranking.prediction import predict
 from rankstream.stream.live.sources import redis_sources
-from rankstream.stream.pool.protocol import Deployment, ProcessConfig, Refusal, Reply, Work
+from rankstream.stream.pool.protocol import Deployment, ProcessConfig, Refusal, Reply, Work, code_for
 from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.logs import facts
 
@@ -43,27 +43,23 @@ class Executor:
             list(map(schema_class, FORMATS))
         self._cache = RowCache(config.cache_mb)
         self._algorithms = config.algorithms()
-        self._live = {
-            name: redis_sources(stores, algorithm, self._cache) for name, algorithm in self._algorithms.items()
-        }
-        self._programs: dict[tuple[str, str | None], BoundProgram] = {
-            (name, None): without_package(algorithm, live=self._live[name])
-            for name, algorithm in self._algorithms.items()
-        }
+        self._live = {algorithm: redis_sources(stores, algorithm, self._cache) for algorithm in self._algorithms}
+        self._unpackaged = {one: without_package(one, live=self._live[one]) for one in self._algorithms}
+        self._programs: dict[str, BoundProgram] = {}
+        """The program of each loaded package."""
         self._routed: tuple[Deployment, Routes] | None = None
         self._executing = threading.Lock()
         self._sampler, self.schemas = DriftSampler(), Catalog()
 
     def prepare(self, algorithm: str, package_id: str) -> Refusal | None:
         """Load a package beside those that are serving, replay its goldens, and warm its cache."""
-        if (algorithm, package_id) in self._programs:
+        if package_id in self._programs and self._programs[package_id].algorithm.name == algorithm:
             return None
         log.info("loading package %s", package_id, extra=facts("loading", algorithm=algorithm, parameters=package_id))
         try:
-            if algorithm not in self._algorithms:
-                raise RankstreamError(f"it is for {algorithm}, which this worker does not serve")
             package = self._store.open(package_id)
-            bound = load_package(self._algorithms[algorithm], package, self._live[algorithm], cache=self._cache)
+            code = code_for(self._algorithms, algorithm, package.manifest.version)
+            bound = load_package(code, package, self._live[code], cache=self._cache)
             verified(bound, self._between_batches)
             self._warm(bound)
         except RankstreamError as error:
@@ -71,12 +67,12 @@ class Executor:
         except Exception as error:
             log.exception("loading package %s", package_id)
             return Refusal.because(package_id, f"{type(error).__name__}: {error}")
-        self._programs = self._programs | {(algorithm, package_id): bound}
+        self._programs = self._programs | {package_id: bound}
         return None
 
     def retain(self, package_ids: Collection[str]) -> None:
         """Unload all other packages."""
-        self._programs = {key: bound for key, bound in self._programs.items() if key[1] in (None, *package_ids)}
+        self._programs = {key: bound for key, bound in self._programs.items() if key in package_ids}
         routed = self._routed
         if routed and not set(routed[0].ids) <= set(package_ids):
             self._routed = None
@@ -118,11 +114,15 @@ class Executor:
         routed = self._routed
         if routed is None or routed[0] != deployment:
             programs = self._programs
-            routed = self._routed = (
+            routes = self._config.routes(
                 deployment,
-                self._config.routes(deployment, self._algorithms, lambda *key: programs[key], self.schemas),
+                self._algorithms,
+                lambda code, package_id: programs[package_id] if package_id else self._unpackaged[code],
+                lambda package_id: programs[package_id].algorithm.version,
+                self.schemas,
             )
-            sources = [programs[entry].sources for entry in deployment.packages] + list(self._live.values())
+            routed = self._routed = deployment, routes
+            sources = [programs[package_id].sources for package_id in deployment.ids] + list(self._live.values())
             self._cache.retain(key for tables in _cached_tables(sources) for key in tables.cache_keys.values())
         return routed[1]
 

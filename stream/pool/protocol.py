@@ -1,6 +1,8 @@
 """The messages between the supervisor and a pool process. Each is a length and then MessagePack."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -35,29 +37,45 @@ class ProcessConfig(msgspec.Struct, frozen=True):
     from_redis: bool = True
     """Whether packages are read from Redis, where there is one."""
 
-    def algorithms(self) -> dict[str, Algorithm]:
-        """The algorithms by name."""
-        algorithms = {algorithm.name: algorithm for algorithm in load_together(self.codes)}
-        if len(algorithms) < len(self.codes):
-            raise RankstreamError("two of the algorithms have the same name")
+    def algorithms(self) -> list[Algorithm]:
+        """The algorithms, of which some may be versions of one."""
+        algorithms = load_together(self.codes)
+        for (name, version), count in Counter((one.name, one.version) for one in algorithms).most_common(1):
+            if count > 1:
+                raise RankstreamError(f"two of the algorithms are {name} version {version}; give one another version")
         return algorithms
 
     def routes(
         self,
         deployment: "Deployment",
-        names: Iterable[str],
-        program_of: Callable[[str, str | None], BoundProgram],
+        algorithms: Sequence[Algorithm],
+        program_of: Callable[[Algorithm, str | None], BoundProgram],
+        version_of: Callable[[str], str],
         schemas: Catalog,
     ) -> Routes:
-        """The routes of a deployment. `program_of` takes an algorithm's name and a package's id."""
+        """The routes of a deployment. `program_of` takes a package's id, and `version_of` gives its version."""
+
+        def program(name: str, package_id: str | None) -> BoundProgram:
+            return program_of(code_for(algorithms, name, package_id and version_of(package_id)), package_id)
+
         experiments = {
             name: ActiveExperiment(
-                Assigner(experiment), {v.name: program_of(v.algorithm, v.parameters) for v in experiment.variants}
+                Assigner(experiment), {v.name: program(v.algorithm, v.parameters) for v in experiment.variants}
             )
             for name, experiment in deployment.experiments.items()
         }
-        programs = {name: program_of(name, deployment.active.get(name)) for name in names}
-        return Routes(programs, experiments, self.audit_rate, self.max_audit_bytes, self.timeout_ms, schemas)
+        programs = {one.name: program(one.name, deployment.active.get(one.name)) for one in algorithms}
+        with_packages = {bound.algorithm: bound for bound in starmap(program, reversed(deployment.packages))}
+        versions = [with_packages.get(algorithm) or program_of(algorithm, None) for algorithm in algorithms]
+        return Routes(programs, experiments, self.audit_rate, self.max_audit_bytes, self.timeout_ms, schemas, versions)
+
+
+def code_for(algorithms: Sequence[Algorithm], name: str, version: str | None) -> Algorithm:
+    """An algorithm in this version, or else in its first. It raises `RankstreamError` if none has the name."""
+    versions = [algorithm for algorithm in algorithms if algorithm.name == name]
+    if not versions:
+        raise RankstreamError(f"it is for {name}, which this worker does not serve")
+    return next((algorithm for algorithm in versions if algorithm.version == version), versions[0])
 
 
 class Deployment(NamedTuple):

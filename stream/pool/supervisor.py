@@ -12,6 +12,7 @@ from rankstream.features.errors import RankstreamError
 from rankstream.features.kernels import load_kernels
 from rankstream.features.runtime.stats import BatchStats
 from rankstream.models.packages.manifest import Manifest
+from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
 from rankstream.ranking.formats.schemas.catalog import Catalog
 from rankstream.ranking.messages.responses import Problem, Record
@@ -49,6 +50,10 @@ class _Pool:
     def packages(self) -> dict[str, Manifest]:
         """The manifest of each algorithm's published package, by id."""
         return {package_id: self.manifests[package_id] for package_id in self.deployment.active.values()}
+
+    def version_of(self, package_id: str) -> str:
+        """The algorithm version of one of the deployment's packages."""
+        return self.manifests[package_id].version
 
     def forget_unused(self) -> None:
         """Drop the manifests of packages that do not serve."""
@@ -100,13 +105,15 @@ class ProcessPool(_Pool):
             deliver(position, result)
 
     async def swap(
-        self, algorithm: str, package_id: str | None, experiment: Experiment | None = None
+        self, algorithm: str, package_id: str | None, experiment: Experiment | None = None, *, is_trial: bool = False
     ) -> Refusal | None:
-        """Serve this from the next batch on, if every process can verify its packages."""
+        """Serve this from the next batch on, if every process can verify its packages. A trial only verifies them."""
         while True:
             async with self._loading:
                 if self._ready or package_id is None:
-                    return await self._swap(self.deployment.changed(algorithm, package_id, experiment))
+                    return await self._swap(self.deployment.changed(algorithm, package_id, experiment), is_trial)
+                if self._outage and is_trial:
+                    return Refusal.because(package_id, self._outage, is_retryable=True)
                 if self._outage:
                     # Nothing can load the old package, so the next process may as well start without it.
                     self.deployment = self.deployment.changed(algorithm, None)
@@ -115,23 +122,21 @@ class ProcessPool(_Pool):
     def _crash_safe_routes(self) -> Routes:
         """The routes on which this process itself answers a request that no pool process could."""
 
-        def program_of(name: str, package_id: str | None) -> BoundProgram:
+        def program_of(algorithm: Algorithm, package_id: str | None) -> BoundProgram:
             settings = Hyperparameters.of(self.manifests[package_id]) if package_id else None
-            return crash_safe(self._algorithms[name], package_id, settings)
+            return crash_safe(algorithm, package_id, settings)
 
         if self._crash_safe is None or self._crash_safe[0] != self.deployment:
-            self._crash_safe = (
-                self.deployment,
-                self._config.routes(self.deployment, self._algorithms, program_of, self.schemas),
-            )
+            routes = self._config.routes(self.deployment, self._algorithms, program_of, self.version_of, self.schemas)
+            self._crash_safe = self.deployment, routes
         return self._crash_safe[1]
 
-    async def _swap(self, wanted: Deployment) -> Refusal | None:
+    async def _swap(self, wanted: Deployment, is_trial: bool) -> Refusal | None:
         processes, refusal = list(self._ready), None
         for entry in wanted.packages:
             if entry not in self.deployment.packages:
                 refusal = refusal or await self._verdict(processes, *entry)
-        if refusal is None:
+        if not (refusal or is_trial):
             self.deployment = wanted
         for process in processes:
             with suppress(ProcessDied):
@@ -263,12 +268,12 @@ class InlinePool(_Pool):
         return self._executor.execute(Work(list(records), self.deployment, task, schemas))
 
     async def swap(
-        self, algorithm: str, package_id: str | None, experiment: Experiment | None = None
+        self, algorithm: str, package_id: str | None, experiment: Experiment | None = None, *, is_trial: bool = False
     ) -> Refusal | None:
-        """Serve this from the next batch on, if its packages can be verified."""
+        """Serve this from the next batch on, if its packages can be verified. A trial only verifies them."""
         wanted = self.deployment.changed(algorithm, package_id, experiment)
         refusal = next(filter(None, starmap(self._executor.prepare, wanted.packages)), None)
-        if not refusal:
+        if not (refusal or is_trial):
             self.deployment = wanted
         self._executor.retain(self.deployment.ids)
         return refusal
@@ -281,9 +286,5 @@ def new_pool(config: ProcessConfig, options: WorkerOptions) -> Pool:
     """The pool that the options ask for."""
     size = options.processes
     if size is None:
-        size = (
-            loky.cpu_count()
-            if all(algorithm.hyperparameters().parallel for algorithm in config.algorithms().values())
-            else 0
-        )
+        size = loky.cpu_count() if all(algorithm.hyperparameters().parallel for algorithm in config.algorithms()) else 0
     return ProcessPool(config, size, options.stall_timeout_s) if size else InlinePool(config)

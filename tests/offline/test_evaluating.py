@@ -1,6 +1,5 @@
 """Estimates against a simulator whose truth is known."""
 
-import json
 from itertools import zip_longest
 
 import numpy as np
@@ -12,13 +11,11 @@ from rankstream.offline.data.log import WHOLE, Log, Logged
 from rankstream.offline.importers.open_bandit import import_open_bandit
 from rankstream.offline.learning.estimators import evaluate
 from rankstream.offline.learning.evaluation import evaluate_candidate
-from rankstream.offline.learning.experiment_report import report_experiment
 from rankstream.ranking.algorithms.model import total_value
 from rankstream.ranking.messages.requests import Example, Outcome, Shown, with_columns
 from rankstream.ranking.slate.builder import SlateBuilder
 from rankstream.ranking.slate.exploration import Exploration
 from rankstream.ranking.slate.policy import place
-from tests.support import toy
 
 APPEAL, ATTENTION = np.array([0.2, 0.3, 0.5, 0.7]), (1, 0.6)
 ACTIONS = tuple(map(Action, range(4)))
@@ -112,65 +109,3 @@ def test_open_bandit_estimates_equal_obp_s(public_data, tmp_path, campaign):
         if own == campaign:
             found = evaluate_candidate(algorithm, None, Log(tmp_path), WHOLE, changes=candidates[name])
             assert (found.ips.value, found.snips.value, found.doubly_robust.value) == pytest.approx(expected, rel=1e-7)
-
-
-def experiment_log(folder, rows):
-    examples = (
-        {
-            "id": number,
-            "timestamp": toy.START_MS + number,
-            "shared": {"who": user},
-            "actions": [{"id": "a"}],
-            "status": "ok",
-        }
-        | {
-            "variant": variant,
-            "experiment": {"name": "e", "by": "who", "percents": {"control": 100 - percent, "b": percent}},
-        }
-        | {"outcomes": [{"action": "a", "event": "order", "value": value}]}
-        for number, (user, variant, percent, value) in enumerate(rows)
-    )
-    (folder / "examples.jsonl").write_text("\n".join(map(json.dumps, examples)))
-    return report_experiment(Log(folder), WHOLE, total_value, None).phases
-
-
-def test_an_experiment_s_report_is_by_unit_and_by_phase_and_checks_the_split(tmp_path):
-    spending = np.random.default_rng(0).normal(0, 1, 400)
-    rows = [
-        (
-            user,
-            "b" if user % 100 < percent else "control",
-            percent,
-            base + spending[user] + 0.5 * (user % 100 < percent),
-        )
-        for percent, base in ((20, 0), (50, 10))
-        for user in range(400)
-        for _ in range(5)
-    ]
-    phases = experiment_log(tmp_path, rows)
-    assert [(phase.arms[1].units, phase.arms[1].verdict, phase.split_is_sound) for phase in phases] == [
-        (80, "better", True),
-        (200, "better", True),
-    ]
-    difference = phases[1].arms[1].difference
-    assert difference.low < 0.5 < difference.high
-    assert difference.high - difference.low == pytest.approx(2 * 1.96 * (2 / 200) ** 0.5, rel=0.15)
-    (lossy,) = experiment_log(tmp_path, [row for row in rows[2000:] if row[1] == "b" or row[0] % 2])
-    assert (lossy.split_p_value < 0.001, lossy.split_is_sound) == (True, False)
-
-
-def test_each_control_of_an_experiment_is_reported_by_itself(tmp_path):
-    split, examples = {"name": "e", "by": "who", "percents": {"control": 50, "b": 50}}, []
-    for number in range(800):
-        variant, package, value = ("b", "new", 2) if number % 2 else ("control", "worse", 1)
-        package, value = ("better", 3) if variant == "control" and number >= 400 else (package, value)
-        facts = {"variant": variant, "parameters": package, "experiment": split, "status": "ok"}
-        outcomes = [{"action": "a", "event": "order", "value": value + number % 7 / 10}]
-        request = {"id": number, "timestamp": toy.START_MS + number, "shared": {"who": number % 200}}
-        examples.append(request | facts | {"actions": [{"id": "a"}], "outcomes": outcomes})
-    toy.write_lines(tmp_path / "examples.jsonl", reversed(examples))
-    phases = report_experiment(Log(tmp_path), WHOLE, total_value, None).phases
-    assert [(one.arms[0].packages, one.arms[1].requests, one.arms[1].verdict) for one in phases] == [
-        (["worse"], 200, "better"),
-        (["better"], 200, "worse"),
-    ]

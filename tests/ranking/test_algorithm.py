@@ -1,6 +1,6 @@
 import pytest
 
-from rankstream import RankstreamError
+from rankstream import RankstreamError, testing
 from rankstream.ranking.algorithms.hyperparameters import parse_assignments
 from rankstream.ranking.algorithms.loader import Code, load_algorithm, load_together
 from tests.support import toy
@@ -58,19 +58,6 @@ def test_a_broken_file_is_reported_with_its_line(tmp_path):
         load_algorithm(tmp_path / "broken.py")
 
 
-def test_two_folders_cannot_silently_share_a_helper_s_name(tmp_path):
-    paths = []
-    for name in ("first", "second"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "own_helpers.py").write_text(f"NAME = {name!r}\n")
-        paths.append(
-            toy.variant(tmp_path / name, ("import os\n", "import own_helpers\n"), ('"toy"', "own_helpers.NAME"))
-        )
-    assert load_algorithm(paths[0]).name == "first"
-    with pytest.raises(RankstreamError, match="same module name"):
-        load_together(list(map(Code.of, paths)))
-
-
 def test_a_helper_of_code_that_failed_to_load_is_not_kept_for_other_code(tmp_path):
     for name in ("broken", "sound"):
         (tmp_path / name).mkdir()
@@ -83,3 +70,31 @@ def test_a_helper_of_code_that_failed_to_load_is_not_kept_for_other_code(tmp_pat
     with pytest.raises(RankstreamError, match="ZeroDivisionError"):
         load_algorithm(tmp_path / "broken/algorithm.py")
     assert load_algorithm(tmp_path / "sound/algorithm.py").name == "sound"
+
+
+def test_two_folders_that_run_side_by_side_each_have_their_own_modules(tmp_path):
+    code = """from common import Item
+from rankstream import Algorithm, FeatureGraph
+graph = FeatureGraph(action=Item)
+@graph.numerical(graph.action.size)
+def scaled(size):
+    import late
+    return size.value * late.FACTOR
+algorithm = Algorithm("shop", version=Item.__doc__, features=graph)
+"""
+    types = """from __future__ import annotations
+from rankstream import Action, Struct
+class Item(Action, frozen=True):
+    "{0}"
+    size: Size = None
+class Size(Struct, frozen=True):
+    value: float = {0}
+"""
+    for version in "12":
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "common.py").write_text(types.format(version))
+        (tmp_path / version / "late.py").write_text(f"FACTOR = {version}0")
+        (tmp_path / version / "algorithm.py").write_text(code)
+    first, second = load_together([Code.of(tmp_path / version / "algorithm.py") for version in "12"])
+    request = {"id": 1, "actions": [{"id": "a", "size": {}}]}
+    assert [testing.feature_values(algorithm, "scaled", request) for algorithm in (first, second)] == [[10], [40]]

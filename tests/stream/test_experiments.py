@@ -33,7 +33,9 @@ def test_an_experiment_starts_ramps_and_stops_with_no_restart(live, toy_data, to
         "--variant",
         f"c={tmp_path / 'other.zip'}",
     )
-    assert "b (" in live.run("status").stdout
+    status = live.run("status")
+    assert "b (" in status.stdout
+    assert "emptied" not in status.stdout + status.stderr
     (before, responses), (again, _) = variants(), variants()
     assert before == again
     assert {(one["variant"], one["algorithm"]) for one in responses} == {
@@ -52,11 +54,9 @@ def test_an_experiment_starts_ramps_and_stops_with_no_restart(live, toy_data, to
     ]
     live.send(*clicks, topic="feedback")
     live.run("collect", "--data", tmp_path / "data", "--flush")
-    phases = json.loads(live.run("experiment", "report", "--data", tmp_path / "data", "--json").stdout)["phases"]
-    assert [(phase["arms"][1]["percent"], phase["arms"][1]["verdict"]) for phase in phases] == [
-        (20, "no clear difference"),
-        (50, "better"),
-    ]
+    report = json.loads(live.run("experiment", "report", "--data", tmp_path / "data", "--json").stdout)
+    assert [phase["arms"][1]["percent"] for phase in report["phases"]] == [20, 50]
+    assert [finding["verdict"] for finding in report["findings"]] == ["better", "too little data"]
     assert "The split is sound" in live.run("experiment", "report", "--data", tmp_path / "data").stdout
 
     kept = json.loads(live.run("experiment", "stop", "toy", "--keep", "b", "--json").stdout)["parameters"]

@@ -1,6 +1,5 @@
 """Refreshing tables and retraining, which run side by side and during experiments."""
 
-import json
 import os
 import subprocess
 
@@ -84,9 +83,9 @@ def test_a_refresh_during_a_retraining_stays_and_a_later_one_keeps_the_new_model
     assert serving(shop) == (0, 300)
 
 
-def test_retrain_leaves_an_experiment_alone_unless_told(shop, tmp_path):
+def test_retrain_refuses_to_make_the_arms_of_an_experiment_identical(shop, tmp_path):
     shop.run("experiment", "start", "toy", "--variant", f"b={toy.repriced(shop.first, tmp_path, 5)}")
-    assert json.loads(shop.run("retrain", toy.SOURCE, *shop.retrain, "--json").stdout)["published"] is None
+    assert "would make them identical" in shop.run("retrain", toy.SOURCE, *shop.retrain, ok=False).stderr
     assert serving(shop) == (0, 300)
     shop.run("retrain", toy.SOURCE, *shop.retrain, "--during-experiment")
     assert serving(shop) == (0, 600)

@@ -62,7 +62,7 @@ def test_the_overview_follows_traffic_packages_refusals_and_experiments(live, pa
         live.ask(*(toy.request(n, user=f"u{n}") for n in range(100, 200)))
         live.run("collect", "--data", data, "--flush")
         page.get_by_role("link", name="See its rewards").click()
-        assert [row["variant"] for row in rows(page.locator("table"))] == ["control", "b"]
+        assert [row["variant"] for row in rows(page.locator(".phase"))] == ["control", "b"]
 
         page.goto(f"{ui.url}/features")
         expect(page.get_by_text("measured just now")).to_be_visible()

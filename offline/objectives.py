@@ -1,6 +1,6 @@
-"""The objectives of a backtest, each of which judges a ranking by one kind of event."""
+"""The objectives of a backtest or an experiment, each of which judges by one kind of event."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -24,6 +24,9 @@ class Objective(msgspec.Struct, frozen=True):
             raise RankstreamError(f"{text!r} names no event; an objective is EVENT or EVENT:value, such as order:value")
         return Objective(event.casefold(), text.endswith(":value"))
 
+    def __str__(self) -> str:
+        return f"{self.event}:value" if self.by_value else self.event
+
     def metric(self, k: int) -> str:
         """The name of its metric."""
         return f"{self.event}:value dcg@{k}" if self.by_value else f"{self.event} ndcg@{k}"
@@ -36,3 +39,11 @@ class Objective(msgspec.Struct, frozen=True):
     def measure(self, rankings: Rankings, k: int) -> Floats:
         """Its metric for each request. Values are not normalised, so that a large order counts for more."""
         return rankings.dcg(k) if self.by_value else rankings.ndcg(k)
+
+
+def parse_guards(guards: Iterable[str] | Mapping[str, float]) -> dict[Objective, float]:
+    """Each guard with the drop that it is allowed, which by default is none."""
+    drops = (
+        guards if isinstance(guards, Mapping) else dict.fromkeys([guards] if isinstance(guards, str) else guards, 0.0)
+    )
+    return {Objective.parse(guard): drop for guard, drop in drops.items()}

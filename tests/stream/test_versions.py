@@ -1,0 +1,65 @@
+"""A new version of an algorithm, from its experiment to its release."""
+
+import json
+from itertools import count
+
+from rankstream import train
+from tests.support import toy
+
+NEW_FEATURE = """
+import common
+
+@graph.numerical(graph.action.relevance)
+def stretched(relevance):
+    return relevance * common.FACTOR
+
+algorithm = """
+
+
+def version(folder, number, *changes):
+    folder = folder / f"v{number}"
+    folder.mkdir()
+    (folder / "common.py").write_text(f"FACTOR = {number}\nVERSION = '{number}'\n")
+    versioned = ('version="1"', "version=common.VERSION"), ("import os\n", "import os\nimport common\n")
+    return toy.variant(folder, *versioned, *changes, name="algorithm")
+
+
+def test_a_version_is_tried_through_two_retrainings_and_shipped_under_the_same_name(cluster, tmp_path):
+    codes = version(tmp_path, 1), version(tmp_path, 2, ("\nalgorithm = ", NEW_FEATURE))
+    data = toy.write_data(tmp_path / "data", map(toy.example, range(300)))
+    for code in codes:
+        train(code, data, code.with_suffix(".zip"))
+    cluster.publish(codes[0].with_suffix(".zip"))
+    cluster.worker(*codes).ready()
+    numbers = count()
+
+    def served():
+        responses = cluster.ask(*(toy.request(next(numbers), user=f"u{user}") for user in range(100)))
+        assert {(response["status"], response["algorithm"]) for response in responses} == {("ok", "toy")}
+        return {(response.get("variant"), response["version"]): response["parameters"] for response in responses}
+
+    def retrain(*arms, ok=True):
+        start = 300 + next(numbers) * 10
+        toy.write_lines(data / f"examples-{start}.jsonl", map(toy.example, range(start, start + 200)))
+        lenient = ["--processes", "1", "--allow-drop", "1", "--allow-slowdown", "100"]
+        return cluster.run("retrain", *arms, "--data", data, *lenient, ok=ok)
+
+    assert list(served()) == [(None, "1")]
+    cluster.run("experiment", "start", "toy", "--variant", f"b={codes[1].with_suffix('.zip')}:50")
+    days = [served()]
+    assert "give that code too" in retrain(codes[0], ok=False).stderr
+    for _ in range(2):
+        assert served() == days[-1]
+        retrain(*codes)
+        days.append(served())
+    control, variant = ("control", "1"), ("b", "2")
+    assert [len({day[arm] for day in days}) for arm in (control, variant)] == [3, 3]
+
+    cluster.run("collect", "--data", tmp_path / "log", "--flush")
+    report = json.loads(cluster.run("experiment", "report", "--data", tmp_path / "log", "--json").stdout)
+    assert [finding["verdict"] for finding in report["findings"]] == ["no clear difference"]
+
+    cluster.run("experiment", "stop", "toy", "--keep", "b")
+    assert served() == {(None, "2"): days[-1][variant]}
+    cluster.run("rollback", "toy")
+    assert served() == {(None, "1"): days[-1][control]}
