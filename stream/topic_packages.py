@@ -118,6 +118,7 @@ class TopicPackages(PackageSource):
             serving=list(self._reloader.serving.values()),
             trouble=reason,
             traffic=server.metrics.traffic(),
+            causes=server.metrics.causes.of_last_minute(),
             live=server.live.statuses(),
             drift=server.metrics.drift({**server.pool.packages, **server.pool.manifests}),
             reports_responses=any(algorithm.needs_responses for algorithm in server.algorithms),

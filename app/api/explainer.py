@@ -48,7 +48,7 @@ class ExplanationResult(Result):
         return {
             "ranking": [
                 {"action": str(a.id), "rank": a.rank, "input_rank": a.input_rank, "score": a.score}
-                | {"moved_by": "; ".join(move.label for move in a.moves)}
+                | {"moved_by": "; ".join(move.label for move in a.own_moves)}
                 for a in actions
             ],
             "features": [{"<action>": str(action.id), **action.features} for action in actions],

@@ -92,7 +92,8 @@ def print_report(report: "Report", gate: bool) -> None:
                 for d in s.differences
             ),
         )
-    for line in (f"{result.name}: {text}" for result in report.results for text in result.warnings):
+    warnings = (f"{result.name}: {text}" for result in report.results for text in result.warnings)
+    for line in (*warnings, *report.segment_warnings):
         print(f"\nwarning: {printable(line)}")
     if gate:
         failures = (printable(with_flag_names(failure)) for failure in report.failures)

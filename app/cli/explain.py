@@ -67,7 +67,7 @@ def _print_explanation(found: "Explanation", contrast: "Contrast | None", detail
     for action in found.actions:
         top = sorted(action.contributions.items(), key=lambda item: -abs(item[1]))[:3]
         reasons = ", ".join(f"{name}={_short(action.features.get(name))} ({share:+.3f})" for name, share in top)
-        moves = "; ".join(f"{move.label}: {move.before or 'out'} to {move.after or 'out'}" for move in action.moves)
+        moves = "; ".join(f"{move.label}: {move}" for move in action.own_moves)
         rows.append((action.rank, action.input_rank, action.id, action.score and f"{action.score:.4f}", reasons, moves))
     print()
     print_table(

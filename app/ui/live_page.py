@@ -15,12 +15,11 @@ from rankstream.ranking.messages.states import DesiredState, Variant
 from rankstream.stream.deployment.heartbeats import Serving
 from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.live import worst_reports
-from rankstream.stream.telemetry.traffic import Traffic, kept_traffic
+from rankstream.stream.telemetry.traffic import Cause, Traffic, kept_traffic
 from rankstream.stream.tools.status import Published, Status, StatusReader
 from rankstream.ui.package_index import PackageIndex
-from rankstream.ui.request_source import Listed, RequestSource
 
-_LISTED, _SEARCHED = 30, 200
+_LISTED = 30
 
 
 class Release(NamedTuple):
@@ -47,8 +46,8 @@ class Figure(NamedTuple):
 class Live:
     """A reader of a running stack's status, for the page."""
 
-    def __init__(self, reader: StatusReader, stores: Stores, packages: PackageIndex, source: RequestSource) -> None:
-        self._reader, self._stores, self._packages, self._source = reader, stores, packages, source
+    def __init__(self, reader: StatusReader, stores: Stores, packages: PackageIndex) -> None:
+        self._reader, self._stores, self._packages = reader, stores, packages
         self.package_ids: list[str] = []
         """The packages of the last reading, with the published ones first."""
         self.drift: dict[str, dict[str, float]] = {}
@@ -59,8 +58,12 @@ class Live:
     def read(self) -> dict[str, Any]:
         """The page's data now. What cannot be read keeps its last value, with the time of that."""
         with self._lock:
-            status, now_ms = self._reader.read(), unix_ms()
-            if not status.trouble:
+            # The heartbeats are read first, and then the reader may wait long for Kafka.
+            now_ms = unix_ms()
+            status = self._reader.read()
+            if status.trouble:
+                status = replace(status, lag={})  # Only the heartbeats name the workers' group.
+            else:
                 self._known["traffic"] = Figure(self._traffic(status), now_ms)
                 self.drift = _largest_drift(status)
             if status.lag:
@@ -78,14 +81,6 @@ class Live:
         running = {worker.worker: worker.traffic for worker in status.workers}
         return Traffic.total(running.values(), (traffic for name, traffic in kept.items() if name not in running))
 
-    def _causes(self, status: Status) -> list[Listed]:
-        """One of the latest responses for each reason that requests were degraded or refused."""
-        if status.kafka_trouble or all(worker.traffic.statuses.keys() <= {"ok"} for worker in status.workers):
-            return []
-        with suppress(Unavailable):
-            return list({row.status: row for row in reversed(self._source.answered(_SEARCHED)) if row.cause}.values())
-        return []
-
     def _described(self, status: Status) -> dict[str, Any]:
         releases = list(self._releases(status))
         published = (entry.parameters for entry in status.published)
@@ -97,7 +92,7 @@ class Live:
             if entry.experiment
             for variant in entry.experiment.variants
         }
-        live = {"views": views, "drift": self.drift, "causes": self._causes(status)}
+        live = {"views": views, "drift": self.drift, "causes": _latest_causes(status)}
         return {"status": status, "releases": releases, "on_trial": on_trial} | live
 
     def _releases(self, status: Status) -> Iterator[Release]:
@@ -135,6 +130,12 @@ class Live:
                 found.setdefault(held.parameters, Release(held.parameters, held.algorithm, held.version, None))
         current = {held.parameters for held in known}
         return sorted(found.values(), key=lambda release: release.id in current)[::-1]
+
+
+def _latest_causes(status: Status) -> list[Cause]:
+    """The latest of all workers for each reason that requests were degraded or refused."""
+    causes = sorted((cause for worker in status.workers for cause in worker.causes), key=lambda cause: cause.time_ms)
+    return list({cause.problem.code: cause for cause in causes}.values())
 
 
 def _largest_drift(status: Status) -> dict[str, dict[str, float]]:

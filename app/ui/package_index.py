@@ -64,7 +64,8 @@ class PackageIndex:
         folder: Path,
     ) -> None:
         self.algorithms = algorithms
-        self.files = {package.id: package for package in map(Package, files)}
+        self._first_opened = {path: Package(path) for path in files}
+        self.files = {package.id: package for package in self._first_opened.values()}
         self._package_stores, self._log, self._folder = package_stores, log, folder
         self._live = live
         self.load = lru_cache(_LOADED)(self._load)
@@ -72,6 +73,20 @@ class PackageIndex:
         self.manifest = lru_cache(256)(lambda package_id: self._open(package_id).manifest)
         for package in self.files.values():
             self._code_for(package.id, package.manifest)
+
+    def reopen_files(self) -> list[str]:
+        """Put the packages of files that were written again in front, and return a notice for each."""
+        notices = []
+        for path, first in self._first_opened.items():
+            try:
+                package = Package(path)
+            except PackageError as error:
+                notices.append(f"Package {first.id} stays open, although {error}.")
+                continue
+            if package.id != first.id:
+                self.files = {package.id: package} | self.files
+                notices.append(f"{path} was written again. It is now package {package.id}, and was {first.id}.")
+        return notices
 
     def choices(self, package_id: str) -> list[Choice]:
         """The package with each code of its version, with the code that a worker would accept first."""

@@ -33,6 +33,8 @@ class RecordedRows(TableSource):
         rows = {table.name: _recorded(kafka, table, readings[table.name]) for table in read}
         self._recorded = LiteralTables({table.name: versioned_columns(table) for table in read}, rows)
         self._current = current
+        self.lost = {name for name, kept in rows.items() if len(kept) < _row_count(readings[name])}
+        """The tables whose topics no longer have all the rows that were read."""
 
     def resolve(self, queries: Sequence[Query], reader: TableReader) -> Sequence[Rows]:
         results: list[Rows] = []
@@ -44,6 +46,10 @@ class RecordedRows(TableSource):
                 self.uncovered.add(query.table.name)
                 results += self._current[query.table.name].resolve([query], reader)
         return results
+
+
+def _row_count(reading: TableReading) -> int:
+    return len(set(reading.versions)) + len(set(reading.unknown))
 
 
 def _recorded(kafka: Kafka, table: Table, reading: TableReading) -> dict[Key, Row | None]:

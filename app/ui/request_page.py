@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from rankstream.features.errors import RankstreamError
 from rankstream.offline.data.log import ExampleReader
 from rankstream.offline.debugging.explanation import Contrast, Explained, Explanation, explain
 from rankstream.ranking.clock import unix_ms
-from rankstream.ranking.messages.requests import Id
+from rankstream.ranking.formats.codec import Document
+from rankstream.ranking.formats.request_decoder import RequestDecoder
+from rankstream.ranking.messages.requests import Example, Id
 from rankstream.ranking.pipeline.binding import BoundProgram
 from rankstream.ranking.prediction import model_features
 from rankstream.ui.package_index import Choice, Loaded
@@ -41,9 +44,14 @@ class Side(NamedTuple):
 def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, y: str | None) -> Side:
     """One package's side. It looks at action `x`, by default the first, against `y`, by default its neighbour."""
     bound, warnings = loaded.bound, list(loaded.warnings)
-    x, y = (name if name is None else _spelt(name, case) for name in (x, y))
     explanation = explain(bound, case.entry, case.audit)
     by_id = {str(action.id): action for action in explanation.actions}
+    try:
+        named = titles.of(bound, case.record["actions"])
+    except RankstreamError as error:
+        named = {}
+        warnings.append(str(error))
+    x, y = (name and _id_of(name, {action_id: named.get(action_id, "") for action_id in by_id}) for name in (x, y))
     warnings += [
         f"{name} is not among the request's actions, so the caller never sent it."
         for name in (x, y)
@@ -55,19 +63,26 @@ def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, 
     other = next(
         (candidate for candidate in (by_id.get(y or ""), *neighbours) if candidate and candidate is not chosen), None
     )
-    try:
-        named = titles.of(bound, case.record["actions"])
-    except RankstreamError as error:
-        named = {}
-        warnings.append(str(error))
     contrast = explanation.contrast(chosen.id, other.id) if other else None
     return Side(loaded.choice, explanation, named, chosen, contrast, warnings)
 
 
-def _spelt(name: str, case: RequestRecord) -> str:
-    actions = case.record.get("actions")
-    is_exact = isinstance(actions, list) and any(isinstance(a, dict) and str(a.get("id")) == name for a in actions)
-    return name if is_exact else name.strip()
+def _id_of(typed: str, titles: Mapping[str, str]) -> str:
+    """The id that was typed, or else that of the first action with this title, or with it in its title."""
+    text = typed.strip()
+    folded = {action_id: title.casefold() for action_id, title in titles.items()}
+    matches = chain(
+        (spelling for spelling in (typed, text) if spelling in titles),
+        (action_id for action_id, title in folded.items() if title == text.casefold()),
+        (action_id for action_id, title in folded.items() if text.casefold() in title),
+    )
+    return next(matches, text)
+
+
+def unknown_field_warnings(case: RequestRecord, bound: BoundProgram) -> list[str]:
+    """The warning on the fields of a valid request that the algorithm does not declare, if there are any."""
+    names = RequestDecoder(Example, bound.algorithm.graph).unknown_fields(Document(case.record))
+    return [f"The algorithm does not declare these fields, so they were ignored: {', '.join(names)}"] if names else []
 
 
 def shown_of(case: RequestRecord) -> dict[str, tuple[int, Any]]:

@@ -40,8 +40,8 @@ class RequestRecord(NamedTuple):
     audit: Audit | None = None
     from_log: bool = False
     notes: Sequence[str] = ()
-    others: Sequence[dict[str, str]] = ()
-    """The queries that open the other requests with its id."""
+    others: Mapping[str, dict[str, str]] = {}
+    """The queries that open the other requests and answers with its id, by where those are."""
 
     @staticmethod
     def of(place: str, record: bytes | dict[str, Any], audit: Audit | None = None) -> "RequestRecord":
@@ -110,10 +110,10 @@ class RequestSource:
         self._log, self._connect = log, connect
         self._drafts: dict[str, str] = {}
 
-    def answered(self, count: int = _LISTED) -> list[Listed]:
+    def answered(self) -> list[Listed]:
         """The latest responses on the topics."""
         listed = []
-        for arrival in search.latest(self._connect(), "responses", count) if self._connect else ():
+        for arrival in search.latest(self._connect(), "responses", _LISTED) if self._connect else ():
             with suppress(InvalidMessage):
                 response = joiner.responses.decode(arrival.value)
                 listed.append(
@@ -172,7 +172,7 @@ class RequestSource:
             found = [entry for entry in log.entries(failures=True) if str(entry.id) in spellings]
             entry = next((e for e in found if e.place == query.get("log")), next(iter(found), None))
             if entry:
-                others = [_query_of(other) for other in found if other is not entry][:_LISTED]
+                others = {other.place: _query_of(other) for other in found[:_LISTED] if other is not entry}
                 case = RequestRecord.of(entry.place, entry.record, logged_audit(log, entry))
                 return case._replace(from_log=True, others=others)
             searched.append(f"in {self._log.path}")
@@ -206,15 +206,17 @@ def _query_of(entry: Entry) -> dict[str, str]:
 
 
 def _from_topics(recalled: search.Recalled) -> RequestRecord:
-    arrivals, notes = recalled.arrivals, []
-    if recalled.answers > 1:
-        notes.append(
-            f"It was answered {recalled.answers} times. This is the first answer, which is the one that counts."
-        )
+    arrivals, answers = recalled
+    notes = [f"It was answered {len(answers)} times. The first answer is the one that counts."] * (len(answers) > 1)
+    attempts = (joiner.responses.decode(answer.value).attempt for answer in answers)
+    request_id = str(read_envelope(arrivals[0].value).id)
+    queries = {f"answer {number}": {"id": request_id, "attempt": attempt} for number, attempt in enumerate(attempts, 1)}
+    place = f"answer {answers.index(arrivals[0]) + 1}"
+    del queries[place]
     held = [joiner.HeldMessage(arrival.kind, arrival.time_ms or 0, arrival.value or b"") for arrival in arrivals]
     joined = joiner.join(held, Windows(0), str, lambda readings: [], Counter())
     if joined:
-        return RequestRecord.of(arrivals[0].topic, joined.line, joined.audit)._replace(notes=notes)
+        return RequestRecord.of(place, joined.line, joined.audit)._replace(notes=notes, others=queries)
     response = joiner.responses.decode(arrivals[0].value)
     cause = response.error.message if response.error else "its request is no longer on the topic"
     for request in (arrival for arrival in arrivals if arrival.kind == "requests" and response.error):

@@ -84,7 +84,7 @@ def _routes(site: Site, watching: Executor, ranking: Executor) -> list[web.Route
         form = await request.post()
         text, changes = str(form.get("request", "")), {name: form.get(name) or None for name in ("package", "versus")}
         if formats.digest(text) != form.get("digest"):
-            changes |= {"draft": site.source.keep_draft(text), "id": None, "attempt": None}
+            changes["draft"] = site.source.keep_draft(text)
         raise web.HTTPSeeOther("/request" + _link(request.query, **changes))
 
     requests, access = page("requests", site.requests), AccessControl(HOST, None)

@@ -1,7 +1,7 @@
 """What each address shows. A method takes the query, and returns what its template needs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,18 +24,19 @@ from rankstream.stream.tools.status import StatusReader
 from rankstream.ui import features_page
 from rankstream.ui.live_page import Live
 from rankstream.ui.log_source import LogSource
-from rankstream.ui.package_index import Choice, PackageIndex
-from rankstream.ui.request_page import outcomes_of, predictions_of, shown_of, side_of
+from rankstream.ui.package_index import Choice, Loaded, PackageIndex
+from rankstream.ui.request_page import Side, outcomes_of, predictions_of, shown_of, side_of, unknown_field_warnings
 from rankstream.ui.request_source import NotFound, RequestRecord, RequestSource
 from rankstream.ui.titles import Titles
 
 Query = Mapping[str, str]
 PageData = dict[str, Any]
 
-_OF_NOW = (
+_LOST_ROWS = (
     "The topics no longer have all the rows of {!r} that this request read, so this ranking uses the present ones, and "
     "its causes may not be those of then. For the rows of then, open the request from a collected log (--data)."
 )
+_UNREAD_ROWS = "This ranking needs rows of {!r} that the request has no record of, so it uses the present ones."
 
 
 @contextmanager
@@ -59,7 +60,7 @@ def open_site(
         # A connection for each page, so that the site starts without Kafka, and follows one that was made anew.
         source, watched = RequestSource(log, partial(Kafka, settings) if live else None), None
         if live:
-            watched = Live(stack.enter_context(closing(StatusReader(settings, stores))), stores, packages, source)
+            watched = Live(stack.enter_context(closing(StatusReader(settings, stores))), stores, packages)
             watched.read()
         yield Site(packages, source, Titles(titles, data), watched, log)
 
@@ -89,34 +90,59 @@ class Site:
     def request(self, query: Query) -> PageData:
         """The data of one request's page. Whatever goes wrong with ranking it, the request is there to edit."""
         draft = self.source.draft(query["draft"]) if "draft" in query else None
-        case = None if draft is not None else self.source.find(query)
-        page: PageData = {"text": case.text if case else draft, "case": case, "record": {}, "choices": []}
-        page |= {"sides": [], "predictions": [], "chosen": [], "outcomes": {}, "shown": {}, "trouble": None}
+        original = self._original(query)
+        case = None if draft is not None else original
+        notes = [*self._packages.reopen_files(), *(case.notes if case else ())]
+        page: PageData = {"text": case.text if case else draft, "case": case, "notes": notes, "record": {}}
+        page |= {"choices": [], "sides": [], "predictions": [], "chosen": [], "outcomes": {}, "shown": {}}
         try:
             case = case or RequestRecord.edited(draft or "")
-            choices = self._choices(case.record.get("parameters"), case.record.get("algorithm"))
+            answer = (original or case).record
+            choices = self._choices(answer.get("parameters"), case.record.get("algorithm"))
             page |= {"record": case.record, "choices": choices}
             x, y = query.get("x"), query.get("y")
             page["chosen"] = list(filter(None, (self._chosen(query, choices), query.get("versus"))))
             for number, key in enumerate(page["chosen"]):
-                loaded = self._packages.load(key, case.from_log or "log" in query)
+                loaded = self._packages.load(key, bool(original and original.from_log))
                 page["chosen"][number] = loaded.choice.key
                 if not loaded.bound.program.terms:
                     page["predictions"] = predictions_of(case, loaded.bound)
                     continue
-                recorded = self.source.recorded_rows(case, loaded.bound)
-                if recorded:
-                    sources = from_source(recorded, loaded.bound.algorithm.live_tables)
-                    loaded = loaded._replace(bound=rebind(loaded.bound, sources))
-                page["sides"].append(side := side_of(case, loaded, self._titles, x, y))
-                side.warnings.extend(map(_OF_NOW.format, sorted(recorded.uncovered) if recorded else ()))
+                side = self._side(case, original, loaded, x, y)
+                page["sides"].append(side)
                 x, y = str(side.chosen.id), side.rival
-            return page | {"outcomes": outcomes_of(case), "shown": shown_of(case)}
+            return page | {"outcomes": outcomes_of(case), "shown": shown_of(case), "trouble": None}
         except RankstreamError as error:
             return page | {"trouble": str(error)}
 
+    def _original(self, query: Query) -> RequestRecord | None:
+        """The request as it was sent. An edit needs none, as where the user has written all of it."""
+        if "draft" not in query:
+            return self.source.find(query)
+        with suppress(NotFound):
+            return self.source.find(query) if "id" in query else None
+        return None
+
+    def _side(
+        self, case: RequestRecord, original: RequestRecord | None, loaded: Loaded, x: str | None, y: str | None
+    ) -> Side:
+        """One package's side, with the live rows that the original request read."""
+        recorded = original and self.source.recorded_rows(original, loaded.bound)
+        if recorded:
+            sources = from_source(recorded, loaded.bound.algorithm.live_tables)
+            loaded = loaded._replace(bound=rebind(loaded.bound, sources))
+        side = side_of(case, loaded, self._titles, x, y)
+        if case is not original:
+            side.warnings.extend(unknown_field_warnings(case, loaded.bound))
+        if recorded:
+            side.warnings.extend(map(_LOST_ROWS.format, sorted(recorded.uncovered & recorded.lost)))
+        if recorded and not case.record.get("degraded"):
+            side.warnings.extend(map(_UNREAD_ROWS.format, sorted(recorded.uncovered - recorded.lost)))
+        return side
+
     def features(self, query: Query) -> PageData:
         """The data of the features' page."""
+        notices = self._packages.reopen_files()
         choices = self._choices()
         if not choices and self._packages.algorithms:
             page = features_page.of_code(next(iter(self._packages.algorithms.values())))
@@ -124,7 +150,7 @@ class Site:
         key, (sample, from_log) = self._chosen(query, choices), self.source.sample()
         bound, warnings, choice = self._packages.load(key, from_log)
         page = features_page.of_package(bound, sample, self.live.drift.get(choice.package_id, {}) if self.live else {})
-        return page | {"choices": choices, "package": choice.key, "warnings": warnings}
+        return page | {"choices": choices, "package": choice.key, "warnings": [*notices, *warnings]}
 
     def experiment(self, query: Query) -> PageData:
         """The data of an experiment's report, by default the latest one's."""

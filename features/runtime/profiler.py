@@ -1,4 +1,4 @@
-"""The profiler, which measures each named node's time and suggests what would save some."""
+"""The profiler, which measures each named node's CPU time and suggests what would save some."""
 
 import time
 from collections import defaultdict
@@ -106,15 +106,15 @@ class _TimedEvaluator(Evaluator):
         self.seconds.clear()
 
     def run(self, requests: Sequence[Request], reader: TableReader) -> None:
-        self._inner_s, start = 0.0, time.perf_counter()
+        self._inner_s, start = 0.0, time.thread_time()
         self.evaluate(requests, reader)
-        self.other_s += time.perf_counter() - start - self._inner_s
+        self.other_s += time.thread_time() - start - self._inner_s
 
     def _compute_steps(self, frame: Frame, step_ids: Iterable[int]) -> None:
         for step_id in step_ids:
-            outer, self._inner_s, start = self._inner_s, 0.0, time.perf_counter()
+            outer, self._inner_s, start = self._inner_s, 0.0, time.thread_time()
             super()._compute_steps(frame, (step_id,))
-            elapsed = time.perf_counter() - start
+            elapsed = time.thread_time() - start
             self.seconds[step_id] += elapsed - self._inner_s
             self._inner_s = outer + elapsed
 

@@ -95,6 +95,16 @@ class Report(Struct):
         return [by_key[key] for key in keys if key in by_key]
 
     @property
+    def segment_warnings(self) -> list[str]:
+        """A sentence for each segment in which a candidate is clearly worse. The gate does not look at segments."""
+        return [
+            f"{found.candidate} is worse than {found.against} where {segment.field} = {segment.value}: {found.text}"
+            for segment in self.segments
+            for found in segment.differences
+            if found.verdict == "worse"
+        ]
+
+    @property
     def metrics(self) -> list[str]:
         """The names of the metrics that any contender has."""
         return list(dict.fromkeys(name for result in reversed(self.results) for name in result.metrics))
@@ -189,6 +199,10 @@ def _report(
     ]
     counts = [mean_of(_values(window, metric)).counted for window in measured[names[-1]]]
     moment = window_runner.log.moment
+    results = [_result(name, of_windows, metric, costs.get(name)) for name, of_windows in measured.items()]
+    for contender, result in zip(asked.contenders, results[-len(names) :], strict=True):
+        if len(names) > 1 and _has_rules(contender):
+            result.warnings.append("its rules were not judged, since a backtest measures the scores before them")
     return Report(
         metric,
         sum(counts),
@@ -205,7 +219,7 @@ def _report(
             )
             for (train, test, trained, tested), counted in zip(windows, counts, strict=True)
         ],
-        [_result(name, results, metric, costs.get(name)) for name, results in measured.items()],
+        results,
         list(filter(None, differences)),
         [segment for field in asked.metric_settings.segments for segment in comparison.segments(field, judged)],
         failures,
@@ -216,6 +230,10 @@ def _report(
         data,
         unix_ms(),
     )
+
+
+def _has_rules(contender: Contender) -> bool:
+    return bool(contender.overrides.get("policies") or (contender.code and contender.code.load().rules))
 
 
 def _values(window: Measured, metric: str) -> Floats:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rankstream.features.columns.types import Floats
 from rankstream.features.compiler.planner import check_graph
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.distributions import LEAST_REQUESTS, SCORE, THRESHOLD, Distribution, as_numbers
@@ -30,6 +31,14 @@ SKEW_THRESHOLD = 0.01
 _SHOWN_CATEGORIES = 1_000
 
 
+class ServedRange(msgspec.Struct, frozen=True):
+    """The size of a number's served values. The median is that of the requests' own medians."""
+
+    least: float
+    median: float
+    most: float
+
+
 class FeatureDrift(msgspec.Struct, frozen=True):
     """How one feature, or the score, was served."""
 
@@ -44,6 +53,7 @@ class FeatureDrift(msgspec.Struct, frozen=True):
     bins: list[str]
     shares: list[float]
     shares_in_training: Sequence[float]
+    served: ServedRange | None
 
 
 class DriftReport(msgspec.Struct, frozen=True):
@@ -130,6 +140,7 @@ def drift_report(
                     bins.bin_names(name),
                     shares.round(4).tolist(),
                     trained.shares,
+                    bins.served_range(name),
                 )
             )
     features.sort(key=lambda feature: (-feature.distance, -(feature.skew or 0), feature.name))
@@ -182,6 +193,7 @@ class _Bins:
         self._distributions = distributions
         self.counts: dict[str, Any] = defaultdict(float)
         self._categories: dict[str, dict[float, str]] = defaultdict(dict)
+        self._ranges: dict[str, list[Floats]] = defaultdict(list)
 
     def add(self, audit: Audit, place: str, with_scores: bool) -> None:
         columns: dict[str, Any] = {name: [value] for name, value in audit.shared.items()} | audit.features
@@ -194,6 +206,16 @@ class _Bins:
                     raise DataError(f"{place}: not an audit: {name!r} has no feature's values") from None
                 if distribution.is_categorical and len(self._categories[name]) < _SHOWN_CATEGORIES:
                     self._categories[name].update(zip(numbers.tolist(), map(str, values), strict=True))
+                known = np.sort(numbers[np.isfinite(numbers)])
+                if len(known) and not distribution.is_categorical:
+                    self._ranges[name].append(known[[0, len(known) // 2, -1]])
+
+    def served_range(self, name: str) -> ServedRange | None:
+        """There is none for a category, or for a number that was always missing."""
+        if name not in self._ranges:
+            return None
+        least, medians, most = np.transpose(self._ranges[name])
+        return ServedRange(float(least.min()), float(np.median(medians)), float(most.max()))
 
     def bin_names(self, name: str) -> list[str]:
         """A package has only the hashes of categories, so one that is no longer served has no name."""

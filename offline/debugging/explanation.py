@@ -38,17 +38,30 @@ class Explained(Struct):
     slot: Id | None = None
 
     @property
+    def own_moves(self) -> list[Move]:
+        """The moves by steps that acted on it, and not only on its neighbours."""
+        return [move for move in self.moves if move.is_own]
+
+    @property
     def removal(self) -> str | None:
         """A sentence on why it is not in the ranking, or `None` if it is."""
         if self.rank or not self.moves:
             return None
-        move = self.moves[-1]
-        if move.by in ("top_k", "slots"):
-            lowered = (other for other in self.moves[:-1] if (other.after or 0) > (other.before or 0))
-            earlier = "".join(f" {m.label} had moved it down from {m.before} to {m.after}." for m in lowered)
-            return f"it stood at rank {move.before}, and {move.label} left no room for it.{earlier}"
-        read = " and ".join(f"{name} is {_plain(value)}" for name, value in move.values.items())
-        return f"it was removed by {move.label}." + (f" For this action, {read}." if read else "")
+        *earlier, last = self.moves
+        bars = [move for move in self.moves if move.barred_slots]
+        if last.by not in ("top_k", "slots") and (bars == [last] or not last.barred_slots):
+            return f"it was removed by {last.label}.{_reading(last)}"
+        causes = [f"{bar.label} kept it out of {', '.join(map(str, bar.barred_slots))}.{_reading(bar)}" for bar in bars]
+        if last.barred_slots:
+            return " ".join(["no slot was left for it.", *causes])
+        lowered = (move for move in earlier if (move.after or 0) > (move.before or 0) and not move.barred_slots)
+        causes += [f"{move.label} had moved it down from {move.before} to {move.after}." for move in lowered]
+        return " ".join([f"it stood at rank {last.before}, and {last.label} left no room for it.", *causes])
+
+
+def _reading(move: Move) -> str:
+    read = " and ".join(f"{name} is {_plain(value)}" for name, value in move.values.items())
+    return f" For this action, {read}." if read else ""
 
 
 def _plain(value: Any) -> str:

@@ -12,7 +12,7 @@ from rankstream.stream.live.counter_writer import SilentWorkers
 from rankstream.stream.pool.protocol import Refusal
 from rankstream.stream.stores.package_store import ServingStore, read_notes
 from rankstream.stream.telemetry.live import ViewStatus
-from rankstream.stream.telemetry.traffic import Traffic
+from rankstream.stream.telemetry.traffic import Cause, Traffic
 
 INTERVAL_S = 1.0
 TTL_S = 10.0
@@ -78,6 +78,7 @@ class Heartbeat(msgspec.Struct, frozen=True):
     """The distance of each feature from its training, by package."""
     reports_responses: bool = True
     """Whether it tells the counters of each response."""
+    causes: list[Cause] = []
 
 
 def read_heartbeats(store: ServingStore) -> list[Heartbeat]:

@@ -18,7 +18,7 @@ from rankstream.ranking.messages.responses import Answer
 from rankstream.ranking.pipeline.drift import Histograms
 from rankstream.stream.telemetry.drift import DriftWindow
 from rankstream.stream.telemetry.live import OUTCOMES, ViewStatus, worst_reports
-from rankstream.stream.telemetry.traffic import Traffic, TrafficWindow
+from rankstream.stream.telemetry.traffic import RecentCauses, Traffic, TrafficWindow
 
 CONTENT_TYPE = prometheus_client.CONTENT_TYPE_LATEST
 _MOST_UNKNOWN_FIELDS = 100
@@ -77,6 +77,7 @@ class Metrics:
         self._missing: dict[tuple[str, tuple[str, ...]], list[int]] = {}
         self._status = WorkerStatus(ready=False, packages={}, restarts=0)
         self._window, self._drift = TrafficWindow(), DriftWindow()
+        self.causes = RecentCauses()
 
     def count(
         self,
@@ -94,6 +95,7 @@ class Metrics:
         for key in ((answer.algorithm or "", name) for answer in answers for name in answer.unknown_fields):
             has_room = key in self._unknown_fields or len(self._unknown_fields) < _MOST_UNKNOWN_FIELDS
             self._unknown_fields[key if has_room else (key[0], "(other)")] += 1
+        self.causes.add(answers)
         self._batch_size.observe(len(answers))
         self.time("queue", max(0, started - min(arrivals, default=started)))
         for stage, seconds in stats.seconds.items():

@@ -10,11 +10,45 @@ import msgspec
 import numpy as np
 
 from rankstream.ranking.clock import unix_ms
+from rankstream.ranking.formats.decoder import read_envelope
 from rankstream.ranking.formats.msgpack_codec import MSGPACK
+from rankstream.ranking.messages.requests import Id
+from rankstream.ranking.messages.responses import Answer, Problem
 from rankstream.stream.stores.package_store import ServingStore, read_notes
 
 _WINDOW_S = 60
 _KIND, _KEPT_MS, _BEAT_MS = "traffic", 300_000, 2_000
+
+
+class Cause(msgspec.Struct, frozen=True):
+    """The latest request that was degraded or refused for one reason."""
+
+    time_ms: int
+    status: str
+    problem: Problem
+    request: Id | None
+
+
+class RecentCauses:
+    """The latest answer for each reason that requests were degraded or refused."""
+
+    def __init__(self) -> None:
+        self._answers: dict[str, tuple[int, str, Problem, bytes | None]] = {}
+
+    def add(self, answers: Iterable[Answer]) -> None:
+        """Take note of a batch's answers."""
+        for answer in answers:
+            if answer.problem:
+                self._answers[answer.problem.code] = (unix_ms(), answer.status, answer.problem, answer.response)
+
+    def of_last_minute(self) -> list[Cause]:
+        """The causes that the shares of `Traffic` can have."""
+        since_ms = unix_ms() - 1000 * (_WINDOW_S + 2)
+        return [
+            Cause(time_ms, status, problem, read_envelope(response).id)
+            for time_ms, status, problem, response in self._answers.values()
+            if time_ms > since_ms
+        ]
 
 
 class Traffic(msgspec.Struct, frozen=True):

@@ -32,13 +32,13 @@ class Recalled(NamedTuple):
     """What the topics have of one request."""
 
     arrivals: list[Arrival]
-    """The response that counts, and then the request and the parts of the audit that were found."""
-    answers: int
-    """The number of responses to it that were found."""
+    """The response, and then the request and the parts of the audit that were found."""
+    answers: list[Arrival]
+    """All the responses to it that were found, in order."""
 
 
 def recall(kafka: Kafka, request_id: str, attempt: str | None = None) -> Recalled | None:
-    """The request that got the response of this `attempt`, or else the latest of this id, with its first response."""
+    """The response of this `attempt` with its request, or else the latest request of this id with its first one."""
 
     def is_named(arrival: Arrival) -> bool:
         return attempt is None or attempt.encode() in (arrival.value or b"")
@@ -55,8 +55,9 @@ def recall(kafka: Kafka, request_id: str, attempt: str | None = None) -> Recalle
     responses += _search(kafka, "responses", request_id, since_ms=request[0].time_ms) if request else []
     since, until = request[0].time_ms if number else 0, later[0].time_ms if later else None
     answers = {named, *(a for a in responses if (since or 0) <= (a.time_ms or 0) < (until or math.inf))}
-    first = min(answers, key=_recency)
-    return Recalled([first, *request, *_search(kafka, "audits", request_id, since_ms=first.time_ms)], len(answers))
+    in_order = sorted(answers, key=_recency)
+    answer = named if attempt else in_order[0]
+    return Recalled([answer, *request, *_search(kafka, "audits", request_id, since_ms=answer.time_ms)], in_order)
 
 
 def recall_rows(kafka: Kafka, table: str, versions: Iterable[int]) -> Iterator[Arrival]:

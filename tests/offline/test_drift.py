@@ -83,6 +83,9 @@ def test_a_change_is_named_and_fires_the_alert(trained, promtool, tmp_path, pack
     done = run("drift", SOURCE, audits, "--parameters", package, "--report", tmp_path / "drift.html", ok=not named)
     assert re.search(rf"Drifted: {named or 'none'}(, \(score\))?\.", done.stdout), done.stdout
     assert (tmp_path / "drift.html").read_text().count("<img") == 6
+    if named == "price":
+        prices = [price for audit in audits_of(package, requests) for price in audit["features"]["price"] if price]
+        assert f"served from {min(prices):.4g} to {max(prices):.4g}" in (tmp_path / "drift.html").read_text()
 
     series = [{"series": name, "values": f"{value}x20"} for name, value in scraped(package, requests, tmp_path).items()]
     assert len(series) == 48

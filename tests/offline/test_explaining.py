@@ -1,4 +1,6 @@
-from rankstream import Action, Algorithm, FeatureGraph, Model, Ranker, train
+import re
+
+from rankstream import Action, Algorithm, FeatureGraph, Model, Ranker, Slot, train
 from rankstream.offline.data.log import Log
 from rankstream.offline.debugging.explanation import explain, find_entry
 from rankstream.ranking.slate.rules import AtMost, Boost, Filter, Pin
@@ -39,3 +41,39 @@ def test_only_the_rules_that_lowered_an_action_are_blamed_and_a_pin_past_top_k_d
         "Boost(value='action.paid', by=-9) had moved it down from 1 to 4."
     )
     assert found.contrast("b", "c").decided_by is None
+
+
+class Place(Slot, frozen=True):
+    bans: str = ""
+    is_organic: bool = False
+
+
+def test_each_slot_s_own_cause_is_named(tmp_path):
+    graph = FeatureGraph(action=Offer, slot=Place)
+    graph.numerical("worth", graph.action.worth)
+    rules = [
+        Filter(drop=graph.action.brand == graph.slot.bans),
+        Filter(drop=graph.action.paid & graph.slot.is_organic),
+        AtMost(1, of="action.brand"),
+    ]
+    algorithm = Algorithm("a", version="1", features=graph, models={"f": Model(lambda worth: worth)}, policies=rules)
+    brands = {"both": "x", "best": "y", "twin": "y", "banned": "z", "second": "x"}
+    actions = [{"id": name, "worth": -at, "paid": not at, "brand": brands[name]} for at, name in enumerate(brands)]
+    slots = [{"id": "hero", "bans": "x"}, {"id": "side", "bans": "z", "is_organic": True}]
+    data = toy.write_data(tmp_path, [{"id": 1, "actions": actions, "slots": slots}])
+    found = explain(
+        Ranker(algorithm, train(algorithm, data, tmp_path / "p.zip")).bound, find_entry(Log(data), "1"), None
+    )
+    assert [(action.id, action.slot) for action in found.actions if action.rank] == [
+        ("best", "hero"),
+        ("second", "side"),
+    ]
+    assert re.fullmatch(
+        "no slot .*bans. kept it out of hero.*is_organic. kept it out of side.*is_organic is True.",
+        found.action("both").removal,
+    )
+    assert "AtMost(count=1, of='action.brand') had moved it down" in found.action("twin").removal
+    assert (
+        "kept it out of side. For this action, action.brand is 'z' and slot.bans is 'z'"
+        in found.action("banned").removal
+    )

@@ -111,6 +111,46 @@ def test_a_pin_is_named_where_it_decides_between_two_actions_of_one_title(ui, pa
     expect(page.locator(".cause")).to_contain_text("put above by Pin(action='i5')")
 
 
+def test_only_the_action_that_a_rule_moved_names_it_and_the_column_breaks_no_word(ui, page):
+    page.goto(f"{ui.url}/request?id=plain&package={ui.first}@{ui.pinned}&versus={ui.first}@{ui.cheap}&x=i5")
+    pinned, cheap = (
+        {row["action"].split()[-1]: row["moved by"].split(":")[0] for row in rows(table) if row["moved by"]}
+        for table in page.locator(".ranking").all()
+    )
+    assert (pinned, cheap) == ({"i5": "Pin"}, {"i2": "Filter", "i5": "Filter"})
+    expect(page.locator(".move")).to_contain_text("moved by Pin(action='i5')")
+    assert page.locator(".moves span").evaluate_all("spans => spans.every(span => span.offsetHeight < 25)")
+    assert page.evaluate("[...document.querySelectorAll('.tall')].every(e => e.scrollWidth <= e.clientWidth)")
+
+
+def test_an_action_is_found_by_its_title(ui, page):
+    page.goto(f"{ui.url}/request?id=plain&x=i1")
+    look_for(page, "lamp ")
+    assert page.locator("tr[aria-current] td").first.inner_text() == "1"
+    expect(page.get_by_text("the caller never sent it")).to_have_count(0)
+
+
+def test_an_edit_warns_of_a_misspelt_field_and_does_not_return_once_it_is_abandoned(ui, page):
+    page.goto(f"{ui.url}/request?id=plain")
+    rerun(page, {"id": 1, "shared": {"regoin": "north"}, "actions": ACTIONS[:1]})
+    expect(page.get_by_text("so they were ignored: shared.regoin")).to_be_visible()
+    page.go_back()
+    page.get_by_label("Package").select_option(f"{ui.first}@{ui.pinned}")
+    with page.expect_navigation():
+        page.get_by_role("button", name="Show", exact=True).click()
+    assert len(ranked_ids(page.locator(".ranking"))) == len(ACTIONS)
+
+
+def test_a_package_s_file_that_is_trained_again_is_noticed(page, toy_data, tmp_path):
+    train(toy.SOURCE, toy_data, tmp_path / "p.zip")
+    with UiServer(tmp_path, toy.SOURCE, "--parameters", tmp_path / "p.zip", "--data", toy_data) as ui:
+        again = train(toy.SOURCE, toy_data, tmp_path / "p.zip", hyperparameters={"model.depth": 2})
+        for path in ("/features", "/request?id=1"):
+            page.goto(ui.url + path)
+            expect(page.get_by_text("p.zip was written again")).to_be_visible()
+            expect(page.get_by_label("Package")).to_have_value(again.id)
+
+
 def test_the_order_that_was_shown_and_the_slots_stand_beside_the_new_ranking(ui, page):
     page.goto(f"{ui.url}/request?id=slotted")
     table = {row["action"].split()[-1]: row for row in rows(page.locator(".ranking"))}
@@ -124,16 +164,17 @@ def test_of_two_requests_with_one_id_the_one_that_was_clicked_opens(ui, page):
         page.goto(ui.url)
         page.get_by_role("link", name="twice").nth(place).click()
         assert sorted(ranked_ids(page.locator(".ranking"))) == expected
-        expect(page.get_by_text("Other requests have the same id")).to_be_visible()
+        expect(page.get_by_text("Other requests or answers have the same id")).to_be_visible()
     assert page.goto(f"{ui.url}/request?id=%20plain%09").status == 200
 
 
 def test_requests_on_which_a_feature_raises_are_counted_and_a_cut_line_is_noted(ui, page):
-    page.goto(f"{ui.url}/features")
+    page.goto(f"{ui.url}/features?package={ui.first}@{ui.pinned}")
     expect(page.locator(".failure")).to_contain_text(re.compile("2 more requests fail.*fragile"))
     expect(page.get_by_text("examples.jsonl:9 is cut off")).to_be_visible()
     page.locator(".failure a").click()
     expect(page.get_by_role("alert")).to_contain_text("ZeroDivisionError")
+    expect(page.get_by_label("Package")).to_have_value(f"{ui.first}@{ui.pinned}")
 
 
 def test_a_table_sorts_numbers_as_numbers_with_the_rest_last(ui, page):

@@ -19,6 +19,7 @@ from tests.support import stock, toy
 from tests.support.cluster import Cluster
 from tests.support.servers import KafkaServer, wait_until
 from tests.support.ui import UiServer, ranked_ids, rows
+from tests.ui.test_files import rerun
 
 expect.set_options(timeout=60_000)
 
@@ -38,7 +39,7 @@ def test_the_overview_follows_traffic_packages_refusals_and_experiments(live, pa
         expect(page.locator("#degraded dd")).to_have_text("25.0%")
         expect(page.locator("#rate dd")).not_to_have_text("0.0")
         expect(page.locator("#workers")).to_contain_text(re.compile(r"≤ [\d.]+ ms"))
-        expect(page.locator(".cause")).to_contain_text(re.compile("degraded.*fragile.*ZeroDivisionError"))
+        expect(page.locator(".cause")).to_contain_text(re.compile("degraded.*fragile.*ZeroDivisionError", re.DOTALL))
         (before,) = rows(page.locator("#packages table"))
         page.locator("#workers td").first.select_text()
         expect(page.locator("#workers")).to_have_class("paused")
@@ -100,7 +101,15 @@ def test_a_request_is_found_on_the_topics_and_replayed(cluster, page, toy_packag
             page.get_by_role("link", name="0", exact=True).nth(place).click()
             assert len(ranked_ids(page.locator(".ranking"))) == size
         expect(page.get_by_text("It was answered 2 times")).to_be_visible()
+        expect(page.get_by_label("Package")).not_to_have_value(first["parameters"])
+        page.get_by_role("link", name="answer 1").click()
         expect(page.get_by_label("Package")).to_have_value(first["parameters"])
+
+        cluster.ask(*map(toy.request, range(2_000, 2_300)))
+        cluster.ask({"id": "lone", "actions": [{"id": "a", "relevance": "x"}]})
+        cluster.ask(*map(toy.request, range(3_000, 3_300)))
+        page.goto(ui.url)
+        expect(page.locator(".cause", has_text="lone")).to_contain_text(re.compile("invalid.*relevance", re.DOTALL))
 
 
 def test_a_written_request_reads_the_live_counters(live, page, tmp_path):
@@ -137,7 +146,10 @@ def test_a_request_is_explained_with_the_live_rows_that_it_read_and_not_with_tod
 
     earlier = asked_once_sold_out("i3")
     asked_once_sold_out("i1")
-    with UiServer(tmp_path, stock.SOURCE, environment=bare.env) as ui:
+    bare.send(stock.request("degraded") | {"timeout_ms": 1}, timestamp=unix_ms() - 5000)
+    bare.reader("responses").wait_for(["degraded"])
+    bare.run("collect", "--data", tmp_path / "log", "--flush")
+    with UiServer(tmp_path, stock.SOURCE, "--live", "--data", tmp_path / "log", environment=bare.env) as ui:
         page.goto(ui.url)
         sizes = {row["name"]: row["rows"] for row in rows(page.locator("#live-data table"))}
         assert (sizes["stock"], sizes["profiles"]) == ("4", "1")
@@ -146,6 +158,15 @@ def test_a_request_is_explained_with_the_live_rows_that_it_read_and_not_with_tod
         assert "stock[action.id].units is 0" in page.locator(".cause").inner_text()
         assert page.locator(".why h2").inner_text() == "Why i3 is not in the ranking"
         assert page.locator(".banner.warn").all_inner_texts() == []
+        rerun(page, page.get_by_label("The request, as JSON").input_value().replace("{", '{"top_k": 9,', 1))
+        expect(page.locator("h1")).to_contain_text("edited")
+        assert sorted(ranked_ids(page.locator(".ranking"))) == ["i0", "i1", "i2"]
+        page.goto(f"{ui.url}/request?id=degraded")
+        assert ["answered as degraded" in text for text in page.locator(".banner.warn").all_inner_texts()] == [True]
+        page.goto(f"{ui.url}/request?id={earlier}")
+        page.get_by_role("link", name="Open the log's copy").click()
+        assert sorted(ranked_ids(page.locator(".ranking"))) == ["i0", "i1", "i2"]
+        expect(page.get_by_text("This is the copy on the topics")).to_have_count(0)
 
 
 def test_it_creates_no_topic_and_outlasts_redis(live, redis_server, page, tmp_path):
@@ -155,6 +176,7 @@ def test_it_creates_no_topic_and_outlasts_redis(live, redis_server, page, tmp_pa
         redis_server.stop()
         expect(page.get_by_role("alert")).to_contain_text("Redis")
         expect(page.locator("#rate dd")).to_have_text(re.compile(r"unknown It was 0.0, \d+ s ago"))
+        expect(page.locator("#lag dd")).to_contain_text("unknown")
         redis_server.start()
         expect(page.get_by_text("No worker is running")).to_be_visible()
     expect(page.locator("main")).to_have_class("stale")

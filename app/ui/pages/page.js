@@ -7,6 +7,9 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
+// A page that the browser has kept would bring back an edit that was abandoned.
+addEventListener("pageshow", (event) => event.persisted && document.getElementById("editor")?.reset());
+
 // The chosen action may be far down its list.
 for (const row of document.querySelectorAll("tr[aria-current]")) {
   const list = row.closest(".scroll");
