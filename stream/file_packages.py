@@ -9,6 +9,7 @@ from pathlib import Path
 from rankstream.features.errors import RankstreamError
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.package import Package
+from rankstream.stream.pool.protocol import Swap
 from rankstream.stream.server import PackageSource, Server
 from rankstream.stream.telemetry.logs import facts
 from rankstream.stream.telemetry.metrics import WorkerStatus
@@ -61,7 +62,7 @@ class FilePackages(PackageSource):
         await asyncio.to_thread(server.stores.source.put, package)
         await asyncio.to_thread(server.live.backfill, package.id)
         pool.manifests[package.id] = package.manifest
-        refusal = await pool.swap(name, package.id)
+        refusal = await pool.swap(Swap(name, package.id))
         pool.forget_unused()
         for copied in self._folder.glob("*.zip"):
             if copied.stem not in pool.manifests:

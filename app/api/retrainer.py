@@ -27,7 +27,7 @@ from rankstream.options.fields import takes
 from rankstream.options.training import RetrainOptions
 from rankstream.options.values import duration_ms
 from rankstream.ranking.algorithms.algorithm import Algorithm
-from rankstream.ranking.algorithms.loader import Code
+from rankstream.ranking.algorithms.loader import Code, kept_apart
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.messages.states import CONTROL, DesiredState, Variant, leading
 from rankstream.stream.deployment.publisher import Change, Publisher
@@ -78,7 +78,8 @@ def retrain(options: RetrainOptions) -> RetrainResult:
 
 def _retrain(options: RetrainOptions, publisher: Publisher, data: Path, progress: Progress) -> RetrainResult:
     given = options.algorithm
-    codes = list(map(Code.of, [given] if isinstance(given, str | os.PathLike | Algorithm) else given))
+    references = [given] if isinstance(given, str | os.PathLike | Algorithm) else given
+    codes = kept_apart(list(map(Code.of, references)))
     state = _state_of(codes, publisher)
     variants = () if options.during_experiment else state.variants
     training = Training(

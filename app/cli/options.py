@@ -22,34 +22,12 @@ PackageFile = Annotated[Path, Argument(metavar="PKG", help="A package, from `tra
 Requests = Annotated[
     Path, Argument(metavar="[FILE]", help="A file with one JSON request on each line, or - for standard input.")
 ]
-Output = Annotated[Path, Option("--output", "-o", metavar="PKG", help="The package to write.")]
-Label = Annotated[str | None, Option(help="A readable name for the package. By default, the time.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Set = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a hyperparameter: model.depth=4, 'features.*_share=false'."),
 ]
 
-Features = Annotated[
-    str | None,
-    Option(metavar="A,B,...", help="The model's features in the order of its columns, if its file does not name them."),
-]
-TrainedUntil = Annotated[
-    str | None,
-    Option(
-        metavar="TIME", help="When the package's or the model's training data ended. Only later examples are tested."
-    ),
-]
-AllowLeaks = Annotated[bool, Option("--allow-leaks", help="Accept a feature that seems to leak the outcome.")]
-AllowUnmatched = Annotated[bool, Option("--allow-unmatched", help="Accept a table that has none of the log's keys.")]
-Force = Annotated[
-    bool, Option("--force", help="Accept a table that loses most of its keys, or a new model under a stacked one.")
-]
-Tables = Annotated[
-    list[str] | None,
-    Option(metavar="NAME=FILE", help="A CSV, JSON or Parquet file that replaces the table of this name."),
-]
-Blobs = Annotated[list[str] | None, Option(metavar="NAME=FILE", help="A file that replaces the blob of this name.")]
 PackageOption = Annotated[Path, Option(metavar="PKG", help="A package, from `train` or `pack`.")]
 MaybePackage = Annotated[Path | None, Option("--parameters", metavar="PKG", help="A package, from `train` or `pack`.")]
 Data = Annotated[

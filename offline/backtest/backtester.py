@@ -25,7 +25,7 @@ from rankstream.offline.materialize.runners import Runner
 from rankstream.offline.metrics import calibration_error, mean_of
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.training.diagnosis import Leak
-from rankstream.ranking.algorithms.loader import Reference
+from rankstream.ranking.algorithms.loader import Reference, kept_apart
 from rankstream.ranking.clock import unix_ms
 
 
@@ -114,7 +114,7 @@ def contenders_of(
     references: Sequence[Reference], common: Mapping[str, Any], tries: Mapping[str, Mapping[str, Any]]
 ) -> list[Contender]:
     """Each algorithm, and then the last one with each of the `tries`, which are hyperparameters by name."""
-    codes = list(map(code_with_surroundings, references))
+    codes = kept_apart(list(map(code_with_surroundings, references)))
     names = [code.load().name for code in codes]
     for fuller in ([str(code.load()) for code in codes], list(map(str, references))):
         if len({*names, SHOWN.name, POPULARITY.name}) < len(names) + 2:

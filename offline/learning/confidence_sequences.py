@@ -18,6 +18,8 @@ from rankstream.offline.intervals import LEVEL, Estimate
 
 _SCALES = 10.0 ** np.arange(1, 9)
 """The numbers of requests around which the parts of the mixture are tightest."""
+_ROUNDING = 1e-10
+"""The share of a sum that rounding may have changed."""
 _SPLIT_PRIOR = 100
 """The weight of the prior on a split, in units."""
 
@@ -74,14 +76,15 @@ def difference_sequence(observed: Observations, shares: Floats) -> Estimate | No
     # With these weights on the requests, each phase's difference counts by its precision.
     weights = is_variant - (counts[:, 1] / sizes)[phases]
     scale = float((weights**2).sum())
-    value = float(weights @ rewards) / scale
+    within_phases = rewards - (totals.sum(axis=1) / sizes)[phases]
+    value = float(weights @ within_phases) / scale
     within_arms = rewards - (totals / np.maximum(counts, 1))[phases, is_variant.astype(int)]
     observed_variance = (np.bincount(owners, weights * within_arms) ** 2).sum()
-    within_phases = rewards - (totals.sum(axis=1) / sizes)[phases]
     variance, upward_skew, downward_skew = _assignment_moments(owners, shares[phases], within_phases)
 
     z = boundary(len(rewards))
-    margin = z * math.sqrt(max(variance, observed_variance))
+    rounding = _ROUNDING * float(np.abs(rewards).sum())
+    margin = z * math.sqrt(max(variance, observed_variance)) + rounding
     # Bernstein's term. A sum that can jump upwards by chance makes the lower end less sure.
     low, high = -margin - upward_skew * z**2 / 6, margin + downward_skew * z**2 / 6
     fewest_units = min(len(np.unique(owners[is_variant])), len(np.unique(owners[~is_variant])))

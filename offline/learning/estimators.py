@@ -195,7 +195,7 @@ def _estimates(
         refusal = (
             f"the log overlaps the candidate too little: its effective size is {sample:.0f} examples and "
             f"{rewarded:.0f} rewards, and it needs {LEAST_SAMPLE} and {LEAST_REWARDED}; "
-            "log or explore more, or lower --top"
+            "log or explore more, or lower `top=`"
         )
     elif mean_weight < _LEAST_MEAN_WEIGHT:
         refusal = f"the mean weight is {mean_weight:.2f} and not 1: the candidate often shows what the log never could"

@@ -47,6 +47,8 @@ class Code(msgspec.Struct, frozen=True):
     """The files, by the names of their modules."""
     surroundings: str = ""
     """A hash of the other files and the variables that it reads, where a cache needs one."""
+    is_apart: bool = False
+    """Whether it gets modules that no other snapshot's can replace."""
 
     is_portable: ClassVar[bool] = True
     """Whether another process can load it."""
@@ -83,24 +85,24 @@ class Code(msgspec.Struct, frozen=True):
     def load(self) -> Algorithm:
         """The algorithm, after its graph has been checked."""
         with _lock:
-            modules = next((modules for code, modules in _loaded if code._is_like(self)), None)
-            if modules is None:
-                _unload(code for code, _ in _loaded if code.conflict_with(self))
-                modules = self._import()
-            sys.modules.update(modules)
-        algorithm = self._find(modules[self.module])
+            module = self._private_module() if self.is_apart else self._shared_module()
+        algorithm = self._find(module)
         algorithm.hyperparameters()
         return algorithm
 
-    def load_apart(self) -> Algorithm:
-        """The algorithm, from modules that no other snapshot's can replace."""
-        with _lock:
-            key = (self.root, self.module, self.digest)
-            if key not in _loaded_apart:
-                _loaded_apart[key] = self._run(PrivatePackage(self.root, self.sources).module)
-        algorithm = self._find(_loaded_apart[key])
-        algorithm.hyperparameters()
-        return algorithm
+    def _shared_module(self) -> ModuleType:
+        modules = next((modules for code, modules in _loaded if code._is_like(self)), None)
+        if modules is None:
+            _unload(code for code, _ in _loaded if code.conflict_with(self))
+            modules = self._import()
+        sys.modules.update(modules)
+        return modules[self.module]
+
+    def _private_module(self) -> ModuleType:
+        key = (self.root, self.module, self.digest)
+        if key not in _loaded_apart:
+            _loaded_apart[key] = self._run(PrivatePackage(self.root, self.sources).module)
+        return _loaded_apart[key]
 
     def may_clash_with(self, other: "Code") -> bool:
         """Whether the two could get each other's modules, as they load or from an `import` in a function."""
@@ -205,7 +207,12 @@ def load_algorithm(reference: Reference) -> Algorithm:
 
 def load_together(codes: Sequence[Code]) -> list[Algorithm]:
     """The algorithms of a process that runs them side by side, each with its own modules."""
-    return [code.load_apart() if any(map(code.may_clash_with, codes)) else code.load() for code in codes]
+    return [code.load() for code in kept_apart(codes)]
+
+
+def kept_apart(codes: Sequence[Code]) -> list[Code]:
+    """The snapshots, such that none gets the modules of another."""
+    return [msgspec.structs.replace(code, is_apart=any(map(code.may_clash_with, codes))) for code in codes]
 
 
 def _unload(codes: Iterable[Code]) -> None:

@@ -78,4 +78,4 @@ class DesiredState(Struct, frozen=True):
 
 def leading(states: Sequence[DesiredState]) -> DesiredState:
     """The state that serves, among those of one algorithm's versions in a worker's order."""
-    return max(states, key=lambda state: state.precedence if state.parameters else 0)
+    return max(states, key=lambda state: state.precedence if state.parameters else -1)

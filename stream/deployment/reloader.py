@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.messages.states import DesiredState, Experiment, leading
 from rankstream.stream.deployment.heartbeats import Serving
 from rankstream.stream.deployment.state_log import Event, StateLog, Version, missing_state
-from rankstream.stream.pool.protocol import Deployment, Refusal
+from rankstream.stream.pool.protocol import Deployment, Refusal, Swap
 from rankstream.stream.pool.supervisor import Pool
 from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.logs import Throttle, facts
@@ -83,19 +83,20 @@ class Reloader:
         states = [latest[version].state if version in latest else DesiredState(*version, None) for version in versions]
         leader = name, leading(states).version
         for version in dict.fromkeys([leader, *versions]):
-            event, is_leader = latest.get(version), version == leader
+            event = latest.get(version)
+            # Where the leader's package has been refused, the version that still serves follows its own events.
+            is_leader = version == leader or bool(event and event.state.parameters and version == self._served(leader))
             if event is None and is_leader and name in self._waiting:
                 await self._start_without_package(*version)
             elif event and (self._applied.get(version) != (event, is_leader) or version in self._retry):
                 await self._apply(event, is_leader)
-            self._note_standby(versions, leader)
+            for other in versions:
+                self.serving[other] = replace(self.serving[other], is_standby=other != self._served(leader))
 
-    def _note_standby(self, versions: Sequence[Version], leader: Version) -> None:
-        """A leader whose package is refused leaves the former one serving."""
+    def _served(self, leader: Version) -> Version:
+        """The version whose package the pool serves, or with none the leader."""
         package_id = self._pool.deployment.active.get(leader[0])
-        served = self._pool.version_of(package_id) if package_id else leader[1]
-        for version in versions:
-            self.serving[version] = replace(self.serving[version], is_standby=version[1] != served)
+        return (leader[0], self._pool.version_of(package_id)) if package_id else leader
 
     async def _store_trouble(self, serving: Serving) -> str | None:
         package_ids = _package_ids(serving.algorithm, _Choice(serving.parameters, serving.experiment))
@@ -127,7 +128,7 @@ class Reloader:
         if is_leader and state.algorithm not in self._pool.deployment.active:
             choices = list(dict.fromkeys([*choices, *(_Choice(package_id, None) for package_id in state.packages)]))
         for choice in choices:
-            refusal = None if choice == current else await self._swap(state.algorithm, choice, is_leader)
+            refusal = None if choice == current else await self._swap(version, choice, is_leader)
             if refusal is None:
                 self._accept(version, choice, current, is_leader)
                 current = choice
@@ -171,7 +172,8 @@ class Reloader:
         if choice.package_id == event.state.parameters:
             self.serving[version] = self.serving[version].refusing(refusal)
 
-    async def _swap(self, name: str, choice: _Choice, is_leader: bool) -> Refusal | None:
+    async def _swap(self, version: Version, choice: _Choice, is_leader: bool) -> Refusal | None:
+        name = version[0]
         for needed in _package_ids(name, choice):
             try:
                 await asyncio.to_thread(self.refill, needed, _LOCK_WAIT_S)
@@ -179,7 +181,8 @@ class Reloader:
                 self._pool.manifests[needed] = (await asyncio.to_thread(self._stores.serving.open, needed)).manifest
             except (RankstreamError, OSError) as error:
                 return Refusal.because(needed, error, isinstance(error, Unavailable | OSError))
-        return await self._pool.swap(name, *choice, is_trial=not is_leader)
+        has_other_versions = sum(other == name for other, _ in self.serving) > 1
+        return await self._pool.swap(Swap(name, *choice, version[1] if has_other_versions else None, not is_leader))
 
     def refill(self, package_id: str, wait_s: float) -> None:
         """Put a package back into Redis if it is lost. The lock lets one worker do so while the others go on."""

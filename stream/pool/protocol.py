@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import starmap
+from itertools import combinations, starmap
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -11,6 +11,7 @@ from rankstream.features.errors import RankstreamError
 from rankstream.features.runtime.stats import BatchStats
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.loader import Code, load_together
+from rankstream.ranking.algorithms.versions import check_shared_counters
 from rankstream.ranking.experiments import Assigner
 from rankstream.ranking.formats.schemas.catalog import Catalog
 from rankstream.ranking.formats.schemas.schema import Definition
@@ -43,6 +44,9 @@ class ProcessConfig(msgspec.Struct, frozen=True):
         for (name, version), count in Counter((one.name, one.version) for one in algorithms).most_common(1):
             if count > 1:
                 raise RankstreamError(f"two of the algorithms are {name} version {version}; give one another version")
+        for first, second in combinations(algorithms, 2):
+            if first.name == second.name:
+                check_shared_counters(first, second)
         return algorithms
 
     def routes(
@@ -83,16 +87,22 @@ class Deployment(NamedTuple):
 
     active: dict[str, str]
     experiments: dict[str, Experiment]
+    of_versions: tuple[tuple[str, str, str], ...] = ()
+    """The name, the version and the published package of each version of an algorithm that has several.
+
+    One on standby stays loaded, since the keys of its counters may come from its tables.
+    """
 
     @property
     def packages(self) -> list[tuple[str, str]]:
-        """Each algorithm's name with a package's id, for the published packages and the variants."""
+        """Each algorithm's name with a package's id, for all the packages that must be loaded."""
         variants = (
             (variant.algorithm, variant.parameters)
             for experiment in self.experiments.values()
             for variant in experiment.variants
         )
-        return list(dict.fromkeys([*self.active.items(), *variants]))
+        of_versions = ((name, package_id) for name, _, package_id in self.of_versions)
+        return list(dict.fromkeys([*self.active.items(), *variants, *of_versions]))
 
     @property
     def ids(self) -> list[str]:
@@ -111,9 +121,36 @@ class Deployment(NamedTuple):
     def changed(self, algorithm: str, package_id: str | None, experiment: Experiment | None = None) -> "Deployment":
         """A copy in which one algorithm serves this package and this experiment."""
         active = {name: published for name, published in (self.active | {algorithm: package_id}).items() if published}
-        return Deployment(
-            active, {name: running for name, running in (self.experiments | {algorithm: experiment}).items() if running}
-        )
+        experiments = {name: one for name, one in (self.experiments | {algorithm: experiment}).items() if one}
+        return self._replace(active=active, experiments=experiments)
+
+    def with_version(self, algorithm: str, version: str | None, package_id: str | None) -> "Deployment":
+        """A copy in which one of an algorithm's several versions has this package. With no version, none has any."""
+        others = [entry for entry in self.of_versions if entry[0] != algorithm or version not in (None, entry[1])]
+        own = [(algorithm, version, package_id)] if version and package_id else []
+        return self._replace(of_versions=(*others, *own))
+
+
+class Swap(NamedTuple):
+    """A change to what one algorithm serves."""
+
+    algorithm: str
+    package_id: str | None
+    experiment: Experiment | None = None
+    version: str | None = None
+    """The version, where the worker has several."""
+    is_standby: bool = False
+    """Whether the packages are only verified, while another version serves."""
+
+    def to_verify(self, now: Deployment) -> list[tuple[str, str]]:
+        """The packages that it needs, apart from those that are loaded."""
+        needed = now.changed(self.algorithm, self.package_id, self.experiment).packages
+        return [entry for entry in needed if entry not in now.packages]
+
+    def applied_to(self, now: Deployment) -> Deployment:
+        """The deployment after it."""
+        after = now.with_version(self.algorithm, self.version, self.package_id)
+        return after if self.is_standby else after.changed(self.algorithm, self.package_id, self.experiment)
 
 
 class Refusal(msgspec.Struct, frozen=True):

@@ -16,13 +16,12 @@ from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
 from rankstream.ranking.formats.schemas.catalog import Catalog
 from rankstream.ranking.messages.responses import Problem, Record
-from rankstream.ranking.messages.states import Experiment
 from rankstream.ranking.pipeline.binding import BoundProgram, crash_safe
 from rankstream.ranking.pipeline.routes import Routes
 from rankstream.ranking.pipeline.runner import answer
 from rankstream.stream.pool.executor import Executor
 from rankstream.stream.pool.handle import Process, ProcessDied
-from rankstream.stream.pool.protocol import RANK, Deployment, ProcessConfig, Refusal, Reply, Task, Work
+from rankstream.stream.pool.protocol import RANK, Deployment, ProcessConfig, Refusal, Reply, Swap, Task, Work
 from rankstream.stream.settings import WorkerOptions
 from rankstream.stream.telemetry.logs import Throttle
 
@@ -104,19 +103,17 @@ class ProcessPool(_Pool):
                 result = Reply(answer([record], self._crash_safe_routes(), failure=result), BatchStats())
             deliver(position, result)
 
-    async def swap(
-        self, algorithm: str, package_id: str | None, experiment: Experiment | None = None, *, is_trial: bool = False
-    ) -> Refusal | None:
-        """Serve this from the next batch on, if every process can verify its packages. A trial only verifies them."""
+    async def swap(self, swap: Swap) -> Refusal | None:
+        """Serve this from the next batch on, if every process can verify its packages."""
         while True:
             async with self._loading:
-                if self._ready or package_id is None:
-                    return await self._swap(self.deployment.changed(algorithm, package_id, experiment), is_trial)
-                if self._outage and is_trial:
-                    return Refusal.because(package_id, self._outage, is_retryable=True)
+                if self._ready or swap.package_id is None:
+                    return await self._swap(swap)
+                if self._outage and swap.is_standby:
+                    return Refusal.because(swap.package_id, self._outage, is_retryable=True)
                 if self._outage:
                     # Nothing can load the old package, so the next process may as well start without it.
-                    self.deployment = self.deployment.changed(algorithm, None)
+                    self.deployment = Swap(swap.algorithm, None).applied_to(self.deployment)
             await asyncio.sleep(0.05)
 
     def _crash_safe_routes(self) -> Routes:
@@ -131,13 +128,12 @@ class ProcessPool(_Pool):
             self._crash_safe = self.deployment, routes
         return self._crash_safe[1]
 
-    async def _swap(self, wanted: Deployment, is_trial: bool) -> Refusal | None:
+    async def _swap(self, swap: Swap) -> Refusal | None:
         processes, refusal = list(self._ready), None
-        for entry in wanted.packages:
-            if entry not in self.deployment.packages:
-                refusal = refusal or await self._verdict(processes, *entry)
-        if not (refusal or is_trial):
-            self.deployment = wanted
+        for entry in swap.to_verify(self.deployment):
+            refusal = refusal or await self._verdict(processes, *entry)
+        if not refusal:
+            self.deployment = swap.applied_to(self.deployment)
         for process in processes:
             with suppress(ProcessDied):
                 await process.retain(self.deployment.ids)
@@ -267,14 +263,11 @@ class InlinePool(_Pool):
         schemas = self.schemas.definitions[len(self._executor.schemas.definitions) :]
         return self._executor.execute(Work(list(records), self.deployment, task, schemas))
 
-    async def swap(
-        self, algorithm: str, package_id: str | None, experiment: Experiment | None = None, *, is_trial: bool = False
-    ) -> Refusal | None:
-        """Serve this from the next batch on, if its packages can be verified. A trial only verifies them."""
-        wanted = self.deployment.changed(algorithm, package_id, experiment)
-        refusal = next(filter(None, starmap(self._executor.prepare, wanted.packages)), None)
-        if not (refusal or is_trial):
-            self.deployment = wanted
+    async def swap(self, swap: Swap) -> Refusal | None:
+        """Serve this from the next batch on, if its packages can be verified."""
+        refusal = next(filter(None, starmap(self._executor.prepare, swap.to_verify(self.deployment))), None)
+        if not refusal:
+            self.deployment = swap.applied_to(self.deployment)
         self._executor.retain(self.deployment.ids)
         return refusal
 

@@ -74,3 +74,10 @@ def test_a_gain_is_found_with_two_and_a_half_times_the_users_of_one_planned_look
     found = sum(shop.first_verdict(seed, gain) == "better" for seed in range(300))
     print(f"{rate}: {found} of 300")
     assert found >= 240
+
+
+@pytest.mark.parametrize("reward", [1.0, 0.1])
+def test_a_reward_that_never_varies_is_no_difference(reward):
+    for seed in range(20):
+        observed = Shop().observe(seed)._replace(rewards=np.full(Shop().requests, reward))
+        assert verdict_of(difference_sequence(observed, np.array([0.5]))) == "no clear difference"

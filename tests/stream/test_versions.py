@@ -3,8 +3,14 @@
 import json
 from itertools import count
 
-from rankstream import train
+import pytest
+
+from rankstream import RankstreamError
+from rankstream.ranking.algorithms.loader import Code
+from rankstream.stream.pool.protocol import ProcessConfig
+from rankstream.stream.settings import Settings
 from tests.support import toy
+from tests.support.servers import wait_until
 
 NEW_FEATURE = """
 import common
@@ -21,16 +27,18 @@ def version(folder, number, *changes):
     folder.mkdir()
     (folder / "common.py").write_text(f"FACTOR = {number}\nVERSION = '{number}'\n")
     versioned = ('version="1"', "version=common.VERSION"), ("import os\n", "import os\nimport common\n")
-    return toy.variant(folder, *versioned, *changes, name="algorithm")
+    (folder / "late.py").write_text(f"DIVISOR = {number + 1}\n")
+    late_import = ("price / 2", "price / __import__('late').DIVISOR")
+    return toy.variant(folder, *versioned, late_import, *changes, name="algorithm")
 
 
 def test_a_version_is_tried_through_two_retrainings_and_shipped_under_the_same_name(cluster, tmp_path):
     codes = version(tmp_path, 1), version(tmp_path, 2, ("\nalgorithm = ", NEW_FEATURE))
     data = toy.write_data(tmp_path / "data", map(toy.example, range(300)))
     for code in codes:
-        train(code, data, code.with_suffix(".zip"))
+        cluster.run("train", code, "--data", data, "--output", code.with_suffix(".zip"))
     cluster.publish(codes[0].with_suffix(".zip"))
-    cluster.worker(*codes).ready()
+    cluster.worker(*reversed(codes)).ready()
     numbers = count()
 
     def served():
@@ -63,3 +71,43 @@ def test_a_version_is_tried_through_two_retrainings_and_shipped_under_the_same_n
     assert served() == {(None, "2"): days[-1][variant]}
     cluster.run("rollback", "toy")
     assert served() == {(None, "1"): days[-1][control]}
+
+
+def with_counter(key):
+    counter = f"""
+key = {key}
+shown = graph.counter("shown", key={{"part": key}}, window="1h", times=Count(from_responses=True))
+graph.numerical("shown", shown[key].times)
+algorithm = """
+    return ("import Action,", "import Count, Action,"), ("\nalgorithm = ", counter)
+
+
+def test_versions_may_share_a_counter_only_if_they_compute_its_key_alike(tmp_path):
+    keys = "item.brand", "item.brand", "graph.shared.region"
+    codes = [Code.of(version(tmp_path, number, *with_counter(key))) for number, key in enumerate(keys, 1)]
+    assert len(ProcessConfig(tuple(codes[:2]), Settings.resolve()).algorithms()) == 2
+    with pytest.raises(RankstreamError, match="the key 'part' of the counter 'shown' differently"):
+        ProcessConfig(tuple(codes[1:]), Settings.resolve()).algorithms()
+
+
+def test_the_counter_of_a_version_on_standby_misses_no_response(cluster, tmp_path):
+    codes = version(tmp_path, 1, *with_counter("item.brand")), version(tmp_path, 2)
+    data = toy.write_data(tmp_path / "data")
+    for code in codes:
+        cluster.run("train", code, "--data", data, "--output", code.with_suffix(".zip"))
+    cluster.publish(codes[0].with_suffix(".zip"))
+    cluster.worker(*codes).ready()
+    cluster.run("experiment", "start", "toy", "--variant", f"b={codes[1].with_suffix('.zip')}")
+    cluster.run("experiment", "stop", "toy", "--keep", "b")
+    responses = cluster.ask(*({"id": number, "actions": [{"id": "i1"}]} for number in range(5)))
+    assert {response["version"] for response in responses} == {"2"}
+    cluster.run("rollback", "toy")
+    numbers = count(5)
+
+    def is_counted():
+        number = next(numbers)
+        (response,) = cluster.ask({"id": number, "actions": [{"id": "i1"}]})
+        assert (response["version"], response["status"]) == ("1", "ok")
+        return cluster.reader("audits").wait_for([number])[0]["features"]["shown"] == [number]
+
+    wait_until(is_counted)

@@ -19,8 +19,7 @@ def run(arguments, environment, stdin, cwd):
         streams = [Path(folder, name) for name in ("stdin", "stdout", "stderr")]
         for stream, content in zip(streams, (stdin, "", ""), strict=True):
             stream.write_text(content)
-        process = _context.Process(target=_main, args=(arguments, dict(environment), cwd or os.getcwd(), streams))
-        process.start()
+        process = _fork(arguments, environment, cwd, streams)
         try:
             process.join()
         finally:
@@ -33,9 +32,7 @@ class Running:
 
     def __init__(self, arguments, environment, log):
         log.write_text("")
-        streams = [os.devnull, log, log]
-        self._process = _context.Process(target=_main, args=(arguments, dict(environment), os.getcwd(), streams))
-        self._process.start()
+        self._process = _fork(arguments, environment, None, [os.devnull, log, log])
         self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
 
     def poll(self):
@@ -52,9 +49,17 @@ class Running:
             os.kill(self.pid, number)
 
 
-def _main(arguments, environment, cwd, streams):
+def _fork(arguments, environment, cwd, streams):
+    inherited = dict(environment), cwd or os.getcwd(), os.sched_getaffinity(0)
+    process = _context.Process(target=_main, args=(arguments, *inherited, streams))
+    process.start()
+    return process
+
+
+def _main(arguments, environment, cwd, cpus, streams):
     from rankstream.cli import main
 
+    os.sched_setaffinity(0, cpus)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
