@@ -192,7 +192,7 @@ SETTINGS = {"hyperparameters": {"model.depth": 3}, "since": None, "until": toy.S
 
 def test_train_on_sagemaker(sagemaker, code, toy_data, tmp_path):
     far = submission.train_remotely(Training(code, **SETTINGS), toy_data, tmp_path / "far.zip", sagemaker, no_progress)
-    near = train(code.place, toy_data, tmp_path / "near.zip", **SETTINGS)
+    near = train(code.load(), toy_data, tmp_path / "near.zip", **SETTINGS)
     assert (far.manifest.label, ranking(far, code.load())) == ("far", ranking(near, code.load()))
 
 
