@@ -45,12 +45,15 @@ class ForgottenReader:
         self._place = PartitionId(kafka.settings.topic(FORGOTTEN), 0)
         self._reader: Reader | None = None
 
-    def catch_up(self) -> int:
-        """Read to the topic's end, and return that."""
+    def catch_up(self, idle_reader: Reader | None = None) -> int:
+        """Read to the topic's end, and return that.
+
+        A broker answers a connection in order, so an `idle_reader` learns the end without waiting behind a fetch.
+        """
         if self._reader is None:
             self._reader = Reader(self._kafka, self._place.topic, bounded=True, fetch_wait_ms=100)
             self._reader.assign({self._place: 0})
-        (end,) = self._reader.ends(self._place.topic, [0])
+        (end,) = (idle_reader or self._reader).ends(self._place.topic, [0])
         deadline = time.monotonic() + TIMEOUT_S
         while self._reader.positions[self._place] < end:
             if time.monotonic() > deadline:

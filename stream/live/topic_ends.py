@@ -70,7 +70,7 @@ class EventEnds(TopicEnds):
         self._passed_s = 0.0
 
     def sample(self) -> Sample:
-        forgotten_end = self._forgotten.catch_up()
+        forgotten_end = self._forgotten.catch_up(self.reader)
         upstream_lag = self._sample_feedback()
         return super().sample()._replace(time_s=self._passed_s, forgotten=forgotten_end, upstream_lag=upstream_lag)
 
