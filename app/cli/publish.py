@@ -182,7 +182,7 @@ def _print_status(found: "Status") -> None:
 
 
 def _state_of(worker: "Heartbeat", entry: "Serving") -> str:
-    return worker.trouble or ("standby" if entry.is_standby else "ready")
+    return worker.trouble or worker.role_of(entry)
 
 
 def print_change(change: "Change", json: bool) -> None:
@@ -197,6 +197,7 @@ def print_change(change: "Change", json: bool) -> None:
         print(f"{name} is retired")
     elif change.is_standby:
         print(f"package {state.parameters} of {name} is published and verified; the workers serve another version")
+        print("To switch, start an experiment with this package, and stop it with --keep.")
     elif count:
         print(f"{name} now serves package {state.parameters}, on {count} worker{'s' * (count > 1)}")
     else:

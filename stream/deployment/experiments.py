@@ -1,7 +1,8 @@
 """The start, ramp and stop of an experiment. Each is a new desired state, which the workers must accept."""
 
 import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from msgspec import ValidationError, convert, to_builtins
@@ -11,7 +12,11 @@ from rankstream.features.errors import RankstreamError, suggest
 from rankstream.models.packages.package import Package
 from rankstream.ranking.experiments import with_shares
 from rankstream.ranking.messages.states import CONTROL, DesiredState, Variant
+from rankstream.stream.deployment.heartbeats import read_heartbeats
 from rankstream.stream.deployment.publisher import Change, Publisher, succeeded_by
+from rankstream.stream.telemetry.live import ViewStatus, worst_reports
+
+_BACKFILL_S = 15.0
 
 
 class VariantSpec(NamedTuple):
@@ -34,6 +39,12 @@ def start(
                 f"{given!r} cannot be a name: use letters, digits and _.+-, each name once, and not control"
             )
 
+    control = publisher.package_of(publisher.find(algorithm, version))
+    answering = [spec.package for spec in specs if not spec.shadow]
+    new_counters = _counters_of(answering) - _counters_of([control] if control else [])
+    percents = {spec.name: spec.percent for spec in specs}
+    must_wait = bool(_unready(publisher, new_counters))
+
     def decide(state: DesiredState) -> DesiredState:
         if state.variants:
             raise RankstreamError(f"experiment {state.experiment} is running on {algorithm}; stop it first")
@@ -48,7 +59,8 @@ def start(
             )
             for spec in specs
         ]
-        shared = with_shares(variants, {spec.name: spec.percent for spec in specs})
+        shared = with_shares(variants, percents)
+        shared = with_shares(shared, dict.fromkeys(percents, 0)) if must_wait else shared
         try:
             state = convert(to_builtins(replace(state, variants=shared, experiment=name, by=by)), DesiredState)
         except ValidationError as error:
@@ -57,7 +69,30 @@ def start(
             publisher.stores.put(spec.package)
         return state
 
-    return publisher.amend(algorithm, version, decide)
+    change = publisher.amend(algorithm, version, decide)
+    if not must_wait:
+        return change
+    # The variants have no users yet, while their packages' backfills fill the counters.
+    deadline = time.monotonic() + _BACKFILL_S
+    while _unready(publisher, new_counters) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    for counter in _unready(publisher, new_counters):
+        stop(publisher, algorithm, change.state.version)
+        raise RankstreamError(
+            f"the new counter {counter.name!r} is {counter.state}, so a variant would get stale_data; train it on the "
+            f"log that was collected up to now, or run `rankstream counter accept {counter.name}`"
+        )
+    return ramp(publisher, algorithm, change.state.version, percents)
+
+
+def _counters_of(packages: Iterable[Package]) -> set[str]:
+    return {counter_id.rpartition(":")[0] for package in packages for counter_id in package.manifest.backfills}
+
+
+def _unready(publisher: Publisher, counters: Set[str]) -> list[ViewStatus]:
+    """The workers' reports on those of some counters whose readers would be degraded."""
+    reports = worst_reports(view for worker in read_heartbeats(publisher.stores.serving) for view in worker.live)
+    return [one for one in reports if one.kind == "counter" and one.name in counters and one.state != "current"]
 
 
 def ramp(publisher: Publisher, algorithm: str, version: str | None, percents: Mapping[str, float]) -> Change:

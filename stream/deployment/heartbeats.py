@@ -80,6 +80,12 @@ class Heartbeat(msgspec.Struct, frozen=True):
     """Whether it tells the counters of each response."""
     causes: list[Cause] = []
 
+    def role_of(self, entry: Serving) -> str:
+        """What the worker does with one of its versions, in a word or two."""
+        variants = (variant for other in self.serving if other.experiment for variant in other.experiment.variants)
+        is_tried = any((variant.algorithm, variant.version) == (entry.algorithm, entry.version) for variant in variants)
+        return "ready" if not entry.is_standby else "variant" if is_tried else "standby"
+
 
 def read_heartbeats(store: ServingStore) -> list[Heartbeat]:
     """The heartbeats of the live workers, by name."""

@@ -119,9 +119,10 @@ class Publisher:
         state = _state(states, version)
         if not state.parameters:
             raise RankstreamError(f"{version[0]} version {version[1]} is retired, so publish a package of it first")
-        if not self._workers(version) and self._workers((version[0], _leading(states, version[0]).version)):
+        leader = version[0], _leading(states, version[0]).version
+        for worker in self._workers(leader).keys() - self._workers(version):
             raise RankstreamError(
-                f"no worker has the code of {version[0]} version {version[1]} any more; deploy it first"
+                f"worker {worker} lacks the code of {version[0]} version {version[1]}; deploy it first"
             )
         self.stores.refill(state.parameters)
         return _as_leader(states, replace(state, variants=(), experiment=""))
@@ -255,6 +256,7 @@ class Publisher:
                 raise RankstreamError(f"nothing is published for {name} version {version}; {suggest(version, numbers)}")
             return name, version
         served = [key for key in of_name if not all(entry.is_standby for entry in self._workers(key).values())]
+        served = [key for key in served if states.latest[key].state.running] or served
         if len(served or of_name) == 1:
             return (served or of_name)[0]
         if not served and _leading(states, name).precedence:

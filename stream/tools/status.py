@@ -117,6 +117,7 @@ class _Connection:
                 *filter(None, [missing_state(self._stores, self.states)]),
                 *losses(self._stores.serving, workers),
                 *self._unread_table_warnings(workers),
+                *_outside_experiments(published, workers),
             ]
         for group in sorted({worker.group for worker in workers}) or [settings.default_group]:
             try:
@@ -178,6 +179,14 @@ class _Connection:
                     f"{topic} has {replicas} replica{'s' * (replicas > 1)} where the cluster could hold {wanted}; "
                     "add more with kafka-reassign-partitions, or a broker's failure can stop or lose it"
                 )
+
+
+def _outside_experiments(published: list[Published], workers: list[Heartbeat]) -> Iterator[str]:
+    controls = {entry.algorithm: entry.version for entry in published if entry.experiment}
+    for worker in workers:
+        versions = {(entry.algorithm, entry.version) for entry in worker.serving}
+        for name in {name for name, _ in versions if name in controls and (name, controls[name]) not in versions}:
+            yield f"worker {worker.worker} lacks {name} version {controls[name]}, so it ignores that one's experiment"
 
 
 def _workers(stores: Stores) -> tuple[list[Heartbeat], str | None]:

@@ -111,3 +111,27 @@ def test_the_counter_of_a_version_on_standby_misses_no_response(cluster, tmp_pat
         return cluster.reader("audits").wait_for([number])[0]["features"]["shown"] == [number]
 
     wait_until(is_counted)
+
+
+def test_no_user_gets_a_variant_whose_new_counter_is_incomplete(cluster, tmp_path):
+    by_region = (
+        with_counter("graph.shared.region")[1][1].replace('"shown"', '"by_region"').replace('"part"', '"region"')
+    )
+    changes = with_counter("item.brand")
+    codes = version(tmp_path, 1, *changes), version(tmp_path, 2, *changes, ("\nalgorithm = ", by_region))
+    data = toy.write_data(tmp_path / "data")
+    for code in codes:
+        cluster.run("train", code, "--data", data, "--output", code.with_suffix(".zip"))
+    cluster.publish(codes[0].with_suffix(".zip"))
+    old = cluster.worker(codes[0]).ready()
+    new = cluster.worker(*codes).ready()
+    old.wait_for(lambda heartbeat: heartbeat.partitions)
+    cluster.ask(*map(toy.request, range(20)))  # The old worker does not record the new counter's key.
+    old.stop()
+    new.wait_for(lambda heartbeat: "incomplete" in {view.state for view in heartbeat.live})
+    start = ("experiment", "start", "toy", "--variant", f"b={codes[1].with_suffix('.zip')}:50")
+    assert "counter accept by_region" in cluster.run(*start, ok=False).stderr
+    cluster.run("counter", "accept", "by_region")
+    cluster.run(*start)
+    responses = cluster.ask(*(toy.request(number, user=f"u{number}") for number in range(20, 60)))
+    assert {(response["variant"], response["status"]) for response in responses} == {("control", "ok"), ("b", "ok")}
