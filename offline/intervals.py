@@ -11,8 +11,6 @@ from rankstream.features.columns.types import Array, Floats
 LEVEL = 0.95
 LEAST_UNITS = 30
 """The fewest units for a verdict. With fewer, an interval is too narrow."""
-_FEW_UNITS = 15
-"""An estimate rests on few units if their influences have a smaller effective size than this."""
 _RESAMPLES = 2_000
 _MOST_UNITS = 2_000
 """More units are pooled into this many, which keeps them independent and bounds the work."""
@@ -57,16 +55,16 @@ def bootstrap(units: Array, columns: Floats, statistic: Callable[..., Floats]) -
 
 
 def _margin_for_rare_events(totals: Floats, statistic: Callable[..., Floats], value: float) -> float:
-    """What an interval widens by if it rests on few units, since no resample has an event that the sample lacks.
+    """What an interval widens by if few units have an event, since no resample has one that the sample lacks.
 
     It is one and a half times the most that a unit moves the estimate. So a verdict takes six losses and no gain, as in
     an exact sign test.
     """
+    if np.count_nonzero(totals, axis=1).min() >= LEAST_UNITS:
+        return 0.0
     with np.errstate(all="ignore"):
         shifts = np.nan_to_num(statistic(*(totals.sum(axis=1, keepdims=True) - totals)) - value, posinf=0, neginf=0)
-    largest = float(np.abs(shifts).max())
-    squares = (shifts / (largest or 1)) ** 2
-    return 1.5 * largest if squares.sum() ** 2 < _FEW_UNITS * (squares**2).sum() else 0.0
+    return 1.5 * float(np.abs(shifts).max())
 
 
 def mean_interval(values: Floats, units: Array) -> Estimate | None:

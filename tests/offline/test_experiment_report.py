@@ -81,3 +81,9 @@ def test_a_guard_overrules_a_gain_unless_the_drop_is_allowed(tmp_path):
     assert finding(order=0).sentence == "The verdict on b is: worse, because it loses in order."
     with pytest.raises(RankstreamError, match="no example has the event 'ordr'; did you mean 'order'"):
         finding(ordr=0)
+
+
+def test_a_few_users_with_many_requests_are_no_rare_events():
+    users = np.repeat(np.arange(60), [300] * 3 + [10] * 57)
+    differences = np.random.default_rng(0).normal(0.017, 0.3, len(users))
+    assert verdict_of(mean_interval(differences, users)) == "better"
