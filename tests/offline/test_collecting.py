@@ -194,3 +194,12 @@ def test_an_event_with_a_window_of_its_own_counts_for_longer_and_its_request_is_
     assert (counts["feedback after the window"], counts["requests still open"]) == (2, 1)
     outcomes = collected(tmp_path)[1]["outcomes"]
     assert [(outcome["action"], outcome["event"]) for outcome in outcomes] == [("a", "click"), ("a", "Order")]
+
+
+def test_what_befell_the_requests_of_other_algorithms_is_not_counted(tmp_path):
+    topics = Topics()
+    topics.ask(1, 100)
+    topics.answer(1, 99, attempt="second")
+    topics.tell(1, 98)
+    topics.ask(2, 100, algorithm="other")
+    assert topics.collect(tmp_path, algorithm="other") == {"examples": 1, "requests for other algorithms": 1}
