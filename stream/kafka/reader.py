@@ -29,6 +29,7 @@ _LEADERLESS_S = 2.0
 _FAILED_LOGINS = 3
 """In a row. A broker that stops during a login makes one fail too."""
 _RECONNECTION_S = 10.0
+_SILENCE_S = 2.0
 _BATCH_SIZE = 500
 _DENIALS = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.CLUSTER_AUTHORIZATION_FAILED)
 _DISCONNECTIONS = (KafkaError._TRANSPORT, KafkaError._ALL_BROKERS_DOWN, KafkaError._TIMED_OUT)
@@ -115,6 +116,7 @@ class Reader:
         self._subscription: _Subscription | None = None
         self._probed_disconnections = 0
         self._probe_due_s = math.inf
+        self._checked_s = time.monotonic()
 
     @property
     def disconnections(self) -> int:
@@ -213,6 +215,20 @@ class Reader:
         threading.Thread(target=stuck.close, name="rankstream-stuck-consumer", daemon=True).start()
         return True
 
+    def _check_connection(self) -> None:
+        """Note a disconnection that librdkafka has not reported.
+
+        It drops every broker for good when metadata lists none (confluentinc/librdkafka#5301), as Kafka's does
+        after a long pause. The question is not waited for, since its answer queues behind a fetch.
+        """
+        if time.monotonic() - self._checked_s < _SILENCE_S:
+            return
+        try:
+            self.consumer.list_topics(self._kafka.settings.topic("requests"), 0.001)
+        except KafkaException as error:
+            self._errors.disconnections += error.args[0].code() == KafkaError._TRANSPORT
+        self._checked_s = time.monotonic()
+
     def _probe_after_disconnection(self) -> None:
         """A consumer gets some time to connect again by itself."""
         if self.disconnections == self._probed_disconnections:
@@ -227,6 +243,10 @@ class Reader:
         """The records that are waiting. Only the first is waited for, where `consume` would wait for all."""
         self._probe_after_disconnection()
         first = self.consumer.poll(timeout_s)
+        if first is None:
+            self._check_connection()
+        else:
+            self._checked_s = time.monotonic()
         records = []
         for message in [] if first is None else [first, *self.consumer.consume(count - 1, 0)]:
             if self._is_record(message):
