@@ -4,7 +4,7 @@ Workers, backfills, log tables and training all count through this module, which
 """
 
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -44,6 +44,8 @@ class Occurrence(msgspec.Struct, omit_defaults=True, gc=False):
     algorithm: str = ""
     failed_keys: list[str] = []
     """The parts that its request should have given, and could not."""
+    key_recipes: dict[str, str] = {}
+    """The recipe of each part that its request's algorithm declares, by qualified name, where that is known."""
     has_package: bool = True
     """Whether its request was answered with a package. Without one, a key cannot come from a packaged table."""
     is_completion: bool = False
@@ -109,7 +111,9 @@ def _part(table: CountedTable, name: str, occurrence: Occurrence) -> Sequence[st
         return [occurrence.own_keys[name]] * size
     if recorded is None:
         return MissingKey.NOT_CONCERNED if occurrence.request is None else MissingKey.UNKNOWN_REQUEST
-    qualified = qualified_part(table.name, name)
+    qualified = _recorded_part(table, name, occurrence.key_recipes)
+    if qualified is None:
+        return MissingKey.UNRECORDED
     if qualified in occurrence.failed_keys:
         return MissingKey.FAILED
     if qualified not in recorded and name not in recorded:
@@ -119,6 +123,15 @@ def _part(table: CountedTable, name: str, occurrence: Occurrence) -> Sequence[st
     if isinstance(value, list):
         return value if len(value) == size else MissingKey.FAILED
     return [value] * size
+
+
+def _recorded_part(table: CountedTable, name: str, recipes: Mapping[str, str]) -> str | None:
+    """The qualified part that has this part's values: itself, or one of its name that is computed in the same way."""
+    own = qualified_part(table.name, name)
+    if own in recipes or not (recipes and isinstance(table, CounterTable) and name in table.key_nodes):
+        return own
+    wanted = table.key_recipes[name]
+    return next((part for part, recipe in recipes.items() if recipe == wanted and part.endswith(f" {name}")), None)
 
 
 def qualified_part(table: str, name: str) -> str:

@@ -13,7 +13,7 @@ from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.feature_graph import Definition, FeatureGraph
 from rankstream.features.graph.functions import PlainCall
 from rankstream.features.graph.nodes import Expression, Field, Op, RequestWide, expression_of
-from rankstream.features.graph.sources import ModelScore, Source
+from rankstream.features.graph.sources import Hyperparameter, ModelScore, Source
 from rankstream.features.graph.tables import EventTable, LiveTable, LogTable, Lookup
 
 
@@ -70,6 +70,11 @@ def _check_log_key(graph: FeatureGraph, table: EventTable) -> None:
     plan = compile_plan(graph, (), extra=key_outputs([table]))
     if plan.models or plan.counter_tables or any(isinstance(used, LogTable) for used in plan.tables.values()):
         raise GraphError(f"{table.where}: the key of {table.name!r} cannot depend on a log table, a counter or a score")
+    if isinstance(table, CounterTable) and plan.has(Hyperparameter):
+        raise GraphError(
+            f"{table.where}: the key of {table.name!r} cannot depend on a hyperparameter, since its counts outlive "
+            "a package; use a constant"
+        )
     if any(plan.steps[step_id].type.item for step_id in plan.outputs.values()):
         raise GraphError(f"{table.where}: the key of {table.name!r} must be one value an action, not a list")
 

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from rankstream.features.graph.nodes import Expression, Field
+from rankstream.features.graph.recipes import recipe
 from rankstream.features.graph.sources import SharedSource
 from rankstream.features.graph.tables import EventTable
 
@@ -39,6 +40,13 @@ class CounterTable(EventTable):
         """A name that changes with the meaning of a row, so that a logged row is never taken for another counter's."""
         meaning = msgspec.msgpack.encode((self.key, self.events, self.window_ms or -self.half_life_ms, self.size))
         return f"{self.name}:{hashlib.sha256(meaning).hexdigest()[:8]}"
+
+    @cached_property
+    def key_recipes(self) -> dict[str, str]:
+        """A hash of how each part of the key is computed. Counters that agree on one can share its values."""
+        # A name may stand for something else in another program, so a part that refers to one is this counter's alone.
+        recipes = {part: recipe(node, lambda name: (self.name, name)) for part, node in self.key_nodes.items()}
+        return {part: hashlib.sha256(repr(of_part).encode()).hexdigest()[:8] for part, of_part in recipes.items()}
 
     @property
     def shared_fields(self) -> tuple[tuple[str, ...], ...]:

@@ -1,20 +1,17 @@
 """One graph that holds others, so that what they have in common is computed once."""
 
 import copy
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import is_dataclass, replace
-from functools import partial
-from types import FunctionType
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from rankstream.features.errors import GraphError
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.feature_graph import Definition, FeatureGraph
 from rankstream.features.graph.nodes import Expression, Op
-from rankstream.features.graph.sources import Hyperparameter, ModelScore, Source
-from rankstream.features.graph.tables import EventTable, LogTable, Lookup, Table
+from rankstream.features.graph.recipes import recipe
+from rankstream.features.graph.sources import Hyperparameter, ModelScore
+from rankstream.features.graph.tables import EventTable, LogTable, Table
 
 
 class Included(NamedTuple):
@@ -58,39 +55,9 @@ def _meaning(table: Table) -> object:
     """What two tables of one name must agree on. One helper can declare different ones on the same line."""
     if isinstance(table, LogTable | CounterTable):
         counted = table.id if isinstance(table, CounterTable) else dict(table.aggregates)
-        nodes = {part: _shape(node) for part, node in table.key_nodes.items()}
+        nodes = {part: recipe(node, str) for part, node in table.key_nodes.items()}
         return counted, table.window_ms, table.half_life_ms, list(table.columns), nodes
     return type(table), table.key
-
-
-def _shape(expression: Expression) -> object:
-    op, inputs = expression.op, list(map(_shape, expression.inputs))
-    if isinstance(op, Lookup):
-        return op.table.name, inputs
-    if isinstance(op, Source):  # Each algorithm has its own types of request and action.
-        return type(op), op.name
-    if is_dataclass(op) and not isinstance(op, Hyperparameter):
-        return type(op), _content(vars(op)), inputs
-    return op, inputs
-
-
-def _content(value: object, within: tuple[object, ...] = ()) -> object:
-    """A value in a form that is equal for two calls of one helper, each of which makes its own functions."""
-    if any(value is outer for outer in within):
-        return None
-    within = (*within, value)
-    if isinstance(value, FunctionType):
-        captured = [cell.cell_contents for cell in value.__closure__ or ()]
-        return value.__module__, value.__code__, _content([captured, value.__defaults__, value.__kwdefaults__], within)
-    if isinstance(value, partial):
-        return _content([value.func, value.args, value.keywords], within)
-    if isinstance(value, Mapping):
-        return {key: _content(item, within) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_content(item, within) for item in value]
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    return value if isinstance(value, Hashable | set) else id(value)
 
 
 def _united(first: Table, other: Table) -> Table:

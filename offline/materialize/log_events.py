@@ -186,4 +186,5 @@ def _completed(keys: _Keys, entry: Entry, table: CounterTable, windows: Windows)
                 request_keys=keys.at([positions[action] for action in occurrence.actions]),
                 request_ms=occurrence.request_ms or clock,
                 failed_keys=[],
+                key_recipes={},
             )

@@ -216,6 +216,7 @@ def _response_occurrence(served: Served, arrival_ms: int) -> Occurrence:
         request_ms=arrival_ms,
         algorithm=served.algorithm,
         failed_keys=served.failed_keys,
+        key_recipes=served.key_recipes,
         has_package=served.has_package,
     )
 
@@ -237,6 +238,7 @@ def _event_occurrence(event: Feedback, arrival_ms: int, response: _Response | No
         occurrence.time_ms = event_time_ms(occurrence.time_ms, served.timestamp)
         occurrence.request_keys, lacking = _keys_at(served.keys, response.positions.get(action))
         occurrence.failed_keys = served.failed_keys + lacking
+        occurrence.key_recipes = served.key_recipes
         occurrence.request_ms = response.arrival_ms
         occurrence.algorithm, occurrence.has_package = served.algorithm, served.has_package
     return occurrence

@@ -66,6 +66,8 @@ class Served(msgspec.Struct, frozen=True, array_like=True):
     has_package: bool = True
     join_windows_ms: dict[str, int] = {}
     """The algorithm's own join windows, from which `collect` learns them."""
+    key_recipes: dict[str, str] = {}
+    """The recipe of each part of a key that the algorithm declares, by qualified name."""
 
     def to_record(self) -> bytes:
         """Its record on the events topic, which is an array of the first four fields.
@@ -73,7 +75,7 @@ class Served(msgspec.Struct, frozen=True, array_like=True):
         Every release reads that form, so all the workers of a rolling upgrade count it. The other fields are JSON text
         under a key that no counter can have.
         """
-        details = msgspec.json.encode([self.algorithm, self.failed_keys, self.has_package, self.join_windows_ms])
+        details = msgspec.json.encode(msgspec.structs.astuple(self)[4:])
         keys = self.keys | {_DETAILS: details.decode()}
         return msgspec.msgpack.encode([self.request, self.timestamp, self.actions, keys])
 
@@ -88,12 +90,13 @@ class Served(msgspec.Struct, frozen=True, array_like=True):
 
 
 _DETAILS = ""
+_Details = tuple[str, list[str], bool, dict[str, int], dict[str, str]]
 _decode_served = msgspec.msgpack.Decoder(Served).decode
 
 
 @lru_cache(maxsize=256)
-def _read_details(text: str) -> tuple[str, list[str], bool, dict[str, int]]:
-    return msgspec.json.decode(text, type=tuple[str, list[str], bool, dict[str, int]])
+def _read_details(text: str) -> _Details:
+    return msgspec.json.decode(text, type=_Details)
 
 
 class Windows(NamedTuple):

@@ -33,8 +33,10 @@ def served_records(batch: Batch, other_versions: Sequence[BoundProgram] = ()) ->
     for other in other_versions:
         plans = [plan for plan in other.program.key_plans if plan.outputs.keys() - declared]
         if plans:
-            declared |= {key: None for plan in plans for key in plan.outputs}
+            recipes = _declared_keys(other.algorithm)
+            declared |= {key: recipes[key] for plan in plans for key in plan.outputs if key not in declared}
             by_plan = _keys_in_version(other, plans, batch) + by_plan
+    key_recipes = {qualified_part(key.table, key.part): recipe for key, recipe in declared.items()}
     for number, (state, request, slate) in enumerate(zip(batch.states, batch.requests, batch.slates, strict=True)):
         if state.is_shadow or str(request.id).startswith(LOAD_TEST_PREFIX):
             yield None
@@ -50,13 +52,19 @@ def served_records(batch: Batch, other_versions: Sequence[BoundProgram] = ()) ->
             failed_keys=[qualified_part(key.table, key.part) for key in declared if key not in computed],
             has_package=batch.bound.parameters.package_id is not None,
             join_windows_ms=algorithm.join_windows_ms,
+            key_recipes=key_recipes,
         )
         yield str(request.id).encode(), served.to_record()
 
 
-def _declared_keys(algorithm: Algorithm) -> dict[Any, None]:
-    tables = algorithm.counter_tables
-    return {KeyPart(table.name, part): None for table in tables for part in table.key_nodes if part != ACTION_KEY}
+def _declared_keys(algorithm: Algorithm) -> dict[Any, str]:
+    """The recipe of each `KeyPart` that a request gives."""
+    return {
+        KeyPart(table.name, part): recipe
+        for table in algorithm.counter_tables
+        for part, recipe in table.key_recipes.items()
+        if part != ACTION_KEY
+    }
 
 
 def _keys_in_version(other: BoundProgram, plans: Sequence[Plan], batch: Batch) -> list[list[dict[Any, Any]]]:

@@ -90,6 +90,56 @@ def test_versions_may_share_a_counter_only_if_they_compute_its_key_alike(tmp_pat
         ProcessConfig(tuple(codes[1:]), Settings.resolve()).algorithms()
 
 
+@pytest.mark.parametrize(
+    ("body", "is_alike"),
+    [
+        ("region[:2]", True),
+        ("helper(region, 2)", True),
+        ("region[:NUMBER]", False),
+        ("region[: common.FACTOR]", False),
+        ("helper(region)", False),
+        ("''.join(letter * LENGTHS['region'] for letter in region)", False),
+        ("Prefix(NUMBER).of(region)", False),
+        ("PATTERN.sub('', region)", False),
+    ],
+)
+def test_a_key_is_compared_with_the_constants_and_helpers_of_its_function(tmp_path, body, is_alike):
+    def code(number):
+        helpers = f"""
+import re
+LENGTHS, PATTERN = {{"region": {number}}}, re.compile("a{{{number}}}")
+
+def helper(text, length=None):
+    return text[: length or {2 if is_alike else number}]
+
+class Prefix:
+    def __init__(self, length):
+        self.length = length
+
+    def of(self, text):
+        return text[: self.length]
+
+@graph.value(graph.shared.region)
+def prefix(region):
+    return {body.replace("NUMBER", str(number))}
+
+algorithm = """
+        return Code.of(version(tmp_path, number, ("\nalgorithm = ", helpers), *with_counter("graph['prefix']")))
+
+    config = ProcessConfig((code(1), code(2)), Settings.resolve())
+    if is_alike:
+        assert len(config.algorithms()) == 2
+    else:
+        with pytest.raises(RankstreamError, match="differently"):
+            config.algorithms()
+
+
+def test_a_key_cannot_depend_on_a_hyperparameter(tmp_path):
+    code = Code.of(version(tmp_path, 1, *with_counter("graph.hyperparameter('part', 'a')")))
+    with pytest.raises(RankstreamError, match="cannot depend on a hyperparameter"):
+        code.load().hyperparameters()
+
+
 def test_the_counter_of_a_version_on_standby_misses_no_response(cluster, tmp_path):
     codes = version(tmp_path, 1, *with_counter("item.brand")), version(tmp_path, 2)
     data = toy.write_data(tmp_path / "data")
@@ -114,9 +164,7 @@ def test_the_counter_of_a_version_on_standby_misses_no_response(cluster, tmp_pat
 
 
 def test_no_user_gets_a_variant_whose_new_counter_is_incomplete(cluster, tmp_path):
-    by_region = (
-        with_counter("graph.shared.region")[1][1].replace('"shown"', '"by_region"').replace('"part"', '"region"')
-    )
+    by_region = with_counter("graph.shared.region")[1][1].replace('"shown"', '"by_region"')
     changes = with_counter("item.brand")
     codes = version(tmp_path, 1, *changes), version(tmp_path, 2, *changes, ("\nalgorithm = ", by_region))
     data = toy.write_data(tmp_path / "data")
