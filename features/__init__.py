@@ -36,6 +36,7 @@ from rankstream.features.transforms.aggregates import (
     total,
 )
 from rankstream.features.transforms.arithmetic import ratio, smoothed_rate
+from rankstream.features.transforms.histories import latest
 from rankstream.features.transforms.matches import match_count, match_share
 from rankstream.features.transforms.search import bm25, fuzzy_match, phrase_match, prefix_match
 from rankstream.features.transforms.terms import query_key, terms
@@ -57,6 +58,7 @@ __all__ = [
     "day_of_week",
     "fuzzy_match",
     "l2_normalised",
+    "latest",
     "length",
     "match_count",
     "match_share",

@@ -16,13 +16,15 @@ class Rankings:
     """Each request's actions, best score first. A metric is the mean over all the orders of actions that tie.
 
     A metric has a value for each request, in the order of `groups`. That is NaN where the request
-    cannot tell a good order from a bad one: nothing in it has a gain, or it has only one action.
+    cannot tell a good order from a bad one: nothing in it has a gain, or it has only one action. An action whose
+    score is NaN is not in the ranking at all. Where `whole_catalogue` is true for a request's actions, any other
+    could have been ranked, so one action is enough.
 
     >>> Rankings(np.array([0, 1, 0, 0]), np.array([2, 1, 2, 1]), np.array([7, 7, 8, 8])).ndcg(10)
     array([0.63092975,        nan])
     """
 
-    def __init__(self, gains: Floats, scores: Floats, groups: Array) -> None:
+    def __init__(self, gains: Floats, scores: Floats, groups: Array, whole_catalogue: Array | None = None) -> None:
         _, owner, self._sizes = np.unique(groups, return_inverse=True, return_counts=True)
         self.order: Index = np.lexsort((-scores, owner))
         self.owner: Index = owner[self.order]
@@ -30,6 +32,10 @@ class Rankings:
         self.ranks: Index = np.arange(len(owner)) - self._starts[self.owner]
         """The rank of each action in `order`, from 0."""
         self._gains, self._scores = gains[self.order], scores[self.order]
+        self._is_ranked = ~np.isnan(self._scores)
+        self._can_tell = self._sizes > 1
+        if whole_catalogue is not None:
+            self._can_tell |= self._sum(whole_catalogue[self.order]) > 0
         self._hits = self._gains > 0
         self._positives = self._sum(self._hits)
         is_first = (self.ranks == 0) | (self._scores != np.roll(self._scores, 1))
@@ -46,26 +52,33 @@ class Rankings:
         discounts = (self.ranks < k) / np.log2(self.ranks + 2)
         best, worst = (self._gains[np.lexsort((sign * self._gains, self.owner))] for sign in (-1, 1))
         expected, floor = self._in_tie(self._gains) / self._tie_size, np.minimum(worst, 0)
-        return self._ratio((expected - floor) * discounts, self._sum((best - floor) * discounts))
+        return self._ratio((expected * self._is_ranked - floor) * discounts, self._sum((best - floor) * discounts))
 
     def dcg(self, k: int) -> Floats:
         """The sum of gain / log2(1 + rank) over the top k, in the units of the gains."""
-        discounts = (self.ranks < k) / np.log2(self.ranks + 2)
+        discounts = (self.ranks < k) * self._is_ranked / np.log2(self.ranks + 2)
         return self._ratio(self._in_tie(self._gains) / self._tie_size * discounts, self._sum(self._gains != 0) > 0)
 
     def average_precision(self) -> Floats:
         """The mean, over the rewarded actions, of the share of rewarded ones at their rank or above."""
         tied = self._in_tie(self._hits)
         above = self._above_tie(self._hits) + self._tie_rank * (tied - 1) / np.maximum(self._tie_size - 1, 1)
-        return self._ratio(tied / self._tie_size * (above + 1) / (self.ranks + 1), self._positives)
+        return self._ratio(tied / self._tie_size * (above + 1) / (self.ranks + 1) * self._is_ranked, self._positives)
 
     def reciprocal_rank(self) -> Floats:
         """One over the rank of the first rewarded action."""
+        return self._ratio(self._first_hit_chances() / (self.ranks + 1), self._positives > 0)
+
+    def hit_rate(self, k: int) -> Floats:
+        """Whether a rewarded action is in the top k."""
+        return self._ratio(self._first_hit_chances() * (self.ranks < k), self._positives > 0)
+
+    def _first_hit_chances(self) -> Floats:
+        """For each place, the chance that the first rewarded action is there."""
         tied = self._in_tie(self._hits)
         # Of the ways to place a tie's rewarded actions, those that put the first one here.
         ways = _log_choose(self._tie_size - self._tie_rank - 1, tied - 1) - _log_choose(self._tie_size, tied)
-        chances = np.exp(ways) * (self._above_tie(self._hits) == 0)
-        return self._ratio(chances / (self.ranks + 1), self._positives > 0)
+        return np.asarray(np.exp(ways) * (self._above_tie(self._hits) == 0) * self._is_ranked)
 
     def auc(self) -> Floats:
         """The chance that the better of two actions has the higher score. A reward beats none, which beats a loss."""
@@ -107,7 +120,7 @@ class Rankings:
         return np.bincount(self.owner, values, len(self._sizes)).astype(np.float64)
 
     def _ratio(self, terms: Array, totals: Array) -> Floats:
-        return self._sum(terms) / np.where((totals > 0) & (self._sizes > 1), totals, np.nan)
+        return self._sum(terms) / np.where((totals > 0) & self._can_tell, totals, np.nan)
 
 
 def _log_choose(size: Floats, count: Floats) -> Floats:

@@ -21,6 +21,7 @@ from rankstream.offline.data.column_types import Conventions
 from rankstream.offline.data.remote import Location
 from rankstream.offline.data.table_reader import read_table
 from rankstream.offline.importers import metarank, movielens, open_bandit, svmlight
+from rankstream.offline.importers.interactions import import_interactions
 from rankstream.offline.importers.roles import Columns
 from rankstream.offline.importers.table import import_table
 from rankstream.offline.importers.writer import REWARDED, copy_table
@@ -40,7 +41,8 @@ class ImportedLog(Result, os.PathLike[str]):
         self.path = path
         self.columns: dict[str, str] = found.pop("columns", {})
         """What each column of the log became."""
-        self.rewarded_share: float = found.pop(REWARDED)
+        self.rewarded_share: float | None = found.pop(REWARDED)
+        """The share of the shown actions that earned something, if the log shows any."""
         self.counts: dict[str, int] = found
 
     def tables(self) -> Mapping[str, Rows]:
@@ -54,6 +56,8 @@ class ImportedLog(Result, os.PathLike[str]):
         return str(self.path)
 
     def __repr__(self) -> str:
+        if self.rewarded_share is None:
+            return f"{self.counts['examples']:,} examples with no actions."
         return f"{self.counts['examples']:,} examples, in which {self.rewarded_share:.1%} of the shown actions earned."
 
 
@@ -135,6 +139,8 @@ def _import(options: ImportOptions, folder: Path, stack: ExitStack) -> dict[str,
         rewards=rewards,
         repeats=options.repeats,
     )
+    if options.format == "interactions":
+        return import_interactions(files, folder, columns, options.event, history, progress)
     events = {path: name for name, parts in (options.events or {}).items() for path in opened(parts)}
     window_ms = duration_ms(options.window, "window") or 0
     return import_table(

@@ -63,16 +63,18 @@ def _print_explanation(found: "Explanation", contrast: "Contrast | None", detail
         print("They add up to a raw score" + (", the log-odds of the score." if found.link == "logistic" else "."))
     if found.replay:
         print(printable(str(found.replay)))
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for action in found.actions:
         top = sorted(action.contributions.items(), key=lambda item: -abs(item[1]))[:3]
         reasons = ", ".join(f"{name}={_short(action.features.get(name))} ({share:+.3f})" for name, share in top)
         moves = "; ".join(f"{move.label}: {move}" for move in action.own_moves)
         rows.append((action.rank, action.input_rank, action.id, action.score and f"{action.score:.4f}", reasons, moves))
+    headers = ["rank", "was", "action", "score", "largest contributions", "moved by" * any(row[-1] for row in rows)]
+    if found.provenance:
+        headers[1] = "found by"
+        rows = [(rank, ", ".join(found.provenance.sources_of(name)), name, *rest) for rank, _, name, *rest in rows]
     print()
-    print_table(
-        ("rank", "was", "action", "score", "largest contributions", "moved by" * any(row[-1] for row in rows)), rows
-    )
+    print_table(headers, rows)
     for action in map(found.action, detailed):
         print()
         shares = sorted(action.contributions.items(), key=lambda item: -abs(item[1]))

@@ -38,7 +38,8 @@ def import_(
         print_table(("column", "became"), imported.columns.items())
         print()
     print_table((f"wrote {output}", "count"), ((name, f"{count:,}") for name, count in imported.counts.items()))
-    print(f"\n{imported.rewarded_share:.1%} of the shown actions earned something.")
+    if imported.rewarded_share is not None:
+        print(f"\n{imported.rewarded_share:.1%} of the shown actions earned something.")
 
 
 def init(

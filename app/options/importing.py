@@ -19,15 +19,40 @@ if TYPE_CHECKING:
     from rankstream.options.values import Duration, Names
 
 
-Format = Literal["table", "metarank", "svmlight", "open-bandit", "movielens"]
+Format = Literal["table", "interactions", "metarank", "svmlight", "open-bandit", "movielens"]
 
 
-def _column(help: str) -> Any:
-    return option(None, f"For table: a column {help}", "COLUMN")
+def _column(help: str, formats: str = "table") -> Any:
+    return option(None, f"For {formats}: a column {help}", "COLUMN")
 
 
-def _columns(help: str) -> Any:
-    return option((), f"For table: a column {help}", "COLUMN", kind=list[str], parse=spellings.comma_separated)
+def _columns(help: str, formats: str = "table") -> Any:
+    return option((), f"For {formats}: a column {help}", "COLUMN", kind=list[str], parse=spellings.comma_separated)
+
+
+_BOTH = "table and interactions"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowLayout:
+    """The columns that the formats `table` and `interactions` both have."""
+
+    action: str | None = _column("that has the action's id.", _BOTH)
+    time: str | None = _column("that has the request's time.", _BOTH)
+    user: str | None = _column("that names the user or the session.", _BOTH)
+    outcome: Names = _columns(
+        "that has an outcome, as numbers, booleans or events. In a table, EVENT=COLUMN names it.", _BOTH
+    )
+    ignore: Names = _columns("that is left out.", _BOTH)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoleEvent:
+    """The option that only the format `interactions` has."""
+
+    event: str | None = option(
+        None, "For interactions: the rows' event, if no column names it. By default it is click, or like.", "EVENT"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +60,7 @@ class TableLayout:
     """The options that only the format `table` has."""
 
     request: str | None = _column("that has the request's id.")
-    action: str | None = _column("that has the action's id.")
-    time: str | None = _column("that has the request's time.")
     position: str | None = _column("that has the action's position. By default the rows' order counts.")
-    outcome: Names = _columns("that has an outcome, as numbers, booleans or events. EVENT=COLUMN names it.")
     outcome_time: Names = _columns("that has the outcomes' time. EVENT=COLUMN gives it for one event.")
     events: Mapping[str, Source | list[Source]] | None = option(
         None,
@@ -50,7 +72,6 @@ class TableLayout:
     window: Duration = option(
         "1d", "For table: how long after a showing an event counts, if it names no request.", "DURATION"
     )
-    user: str | None = _column("that names the user, for --history and --events.")
     impressions: str | None = _column("that counts the action's showings, where outcomes are counts.")
     repeats: Literal["add", "largest"] | None = option(
         None,
@@ -59,7 +80,6 @@ class TableLayout:
     )
     shared: Names = _columns("that holds for a whole request. By default all such columns are found.")
     text: Names = _columns("that stays text, whatever it looks like.")
-    ignore: Names = _columns("that is left out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,11 +88,17 @@ class Rewarding:
 
     reward: Mapping[str, float] | None = option(
         None,
-        "For table and metarank: what a word or an event is worth.",
+        "For table, interactions and metarank: what a word or an event is worth.",
         "EVENT=NUMBER",
         kind=list[str],
         parse=spellings.numbers_by_event,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Liking:
+    """The events that make a history of liked actions."""
+
     liked: Names = option(
         (),
         "For table and metarank: an event that counts as liking. By default all rewarded events do.",
@@ -109,8 +135,9 @@ class Sampling:
 
 
 GROUPS_BY_FORMAT: Mapping[str, tuple[type, ...]] = {
-    "table": (TableLayout, Rewarding, Histories, Dates),
-    "metarank": (Rewarding, Histories),
+    "table": (RowLayout, TableLayout, Rewarding, Liking, Histories, Dates),
+    "interactions": (RowLayout, SoleEvent, Rewarding, Histories, Dates),
+    "metarank": (Rewarding, Liking, Histories),
     "svmlight": (),
     "open-bandit": (Dates,),
     "movielens": (Histories, Dates, Sampling),
@@ -119,7 +146,7 @@ GROUPS_BY_FORMAT: Mapping[str, tuple[type, ...]] = {
 
 
 @dataclass(frozen=True)
-class ImportOptions(TableLayout, Rewarding, Histories, Dates, Sampling, Reporting):
+class ImportOptions(RowLayout, TableLayout, SoleEvent, Rewarding, Liking, Histories, Dates, Sampling, Reporting):
     """The options of `import_log`."""
 
     source: Source | list[Source]

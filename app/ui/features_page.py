@@ -78,7 +78,7 @@ def of_package(bound: BoundProgram, sample: Sequence[Sampled], drift: Mapping[st
     for sampled, counts in zip(ours, counted, strict=True):
         if isinstance(counts, Exception):
             failed[_REQUEST.split(str(counts))[0]].append((str(counts), sampled.query))
-        elif (request := _decoded(decoder, sampled.record)).actions:
+        elif (request := _decoded(decoder, sampled.record)).actions or bound.program.candidates:
             scored.append(request)
     absent = sum((counts for counts in counted if not isinstance(counts, Exception)), Counter[str | None]())
     costs = {cost.name: cost for cost in profile_as_served(bound, scored)} if scored else {}

@@ -47,13 +47,15 @@ def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, 
     explanation = explain(bound, case.entry, case.audit)
     by_id = {str(action.id): action for action in explanation.actions}
     try:
-        named = titles.of(bound, case.record["actions"])
+        named = titles.of(bound, case.record.get("actions") or [{"id": name} for name in by_id])
     except RankstreamError as error:
         named = {}
         warnings.append(str(error))
     x, y = (name and _id_of(name, {action_id: named.get(action_id, "") for action_id in by_id}) for name in (x, y))
     warnings += [
-        f"{name} is not among the request's actions, so the caller never sent it."
+        explanation.provenance.why_missing(name)
+        if explanation.provenance
+        else f"{name} is not among the request's actions, so the caller never sent it."
         for name in (x, y)
         if name and name not in by_id
     ]
@@ -89,7 +91,7 @@ def shown_of(case: RequestRecord) -> dict[str, tuple[int, Any]]:
     """The position and the slot in which each action was shown, by id. With no `ranking`, a log's order was shown."""
     ranking = case.record.get("ranking")
     if ranking is None:
-        ranking = case.record["actions"] if case.from_log and "outcomes" in case.record else ()
+        ranking = case.record.get("actions") or () if case.from_log and "outcomes" in case.record else ()
         return {str(action["id"]): (number, None) for number, action in enumerate(ranking, 1)}
     return {str(e["id"]): (e.get("position") or number, e.get("slot")) for number, e in enumerate(ranking, 1)}
 

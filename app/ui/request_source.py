@@ -139,7 +139,7 @@ class RequestSource:
                 ": ".join(filter(None, (fields.get("status"), fields.get("degraded")))) or None,
                 fields.get("parameters"),
                 fields.get("variant"),
-                len(fields["actions"]),
+                len(fields.get("actions") or ()),
                 fields.get("degraded_message"),
                 _query_of(entry),
             )

@@ -26,7 +26,7 @@ class Actions(Sequence[Any]):
     @staticmethod
     def of(records: Sequence[Any]) -> Actions:
         """The actions that these records are."""
-        return Actions(len(records), {}, lambda: records)
+        return records if isinstance(records, Actions) else Actions(len(records), {}, lambda: records)
 
     @property
     def ids(self) -> Sequence[Any]:
@@ -58,6 +58,10 @@ class Actions(Sequence[Any]):
 
     def __getitem__(self, position: Any) -> Any:
         return self.records()[position]
+
+
+LEFT_OUT = Actions(0, {}, tuple)
+"""The actions of a request that has left them out, until its candidates are found."""
 
 
 class ActionRows(Column):

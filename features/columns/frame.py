@@ -77,6 +77,9 @@ class Signature:
 class Frame:
     """One batch's columns. A constant has one row, a shared value one for each request, and others one an action."""
 
+    reader: Any = None
+    """The `TableReader` that has fetched its rows."""
+
     def __init__(
         self,
         requests: Sequence[Request],

@@ -29,6 +29,24 @@ class ScoreTerm(Output, frozen=True):
         return f"{self.name!r} in the score"
 
 
+class FoundBy(Output, frozen=True):
+    """What one source of candidates has found."""
+
+    source: str
+
+    def __str__(self) -> str:
+        return f"the source {self.source!r}"
+
+
+class Excluded(Output, frozen=True):
+    """Some actions that are never candidates."""
+
+    number: int
+
+    def __str__(self) -> str:
+        return "the `exclude` of the candidates"
+
+
 class FirstStageScore(Output, frozen=True):
     """The score by which a first stage chooses actions."""
 

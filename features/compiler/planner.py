@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 
 from rankstream.features.columns.types import Scope, check_frozen, field_types
-from rankstream.features.compiler.outputs import KeyPart, Output, OutputName
+from rankstream.features.compiler.outputs import Excluded, FoundBy, KeyPart, Output, OutputName
 from rankstream.features.compiler.plan import Path, Plan, Step
 from rankstream.features.errors import GraphError, suggest
 from rankstream.features.graph.counters import CounterTable
@@ -14,7 +14,7 @@ from rankstream.features.graph.feature_graph import Definition, FeatureGraph
 from rankstream.features.graph.functions import PlainCall
 from rankstream.features.graph.nodes import Expression, Field, Op, RequestWide, expression_of
 from rankstream.features.graph.sources import Hyperparameter, ModelScore, Source
-from rankstream.features.graph.tables import EventTable, LiveTable, LogTable, Lookup
+from rankstream.features.graph.tables import EventTable, LiveTable, LogTable, Lookup, SourceTable
 
 
 def definitions_by_name(graph: FeatureGraph) -> dict[str, Definition]:
@@ -58,17 +58,53 @@ def check_graph(graph: FeatureGraph) -> Plan:
     for table in graph.tables.values():
         if isinstance(table, EventTable):
             _check_log_key(graph, table)
-    return compile_plan(graph, definitions_by_name(graph))
+        elif isinstance(table, SourceTable):
+            _check_source_key(graph, table)
+    plan = compile_plan(graph, definitions_by_name(graph), extra=candidate_outputs(graph))
+    _check_candidates(graph, plan)
+    return plan
 
 
-def key_outputs(tables: Iterable[EventTable]) -> dict[Output, Expression]:
+def candidate_outputs(graph: FeatureGraph) -> dict[Output, Expression]:
+    """A graph's sources and exclusions, as a plan's outputs."""
+    declared = graph.declared_candidates
+    if declared is None:
+        return {}
+    outputs: dict[Output, Expression] = {FoundBy(name): source.found for name, source in declared.sources.items()}
+    return outputs | {Excluded(number): node for number, node in enumerate(declared.excluded)}
+
+
+def _check_candidates(graph: FeatureGraph, plan: Plan) -> None:
+    for output in candidate_outputs(graph):
+        assert graph.declared_candidates
+        step, where = plan.steps[plan.outputs[output]], graph.declared_candidates.where
+        if step.scope.per_action:
+            raise GraphError(
+                f"{where}: {output} depends on an action, and there is none until the sources have run; a Popular "
+                "whose `by` is an action's needs `within`"
+            )
+        if isinstance(output, Excluded) and (step.type.item or step.type).kind not in ("str", "int", "any"):
+            raise GraphError(f"{where}: exclude takes ids, not {step.type}")
+
+
+def _check_source_key(graph: FeatureGraph, table: SourceTable) -> None:
+    plan = compile_plan(graph, (), extra=key_outputs([table]))
+    if plan.models or any(isinstance(used, SourceTable) for used in plan.tables.values()):
+        raise GraphError(f"{table.where}: the source {table.name!r} cannot be learnt from a source or a score")
+
+
+def key_outputs(tables: Iterable[EventTable | SourceTable]) -> dict[Output, Expression]:
     """The parts of some tables' keys, as a plan's outputs."""
     return {KeyPart(table.name, part): node for table in tables for part, node in table.key_nodes.items()}
 
 
 def _check_log_key(graph: FeatureGraph, table: EventTable) -> None:
     plan = compile_plan(graph, (), extra=key_outputs([table]))
-    if plan.models or plan.counter_tables or any(isinstance(used, LogTable) for used in plan.tables.values()):
+    if (
+        plan.models
+        or plan.counter_tables
+        or any(isinstance(used, LogTable | SourceTable) for used in plan.tables.values())
+    ):
         raise GraphError(f"{table.where}: the key of {table.name!r} cannot depend on a log table, a counter or a score")
     if isinstance(table, CounterTable) and plan.has(Hyperparameter):
         raise GraphError(

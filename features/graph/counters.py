@@ -12,7 +12,7 @@ import msgspec
 
 from rankstream.features.graph.nodes import Expression, Field
 from rankstream.features.graph.recipes import recipe
-from rankstream.features.graph.sources import SharedSource
+from rankstream.features.graph.sources import ActionSource, SharedSource
 from rankstream.features.graph.tables import EventTable
 
 ACTION_KEY, IMPRESSION = "action", "impression"
@@ -73,9 +73,44 @@ class CounterTable(EventTable):
         return self.life_ms - self.window_ms - _HALF_LIVES // 2 * self.half_life_ms
 
     @property
+    def gives_lists(self) -> bool:
+        """Whether a request reads a list from it, and not counts."""
+        return bool(self.size)
+
+    @property
     def empty(self) -> CounterRow:
         """The row of a key that has had no event."""
-        return () if self.size else (0,) * len(self.events)
+        return () if self.gives_lists else (0,) * len(self.events)
+
+
+@dataclass(frozen=True, eq=False)
+class Leaderboard(CounterTable):
+    """A counter by action, or by group and action, of which a request reads a group's leaders.
+
+    Such a row has the actions with the greatest counts, and then those counts.
+    """
+
+    @cached_property
+    def id(self) -> str:
+        return f"{super().id}:leaders"
+
+    @property
+    def key_size(self) -> int:
+        return 1
+
+    @property
+    def gives_lists(self) -> bool:
+        return True
+
+
+def field_name(expression: Expression) -> str:
+    """The name of the field or the column that a node is, if it is one. An action's id is called `action`."""
+    op = expression.op
+    if not isinstance(op, Field):
+        return ""
+    if op.name == "id" and isinstance(expression.inputs[0].op, ActionSource):
+        return ACTION_KEY
+    return "" if op.name == ACTION_KEY else op.name
 
 
 def _shared_field(expression: Expression | None) -> Iterator[str]:

@@ -9,12 +9,13 @@ from typing import Any, Protocol, overload
 
 from rankstream.features.columns.types import FLOAT, STRING, DataType, data_type, field_types, list_of
 from rankstream.features.errors import GraphError, brief, suggest
+from rankstream.features.graph.candidates import Candidates, CandidateSource, NodesBySource, declare_candidates
 from rankstream.features.graph.cells import Declarations, running_cell
-from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, RESPONSE, CounterTable
+from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, RESPONSE, CounterTable, field_name
 from rankstream.features.graph.durations import parse_duration
 from rankstream.features.graph.feature_types import AsCategorical, AsEmbedding, AsFeature, AsNumerical, AsText
 from rankstream.features.graph.functions import PerRequestCall, PlainCall, VectorizedCall
-from rankstream.features.graph.nodes import Expression, Field, Function, Input, Node, P, R, apply, caller, expression_of
+from rankstream.features.graph.nodes import Expression, Function, Input, Node, P, R, apply, caller, expression_of
 from rankstream.features.graph.sources import (
     ActionSource,
     Blob,
@@ -24,7 +25,7 @@ from rankstream.features.graph.sources import (
     SharedSource,
     SlotSource,
 )
-from rankstream.features.graph.tables import LIVE_NAME, Count, ItemVectors, LiveTable, LogTable, Sum, Table
+from rankstream.features.graph.tables import LIVE_NAME, Count, ItemVectors, LiveTable, LogTable, Sum, Table, event_name
 
 Name = str | tuple["Name | int | enum.Enum", ...]
 """A string, or parts that are joined with underscores: `("clicked", "brand", "count")`."""
@@ -174,6 +175,7 @@ class FeatureGraph:
         self.blobs: list[str] = []
         self.hyperparameters: dict[str, Any] = {}
         self.scored: set[str] = set()
+        self.declared_candidates: Candidates | None = None
         self.aliases: dict[str, Expression] = {}
         """The scores of the algorithms that it includes."""
 
@@ -250,7 +252,7 @@ class FeatureGraph:
         if not 2 <= size <= 512:
             raise GraphError(f"{caller()}: size must be from 2 to 512")
         columns = {"vector": DataType("embedding", size=size)}
-        return self.add_table(ItemVectors(name, columns, None, caller(), user, _event_name(event)))
+        return self.add_table(ItemVectors(name, columns, None, caller(), event_name(event), user))
 
     def counter(
         self, name: str, /, *, key: EventKey = ACTION_KEY, window: str = "", half_life: str = "", **columns: Count
@@ -264,14 +266,14 @@ class FeatureGraph:
             raise GraphError(f"{caller()}: a counter's columns are Counts, such as clicks=Count('click')")
         if any(column.from_responses and column.event for column in columns.values()):
             raise GraphError(f"{caller()}: responses hold no events; use Count(from_responses=True) alone")
-        events = [RESPONSE if c.from_responses else _event_name(c.event or IMPRESSION) for c in columns.values()]
+        events = [RESPONSE if c.from_responses else event_name(c.event or IMPRESSION) for c in columns.values()]
         return self._counter_table(name, dict.fromkeys(columns, FLOAT), key, events, (window, half_life), None)
 
     def recent(self, name: str, /, *, key: EventKey, event: str, size: int = 20, window: str = "7d") -> Table:
         """A counter with one column, `actions`, which lists the latest that had this event, oldest first."""
         if not 1 <= size <= MAX_RECENT:
             raise GraphError(f"{caller()}: size must be from 1 to {MAX_RECENT}")
-        return self._counter_table(name, {"actions": list_of(STRING)}, key, [_event_name(event)], (window, ""), size)
+        return self._counter_table(name, {"actions": list_of(STRING)}, key, [event_name(event)], (window, ""), size)
 
     def _counter_table(
         self,
@@ -297,7 +299,7 @@ class FeatureGraph:
             )
         nodes, names = self._key_fields() | (dict(key) if isinstance(key, Mapping) else {}), list[str]()
         for number, part in enumerate(parts, 1):
-            name = part if isinstance(part, str) else _field_name(expression_of(part))
+            name = part if isinstance(part, str) else field_name(expression_of(part))
             if isinstance(part, Node):
                 nodes[name := name if name and name not in names else f"{table} key {number}"] = part
             names.append(name)
@@ -307,6 +309,17 @@ class FeatureGraph:
         nodes = {ACTION_KEY: self.action.id}
         for root, kind in ((self.action, self.action_type), (self.shared, self.shared_type)):
             nodes = {field: root[field] for field in (field_types(kind) if kind else ())} | nodes
+        return nodes
+
+    def candidates(self, /, *, exclude: Node | tuple[Node, ...] = (), **sources: CandidateSource) -> NodesBySource:
+        """The sources that give a request its actions, if it leaves them out. They are in `rankstream.candidates`.
+
+        `exclude` is a node, or several, with an id or a list of ids that are never candidates. The result has the nodes
+        `NAME.score` and `NAME.rank` for each source, which have values for actions that the caller sent too.
+        """
+        if not self._cells.replaces("candidates", "") and self.declared_candidates:
+            raise GraphError(f"{caller()}: the candidates are declared at {self.declared_candidates.where} already")
+        self.declared_candidates, nodes = declare_candidates(self, sources, exclude)
         return nodes
 
     def score(self, model: str, class_name: str | None = None) -> Node:
@@ -338,20 +351,6 @@ class FeatureGraph:
         _check_member_name("table", table.name, [] if self._cells.replaces("table", table.name) else list(self.tables))
         self.tables[table.name] = table
         return table
-
-
-def _field_name(expression: Expression) -> str:
-    """The name of the field or the column that a node is, if it is one. An action's id is called `action`."""
-    op = expression.op
-    if not isinstance(op, Field):
-        return ""
-    if op.name == "id" and isinstance(expression.inputs[0].op, ActionSource):
-        return ACTION_KEY
-    return "" if op.name == ACTION_KEY else op.name
-
-
-def _event_name(event: str) -> str:
-    return event.strip().casefold()
 
 
 def _durations(window: str, half_life: str) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from rankstream.features.graph.feature_graph import Definition, FeatureGraph
 from rankstream.features.graph.nodes import Expression, Op
 from rankstream.features.graph.recipes import recipe
 from rankstream.features.graph.sources import Hyperparameter, ModelScore
-from rankstream.features.graph.tables import EventTable, LogTable, Table
+from rankstream.features.graph.tables import EventTable, LogTable, SourceTable, Table
 
 
 class Included(NamedTuple):
@@ -44,7 +44,7 @@ def including(graph: FeatureGraph, others: Sequence[Included]) -> FeatureGraph:
             meaning = _meaning(table)
             if meanings.setdefault(name, meaning) != meaning:
                 raise _conflict(whole.tables[name], table)
-            if name not in whole.tables and isinstance(table, EventTable):
+            if name not in whole.tables and isinstance(table, EventTable | SourceTable):
                 whole.tables[name] = replace(table, key_nodes={part: moved(n) for part, n in table.key_nodes.items()})
             else:
                 whole.tables[name] = _united(whole.tables.get(name, table), table)
@@ -57,6 +57,8 @@ def _meaning(table: Table) -> object:
         counted = table.id if isinstance(table, CounterTable) else dict(table.aggregates)
         nodes = {part: recipe(node, str) for part, node in table.key_nodes.items()}
         return counted, table.window_ms, table.half_life_ms, list(table.columns), nodes
+    if isinstance(table, SourceTable):
+        return type(table), table.event, [recipe(node, str) for node in table.key_nodes.values()]
     return type(table), table.key
 
 

@@ -1,6 +1,7 @@
 """The ops through which values enter the graph: the request, the hyperparameters and the package's blobs."""
 
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +99,18 @@ class Blob(Op):
 
     def run(self, arguments: Arguments) -> Column:
         return Objects([freeze(self.parse(arguments.frame.constants.read_blob(self.name)))])
+
+
+@dataclass(frozen=True)
+class ColumnBlob(Blob):
+    """The base of the blobs that are made from a table's column, and made again when the table is replaced."""
+
+    table: str
+    column: str
+
+    @abstractmethod
+    def build(self, cells: Iterable[tuple[Any, Any]], revision: int) -> bytes:
+        """The blob of a column that has these cells, each after its row's key."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -14,8 +15,8 @@ from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.keys import Key, combine_keys, encode_keys, join_key
 from rankstream.features.columns.layouts import Column, Lists
 from rankstream.features.columns.types import DataType, Index, list_of
-from rankstream.features.errors import BadValue, GraphError
-from rankstream.features.graph.nodes import Expression, Input, Node, Op, apply, require
+from rankstream.features.errors import BadValue, GraphError, suggest
+from rankstream.features.graph.nodes import Expression, Input, Node, Op, apply, caller, require
 
 MAX_KEY_PART = 4_096
 BUCKETS_A_WINDOW = 60
@@ -68,6 +69,19 @@ class Table:
     def __getitem__(self, key: Input | tuple[Input, ...]) -> Node:
         return apply(Lookup(self), *(key if isinstance(key, tuple) else (key,)))
 
+    def column(self, name: str) -> TableColumn:
+        """A whole column, such as the vectors that `Nearest` searches."""
+        if name not in self.columns:
+            raise GraphError(f"{caller()}: table {self.name!r} has no column {name!r}; {suggest(name, self.columns)}")
+        return TableColumn(self, name)
+
+
+class TableColumn(NamedTuple):
+    """A whole column of a table."""
+
+    table: Table
+    name: str
+
 
 @dataclass(frozen=True, eq=False)
 class LiveTable(Table):
@@ -84,6 +98,17 @@ class LiveTable(Table):
 class DerivedTable(Table):
     """The base of the tables whose rows training computes from the log, and the package holds."""
 
+    event: str
+    """The event that it is learnt from."""
+
+
+@dataclass(frozen=True, eq=False)
+class SourceTable(DerivedTable):
+    """The base of the tables that training learns for a source of candidates."""
+
+    key_nodes: Mapping[str, Expression]
+    """The one node that says under which keys an event counts."""
+
 
 @dataclass(frozen=True, eq=False)
 class ItemVectors(DerivedTable):
@@ -91,7 +116,6 @@ class ItemVectors(DerivedTable):
 
     user: str
     """The shared field that names a user in the log."""
-    event: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +145,11 @@ class LogTable(EventTable):
     """A table that training computes from the log."""
 
     aggregates: Mapping[str, Count | Sum]
+
+
+def event_name(event: str) -> str:
+    """An event's name as tables compare it."""
+    return event.strip().casefold()
 
 
 class Query(Struct, eq=False):

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from rankstream.features.candidates.vector_index import VectorIndex
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows
 from rankstream.features.columns.types import DataType
 from rankstream.features.graph.tables import Query
 from rankstream.features.runtime.key_index import NOT_HELD
 from rankstream.features.runtime.row_cache import CachedRows, Row, RowCache
-from rankstream.features.runtime.sources import Sources, StoreAccess, TableReader, TableSource
+from rankstream.features.runtime.sources import Search, Sources, StoreAccess, TableReader, TableSource
 
 WantedRows = Mapping[str, Sequence[Key]]
 """Some keys of each of several tables."""
@@ -156,3 +157,7 @@ class LiteralTables(CachedTables):
 
     def fetch(self, wanted: WantedRows, deadline: float | None = None) -> FetchedRows:
         return {name: list(map(self.rows.get(name, {}).get, keys)) for name, keys in wanted.items()}
+
+    def vector_search(self, table: str, column: str, reader: TableReader, request: int) -> Search:
+        vectors = ((key, row and row[column]) for key, row in self.rows.get(table, {}).items())
+        return VectorIndex.of(self._columns[table][column].size or 0, vectors).search

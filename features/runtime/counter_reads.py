@@ -25,7 +25,7 @@ class CounterReads:
         self._ids: list[dict[Any, int]] = [{None: 0} for _ in requests]
         """The id of the row of each key that each request has asked for."""
         self._next_id = 1
-        self._rows: Any = [None] if table.size else np.full((1, len(table.events)), np.nan)
+        self._rows: Any = [None] if table.gives_lists else np.full((1, len(table.events)), np.nan)
         self._logged_rows: dict[int, CounterRow] = {}
         self.unread_keys: list[Key] = []
         """The keys whose rows `complete` must be given."""
@@ -59,7 +59,7 @@ class CounterReads:
         if self._logged_rows:
             read, logged = iter(rows), self._logged_rows
             rows = [logged[row] if row in logged else next(read) for row in range(len(self._rows), self._next_id)]
-        if self.table.size:
+        if self.table.gives_lists:
             self._rows += map(tuple, rows)
         elif len(rows):
             self._rows = np.concatenate([self._rows, rows])
@@ -73,12 +73,12 @@ class CounterReads:
 
     def rows(self, ids: Index) -> Rows:
         """The rows with these ids."""
-        return Rows(ids, Snapshot(self.table.columns, Objects(self._rows) if self.table.size else self._rows))
+        return Rows(ids, Snapshot(self.table.columns, Objects(self._rows) if self.table.gives_lists else self._rows))
 
     def reading(self, request: int) -> Reading:
         """What one request has read."""
         (_, *keys), (_, *ids) = self._ids[request], self._ids[request].values()
-        if self.table.size:
+        if self.table.gives_lists:
             return Reading(keys, [list(self._rows[row]) for row in ids])
         is_one_run = ids and ids[-1] - ids[0] + 1 == len(ids)
         counts = self._rows[ids[0] : ids[-1] + 1] if is_one_run else self._rows[ids]

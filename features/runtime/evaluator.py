@@ -1,6 +1,6 @@
 """The evaluator, which computes a plan's outputs for a batch of requests."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -18,7 +18,7 @@ from rankstream.features.errors import BadValue, FeatureError, RankstreamError
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.feature_types import Tokens
 from rankstream.features.graph.functions import Call, CallFailed, PerRequestCall
-from rankstream.features.graph.nodes import Field, Pick
+from rankstream.features.graph.nodes import Expression, Field, Pick
 from rankstream.features.graph.sources import Blob, ModelScore, Source
 from rankstream.features.graph.tables import Lookup
 from rankstream.features.runtime.batch import FeatureBatch, Layout
@@ -33,7 +33,8 @@ _FEW_ACTIONS = 500
 Score = Callable[[ModelScore, FeatureBatch], Floats]
 """A function that gives a model's score for each action row."""
 
-
+Known = Mapping[Expression, Column]
+"""The columns of some nodes that do not depend on actions, which another plan has computed for the same requests."""
 Run = Callable[[Arguments], Column]
 
 
@@ -75,25 +76,31 @@ class Evaluator:
         self._order = _in_order(steps, [at for at in self._roots if not table_column(steps, at)], ordered)
         self.forget_rows()
 
-    def evaluate(self, requests: Sequence[Request], reader: TableReader) -> FeatureBatch:
+    def evaluate(self, requests: Sequence[Request], reader: TableReader, known: Known | None = None) -> FeatureBatch:
         """The outputs for these requests: `start`, `fetch` and `compute` in one call."""
-        batch = self.start(requests)
+        batch = self.start(requests, known=known)
         self.fetch(batch, reader)
         self.compute(batch)
         return batch
 
-    def start(self, requests: Sequence[Request], positions: Sequence[Sequence[int]] | None = None) -> FeatureBatch:
+    def start(
+        self, requests: Sequence[Request], positions: Sequence[Sequence[int]] | None = None, known: Known | None = None
+    ) -> FeatureBatch:
         """A batch in which nothing is computed yet. Only training knows the `positions` that actions were shown in."""
         layers = list(map(self._layers, requests)) if self.reads_slots else None
         columns = self._constant_columns.copy()
         for step_id, values in zip(self._shared_fields, zip(*map(self._read_shared, requests))):  # noqa: B905
             columns[step_id] = Objects(values)
+        if known:
+            for node in known.keys() & self.plan.step_ids.keys():
+                columns[self.plan.step_ids[node]] = known[node]
         frame = Frame(requests, self.constants, columns, self._compute_steps, layers, positions)
         return FeatureBatch(self._layout, frame, self._layout.plan)
 
     def fetch(self, batch: FeatureBatch, reader: TableReader) -> None:
         """Look up the batch's rows, with one call to the reader for each level of keys that depend on other rows."""
         frame = batch.frame
+        frame.reader = reader
         for compute, keys, level in self._levels:
             compute(self, frame, keys)
             queries = []

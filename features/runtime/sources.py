@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from rankstream.features.columns.frame import Request
 from rankstream.features.columns.layouts import Rows
-from rankstream.features.columns.types import Index
+from rankstream.features.columns.types import Array, Index
 from rankstream.features.errors import Stale, Unavailable
 from rankstream.features.graph.counters import Reading
 from rankstream.features.graph.tables import Query, Table
@@ -20,12 +20,19 @@ from rankstream.features.runtime.versions import TableReading, readings_of
 T = TypeVar("T")
 R = TypeVar("R")
 
+Search = Callable[[Array, int], Sequence[str]]
+"""A function that gives the keys of so many rows whose vectors are nearest to one, the nearest first."""
+
 
 class TableSource(Protocol):
     """A source of the rows of some tables: a package, Redis, a log, or literals."""
 
     def resolve(self, queries: Sequence[Query], reader: TableReader) -> Sequence[Rows]:
         """The rows for each query. It asks a server once for them all, and tells the `reader` what must be recorded."""
+
+    def vector_search(self, table: str, column: str, reader: TableReader, request: int) -> Search | None:
+        """The search of a column as one request finds it, if the rows change. Otherwise the package has an index."""
+        return None
 
 
 Sources = Mapping[str, TableSource]

@@ -14,7 +14,7 @@ from rankstream.features.columns.layouts import Column, Numbers, Spans
 from rankstream.features.columns.types import Array, Index
 from rankstream.features.errors import GraphError
 from rankstream.features.graph.nodes import Field, Node, Op, apply, caller, expression_of
-from rankstream.features.graph.sources import Blob
+from rankstream.features.graph.sources import ColumnBlob
 from rankstream.features.graph.tables import EventTable, Lookup
 from rankstream.features.transforms.terms import Terms, checked_language
 from rankstream.features.transforms.text_matches import bm25_scores, longest_runs, mean_likenesses, prefix_shares
@@ -130,17 +130,14 @@ def _parse(content: bytes) -> Statistics:
 
 
 @dataclass(frozen=True)
-class StatisticsBlob(Blob):
+class StatisticsBlob(ColumnBlob):
     """An op that gives the `Statistics` of a table's column."""
 
-    table: str
-    column: str
     analysis: Terms
 
-    def build(self, cells: Iterable[Any], revision: int) -> bytes:
-        """The blob of a column that has these cells."""
+    def build(self, cells: Iterable[tuple[Any, Any]], revision: int) -> bytes:
         frequencies, texts, length = Counter[str](), 0, 0
-        for words in filter(None, (self.analysis.analyse(cell, revision) for cell in cells)):
+        for words in filter(None, (self.analysis.analyse(cell, revision) for _, cell in cells)):
             frequencies.update(set(words))
             texts, length = texts + 1, length + len(words)
         repeated = {term: count for term, count in sorted(frequencies.items()) if count > 1}

@@ -199,7 +199,9 @@ def _report(
     ]
     counts = [mean_of(_values(window, metric)).counted for window in measured[names[-1]]]
     moment = window_runner.log.moment
-    results = [_result(name, of_windows, metric, costs.get(name)) for name, of_windows in measured.items()]
+    # A log with no slates has no shown order.
+    listed = {name: of_windows for name, of_windows in measured.items() if comparison.values[name]}
+    results = [_result(name, of_windows, metric, costs.get(name)) for name, of_windows in listed.items()]
     for contender, result in zip(asked.contenders, results[-len(names) :], strict=True):
         if len(names) > 1 and _has_rules(contender):
             result.warnings.append("its rules were not judged, since a backtest measures the scores before them")

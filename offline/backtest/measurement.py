@@ -14,6 +14,7 @@ import numpy as np
 from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array
 from rankstream.features.errors import BadArgument, RankstreamError, suggest
+from rankstream.offline.backtest.catalogue import Scored, recalls
 from rankstream.offline.backtest.contenders import SHOWN, Contender, fit, shown_ids
 from rankstream.offline.backtest.windows import Window
 from rankstream.offline.data.files import DataError
@@ -27,6 +28,7 @@ from rankstream.offline.metrics import Rankings, evenness
 from rankstream.offline.objectives import Objective
 from rankstream.offline.training.diagnosis import Finding
 from rankstream.ranking.algorithms.loader import Code
+from rankstream.ranking.algorithms.model import Reward
 
 
 class MetricSettings(msgspec.Struct, frozen=True):
@@ -92,11 +94,11 @@ def measuring_job(
 
 def _measure(data: str, metric_settings: MetricSettings, threads: int, task: Task) -> Measured:
     with local_copy(data) as path, tempfile.TemporaryDirectory() as folder:
-        log, package, reward = Log(path), Path(folder, "package.zip"), metric_settings.judge.load().reward
+        log, package, judge = Log(path), Path(folder, "package.zip"), metric_settings.judge.load()
         warnings, findings = list[str](), list[Finding]()
         try:
             scorer = fit(
-                task.contender, log, task.window.train, reward, package, threads, warnings.append, findings.append
+                task.contender, log, task.window.train, judge, package, threads, warnings.append, findings.append
             )
         except RankstreamError as error:
             start = log.moment(task.window.test.since or 0)
@@ -105,13 +107,12 @@ def _measure(data: str, metric_settings: MetricSettings, threads: int, task: Tas
             raise kind(f"{task.contender.name}, {step} for the window from {start}: {error}") from error
         read, meter = ExampleReader(scorer.graph), _Meter(metric_settings, log.folder, scorer.gives_probabilities)
         for chunk in log.chunks(task.window.test):
-            batch = [logged for logged in map(read, chunk) if logged.outcomes]
+            batch = [logged for logged in map(read, chunk) if logged.outcomes or logged.open_outcomes]
             if batch:
-                meter.add(
-                    batch, np.array([r for logged in batch for r in rewards(reward, logged)]), scorer.score(batch)
-                )
+                scored = scorer.score(batch)
+                meter.add(scored, judge.reward, is_shown_order=task.contender == SHOWN)
                 if task.contender == SHOWN:
-                    meter.describe(batch)
+                    meter.describe([example.logged for example in scored])
         return meter.result(
             warnings, findings, package.read_bytes() if task.keep_package and package.exists() else None
         )
@@ -121,34 +122,51 @@ class _Meter:
     def __init__(self, metric_settings: MetricSettings, data: Path, probabilities: bool) -> None:
         self._settings, self._probabilities = metric_settings, probabilities
         self._attribute = _attribute(data, metric_settings.diverse_by) if metric_settings.diverse_by else None
-        self._metrics: dict[str, bytearray] = defaultdict(bytearray)
+        self._metrics: dict[str, list[tuple[int, Array]]] = defaultdict(list)
+        self._count = 0
         self._calibration: Any = None
         self._exposures: Counter[str] = Counter()
         self._units, self._user_fields, self._events = bytearray(), set[str](), set[str]()
         self._segments = {name: (Vocabulary(), bytearray()) for name in metric_settings.segments}
 
-    def add(self, batch: Sequence[Logged], gains: Array, scores: Array) -> None:
-        k, ids = self._settings.k, [action for logged in batch for action in shown_ids(logged)]
+    def add(self, scored: Sequence[Scored], reward: Reward, is_shown_order: bool) -> None:
+        batch, k = [example.logged for example in scored], self._settings.k
+        ids = [action for logged in batch for action in shown_ids(logged)]
+        gains = np.array([gain for logged in batch for gain in rewards(reward, logged)])
+        scores = np.concatenate([example.scores for example in scored])
         groups = np.arange(len(batch)).repeat([len(logged.outcomes) for logged in batch])
-        ranked = Rankings(gains, scores, groups)
+        is_open = np.array([logged.open_outcomes is not None for logged in batch])
+        ranked = Rankings(gains, scores, groups, is_open[groups])
         values = {
             f"ndcg@{k}": ranked.ndcg(k),
-            "map": ranked.average_precision(),
+            f"hit@{k}": np.where(is_open, ranked.hit_rate(k), np.nan),
+            "map": np.where(is_open, np.nan, ranked.average_precision()),
             "mrr": ranked.reciprocal_rank(),
-            "auc": ranked.auc(),
+            "auc": np.where(is_open, np.nan, ranked.auc()),
+            **recalls(scored, gains),
         }
-        if self._probabilities:
+        if self._probabilities and not is_open.any():
             values["log_loss"] = ranked.log_loss()
             self._calibration = ranked.calibration() + (0 if self._calibration is None else self._calibration)
         if self._attribute is not None:
             values["diversity"] = ranked.diversity(np.array([self._attribute.get(action, 0) for action in ids]), k)
         for objective in self._settings.objectives:
             earned = np.array([value for logged in batch for value in rewards(objective.reward, logged)])
-            values[objective.metric(k)] = objective.measure(Rankings(earned, scores, groups), k)
+            values[objective.metric(k)] = objective.measure(Rankings(earned, scores, groups, is_open[groups]), k)
         for name, column in values.items():
-            self._metrics[name] += column.astype(np.float32).tobytes()
+            measured = np.where(is_open & is_shown_order, np.nan, column)
+            self._metrics[name].append((self._count, measured))
+        self._count += len(batch)
         self._exposures.update(dict.fromkeys(ids, 0))
-        self._exposures.update(ids[row] for row in ranked.order[ranked.ranks < k].tolist())
+        on_top = ranked.order[ranked.ranks < k]
+        self._exposures.update(ids[row] for row in on_top[~np.isnan(scores[on_top])].tolist())
+
+    def _joined(self, name: str) -> Array:
+        """A metric's values, which are NaN for the examples of a batch that lacked it."""
+        values = np.full(self._count, np.nan, np.float32)
+        for start, of_batch in self._metrics[name]:
+            values[start : start + len(of_batch)] = of_batch
+        return values
 
     def describe(self, batch: Sequence[Logged]) -> None:
         fields, units = zip(*(unit_of(logged, self._settings.user) for logged in batch), strict=True)
@@ -163,7 +181,7 @@ class _Meter:
         exposures = np.array(list(self._exposures.values()))
         overall = {"coverage": float((exposures > 0).mean()), "evenness": evenness(exposures)} if len(exposures) else {}
         return Measured(
-            {name: bytes(values) for name, values in self._metrics.items()},
+            {name: self._joined(name).tobytes() for name in self._metrics},
             overall,
             None if self._calibration is None else self._calibration.tolist(),
             warnings,

@@ -13,6 +13,7 @@ import msgspec
 import pyarrow
 import pyarrow.parquet
 
+from rankstream.features.columns.actions import LEFT_OUT
 from rankstream.features.errors import BadArgument, brief, suggest
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.offline.data.event_log import EVENTS
@@ -21,13 +22,14 @@ from rankstream.ranking.formats.decoder import Decoder
 from rankstream.ranking.formats.request_decoder import RequestDecoder
 from rankstream.ranking.messages.errors import InvalidMessage
 from rankstream.ranking.messages.problems import NO_PARAMETERS, STALE_DATA
-from rankstream.ranking.messages.requests import Example, Id, Outcome, Timestamp, to_milliseconds
+from rankstream.ranking.messages.requests import Action, Example, Id, Outcome, Timestamp, to_milliseconds
 
 DEFAULTS = "defaults.json"
 """The file of a data directory that gives `init` the value of each field of an action that examples leave out."""
 EARLIEST_MS = 10**11
 """A smaller clock is no time, but a number of examples."""
 _ROWS_PER_CHUNK = 8_000
+_USUAL_CANDIDATES = 150
 
 
 class Span(NamedTuple):
@@ -51,7 +53,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     """What orders the log: the timestamp, or the position in a log that has none."""
     id: Id
     size: int
-    """The number of its actions times its slots."""
+    """The number of its actions times its slots. That is a guess for one that has left out its actions."""
     record: bytes | dict[str, Any]
     is_failure: bool = False
     """Whether it cannot be learnt from: it was not scored, or what it read is lost."""
@@ -61,6 +63,8 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     """Those of its logged events that lack a counter's key, each after that counter's name."""
     is_only_counted: bool = False
     """Whether it feeds counters and no log table."""
+    is_open: bool = False
+    """Whether it has left out its actions, so that any action could have been its outcome."""
 
 
 class Logged(msgspec.Struct, frozen=True):
@@ -71,6 +75,23 @@ class Logged(msgspec.Struct, frozen=True):
     clock: int
     outcomes: dict[int, list[Outcome]]
     """The outcomes of each action that was shown, by its position in the request, in the order shown."""
+    open_outcomes: dict[str, list[Outcome]] | None = None
+    """The outcomes by action, if the example has left out its actions. Then nothing was shown."""
+
+
+def with_candidates(logged: Logged, actions: Sequence[Any]) -> Logged:
+    """An example that has left out its actions, with these in their place. An outcome on any other is lost."""
+    earned, actions = logged.open_outcomes or {}, tuple(actions)
+    outcomes = {position: earned.get(action.id, []) for position, action in enumerate(actions)}
+    example = msgspec.structs.replace(logged.example, actions=actions)
+    return Logged(example, logged.place, logged.clock, outcomes, earned)
+
+
+def with_earning_actions(logged: Logged, action_type: Any = Action) -> Logged:
+    """An example in which each outcome's action is among the actions, as counting needs."""
+    if logged.open_outcomes is None:
+        return logged
+    return with_candidates(logged, [action_type(id=action) for action in logged.open_outcomes])
 
 
 class _Skipped(msgspec.Struct, gc=False):
@@ -79,7 +100,7 @@ class _Skipped(msgspec.Struct, gc=False):
 
 class _Stamp(msgspec.Struct):
     id: Id
-    actions: tuple[_Skipped, ...]
+    actions: tuple[_Skipped, ...] | None = None
     slots: tuple[_Skipped, ...] | None = None
     degraded: str | None = None
     timestamp: Timestamp = None
@@ -171,8 +192,9 @@ class Log:
             is_failure = bool(stamp.lost_rows) or stamp.degraded not in (None, NO_PARAMETERS, STALE_DATA)
             lost_examples += bool(stamp.lost_rows)
             if failures or not is_failure:
-                size = len(stamp.actions) * (len(stamp.slots or ()) or 1)
-                yield Entry(place, clock, stamp.id, size, record, is_failure, stamp.events_logged)
+                is_open = stamp.actions is None
+                size = (_USUAL_CANDIDATES if is_open else len(stamp.actions or ())) * (len(stamp.slots or ()) or 1)
+                yield Entry(place, clock, stamp.id, size, record, is_failure, stamp.events_logged, is_open=is_open)
         self.lost_examples = max(self.lost_examples, lost_examples)
 
     def chunks(self, span: Span = WHOLE) -> Iterator[list[Entry]]:
@@ -211,13 +233,13 @@ class Log:
             yield place, stamp, record
 
 
-def in_chunks(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+def in_chunks(entries: Iterable[Entry], finds_candidates: bool = True) -> Iterator[list[Entry]]:
     """Some examples, in lists of about 8,000 actions."""
     chunk: list[Entry] = []
     size = 0
     for entry in entries:
         chunk.append(entry)
-        size += 1 + entry.size
+        size += 1 + (entry.size if finds_candidates or not entry.is_open else 3)
         if size >= _ROWS_PER_CHUNK:
             yield chunk
             chunk, size = [], 0
@@ -279,9 +301,14 @@ class ExampleReader:
         record = entry.record
         try:
             example = self._decoder.decode(record) if isinstance(record, bytes) else self._decoder.convert(record)
+            if example.actions is LEFT_OUT:  # type: ignore[comparison-overlap]
+                return Logged(example, entry.place, entry.clock, {}, self._open_outcomes(example, entry.place))
             return Logged(example, entry.place, entry.clock, self._outcomes(example, entry.place))
         except InvalidMessage as error:
-            raise DataError(f"{entry.place}: {error}") from None
+            advice = "; an algorithm needs `graph.candidates` for such a log" * (
+                entry.is_open and "`actions`" in str(error)
+            )
+            raise DataError(f"{entry.place}: {error}{advice}") from None
 
     def _outcomes(self, example: Example[Any, Any, Any], place: str) -> dict[int, list[Outcome]]:
         if example.ranking is None and not example.outcomes:
@@ -294,9 +321,22 @@ class ExampleReader:
         outcomes: dict[int, list[Outcome]] = {position: [] for position in shown}
         for given in example.outcomes:
             position, outcome = _position(positions, given.action, "outcomes"), self._checked(given, place)
-            if position in outcomes and (example.timestamp is None or (outcome.timestamp or 0) < self._known_by):
+            if position in outcomes and self._is_known(example, outcome):
                 outcomes[position].append(outcome)
         return outcomes
+
+    def _open_outcomes(self, example: Example[Any, Any, Any], place: str) -> dict[str, list[Outcome]]:
+        if example.ranking:
+            raise InvalidMessage("an example with a `ranking` needs its `actions`")
+        outcomes: dict[str, list[Outcome]] = {}
+        for given in example.outcomes:
+            outcome = self._checked(given, place)
+            if self._is_known(example, outcome):
+                outcomes.setdefault(str(outcome.action), []).append(outcome)
+        return outcomes
+
+    def _is_known(self, example: Example[Any, Any, Any], outcome: Outcome) -> bool:
+        return example.timestamp is None or (outcome.timestamp or 0) < self._known_by
 
     def _checked(self, outcome: Outcome, place: str) -> Outcome:
         """An outcome with its event trimmed, and its time in Unix milliseconds."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.types import Index
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import Logged
+from rankstream.offline.data.log import Logged, with_candidates
 from rankstream.ranking.algorithms.model import Reward
 from rankstream.ranking.messages.requests import Shown
 from rankstream.ranking.pipeline.batch import Batch
@@ -37,20 +38,23 @@ def kept_rows(keeps: Reward, logged: Logged) -> Logged:
 
 
 def narrowed(batch: Sequence[Logged], evaluated: Batch) -> Sequence[Logged]:
-    """The examples with only the actions that passed the first stage, as the batch has them."""
-    if evaluated.kept is None:
-        return batch
-    results = []
-    for logged, request, rows in zip(batch, evaluated.requests, evaluated.kept, strict=True):
-        places, ids = (
-            {old: new for new, old in enumerate(rows.tolist())},
-            {str(action.id) for action in request.actions},
-        )
-        ranking = logged.example.ranking and tuple(entry for entry in logged.example.ranking if str(entry.id) in ids)
-        example = msgspec.structs.replace(logged.example, actions=tuple(request.actions), ranking=ranking)
-        outcomes = {places[old]: earned for old, earned in logged.outcomes.items() if old in places}
-        results.append(Logged(example, logged.place, logged.clock, outcomes))
+    """The examples with the actions that the batch has: those that were found, and that passed the first stage."""
+    results = list(batch)
+    for number, (logged, request) in enumerate(zip(batch, evaluated.requests, strict=True)):
+        if number in evaluated.selections:
+            results[number] = with_candidates(logged, request.actions)
+        elif evaluated.kept is not None:
+            results[number] = _with_kept(logged, tuple(request.actions), evaluated.kept[number])
     return results
+
+
+def _with_kept(logged: Logged, actions: tuple[Any, ...], kept: Index) -> Logged:
+    places = {old: new for new, old in enumerate(kept.tolist())}
+    ids = {str(action.id) for action in actions}
+    ranking = logged.example.ranking and tuple(entry for entry in logged.example.ranking if str(entry.id) in ids)
+    example = msgspec.structs.replace(logged.example, actions=actions, ranking=ranking)
+    outcomes = {places[old]: earned for old, earned in logged.outcomes.items() if old in places}
+    return Logged(example, logged.place, logged.clock, outcomes)
 
 
 def _entries(logged: Logged) -> Iterator[tuple[int, int, Shown]]:

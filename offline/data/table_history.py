@@ -174,10 +174,14 @@ class TableHistory:
         (cells,) = self._database.execute("SELECT cells FROM rows WHERE rowid = ?", (row_id,)).fetchone()
         return as_row(self.columns, _decode(cells))
 
-    def cells(self, column: str) -> Iterator[Any]:
-        """One column's cell in every version of every row."""
-        rows = self._database.execute("SELECT cells FROM rows WHERE cells NOT NULL")
-        return (as_row(self.columns, _decode(cells))[column] for (cells,) in rows)
+    def cells(self, column: str) -> Iterator[tuple[Any, Any]]:
+        """One column's cell in every version of every row, each after its key."""
+        return ((key, cell) for _, key, cell in self.versions_of_column(column))
+
+    def versions_of_column(self, column: str) -> Iterator[tuple[str, Any, Any]]:
+        """The same, with each version's id first."""
+        rows = self._database.execute("SELECT rowid || '', key, cells FROM rows WHERE cells NOT NULL")
+        return ((row_id, _decode(key), as_row(self.columns, _decode(cells))[column]) for row_id, key, cells in rows)
 
     def sample(self) -> list[Row]:
         """Some of its rows."""

@@ -1,16 +1,27 @@
 """Who made a logged request."""
 
 import hashlib
+from array import array
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from rankstream.offline.data.log import Logged
+from rankstream.features.columns.types import Index
+from rankstream.offline.data.log import Log, Logged
+from rankstream.ranking.formats.decoder import Decoder
 
 _USUAL_FIELDS = tuple(
     name + suffix for name in ("user", "visitor", "customer", "session") for suffix in ("", "_id", "Id", "id", ".id")
 )
+
+
+class _Visit(msgspec.Struct):
+    shared: dict[str, Any] | None = None
+
+
+_visits = Decoder(_Visit)
 
 
 def shared_text(shared: Mapping[str, Any], field: str) -> str | None:
@@ -27,7 +38,22 @@ def unit_of(logged: Logged, field: str | None) -> tuple[str | None, int]:
     """The field that names the user, and a hash of them. A request that names nobody is a unit by itself."""
     shared = logged.example.shared or {}
     shared = shared if isinstance(shared, dict) else msgspec.to_builtins(shared)
+    return _unit(shared, field, f"{logged.clock}/{logged.example.id}")
+
+
+def _unit(shared: Mapping[str, Any], field: str | None, request: str) -> tuple[str | None, int]:
     found = ((name, shared_text(shared, name)) for name in ([field] if field else _USUAL_FIELDS))
-    name, value = next((pair for pair in found if pair[1]), (None, f"{logged.clock}/{logged.example.id}"))
+    name, value = next((pair for pair in found if pair[1]), (None, request))
     digest = hashlib.blake2b(f"{name}={value}".encode(errors="surrogatepass"), digest_size=8).digest()
     return name, int.from_bytes(digest, signed=True)
+
+
+def user_folds(log: Log, count: int) -> Index:
+    """The fold of each example of a log that has no times, by its clock. All of a user's examples are in one."""
+    folds = array("q")
+    for entry in log.entries(failures=True):
+        record = entry.record
+        shared = (_visits.decode(record) if isinstance(record, bytes) else _visits.convert(record)).shared
+        _, unit = _unit(shared or {}, None, f"{entry.clock}/{entry.id}")
+        folds.extend([unit % count] * (entry.clock + 1 - len(folds)))
+    return np.asarray(folds)

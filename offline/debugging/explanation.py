@@ -6,17 +6,20 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct
 
+from rankstream.features.columns.actions import LEFT_OUT
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.models.backends.backend import sigmoid
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Entry, ExampleReader, Log
 from rankstream.offline.debugging.moves import Move, shortlist_moves, slate_moves
+from rankstream.offline.debugging.provenance import Provenance, provenance_of
 from rankstream.offline.learning.replay import Replay, compare
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.messages.requests import Id
 from rankstream.ranking.messages.responses import Audit
 from rankstream.ranking.pipeline.batch import Batch
 from rankstream.ranking.pipeline.binding import BoundProgram
+from rankstream.ranking.pipeline.candidates import find_candidates
 from rankstream.ranking.pipeline.encode import results
 from rankstream.ranking.pipeline.runner import THROUGH_SLATE, run
 from rankstream.ranking.pipeline.score import sole_model, weighted_terms
@@ -102,10 +105,14 @@ class Explanation(Struct):
     replay: Replay | None
     link: Literal["identity", "logistic", "other"] = "identity"
     """The function that turns a raw score into the score."""
+    provenance: Provenance | None = None
+    """Where the actions came from, unless the caller sent them."""
 
     def action(self, action_id: Id) -> Explained:
         """The action with this id."""
         name, by_id = str(action_id), {str(action.id): action for action in self.actions}
+        if name not in by_id and self.provenance:
+            raise RankstreamError(self.provenance.why_missing(name))
         if name not in by_id:
             raise RankstreamError(f"request {brief(self.id)} has no action {name!r}; {suggest(name, by_id)}")
         return by_id[name]
@@ -149,8 +156,13 @@ def explain(bound: BoundProgram, entry: Entry, logged_audit: Audit | None) -> Ex
     example = ExampleReader(bound.algorithm.graph)(entry).example
     if example.timestamp is None:
         example.timestamp = unix_ms()
+    provenance = provenance_of(bound, example)
+    if example.actions is LEFT_OUT:  # type: ignore[comparison-overlap]
+        found = Batch.of(bound, [example])
+        find_candidates(found)
+        example.actions = tuple(found.requests[0].actions)
     if not example.actions:
-        raise DataError(f"{entry.place}: the request has no actions")
+        raise DataError(f"{entry.place}: the request has no actions" + ", and no source found one" * bool(provenance))
     ranked = run(Batch.of(bound, [example], is_audited=True), THROUGH_SLATE)
     batch, scores, (slate,), model = ranked.features, ranked.scores, ranked.slates, sole_model(bound)
     slots = dict(zip(slate.actions.tolist(), slate.slots, strict=False))
@@ -188,4 +200,4 @@ def explain(bound: BoundProgram, entry: Entry, logged_audit: Audit | None) -> Ex
         ((response, audit),) = results(ranked)
         assert audit
         replay = compare(example, logged_audit, response, audit)
-    return Explanation(example.id, str(bound.parameters.package_id), baseline, actions, replay, link)
+    return Explanation(example.id, str(bound.parameters.package_id), baseline, actions, replay, link, provenance)

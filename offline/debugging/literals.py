@@ -7,7 +7,7 @@ from rankstream.features.columns.frame import Constants
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.values import as_text
 from rankstream.features.errors import RankstreamError, suggest
-from rankstream.features.graph.counters import CounterRow, CounterTable
+from rankstream.features.graph.counters import CounterRow, CounterTable, Leaderboard
 from rankstream.features.graph.sources import Blob
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.cached_tables import LiteralTables
@@ -41,6 +41,8 @@ class LiteralCounters(Counters):
 
     def _row(self, table: CounterTable, key: Key) -> CounterRow:
         row = self._rows.get(table.name, {}).get(key, {})
+        if isinstance(table, Leaderboard):
+            return row.get("leaders") or ()
         if table.size:
             return row.get("actions") or ()
         return [row.get(name) or 0 for name in table.columns]
@@ -88,10 +90,13 @@ class Literals:
         return list(self.evaluate([self.decode(request)]).values(name))
 
     def _derived(self, op: Blob) -> bytes:
-        content = derive_blob(op, lambda table, column: (row[column] for row in self._tables.get(table, {}).values()))
+        content = derive_blob(op, self._cells)
         if content is None:
             raise RankstreamError(f"give the blob {op.name!r}, as blobs={{NAME: bytes}}")
         return content
+
+    def _cells(self, table: str, column: str) -> Iterable[tuple[Key, Any]]:
+        return ((key, row[column]) for key, row in self._tables.get(table, {}).items())
 
 
 def _checked_rows(algorithm: Algorithm, name: str, rows: Mapping[Any, Mapping[str, Any]]) -> dict[Key, Row]:

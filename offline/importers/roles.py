@@ -109,6 +109,12 @@ def missing_role(sheet: Sheet, role: str) -> DataError:
     return DataError(f"{sheet.path}: say which column is the {role}, with `{role}=`; its columns are {names}")
 
 
+def time_columns(sheet: Sheet, columns: Sequence[Column]) -> list[Column]:
+    """Those of these columns that are named or typed like times, and hold times."""
+    likely = [column for column in columns if column.form == "time" or _TIME_NAME.search(column.name)]
+    return [column for column in likely if holds_times(sheet, column)]
+
+
 class _RoleFinder:
     """One search for the roles. What the user has named comes first, and then the usual names of the free columns."""
 
@@ -198,9 +204,7 @@ class _RoleFinder:
             return column
         if "time" in self._single:
             return None
-        free = self._free(*self._outcomes)
-        likely = [column for column in free if column.form == "time" or _TIME_NAME.search(column.name)]
-        times = [column for column in likely if holds_times(self._sheet, column)]
+        times = time_columns(self._sheet, self._free(*self._outcomes))
         if len(times) > 1:
             choices = " or ".join(repr(column.name) for column in times)
             raise DataError(f"{self._sheet.path}: the event's time could be {choices}; add `outcome_time=`")

@@ -30,7 +30,7 @@ def write_data(
     with replacing(output / EXAMPLES) as file:
         lines = io.BufferedWriter(file, 2**20)
         for count, example in enumerate(examples, 1):
-            size = len(example["actions"])
+            size = len(example.get("actions", ()))
             if size > MAX_ACTIONS:
                 raise DataError(f"request {example['id']!r} has {size} actions; the limit is {MAX_ACTIONS}")
             earned = (
@@ -52,7 +52,7 @@ def write_data(
         if len(table):
             pyarrow.parquet.write_table(table, output / "tables" / f"{name}.parquet")
             counts[name] = len(table)
-    return counts | {REWARDED: rewarded / max(1, shown)}
+    return counts | {REWARDED: rewarded / shown if shown else None}
 
 
 def copy_table(source: Path, output: Path, name: str) -> None:

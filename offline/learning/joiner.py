@@ -32,7 +32,7 @@ class _Request(msgspec.Struct, omit_defaults=True):
     """What an example keeps of it."""
 
     id: Id
-    actions: list[dict[str, Any]]
+    actions: list[dict[str, Any]] | None = None
     shared: dict[str, Any] | None = None
     timestamp: Timestamp = None
     algorithm: str | None = None
@@ -106,7 +106,11 @@ def join(
         "lost_rows": lost_rows(audit.tables) if audit and audit.tables else None,
         "addressed_to": response.variant and addressed_to,
         "events_logged": True,
+        "actions_found": request.actions is None,
     }
+    if request.actions is None:
+        found_ids = audit.actions if audit else [entry.id for entry in response.ranking]
+        request.actions = [{"id": action} for action in found_ids]
     served = read_joinable(by_kind["events"][0].value) if by_kind["events"] else None
     example = msgspec.to_builtins(request) | {
         "timestamp": request.timestamp or asked_ms,
@@ -158,6 +162,8 @@ def _request_of(
             msgspec.json.encode(request)
         except (InvalidMessage, TypeError, ValueError, RecursionError):
             continue
+        if request.actions is None:
+            return held.time_ms, request
         ids = {str(action.get("id")) for action in request.actions}
         if len(ids) == len(request.actions) and all(str(entry.id) in ids for entry in response.ranking):
             return held.time_ms, request

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -16,7 +16,7 @@ from rankstream.features.compiler.outputs import Output
 from rankstream.features.errors import FeatureError
 from rankstream.features.graph.nodes import Expression
 from rankstream.features.graph.sources import ModelScore, Position
-from rankstream.features.graph.tables import LogTable
+from rankstream.features.graph.tables import DerivedTable, LogTable
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.cached_tables import CachedTables, FetchedRows, WantedRows
 from rankstream.features.runtime.sources import from_source
@@ -25,14 +25,16 @@ from rankstream.models.backends.scorer import Scorer
 from rankstream.models.packages.manifest import TableInfo, blob_member, table_member
 from rankstream.models.packages.table_file import LoadedTable
 from rankstream.offline.data.log import Entry, ExampleReader, Logged
-from rankstream.offline.data.shown import shown_positions
+from rankstream.offline.data.shown import narrowed, shown_positions
 from rankstream.offline.materialize.dated_tables import staged_tables
+from rankstream.offline.materialize.derived_tables import DerivedTables
 from rankstream.offline.materialize.log_tables import LogTables, RebuiltCounters
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
 from rankstream.ranking.algorithms.loader import Code
 from rankstream.ranking.pipeline.batch import Batch
 from rankstream.ranking.pipeline.binding import BoundProgram, Parameters, bind
+from rankstream.ranking.pipeline.candidates import find_candidates
 from rankstream.ranking.pipeline.program import Program, compile_features
 from rankstream.ranking.pipeline.runner import THROUGH_FEATURES, THROUGH_SCORE, run
 
@@ -96,9 +98,9 @@ def training_program(
     dated: Iterable[str] = (),
     with_first_stage: bool = False,
 ) -> Program:
-    """The program of these features and outputs, in which the rows of log tables and `dated` ones differ by example."""
+    """The program of these features and outputs. Rows differ by example if they are `dated`, or from the log."""
     models = {name: model.features for name, model in algorithm.models(settings).items()}
-    log_tables = [name for name, table in algorithm.graph.tables.items() if isinstance(table, LogTable)]
+    log_tables = [name for name, table in algorithm.graph.tables.items() if isinstance(table, LogTable | DerivedTable)]
     return compile_features(
         algorithm,
         settings,
@@ -107,6 +109,7 @@ def training_program(
         models=models,
         volatile=[*log_tables, *dated],
         with_first_stage=with_first_stage,
+        with_candidates=True,
     )
 
 
@@ -155,12 +158,12 @@ class ChunkEvaluator:
         self._dated = staged_tables(algorithm.graph.tables.values(), folder)
         self.live_sources = self._dated.as_sources() | from_source(RebuiltCounters(folder), algorithm.counter_tables)
         """The sources that give tables that change, and counters, as of each example."""
-        program = (
-            compile_features(algorithm, settings, (), keys_of(algorithm, settings)) if keys_of else self._program(model)
-        )
+        program = self._key_program(keys_of) if keys_of else self._program(model)
         self._staged = StagedTables(setup, folder, program.packaged_columns)
         log_tables = [table for table in program.tables_read if isinstance(table, LogTable)]
         sources = self._staged.as_sources() | from_source(LogTables(log_tables, folder), log_tables) | self.live_sources
+        derived = DerivedTables((table for table in program.tables_read if isinstance(table, DerivedTable)), folder)
+        sources |= dict.fromkeys(derived.versions, derived)
         constants = Constants(settings.values, lambda name: setup.read(folder, blob_member(name)))
         self.bound = bind(program, sources, Parameters(constants, self._score))
         self.plan, self.needed_models = program.plan, [name for plan in program.plans[::-1] for name in plan.models]
@@ -174,12 +177,18 @@ class ChunkEvaluator:
         """A batch in which each example sees the log tables as they stood at its time."""
         batch = Batch.of(self.bound, (logged.example for logged in examples))
         self._clocks = batch.reader.clocks = np.array([logged.clock for logged in examples], np.int64)
-        batch.positions = list(map(shown_positions, examples)) if self.plan.has(Position) else None
+        find_candidates(batch)
+        batch.positions = list(map(shown_positions, narrowed(examples, batch))) if self.plan.has(Position) else None
         return batch
 
     def evaluate(self, examples: Sequence[Logged]) -> Batch:
         """The examples with their features."""
         return located(lambda some: run(self.batch_of(some), THROUGH_FEATURES), examples)
+
+    def _key_program(self, keys_of: KeysOf) -> Program:
+        algorithm, settings = self.algorithm, self.hyperparameters
+        program = training_program(algorithm, settings, (), keys_of(algorithm, settings), dated=self._dated.histories)
+        return replace(program, candidates=None)
 
     def _program(self, model: str | None) -> Program:
         """The first stage's own models see every action, and the others only those that it passes."""
@@ -215,7 +224,19 @@ class ChunkEvaluator:
 
 def scored(bound: BoundProgram, examples: Sequence[Logged]) -> Batch:
     """The examples with the scores that a worker would give them."""
-    return located(lambda some: run(Batch.of(bound, (logged.example for logged in some)), THROUGH_SCORE), examples)
+    return located(lambda some: run(unfiltered_batch(bound, some), THROUGH_SCORE), examples)
+
+
+def unfiltered_batch(bound: BoundProgram, examples: Iterable[Logged]) -> Batch:
+    """A batch whose candidates were found with no filter, since a log seldom knows what was in stock."""
+    batch = Batch.of(bound, (logged.example for logged in examples))
+    find_candidates(batch, heeds_filters=False)
+    return batch
+
+
+def with_found_actions(bound: BoundProgram, examples: Sequence[Logged]) -> Sequence[Logged]:
+    """The examples, with their candidates where they have left out their actions."""
+    return narrowed(examples, unfiltered_batch(bound, examples))
 
 
 def located(work: Callable[[Sequence[Logged]], R], batch: Sequence[Logged]) -> R:

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from rankstream.features.columns.keys import Key
@@ -26,6 +27,8 @@ from rankstream.ranking.algorithms.model import Reward, Weight
 from rankstream.ranking.goldens.records import close
 
 _SAMPLE_SIZE = 64
+_MOST_OPEN_EXAMPLES, _NEGATIVES = 200_000, 40
+"""How many examples with no actions are learnt from, and how many of each one's candidates that earned nothing."""
 
 Case = tuple[str, str]
 """A feature, and `missing` or `present`."""
@@ -75,7 +78,9 @@ def build_dataset(
     positions, weights = [], []
     sampler, spellings = _Sampler(), Spellings()
     unmatched: dict[str, Key | None] = {}
-    for chunk, part in materializer.run("computing features", partial(_compute, model, with_ids), model):
+    for chunk, part in materializer.run(
+        "computing features", partial(_compute, model, with_ids), model, _MOST_OPEN_EXAMPLES
+    ):
         ids += part.ids
         inputs.append(part.inputs)
         labels.append(part.labels)
@@ -93,12 +98,13 @@ def build_dataset(
         )
         raise DataError(
             f"{materializer.log.path} has no example with actions{before}"
+            + ", and none whose outcome a source finds" * bool(materializer.algorithm.graph.declared_candidates)
             + f" for model {model!r}" * (model not in (None, MAIN_MODEL))
         )
     evaluator = materializer.evaluator(model)
     features = _labelling(evaluator, model)[0]
     sample = list(map(evaluator.read, sampler.random))
-    check_independence(evaluator, sample)
+    check_independence(evaluator, _with_actions(evaluator, sample))
     blank = [feature.name for feature in features if (feature.name, "present") not in sampler.telling]
     if blank:
         warn(f"missing or 0 in every example: {', '.join(blank)}; check the names of their fields, columns and events")
@@ -106,6 +112,7 @@ def build_dataset(
     if repeats:
         warn(f"{repeats} of the examples repeat another's id and time, and count again")
     sample += map(evaluator.read, {entry.place: entry for entry in sampler.telling.values()}.values())
+    sample = _with_actions(evaluator, sample)
     evaluated = evaluator.evaluate(sample)
     for number, logged in enumerate(sample):
         logged.example.counters = evaluated.reader.counter_readings(number)  # For the golden requests.
@@ -125,6 +132,11 @@ def build_dataset(
     )
 
 
+def _with_actions(evaluator: ChunkEvaluator, examples: Sequence[Logged]) -> list[Logged]:
+    """The examples, with their candidates where they have left out their actions."""
+    return list(narrowed(examples, evaluator.batch_of(examples)))
+
+
 def _labelling(evaluator: ChunkEvaluator, model: str | None) -> tuple[list[FeatureSpec], Reward, Reward | None]:
     if model is None:
         return (
@@ -140,6 +152,7 @@ def _compute(model: str | None, with_ids: bool, evaluator: ChunkEvaluator, chunk
     (features, reward, keeps), batch = _labelling(evaluator, model), list(map(evaluator.read, chunk))
     evaluated = evaluator.evaluate(batch)
     shown = [kept_rows(keeps, logged) if keeps else logged for logged in narrowed(batch, evaluated)]
+    shown = [logged if logged.open_outcomes is None else _sampled_rows(logged) for logged in shown]
     return _Part(
         Encoder(features).encode(evaluated.features).take(shown_rows(shown, evaluated.features.frame)),
         np.array([earned for logged in shown for earned in rewards(reward, logged)]),
@@ -160,8 +173,18 @@ def _compute(model: str | None, with_ids: bool, evaluator: ChunkEvaluator, chunk
     )
 
 
+def _sampled_rows(logged: Logged) -> Logged:
+    """An example with its found outcomes and some other candidates. It has no row if the sources found no outcome."""
+    earning = [position for position, outcomes in logged.outcomes.items() if outcomes]
+    others = [position for position, outcomes in logged.outcomes.items() if not outcomes] if earning else []
+    draws = np.random.default_rng(logged.clock).permutation(others)[:_NEGATIVES].tolist() if others else []
+    kept = {position: logged.outcomes[position] for position in sorted(earning + draws)}
+    return msgspec.structs.replace(logged, outcomes=kept)
+
+
 def _positions(whole: Sequence[Logged], narrowed: Sequence[Logged]) -> Iterator[int]:
     for before, after in zip(whole, narrowed, strict=True):
+        before = after if before.open_outcomes is not None else before
         by_id = dict(zip((action.id for action in before.example.actions), shown_positions(before), strict=True))
         yield from (by_id[after.example.actions[at].id] for at in after.outcomes)
 

@@ -1,18 +1,22 @@
 """Tables that change, as each logged request saw them."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
+from rankstream.features.candidates.vector_index import VectorIndex
 from rankstream.features.columns.keys import Key, encode_keys
 from rankstream.features.columns.layouts import Rows
+from rankstream.features.columns.types import Array
 from rankstream.features.graph.tables import LiveTable, Query, Table
 from rankstream.features.runtime.cached_tables import CachedTables, FetchedRows, WantedRows
-from rankstream.features.runtime.sources import TableReader
+from rankstream.features.runtime.sources import Search, TableReader
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Log
 from rankstream.offline.data.table_history import NO_VERSION, TableHistory, Versions, write_history
@@ -59,6 +63,7 @@ class DatedTables(CachedTables):
         self.unmatched: dict[str, Key | None] = {}
         """A key that each table has lacked, or `None` once the table has had one that it was asked for."""
         self._versions = {name: lru_cache(_KEYS_KEPT)(history.versions) for name, history in histories.items()}
+        self._indexes: dict[tuple[str, str], _DatedIndex] = {}
         super().__init__({name: history.columns for name, history in histories.items()})
 
     def resolve(self, queries: Sequence[Query], reader: TableReader) -> Sequence[Rows]:
@@ -70,6 +75,12 @@ class DatedTables(CachedTables):
         """The rows of some versions, by their ids."""
         return {name: list(map(self.histories[name].row, ids)) for name, ids in wanted.items()}
 
+    def vector_search(self, table: str, column: str, reader: TableReader, request: int) -> Search:
+        if (table, column) not in self._indexes:
+            self._indexes[table, column] = _DatedIndex(self.histories[table], column)
+        choose, versions_of = _chooser(reader.requests[request], table), self._versions[table]
+        return partial(self._indexes[table, column].search, lambda key: choose(key, versions_of(key)))
+
     def _by_version(self, query: Query) -> Query:
         name, versions_of = query.table.name, self._versions[query.table.name]
         choosers = [_chooser(request, name) for request in query.arguments.frame.requests]
@@ -80,6 +91,29 @@ class DatedTables(CachedTables):
         elif key := next(filter(None, query.keys), None):
             self.unmatched.setdefault(name, key)
         return replace(query, encoded=encode_keys(ids), _keys=ids)
+
+
+class _DatedIndex:
+    """An index of every vector that a table's rows have had."""
+
+    def __init__(self, history: TableHistory, column: str) -> None:
+        self._row_ids: dict[tuple[Key, bytes], set[str]] = defaultdict(set)
+        """The versions in which each key had each vector."""
+        for row_id, key, vector in history.versions_of_column(column):
+            if vector is not None:
+                self._row_ids[key, np.asarray(vector, np.float32).tobytes()].add(row_id)
+        vectors = ((pair, np.frombuffer(pair[1], np.float32)) for pair in self._row_ids)
+        self._index = VectorIndex.of(history.columns[column].size or 0, vectors)
+
+    def search(self, version_of: Callable[[Key], str | None], vector: Array, count: int) -> list[str]:
+        """The nearest keys, among the vectors of the versions that a request sees."""
+        asked = count
+        while True:
+            found = self._index.search(vector, asked)
+            keys = [pair[0] for pair in found if version_of(pair[0]) in self._row_ids[pair]]
+            if len(keys) >= count or len(found) < asked:
+                return keys[:count]
+            asked *= 4
 
 
 def _chooser(request: Any, table: str) -> Callable[[Key, Versions], str | None]:

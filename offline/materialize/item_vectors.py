@@ -1,63 +1,38 @@
 """The learning of a vector for each action, by a truncated SVD of which users had an event on which actions.
 
-The cosine of two vectors is close to that of the two actions' sets of users. They are learnt anew at several moments of
-the log, each time from the earlier events alone, and written as the versions of a dated table.
+The cosine of two vectors is close to that of the two actions' sets of users.
 """
 
-from array import array
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow
-import pyarrow.parquet
 from scipy import sparse
 from scipy.sparse.linalg import svds
 
-from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array, Index
-from rankstream.features.counting import event_time_ms
 from rankstream.features.graph.tables import ItemVectors
-from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import ExampleReader, Log, Span
+from rankstream.offline.data.log import ExampleReader, Log, Span, with_earning_actions
 from rankstream.offline.data.visitors import shared_text
+from rankstream.offline.materialize.learnt_rows import LearntRows
+from rankstream.offline.materialize.observations import Observation, Observations, observed
 
-_VERSIONS = 16
 
-
-def write_item_vectors(table: ItemVectors, log: Log, span: Span, file: Path) -> None:
-    """Write the versions from the log's start until the span's end, as Parquet with `valid_from`."""
-    if not log.timed:
-        raise DataError(f"the item vectors {table.name!r} need examples with a timestamp")
-    users, actions, events, read = Vocabulary(), Vocabulary(), array("q"), ExampleReader(None, span.known_by)
-    for logged in map(read, log.entries(Span(None, span.until))):
+def observed_by_user(table: ItemVectors, log: Log, span: Span) -> Iterator[Observation]:
+    """The table's events from the log's start until the span's end, each with its user."""
+    read = ExampleReader(None, span.known_by)
+    for logged in map(with_earning_actions, map(read, log.entries(Span(None, span.until)))):
         user = shared_text(logged.example.shared or {}, table.user)
-        for position, outcomes in logged.outcomes.items() if user else ():
-            for outcome in (outcome for outcome in outcomes if outcome.event.casefold() == table.event):
-                action = str(logged.example.actions[position].id)
-                time_ms = event_time_ms(outcome.timestamp if log.timed else None, logged.clock)
-                events.extend((users[user], actions[action], time_ms))
-    who, what, times = np.reshape(events, (-1, 3)).T
-    known = times[times <= span.until] if span.until else times
-    if not len(known):
-        raise DataError(
-            f"{table.name!r} has nothing to learn from: no example has shared.{table.user} and {table.event!r}"
-        )
-    size, writer = table.columns["vector"].size or 0, None
-    for moment in np.unique(np.quantile(known, np.arange(1, _VERSIONS + 1) / _VERSIONS, method="lower")).tolist():
-        codes, vectors = _learnt(who[times <= moment], what[times <= moment], size)
-        version = pyarrow.table(
-            {
-                "action": [actions.words[code] for code in codes.tolist()],
-                "valid_from": pyarrow.array(np.full(len(codes), moment), pyarrow.timestamp("ms", "UTC")),
-                "vector": pyarrow.FixedSizeListArray.from_arrays(vectors.ravel(), size).cast(
-                    pyarrow.list_(pyarrow.float32())
-                ),
-            }
-        )
-        writer = writer or pyarrow.parquet.ParquetWriter(file, version.schema)
-        writer.write_table(version)
-    assert writer
-    writer.close()
+        if user:
+            yield from observed(logged, table.event, [(user,)] * len(logged.example.actions))
+
+
+def learn_item_vectors(table: ItemVectors, events: Observations) -> LearntRows:
+    """The vector of each action that has an event."""
+    size = table.columns["vector"].size or 0
+    codes, vectors = _learnt(events.contexts, events.actions, size)
+    bounds = np.arange(len(codes) + 1) * size
+    return LearntRows([codes], {"vector": pyarrow.LargeListArray.from_arrays(bounds, vectors.ravel())})
 
 
 def _learnt(users: Index, actions: Index, size: int) -> tuple[Index, Array]:

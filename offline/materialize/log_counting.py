@@ -15,7 +15,7 @@ from rankstream.features.graph.counters import CounterTable
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.models.packages.manifest import Coverage
 from rankstream.offline.data.event_log import event_files, logged_occurrences, read_coverage
-from rankstream.offline.data.log import Entry, Log, Logged, Span, in_chunks
+from rankstream.offline.data.log import Entry, Log, Logged, Span, in_chunks, with_earning_actions
 from rankstream.offline.materialize.log_events import EventGatherer, Events, add_examples
 from rankstream.offline.materialize.log_tables import HistoryWriter
 from rankstream.ranking.algorithms.algorithm import Algorithm
@@ -37,7 +37,7 @@ def events_of_chunk(
     gatherers, windows = [EventGatherer(table) for table in tables], join_windows([algorithm.join_windows_ms])
 
     def add(entries: Sequence[Entry]) -> None:
-        batch = list(map(read, entries))
+        batch = [with_earning_actions(read(entry), algorithm.graph.action_type) for entry in entries]
         evaluated = compute_keys(batch)
         for gatherer in gatherers:
             add_examples(gatherer, entries, batch, evaluated, windows)
@@ -110,7 +110,7 @@ class LogCounting:
                 self._add_logged_events(file, keyless)
             keyless.execute("CREATE INDEX by_request ON events (request)")
             entries = self._log.entries(Span(None, None if self._coverage else until), failures=bool(self._counters))
-            yield from in_chunks(self._with_events(entry, until, keyless) for entry in entries)
+            yield from in_chunks((self._with_events(entry, until, keyless) for entry in entries), False)
 
     def add(self, events: Sequence[Events]) -> None:
         """Add one chunk's events, which are in the order of the tables."""

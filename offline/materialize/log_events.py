@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from rankstream.features.columns.frame import Frame
@@ -130,7 +131,13 @@ def _add_to_log_table(
     if gatherer.tally.counts(RESPONSE):
         times_ms = [event_time_ms(None, logged.clock) for logged in seen]
         sizes = [len(logged.outcomes) for logged in seen]
-        gatherer.add_columns([RESPONSE] * len(seen), [1.0] * len(seen), times_ms, sizes, keys)
+        was_shown = np.repeat([logged.open_outcomes is None for logged in seen], sizes).tolist()
+        shown_keys = (
+            [key if is_shown else None for key, is_shown in zip(keys, was_shown, strict=True)]
+            if not all(was_shown)
+            else keys
+        )
+        gatherer.add_columns([RESPONSE] * len(seen), [1.0] * len(seen), times_ms, sizes, shown_keys)
 
     shown = ((logged, outcomes) for logged in seen for outcomes in logged.outcomes.values())
     earned = [
@@ -155,7 +162,7 @@ def _outcomes(logged: Logged) -> Iterator[tuple[int, Outcome]]:
 def _for_counter(keys: _Keys, entry: Entry) -> Iterator[Occurrence]:
     """The occurrences of an example that are not among the data directory's events."""
     logged, example = keys.logged, keys.logged.example
-    if not entry.has_logged_events or example.keys is None:
+    if not entry.is_open and (not entry.has_logged_events or example.keys is None):
         answered = set(keys.ids if example.ranking is None else (str(shown.id) for shown in example.ranking))
         yield keys.occurrence(RESPONSE, [position for position, action in enumerate(keys.ids) if action in answered])
     if entry.has_logged_events:
@@ -166,7 +173,9 @@ def _for_counter(keys: _Keys, entry: Entry) -> Iterator[Occurrence]:
         occurrence.own_keys = {name: text for name, text in texts if text is not None}
         yield occurrence
     # An imported example that records no impressions had one for each action that it showed.
-    if not (example.attempt or any(outcome.event.casefold() == IMPRESSION for outcome in example.outcomes)):
+    if not (
+        example.attempt or entry.is_open or any(outcome.event.casefold() == IMPRESSION for outcome in example.outcomes)
+    ):
         yield keys.occurrence(IMPRESSION, list(logged.outcomes))
 
 

@@ -1,6 +1,7 @@
 """Tables computed from the log, as they stood at any moment of it. The events stay on disk."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows, Vocabulary
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.counting import CountedTable, Increments, lists_actions
-from rankstream.features.graph.counters import CounterRow, CounterTable
+from rankstream.features.graph.counters import CounterRow, CounterTable, Leaderboard
 from rankstream.features.graph.tables import LogTable, Query
 from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
 from rankstream.features.runtime.counter_reads import CounterRows, Snapshot
 from rankstream.features.runtime.counters import CounterKeys, Counters
 from rankstream.features.runtime.sources import TableReader, TableSource
+from rankstream.offline.materialize.leader_history import LeaderHistory
 
 _STEP = 2**18
 
@@ -95,6 +97,8 @@ class History:
         """The counter's row of each key, at that key's time."""
         table, codes = self._table, self._encode(keys)
         assert isinstance(table, CounterTable)
+        if isinstance(table, Leaderboard):
+            return self._leaders.rows(keys, times)
         if not table.size:
             totals = self._totals_at(codes, times)[1]
             return (totals if table.half_life_ms else totals.astype(int)).tolist()  # type: ignore[no-any-return]
@@ -106,6 +110,12 @@ class History:
             self._records["amounts"],
         )
         return [[self._actions[int(code) - 1] for code in amounts[start:end, 0].tolist()] for start, end in spans]
+
+    @cached_property
+    def _leaders(self) -> LeaderHistory:
+        assert isinstance(self._table, Leaderboard)
+        codes, times_ms = (self._records[name][1:].astype(np.intp) for name in ("code", "time"))
+        return LeaderHistory(self._table, self._words, codes - 1, times_ms)
 
     def latest(self, until: int | None) -> Iterator[list[Any]]:
         """The table as it stood at `until`, or at the end of the log, in chunks for `write_table`."""

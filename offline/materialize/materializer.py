@@ -2,6 +2,7 @@
 
 import io
 import os
+import random
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,24 +13,26 @@ from typing import Any, TypeVar
 
 from rankstream.features.compiler.outputs import Output
 from rankstream.features.compiler.plan import Plan
-from rankstream.features.compiler.planner import compile_plan, key_outputs
+from rankstream.features.compiler.planner import candidate_outputs, compile_plan, key_outputs
 from rankstream.features.counting import CountedTable
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.nodes import Expression
-from rankstream.features.graph.tables import DerivedTable, LiveTable, LogTable
+from rankstream.features.graph.tables import DerivedTable, ItemVectors, LiveTable, LogTable, SourceTable
 from rankstream.models.packages.manifest import blob_member, table_member
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import WHOLE, Entry, Log, Span
+from rankstream.offline.data.log import WHOLE, Entry, Log, Span, in_chunks, with_earning_actions
 from rankstream.offline.data.remote import Location, local_copy
-from rankstream.offline.data.table_history import TableHistory, write_history
+from rankstream.offline.data.table_history import TableHistory
 from rankstream.offline.data.tables import find_table
 from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup, training_program
 from rankstream.offline.materialize.dated_tables import history_file, stage_history
 from rankstream.offline.materialize.derived_blobs import derive_blob, packaged_cells
-from rankstream.offline.materialize.derived_tables import MAKERS
+from rankstream.offline.materialize.derived_tables import latest_rows, write_versions
+from rankstream.offline.materialize.item_vectors import observed_by_user
 from rankstream.offline.materialize.log_counting import LogCounting, events_of_chunk
 from rankstream.offline.materialize.log_events import Events
 from rankstream.offline.materialize.log_tables import History
+from rankstream.offline.materialize.observations import Gatherer, Observation, Observations, observed_by_key
 from rankstream.offline.materialize.package_builder import PackageBuilder
 from rankstream.offline.materialize.run_sample import RunSample
 from rankstream.offline.materialize.runners import Job, Runner, open_runner
@@ -77,11 +80,18 @@ class Materializer:
         self._sample: RunSample | None = None
 
     def run(
-        self, stage: str, work: Callable[[ChunkEvaluator, Sequence[Entry]], R], model: str | None = None
+        self,
+        stage: str,
+        work: Callable[[ChunkEvaluator, Sequence[Entry]], R],
+        model: str | None = None,
+        most_open: int | None = None,
     ) -> Iterator[tuple[list[Entry], R]]:
-        """Each chunk of the span, with what `work` made of it, from a model's features or from all."""
+        """Each chunk of the span, with what `work` made of it, from a model's features or from all.
+
+        Of the examples that have left out their actions, it takes a sample of about `most_open`.
+        """
         self.prepare()
-        return self._pass(stage, self._setup().job(work, model, None), self._sampled_chunks())
+        return self._pass(stage, self._setup().job(work, model, None), self._sampled_chunks(most_open))
 
     def evaluator(self, model: str | None = None) -> ChunkEvaluator:
         """An evaluator in this process, of a model's features or of all."""
@@ -115,6 +125,30 @@ class Materializer:
         if tables:
             self._stage(_key_plan(self.algorithm, self.hyperparameters))
             self._count(tables)
+        source_tables = _source_tables(self.algorithm, self.hyperparameters)
+        if source_tables:
+            self._learn_sources(source_tables)
+
+    def _learn_sources(self, tables: Sequence[SourceTable]) -> None:
+        self._stage(compile_plan(self.algorithm.graph, (), extra=key_outputs(tables)))
+        job = self._setup().job(_observations, None, _source_keys)
+        chunks = in_chunks(self.log.entries(Span(None, self.span.until)), finds_candidates=False)
+        gatherers = [Gatherer() for _ in tables]
+        for _, by_table in self._pass("reading the sources' events", job, chunks):
+            for gatherer, observations in zip(gatherers, by_table, strict=True):
+                gatherer.add(observations)
+        for table, gatherer in zip(tables, gatherers, strict=True):
+            self._learn(table, gatherer.observations())
+
+    def _learn(self, table: DerivedTable, events: Observations) -> None:
+        self.progress(f"learning {table.name}", 0, None)
+        if self.span.until is not None:
+            events = events.where(events.times_ms <= self.span.until)
+        if not len(events.contexts):
+            context = f"shared.{table.user}" if isinstance(table, ItemVectors) else "its history or its group"
+            raise DataError(f"{table.name!r} has nothing to learn from: no example has {context} and {table.event!r}")
+        write_versions(table, events, self.log, self._folder)
+        self.builder.add_table(table, latest_rows(table, events))
 
     def _count(self, tables: Sequence[CountedTable]) -> None:
         """Compute the log tables and the counters, and add what the package holds of them."""
@@ -132,10 +166,12 @@ class Materializer:
     def _stage(self, plan: Plan) -> None:
         data, learnt_from = self.log.folder, _tables_learnt_from(self.algorithm, self.hyperparameters)
         for name, table in plan.tables.items():
-            if isinstance(table, LogTable) or name in self.builder.tables:
+            if isinstance(table, LogTable | SourceTable) or name in self.builder.tables:
                 continue
-            if isinstance(table, DerivedTable):
-                self._stage_derived(table)
+            if isinstance(table, ItemVectors):
+                gatherer = Gatherer()
+                gatherer.add(observed_by_user(table, self.log, self.span))
+                self._learn(table, gatherer.observations())
                 continue
             stage_history(table, self.log, self._folder, may_be_absent=name not in learnt_from)
             if isinstance(table, LiveTable):
@@ -150,17 +186,7 @@ class Materializer:
             else:
                 self.builder.add_member(blob_member(op.name), io.BytesIO(content))
 
-    def _stage_derived(self, table: DerivedTable) -> None:
-        self.progress(f"learning {table.name}", 0, None)
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "tables", f"{table.name}.parquet")
-            file.parent.mkdir()
-            MAKERS[type(table)](table, self.log, self.span, file)
-            write_history(table, Path(folder), history_file(self._folder, table))
-            self.builder.add_table_file(table, file)
-        del self.builder.origins[table_member(table.name)]  # It belongs to the model, as a log table does.
-
-    def _cells(self, table: str, column: str) -> Iterator[Any]:
+    def _cells(self, table: str, column: str) -> Iterator[tuple[Any, Any]]:
         if table in self.builder.tables:
             return packaged_cells(self.builder.open(table_member(table)), column)
         declared = self.algorithm.graph.tables[table]
@@ -177,10 +203,18 @@ class Materializer:
             dict(self.folds),
         )
 
-    def _sampled_chunks(self) -> Iterator[list[Entry]]:
+    def _entries(self, most_open: int | None) -> Iterator[Entry]:
+        entries = self.log.entries(self.span)
+        if not (most_open and self.algorithm.graph.declared_candidates):
+            return entries
+        open_count = sum(entry.is_open for entry in self.log.entries(self.span))
+        draw = random.Random(0).random
+        return (entry for entry in entries if not entry.is_open or draw() * open_count < most_open)
+
+    def _sampled_chunks(self, most_open: int | None) -> Iterator[list[Entry]]:
         """The span's examples, of which a sample is kept."""
         sample = RunSample()
-        for chunk in self.log.chunks(self.span):
+        for chunk in in_chunks(self._entries(most_open)):
             sample.offer(chunk)
             yield chunk
         self._sample = sample
@@ -202,25 +236,53 @@ class Materializer:
             yield sent.popleft(), result
 
 
-def _whole_plan(algorithm: Algorithm, hyperparameters: Hyperparameters, with_rules: bool = True) -> Plan:
-    """All that the package must hold tables for: every feature that is on, the models, the score and the rules."""
+def _whole_plan(
+    algorithm: Algorithm, hyperparameters: Hyperparameters, with_rules: bool = True, with_candidates: bool = True
+) -> Plan:
+    """All that the package must hold tables for: the features that are on, the score, the rules and the sources."""
     models = algorithm.models(hyperparameters)
     outputs = score_terms(algorithm, [*models, *blend_of(hyperparameters, models)], models)
     outputs |= first_stage_score(algorithm, hyperparameters, models)
     if with_rules:
         outputs |= algorithm.policy(hyperparameters).inputs
+    if with_candidates:
+        outputs |= candidate_outputs(algorithm.graph)
     return training_program(algorithm, hyperparameters, algorithm.features_on(hyperparameters), outputs).plan
 
 
 def _tables_learnt_from(algorithm: Algorithm, hyperparameters: Hyperparameters) -> set[str]:
     """The tables whose rows training needs. Rules matter to it only where they come before a first stage."""
-    plan = _whole_plan(algorithm, hyperparameters, with_rules=bool(hyperparameters.first_stage.score))
+    plan = _whole_plan(
+        algorithm, hyperparameters, with_rules=bool(hyperparameters.first_stage.score), with_candidates=False
+    )
     return {*plan.tables, *_key_plan(algorithm, hyperparameters).tables}
 
 
 def _counted_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[CountedTable]:
     plan = _whole_plan(algorithm, hyperparameters)
     return [*(table for table in plan.tables.values() if isinstance(table, LogTable)), *plan.counter_tables]
+
+
+def _source_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[SourceTable]:
+    return [
+        table for table in _whole_plan(algorithm, hyperparameters).tables.values() if isinstance(table, SourceTable)
+    ]
+
+
+def _source_keys(algorithm: Algorithm, hyperparameters: Hyperparameters) -> dict[Output, Expression]:
+    return key_outputs(_source_tables(algorithm, hyperparameters))
+
+
+@lru_cache(1)
+def _learnt_by(evaluator: ChunkEvaluator) -> list[SourceTable]:
+    return _source_tables(evaluator.algorithm, evaluator.hyperparameters)
+
+
+def _observations(evaluator: ChunkEvaluator, chunk: Sequence[Entry]) -> list[list[Observation]]:
+    action_type = evaluator.algorithm.graph.action_type
+    batch = [with_earning_actions(evaluator.read(entry), action_type) for entry in chunk]
+    keys = evaluator.evaluate(batch).features
+    return [list(observed_by_key(table, batch, keys)) for table in _learnt_by(evaluator)]
 
 
 def _key_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:

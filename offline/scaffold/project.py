@@ -14,6 +14,7 @@ from rankstream.offline.debugging.literals import Literals
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.scaffold.names import literal
 from rankstream.offline.scaffold.proposal import Proposal
+from rankstream.offline.scaffold.recommender import Recommender
 from rankstream.offline.scaffold.structs import made_up
 from rankstream.offline.scaffold.survey import survey
 from rankstream.ranking.algorithms.loader import load_algorithm
@@ -60,7 +61,7 @@ def write_project(
     else:
         with local_copy(data) as path:
             found = survey(path, progress)
-        proposal = Proposal(found)
+        proposal = Recommender(found) if 2 * found.open_examples > found.examples else Proposal(found)
         if not proposal.has_features:
             raise DataError("there is nothing to make a feature of: no field varies, and the actions hardly repeat")
         source, notes, shared, action = (

@@ -148,7 +148,7 @@ class Proposal:
             title = "" if given is self._id else given.title
             row = self._assign([title, table.name, "row"], f"{self._declare(table)}[{given.code}]")
             self._rows[given.code, table.name] = row
-            for column, found in _usable(table).items():
+            for column, found in usable_columns(table).items():
                 column_input = Input(
                     column, f"{title}_{column}".lstrip("_"), f"{row}[{literal(column)}]", found, given.per_action
                 )
@@ -157,7 +157,9 @@ class Proposal:
 
     def _declare(self, table: TableSurvey) -> str:
         if table.name not in self._declared:
-            columns = "".join(f"        {literal(n)}: {_column_type(found)},\n" for n, found in _usable(table).items())
+            columns = "".join(
+                f"        {literal(n)}: {column_type(found)},\n" for n, found in usable_columns(table).items()
+            )
             code = f"graph.table(\n    {literal(table.name)},\n    {{\n{columns}    }},\n)"
             self._declared[table.name] = self._assign([table.name], code)
         return self._declared[table.name]
@@ -199,14 +201,14 @@ class Proposal:
         declared = self._declared[table.name]
         rows = self._assign([history.title, table.name], f"{declared}[{history.code}]")
         row = self._rows[self._id.code, table.name]
-        for column, found in _usable(table).items():
+        for column, found in usable_columns(table).items():
             probe, others, parts = f"{row}[{literal(column)}]", f"{rows}[{literal(column)}]", [history.title, column]
             if found.shape == "vector":
                 self._add("numerical", [*parts, "similarity"], f"cosine_similarity({probe}, mean({others}))")
             elif found.shape == "number" and found.varies and not is_id_name(column):
                 name = literal(self._features.new(*parts, "gap"))
                 self._lines.append(f"add_gap({name}, {probe}, {others})")
-            elif _is_attribute(found):
+            elif is_attribute(found):
                 self._add("numerical", [*parts, "share"], f"match_share({probe}, {others})")
 
     def _texts(self) -> None:
@@ -273,17 +275,19 @@ def _is_text(found: Field) -> bool:
     return found.words > _TEXT_WORDS and len(found.values) > 20
 
 
-def _is_attribute(found: Field) -> bool:
+def is_attribute(found: Field) -> bool:
     """Whether rows share its values."""
     is_label = found.shape == "labels" or (found.shape in ("label", "number") and not _is_text(found))
     return is_label and found.varies and len(found.values) < found.counted
 
 
-def _usable(table: TableSurvey) -> dict[str, Field]:
+def usable_columns(table: TableSurvey) -> dict[str, Field]:
+    """The columns that a table can declare."""
     return {name: found for name, found in table.columns.items() if found.shape not in ("struct", "unusable")}
 
 
-def _column_type(found: Field) -> str:
+def column_type(found: Field) -> str:
+    """The source of a column's type."""
     if found.shape == "vector":
         return f"Embedding({min(found.lengths)})"
     types = {"number": "float", "boolean": "bool", "label": "str", "labels": "tuple[str, ...]"}

@@ -1,5 +1,6 @@
 """What a log's fields and a data directory's tables hold."""
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import Any, Literal
 import msgspec
 
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import DEFAULTS, ExampleReader, Log
+from rankstream.offline.data.log import DEFAULTS, ExampleReader, Log, with_earning_actions
 from rankstream.offline.data.shown import rewards
 from rankstream.offline.data.table_reader import table_records
 from rankstream.offline.data.tables import COLLECTED, table_name
@@ -124,22 +125,34 @@ class Survey:
     notes: list[str]
     totals: dict[str, float] = field(default_factory=dict)
     """The sum of each event's values."""
+    open_examples: int = 0
+    """The number of examples that have left out their actions."""
+    repeats: int = 0
+    """The number of their outcomes that are on an action of the shared `history`."""
+    duration_ms: int = 0
 
 
 class _Parts(msgspec.Struct):
-    actions: list[dict[str, Any]]
+    actions: list[dict[str, Any]] | None = None
 
 
 def survey(folder: Path, progress: Progress) -> Survey:
     """Read a data directory's log and tables."""
     found = Survey(Field(), Field(), [], Counter(), set(), 0, 0, [])
     read, parts, sample = ExampleReader(None), Decoder(_Parts), LeakSample()
-    for entry in Log(folder).entries():
-        logged, record = read(entry), entry.record
+    log, first_clock, last_clock = Log(folder), math.inf, 0
+    for entry in log.entries():
+        logged, record = with_earning_actions(read(entry)), entry.record
+        first_clock, last_clock = min(first_clock, entry.clock), max(last_clock, entry.clock)
         try:
             actions = (parts.decode(record) if isinstance(record, bytes) else parts.convert(record)).actions
         except InvalidMessage as error:
             raise DataError(f"{entry.place}: {error}") from None
+        if actions is None:
+            actions = [{"id": action.id} for action in logged.example.actions]
+            history = set(map(str, (logged.example.shared or {}).get("history") or ()))
+            found.open_examples += 1
+            found.repeats += len(history.intersection(logged.open_outcomes or ()))
         found.shared.see(logged.example.shared)
         for action in actions:
             found.action.see(action)
@@ -148,12 +161,14 @@ def survey(folder: Path, progress: Progress) -> Survey:
             found.totals[outcome.event] = found.totals.get(outcome.event, 0) + outcome.value
             if outcome.value != 1:
                 found.graded.add(outcome.event)
-        sample.add(found.examples, [actions[at] for at in logged.outcomes], rewards(total_value, logged))
+        if not entry.is_open:
+            sample.add(found.examples, [actions[at] for at in logged.outcomes], rewards(total_value, logged))
         found.examples += 1
         found.rows += len(logged.outcomes)
         progress("reading examples", found.examples, None)
     if not found.rows:
         raise DataError(f"{folder} has no example with actions")
+    found.duration_ms = int(last_clock - first_clock) if log.timed else 0
     for (*parents, name), evidence in sample.leaks().items():
         reduce(lambda parent, child: parent.children.get(child, Field()), parents, found.action).children.pop(
             name, None

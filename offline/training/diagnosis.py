@@ -10,9 +10,10 @@ from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array, Floats
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.errors import brief
+from rankstream.features.graph.candidates import FoundValue
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.sources import ModelScore, Source
-from rankstream.features.graph.tables import LogTable, Lookup
+from rankstream.features.graph.tables import LogTable, Lookup, SourceTable
 from rankstream.features.runtime.encoder import MISSING_CATEGORY, Encoder
 from rankstream.offline.materialize.dataset import Dataset
 from rankstream.offline.metrics import Rankings
@@ -72,8 +73,10 @@ def can_leak(plan: Plan, step_id: int) -> bool:
     step = plan.steps[step_id]
     if isinstance(step.op, ModelScore):
         return False
-    if isinstance(step.op, Lookup) and isinstance(step.op.table, LogTable | CounterTable):
+    if isinstance(step.op, Lookup) and isinstance(step.op.table, LogTable | CounterTable | SourceTable):
         return False
+    if isinstance(step.op, FoundValue):
+        return can_leak(plan, step.inputs[1])
     return isinstance(step.op, Source) or any(can_leak(plan, given) for given in step.inputs)
 
 

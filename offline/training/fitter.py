@@ -152,10 +152,12 @@ class Fitter:
         )
         fitted = self._learner(name).inspect(model, features)
         self.metrics.setdefault("importance", {})[name] = fitted.importance
-        # The held-out figure is for the model that ranks alone. Positions or a first stage would flatter it.
+        # The held-out figure is for the model that ranks alone. Positions, a first stage or sampled candidates
+        # would flatter it.
         ranks_alone = (
             blend_of(materializer.hyperparameters, self._models) == {name: 1}
             and not materializer.hyperparameters.first_stage.score
+            and not materializer.algorithm.graph.declared_candidates
         )
         if validation and ranks_alone and fitted.score and not materializer.evaluator(name).plan.has(Position):
             scores = fitted.score(validation.inputs)

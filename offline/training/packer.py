@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from rankstream.features.columns.frame import REVISION
 from rankstream.features.compiler.planner import check_graph
 from rankstream.features.errors import RankstreamError, brief, suggest
-from rankstream.features.transforms.search import StatisticsBlob
+from rankstream.features.graph.sources import ColumnBlob
 from rankstream.features.transforms.terms import Terms
 from rankstream.models.backends.backend import ModelFile
 from rankstream.models.errors import PackageError
@@ -23,7 +23,8 @@ from rankstream.models.packages.distributions import SCORE, Distributions
 from rankstream.models.packages.lineage import origin_of
 from rankstream.models.packages.manifest import GOLDENS, Origin, blob_member, table_member
 from rankstream.models.packages.package import Package
-from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.data.log import ExampleReader, Log, Logged
+from rankstream.offline.materialize.chunks import with_found_actions
 from rankstream.offline.materialize.derived_blobs import packaged_cells
 from rankstream.offline.materialize.log_sources import rebuild_counters, stage_histories
 from rankstream.offline.materialize.package_builder import PackageBuilder
@@ -87,7 +88,7 @@ class _Packer:
         self._add_records()
         self._add_files()
         self._add_taken()
-        self._add_text_statistics(revision)
+        self._add_column_blobs(revision)
         self._add_models()
         self._add_remaining_members()
         self._check_models(settings)
@@ -181,11 +182,11 @@ class _Packer:
             with other.open(member) as content:
                 builder.add_member(member, content)
 
-    def _add_text_statistics(self, revision: int) -> None:
-        """BM25's statistics follow their table."""
+    def _add_column_blobs(self, revision: int) -> None:
+        """BM25's statistics and the indexes of vectors follow their table."""
         builder = self._builder
         for op in check_graph(self._algorithm.graph).blob_ops:
-            if isinstance(op, StatisticsBlob) and table_member(op.table) in builder:
+            if isinstance(op, ColumnBlob) and table_member(op.table) in builder:
                 cells = packaged_cells(builder.open(table_member(op.table)), op.column)
                 builder.add_member(blob_member(op.name), io.BytesIO(op.build(cells, revision)))
 
@@ -215,15 +216,19 @@ class _Packer:
     def _goldens_from_log(self, log: Log, bound: BoundProgram) -> list[Golden]:
         """The goldens are made from the log's first examples, on which the new models are also tried."""
         log = log.of(bound.algorithm.name)
-        examples = list(map(ExampleReader(bound.algorithm.graph), islice(log.entries(), GOLDEN_CANDIDATES)))
+        examples: Sequence[Logged] = list(
+            map(ExampleReader(bound.algorithm.graph), islice(log.entries(), GOLDEN_CANDIDATES))
+        )
         with tempfile.TemporaryDirectory() as folder:
             tables = stage_histories(bound, log, Path(folder), packaged=False)
+            dated = rebind(bound, tables.as_sources())
+            if self._changes.models or bound.program.candidates:
+                dated = rebind(dated, rebuild_counters(dated, log, Path(folder)))
+            examples = with_found_actions(dated, examples)
             goldens = from_logged(
                 bound, examples, {name: history.sample() for name, history in tables.histories.items()}
             )
             if self._changes.models:
-                dated = rebind(bound, tables.as_sources())
-                dated = rebind(dated, rebuild_counters(dated, log, Path(folder)))
                 for fault in model_faults(dated, self._changes.models, examples):
                     refuse(fault, self._force)
         return goldens

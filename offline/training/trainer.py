@@ -14,6 +14,7 @@ from rankstream.models.packages.package import Package
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import ExampleReader, Logged, Span
 from rankstream.offline.data.remote import Location
+from rankstream.offline.materialize.chunks import with_found_actions
 from rankstream.offline.materialize.materializer import Materializer, open_materializer
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.offline.training.diagnosis import Finding, Leak, UnmatchedTable
@@ -110,11 +111,12 @@ def write_package(
     sample = sample or list(map(read, islice(materializer.log.entries(materializer.span), GOLDEN_CANDIDATES)))
 
     def make_goldens(bound: BoundProgram) -> list[Golden]:
-        goldens = from_logged(bound, sample, materializer.builder.live_samples)
-        bound = materializer.with_live_data(bound)
+        dated = materializer.with_live_data(bound)
+        examples = with_found_actions(dated, sample)
+        goldens = from_logged(bound, examples, materializer.builder.live_samples)
         if will_serve:
-            check_unknown_action(bound, sample)
-        check(bound)
+            check_unknown_action(dated, examples)
+        check(dated)
         return goldens
 
     return materializer.builder.write(

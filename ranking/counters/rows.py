@@ -16,10 +16,13 @@ import msgpack
 import msgspec
 import numpy as np
 
+from rankstream.features.candidates.popularity import EVERYONE
 from rankstream.features.columns.keys import Key
-from rankstream.features.columns.types import Index
+from rankstream.features.columns.message_pack import ARRAY, as_float, read_value, skip_value
+from rankstream.features.columns.types import Floats, Index
 from rankstream.features.counting import Increments, entries_by_code
-from rankstream.features.graph.counters import ACTION_KEY, CounterTable
+from rankstream.features.graph.counters import ACTION_KEY, CounterTable, Leaderboard
+from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
 from rankstream.models.errors import PackageError
 
 Row = list[Any]
@@ -66,6 +69,14 @@ def fields_of(keys: Sequence[Key]) -> list[bytes]:
     return list(map(field_of, keys)) if keys and isinstance(keys[0], str) else list(map(str.encode, map(hashed, keys)))
 
 
+def stored_field(table: CounterTable, key: Key) -> bytes:
+    """The field of a key's row. A leaderboard's is its group's field and then its action, which a scan can read."""
+    if not isinstance(table, Leaderboard):
+        return field_of(key)
+    group, action = (EVERYONE, key) if isinstance(key, str) else key
+    return field_of(group) + action.encode(errors="replace")
+
+
 @lru_cache(2**12)
 def user_hash(name: str, value: str) -> str:
     """The hash by which `forget NAME=VALUE` is known."""
@@ -109,7 +120,7 @@ def rows_of(table: CounterTable, increments: Increments, origins_ms: Index, forg
     np.minimum.at(first_origins, increments.codes, origins_ms)
     origin_of = first_origins.tolist()
     for code, entries in entries_by_code(table, increments):
-        yield field_of(increments.keys[code]), [users[code] if users else "", origin_of[code], *entries]
+        yield stored_field(table, increments.keys[code]), [users[code] if users else "", origin_of[code], *entries]
 
 
 class RowLayout:
@@ -187,6 +198,33 @@ def recent_actions(row: Sequence[Any], start_ms: int, end_ms: int) -> list[str]:
     """The actions that a row of recent ones has between two times, oldest first."""
     entries = sorted(zip(row[_FIRST_ENTRY::2], row[_FIRST_ENTRY + 1 :: 2], strict=True))
     return [action for time_ms, action in entries if start_ms <= time_ms <= end_ms]
+
+
+def totals_of(table: CounterTable, rows: Sequence[bytes | None], times_ms: Index) -> Floats:
+    """The counts that each stored row has at that row's time."""
+    totals = np.zeros((len(rows), len(table.events)))
+    content = b"".join([row or b"\x90" for row in rows])
+    _add_up(content, table.window_starts(times_ms), times_ms, table.half_life_ms, totals)
+    return totals
+
+
+@kernel
+def _add_up(rows: bytes, starts: Integers, ends: Integers, half_life: int, totals: Out[DoubleMatrix]) -> None:
+    """`rows` stand end to end. Each gives the total of its entries in its window, or else decays to its end."""
+    at, columns = 0, totals.shape[1]
+    for row in range(len(totals)):
+        kind, count, at = read_value(rows, at)
+        if kind != ARRAY or not count:
+            continue
+        at = skip_value(rows, skip_value(rows, at))
+        for _ in range(min(count - 2, len(rows)) // (columns + 1)):
+            _, time, at = read_value(rows, at)
+            weight = 1.0 * (starts[row] <= time <= ends[row])
+            if weight and half_life:
+                weight = 2.0 ** ((time - ends[row]) / half_life)
+            for column in range(columns):
+                kind, number, at = read_value(rows, at)
+                totals[row, column] += weight * as_float(kind, number)
 
 
 def read_backfill(content: bytes, table: CounterTable) -> Rows:

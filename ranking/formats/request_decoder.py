@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rankstream.features.columns.actions import Actions
+from rankstream.features.columns.actions import LEFT_OUT, Actions
 from rankstream.features.errors import brief
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.ranking.formats.action_scanner import ActionScanner
@@ -24,8 +24,11 @@ from rankstream.ranking.messages.limits import (
 )
 from rankstream.ranking.messages.requests import (
     Action,
+    Example,
     Id,
     NoShared,
+    OpenExample,
+    OpenRequest,
     RankedRequest,
     Request,
     Slot,
@@ -34,6 +37,7 @@ from rankstream.ranking.messages.requests import (
 )
 
 R = TypeVar("R", bound=Request[Any, Any, Any])
+_OPEN_TYPES: dict[Any, Any] = {Request: OpenRequest, Example: OpenExample}
 
 
 class RequestDecoder(Decoder[R]):
@@ -48,6 +52,8 @@ class RequestDecoder(Decoder[R]):
             types = [graph.shared_type or NoShared, graph.action_type, graph.slot_type or Slot]
         types = [mirror(part, lenient=False) for part in types] if mirrored else types
         self._shared = types[0]
+        if graph is None or graph.declared_candidates:
+            record = _OPEN_TYPES[record]
         super().__init__(record[*types])  # type: ignore[index]
         self.unknown_fields = UnknownFields(self._type).find
         self._scanner = ActionScanner.of(types[1])
@@ -68,10 +74,12 @@ class RequestDecoder(Decoder[R]):
 
     def read(self, document: Document) -> R:
         request = super().read(document)
-        self._checked(request, len(request.actions))
-        _check_ids([action.id for action in request.actions])
+        self._checked(request, len(request.actions or ()))
+        _check_ids([action.id for action in request.actions or ()])
         if document.size > MAX_LENGTH:
             check_lengths(msgspec.to_builtins(request, builtin_types=[bytes]))
+        if request.actions is None:
+            request.actions = LEFT_OUT
         return request
 
     def _checked(self, request: R, actions: int) -> R:

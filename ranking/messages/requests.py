@@ -74,6 +74,12 @@ class Request(Struct, Generic[S, A, L], kw_only=True):
     timeout_ms: Annotated[float, Meta(gt=0)] | None = None
 
 
+class OpenRequest(Request[S, A, L], kw_only=True):
+    """A request to an algorithm that can find candidates, which may leave out its actions."""
+
+    actions: tuple[A, ...] | None = None  # type: ignore[assignment]
+
+
 AnyRequest = Request[Any, Any, Any]
 """A request as it is decoded, with a record for each action."""
 
@@ -154,8 +160,16 @@ class Example(Request[S, A, L], kw_only=True):
     experiment: Split | None = None
     keys: dict[str, Any] | None = None
     """The keys that the response recorded for counters, each for the request or for each entry of its ranking."""
+    actions_found: bool = False
+    """Whether its request left out the actions, which are the candidates that the sources found."""
     lost_rows: tuple[str, ...] = ()
     """The live tables of which it read a row that Kafka compacted away before it was collected."""
+
+
+class OpenExample(Example[S, A, L], kw_only=True):
+    """An example that may have no actions, as in a log of clicks. Its outcomes can then be on any action."""
+
+    actions: tuple[A, ...] | None = None  # type: ignore[assignment]
 
 
 def to_milliseconds(time: float | datetime | None, field: str = "timestamp") -> int | None:

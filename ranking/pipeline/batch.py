@@ -1,7 +1,8 @@
 """What the stages hand to each other: a state for each request, and a batch of those that share a program."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
@@ -9,8 +10,10 @@ import msgspec
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.evaluator import Known
 from rankstream.features.runtime.sources import StoreAccess, TableReader
 from rankstream.features.runtime.stats import BatchStats
+from rankstream.ranking.candidates.selection import Selection
 from rankstream.ranking.formats.codec import Codec, Document
 from rankstream.ranking.messages.problems import STALE_DATA, problem
 from rankstream.ranking.messages.requests import RankedRequest, Split, with_columns
@@ -45,6 +48,10 @@ class RequestState(msgspec.Struct, gc=False):
 class Batch:
     """Requests that pass the stages together. Each stage reads what earlier ones have set, and sets its own part."""
 
+    known: Known | None = None
+    """What each source has found. `candidates` sets it, where a request has left out its actions."""
+    selections: Mapping[int, Selection] = MappingProxyType({})
+    """The selection of each such request, by its position."""
     filtered: Sequence[SlateBuilder]
     """Each request's builder after the rules that need no score. `filter` sets it where there is a first stage."""
     kept: Sequence[Index] | None = None
@@ -94,4 +101,4 @@ class Batch:
 
     def evaluate(self, plan: Plan) -> FeatureBatch:
         """The outputs of one of the program's other plans, for the actions that the requests have now."""
-        return self.bound.evaluator_of(plan).evaluate(self.requests, self.reader)
+        return self.bound.evaluator_of(plan).evaluate(self.requests, self.reader, self.known)

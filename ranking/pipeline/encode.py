@@ -1,4 +1,4 @@
-"""Stage 9: each slate becomes a response and an audit, in the format that the request came in."""
+"""Stage 10: each slate becomes a response and an audit, in the format that the request came in."""
 
 from collections.abc import Iterable
 
@@ -52,12 +52,12 @@ def _encoded_audit(audit: Audit, state: RequestState, routes: Routes) -> list[by
 
 
 def results(batch: Batch) -> list[Result]:
-    """Each request's response, with its audit if it is sampled or has read live data.
+    """Each request's response, with its audit if it is sampled, or if its example could not be made without one.
 
     Their columns are as the writer of the request's format has made them.
     """
     algorithm, package_id = batch.program.algorithm, batch.bound.parameters.package_id
-    has_read_live_data = bool(batch.reader.counts or batch.reader.versioned_rows)
+    needs_audits = bool(batch.reader.counts or batch.reader.versioned_rows or batch.selections)
     audits, found = None, list[Result]()
     for number, state in enumerate(batch.states):
         request, slate, problem = batch.requests[number], batch.slates[number], batch.problem(number)
@@ -75,7 +75,7 @@ def results(batch: Batch) -> list[Result]:
             variant=state.variant,
             experiment=state.split,
         )
-        if state.is_audited or has_read_live_data:
+        if state.is_audited or needs_audits:
             audits = audits or _Audits(batch)
             found.append((response, audits.of(number, response, writer, rows)))
         else:

@@ -1,15 +1,20 @@
-"""The fallback, which stands in for stages 3 to 7 where a valid request cannot be scored, and joins at `slate`."""
+"""The fallback, which stands in for stages 3 to 8 where a valid request cannot be scored, and joins at `slate`."""
+
+from contextlib import suppress
 
 import numpy as np
 
+from rankstream.features.columns.actions import LEFT_OUT
 from rankstream.features.columns.layouts import Objects, object_array
 from rankstream.features.columns.types import Array, Index
 from rankstream.features.graph.nodes import RequestWide
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.evaluator import Evaluator
+from rankstream.features.runtime.sources import TableReader
 from rankstream.ranking.messages.requests import with_actions
 from rankstream.ranking.messages.responses import Problem
 from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.candidates import adopt, selection_of
 from rankstream.ranking.slate.builder import SlateBuilder
 from rankstream.ranking.slate.policy import BoundRule
 from rankstream.ranking.slate.rules import Filter
@@ -22,6 +27,8 @@ _ATTEMPTS = 16
 
 def fall_back(batch: Batch) -> None:
     """Order one request by the algorithm's fallback, under each rule that can be applied, and name the others."""
+    if batch.requests[0].actions is LEFT_OUT:
+        _find_some_candidates(batch)
     (request,), program = batch.requests, batch.program
     scores = np.empty(request.actions.size)
     scores[program.algorithm.fallback.order(request.actions)] = -_STEP * np.arange(len(scores))
@@ -41,6 +48,21 @@ def fall_back(batch: Batch) -> None:
         batch.cause = Problem(batch.cause.code, "; ".join([batch.cause.message, *notes]))
 
 
+def _find_some_candidates(batch: Batch) -> None:
+    """Take the candidates of those sources that work. There are none unless it is known what to exclude."""
+    plans, evaluated = batch.program.candidates, []
+    for plan in plans.each_source if plans else ():
+        with suppress(Exception):  # The user's code may raise anything.
+            evaluated.append(batch.bound.evaluator_of(plan).evaluate(batch.requests, _fresh_reader(batch)))
+    with suppress(Exception):
+        adopt(batch, {0: selection_of(plans, evaluated, 0)} if plans else {})
+
+
+def _fresh_reader(batch: Batch) -> TableReader:
+    """A reader that has recorded nothing, under the request's deadline."""
+    return batch.restarted().reader
+
+
 def _apply(rule: BoundRule, evaluator: Evaluator | None, builder: SlateBuilder, batch: Batch) -> int:
     """Apply as much of a rule as can be, and return the number of actions to which it could not be applied."""
     stand_in = rule.rule.stand_in
@@ -52,7 +74,7 @@ def _apply(rule: BoundRule, evaluator: Evaluator | None, builder: SlateBuilder, 
         features = evaluator.start([with_actions(builder.request, builder.request.actions.take(remaining))])
         features.frame.finds_all_failures = True
         try:
-            evaluator.fetch(features, batch.restarted().reader)
+            evaluator.fetch(features, _fresh_reader(batch))
             evaluator.compute(features)
             _apply_values(rule, builder, _with_computed(stand_ins, rule, features, remaining))
             return builder.size - len(remaining)

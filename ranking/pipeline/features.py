@@ -1,4 +1,4 @@
-"""Stage 6: each feature is computed as one column over the batch."""
+"""Stage 7: each feature is computed as one column over the batch."""
 
 from rankstream.ranking.pipeline.batch import Batch
 

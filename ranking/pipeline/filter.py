@@ -1,4 +1,4 @@
-"""Stage 3: the rules that need no score say which actions a first stage may choose, and which it must."""
+"""Stage 4: the rules that need no score say which actions a first stage may choose, and which it must."""
 
 import numpy as np
 

@@ -7,9 +7,10 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from rankstream.features.columns.types import DataType, nested_types
-from rankstream.features.compiler.outputs import FirstStageScore, KeyPart, Output, ScoreTerm
+from rankstream.features.compiler.outputs import Excluded, FirstStageScore, FoundBy, KeyPart, Output, ScoreTerm
 from rankstream.features.compiler.plan import Plan
-from rankstream.features.compiler.planner import compile_plan
+from rankstream.features.compiler.planner import candidate_outputs, compile_plan
+from rankstream.features.graph.candidates import Candidates
 from rankstream.features.graph.counters import ACTION_KEY, CounterTable
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.features.graph.functions import Call
@@ -52,6 +53,19 @@ class FirstStagePlans(NamedTuple):
     rule_values: Plan
 
 
+class CandidatePlans(NamedTuple):
+    """The plans that find a request's candidates."""
+
+    declared: Candidates
+    sources: Plan
+    """The plan of all the sources, and of what is excluded."""
+    each_source: Sequence[Plan]
+    """The same for each source alone, so that a degraded response can do without those that fail."""
+    filters: Sequence[BoundRule]
+    """The filters that can judge an action by itself."""
+    filter_values: Plan
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """The plans of one algorithm. It holds no data: `bind` joins it with the sources of its tables and its models."""
@@ -73,6 +87,7 @@ class Program:
     """The rules whose values a degraded response can compute."""
     key_plans: Sequence[Plan] = ()
     """The plans of the keys that counters take from a request: those that need no table, and the others."""
+    candidates: CandidatePlans | None = None
 
     @cached_property
     def slate_rules(self) -> Sequence[BoundRule]:
@@ -89,7 +104,8 @@ class Program:
         """Every plan that it may run."""
         of_first_stage = (self.first_stage.scores, self.first_stage.rule_values) if self.first_stage else ()
         of_rules = (rule.plan for rule in self.fallback_rules)
-        return [self.plan, *self.model_plans.values(), *of_first_stage, *self.key_plans, *of_rules]
+        of_candidates = (self.candidates.sources, self.candidates.filter_values) if self.candidates else ()
+        return [self.plan, *self.model_plans.values(), *of_first_stage, *self.key_plans, *of_rules, *of_candidates]
 
     @property
     def tables_read(self) -> list[Table]:
@@ -140,12 +156,13 @@ def compile_program(
         model_plans={model: plan_of(features, {}) for model, features in models.items()},
         fallback_rules=_scoreless_rules(policy),
         key_plans=_key_plans(algorithm, lambda plan: not lacking(plan, manifest)),
+        candidates=_candidate_plans(algorithm, policy.rules, plan_of),
     )
     for plan in program.plans:
         lack = lacking(plan, manifest)
         if lack:
             raise PackageError(
-                f"a rule or the score reads {lack}, which the package lacks; `rankstream pack` can add it"
+                f"a rule, a source or the score reads {lack}, which the package lacks; `rankstream pack` can add it"
             )
     return program
 
@@ -159,13 +176,14 @@ def compile_features(
     models: ModelFeatures | None = None,
     volatile: Collection[str] = (),
     with_first_stage: bool = False,
+    with_candidates: bool = False,
 ) -> Program:
     """A program that stops at some features and outputs. The rows of `volatile` tables differ between requests."""
     plan_of, policy = _planner(algorithm, settings, models, volatile), algorithm.policy(settings)
     first_stage = _first_stage(algorithm, settings, policy, models or {}, plan_of) if with_first_stage else None
-    return Program(
-        algorithm, settings, _decoder(algorithm.graph), policy, plan_of(features, outputs or {}), first_stage
-    )
+    candidates = _candidate_plans(algorithm, (), plan_of) if with_candidates else None
+    plan = plan_of(features, outputs or {})
+    return Program(algorithm, settings, _decoder(algorithm.graph), policy, plan, first_stage, candidates=candidates)
 
 
 def compile_fallback(algorithm: Algorithm, settings: Hyperparameters, *, is_crash_safe: bool = False) -> Program:
@@ -188,6 +206,7 @@ def compile_fallback(algorithm: Algorithm, settings: Hyperparameters, *, is_cras
         key_plans=_key_plans(
             algorithm, lambda plan: not (plan.packaged_columns or plan.blobs or plan.has(*unsafe_ops))
         ),
+        candidates=None if is_crash_safe else _candidate_plans(algorithm, (), _planner(algorithm, settings, None)),
     )
 
 
@@ -237,6 +256,17 @@ def _first_stage(
     rules = [rule for rule in policy.rules if rule.precedes_shortlist]
     rule_values = {name: expression for rule in rules for name, expression in rule.inputs.items()}
     return FirstStagePlans(settings.first_stage.top, plan_of((), score), rules, plan_of((), rule_values))
+
+
+def _candidate_plans(algorithm: Algorithm, rules: Sequence[BoundRule], plan_of: _Planner) -> CandidatePlans | None:
+    declared, outputs = algorithm.graph.declared_candidates, candidate_outputs(algorithm.graph)
+    if declared is None:
+        return None
+    excluded: _Outputs = {output: node for output, node in outputs.items() if isinstance(output, Excluded)}
+    each_source = [plan_of((), {FoundBy(name): source.found, **excluded}) for name, source in declared.sources.items()]
+    filters = [rule for rule in rules if isinstance(rule.rule, Filter) and not rule.plan.has(ModelScore, RequestWide)]
+    filter_values = {name: expression for rule in filters for name, expression in rule.inputs.items()}
+    return CandidatePlans(declared, plan_of((), outputs), each_source, filters, plan_of((), filter_values))
 
 
 def _scoreless_rules(policy: Policy) -> list[BoundRule]:

@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from rankstream.features.columns.actions import LEFT_OUT
 from rankstream.features.runtime.sources import StoreAccess
 from rankstream.features.runtime.stats import BatchStats
 from rankstream.ranking.messages.errors import InvalidMessage
@@ -30,7 +31,7 @@ def route(
     states: Iterable[RequestState], routes: Routes, stats: BatchStats, failure: Problem | None
 ) -> Iterator[Batch]:
     """The batches of the valid requests. One that will not be scored is alone in a batch that has the cause."""
-    groups: dict[BoundProgram, list[RequestState]] = {}
+    groups: dict[tuple[BoundProgram, bool], list[RequestState]] = {}
     for state in states:
         if state.request is None:
             continue
@@ -38,8 +39,8 @@ def route(
         if failure or cause:
             yield Batch(bound, [state], StoreAccess(stats, state.deadline), failure or cause)
         else:
-            groups.setdefault(bound, []).append(state)
-    for bound, group in groups.items():
+            groups.setdefault((bound, state.request.actions is LEFT_OUT), []).append(state)
+    for (bound, _), group in groups.items():
         for part in in_parts(group):
             # The latest, so that one request's hurry never degrades another.
             yield Batch(bound, part, StoreAccess(stats, max(map(_deadline, part))))

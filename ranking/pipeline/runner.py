@@ -1,6 +1,6 @@
 """The pipeline, which calls the stages in order.
 
-decode -> route -> filter -> shortlist -> fetch -> features -> score -> slate -> encode
+decode -> route -> candidates -> filter -> shortlist -> fetch -> features -> score -> slate -> encode
 """
 
 from collections import defaultdict
@@ -13,6 +13,7 @@ from rankstream.ranking.messages.problems import cause_of
 from rankstream.ranking.messages.responses import Answer, Problem, Record
 from rankstream.ranking.pipeline.batch import Batch, RequestState
 from rankstream.ranking.pipeline.binding import BoundProgram
+from rankstream.ranking.pipeline.candidates import find_candidates
 from rankstream.ranking.pipeline.decode import decode
 from rankstream.ranking.pipeline.drift import DriftSampler
 from rankstream.ranking.pipeline.encode import encode
@@ -27,7 +28,7 @@ from rankstream.ranking.pipeline.shortlist import shortlist
 from rankstream.ranking.pipeline.slate import build_slates
 
 Stages = Sequence[Callable[[Batch], None]]
-THROUGH_FEATURES: Stages = (apply_filters, shortlist, fetch, compute_features)
+THROUGH_FEATURES: Stages = (find_candidates, apply_filters, shortlist, fetch, compute_features)
 THROUGH_SCORE: Stages = (*THROUGH_FEATURES, score)
 THROUGH_SLATE: Stages = (*THROUGH_SCORE, build_slates)
 

@@ -1,4 +1,4 @@
-"""Stage 7: the models score each action, and their weighted sum is what it is ranked by."""
+"""Stage 8: the models score each action, and their weighted sum is what it is ranked by."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Stage 4: a cheap score chooses the actions that get the costly features."""
+"""Stage 5: a cheap score chooses the actions that get the costly features."""
 
 from itertools import repeat
 

@@ -1,4 +1,4 @@
-"""Stage 8: the rules, the slots and exploration turn the scores into the ranking that is shown."""
+"""Stage 9: the rules, the slots and exploration turn the scores into the ranking that is shown."""
 
 from rankstream.features.columns.sorting import descending_order
 from rankstream.ranking.messages.problems import NO_PARAMETERS

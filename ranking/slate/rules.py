@@ -23,6 +23,7 @@ else:
     Value = str
 
 _LARGEST = 1e100
+_LAST_POSITION = 2**62
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -110,25 +111,38 @@ class Boost(Rule, frozen=True, tag="boost"):
 class Pin(Rule, frozen=True, tag="pin"):
     """A rule that holds a position, from 1, for the best action for which `when` is true, or for one `action`.
 
+    If the `position` is a value, each action that has one is pinned there, unless `when` is not true for it.
+
     >>> ranking(Pin(action="c", position=1))
     ['c', 'a', 'b']
     """
 
     precedes_shortlist = True
     when: Value | None = None
-    position: Positive = 1
+    position: Positive | Value = 1
     action: Id | None = None
 
     def __post_init__(self) -> None:
-        _one_of(self, "when", "action")
+        if isinstance(self.position, int) or self.action is not None:
+            _one_of(self, "when", "action")
 
     @property
     def reads(self) -> Sequence[Value]:
-        return [] if self.when is None else [self.when]
+        return [value for value in (self.when, self.position) if not isinstance(value, int | np.integer | None)]
 
     def apply(self, builder: SlateBuilder, *values: Any) -> None:
-        matches = np.abs(values[0]).reshape(builder.utility.shape) > 0 if values else builder.among([self.action])
-        builder.claims.append((min(self.position, 2**62) - 1, np.broadcast_to(matches, builder.utility.shape)))
+        layers = [given.reshape(builder.utility.shape) for given in values]
+        matches = np.ones(builder.utility.shape, bool)
+        if self.when is not None:
+            matches &= np.abs(layers[0]) > 0
+        if self.action is not None:
+            matches &= builder.among([self.action])
+        if isinstance(self.position, int | np.integer):
+            builder.claims.append((min(int(self.position), _LAST_POSITION) - 1, matches))
+            return
+        positions = np.where(matches & (layers[-1] >= 1), np.minimum(layers[-1], _LAST_POSITION), 0).astype(int)
+        for position in np.unique(positions[positions > 0]).tolist():
+            builder.claims.append((position - 1, positions == position))
 
 
 class AtMost(Rule, frozen=True, tag="at-most"):

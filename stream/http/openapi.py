@@ -11,7 +11,7 @@ from rankstream.ranking.formats.json_codec import JSON
 from rankstream.ranking.formats.msgpack_codec import MSGPACK
 from rankstream.ranking.messages.feedback import Feedback
 from rankstream.ranking.messages.limits import MAX_ACTIONS, MAX_ID_LENGTH, MAX_SLOTS
-from rankstream.ranking.messages.requests import NoShared, Request, Slot
+from rankstream.ranking.messages.requests import NoShared, OpenRequest, Request, Slot
 from rankstream.ranking.messages.responses import Problem, Response
 from rankstream.ranking.prediction import Prediction
 
@@ -154,7 +154,8 @@ def _inputs(algorithm: Algorithm, served_names: Sequence[str]) -> tuple[Schema, 
     title = algorithm.name if served_names.count(algorithm.name) == 1 else f"{algorithm.name}.{algorithm.version}"
     prefix = title.encode("punycode").decode().rstrip("-").replace("+", "_") + "."
     parts = (graph.shared_type or NoShared, graph.action_type, graph.slot_type or Slot)
-    references, components = _schemas([Request[parts], *parts], prefix, inputs=True)  # type: ignore[misc, valid-type]
+    request_type: Any = OpenRequest if graph.declared_candidates else Request
+    references, components = _schemas([request_type[parts], *parts], prefix, inputs=True)
     names = [reference["$ref"].rpartition("/")[2] for reference in references]
     request, shared, action = components.pop(names[0]), components[names[1]], components[names[2]]
     needs_shared = ["shared"] if shared.get("required") else []
@@ -168,7 +169,7 @@ def _inputs(algorithm: Algorithm, served_names: Sequence[str]) -> tuple[Schema, 
     }
     request |= {
         "title": f"Request for {title}",
-        "required": ["id", "actions", *needs_shared, *["algorithm"] * (not alone)],
+        "required": ["id", *["actions"] * (not graph.declared_candidates), *needs_shared, *["algorithm"] * (not alone)],
     }
     record = action | {
         "properties": action["properties"] | context | {"id": {"anyOf": [action["properties"]["id"], _NULL]}},

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rankstream.features.counting import MissingKey, Occurrence, Tally, keys_of
 from rankstream.features.graph.counters import IMPRESSION, RESPONSE
-from rankstream.ranking.counters.rows import Rows, field_of, rows_of
+from rankstream.ranking.counters.rows import Rows, rows_of, stored_field
 from rankstream.ranking.messages.feedback import Windows
 from rankstream.stream.live.counter_view import CounterProgress, CounterShards, memory_ms, with_gap
 from rankstream.stream.live.views import Gap, GapCause, furthest, shard_of
@@ -75,7 +75,7 @@ class CounterBatch:
         shard_offsets = np.array(self._offsets)
         is_new_to_all = (offsets >= shard_offsets.max(axis=0)[partitions]) & (arrivals_ms > backfilled_until_ms.max())
         if not is_new_to_all.all():
-            shard_of_code = np.array([0, *(shard_of(field_of(key)) for key in increments.keys[1:])])
+            shard_of_code = np.array([0, *(shard_of(stored_field(self._table, key)) for key in increments.keys[1:])])
             shards = shard_of_code[increments.codes]
             is_new = (offsets >= shard_offsets[shards, partitions]) & (arrivals_ms > backfilled_until_ms[shards])
             increments, origins_ms = increments.where(is_new), origins_ms[is_new]

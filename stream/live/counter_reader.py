@@ -1,24 +1,28 @@
 """The reading of counters from Redis for a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
+import msgspec
 
-from rankstream.features.columns.message_pack import ARRAY, as_float, read_value, skip_value
+from rankstream.features.columns.keys import Key
 from rankstream.features.columns.types import Index
-from rankstream.features.graph.counters import CounterTable
-from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
+from rankstream.features.graph.counters import CounterRow, CounterTable, Leaderboard
 from rankstream.features.runtime.counter_reads import CounterRows
 from rankstream.features.runtime.counters import CounterKeys, Counters
 from rankstream.ranking.clock import unix_ms
-from rankstream.ranking.counters.rows import decode_row, fields_of, recent_actions
+from rankstream.ranking.counters.rows import decode_row, fields_of, recent_actions, totals_of
 from rankstream.stream.live.counter_view import counter_view, why_incomplete
+from rankstream.stream.live.leaders import Publication, read_command
 from rankstream.stream.live.views import SHARDS, Confirmation, Position, Watermark, read_position
 from rankstream.stream.stores.redis import RedisStore
+from rankstream.stream.stores.redis_client import Command
 
 _LEAST_SKEW_MS = 60_000
 """By how much the clocks of a client and a worker may always differ."""
+
+_Reading = Callable[[Confirmation, Iterator[Any]], CounterRows]
 
 
 class _ReadCounter:
@@ -32,10 +36,18 @@ class _ReadCounter:
         self._positions = [Position()] * SHARDS
         self._watermark: Watermark | None = None
 
-    def values(self, confirmation: Confirmation | None, replies: Sequence[tuple[int, Any]]) -> list[bytes | None]:
+    def ask(self, keys: Sequence[Key], times_ms: Index) -> tuple[list[Command], _Reading]:
+        """The commands that read some keys, and a function that makes their rows of the replies."""
+        order, of_shards = self.view.read_commands(fields_of(keys))
+
+        def rows(confirmation: Confirmation, replies: Iterator[Any]) -> CounterRows:
+            values = self._values(confirmation, [(shard, next(replies)) for shard, _ in of_shards])
+            return _rows(self.table, values, order, times_ms)
+
+        return [command for _, command in of_shards], rows
+
+    def _values(self, confirmation: Confirmation, replies: Sequence[tuple[int, Any]]) -> list[bytes | None]:
         """The rows in the shards' replies. It raises `Stale` if a shard is below the watermark."""
-        if confirmation is None:
-            raise self.view.unknown_error()
         watermark, values = confirmation.watermark, []
         if watermark != self._watermark:
             self._watermark, self._stored = watermark, [None] * SHARDS
@@ -57,6 +69,32 @@ class _ReadCounter:
         self._stored[shard], self._positions[shard] = progress, position
 
 
+class _ReadLeaderboard(_ReadCounter):
+    """A leaderboard, of which a request reads the leaders that its writer has published."""
+
+    def ask(self, keys: Sequence[Key], times_ms: Index) -> tuple[list[Command], _Reading]:
+        groups = list(dict.fromkeys(keys))
+
+        def rows(confirmation: Confirmation, replies: Iterator[Any]) -> CounterRows:
+            content, *values = next(replies)
+            publication = msgspec.msgpack.decode(content, type=Publication) if content else None
+            watermark = confirmation.watermark
+            if publication is None or publication.generation != watermark.generation:
+                raise self.view.unknown_error()
+            self._values(confirmation, [])
+            if unix_ms() - publication.time_ms > watermark.max_staleness_s * 1000:
+                self.why_stale = self.view.why_stale(watermark)
+            by_group = dict(zip(groups, map(_leaders_in, values), strict=True))
+            return [by_group[group] for group in keys]
+
+        return [read_command(self.view, fields_of(groups))], rows
+
+
+@lru_cache(64)
+def _leaders_in(value: bytes | None) -> CounterRow:
+    return tuple(decode_row(value)) if value else ()
+
+
 class RedisCounters(Counters):
     """The counters in Redis, for one thread."""
 
@@ -66,17 +104,18 @@ class RedisCounters(Counters):
 
     def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[CounterRows]:
         counters = [self._counter(table) for table in wanted]
-        reads = [self._counter(table).view.read_commands(fields_of(keys)) for table, (keys, _) in wanted.items()]
+        reads = [counter.ask(*keys_at) for counter, keys_at in zip(counters, wanted.values(), strict=True)]
         commands = []
-        for counter, (_, of_shards) in zip(counters, reads, strict=True):
+        for counter, (of_rows, _) in zip(counters, reads, strict=True):
             commands += counter.view.watermark_commands()
-            commands += [command for _, command in of_shards]
+            commands += of_rows
         replies = iter(self._store.ask(commands, deadline))
         results = []
-        for counter, (order, of_shards), (_, times_ms) in zip(counters, reads, wanted.values(), strict=True):
+        for counter, (_, rows) in zip(counters, reads, strict=True):
             confirmation = Confirmation.of(next(replies), next(replies))
-            values = counter.values(confirmation, [(shard, next(replies)) for shard, _ in of_shards])
-            results.append(_rows(counter.table, values, order, times_ms))
+            if confirmation is None:
+                raise counter.view.unknown_error()
+            results.append(rows(confirmation, replies))
         return results
 
     def why_stale(self, table: CounterTable, time_ms: int) -> str | None:
@@ -90,41 +129,18 @@ class RedisCounters(Counters):
 
     def _counter(self, table: CounterTable) -> _ReadCounter:
         if table.id not in self._counters:
-            self._counters[table.id] = _ReadCounter(self._store, table)
+            kind = _ReadLeaderboard if isinstance(table, Leaderboard) else _ReadCounter
+            self._counters[table.id] = kind(self._store, table)
         return self._counters[table.id]
 
 
 def _rows(table: CounterTable, values: Sequence[bytes | None], order: Index, times_ms: Index) -> CounterRows:
     """The row of each key, where `order` has the key of each value."""
-    starts_ms = table.window_starts(times_ms)
+    in_order = list(map(values.__getitem__, order.argsort().tolist()))
     if table.size:
-        in_order = map(values.__getitem__, order.argsort().tolist())
-        windows = zip(in_order, starts_ms.tolist(), times_ms.tolist(), strict=True)
+        windows = zip(in_order, table.window_starts(times_ms).tolist(), times_ms.tolist(), strict=True)
         return [
             recent_actions(decode_row(value), start, end)[-table.size :] if value else []
             for value, start, end in windows
         ]
-    totals = np.zeros((len(values), len(table.events)))
-    _add_up(b"".join([value or b"\x90" for value in values]), order, starts_ms, times_ms, table.half_life_ms, totals)
-    return totals
-
-
-@kernel
-def _add_up(
-    rows: bytes, order: Integers, starts: Integers, ends: Integers, half_life: int, totals: Out[DoubleMatrix]
-) -> None:
-    """`rows` stand end to end. Each gives the total of its entries in its window, or else decays to its end."""
-    at, columns = 0, totals.shape[1]
-    for row in order:
-        kind, count, at = read_value(rows, at)
-        if kind != ARRAY or not count:
-            continue
-        at = skip_value(rows, skip_value(rows, at))
-        for _ in range(min(count - 2, len(rows)) // (columns + 1)):
-            _, time, at = read_value(rows, at)
-            weight = 1.0 * (starts[row] <= time <= ends[row])
-            if weight and half_life:
-                weight = 2.0 ** ((time - ends[row]) / half_life)
-            for column in range(columns):
-                kind, number, at = read_value(rows, at)
-                totals[row, column] += weight * as_float(kind, number)
+    return totals_of(table, in_order, times_ms)

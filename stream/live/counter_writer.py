@@ -29,6 +29,7 @@ from rankstream.stream.live.event_topic import EventTopic
 from rankstream.stream.live.follower import Restart, Writer
 from rankstream.stream.live.freshness import Freshness
 from rankstream.stream.live.join_store import JoinStore
+from rankstream.stream.live.leaders import LeaderPublisher
 from rankstream.stream.live.topic_ends import Sample
 from rankstream.stream.live.views import SHARDS, Gap, Shards, covers, earliest, furthest
 
@@ -76,6 +77,7 @@ class CounterWriter(Writer):
         if self._is_waiting:
             self._counters = {}
         self._savers = [Saver(counter, counting.checkpoints) for counter in self._counters.values()]
+        self._leaders = {counter: LeaderPublisher(counter) for counter in self._counters.values()}
         self._upkeep: Iterator[None] | None = None
         self._unfinished: dict[CounterShards, list[Backfill]] = {counter: [] for counter in self._counters.values()}
         """The backfills that readers do not require yet, since they are not both merged and saved."""
@@ -259,6 +261,7 @@ class CounterWriter(Writer):
             take_over_first_release(counter)
             if 0 < max(progress.backfilled_until_ms for progress in counter.progress) < confirmed.time_s * 1000:
                 counter.change_progress(lambda progress: replace(progress, backfilled_until_ms=0))
+        finish(self._leaders[counter].publish_if_changed())
         freshness.shards = counter.shards
         times_ms = {backfill.algorithm: backfill.trained_ms for backfill in required}
         freshness.publish_watermark(times_ms, is_loaded=True)
@@ -279,6 +282,7 @@ class CounterWriter(Writer):
     def _new_upkeep(self, forgotten_offset: int) -> Iterator[None]:
         yield from self._join_store.forget()
         for counter, saver in zip(self._counters.values(), self._savers, strict=True):
+            yield from self._leaders[counter].publish_if_due()
             yield from sweep(counter, forgotten_offset)
             for backfill in lacking_backfills(counter, self._unfinished[counter]):
                 yield from self._counting.backfills.merge(backfill, counter)

@@ -23,6 +23,7 @@ from rankstream.stream.live.follower import Writer
 from rankstream.stream.live.forgotten import noted_forgotten
 from rankstream.stream.live.freshness import Freshness
 from rankstream.stream.live.join_store import temporary_database
+from rankstream.stream.live.leaders import LeaderPublisher
 from rankstream.stream.live.topic_ends import Sample
 from rankstream.stream.live.views import Gap, Shards
 
@@ -118,6 +119,7 @@ class DirectWriter(Writer):
             freshness: CounterShards(counters[freshness.view.id], shards, forgotten)
             for freshness, shards in leased.items()
         }
+        self._leaders = {counter: LeaderPublisher(counter) for counter in self._counters.values()}
         forgotten.update(noted_forgotten(self._store))
         for counter in self._counters.values():
             restore_with_no_topic(counter)
@@ -135,6 +137,8 @@ class DirectWriter(Writer):
             take_over_first_release(counter)
             drop_closed_gaps(counter)
             finish(sweep(counter, forgotten_offset=0))
+            finish(self._leaders[counter].publish_if_due())
+            finish(self._leaders[counter].publish_if_changed())
             freshness.shards = counter.shards
             freshness.publish_watermark(
                 {backfill.algorithm: backfill.trained_ms for backfill in wanted}, is_loaded=True

@@ -4,23 +4,25 @@ The writer of a shard publishes each change as it stores it. A thread follows th
 replaced with no question to Redis.
 """
 
+import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows
-from rankstream.features.errors import Unavailable, brief
+from rankstream.features.errors import Stale, Unavailable, brief
 from rankstream.features.graph.tables import LiveTable, Query
 from rankstream.features.runtime.cached_tables import CachedTables, FetchedRows, WantedRows
 from rankstream.features.runtime.row_cache import Row, RowCache
-from rankstream.features.runtime.sources import TableReader
+from rankstream.features.runtime.sources import Search, TableReader
 from rankstream.features.runtime.versions import versioned_columns
 from rankstream.ranking.formats.rows import as_row
+from rankstream.stream.live.live_vectors import LiveVectors
 from rankstream.stream.live.table_view import Announcement, Entry, decode_entries, row_field, table_view
 from rankstream.stream.live.views import (
     PROGRESS,
@@ -41,6 +43,9 @@ _CHECK_S, _RETRY_S = 0.5, 0.05
 _PATIENT_CHECKS = 3
 """For so many checks in a row, a change that the watermark covers may still be on its way."""
 
+SearchedColumns = Mapping[str, Collection[str]]
+"""The columns whose vectors are searched, by table."""
+
 _decode_announcement = msgspec.msgpack.Decoder(Announcement).decode
 
 
@@ -57,6 +62,7 @@ class _HeardTable:
         self.waiting: dict[Key, Entry] = {}
         self.has_missed = False
         """Whether the cached rows must be dropped."""
+        self.vectors: LiveVectors | None = None
 
     def hear(self, announcement: Announcement) -> None:
         """Take one write. A shard that is being rebuilt repeats old changes, which must not replace newer rows."""
@@ -67,8 +73,17 @@ class _HeardTable:
         is_next = covers(heard, announcement.offsets_before) and covers(announcement.offsets_before, heard)
         self.offsets[announcement.shard] = furthest(heard, announcement.offsets)
         self.waiting.update(announcement.winners)
-        if not is_next or len(self.waiting) > _MOST_WAITING:
+        if self.vectors:
+            self.vectors.note(announcement.winners)
+        if not is_next:
+            self._note_missed()
+        elif len(self.waiting) > _MOST_WAITING:
             self.waiting, self.has_missed = {}, True
+
+    def _note_missed(self) -> None:
+        self.waiting, self.has_missed = {}, True
+        if self.vectors:
+            self.vectors.rescan()
 
     def skip_to(self, watermark: Watermark, shards: Sequence[Position]) -> None:
         """Go on from where the shards are now, and drop the cached rows unless nothing was missed."""
@@ -77,7 +92,7 @@ class _HeardTable:
         stored = [shard.offsets if shard.generation == watermark.generation else () for shard in shards]
         self.offsets = [furthest(watermark.offsets, *both) for both in zip(heard, stored, strict=True)]
         if not is_same_generation or not all(map(covers, heard, self.offsets)):
-            self.waiting, self.has_missed = {}, True
+            self._note_missed()
         self.watermark = watermark
         self.current_until_s = self.current_until_s if is_same_generation else 0.0
 
@@ -89,11 +104,14 @@ class _HeardTable:
 class _Listener:
     """The thread that follows the changes to some tables, and checks them against the watermarks."""
 
-    def __init__(self, store: RedisStore, tables: Iterable[LiveTable]) -> None:
+    def __init__(self, store: RedisStore, tables: Sequence[LiveTable], searched: SearchedColumns) -> None:
         self.tables = {table.id: _HeardTable(store, table) for table in tables}
         self.lock, self.stopping, self.has_checked = threading.Lock(), threading.Event(), threading.Event()
         self.last_error: str | None = None
         self._store = store
+        for table in (table for table in tables if table.name in searched):
+            heard = self.tables[table.id]
+            heard.vectors = LiveVectors(heard.view, table, searched[table.name], self.stopping)
         threading.Thread(target=self._run, name="rankstream-live-tables", daemon=True).start()
 
     def _run(self) -> None:
@@ -163,8 +181,14 @@ class _Listener:
 class RedisLiveTables(CachedTables):
     """The live tables in Redis, for one thread."""
 
-    def __init__(self, store: RedisStore, tables: Sequence[LiveTable], cache: RowCache | None = None) -> None:
-        self._store, self._listener = store, _Listener(store, tables)
+    def __init__(
+        self,
+        store: RedisStore,
+        tables: Sequence[LiveTable],
+        cache: RowCache | None = None,
+        searched: SearchedColumns | None = None,
+    ) -> None:
+        self._store, self._listener = store, _Listener(store, tables, searched or {})
         self._tables = {table.name: self._listener.tables[table.id] for table in tables}
         columns = {name: table.columns for name, table in self._tables.items()}
         super().__init__(columns, cache, lambda name: f"{self._tables[name].view.id} {id(self)}")
@@ -175,11 +199,27 @@ class RedisLiveTables(CachedTables):
         self._is_first_batch = True
         weakref.finalize(self, self._listener.stopping.set)
 
+    def wait_for_indexes(self) -> None:
+        """Wait until the vectors that are searched have been read, for as long as that makes progress."""
+        for table in self._tables.values():
+            if table.vectors:
+                table.vectors.wait_until_built()
+
+    def vector_search(self, table: str, column: str, reader: TableReader, request: int) -> Search:
+        vectors, (watermark, _) = self._tables[table].vectors, self._watermarks[table]
+        if not (vectors and watermark and vectors.is_built):
+            raise Stale(f"the vectors of live table {table!r} have not been read yet")
+        behind_s = time.monotonic() - (vectors.behind_since_s or math.inf)
+        if behind_s > watermark.max_staleness_s:
+            reader.stale[request] = f"the index of live table {table!r} is stale: it is {behind_s:.0f} s behind"
+        return vectors.indexes[column].search
+
     def _refresh(self) -> None:
         """Take up the changes that have arrived."""
         if self._is_first_batch:  # It may come before the thread's first check.
             self._is_first_batch = False
             self._listener.has_checked.wait(ROW_TIMEOUT_S)
+            self.wait_for_indexes()
         for name, table in self._tables.items():
             with self._listener.lock:
                 self._watermarks[name] = table.watermark, table.current_until_s

@@ -27,7 +27,7 @@ _UNKNOWN_VALUE = (
 )
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     """The latest record of a key in one partition."""
 
     partition: int
@@ -36,6 +36,8 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The last known row, with its version first, or `None` if there is none."""
     rejection: str | None = None
     """The reason that the record could not be applied, which makes the row stale."""
+    key: str | None = None
+    """The key of a row that has a vector, for an index that reads the whole table."""
 
     @property
     def is_delete(self) -> bool:
@@ -97,6 +99,8 @@ def row_field(key: Key | bytes | None) -> bytes:
 def with_change(entries: Sequence[Entry], change: Change, columns: Sequence[str]) -> list[Entry]:
     """A key's entries after one more record. `columns` are the names of its cells."""
     entry = _entry_of(change, entries, columns)
+    if isinstance(change.key, str) and bytes in map(type, entry.cells or ()):
+        entry = msgspec.structs.replace(entry, key=change.key)
     others = [other for other in entries if other.partition != change.partition]
     return sorted([entry, *others], key=precedence, reverse=True) if others else [entry]
 

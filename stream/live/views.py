@@ -192,6 +192,7 @@ class View:
         self.store, self.declaration, self.id = store, declaration, declaration.id
         self.keys = [store.key("live", self.id, str(shard)) for shard in range(SHARDS)]
         self.channel = store.key("live", self.id, "changes")
+        self.leaders_key = store.key("live", self.id, "leaders")
         self._watermark_key = store.key("live", self.id, "watermark")
         self._lease_key = store.key("live", self.id, "writer")
 
@@ -247,7 +248,7 @@ class View:
 
     def delete(self) -> None:
         """Remove it from Redis."""
-        self.store.run([("UNLINK", key) for key in (self._watermark_key, *self.keys)])
+        self.store.run([("UNLINK", key) for key in (self._watermark_key, self.leaders_key, *self.keys)])
         self.store.write_note(_NOTES, self.id, None)
 
     def why_stale(self, watermark: Watermark) -> str:

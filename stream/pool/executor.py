@@ -21,6 +21,7 @@ from rankstream.ranking.pipeline.routes import Routes
 from rankstream.ranking.pipeline.runner import answer, answer_for_shadows
 from rankstream.ranking.prediction import predict
 from rankstream.stream.live.sources import redis_sources
+from rankstream.stream.live.table_reader import RedisLiveTables
 from rankstream.stream.pool.protocol import Deployment, ProcessConfig, Refusal, Reply, Work, code_for
 from rankstream.stream.stores.stores import Stores
 from rankstream.stream.telemetry.logs import facts
@@ -62,6 +63,9 @@ class Executor:
             bound = load_package(code, package, self._live[code], cache=self._cache)
             verified(bound, self._between_batches)
             self._warm(bound)
+            for tables in _cached_tables([self._live[code]]):
+                if isinstance(tables, RedisLiveTables):
+                    tables.wait_for_indexes()
         except RankstreamError as error:
             return Refusal.because(package_id, error, isinstance(error, Unavailable))
         except Exception as error:

@@ -10,7 +10,7 @@ from rankstream.ranking.formats.rows import cell_type
 from rankstream.ranking.formats.schemas.catalog import schema_class
 from rankstream.ranking.messages.arrivals import TABLES
 from rankstream.ranking.messages.feedback import Feedback
-from rankstream.ranking.messages.requests import NoShared, Request, Slot
+from rankstream.ranking.messages.requests import NoShared, OpenRequest, Request, Slot
 from rankstream.ranking.messages.responses import Audit, Response
 
 _FIXED = {"responses": (Response, "Response"), "audits": (Audit, "Audit"), "feedback": (Feedback, "Feedback")}
@@ -22,7 +22,8 @@ def schema_text(format_name: str, role: str, algorithm: Algorithm | None = None)
     if algorithm:
         graph = algorithm.graph
         parts = (graph.shared_type or NoShared, graph.action_type, graph.slot_type or Slot)
-        types["requests"] = Request[parts], "Request"  # type: ignore[misc, valid-type]
+        request: Any = OpenRequest if graph.declared_candidates else Request
+        types["requests"] = request[parts], "Request"
         for table in algorithm.live_tables:
             fields = [
                 (f"column{at}", cell_type(kind, text=str) | None, msgspec.field(default=None, name=name))

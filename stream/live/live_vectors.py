@@ -1,0 +1,94 @@
+"""The indexes of a live table's vectors, which each process builds from Redis and keeps current on a thread."""
+
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+
+from rankstream.features.candidates.vector_index import VectorIndex
+from rankstream.features.columns.keys import Key
+from rankstream.features.errors import Unavailable
+from rankstream.features.graph.tables import LiveTable
+from rankstream.features.runtime.versions import versioned_columns
+from rankstream.ranking.formats.rows import as_row
+from rankstream.stream.live.table_view import Entry, decode_entries
+from rankstream.stream.live.views import SHARDS, View
+
+_ROWS_A_STEP = 8
+"""A search waits for one step at most."""
+_IDLE_S, _RETRY_S, _PATIENCE_S = 0.2, 0.5, 10.0
+
+
+class LiveVectors:
+    """The indexes of some columns of one table. Tell it of every change with `note` or `rescan`."""
+
+    def __init__(self, view: View, table: LiveTable, columns: Iterable[str], stopping: threading.Event) -> None:
+        self.indexes = {column: VectorIndex(table.columns[column].size or 0) for column in columns}
+        self.is_built = False
+        self.behind_since_s: float | None = None
+        """The time of the oldest change that the indexes lack, if they lack one."""
+        self._view, self._columns, self._stopping = view, versioned_columns(table), stopping
+        self._changes: dict[Key, Entry | None] = {}
+        self._needs_scan = False
+        self._waiting_since_s: float | None = None
+        self._worked_s = time.monotonic()
+        self._condition = threading.Condition()
+        threading.Thread(target=self._run, name="rankstream-live-vectors", daemon=True).start()
+
+    def note(self, winners: Iterable[tuple[Key, Entry]]) -> None:
+        """Take some keys' new entries."""
+        with self._condition:
+            self._changes.update(winners)
+            self._wake()
+
+    def rescan(self) -> None:
+        """Read the whole table again, since some changes were missed."""
+        with self._condition:
+            self._changes, self._needs_scan = {}, True
+            self._wake()
+
+    def wait_until_built(self) -> None:
+        """Wait for the first scan, for as long as it makes progress."""
+        while not self.is_built and time.monotonic() - self._worked_s < _PATIENCE_S:
+            time.sleep(0.01)
+
+    def _wake(self) -> None:
+        self._waiting_since_s = self._waiting_since_s or time.monotonic()
+        self.behind_since_s = self.behind_since_s or self._waiting_since_s
+        self._condition.notify()
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            with self._condition:
+                self.behind_since_s = self._waiting_since_s
+                self._condition.wait_for(lambda: self._waiting_since_s, _IDLE_S)
+                changes, needs_scan = self._changes, self._needs_scan
+                self._changes, self._needs_scan, self._waiting_since_s = {}, False, None
+            try:
+                if needs_scan:
+                    self._scan()
+                self._apply(changes)
+            except Unavailable:
+                self._stopping.wait(_RETRY_S)
+                self.rescan()
+
+    def _scan(self) -> None:
+        unseen = {key for index in self.indexes.values() for key in index.keys()}  # noqa: SIM118
+        for shard in range(SHARDS):
+            winners = (decode_entries(value)[0] for _, value in self._view.rows(shard))
+            by_key: dict[Key, Entry] = {winner.key: winner for winner in winners if winner.key is not None}
+            unseen -= by_key.keys()
+            self._apply(by_key)
+        self._apply(dict.fromkeys(unseen))
+        self.is_built = True
+
+    def _apply(self, winners: Mapping[Key, Entry | None]) -> None:
+        remaining = iter(winners.items())
+        while (some := list(islice(remaining, _ROWS_A_STEP))) and not self._stopping.is_set():
+            self._update(some)
+            self._worked_s = time.monotonic()
+
+    def _update(self, winners: Sequence[tuple[Key, Entry | None]]) -> None:
+        rows = {key: as_row(self._columns, entry.cells) if entry and entry.cells else {} for key, entry in winners}
+        for column, index in self.indexes.items():
+            index.update([(key, row.get(column)) for key, row in rows.items()])
