@@ -14,7 +14,7 @@ markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences, { toc: {
 nav:
   - Start: [README.md, docs/tutorial.md, docs/concepts.md, docs/migrating.md]
   - Build a ranker:
-      [docs/importing.md, docs/features.md, docs/search.md, docs/live-data.md, docs/postgresql.md, docs/training.md, docs/models.md, docs/policies.md]
+      [docs/importing.md, docs/features.md, docs/search.md, docs/candidates.md, docs/live-data.md, docs/postgresql.md, docs/training.md, docs/models.md, docs/policies.md]
   - Judge it: [docs/backtesting.md, docs/comparing.md, docs/notebooks.md, docs/debugging.md, docs/ui.md]
   - Call it: [docs/clients.md, docs/http.md]
   - Run it:
@@ -22,5 +22,5 @@ nav:
   - Reference:
       [docs/reference.md, docs/api.md, docs/messages.md, docs/file-formats.md, docs/failures.md, docs/performance.md]
   - Examples:
-      [examples/search/README.md, examples/ranklens/README.md, examples/movielens/README.md, examples/iris/README.md, examples/articles/README.md]
+      [examples/search/README.md, examples/ranklens/README.md, examples/recommend/README.md, examples/iris/README.md, examples/articles/README.md]
   - The project: [docs/architecture.md, CONTRIBUTING.md, CHANGELOG.md]

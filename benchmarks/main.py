@@ -26,6 +26,7 @@ from benchmarks import (
     live_catalogue,
     loop,
     plot,
+    recommend,
     search,
     storefront,
     streaming,
@@ -36,7 +37,7 @@ from rankstream.demo.services import redis_server
 from tests.support.servers import KafkaServer
 
 ON_KAFKA = ("service", "http", "click_delay", "live_catalogue", "counters", "large_table")
-ON_PUBLIC_DATA = ("films", "search")
+ON_PUBLIC_DATA = ("films", "search", "recommend")
 PARTS = (
     "engine",
     "stages",
@@ -68,7 +69,7 @@ def main() -> None:
         parser.error(f"{', '.join(ON_KAFKA)} need Java and Maven, for Apache Kafka; try --quick")
 
     if set(ON_PUBLIC_DATA) & set(parts) and "RANKSTREAM_DATA" not in os.environ:
-        parser.error("films and search need the public data, in the folder that RANKSTREAM_DATA names")
+        parser.error("films, search and recommend need the public data, in the folder that RANKSTREAM_DATA names")
 
     results, rounds = {}, 7 if arguments.quick else 25
     with ExitStack() as stack:
@@ -86,6 +87,7 @@ def main() -> None:
             "content": lambda: {"content_cpu_us": content.measure(built, rounds)},
             "films": lambda: {"films_cpu_us": films.measure(built, rounds)},
             "search": lambda: {"search_cpu_us": search.measure(built, rounds)},
+            "recommend": lambda: {"recommend_cpu_us": recommend.measure(built, rounds)},
             "storefront": lambda: {"storefront_cpu_us": storefront.measure(built, rounds)},
             "built_ins": lambda: {"built_ins_cpu_us": built_ins.measure(built, rounds)},
             "libraries": lambda: {"libraries_cpu_us": libraries.measure(built, rounds)},

@@ -44,11 +44,12 @@ class ExplanationResult(Result):
 
     def tables(self) -> Mapping[str, Rows]:
         """The tables `ranking`, `features` and `contributions`, each with a row for an action."""
-        actions = self.report.actions
+        actions, provenance = self.report.actions, self.report.provenance
         return {
             "ranking": [
                 {"action": str(a.id), "rank": a.rank, "input_rank": a.input_rank, "score": a.score}
                 | {"moved_by": "; ".join(move.label for move in a.own_moves)}
+                | ({"found_by": ", ".join(provenance.sources_of(a.id))} if provenance else {})
                 for a in actions
             ],
             "features": [{"<action>": str(action.id), **action.features} for action in actions],

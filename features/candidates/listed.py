@@ -18,7 +18,7 @@ class Listed(CandidateSource):
     """A source whose candidates are a list of ids, from a table, the request or a function.
 
     An action's rank is its place in the list, in which a `None` takes a place too. Its score is the number at that
-    place in `scores`, or else 1.
+    place in `scores`, or else 1 over its rank.
 
     >>> candidates(again=Listed(graph.shared.seen))
     ['a', 'b']
@@ -52,5 +52,5 @@ def _found(ids: tuple[object, ...] | None, scores: tuple[object, ...] | None) ->
     if scores is not None and len(scores) != len(ids):
         raise BadValue(scores, f"a score for each of {len(ids)} ids")
     listed = to_texts(ids[:DEPTH])
-    listed_scores = np.ones(len(listed)) if scores is None else to_floats(scores[:DEPTH])
+    listed_scores = 1 / np.arange(1.0, len(listed) + 1) if scores is None else to_floats(scores[:DEPTH])
     return Found(listed, listed_scores, lambda count: to_texts(ids[:count]))

@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -48,6 +49,7 @@ def _unit(shared: Mapping[str, Any], field: str | None, request: str) -> tuple[s
     return name, int.from_bytes(digest, signed=True)
 
 
+@lru_cache(1)
 def user_folds(log: Log, count: int) -> Index:
     """The fold of each example of a log that has no times, by its clock. All of a user's examples are in one."""
     folds = array("q")

@@ -162,7 +162,8 @@ def _request_of(
             msgspec.json.encode(request)
         except (InvalidMessage, TypeError, ValueError, RecursionError):
             continue
-        if request.actions is None:
+        if request.actions is None or (not request.actions and response.ranking):  # Protobuf cannot leave a list out.
+            request.actions = None
             return held.time_ms, request
         ids = {str(action.get("id")) for action in request.actions}
         if len(ids) == len(request.actions) and all(str(entry.id) in ids for entry in response.ranking):

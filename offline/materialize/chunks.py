@@ -166,12 +166,17 @@ class ChunkEvaluator:
         sources |= dict.fromkeys(derived.versions, derived)
         constants = Constants(settings.values, lambda name: setup.read(folder, blob_member(name)))
         self.bound = bind(program, sources, Parameters(constants, self._score))
+        plans = (plan for plan in program.plans if not (program.candidates and plan is program.candidates.sources))
+        read_otherwise = {name for plan in plans for name in plan.tables}
+        self._only_for_sources = {table.name for table in algorithm.live_tables} - read_otherwise
+        """The live tables that nothing but a source reads. They may well have been empty, as the editors' pins are."""
         self.plan, self.needed_models = program.plan, [name for plan in program.plans[::-1] for name in plan.models]
 
     @property
     def unmatched(self) -> dict[str, Key | None]:
         """A key that each table has lacked, or `None` once the table has had one that it was asked for."""
-        return self._staged.unmatched | self._dated.unmatched
+        dated = {name: key for name, key in self._dated.unmatched.items() if name not in self._only_for_sources}
+        return self._staged.unmatched | dated
 
     def batch_of(self, examples: Sequence[Logged]) -> Batch:
         """A batch in which each example sees the log tables as they stood at its time."""

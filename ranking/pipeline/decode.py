@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rankstream.features.columns.actions import LEFT_OUT
 from rankstream.features.errors import brief
 from rankstream.ranking.formats.codec import Document
 from rankstream.ranking.formats.decoder import load, read_envelope
@@ -29,7 +30,7 @@ def decode(record: Record, routes: Routes) -> RequestState:
             value, schema_format = routes.schemas.plain(value, "requests"), schema.definition.format
         document = load(value)
         bound = routes.sole_program or _program_of(value, document, routes)
-        request, unknown_fields = read_request(bound, document, arrival_ms)
+        request, unknown_fields = read_request(bound, document, arrival_ms, schema_format)
         if request.algorithm is not None:
             _program_named(request.algorithm, routes)  # It refuses a request for another algorithm.
     except InvalidMessage as error:
@@ -46,13 +47,15 @@ def decode(record: Record, routes: Routes) -> RequestState:
 
 
 def read_request(
-    bound: BoundProgram, document: Document, arrival_ms: int | None
+    bound: BoundProgram, document: Document, arrival_ms: int | None, schema_format: str | None
 ) -> tuple[RankedRequest, Sequence[str]]:
     """A request to this program, and its unknown fields. Its time of arrival is its timestamp, unless it has one."""
     decoder = bound.program.decoder
     request, unchecked = decoder.read_for_ranking(document)
     if request.timestamp is None:
         request.timestamp = arrival_ms
+    if schema_format == "PROTOBUF" and bound.program.candidates and not request.actions:
+        request.actions = LEFT_OUT  # Protobuf cannot tell an empty list from none.
     return request, decoder.unknown_fields(unchecked)
 
 

@@ -69,7 +69,7 @@ def route_to_shadows(state: RequestState, routes: Routes) -> Iterator[tuple[Boun
     for variant in filter(attrgetter("shadow"), experiment.assigner.variants_of(state.document) or ()):
         bound = experiment.programs[variant.name]
         with suppress(InvalidMessage):
-            request, _ = read_request(bound, state.document, state.arrival_ms)
+            request, _ = read_request(bound, state.document, state.arrival_ms, state.schema_format)
             yield bound, replace(state, request=request, is_audited=True, variant=variant.name, is_shadow=True)
 
 
@@ -84,7 +84,7 @@ def _assign(state: RequestState, control: BoundProgram, routes: Routes) -> Bound
     state.split = experiment.assigner.split
     bound = experiment.programs.get(state.variant, control)
     if bound.algorithm is not control.algorithm:
-        state.request, _ = read_request(bound, state.document, state.arrival_ms)
+        state.request, _ = read_request(bound, state.document, state.arrival_ms, state.schema_format)
     return bound
 
 

@@ -18,6 +18,7 @@ from rankstream.ranking.messages.limits import MAX_ID_LENGTH
 from rankstream.ranking.messages.requests import LOAD_TEST_PREFIX, with_actions
 from rankstream.ranking.pipeline.batch import Batch, RequestState
 from rankstream.ranking.pipeline.binding import BoundProgram
+from rankstream.ranking.pipeline.candidates import actions_of
 from rankstream.ranking.pipeline.decode import read_request
 from rankstream.ranking.slate.policy import Slate
 
@@ -73,8 +74,11 @@ def _keys_in_version(other: BoundProgram, plans: Sequence[Plan], batch: Batch) -
     for number, state in enumerate(batch.states):
         assert state.document
         with suppress(InvalidMessage):
-            request, _ = read_request(other, state.document, state.arrival_ms)
-            if batch.kept is not None:
+            request, _ = read_request(other, state.document, state.arrival_ms, state.schema_format)
+            if number in batch.selections:
+                found = actions_of(other.algorithm.graph.action_type, batch.requests[number].actions.ids)
+                request = with_actions(request, found)
+            elif batch.kept is not None:
                 request = with_actions(request, request.actions.take(batch.kept[number]))
             alone = Batch(other, [RequestState(request)], batch.reader.access)
             for plan, keys in zip(plans, by_plan, strict=True):

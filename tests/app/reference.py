@@ -8,7 +8,7 @@ from contextlib import suppress
 import typer
 
 import rankstream
-from rankstream import features, policies, testing, text_models
+from rankstream import candidates, features, policies, testing, text_models
 from rankstream.api.backtester import BacktestResult
 from rankstream.api.evaluator import EvaluationResult
 from rankstream.api.explainer import ExplanationResult
@@ -108,7 +108,7 @@ def described(name, member, level):
 
 def api_text():
     parts = ["# Python API", "`scripts/reference` generates this page from the docstrings."]
-    for module in (rankstream, features, text_models, policies, testing):
+    for module in (rankstream, features, text_models, candidates, policies, testing):
         parts += described(module.__name__, module, 2)
         for name in sorted(module.__all__, key=str.casefold):
             member = getattr(module, name)

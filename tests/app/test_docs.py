@@ -172,7 +172,7 @@ def test_the_unit_tests_of_the_debugging_page_pass_on_the_readme_s_algorithm(tmp
         )
 
 
-@pytest.mark.parametrize("name", ["features", "policies", "live-data", "search"])
+@pytest.mark.parametrize("name", ["features", "policies", "live-data", "search", "candidates"])
 def test_a_page_s_snippets_make_one_valid_graph(tmp_path, name):
     (tmp_path / "algorithm.py").write_text("\n".join(blocks(f"docs/{name}.md", "python")))
     assert len(load_algorithm(tmp_path / "algorithm.py").feature_names) > 2

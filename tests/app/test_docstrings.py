@@ -9,7 +9,7 @@ import pkgutil
 import pytest
 
 import rankstream
-from rankstream import features, policies, testing
+from rankstream import candidates, features, policies, testing
 from tests.support import toy
 
 ALGORITHM = """
@@ -25,7 +25,9 @@ graph.numerical("relevance", graph.action.relevance)
 algorithm = Algorithm("shop", version="1", features=graph, model=CatBoost(iterations=5))
 """
 PUBLIC = {
-    name: getattr(module, name) for module in (rankstream, features, policies, testing) for name in module.__all__
+    name: getattr(module, name)
+    for module in (rankstream, features, candidates, policies, testing)
+    for name in module.__all__
 }
 CLIENTS = ["Client", "AsyncClient", "retrain"]
 EXEMPT = {*CLIENTS, "Struct", "Floats", *(name for name in PUBLIC if name.endswith("Error"))}
@@ -82,7 +84,8 @@ def run_examples(subject, names):
 def test_the_examples_run(name, shop, monkeypatch):
     monkeypatch.chdir(shop)
     monkeypatch.setenv(testing.UPDATE_VARIABLE, "1")
-    run_examples(PUBLIC[name], run_examples(policies if name in policies.__all__ else features, PUBLIC))
+    home = next((module for module in (policies, candidates) if name in module.__all__), features)
+    run_examples(PUBLIC[name], run_examples(home, PUBLIC))
 
 
 def test_the_clients_examples_run(shop, cluster, monkeypatch):

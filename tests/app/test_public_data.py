@@ -3,8 +3,10 @@
 import json
 
 from tests.app.test_ranklens import SPLIT_MS
-from tests.support.cluster import run
+from tests.support.cluster import json_lines, run
 from tests.support.docs import blocks, shell
+from tests.support.http_client import HttpServer
+from tests.support.servers import ROOT
 
 
 def verdicts(report):
@@ -30,13 +32,19 @@ def test_ranklens(public_data, tmp_path):
     assert verdicts(report)["generated", "popularity"] == "better"
 
 
-def test_movielens(public_data, tmp_path):
+def test_recommending_films(public_data, tmp_path):
     (tmp_path / "ml-latest-small").symlink_to(public_data / "ml-latest-small")
-    commands = (
-        blocks("examples/movielens/README.md", "sh")[0].rstrip() + " --windows 1 --set model.iterations=60 --json"
-    )
-    found = verdicts(json.loads(shell(commands, tmp_path).splitlines()[-1]))
-    assert (found["films", "popularity"], found["alike", "films"]) == ("better", "better")
+    _, commands, _, requests = blocks("examples/recommend/README.md", "sh")
+    printed = shell(commands.replace("--windows 1", "--windows 1 --json"), tmp_path)
+    report = next(json.loads(line) for line in printed.splitlines() if line.startswith("{"))
+    assert verdicts(report)["films", "popularity"] == "better"
+    with HttpServer(
+        tmp_path, ROOT / "examples/recommend/algorithm.py", "--parameters", tmp_path / "films.zip"
+    ) as server:
+        printed = shell(requests.replace("8080", str(server.port)).replace("'\n", "'; echo\n"), tmp_path)
+    _, for_fan = ([entry["id"] for entry in response["ranking"]] for response in json_lines(printed))
+    return_of_the_jedi = "1210"
+    assert return_of_the_jedi in for_fan
 
 
 def test_msrd(public_data, tmp_path):

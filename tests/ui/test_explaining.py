@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from rankstream import train
-from tests.support import toy
+from rankstream import import_log, train
+from tests.support import purchases, toy
+from tests.support.cluster import run
 from tests.support.ui import UiServer, ranked_ids, rows
 from tests.ui.test_files import rerun
 
@@ -217,3 +218,22 @@ def test_each_experiment_has_its_own_reward_and_a_doubtful_one_has_no_verdict(pa
             page.get_by_role("link", name=name).click()
             assert rows(page.locator("#verdicts"))[0]["verdict"] == verdict
             expect(page.locator("main")).to_contain_text(why)
+
+
+def test_the_page_says_which_sources_found_an_item_or_that_none_did(tmp_path, page):
+    data = import_log(
+        purchases.write_csv(tmp_path / "log.csv", 150), tmp_path / "data", format="interactions", ignore="ordered_at"
+    )
+    run("init", tmp_path, "--from", data.path)
+    code = tmp_path / "algorithm.py"
+    train(code, data, tmp_path / "a.zip", hyperparameters={"model.iterations": 20}, processes=1)
+    with UiServer(tmp_path, code, "--parameters", tmp_path / "a.zip", "--data", data.path) as server:
+        for path in ("/requests", "/features", "/request?id=300"):
+            assert page.goto(server.url + path).ok
+        rerun(page, {"id": 1, "shared": {"history": ["sku-3"]}})
+        found_by = {row["action"].split()[-1]: row["found by"] for row in rows(page.locator(".ranking"))}
+        assert found_by["sku-4"].startswith("also, next")
+        assert "best" in found_by.values()
+        for action, cause in (("sku-3", "the algorithm's `exclude` has it"), ("nothing", "No source found nothing.")):
+            look_for(page, action)
+            expect(page.get_by_text(cause)).to_be_visible()
