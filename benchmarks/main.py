@@ -25,6 +25,7 @@ from benchmarks import (
     libraries,
     live_catalogue,
     loop,
+    nearest,
     plot,
     recommend,
     search,
@@ -50,6 +51,7 @@ PARTS = (
     "loop",
     "storefront",
     "built_ins",
+    "nearest",
     *ON_PUBLIC_DATA,
     *ON_KAFKA,
 )
@@ -88,6 +90,7 @@ def main() -> None:
             "films": lambda: {"films_cpu_us": films.measure(built, rounds)},
             "search": lambda: {"search_cpu_us": search.measure(built, rounds)},
             "recommend": lambda: {"recommend_cpu_us": recommend.measure(built, rounds)},
+            "nearest": lambda: {"nearest": nearest.measure(built, rounds)},
             "storefront": lambda: {"storefront_cpu_us": storefront.measure(built, rounds)},
             "built_ins": lambda: {"built_ins_cpu_us": built_ins.measure(built, rounds)},
             "libraries": lambda: {"libraries_cpu_us": libraries.measure(built, rounds)},

@@ -135,7 +135,8 @@ def verified(
         check_rule_titles(recorded_rules, replaying.program.policy.rules)
     replayed = []
     try:
-        for evaluator in (replaying.evaluator, bound.evaluator):
+        of_sources = [bound.evaluator_of(bound.program.candidates.sources)] if bound.program.candidates else []
+        for evaluator in (replaying.evaluator, bound.evaluator, *of_sources):
             evaluator.compute_constants()
         for start in range(0, len(goldens), _REQUESTS_AT_ONCE):
             with exclusive():

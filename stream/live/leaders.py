@@ -22,8 +22,8 @@ from rankstream.stream.live.counter_view import CounterShards
 from rankstream.stream.live.views import PROGRESS, SHARDS, View
 from rankstream.stream.stores.redis_client import Command, in_commands
 
-_REST = 10
-"""After a scan, a writer waits this many times as long as it took."""
+_REST, _LONGEST_REST_S = 10, 5.0
+"""After a scan, a writer waits this many times as long as it took, and no longer than this."""
 _REPLACE = """
 redis.call('UNLINK', KEYS[1])
 for _, pairs in ipairs(cmsgpack.unpack(ARGV[1])) do redis.call('HSET', KEYS[1], unpack(pairs)) end
@@ -56,7 +56,7 @@ class LeaderPublisher:
             yield from self._publish()
 
     def publish_if_due(self) -> Iterator[None]:
-        """Publish unless that would take more than a tenth of the time. It yields after each shard."""
+        """Publish unless it is resting. It yields after each shard."""
         if time.monotonic() > self._resting_until_s:
             yield from self._publish()
 
@@ -82,7 +82,7 @@ class LeaderPublisher:
         packed: Any = msgpack.packb(in_commands(list(chain.from_iterable(fields.items()))), use_bin_type=False)
         self._view.store.run([("EVAL", _REPLACE, 1, self._view.leaders_key, packed)])
         self._published = origin
-        self._resting_until_s = time.monotonic() + _REST * (time.monotonic() - started_s)
+        self._resting_until_s = time.monotonic() + min(_REST * (time.monotonic() - started_s), _LONGEST_REST_S)
 
 
 def _row(counts: dict[str, float]) -> bytes:

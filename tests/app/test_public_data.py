@@ -1,12 +1,19 @@
 """From public files to a report, with no code written."""
 
+import gzip
 import json
+from itertools import count
 
+import msgpack
+import pandas
+
+from rankstream import Ranker, import_log, train
+from rankstream.ranking.clock import unix_ms
 from tests.app.test_ranklens import SPLIT_MS
 from tests.support.cluster import json_lines, run
 from tests.support.docs import blocks, shell
 from tests.support.http_client import HttpServer
-from tests.support.servers import ROOT
+from tests.support.servers import ROOT, wait_until
 
 
 def verdicts(report):
@@ -45,6 +52,44 @@ def test_recommending_films(public_data, tmp_path):
     _, for_fan = ([entry["id"] for entry in response["ranking"]] for response in json_lines(printed))
     return_of_the_jedi = "1210"
     assert return_of_the_jedi in for_fan
+
+
+def test_an_hour_of_globo_gives_the_same_candidates_through_kafka_as_offline(public_data, bare, tmp_path):
+    clicks = pandas.read_parquet(public_data / "globo/clicks.parquet", columns=["session_id", "item_id", "timestamp"])
+    start_ms, hour_ms = 1_507_204_800_000, 3_600_000
+    earlier = clicks[clicks["timestamp"].between(start_ms - hour_ms // 6, start_ms, "left")]
+    import_log(earlier, tmp_path / "earlier", format="interactions")
+    run("init", tmp_path, "--from", tmp_path / "earlier")
+    code = tmp_path / "algorithm.py"
+    code.write_text(code.read_text().replace('window="1h"', 'window="30m"').replace("iterations=300", "iterations=30"))
+    bare.publish(train(code, tmp_path / "earlier", tmp_path / "news.zip").path)
+    bare.worker(code).ready()
+
+    hour = clicks[clicks["timestamp"].between(start_ms, start_ms + hour_ms, "left")]
+    hour = hour.assign(timestamp=hour["timestamp"] + unix_ms() - start_ms - hour_ms)
+    import_log(hour, tmp_path / "hour", format="interactions")
+    examples = json_lines(gzip.decompress((tmp_path / "hour/examples.jsonl.gz").read_bytes()).decode())
+    bare.send(*({name: one[name] for name in ("id", "timestamp", "shared")} | {"top_k": 10} for one in examples))
+    bare.reader("responses").wait_for((one["id"] for one in examples), 300)
+    events = ({"request": one["id"], "timestamp": one["timestamp"], **one["outcomes"][0]} for one in examples)
+    bare.send(*map(msgpack.packb, events), topic="feedback")
+    offline, attempts = Ranker(code, tmp_path / "news.zip", data=tmp_path / "hour"), count()
+
+    def are_equal():
+        """They differ while events are on their way, and for a second after a bucket has left the window."""
+        attempt, now_ms = next(attempts), unix_ms()
+        requests = [
+            {"id": f"{attempt}/{one['id']}", "timestamp": now_ms, "shared": one["shared"]} for one in examples[::50]
+        ]
+        bare.send(*requests)
+        responses = bare.reader("responses").wait_for(request["id"] for request in requests)
+        live = [(one["status"], [(entry["id"], entry["score"]) for entry in one["ranking"]]) for one in responses]
+        return live == [
+            ("ok", [(entry.id, entry.score) for entry in one.ranking]) for one in offline.rank_many(requests)
+        ]
+
+    assert len(examples) > 10_000
+    wait_until(are_equal)
 
 
 def test_msrd(public_data, tmp_path):
