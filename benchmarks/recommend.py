@@ -13,7 +13,7 @@ from benchmarks.interactions import diginetica_cases, diginetica_ranker, liked_m
 from benchmarks.measuring import Side, cpu_us, in_batches, one_by_one
 from benchmarks.workload import Workload
 
-_TOP, _CANDIDATES = 20, 200
+_TOP = 20
 
 
 def measure(workload: Workload, rounds: int) -> dict[str, float]:
@@ -49,5 +49,5 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
 
 
 def _sized_for_candidates(source: str) -> str:
-    """The sources overlap, so `init`'s sizes give fewer candidates than the workload asks for."""
-    return source.replace("size=100", f"size={_CANDIDATES - 20}")
+    """The sources overlap, so `init`'s sizes give fewer candidates than the workload's 200."""
+    return source.replace("size=100", "size=200").replace("size=20)", "size=45)", 1)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise, repeat
-from typing import Literal, NamedTuple, Protocol
+from itertools import repeat
+from typing import NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -18,6 +18,7 @@ from rankstream.features.columns.types import Floats
 from rankstream.features.errors import GraphError, brief, suggest
 from rankstream.features.graph.nodes import Expression, Node, Op, apply, caller, expression_of
 from rankstream.features.graph.tables import Table
+from rankstream.features.kernels import Doubles, Out, kernel
 
 DEPTH = 500
 """The most actions that a source lists for one request. Those past its `size` replace the ones that are left out."""
@@ -34,30 +35,48 @@ class Found:
     """A function that gives so many ids, for a source that can find more than it lists."""
 
     @cached_property
-    def places(self) -> dict[str | None, int]:
-        """The first place of each id, from 0."""
-        return dict(zip(reversed(self.ids), range(len(self.ids) - 1, -1, -1), strict=True))
+    def ranks(self) -> dict[str | None, int]:
+        """The first place of each id, from 1."""
+        return dict(zip(reversed(self.ids), range(len(self.ids), 0, -1), strict=True))
 
 
 NOTHING = Found((), np.empty(0))
 
 
 @dataclass(frozen=True)
-class FoundValue(Op):
-    """An op that gives each action's score or rank in a source's list. It is missing where that lacks it."""
-
-    kind: Literal["score", "rank"]
+class RankInSource(Op):
+    """An op that gives each action's place in a source's list, from 1. It is missing where that lacks the action."""
 
     def run(self, arguments: Arguments) -> Column:
-        ids, bounds = arguments.column(0).texts(), arguments.frame.bounds
-        lists = arguments.column(1).objects()
-        values = np.empty(arguments.size)
-        for number, (start, end) in enumerate(pairwise(bounds)):
-            found: Found = lists[number if arguments.step.input_scopes[1] else 0]
-            places = np.fromiter(map(found.places.get, ids[start:end], repeat(-1)), np.intp, end - start)
-            known = found.scores if self.kind == "score" else np.arange(1.0, len(found.ids) + 1)
-            values[start:end] = np.append(known, np.nan)[places]
-        return Numbers(values)
+        ids, ranks = arguments.column(0).texts(), np.empty(arguments.size)
+        for rows, found in _by_request(arguments):
+            ranks[rows] = np.fromiter(map(found.ranks.get, ids[rows], repeat(np.nan)), float, rows.stop - rows.start)
+        return Numbers(ranks)
+
+
+@dataclass(frozen=True)
+class ScoreInSource(Op):
+    """An op that gives the score at each action's rank in a source's list."""
+
+    def run(self, arguments: Arguments) -> Column:
+        ranks, scores = arguments.floats(0), np.empty(arguments.size)
+        for rows, found in _by_request(arguments):
+            _scores_at(ranks[rows], found.scores, scores[rows])
+        return Numbers(scores)
+
+
+def _by_request(arguments: Arguments) -> Iterator[tuple[slice, Found]]:
+    """Each request's action rows, with its list."""
+    bounds, lists = arguments.frame.bounds, arguments.column(1).objects()
+    return zip(
+        map(slice, bounds, bounds[1:]), lists if arguments.step.input_scopes[1] else repeat(lists[0]), strict=False
+    )
+
+
+@kernel
+def _scores_at(ranks: Doubles, listed: Doubles, scores: Out[Doubles]) -> None:
+    for row, rank in enumerate(ranks):
+        scores[row] = listed[int(rank) - 1] if 1 <= rank <= len(listed) else np.nan
 
 
 class Declaring(Protocol):
@@ -95,9 +114,8 @@ class SourceNodes(NamedTuple):
     @staticmethod
     def of(graph: Declaring, found: Node, score: Node | None = None) -> SourceNodes:
         """The nodes of a list. By default only the actions in the list have a score."""
-        listed_score = apply(FoundValue("score"), graph.action.id, found)
-        rank = apply(FoundValue("rank"), graph.action.id, found)
-        return SourceNodes(found, listed_score if score is None else score, rank)
+        rank = apply(RankInSource(), graph.action.id, found)
+        return SourceNodes(found, apply(ScoreInSource(), rank, found) if score is None else score, rank)
 
 
 class DeclaredSource(NamedTuple):

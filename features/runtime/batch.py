@@ -14,6 +14,7 @@ from rankstream.features.columns.types import Floats, Index, Scope
 from rankstream.features.compiler.outputs import OutputName
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.graph.nodes import Pick
+from rankstream.features.runtime.schedule import Schedule
 
 
 class Layout:
@@ -70,6 +71,7 @@ class FeatureBatch(Struct, eq=False):
     frame: Frame
     plan: Plan
     """The layout's plan."""
+    schedule: Schedule
 
     @property
     def names(self) -> list[str]:

@@ -10,19 +10,17 @@ import numpy as np
 from rankstream.features.columns.frame import Arguments, Constants, Frame, Layers, Request
 from rankstream.features.columns.layouts import Column, Numbers, Objects
 from rankstream.features.columns.types import Floats, Scope, data_type, field_types
-from rankstream.features.compiler.blocks import Stack
-from rankstream.features.compiler.fusion import depends_on, fuse, table_column
+from rankstream.features.compiler.fusion import fuse
 from rankstream.features.compiler.outputs import describe_output
 from rankstream.features.compiler.plan import Plan, Step
 from rankstream.features.errors import BadValue, FeatureError, RankstreamError
-from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.feature_types import Tokens
 from rankstream.features.graph.functions import Call, CallFailed, PerRequestCall
-from rankstream.features.graph.nodes import Expression, Field, Pick
-from rankstream.features.graph.sources import Blob, ModelScore, Source
-from rankstream.features.graph.tables import Lookup
+from rankstream.features.graph.nodes import Expression, Pick
+from rankstream.features.graph.sources import Blob, ModelScore
 from rankstream.features.runtime.batch import FeatureBatch, Layout
 from rankstream.features.runtime.row_memo import memoized
+from rankstream.features.runtime.schedule import Schedule, schedule_of
 from rankstream.features.runtime.sources import TableReader
 
 MAX_COST = 50_000_000
@@ -60,20 +58,11 @@ class Evaluator:
         self._repeated = {at for at in repeated if steps[at].scope is Scope.SHARED}
         """The shared steps whose value a function or a model gets once for each action."""
         self._constant_columns: list[Column | None] = [None] * len(steps)
-        lookups = [(step_id, step, step.op) for step_id, step in enumerate(steps) if isinstance(step.op, Lookup)]
         self._shared_fields = _shared_fields(steps, self._repeated)
         self._read_shared = attrgetter(*(f"shared.{name}" for name in self._shared_fields.values()), "id", "id")
         """A function from a request to those fields. The ids make its result a tuple, however few they are."""
-        ordered, self._levels = set(self._shared_fields), []
-        level_numbers = _level_numbers(steps)
-        for number in sorted(set(level_numbers.values())):
-            level = [lookup for lookup in lookups if level_numbers[lookup[0]] == number]
-            keys = _in_order(steps, [given for _, step, _ in level for given in step.inputs], ordered)
-            compute = type(self)._compute_steps
-            only_reads = all(isinstance(steps[at].op, Source | Field | Stack) for at in keys)
-            self._levels.append((compute if only_reads else np.errstate(all="ignore")(compute), keys, level))
-        # A table's column cannot fail, so it is read only if something asks for it.
-        self._order = _in_order(steps, [at for at in self._roots if not table_column(steps, at)], ordered)
+        self._schedule = schedule_of(steps, self._roots, self._shared_fields)
+        self._schedules_by_known: dict[tuple[int, ...], Schedule] = {}
         self.forget_rows()
 
     def evaluate(self, requests: Sequence[Request], reader: TableReader, known: Known | None = None) -> FeatureBatch:
@@ -91,18 +80,26 @@ class Evaluator:
         columns = self._constant_columns.copy()
         for step_id, values in zip(self._shared_fields, zip(*map(self._read_shared, requests))):  # noqa: B905
             columns[step_id] = Objects(values)
-        if known:
-            for node in known.keys() & self.plan.step_ids.keys():
-                columns[self.plan.step_ids[node]] = known[node]
+        schedule = self._with_known(columns, known) if known else self._schedule
         frame = Frame(requests, self.constants, columns, self._compute_steps, layers, positions)
-        return FeatureBatch(self._layout, frame, self._layout.plan)
+        return FeatureBatch(self._layout, frame, self._layout.plan, schedule)
+
+    def _with_known(self, columns: list[Column | None], known: Known) -> Schedule:
+        """Put known columns in their places, and return the schedule that leaves out what only they need."""
+        by_step = {self.plan.step_ids[node]: column for node, column in known.items() if node in self.plan.step_ids}
+        for step_id, column in by_step.items():
+            columns[step_id] = column
+        step_ids = tuple(by_step)
+        if step_ids not in self._schedules_by_known:
+            self._schedules_by_known[step_ids] = schedule_of(self.steps, self._roots, {*self._shared_fields, *step_ids})
+        return self._schedules_by_known[step_ids]
 
     def fetch(self, batch: FeatureBatch, reader: TableReader) -> None:
         """Look up the batch's rows, with one call to the reader for each level of keys that depend on other rows."""
         frame = batch.frame
         frame.reader = reader
-        for compute, keys, level in self._levels:
-            compute(self, frame, keys)
+        for keys, does_arithmetic, level in batch.schedule.levels:
+            (self._compute_quietly if does_arithmetic else self._compute_steps)(frame, keys)
             queries = []
             for _, step, op in level:
                 try:
@@ -112,10 +109,13 @@ class Evaluator:
             for (step_id, _, _), query, rows in zip(level, queries, reader.resolve(queries)):  # noqa: B905
                 frame.columns[step_id] = rows if query.lists is None else query.lists.with_items(rows)
 
-    @np.errstate(all="ignore")
     def compute(self, batch: FeatureBatch) -> None:
         """Compute the outputs from the rows that were fetched. It raises `FeatureError` if any request fails."""
-        self._compute_steps(batch.frame, self._order)
+        self._compute_quietly(batch.frame, batch.schedule.order)
+
+    @np.errstate(all="ignore")
+    def _compute_quietly(self, frame: Frame, step_ids: Iterable[int]) -> None:
+        self._compute_steps(frame, step_ids)
 
     @np.errstate(all="ignore")
     def compute_constants(self) -> None:
@@ -135,7 +135,7 @@ class Evaluator:
         op = step.op
         if isinstance(op, ModelScore):
             return lambda arguments: Numbers(
-                self.score(op, FeatureBatch(self._layout, arguments.frame, self._layout.plan))
+                self.score(op, FeatureBatch(self._layout, arguments.frame, self._layout.plan, self._schedule))
             )
         if not step.scope:
             return partial(self._constant, step_id, op.runner())
@@ -178,35 +178,10 @@ class Evaluator:
         return step.op, *(self._key(self.steps[given]) for given in step.inputs)
 
 
-def _level_numbers(steps: Sequence[Step]) -> dict[int, int]:
-    """The level of each lookup. A counter that gives no key waits for the last counter, to share its round trip."""
-    tables = {step_id: step.op.table for step_id, step in enumerate(steps) if isinstance(step.op, Lookup)}
-    numbers = {step_id: steps[step_id].level for step_id in tables}
-    counters = [step_id for step_id, table in tables.items() if isinstance(table, CounterTable)]
-    for counter in counters:
-        if not any(depends_on(steps, steps[other], counter) for other in tables):
-            numbers[counter] = max(steps[other].level for other in counters)
-    return numbers
-
-
 def _shared_fields(steps: Sequence[Step], others: Container[int]) -> dict[int, str]:
     """The steps that only read a field of the shared context, which one call does for them all."""
     paths = {at: step.path for at, step in enumerate(steps) if step.path and step.type.kind != "float"}
     return {at: path[1] for at, path in paths.items() if len(path) == 2 and path[0] == "shared" and at not in others}
-
-
-def _in_order(steps: Sequence[Step], wanted: Iterable[int], ordered: set[int]) -> list[int]:
-    """The wanted steps that are not `ordered` yet, each after those of its inputs that it always reads."""
-    order = []
-    for step_id in wanted:
-        step = steps[step_id]
-        if step_id not in ordered and not isinstance(step.op, Lookup):
-            ordered.add(step_id)
-            order += [
-                *_in_order(steps, step.inputs if step.scope and step.memo_anchor is None else (), ordered),
-                step_id,
-            ]
-    return order
 
 
 def _check_cost(column: Column, frame: Frame) -> None:

@@ -10,7 +10,7 @@ from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array, Floats
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.errors import brief
-from rankstream.features.graph.candidates import FoundValue
+from rankstream.features.graph.candidates import RankInSource, ScoreInSource
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.sources import ModelScore, Source
 from rankstream.features.graph.tables import LogTable, Lookup, SourceTable
@@ -75,7 +75,7 @@ def can_leak(plan: Plan, step_id: int) -> bool:
         return False
     if isinstance(step.op, Lookup) and isinstance(step.op.table, LogTable | CounterTable | SourceTable):
         return False
-    if isinstance(step.op, FoundValue):
+    if isinstance(step.op, RankInSource | ScoreInSource):
         return can_leak(plan, step.inputs[1])
     return isinstance(step.op, Source) or any(can_leak(plan, given) for given in step.inputs)
 

@@ -159,7 +159,11 @@ def test_an_unsound_feature_is_refused(toy_data, tmp_path, function, message):
     [
         ([], {}, "no example"),
         ([toy.request(1)], {}, "every action's reward is 0"),
-        ([toy.example(1), {"id": 2}], {}, "examples.jsonl:2: Object missing required field `actions`"),
+        (
+            [toy.example(1), {"id": 2, "timestamp": toy.START_MS}],
+            {},
+            "examples.jsonl:2: Object missing required field `actions`",
+        ),
         ([toy.example(1), toy.request(2)], {}, "examples.jsonl:2: some examples have a timestamp"),
         ([toy.example(1) | {"timestamp": 1_700_000_000}], {}, "looks like seconds"),
         ([toy.request(1) | {"outcomes": [{"action": "x", "event": "click"}]}], {}, "'x', which is not among"),
