@@ -14,7 +14,7 @@ The sources' examples use this graph, and this function, which gives the candida
 ...     graph.candidates(**sources)
 ...     graph.numerical("one", 1)
 ...     algorithm = Algorithm("a", version="1", features=graph, models={"m": Model(lambda one: one)})
-...     example = {"id": 1, "shared": {"seen": ["a"]}, "outcomes": [{"action": "c", "event": "click"}]}
+...     example = {"id": 1, "shared": {"user": 1, "seen": ["a"]}, "outcomes": [{"action": "c", "event": "click"}]}
 ...     with tempfile.TemporaryDirectory() as folder:
 ...         data = pathlib.Path(folder)
 ...         (data / "examples.jsonl").write_text(json.dumps(example))

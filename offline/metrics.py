@@ -17,14 +17,14 @@ class Rankings:
 
     A metric has a value for each request, in the order of `groups`. That is NaN where the request
     cannot tell a good order from a bad one: nothing in it has a gain, or it has only one action. An action whose
-    score is NaN is not in the ranking at all. Where `whole_catalogue` is true for a request's actions, any other
+    score is NaN is not in the ranking at all. With `whole_catalogue`, any other action
     could have been ranked, so one action is enough.
 
     >>> Rankings(np.array([0, 1, 0, 0]), np.array([2, 1, 2, 1]), np.array([7, 7, 8, 8])).ndcg(10)
     array([0.63092975,        nan])
     """
 
-    def __init__(self, gains: Floats, scores: Floats, groups: Array, whole_catalogue: Array | None = None) -> None:
+    def __init__(self, gains: Floats, scores: Floats, groups: Array, whole_catalogue: bool = False) -> None:
         _, owner, self._sizes = np.unique(groups, return_inverse=True, return_counts=True)
         self.order: Index = np.lexsort((-scores, owner))
         self.owner: Index = owner[self.order]
@@ -33,9 +33,7 @@ class Rankings:
         """The rank of each action in `order`, from 0."""
         self._gains, self._scores = gains[self.order], scores[self.order]
         self._is_ranked = ~np.isnan(self._scores)
-        self._can_tell = self._sizes > 1
-        if whole_catalogue is not None:
-            self._can_tell |= self._sum(whole_catalogue[self.order]) > 0
+        self._can_tell = (self._sizes > 1) | whole_catalogue
         self._hits = self._gains > 0
         self._positives = self._sum(self._hits)
         is_first = (self.ranks == 0) | (self._scores != np.roll(self._scores, 1))

@@ -7,7 +7,7 @@ import numpy as np
 
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Objects
-from rankstream.features.columns.types import ANY, FLOAT, STRING, Array, DataType, Floats, list_of
+from rankstream.features.columns.types import ANY, FLOAT, STRING, Array, DataType, list_of
 from rankstream.features.graph.candidates import DEPTH, NOTHING, CandidateSource, Declaring, Found, SourceNodes
 from rankstream.features.graph.counters import ACTION_KEY, CounterRow, Leaderboard, field_name
 from rankstream.features.graph.durations import window_ms
@@ -20,7 +20,7 @@ EVERYONE = ""
 
 
 @dataclass(frozen=True, eq=False)
-class Leaders(SourceTable):
+class LearntLeaders(SourceTable):
     """A table of each group's most popular actions in the log, with their counts."""
 
 
@@ -52,12 +52,12 @@ class Popular(CandidateSource):
         within = by if self.within is None else self.within
         if self.window:
             leaderboard = graph.add_table(self._leaderboard(graph, name))
-            return SourceNodes.of(graph, apply(_LiveLeaders(), leaderboard[within].leaders))
+            return SourceNodes.of(graph, apply(_FoundInLeaderboard(), leaderboard[within].leaders))
         learnt_from = caller(), event_name(self.event), {GROUP: expression_of(by)}
         columns = {"actions": list_of(STRING), "scores": list_of(FLOAT)}
-        leaders = graph.add_table(Leaders(name, columns, None, *learnt_from))
+        leaders = graph.add_table(LearntLeaders(name, columns, None, *learnt_from))
         counts = graph.add_table(EventCounts(f"{name}.counts", {"count": FLOAT}, (GROUP, ACTION_KEY), *learnt_from))
-        found = apply(_LearntLeaders(), leaders[within].actions, leaders[within].scores)
+        found = apply(_FoundInLists(), leaders[within].actions, leaders[within].scores)
         return SourceNodes.of(graph, found, counts[within, graph.action.id].count)
 
     def _leaderboard(self, graph: Declaring, name: str) -> Leaderboard:
@@ -76,23 +76,23 @@ class Popular(CandidateSource):
         )
 
 
-def leading(counts: Floats) -> Array:
+def _leading(counts: Array) -> Array:
     """The positions of the greatest counts above zero, the greatest first. The earlier position wins a tie."""
-    positions = np.flatnonzero(counts)
+    positions = np.flatnonzero(counts > 0)
     if len(positions) > DEPTH:
         least = np.partition(counts[positions], -DEPTH)[-DEPTH]
         positions = positions[counts[positions] >= least]
     return positions[(-counts[positions]).argsort(kind="stable")[:DEPTH]]
 
 
-def leaderboard_row(actions: Array, counts: Floats) -> CounterRow:
+def leaderboard_row(actions: Array, counts: Array) -> CounterRow:
     """The row of one group, from its actions in alphabetical order and their counts."""
-    positions = leading(counts)
+    positions = _leading(counts)
     return (*actions[positions].tolist(), *counts[positions].astype(np.int64).tolist())
 
 
 @dataclass(frozen=True)
-class _LiveLeaders(Op):
+class _FoundInLeaderboard(Op):
     def result_type(self, *inputs: DataType) -> DataType:
         return ANY
 
@@ -106,7 +106,7 @@ def _found_in_row(row: CounterRow | None) -> Found:
 
 
 @dataclass(frozen=True)
-class _LearntLeaders(Op):
+class _FoundInLists(Op):
     is_costly = True
 
     def result_type(self, *inputs: DataType) -> DataType:

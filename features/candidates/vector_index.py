@@ -2,13 +2,12 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import count, islice
 from typing import Any, Self
 
 import msgspec
 import numpy as np
 
-from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array
 
 _LEAST_EXPANSION = 128
@@ -29,15 +28,19 @@ class VectorIndex:
 
         self._size = size
         self._index = Index(ndim=size, metric="cos", dtype=precision, expansion_search=_LEAST_EXPANSION)
-        self._numbers = Vocabulary()
+        self._numbers: dict[Any, int] = {}
+        self._keys: dict[int, Any] = {}
+        self._unused_numbers = count()
         self._lock = threading.Lock()
 
     @classmethod
     def of(cls, size: int, rows: KeyedVectors) -> Self:
         """An index of these rows, in the greatest precision at which it fits into a package."""
         parts = list(_usable_parts(size, rows))
-        count = sum(len(keys) for keys, _ in parts)
-        fitting = (name for name, width in _PRECISIONS.items() if count * (width * size + _LINK_BYTES) < _MOST_BYTES)
+        rows_count = sum(len(keys) for keys, _ in parts)
+        fitting = (
+            name for name, width in _PRECISIONS.items() if rows_count * (width * size + _LINK_BYTES) < _MOST_BYTES
+        )
         index = cls(size, next(fitting, "i8"))
         for keys, vectors in parts:
             index._add(keys, vectors)
@@ -49,30 +52,32 @@ class VectorIndex:
             changed = [(key, vector) for key, vector in rows if not self._holds(key, vector)]
             for key, _ in changed:
                 if key in self._numbers:
-                    self._index.remove(self._numbers[key])
+                    number = self._numbers.pop(key)
+                    self._index.remove(number)
+                    del self._keys[number]
             for keys, vectors in _usable_parts(self._size, changed):
                 self._add(keys, vectors)
 
     def keys(self) -> list[Any]:
-        """The keys that have had a vector."""
-        return self._numbers.words[1:]
+        """The keys that have a vector."""
+        return list(self._numbers)
 
-    def search(self, vector: Array, count: int) -> list[Any]:
+    def search(self, vector: Array, wanted: int) -> list[Any]:
         """The keys of so many vectors that are nearest to one, the nearest first."""
         with self._lock:
-            numbers = self._index.search(vector, count, threads=1).keys.tolist() if len(self._index) else []
-        return list(map(self._numbers.words.__getitem__, numbers))
+            numbers = self._index.search(vector, wanted, threads=1).keys.tolist() if len(self._index) else []
+            return list(map(self._keys.__getitem__, numbers))
 
     def to_bytes(self) -> bytes:
         """Its form in a package."""
-        return msgspec.msgpack.encode((self._size, self.keys(), self._index.save()))
+        return msgspec.msgpack.encode((self._size, self._keys, self._index.save()))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
-        """The index that `to_bytes` gave."""
-        size, keys, graph = msgspec.msgpack.decode(content, type=tuple[int, list[str], memoryview])
+        """The index that `to_bytes` gave, which can only be searched."""
+        size, keys, graph = msgspec.msgpack.decode(content, type=tuple[int, dict[int, str], memoryview])
         index = cls(size)
-        index._numbers.encode(keys)
+        index._keys = keys
         if keys:
             index._index.load(graph)
             index._index.expansion_search = _LEAST_EXPANSION  # type: ignore[misc]
@@ -80,7 +85,10 @@ class VectorIndex:
 
     def _add(self, keys: Sequence[Any], vectors: Array) -> None:
         """With one thread, the same rows always give the same graph."""
-        self._index.add(self._numbers.encode(keys).codes.astype(np.uint64), vectors, threads=1)
+        numbers = list(islice(self._unused_numbers, len(keys)))
+        self._index.add(np.array(numbers, np.uint64), vectors, threads=1)
+        self._numbers.update(zip(keys, numbers, strict=True))
+        self._keys.update(zip(numbers, keys, strict=True))
 
     def _holds(self, key: Any, vector: Array | None) -> bool:
         held = self._index.get(self._numbers[key]) if key in self._numbers else None

@@ -1,16 +1,18 @@
 """Recipes: descriptions of how a node is computed, which are equal where two programs compute it in the same way.
 
 A recipe takes in the user's functions, with the constants and the helpers that they name. A library's code goes by its
-name. What cannot be described differs from everything else, so two recipes are never equal by mistake.
+name. So does an object that has no state to copy, such as a lock or a connection.
 """
 
+import dis
 import inspect
+import logging
 import re
 import sysconfig
 from collections.abc import Callable, Mapping, Set
 from enum import Enum
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -68,7 +70,7 @@ class _Describer:
         if isinstance(value, Enum):
             return value.name, self.describe(value.value)
         if isinstance(value, CodeType):
-            return value.co_code, value.co_names, self.describe(value.co_consts)
+            return [(step.opname, self.describe(step.argval)) for step in dis.get_instructions(value)]
         return self._callable_parts(value)
 
     def _callable_parts(self, value: Any) -> object:
@@ -89,7 +91,7 @@ class _Describer:
         return self._object_parts(value)
 
     def _function_parts(self, function: FunctionType) -> object:
-        captured = [cell.cell_contents for cell in function.__closure__ or ()]
+        captured = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
         if _is_of_library(function):
             return function.__module__, function.__qualname__, self.describe(captured)
         outer_names, self._names = self._names, _names_in(function.__code__)
@@ -107,9 +109,9 @@ class _Describer:
     def _object_parts(self, value: Any) -> object:
         """An object goes by its class and its state, which is what `copy` would take of it."""
         try:
-            _, *state = value.__reduce_ex__(4)
-        except TypeError:
-            return id(value)
+            _, *state = (None,) if isinstance(value, logging.Logger) else value.__reduce_ex__(4)
+        except Exception:  # Each such class refuses in its own way.
+            state = []
         return self.describe([type(value), *state])
 
 

@@ -219,7 +219,7 @@ def _report(
                 tested,
                 counted,
             )
-            for (train, test, trained, tested), counted in zip(windows, counts, strict=True)
+            for (train, test, trained, tested, _), counted in zip(windows, counts, strict=True)
         ],
         results,
         list(filter(None, differences)),

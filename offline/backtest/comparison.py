@@ -60,13 +60,10 @@ def sign_of(metric: str) -> int:
 
 
 def joined(windows: Sequence[Measured]) -> dict[str, Floats]:
-    """The metrics that every window has, and that some example has a value of."""
+    """The metrics that every window has."""
     filled = [window for window in windows if window.metrics]
     names = [name for name in (filled[0].metrics if filled else ()) if all(name in window.metrics for window in filled)]
-    values: dict[str, Array] = {
-        name: np.frombuffer(b"".join(window.metrics[name] for window in filled), np.float32) for name in names
-    }
-    return {name: of_metric for name, of_metric in values.items() if mean_of(of_metric).counted}
+    return {name: np.frombuffer(b"".join(window.metrics[name] for window in filled), np.float32) for name in names}
 
 
 class Comparison:
@@ -79,7 +76,7 @@ class Comparison:
         self.values = {name: joined(windows) for name, windows in measured.items()}
         self._shown = shown
         self._units = np.frombuffer(b"".join(window.units for window in shown), np.int64)
-        known = list(list(self.values.values())[-1])
+        known = [name for name, values in list(self.values.values())[-1].items() if mean_of(values).counted]
         if not known:
             raise RankstreamError(
                 "no test example has a reward and two actions shown, so no order is better than another; "

@@ -12,13 +12,12 @@ import msgspec
 import numpy as np
 
 from rankstream.features.columns.layouts import Vocabulary
-from rankstream.features.columns.types import Array
 from rankstream.features.errors import BadArgument, RankstreamError, suggest
 from rankstream.offline.backtest.catalogue import Scored, recalls
 from rankstream.offline.backtest.contenders import SHOWN, Contender, fit, shown_ids
 from rankstream.offline.backtest.windows import Window
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import ExampleReader, Log, Logged
+from rankstream.offline.data.log import ExampleReader, Log, Logged, in_chunks
 from rankstream.offline.data.remote import local_copy
 from rankstream.offline.data.shown import rewards
 from rankstream.offline.data.table_reader import table_records
@@ -106,11 +105,12 @@ def _measure(data: str, metric_settings: MetricSettings, threads: int, task: Tas
             kind = RankstreamError if isinstance(error, BadArgument) else type(error)
             raise kind(f"{task.contender.name}, {step} for the window from {start}: {error}") from error
         read, meter = ExampleReader(scorer.graph), _Meter(metric_settings, log.folder, scorer.gives_probabilities)
-        for chunk in log.chunks(task.window.test):
+        for chunk in in_chunks(filter(task.window.tests, log.entries(task.window.test))):
             batch = [logged for logged in map(read, chunk) if logged.outcomes or logged.open_outcomes]
             if batch:
                 scored = scorer.score(batch)
-                meter.add(scored, judge.reward, is_shown_order=task.contender == SHOWN)
+                if task.contender != SHOWN or not task.window.tests_catalogue:
+                    meter.add(scored, judge.reward, task.window.tests_catalogue)
                 if task.contender == SHOWN:
                     meter.describe([example.logged for example in scored])
         return meter.result(
@@ -122,51 +122,37 @@ class _Meter:
     def __init__(self, metric_settings: MetricSettings, data: Path, probabilities: bool) -> None:
         self._settings, self._probabilities = metric_settings, probabilities
         self._attribute = _attribute(data, metric_settings.diverse_by) if metric_settings.diverse_by else None
-        self._metrics: dict[str, list[tuple[int, Array]]] = defaultdict(list)
-        self._count = 0
+        self._metrics: dict[str, bytearray] = defaultdict(bytearray)
         self._calibration: Any = None
         self._exposures: Counter[str] = Counter()
         self._units, self._user_fields, self._events = bytearray(), set[str](), set[str]()
         self._segments = {name: (Vocabulary(), bytearray()) for name in metric_settings.segments}
 
-    def add(self, scored: Sequence[Scored], reward: Reward, is_shown_order: bool) -> None:
+    def add(self, scored: Sequence[Scored], reward: Reward, is_catalogue: bool) -> None:
         batch, k = [example.logged for example in scored], self._settings.k
         ids = [action for logged in batch for action in shown_ids(logged)]
         gains = np.array([gain for logged in batch for gain in rewards(reward, logged)])
         scores = np.concatenate([example.scores for example in scored])
         groups = np.arange(len(batch)).repeat([len(logged.outcomes) for logged in batch])
-        is_open = np.array([logged.open_outcomes is not None for logged in batch])
-        ranked = Rankings(gains, scores, groups, is_open[groups])
-        values = {
-            f"ndcg@{k}": ranked.ndcg(k),
-            f"hit@{k}": np.where(is_open, ranked.hit_rate(k), np.nan),
-            "map": np.where(is_open, np.nan, ranked.average_precision()),
-            "mrr": ranked.reciprocal_rank(),
-            "auc": np.where(is_open, np.nan, ranked.auc()),
-            **recalls(scored, gains),
-        }
-        if self._probabilities and not is_open.any():
+        ranked = Rankings(gains, scores, groups, is_catalogue)
+        values = {f"ndcg@{k}": ranked.ndcg(k)}
+        if is_catalogue:
+            values |= {f"hit@{k}": ranked.hit_rate(k), "mrr": ranked.reciprocal_rank(), **recalls(scored, gains)}
+        else:
+            values |= {"map": ranked.average_precision(), "mrr": ranked.reciprocal_rank(), "auc": ranked.auc()}
+        if self._probabilities and not is_catalogue:
             values["log_loss"] = ranked.log_loss()
             self._calibration = ranked.calibration() + (0 if self._calibration is None else self._calibration)
         if self._attribute is not None:
             values["diversity"] = ranked.diversity(np.array([self._attribute.get(action, 0) for action in ids]), k)
         for objective in self._settings.objectives:
             earned = np.array([value for logged in batch for value in rewards(objective.reward, logged)])
-            values[objective.metric(k)] = objective.measure(Rankings(earned, scores, groups, is_open[groups]), k)
+            values[objective.metric(k)] = objective.measure(Rankings(earned, scores, groups, is_catalogue), k)
         for name, column in values.items():
-            measured = np.where(is_open & is_shown_order, np.nan, column)
-            self._metrics[name].append((self._count, measured))
-        self._count += len(batch)
+            self._metrics[name] += column.astype(np.float32).tobytes()
         self._exposures.update(dict.fromkeys(ids, 0))
         on_top = ranked.order[ranked.ranks < k]
         self._exposures.update(ids[row] for row in on_top[~np.isnan(scores[on_top])].tolist())
-
-    def _joined(self, name: str) -> Array:
-        """A metric's values, which are NaN for the examples of a batch that lacked it."""
-        values = np.full(self._count, np.nan, np.float32)
-        for start, of_batch in self._metrics[name]:
-            values[start : start + len(of_batch)] = of_batch
-        return values
 
     def describe(self, batch: Sequence[Logged]) -> None:
         fields, units = zip(*(unit_of(logged, self._settings.user) for logged in batch), strict=True)
@@ -181,7 +167,7 @@ class _Meter:
         exposures = np.array(list(self._exposures.values()))
         overall = {"coverage": float((exposures > 0).mean()), "evenness": evenness(exposures)} if len(exposures) else {}
         return Measured(
-            {name: self._joined(name).tobytes() for name in self._metrics},
+            {name: bytes(values) for name, values in self._metrics.items()},
             overall,
             None if self._calibration is None else self._calibration.tolist(),
             warnings,

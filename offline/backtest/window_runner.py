@@ -94,7 +94,9 @@ class WindowRunner:
 
         The contenders take turns at each batch, and a batch's least time counts, so a busy machine affects all alike.
         """
-        records = [entry.record for entry in islice(self.log.entries(window.test), _TIMED_REQUESTS)]
+        records = [
+            entry.record for entry in islice(filter(window.tests, self.log.entries(window.test)), _TIMED_REQUESTS)
+        ]
         batches = [records[first : first + _BATCH] for first in range(0, len(records), _BATCH)]
         with tempfile.TemporaryDirectory() as scratch:
             rankers = []

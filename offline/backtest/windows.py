@@ -9,7 +9,7 @@ import numpy as np
 
 from rankstream.features.columns.types import Array
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import Log, Span
+from rankstream.offline.data.log import Entry, Log, Span
 
 _WINDOWS, _SHARE_EACH, _MOST_TESTED = 3, 0.1, 0.5
 _MOST_WINDOWS = 1_000
@@ -38,6 +38,12 @@ class Window(NamedTuple):
     test: Span
     train_examples: int
     test_examples: int
+    tests_catalogue: bool = False
+    """Whether it tests the examples that have left out their actions. Otherwise it tests those that have them."""
+
+    def tests(self, entry: Entry) -> bool:
+        """Whether it tests an example of its span."""
+        return entry.is_open == self.tests_catalogue and not entry.is_tied
 
 
 def plan_windows(log: Log, schedule: Schedule) -> list[Window]:
@@ -45,12 +51,17 @@ def plan_windows(log: Log, schedule: Schedule) -> list[Window]:
     times = {"test": schedule.test_ms, "lag": schedule.lag_ms, "train": schedule.train_ms, "until": schedule.until}
     log.require_times(**times)
     log.check_clock(schedule.trained_until, "trained_until")
-    clocks = np.sort(np.fromiter((entry.clock for entry in log.entries(Span(None, schedule.until))), np.int64))
+    facts = ((entry.clock, entry.is_open, entry.is_tied) for entry in log.entries(Span(None, schedule.until)))
+    examples = np.sort(np.fromiter(facts, [("clock", np.int64), ("is_open", bool), ("is_tied", bool)]))
+    clocks = examples["clock"]
     if not len(clocks):
         raise DataError(
             f"{log.path} has no example" + (f" before {log.moment(schedule.until)}" if schedule.until else "")
         )
     extent = f"the log runs from {log.moment(clocks[0])} to {log.moment(clocks[-1])}"
+    # The two kinds of example are different tasks, so one mean of both would follow their mix.
+    tests_catalogue = bool(examples["is_open"][-1])
+    tested_clocks = clocks[(examples["is_open"] == tests_catalogue) & ~examples["is_tied"]]
     windows = []
     bounds, earliest = _bounds(clocks, schedule), schedule.trained_until or 0
     if bounds[0] < earliest:
@@ -63,11 +74,14 @@ def plan_windows(log: Log, schedule: Schedule) -> list[Window]:
     for start, end in pairwise(bounds):
         until = start - (schedule.lag_ms or 0)
         since = until - schedule.train_ms if schedule.train_ms else None
-        counts = np.diff(clocks.searchsorted([since or 0, until, start, end])).tolist()
-        if counts[2] and counts[0] <= 0:
+        (train_count,) = np.diff(clocks.searchsorted([since or 0, until])).tolist()
+        (test_count,) = np.diff(tested_clocks.searchsorted([start, end])).tolist()
+        if test_count and train_count <= 0:
             raise DataError(f"there is nothing to train on for the window from {log.moment(start)}: {extent}")
-        if counts[2]:
-            windows.append(Window(Span(since, until, start), Span(start, end), counts[0], counts[2]))
+        if test_count:
+            windows.append(
+                Window(Span(since, until, start), Span(start, end), train_count, test_count, tests_catalogue)
+            )
     if not windows:
         raise DataError(f"there is nothing to test on: {extent}")
     return windows

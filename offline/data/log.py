@@ -65,6 +65,8 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     """Whether it feeds counters and no log table."""
     is_open: bool = False
     """Whether it has left out its actions, so that any action could have been its outcome."""
+    is_tied: bool = False
+    """Whether its history has an item of its own time, which no request could have known."""
 
 
 class Logged(msgspec.Struct, frozen=True):
@@ -109,6 +111,7 @@ class _Stamp(msgspec.Struct):
     addressed_to: str | None = None
     lost_rows: tuple[str, ...] = ()
     events_logged: bool = False
+    tied: bool = False
 
     @property
     def owner(self) -> str | None:
@@ -184,7 +187,9 @@ class Log:
         lost_examples = 0
         for position, (place, stamp, record) in enumerate(self._stamped()):
             if self.timed != (stamp.timestamp is not None):
-                raise DataError(f"{place}: some examples have a timestamp and some have none")
+                raise DataError(
+                    f"{place}: some examples have a timestamp and some have none; keep the two kinds in two folders"
+                )
             clock = position if stamp.timestamp is None else stamp.timestamp
             is_in_span = (span.since is None or clock >= span.since) and (span.until is None or clock < span.until)
             if not is_in_span or (self._algorithm and stamp.owner not in (None, self._algorithm)):
@@ -194,7 +199,17 @@ class Log:
             if failures or not is_failure:
                 is_open = stamp.actions is None
                 size = (_USUAL_CANDIDATES if is_open else len(stamp.actions or ())) * (len(stamp.slots or ()) or 1)
-                yield Entry(place, clock, stamp.id, size, record, is_failure, stamp.events_logged, is_open=is_open)
+                yield Entry(
+                    place,
+                    clock,
+                    stamp.id,
+                    size,
+                    record,
+                    is_failure,
+                    stamp.events_logged,
+                    is_open=is_open,
+                    is_tied=stamp.tied,
+                )
         self.lost_examples = max(self.lost_examples, lost_examples)
 
     def chunks(self, span: Span = WHOLE) -> Iterator[list[Entry]]:

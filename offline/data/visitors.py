@@ -4,12 +4,12 @@ import hashlib
 from array import array
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from rankstream.features.columns.types import Index
+from rankstream.features.columns.types import Array, Index
 from rankstream.offline.data.log import Log, Logged
 from rankstream.ranking.formats.decoder import Decoder
 
@@ -49,13 +49,22 @@ def _unit(shared: Mapping[str, Any], field: str | None, request: str) -> tuple[s
     return name, int.from_bytes(digest, signed=True)
 
 
+class Folds(NamedTuple):
+    """The fold of each example of a log that has no times, by its clock, and whether the example names its user."""
+
+    numbers: Index
+    has_user: Array
+
+
 @lru_cache(1)
-def user_folds(log: Log, count: int) -> Index:
-    """The fold of each example of a log that has no times, by its clock. All of a user's examples are in one."""
-    folds = array("q")
+def user_folds(log: Log, count: int, field: str | None) -> Folds:
+    """The folds in which all of a user's examples are together. By default the user's `field` has a usual name."""
+    numbers, has_user = array("q"), array("b")
     for entry in log.entries(failures=True):
         record = entry.record
         shared = (_visits.decode(record) if isinstance(record, bytes) else _visits.convert(record)).shared
-        _, unit = _unit(shared or {}, None, f"{entry.clock}/{entry.id}")
-        folds.extend([unit % count] * (entry.clock + 1 - len(folds)))
-    return np.asarray(folds)
+        name, unit = _unit(shared or {}, field, f"{entry.clock}/{entry.id}")
+        places = entry.clock + 1 - len(numbers)  # Other algorithms' examples take clocks too.
+        numbers.extend([unit % count] * places)
+        has_user.extend([name is not None] * places)
+    return Folds(np.asarray(numbers), np.asarray(has_user, bool))

@@ -134,7 +134,7 @@ def _examples(
     """The examples of each user. A row with no user is a guest's, and has no history."""
     values = {event.casefold(): value for event, value in rewards.items()} | {IMPRESSION: 0}
     for user, of_user in groupby(rows, itemgetter(0)):
-        examples, history, disliked = [], list[str](), list[str]()
+        examples, history, disliked = list[dict[str, Any]](), list[str](), list[str]()
         for _, item, time_ms, event, number in of_user:
             if event is None:
                 counts["low ratings, which make no example"] += 1
@@ -147,6 +147,9 @@ def _examples(
             shared = {"user": user, "history": history} | ({"disliked": disliked} if disliked else {})
             outcome = {"action": item, "event": event} | ({} if value == 1 else {"value": value})
             times = {} if time_ms is None else {"timestamp": time_ms}
+            if history and time_ms is not None and time_ms == examples[-1]["timestamp"]:
+                counts["rows at the time of the user's previous one, which backtests skip"] += 1
+                times["tied"] = True
             examples.append({"id": number, **times, "shared": shared, "outcomes": [outcome]})
             history = [*history, item][-history_size:] if user and history_size else []
         counts["users" if user else "rows with no user"] += 1 if user else len(examples)

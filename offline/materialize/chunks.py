@@ -109,7 +109,7 @@ def training_program(
         models=models,
         volatile=[*log_tables, *dated],
         with_first_stage=with_first_stage,
-        with_candidates=True,
+        with_sources=True,
     )
 
 

@@ -24,6 +24,8 @@ from rankstream.offline.data.table_reader import is_dated
 from rankstream.offline.data.tables import table_files
 
 _KEYS_KEPT = 2**17
+_DEEPEST_SEARCH = 64
+"""How many vectors of other times a search passes over, for each one that it wants."""
 
 
 def history_file(folder: Path, table: Table) -> Path:
@@ -111,7 +113,7 @@ class _DatedIndex:
         while True:
             found = self._index.search(vector, asked)
             keys = [pair[0] for pair in found if version_of(pair[0]) in self._row_ids[pair]]
-            if len(keys) >= count or len(found) < asked:
+            if len(keys) >= count or len(found) < asked or asked >= _DEEPEST_SEARCH * count:
                 return keys[:count]
             asked *= 4
 

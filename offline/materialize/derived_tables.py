@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.feather
 
 from rankstream.features.candidates.co_visitation import CoVisits
-from rankstream.features.candidates.popularity import EventCounts, Leaders
+from rankstream.features.candidates.popularity import EventCounts, LearntLeaders
 from rankstream.features.candidates.vector_index import VectorIndex
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Codes, Column, Lists, Numbers, Rows, Vectors, Vocabulary, bounds_of
@@ -21,6 +21,7 @@ from rankstream.features.columns.types import Array, DataType, Index
 from rankstream.features.graph.tables import DerivedTable, ItemVectors, Query
 from rankstream.features.runtime.counter_reads import Snapshot
 from rankstream.features.runtime.sources import Search, TableReader, TableSource
+from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Log
 from rankstream.offline.data.visitors import user_folds
 from rankstream.offline.materialize.co_visits import learn_co_visits
@@ -33,7 +34,7 @@ LEARNERS: dict[type[DerivedTable], Callable[[Any, Observations], LearntRows]] = 
     CoVisits: learn_co_visits,
     EventCounts: learn_event_counts,
     ItemVectors: learn_item_vectors,
-    Leaders: learn_leaders,
+    LearntLeaders: learn_leaders,
 }
 _MOMENTS, _FOLDS = 16, 8
 _ROWS_A_CHUNK = 2**14
@@ -49,7 +50,7 @@ def write_versions(table: DerivedTable, events: Observations, log: Log, folder: 
         np.save(place / "moments.npy", moments)
         masks = [events.times_ms <= moment for moment in moments]
     else:
-        folds = user_folds(log, _FOLDS)
+        folds = _folds(table, events, log)
         np.save(place / "folds.npy", folds)
         masks = [folds[events.clocks] != fold for fold in range(_FOLDS)]
     for number, is_known in enumerate(masks):
@@ -57,6 +58,17 @@ def write_versions(table: DerivedTable, events: Observations, log: Log, folder: 
             keys, columns = LEARNERS[type(table)](table, events.where(is_known))
             version = pyarrow.table({"<key>": _combined(keys, len(events.words))} | columns).sort_by("<key>")
             pyarrow.feather.write_feather(version, place / str(number), "uncompressed", chunksize=2**30)
+
+
+def _folds(table: DerivedTable, events: Observations, log: Log) -> Index:
+    folds, has_user = user_folds(log, _FOLDS, table.user if isinstance(table, ItemVectors) else None)
+    strangers = events.clocks[(events.context_counts > 0) & ~has_user[events.clocks]]
+    if isinstance(table, CoVisits) and len(strangers):
+        raise DataError(
+            f"{log.moment(strangers[0])} of {log.path} has a history, and no time and no shared.user; {table.name!r} "
+            "needs one of those, or it would learn that example's outcome from the user's later histories"
+        )
+    return folds
 
 
 def latest_rows(table: DerivedTable, events: Observations) -> Iterator[list[Any]]:

@@ -1,6 +1,6 @@
 """A leaderboard as it stood at any moment of a log."""
 
-from collections import defaultdict
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,15 +17,15 @@ class LeaderHistory:
 
     def __init__(self, table: Leaderboard, keys: Sequence[Key], codes: Index, times_ms: Index) -> None:
         """Each event has a time, and the code of its key, from 0."""
-        order = times_ms.argsort(kind="stable")
-        self._table, self._codes, self._times_ms = table, codes[order], times_ms[order]
-        members: dict[str, list[int]] = defaultdict(list)
         pairs = [(EVERYONE, key) if isinstance(key, str) else key for key in keys]
-        for code in sorted(range(len(pairs)), key=pairs.__getitem__):
-            members[pairs[code][0]].append(code)
-        actions = object_array([action for _, action in pairs])
-        self._groups = {group: (np.array(of_group), actions[of_group]) for group, of_group in members.items()}
-        self._counts = np.zeros(len(keys))
+        by_group = sorted(range(len(pairs)), key=pairs.__getitem__)
+        by_time = times_ms.argsort(kind="stable")
+        self._table, self._times_ms = table, times_ms[by_time]
+        self._codes = np.argsort(by_group)[codes[by_time]]
+        """Each event's key, in a numbering in which a group's actions are together and in alphabetical order."""
+        self._groups = [pairs[code][0] for code in by_group]
+        self._actions = object_array([pairs[code][1] for code in by_group])
+        self._counts = np.zeros(len(keys), np.int32)
         self._start = self._end = 0
 
     def rows(self, groups: Sequence[Key], times_ms: Index) -> list[CounterRow]:
@@ -34,10 +34,10 @@ class LeaderHistory:
         ends = self._times_ms.searchsorted(times_ms, "right").tolist()
         rows: list[CounterRow] = [()] * len(groups)
         for number in times_ms.argsort().tolist():
-            if groups[number] in self._groups:
-                self._slide(starts[number], ends[number])
-                codes, actions = self._groups[str(groups[number])]
-                rows[number] = leaderboard_row(actions, self._counts[codes])
+            self._slide(starts[number], ends[number])
+            group = str(groups[number])
+            members = slice(bisect_left(self._groups, group), bisect_right(self._groups, group))
+            rows[number] = leaderboard_row(self._actions[members], self._counts[members])
         return rows
 
     def _slide(self, start: int, end: int) -> None:
@@ -47,4 +47,4 @@ class LeaderHistory:
 
     def _count(self, start: int, end: int) -> None:
         """Add the events between two places, or take them away if the end is the earlier."""
-        np.add.at(self._counts, self._codes[min(start, end) : max(start, end)], float(np.sign(end - start)))
+        np.add.at(self._counts, self._codes[min(start, end) : max(start, end)], np.int32(np.sign(end - start)))

@@ -237,7 +237,7 @@ class Materializer:
 
 
 def _whole_plan(
-    algorithm: Algorithm, hyperparameters: Hyperparameters, with_rules: bool = True, with_candidates: bool = True
+    algorithm: Algorithm, hyperparameters: Hyperparameters, with_rules: bool = True, with_sources: bool = True
 ) -> Plan:
     """All that the package must hold tables for: the features that are on, the score, the rules and the sources."""
     models = algorithm.models(hyperparameters)
@@ -245,7 +245,7 @@ def _whole_plan(
     outputs |= first_stage_score(algorithm, hyperparameters, models)
     if with_rules:
         outputs |= algorithm.policy(hyperparameters).inputs
-    if with_candidates:
+    if with_sources:
         outputs |= candidate_outputs(algorithm.graph)
     return training_program(algorithm, hyperparameters, algorithm.features_on(hyperparameters), outputs).plan
 
@@ -253,7 +253,7 @@ def _whole_plan(
 def _tables_learnt_from(algorithm: Algorithm, hyperparameters: Hyperparameters) -> set[str]:
     """The tables whose rows training needs. Rules matter to it only where they come before a first stage."""
     plan = _whole_plan(
-        algorithm, hyperparameters, with_rules=bool(hyperparameters.first_stage.score), with_candidates=False
+        algorithm, hyperparameters, with_rules=bool(hyperparameters.first_stage.score), with_sources=False
     )
     return {*plan.tables, *_key_plan(algorithm, hyperparameters).tables}
 

@@ -11,6 +11,7 @@ import msgspec
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.types import DataType, field_types
 from rankstream.features.errors import BadValue, isolating
+from rankstream.features.graph.counters import Leaderboard
 from rankstream.features.runtime.row_cache import Row
 from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import table_member
@@ -166,12 +167,15 @@ def _with_counters(bound: BoundProgram, requests: list[Inputs], logged: Sequence
     for inputs in logged:
         for name, reading in inputs.get("counters", {}).items():
             seen[name] += reading["rows"]
-    generator, lists = random.Random(0), {table.id for table in bound.program.plan.counter_tables if table.size}
-    actions = {name: [action for row in seen[name] for action in row] for name in lists & seen.keys()}
+    generator, tables = random.Random(0), {table.id: table for table in bound.program.plan.counter_tables}
+    actions = {name: [cell for row in rows for cell in row if isinstance(cell, str)] for name, rows in seen.items()}
 
     def made_up_row(name: str) -> Any:
         row = generator.choice(seen[name])
-        return generator.choices(actions[name], k=len(row)) if name in lists else row
+        if not isinstance(tables[name], Leaderboard):
+            return generator.choices(actions[name], k=len(row)) if tables[name].size else row
+        leaders = list(dict.fromkeys(generator.choices(actions[name], k=len(row) // 2)))
+        return [*leaders, *row[len(row) // 2 :][: len(leaders)]]
 
     def keys_read(some: Sequence[Inputs]) -> list[dict[str, Any]]:
         batch = replay(bound, some)

@@ -15,10 +15,10 @@ class _Source:
     def __init__(self, found: Found, size: int) -> None:
         self.size, self._ids, self._search_deeper = size, found.ids, found.search_deeper
 
-    def best(self, count: int, left_out: Collection[str | None]) -> list[Any]:
+    def best(self, count: int, barred: Collection[str | None]) -> list[Any]:
         """So many of its first ids, or as many as it has."""
         while True:
-            ids = list(islice(filterfalse(left_out.__contains__, self._ids), count))
+            ids = list(islice(filterfalse(barred.__contains__, self._ids), count))
             if len(ids) == count or not self._go_deeper():
                 return ids
 
@@ -40,25 +40,25 @@ class Selection:
         self.excluded: set[str | None] = set()
         self.filtered: set[str] = set()
         """The actions that a source has found and a filter has removed."""
-        self._left_out: set[str | None] = {None}
+        self._barred: set[str | None] = {None}
         self._judged: set[str] = set()
         self._lookahead = _FIRST_LOOKAHEAD
 
-    def add_source(self, name: str, found: Found, size: int, top_k: int) -> None:
-        """Add a source. It gives more than its `size` to a request that wants a longer ranking."""
-        self._sources[name] = _Source(found, max(size, min(top_k, DEPTH)))
+    def add_source(self, name: str, found: Found, size: int, places: int) -> None:
+        """Add a source. It gives more than its `size` to a request that has more `places` to fill."""
+        self._sources[name] = _Source(found, max(size, min(places, DEPTH)))
 
     def exclude(self, ids: Iterable[str | None]) -> None:
         """Leave out these actions."""
         self.excluded.update(ids)
-        self._left_out |= self.excluded
+        self._barred |= self.excluded
 
     def unjudged(self) -> list[str]:
         """The actions that the filters should judge next. There are none once all the candidates have passed."""
         ids: list[str] = []
         for source in self._sources.values():
-            if not self._judged.issuperset(source.best(source.size, self._left_out)):
-                ids += source.best(round(source.size * self._lookahead), self._left_out)
+            if not self._judged.issuperset(source.best(source.size, self._barred)):
+                ids += source.best(round(source.size * self._lookahead), self._barred)
         self._lookahead *= _GROWTH
         return list(filterfalse(self._judged.__contains__, dict.fromkeys(ids)))
 
@@ -66,12 +66,12 @@ class Selection:
         """Take the filters' verdict on some actions."""
         self._judged.update(ids)
         self.filtered.update(removed)
-        self._left_out.update(removed)
+        self._barred.update(removed)
 
     def by_source(self, whole: bool = False) -> dict[str, list[str]]:
         """The candidates that each source gives. A `whole` list goes on with those that are beyond its size."""
         return {
-            name: source.best(DEPTH if whole else source.size, self._left_out) for name, source in self._sources.items()
+            name: source.best(DEPTH if whole else source.size, self._barred) for name, source in self._sources.items()
         }
 
     def candidates(self) -> list[str]:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from types import MappingProxyType
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -90,13 +90,14 @@ class Served(msgspec.Struct, frozen=True, array_like=True):
 
 
 _DETAILS = ""
-_Details = tuple[str, list[str], bool, dict[str, int], dict[str, str]]
 _decode_served = msgspec.msgpack.Decoder(Served).decode
 
 
 @lru_cache(maxsize=256)
-def _read_details(text: str) -> _Details:
-    return msgspec.json.decode(text, type=_Details)
+def _read_details(text: str) -> tuple[Any, ...]:
+    """A later release may have added some, and an earlier one may lack some."""
+    served = msgspec.convert(["", 0, [], {}, *msgspec.json.decode(text, type=list[Any])], Served)
+    return msgspec.structs.astuple(served)[4:]
 
 
 class Windows(NamedTuple):

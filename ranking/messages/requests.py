@@ -162,6 +162,8 @@ class Example(Request[S, A, L], kw_only=True):
     """The keys that the response recorded for counters, each for the request or for each entry of its ranking."""
     actions_found: bool = False
     """Whether its request left out the actions, which are the candidates that the sources found."""
+    tied: bool = False
+    """Whether its history has an item of its own time, as within one order. A backtest does not test such a one."""
     lost_rows: tuple[str, ...] = ()
     """The live tables of which it read a row that Kafka compacted away before it was collected."""
 

@@ -31,8 +31,8 @@ def find_candidates(batch: Batch, *, heeds_filters: bool = True) -> None:
     values = batch.evaluate(plans.sources)
     batch.known = {source.found: values.column(FoundBy(name)) for name, source in plans.declared.sources.items()}
     selections = {number: selection_of(plans, [values], number) for number in numbers}
-    if heeds_filters and plans.filters:
-        _apply_filters(batch, plans, selections)
+    if heeds_filters:
+        judge(batch, plans, selections)
     adopt(batch, selections)
 
 
@@ -40,12 +40,13 @@ def selection_of(plans: CandidatePlans, evaluated: Iterable[FeatureBatch], numbe
     """The selection of one request, from the sources and the exclusions that some evaluations have."""
     selection = Selection()
     for values in evaluated:
-        top_k = getattr(values.frame.requests[number], "top_k", None) or 0
+        request = values.frame.requests[number]
+        places = len(request.slots or ()) or getattr(request, "top_k", None) or 0
         selection.exclude(excluded_ids(values, number))
         for output in values.plan.outputs:
             if isinstance(output, FoundBy):
                 size = plans.declared.sources[output.source].size
-                selection.add_source(output.source, _value(values, output, number), size, top_k)
+                selection.add_source(output.source, _value(values, output, number), size, places)
     return selection
 
 
@@ -79,10 +80,10 @@ def _records(action_type: Any, ids: Sequence[str]) -> list[Any]:
     return [action_type(id=action_id) for action_id in ids]
 
 
-def _apply_filters(batch: Batch, plans: CandidatePlans, selections: dict[int, Selection]) -> None:
-    """Judge ever more of what the sources have found, until each has enough that pass."""
+def judge(batch: Batch, plans: CandidatePlans, selections: dict[int, Selection]) -> None:
+    """Apply the filters to ever more of what the sources have found, until each has enough that pass."""
     action_type, evaluator = batch.program.algorithm.graph.action_type, batch.bound.evaluator_of(plans.filter_values)
-    while True:
+    while plans.filters:
         unjudged = {number: selection.unjudged() for number, selection in selections.items()}
         if not any(unjudged.values()):
             return

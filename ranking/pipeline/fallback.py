@@ -7,6 +7,7 @@ import numpy as np
 from rankstream.features.columns.actions import LEFT_OUT
 from rankstream.features.columns.layouts import Objects, object_array
 from rankstream.features.columns.types import Array, Index
+from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.nodes import RequestWide
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.evaluator import Evaluator
@@ -14,7 +15,7 @@ from rankstream.features.runtime.sources import TableReader
 from rankstream.ranking.messages.requests import with_actions
 from rankstream.ranking.messages.responses import Problem
 from rankstream.ranking.pipeline.batch import Batch
-from rankstream.ranking.pipeline.candidates import adopt, selection_of
+from rankstream.ranking.pipeline.candidates import adopt, judge, selection_of
 from rankstream.ranking.slate.builder import SlateBuilder
 from rankstream.ranking.slate.policy import BoundRule
 from rankstream.ranking.slate.rules import Filter
@@ -51,11 +52,16 @@ def fall_back(batch: Batch) -> None:
 def _find_some_candidates(batch: Batch) -> None:
     """Take the candidates of those sources that work. There are none unless it is known what to exclude."""
     plans, evaluated = batch.program.candidates, []
-    for plan in plans.each_source if plans else ():
+    if plans is None:
+        return
+    for plan in plans.each_source:
         with suppress(Exception):  # The user's code may raise anything.
             evaluated.append(batch.bound.evaluator_of(plan).evaluate(batch.requests, _fresh_reader(batch)))
-    with suppress(Exception):
-        adopt(batch, {0: selection_of(plans, evaluated, 0)} if plans else {})
+    with suppress(RankstreamError):
+        selections = {0: selection_of(plans, evaluated, 0)}
+        with suppress(Exception):  # The rules that follow say what a filter could not judge.
+            judge(batch.restarted(), plans, selections)
+        adopt(batch, selections)
 
 
 def _fresh_reader(batch: Batch) -> TableReader:

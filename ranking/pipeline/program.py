@@ -176,12 +176,12 @@ def compile_features(
     models: ModelFeatures | None = None,
     volatile: Collection[str] = (),
     with_first_stage: bool = False,
-    with_candidates: bool = False,
+    with_sources: bool = False,
 ) -> Program:
     """A program that stops at some features and outputs. The rows of `volatile` tables differ between requests."""
     plan_of, policy = _planner(algorithm, settings, models, volatile), algorithm.policy(settings)
     first_stage = _first_stage(algorithm, settings, policy, models or {}, plan_of) if with_first_stage else None
-    candidates = _candidate_plans(algorithm, (), plan_of) if with_candidates else None
+    candidates = _candidate_plans(algorithm, (), plan_of) if with_sources else None
     plan = plan_of(features, outputs or {})
     return Program(algorithm, settings, _decoder(algorithm.graph), policy, plan, first_stage, candidates=candidates)
 
@@ -206,7 +206,9 @@ def compile_fallback(algorithm: Algorithm, settings: Hyperparameters, *, is_cras
         key_plans=_key_plans(
             algorithm, lambda plan: not (plan.packaged_columns or plan.blobs or plan.has(*unsafe_ops))
         ),
-        candidates=None if is_crash_safe else _candidate_plans(algorithm, (), _planner(algorithm, settings, None)),
+        candidates=None
+        if is_crash_safe
+        else _candidate_plans(algorithm, policy.rules, _planner(algorithm, settings, None)),
     )
 
 

@@ -79,6 +79,8 @@ class CounterWriter(Writer):
         self._savers = [Saver(counter, counting.checkpoints) for counter in self._counters.values()]
         self._leaders = {counter: LeaderPublisher(counter) for counter in self._counters.values()}
         self._upkeep: Iterator[None] | None = None
+        self._publishing: Iterator[None] | None = None
+        """The publishing of leaders, which must not wait behind a checkpoint."""
         self._unfinished: dict[CounterShards, list[Backfill]] = {counter: [] for counter in self._counters.values()}
         """The backfills that readers do not require yet, since they are not both merged and saved."""
         self._latest_arrivals_ms: dict[int, int] = {}
@@ -92,7 +94,7 @@ class CounterWriter(Writer):
 
     def work(self, timeout_s: float) -> None:
         with self._using_disk():
-            count = self._count(0 if self._upkeep else timeout_s)
+            count = self._count(0 if self._upkeep or self._publishing else timeout_s)
             pause_s = self._written_s + _PAUSE_S - time.monotonic()
             if 0 < count < BATCH_SIZE and pause_s > 0:
                 time.sleep(pause_s)
@@ -105,7 +107,8 @@ class CounterWriter(Writer):
                 self._write()
             if self._cursor.stop_offsets and covers(self._cursor.offsets, self._cursor.stop_offsets):
                 self._pass_stop()
-            self._go_on_with_upkeep()
+            self._publishing = _go_on_with(self._publishing)
+            self._upkeep = _go_on_with(self._upkeep)
 
     def settle(self, sample: Sample) -> None:
         self._sample = sample
@@ -123,6 +126,8 @@ class CounterWriter(Writer):
                 self._settle_counter(freshness, counter)
             self._new_batches()
             self._upkeep = self._upkeep or self._new_upkeep(sample.forgotten)
+            publications = (leaders.publish_if_due() for leaders in self._leaders.values())
+            self._publishing = self._publishing or chain.from_iterable(publications)
 
     def close(self, is_orderly: bool) -> None:
         with self._connections, suppress(RankstreamError):
@@ -282,16 +287,17 @@ class CounterWriter(Writer):
     def _new_upkeep(self, forgotten_offset: int) -> Iterator[None]:
         yield from self._join_store.forget()
         for counter, saver in zip(self._counters.values(), self._savers, strict=True):
-            yield from self._leaders[counter].publish_if_due()
             yield from sweep(counter, forgotten_offset)
             for backfill in lacking_backfills(counter, self._unfinished[counter]):
                 yield from self._counting.backfills.merge(backfill, counter)
             yield from saver.save_if_due(at_once=bool(self._unfinished[counter]))
             self._unfinished[counter] = []
 
-    def _go_on_with_upkeep(self) -> None:
-        deadline_s = time.monotonic() + _UPKEEP_STEP_S
-        for _ in self._upkeep or ():
-            if time.monotonic() > deadline_s:
-                return
-        self._upkeep = None
+
+def _go_on_with(steps: Iterator[None] | None) -> Iterator[None] | None:
+    """Do some steps of slow work, and return the rest, if there is any."""
+    deadline_s = time.monotonic() + _UPKEEP_STEP_S
+    for _ in steps or ():
+        if time.monotonic() > deadline_s:
+            return steps
+    return None

@@ -1,5 +1,6 @@
 """The indexes of a live table's vectors, which each process builds from Redis and keeps current on a thread."""
 
+import logging
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,12 +8,14 @@ from itertools import islice
 
 from rankstream.features.candidates.vector_index import VectorIndex
 from rankstream.features.columns.keys import Key
-from rankstream.features.errors import Unavailable
 from rankstream.features.graph.tables import LiveTable
 from rankstream.features.runtime.versions import versioned_columns
 from rankstream.ranking.formats.rows import as_row
 from rankstream.stream.live.table_view import Entry, decode_entries
 from rankstream.stream.live.views import SHARDS, View
+from rankstream.stream.telemetry.logs import Throttle
+
+log = logging.getLogger(__name__)
 
 _ROWS_A_STEP = 8
 """A search waits for one step at most."""
@@ -32,7 +35,7 @@ class LiveVectors:
         self._needs_scan = False
         self._waiting_since_s: float | None = None
         self._worked_s = time.monotonic()
-        self._condition = threading.Condition()
+        self._condition, self._warnings = threading.Condition(), Throttle(log)
         threading.Thread(target=self._run, name="rankstream-live-vectors", daemon=True).start()
 
     def note(self, winners: Iterable[tuple[Key, Entry]]) -> None:
@@ -68,7 +71,8 @@ class LiveVectors:
                 if needs_scan:
                     self._scan()
                 self._apply(changes)
-            except Unavailable:
+            except Exception as error:  # Whatever it is, the indexes must not stay behind for good.
+                self._warnings.warning("live_data", f"the vectors of {self._view} cannot be read: {error}")
                 self._stopping.wait(_RETRY_S)
                 self.rescan()
 

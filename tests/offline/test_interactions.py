@@ -19,7 +19,8 @@ from rankstream.features.columns.types import ANY
 from rankstream.features.graph.counters import Leaderboard
 from rankstream.offline.materialize.leader_history import LeaderHistory
 from rankstream.offline.metrics import Rankings
-from tests.support import purchases
+from rankstream.ranking.goldens.records import read_goldens
+from tests.support import purchases, toy
 from tests.support.cluster import json_lines, run
 from tests.support.docs import blocks, shell
 
@@ -86,6 +87,10 @@ class Visit(Struct, frozen=True):
     history: tuple[str, ...] = ()
 
 
+class NamedVisit(Visit, frozen=True):
+    user: str | None = None
+
+
 @pytest.mark.parametrize("is_timed", [True, False])
 def test_no_source_holds_an_examples_own_outcome(tmp_path, is_timed):
     """Each user has items that nobody else has, so only a source that has seen that user can find one."""
@@ -113,6 +118,73 @@ def test_no_source_holds_an_examples_own_outcome(tmp_path, is_timed):
     assert set(learnt_from.actions[learnt_from.labels > 0]) == {"shared", "next"}
     assert Counter(learnt_from.requests).most_common(1)[0][1] == 41
     assert not np.isnan(learnt_from.to_arrow().to_pandas()[list(sources)]).all().any()
+
+
+def test_folds_follow_the_user_and_a_log_that_cannot_be_divided_is_refused(tmp_path):
+    examples = (
+        {
+            "id": at,
+            "shared": {"member": user, "history": [f"{user}a"][:at]},
+            "outcomes": [{"action": f"{user}{end}", "event": "e"}],
+        }
+        for user in range(40)
+        for at, end in enumerate("ab")
+    )
+    toy.write_lines(tmp_path / "examples.jsonl", examples)
+    graph = FeatureGraph(shared=Visit, action=Action)
+    vectors = graph.item_vectors("vectors", user="member", event="e", size=2)
+    graph.numerical(
+        "near",
+        graph.candidates(near=Nearest(mean(vectors[graph.shared.history].vector), vectors.column("vector"))).near.rank,
+    )
+    with pytest.raises(RankstreamError, match="none whose outcome a source finds"):
+        dataset(Algorithm("a", version="1", features=graph), tmp_path)
+    graph = FeatureGraph(shared=Visit, action=Action)
+    graph.numerical("also", graph.candidates(also=CoVisited(graph.shared.history, event="e")).also.rank)
+    with pytest.raises(RankstreamError, match=r"example 2 of .* no time and no shared\.user"):
+        dataset(Algorithm("a", version="1", features=graph), tmp_path)
+
+
+def test_a_backtest_tests_one_kind_of_example_and_nothing_that_only_the_same_order_reveals(tmp_path):
+    """Each customer has one order, of one of 100 sets of three items, so nothing can be known before it."""
+    generator, start_ms = random.Random(0), 1_800_000_000_000
+    rows = [
+        (user, f"{kit}{part}", start_ms + user * 1_000)
+        for user in range(700)
+        for kit in [generator.randrange(100)]
+        for part in "abc"
+    ]
+    data = import_log(
+        pandas.DataFrame(rows, columns=["user", "item", "time"]), tmp_path / "data", format="interactions"
+    )
+    run("init", tmp_path, "--from", data.path)
+    options = {"windows": 1, "processes": 1, "hyperparameters": {"model.iterations": 20}}
+    result = backtest(tmp_path / "algorithm.py", data, **options).report
+    assert (result.requests, result.left_out) == (70, 0)
+    assert result.results[-1].metrics["hit@10"] < 0.3
+
+    slate = {"actions": [{"id": "1a"}, {"id": "2a"}], "outcomes": [{"action": "2a", "event": "click"}]}
+    toy.write_lines(
+        data.path / "examples2.jsonl", ({"id": -n, "timestamp": start_ms + 10**6 + n} | slate for n in range(30))
+    )
+    result = backtest(tmp_path / "algorithm.py", data, **options).report
+    assert (result.requests, result.results[0].name, "hit@10" in result.metrics) == (30, "shown order", False)
+
+
+def test_no_golden_request_has_a_real_users_leaders(tmp_path):
+    rows = [
+        (user, f"{user}{end}", 1_800_000_000_000 + user * 100 + at)
+        for user in range(60)
+        for at, end in enumerate("abcdefab")
+    ]
+    data = import_log(pandas.DataFrame(rows, columns=["user", "item", "time"]), tmp_path, format="interactions")
+    graph = FeatureGraph(shared=NamedVisit, action=Action)
+    graph.numerical("own", graph.candidates(own=Popular(event="click", window="1d", by=graph.shared.user)).own.rank)
+    package = rankstream.train(Algorithm("a", version="1", features=graph), data, tmp_path / "a.zip", allow_leaks=True)
+    readings = (reading for golden in read_goldens(package) for reading in golden.inputs.get("counters", {}).values())
+    owners = [{action[:-1] for action in row[: len(row) // 2]} for reading in readings for row in reading["rows"]]
+    assert owners
+    assert max(map(len, owners)) > 1
 
 
 def test_the_manuals_commands_go_from_purchases_to_a_ranking(tmp_path):
@@ -179,7 +251,7 @@ def test_a_backtest_agrees_with_ranking_each_held_out_item(tmp_path):
 def test_an_outcome_that_was_not_found_is_a_miss(actions, k):
     gains, is_found = np.array(actions).T
     scores = np.where(is_found, -np.arange(len(actions)), np.nan)
-    rankings = Rankings(gains.astype(float), scores, np.zeros(len(actions)), np.ones(len(actions), bool))
+    rankings = Rankings(gains.astype(float), scores, np.zeros(len(actions)), whole_catalogue=True)
     ranks = np.flatnonzero(gains[is_found]) + 1
     best = (1 / np.log2(np.arange(min(k, gains.sum())) + 2)).sum()
     measured = [*rankings.hit_rate(k), *rankings.reciprocal_rank(), *rankings.ndcg(k)]

@@ -149,7 +149,7 @@ def test_the_most_popular_are_counted_overall_and_by_group(tmp_path):
     graph.candidates(best=Popular(event="click", size=1), of_colour=by_colour)
     ranker = ranker_of(tmp_path, graph, items, clicks(["i5"] * 3, ["i4"] * 2, ["i2", "i7"]))
     assert [ask(ranker, colour=colour) for colour in (None, "red", "green")] == [["i5"], ["i4", "i5"], ["i5"]]
-    assert ask(ranker, top_k=3) == ["i2", "i4", "i5"]
+    assert ask(ranker, top_k=3) == ids_of(ranker.rank({"id": 1, "slots": [{}] * 3})) == ["i2", "i4", "i5"]
 
 
 def test_several_actions_are_pinned_at_their_own_positions(tmp_path):
@@ -173,7 +173,9 @@ def test_a_request_that_cannot_be_scored_gets_the_candidates_of_the_sources_that
     def fragile(trouble):
         return [f"i{1 // (not trouble)}"]
 
-    graph.candidates(fragile=Listed(fragile), offered=Listed(graph.shared.offered), exclude=graph.shared.history)
+    graph.candidates(
+        fragile=Listed(fragile), offered=Listed(graph.shared.offered, size=2), exclude=graph.shared.history
+    )
     ranker = ranker_of(tmp_path, graph, items, policies=[Filter(drop=items[graph.action.id].number == 8)])
     shared = {"offered": ["i9", "i8", "i7", "i6"], "history": ["i7"]}
     failed, other = ranker.rank_many([{"id": 1, "shared": shared | {"trouble": trouble}} for trouble in (True, False)])
@@ -259,5 +261,5 @@ def test_an_index_follows_its_updates_and_survives_saving(changes):
         index.update([(str(key), vector if angle else None)])
     expected = sorted(filter(angles.get, angles), key=angles.get)
     query = np.array([np.cos(-0.1), np.sin(-0.1)], np.float32)
-    assert Counter(index.search(query, 20)) == Counter(expected)
+    assert Counter(index.search(query, 20)) == Counter(index.keys()) == Counter(expected)
     assert VectorIndex.from_bytes(index.to_bytes()).search(query, 20) == index.search(query, 20)

@@ -9,6 +9,7 @@ import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import Struct
 
 from rankstream import (
     Action,
@@ -21,7 +22,7 @@ from rankstream import (
     RankstreamError,
     train,
 )
-from rankstream.features.counting import Occurrence
+from rankstream.features.counting import MissingKey, Occurrence, keys_of
 from rankstream.features.errors import Unavailable
 from rankstream.models.packages.manifest import backfill_member
 from rankstream.offline.data.log import Log
@@ -273,3 +274,18 @@ def test_a_writer_that_another_has_overtaken_changes_nothing(redis_store):
     with pytest.raises(Conflict):
         write(overtaken)
     assert read_counts(RedisCounters(redis_store), {ACTIVITY: [("i1", toy.START_MS)]}) == [[[0, 1]]]
+
+
+def test_a_counter_takes_another_counters_key_only_if_it_is_computed_in_the_same_way():
+    class Visit(Struct, frozen=True):
+        region: str = ""
+        brand: str = ""
+
+    def counter(name, field):
+        graph = FeatureGraph(shared=Visit, action=Action)
+        return graph.counter(name, key={"part": graph.shared[field]}, window="1h", clicks=Count("click"))
+
+    recipes = {"old part": counter("old", "brand").key_recipes["part"]}
+    click = Occurrence("click", ["a"], 1, request="r", request_keys={"part": "acme"}, key_recipes=recipes)
+    assert keys_of(counter("new", "brand"), click) == ["acme"]
+    assert keys_of(counter("new", "region"), click) is MissingKey.UNRECORDED

@@ -95,6 +95,7 @@ def test_versions_may_share_a_counter_only_if_they_compute_its_key_alike(tmp_pat
     [
         ("region[:2]", True),
         ("helper(region, 2)", True),
+        ("LOCK and LOG and Prefix(2).of(region)", True),
         ("region[:NUMBER]", False),
         ("region[: common.FACTOR]", False),
         ("helper(region)", False),
@@ -106,13 +107,14 @@ def test_versions_may_share_a_counter_only_if_they_compute_its_key_alike(tmp_pat
 def test_a_key_is_compared_with_the_constants_and_helpers_of_its_function(tmp_path, body, is_alike):
     def code(number):
         helpers = f"""
-import re
+import abc, logging, multiprocessing, re
+LOCK, LOG = multiprocessing.Lock(), logging.getLogger(__name__)
 LENGTHS, PATTERN = {{"region": {number}}}, re.compile("a{{{number}}}")
 
 def helper(text, length=None):
     return text[: length or {2 if is_alike else number}]
 
-class Prefix:
+class Prefix(abc.ABC):
     def __init__(self, length):
         self.length = length
 
@@ -121,6 +123,7 @@ class Prefix:
 
 @graph.value(graph.shared.region)
 def prefix(region):
+    {"'A docstring.'" * (number - 1)}
     return {body.replace("NUMBER", str(number))}
 
 algorithm = """
