@@ -113,7 +113,9 @@ def tune(arguments: dict[str, Any], json: Json = False) -> None:
     if json:
         print_json(found)
         return
-    print(f"{found.metric} is {found.current:.4f} as it stands, over {found.windows} windows\n")
+    print(
+        f"{found.metric} is {found.current:.4f} as it stands, over {found.windows} window{'s' * (found.windows != 1)}\n"
+    )
     rows = []
     for trial in found.trials:
         difference = (trial.difference.text, trial.difference.verdict) if trial.difference else (None, None)

@@ -52,7 +52,7 @@ def _print_package(package: "Package", path: Path, json: bool, trained: bool = T
         kind = f"{model.trees} trees" if model.trees else model.kind
         print(f"  model {name}: {kind} on {len(model.features)} features{examples}")
     for name, table in manifest.tables.items():
-        print(f"  table {name}: {table.rows:,} rows")
+        print(f"  table {name}: {table.rows:,} row{'s' * (table.rows != 1)}")
     held_out = manifest.metrics.get("validation")
     if trained and held_out and held_out["examples"]:
         print(

@@ -37,6 +37,7 @@ _BOTH = "table and interactions"
 class RowLayout:
     """The columns that the formats `table` and `interactions` both have."""
 
+    request: str | None = _column("that has the request's id, or a guest's order or session.", _BOTH)
     action: str | None = _column("that has the action's id.", _BOTH)
     time: str | None = _column("that has the request's time.", _BOTH)
     user: str | None = _column("that names the user or the session.", _BOTH)
@@ -59,7 +60,6 @@ class SoleEvent:
 class TableLayout:
     """The options that only the format `table` has."""
 
-    request: str | None = _column("that has the request's id.")
     position: str | None = _column("that has the action's position. By default the rows' order counts.")
     outcome_time: Names = _columns("that has the outcomes' time. EVENT=COLUMN gives it for one event.")
     events: Mapping[str, Source | list[Source]] | None = option(

@@ -58,7 +58,7 @@ class CoVisited(CandidateSource):
         same = (other for other in graph.tables.values() if _holds_the_same(table, other))
         table = next(same, None) or graph.add_table(table)
         rows = table[latest(self.history, self.latest)]
-        return SourceNodes.of(graph, apply(_AddUp(), rows))
+        return SourceNodes.of(graph, name, apply(_AddUp(), rows))
 
     def _learnt_table(self, name: str) -> Table:
         columns = {"actions": list_of(STRING), "scores": list_of(FLOAT)}

@@ -31,7 +31,7 @@ class Listed(CandidateSource):
 
     def declare(self, graph: Declaring, name: str) -> SourceNodes:
         lists = [self.ids] if self.scores is None else [self.ids, self.scores]
-        return SourceNodes.of(graph, apply(_AsFound(), *lists))
+        return SourceNodes.of(graph, name, apply(_AsFound(), *lists))
 
 
 @dataclass(frozen=True)

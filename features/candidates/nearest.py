@@ -48,7 +48,7 @@ class Nearest(CandidateSource):
             blob = IndexBlob(f"index.{table.name}.{column}", VectorIndex.from_bytes, table.name, column, length)
             inputs.append(apply(blob))
         found = apply(VectorSearch(table.name, column, length, min(self.size + _SPARE, DEPTH)), *inputs)
-        return SourceNodes.of(graph, found, cosine_similarity(self.vector, table[graph.action.id][column]))
+        return SourceNodes.of(graph, name, found, cosine_similarity(self.vector, table[graph.action.id][column]))
 
 
 @dataclass(frozen=True)

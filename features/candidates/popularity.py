@@ -52,13 +52,13 @@ class Popular(CandidateSource):
         within = by if self.within is None else self.within
         if self.window:
             leaderboard = graph.add_table(self._leaderboard(graph, name))
-            return SourceNodes.of(graph, apply(_FoundInLeaderboard(), leaderboard[within].leaders))
+            return SourceNodes.of(graph, name, apply(_FoundInLeaderboard(), leaderboard[within].leaders))
         learnt_from = caller(), event_name(self.event), {GROUP: expression_of(by)}
         columns = {"actions": list_of(STRING), "scores": list_of(FLOAT)}
         leaders = graph.add_table(LearntLeaders(name, columns, None, *learnt_from))
         counts = graph.add_table(EventCounts(f"{name}.counts", {"count": FLOAT}, (GROUP, ACTION_KEY), *learnt_from))
         found = apply(_FoundInLists(), leaders[within].actions, leaders[within].scores)
-        return SourceNodes.of(graph, found, counts[within, graph.action.id].count)
+        return SourceNodes.of(graph, name, found, counts[within, graph.action.id].count)
 
     def _leaderboard(self, graph: Declaring, name: str) -> Leaderboard:
         groups = {} if self.by is None else {field_name(expression_of(self.by)) or GROUP: expression_of(self.by)}

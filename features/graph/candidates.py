@@ -47,6 +47,8 @@ NOTHING = Found((), np.empty(0))
 class RankInSource(Op):
     """An op that gives each action's place in a source's list, from 1. It is missing where that lacks the action."""
 
+    source: str
+
     def run(self, arguments: Arguments) -> Column:
         ids, ranks = arguments.column(0).texts(), np.empty(arguments.size)
         for rows, found in _by_request(arguments):
@@ -57,6 +59,8 @@ class RankInSource(Op):
 @dataclass(frozen=True)
 class ScoreInSource(Op):
     """An op that gives the score at each action's rank in a source's list."""
+
+    source: str
 
     def run(self, arguments: Arguments) -> Column:
         ranks, scores = arguments.floats(0), np.empty(arguments.size)
@@ -112,10 +116,10 @@ class SourceNodes(NamedTuple):
     """Each action's place in the source's list, from 1."""
 
     @staticmethod
-    def of(graph: Declaring, found: Node, score: Node | None = None) -> SourceNodes:
+    def of(graph: Declaring, name: str, found: Node, score: Node | None = None) -> SourceNodes:
         """The nodes of a list. By default only the actions in the list have a score."""
-        rank = apply(RankInSource(), graph.action.id, found)
-        return SourceNodes(found, apply(ScoreInSource(), rank, found) if score is None else score, rank)
+        rank = apply(RankInSource(name), graph.action.id, found)
+        return SourceNodes(found, apply(ScoreInSource(name), rank, found) if score is None else score, rank)
 
 
 class DeclaredSource(NamedTuple):

@@ -117,7 +117,8 @@ def shown_ids(logged: Logged) -> list[str]:
 def _popularity(log: Log, span: Span, judge: Algorithm) -> FittedContender:
     """Each shown action's mean reward, smoothed towards the mean of all. For clicks, that is the click rate.
 
-    An example that has left out its actions gets those with the greatest total reward.
+    An example that has left out its actions gets those with the greatest total reward. That total also
+    stands in for the mean where training showed nothing.
     """
     read, is_binary = ExampleReader(None, span.known_by), True
     totals, showings, shown_totals = Counter[str](), Counter[str](), Counter[str]()
@@ -135,7 +136,8 @@ def _popularity(log: Log, span: Span, judge: Algorithm) -> FittedContender:
     def score(logged: Logged) -> Scored:
         if logged.open_outcomes is not None:
             return rank_catalogue(logged)
-        return Scored(logged, np.array([rates.get(action, prior) for action in shown_ids(logged)]))
+        scores = [rates.get(action, prior) if rates else totals[action] for action in shown_ids(logged)]
+        return Scored(logged, np.array(scores, float))
 
     graph = judge.graph if judge.graph.declared_candidates else None
     return FittedContender(lambda batch: list(map(score, batch)), graph, is_binary)

@@ -162,7 +162,8 @@ def explain(bound: BoundProgram, entry: Entry, logged_audit: Audit | None) -> Ex
         find_candidates(found)
         example.actions = tuple(found.requests[0].actions)
     if not example.actions:
-        raise DataError(f"{entry.place}: the request has no actions" + ", and no source found one" * bool(provenance))
+        cause = f", and {provenance.why_none}" if provenance else ""
+        raise DataError(f"{entry.place}: the request has no actions{cause}")
     ranked = run(Batch.of(bound, [example], is_audited=True), THROUGH_SLATE)
     batch, scores, (slate,), model = ranked.features, ranked.scores, ranked.slates, sole_model(bound)
     slots = dict(zip(slate.actions.tolist(), slate.slots, strict=False))

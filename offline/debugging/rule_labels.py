@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from rankstream.features.errors import brief
+from rankstream.features.graph.candidates import RankInSource, ScoreInSource
 from rankstream.features.graph.nodes import Constant, Expression, Field, Node, Operator, Pick, expression_of
 from rankstream.features.graph.sources import ModelScore
 from rankstream.features.graph.tables import Lookup
@@ -52,6 +53,10 @@ def formula(expression: Expression, is_nested: bool = False) -> str:
             return f"{('match_count', 'match_share')[op.row]}({', '.join(map(formula, expression.inputs[0].inputs))})"
         case Leaves():
             return inputs
+        case RankInSource():
+            return f"{op.source}.rank"
+        case ScoreInSource():
+            return f"{op.source}.score"
         case ModelScore():
             return f"score({op.model!r})"
     name = getattr(op, "name", None) or type(op).__name__.strip("_").lower()

@@ -26,8 +26,10 @@ _NAMES = {
     "user": (*USUAL_NAMES["user"], "member_id client_id account_id"),
     "action": (USUAL_NAMES["action"][0], "product movie_id article_id book_id track_id stock_code asin"),
     "time": USUAL_NAMES["time"],
+    "request": ("session_id session", "order_id order_no order_number order invoice_no invoice basket_id"),
     "outcome": ("event event_type event_name behavior", "rating stars"),
 }
+_NO_ATTRIBUTE = "left out, since it differs within an item or never varies; a table of items can hold it"
 _LIKED_FROM = 0.75
 """The share of the ratings' range from which a rating is a like. On a scale of five, that is 4."""
 
@@ -37,6 +39,8 @@ class _Roles(NamedTuple):
     action: Column
     time: Column | None
     outcome: Column | None
+    request: Column | None
+    """The order or the session, which stands in for a guest."""
 
 
 def import_interactions(
@@ -51,7 +55,7 @@ def import_interactions(
         usual_names = [name for tiers in _NAMES.values() for tier in tiers for name in tier.split()]
         sheet = read_sheet(database, sources, [*options.names, *usual_names])
         roles = _find_roles(sheet, options)
-        kinds: dict[str, Kind] = {roles.user.name: "text", roles.action.name: "text"}
+        kinds: dict[str, Kind] = {column.name: "text" for column in (roles.user, roles.action, roles.request) if column}
         types = Types(sheet, kinds | ({roles.time.name: "time"} if roles.time else {}), options.conventions)
         event_cell, meaning = _event_cell(sheet, types, roles.outcome, event)
         table = _typed_table(sheet, types, roles, event_cell)
@@ -63,7 +67,9 @@ def import_interactions(
         written = write_data(output, in_order, {"items": items} if attributes else {}, progress)
     became = {column.name: "a column of the table items" for column in attributes}
     became |= {column.name: role for role, column in roles._asdict().items() if column}
-    columns = {column.name: became.get(column.name, "left out") for column in sheet.columns}
+    became |= {roles.request.name: "the user, for a guest"} if roles.request else {}
+    became |= {sheet[name].name: "left out" for name in options.ignored}
+    columns = {column.name: became.get(column.name, _NO_ATTRIBUTE) for column in sheet.columns}
     columns[roles.outcome.name if roles.outcome else "(each row)"] = meaning
     return dict(+counts) | written | {"columns": columns}
 
@@ -71,7 +77,7 @@ def import_interactions(
 def _find_roles(sheet: Sheet, options: Columns) -> _Roles:
     if len(options.outcomes) > 1:
         raise DataError("interactions have one column of events or of ratings, so give one `outcome=`")
-    named = {"user": options.user, "action": options.action, "time": options.time}
+    named = {"user": options.user, "action": options.action, "time": options.time, "request": options.request}
     named["outcome"] = next(iter(options.outcomes), None)
     found = {role: sheet[name] for role, name in named.items() if name}
     ignored = [sheet[name] for name in options.ignored]
@@ -80,7 +86,7 @@ def _find_roles(sheet: Sheet, options: Columns) -> _Roles:
         tiers = (set(map(plain_name, tier.split())) for tier in _NAMES[role])
         by_tier = ([column for column in free if plain_name(column.name) in names] for names in tiers)
         columns = next(filter(None, by_tier), None) or (time_columns(sheet, free) if role == "time" else [])
-        if len(columns) > 1:
+        if len(columns) > 1 and role != "request":
             choices = " or ".join(repr(column.name) for column in columns)
             raise DataError(f"{sheet.path}: the {role} could be {choices}; add `{role}=`")
         if columns:
@@ -91,7 +97,7 @@ def _find_roles(sheet: Sheet, options: Columns) -> _Roles:
     for column, count in Counter(found.values()).most_common(1):
         if count > 1:
             raise DataError(f"the column {column.name!r} is given two roles")
-    return _Roles(found["user"], found["action"], found.get("time"), found.get("outcome"))
+    return _Roles(found["user"], found["action"], found.get("time"), found.get("outcome"), found.get("request"))
 
 
 def _event_cell(sheet: Sheet, types: Types, column: Column | None, event: str | None) -> tuple[str, str]:
@@ -112,9 +118,12 @@ def _event_cell(sheet: Sheet, types: Types, column: Column | None, event: str | 
 
 
 def _typed_table(sheet: Sheet, types: Types, roles: _Roles, event_cell: str) -> str:
-    user = f"({types.identifiers(roles.user)})"
+    def known(column: Column | None) -> str:
+        cell = f"({types.identifiers(column)})" if column else "NULL::VARCHAR"
+        return f"if({is_among(cell, MISSING)}, NULL, {cell})"
+
     return sheet.database.table(
-        f"""SELECT place, if({is_among(user, MISSING)}, NULL, {user}) AS user_id,
+        f"""SELECT place, coalesce({known(roles.user)}, 'guest ' || {known(roles.request)}) AS user_id,
             {types.values(roles.action, required=True)} AS item_id,
             {types.values(roles.time, required=True) if roles.time else "NULL"}::BIGINT AS time_ms,
             {event_cell} AS event
@@ -131,7 +140,7 @@ def _by_user(table: str) -> str:
 def _examples(
     rows: Iterator[Any], history_size: int, rewards: Mapping[str, float], counts: Counter[str]
 ) -> Iterator[list[dict[str, Any]]]:
-    """The examples of each user. A row with no user is a guest's, and has no history."""
+    """The examples of each user. A row with neither a user nor an order has no history."""
     values = {event.casefold(): value for event, value in rewards.items()} | {IMPRESSION: 0}
     for user, of_user in groupby(rows, itemgetter(0)):
         examples, history, disliked = list[dict[str, Any]](), list[str](), list[str]()

@@ -46,9 +46,14 @@ def test_rows_are_ordered_by_time_and_a_history_has_only_the_past(tmp_path):
     result, examples = imported(tmp_path, text, event="purchase")
     assert brief(examples) == [("ann", "a"), ("ann", "a", "007"), (None, "a"), ("ann", "a", "007", "c")]
     assert {one["outcomes"][0]["event"] for one in examples} == {"purchase"}
-    assert (result.columns["Order Date"], result.columns["Quantity"]) == ("time", "left out")
+    assert (result.columns["Order Date"], result.columns["Quantity"][:8]) == ("time", "left out")
     table = pandas.read_parquet(tmp_path / "data/tables/items.parquet")
     assert table.to_numpy().tolist() == [["007", "y"], ["a", "x"], ["c", "x"]]
+
+
+def test_a_guests_order_stands_in_for_the_user(tmp_path):
+    _, examples = imported(tmp_path, "order_id,customer,sku\n1,,a\n1,,b\n2,ann,c\n3,ann,d\n")
+    assert brief(examples) == [("guest 1", "a"), ("ann", "c"), ("guest 1", "a", "b"), ("ann", "c", "d")]
 
 
 def test_with_no_times_each_users_last_items_come_last(tmp_path):

@@ -19,6 +19,7 @@ from rankstream import (
     Model,
     Ranker,
     Struct,
+    explain,
     train,
 )
 from rankstream.candidates import CoVisited, Listed, Nearest, Popular
@@ -116,6 +117,9 @@ def test_filters_apply_before_the_cut_however_little_they_pass(tmp_path):
     ranker = ranker_of(tmp_path, graph, items, policies=rules)
     assert ask(ranker, history=["i0"]) == ["i50", "i100", "i150", "i200", "i250"]
     assert ask(ranker, history=["unknown"]) == []
+    request = {"id": 1, "shared": {"history": ["i0"]}}
+    provenance = explain(ranker.algorithm, parameters=ranker.parameters, request=request).report.provenance
+    assert "Filter(keep=(items[action.id].number % 50) == 0) removed it" in provenance.why_missing("i7")
 
 
 def test_a_request_with_actions_keeps_them_and_gets_the_sources_values(tmp_path):
