@@ -1,8 +1,13 @@
-"""An index that finds the vectors with the greatest cosine to a query. It is USearch's HNSW graph."""
+"""An index that finds the vectors with the greatest cosine to a query. It is one of Faiss's inverted files.
 
+A small index compares the query with every vector. A large one divides the vectors into clusters, keeps a byte for each
+of their numbers, and looks only at the clusters that are nearest to the query.
+"""
+
+import itertools
+import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, islice
 from typing import Any, Self
 
 import msgspec
@@ -10,89 +15,92 @@ import numpy as np
 
 from rankstream.features.columns.types import Array
 
-_LEAST_EXPANSION = 128
-"""How many vectors a search keeps in view. More find the true neighbours more often, and take longer."""
+_MOST_EXACT_NUMBERS, _LEAST_CLUSTERED_ROWS = 500_000, 2_000
+_CLUSTERS_A_ROOT, _SEARCHED_CLUSTERS = 4, 256
+"""An index has this many times the square root of its size in clusters, and a search looks at so many of them."""
+_SAMPLES_A_CLUSTER, _CLUSTERING_ROUNDS = 40, 8
 _ROWS_A_STEP = 20_000
-_MOST_BYTES, _LINK_BYTES = 480 * 2**20, 170
-_PRECISIONS = {"f32": 4, "f16": 2, "i8": 1}
 
 KeyedVectors = Iterable[tuple[Any, Any]]
-"""Keys, each with its vector or `None`."""
+"""Distinct keys, each with its vector or `None`."""
 
 
 class VectorIndex:
     """A thread-safe index of vectors by key. It leaves out a vector that is missing, incomplete or all zeros."""
 
-    def __init__(self, size: int, precision: str = "f32") -> None:
-        from usearch.index import Index
-
-        self._size = size
-        self._index = Index(ndim=size, metric="cos", dtype=precision, expansion_search=_LEAST_EXPANSION)
-        self._numbers: dict[Any, int] = {}
-        self._keys: dict[int, Any] = {}
-        self._unused_numbers = count()
+    def __init__(self, index: Any, keys: Sequence[Any]) -> None:
+        """A vector's number in Faiss's `index` is its key's position."""
+        self._index, self._keys = index, list(keys)
+        self._numbers: dict[Any, int] | None = None
+        """The number of each key, which only an index that is updated needs."""
+        self._built_size = len(keys)
         self._lock = threading.Lock()
 
     @classmethod
-    def of(cls, size: int, rows: KeyedVectors) -> Self:
-        """An index of these rows, in the greatest precision at which it fits into a package."""
-        parts = list(_usable_parts(size, rows))
-        rows_count = sum(len(keys) for keys, _ in parts)
-        fitting = (
-            name for name, width in _PRECISIONS.items() if rows_count * (width * size + _LINK_BYTES) < _MOST_BYTES
-        )
-        index = cls(size, next(fitting, "i8"))
-        for keys, vectors in parts:
-            index._add(keys, vectors)
-        return index
+    def of(cls, length: int, rows: KeyedVectors) -> Self:
+        """An index of these rows, whose vectors have this length."""
+        keys, vectors = _usable(length, rows)
+        index = _new_index(vectors)
+        index.add(vectors)
+        return cls(index, keys)
+
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether so many vectors have come since it was built that it should be built again."""
+        return len(self._keys) > 2 * self._built_size + _LEAST_CLUSTERED_ROWS
 
     def update(self, rows: Sequence[tuple[Any, Any]]) -> None:
-        """Give some distinct keys these vectors."""
+        """Give some keys these vectors."""
+        import faiss
+
+        keys, vectors = _usable(self._index.d, rows)
         with self._lock:
-            changed = [(key, vector) for key, vector in rows if not self._holds(key, vector)]
-            for key, _ in changed:
-                if key in self._numbers:
-                    number = self._numbers.pop(key)
-                    self._index.remove(number)
-                    del self._keys[number]
-            for keys, vectors in _usable_parts(self._size, changed):
-                self._add(keys, vectors)
+            if self._numbers is None:
+                self._numbers = dict(zip(self._keys, itertools.count(), strict=False))
+                self._index.set_direct_map_type(faiss.DirectMap.Hashtable)  # type: ignore[attr-defined]
+            old_numbers = [self._numbers.pop(key) for key, _ in rows if key in self._numbers]
+            self._index.remove_ids(np.array(old_numbers, np.int64))
+            new_numbers = range(len(self._keys), len(self._keys) + len(keys))
+            self._index.add_with_ids(vectors, np.array(new_numbers, np.int64))
+            self._keys += keys
+            self._numbers.update(zip(keys, new_numbers, strict=True))
 
-    def keys(self) -> list[Any]:
-        """The keys that have a vector."""
-        return list(self._numbers)
-
-    def search(self, vector: Array, wanted: int) -> list[Any]:
+    def search(self, vector: Array, count: int) -> list[Any]:
         """The keys of so many vectors that are nearest to one, the nearest first."""
         with self._lock:
-            numbers = self._index.search(vector, wanted, threads=1).keys.tolist() if len(self._index) else []
-            return list(map(self._keys.__getitem__, numbers))
+            _, (numbers,) = self._index.search(vector[None], count)
+        return list(map(self._keys.__getitem__, numbers[numbers >= 0].tolist()))
 
     def to_bytes(self) -> bytes:
         """Its form in a package."""
-        return msgspec.msgpack.encode((self._size, self._keys, self._index.save()))
+        import faiss
+
+        return msgspec.msgpack.encode((self._keys, faiss.serialize_index(self._index).data))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
-        """The index that `to_bytes` gave, which can only be searched."""
-        size, keys, graph = msgspec.msgpack.decode(content, type=tuple[int, dict[int, str], memoryview])
-        index = cls(size)
-        index._keys = keys
-        if keys:
-            index._index.load(graph)
-            index._index.expansion_search = _LEAST_EXPANSION  # type: ignore[misc]
+        """The index that `to_bytes` gave."""
+        import faiss
+
+        keys, serialized = msgspec.msgpack.decode(content, type=tuple[list[str], memoryview])
+        return cls(faiss.deserialize_index(np.frombuffer(serialized, np.uint8)), keys)
+
+
+def _new_index(vectors: Array) -> Any:
+    """An empty index that suits these vectors."""
+    import faiss
+
+    size, length = vectors.shape
+    if size < _LEAST_CLUSTERED_ROWS or vectors.size <= _MOST_EXACT_NUMBERS:
+        index: Any = faiss.index_factory(length, "IVF1,Flat", faiss.METRIC_INNER_PRODUCT)
+        index.quantizer.add(np.zeros((1, length), np.float32))
+        index.is_trained = True
         return index
-
-    def _add(self, keys: Sequence[Any], vectors: Array) -> None:
-        """With one thread, the same rows always give the same graph."""
-        numbers = list(islice(self._unused_numbers, len(keys)))
-        self._index.add(np.array(numbers, np.uint64), vectors, threads=1)
-        self._numbers.update(zip(keys, numbers, strict=True))
-        self._keys.update(zip(numbers, keys, strict=True))
-
-    def _holds(self, key: Any, vector: Array | None) -> bool:
-        held = self._index.get(self._numbers[key]) if key in self._numbers else None
-        return held is None if vector is None else held is not None and np.array_equal(np.asarray(held), vector)
+    clusters = min(_CLUSTERS_A_ROOT * math.isqrt(size), size // _SAMPLES_A_CLUSTER)
+    index = faiss.index_factory(length, f"IVF{clusters},SQ8", faiss.METRIC_INNER_PRODUCT)
+    index.cp.niter, index.nprobe = _CLUSTERING_ROUNDS, _SEARCHED_CLUSTERS
+    index.train(vectors[np.random.default_rng(0).permutation(size)[: clusters * _SAMPLES_A_CLUSTER]])
+    return index
 
 
 def is_usable(vectors: Array) -> Array:
@@ -100,10 +108,17 @@ def is_usable(vectors: Array) -> Array:
     return np.asarray(np.isfinite(vectors).all(axis=1) & vectors.any(axis=1))
 
 
-def _usable_parts(size: int, rows: KeyedVectors) -> Iterator[tuple[list[Any], Array]]:
-    present = (row for row in rows if row[1] is not None)
-    while some := list(islice(present, _ROWS_A_STEP)):
-        vectors = np.array([vector for _, vector in some], np.float32).reshape(len(some), size)
-        kept = np.flatnonzero(is_usable(vectors))
-        if len(kept):
-            yield [some[position][0] for position in kept.tolist()], vectors[kept]
+def _usable(length: int, rows: KeyedVectors) -> tuple[list[Any], Array]:
+    """The keys that have a usable vector, and those vectors with a norm of 1."""
+    keys, parts = list[Any](), [np.empty((0, length), np.float32)]
+    for some in _in_steps(row for row in rows if row[1] is not None):
+        vectors = np.array([vector for _, vector in some], np.float64).reshape(len(some), length)
+        is_kept = is_usable(vectors)
+        keys += itertools.compress((key for key, _ in some), is_kept)
+        parts.append((vectors[is_kept] / np.linalg.norm(vectors[is_kept], axis=1, keepdims=True)).astype(np.float32))
+    return keys, np.concatenate(parts)
+
+
+def _in_steps(rows: Iterator[tuple[Any, Any]]) -> Iterator[list[tuple[Any, Any]]]:
+    while some := list(itertools.islice(rows, _ROWS_A_STEP)):
+        yield some

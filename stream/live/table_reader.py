@@ -207,7 +207,7 @@ class RedisLiveTables(CachedTables):
 
     def vector_search(self, table: str, column: str, reader: TableReader, request: int) -> Search:
         vectors, (watermark, _) = self._tables[table].vectors, self._watermarks[table]
-        if not (vectors and watermark and vectors.is_built):
+        if not (vectors and watermark and vectors.indexes):
             raise Stale(f"the vectors of live table {table!r} have not been read yet")
         behind_s = time.monotonic() - (vectors.behind_since_s or math.inf)
         if behind_s > watermark.max_staleness_s:

@@ -1,7 +1,6 @@
 """Sources of candidates, and the stage that chooses among what they find."""
 
 import json
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -258,12 +257,25 @@ def test_an_action_that_needs_more_than_an_id_is_refused():
 
 @given(st.lists(st.tuples(st.integers(0, 15), st.one_of(st.none(), st.integers(0, 150))), max_size=60))
 def test_an_index_follows_its_updates_and_survives_saving(changes):
-    index, angles = VectorIndex(2), {}
+    index, angles = VectorIndex.of(2, [("0", [0.0, 0.0]), ("1", None)]), {}
     for key, angle in changes:
         angles[str(key)] = angle and angle + key / 16
         vector = angle and np.array([np.cos(angles[str(key)] / 50), np.sin(angles[str(key)] / 50)], np.float32)
         index.update([(str(key), vector if angle else None)])
     expected = sorted(filter(angles.get, angles), key=angles.get)
     query = np.array([np.cos(-0.1), np.sin(-0.1)], np.float32)
-    assert Counter(index.search(query, 20)) == Counter(index.keys()) == Counter(expected)
+    assert index.search(query, 20) == expected
     assert VectorIndex.from_bytes(index.to_bytes()).search(query, 20) == index.search(query, 20)
+
+
+def test_a_large_index_finds_nearly_all_true_neighbours_and_takes_updates():
+    generator = np.random.default_rng(0)
+    vectors = (generator.normal(size=(20_000, 8)) @ generator.normal(size=(8, 32))).astype(np.float32)
+    index = VectorIndex.of(32, zip(map(str, range(len(vectors))), vectors, strict=True))
+    loaded = VectorIndex.from_bytes(index.to_bytes())
+    cosines = vectors[:30] @ (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).T
+    found = [set(map(int, loaded.search(query, 50))) for query in vectors[:30]]
+    assert sum(len(ids.intersection(np.argsort(-row)[:50])) for ids, row in zip(found, cosines, strict=True)) > 1_450
+    index.update([("0", None), ("new", vectors[0]), ("1", -vectors[1])])
+    assert (index.search(vectors[0], 1), index.search(-vectors[1], 1), index.is_outgrown) == (["new"], ["1"], False)
+    assert "0" not in index.search(vectors[0], 100)
