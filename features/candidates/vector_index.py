@@ -1,7 +1,7 @@
-"""An index that finds the vectors with the greatest cosine to a query. It is one of Faiss's inverted files.
+"""An index that finds the vectors with the greatest cosine to a query, with Faiss.
 
-A small index compares the query with every vector. A large one divides the vectors into clusters, keeps a byte for each
-of their numbers, and looks only at the clusters that are nearest to the query.
+A small index compares the query with every vector. A large one divides the vectors into clusters, and scans the nearest
+clusters at two bits for each number. It then compares the best of those again, at a byte for each number.
 """
 
 import itertools
@@ -19,6 +19,8 @@ _MOST_EXACT_NUMBERS, _LEAST_CLUSTERED_ROWS = 500_000, 2_000
 _CLUSTERS_A_ROOT, _SEARCHED_CLUSTERS = 4, 256
 """An index has this many times the square root of its size in clusters, and a search looks at so many of them."""
 _SAMPLES_A_CLUSTER, _CLUSTERING_ROUNDS = 40, 8
+_COMPARED_AGAIN = 8
+"""How many vectors are compared again, for each one that is wanted."""
 _ROWS_A_STEP = 20_000
 
 KeyedVectors = Iterable[tuple[Any, Any]]
@@ -28,21 +30,22 @@ KeyedVectors = Iterable[tuple[Any, Any]]
 class VectorIndex:
     """A thread-safe index of vectors by key. It leaves out a vector that is missing, incomplete or all zeros."""
 
-    def __init__(self, index: Any, keys: Sequence[Any]) -> None:
-        """A vector's number in Faiss's `index` is its key's position."""
-        self._index, self._keys = index, list(keys)
-        self._numbers: dict[Any, int] | None = None
-        """The number of each key, which only an index that is updated needs."""
-        self._built_size = len(keys)
+    def __init__(self, index: Any, length: int, keys: Sequence[Any] = ()) -> None:
+        self._index, self._length, self._built_size = index, length, len(keys)
+        self._keys = list(keys)
+        """The key of each vector in Faiss's `index`, or `None` where that has been replaced."""
+        self._held: dict[Any, tuple[int, int]] = {}
+        """The position of each key's vector, and its hash. An index from a package, which never changes, has none."""
         self._lock = threading.Lock()
 
     @classmethod
     def of(cls, length: int, rows: KeyedVectors) -> Self:
         """An index of these rows, whose vectors have this length."""
         keys, vectors = _usable(length, rows)
-        index = _new_index(vectors)
-        index.add(vectors)
-        return cls(index, keys)
+        index = cls(_new_index(vectors), length)
+        index._add(keys, vectors)
+        index._built_size = len(keys)
+        return index
 
     @property
     def is_outgrown(self) -> bool:
@@ -51,39 +54,47 @@ class VectorIndex:
 
     def update(self, rows: Sequence[tuple[Any, Any]]) -> None:
         """Give some keys these vectors."""
-        import faiss
-
-        keys, vectors = _usable(self._index.d, rows)
+        keys, vectors = _usable(self._length, rows)
+        hashes = dict(zip(keys, map(_hash, vectors), strict=True))
         with self._lock:
-            if self._numbers is None:
-                self._numbers = dict(zip(self._keys, itertools.count(), strict=False))
-                self._index.set_direct_map_type(faiss.DirectMap.Hashtable)  # type: ignore[attr-defined]
-            old_numbers = [self._numbers.pop(key) for key, _ in rows if key in self._numbers]
-            self._index.remove_ids(np.array(old_numbers, np.int64))
-            new_numbers = range(len(self._keys), len(self._keys) + len(keys))
-            self._index.add_with_ids(vectors, np.array(new_numbers, np.int64))
-            self._keys += keys
-            self._numbers.update(zip(keys, new_numbers, strict=True))
+            for key, _ in rows:
+                if key in self._held and self._held[key][1] != hashes.get(key):
+                    position, _ = self._held.pop(key)
+                    self._keys[position] = None
+            is_new = [key not in self._held for key in keys]
+            self._add(list(itertools.compress(keys, is_new)), vectors[is_new])
 
     def search(self, vector: Array, count: int) -> list[Any]:
         """The keys of so many vectors that are nearest to one, the nearest first."""
+        query, asked = np.zeros((1, self._index.d), np.float32), count
+        query[0, : len(vector)] = vector
         with self._lock:
-            _, (numbers,) = self._index.search(vector[None], count)
-        return list(map(self._keys.__getitem__, numbers[numbers >= 0].tolist()))
+            while True:
+                _, (positions,) = self._index.search(query, asked)
+                found = list(map(self._keys.__getitem__, positions[positions >= 0].tolist()))
+                keys = [key for key in found if key is not None]
+                if len(keys) >= count or len(found) < asked:
+                    return keys[:count]
+                asked *= 2
+
+    def _add(self, keys: Sequence[Any], vectors: Array) -> None:
+        self._index.add(vectors)
+        self._held.update(zip(keys, enumerate(map(_hash, vectors), len(self._keys)), strict=True))
+        self._keys += keys
 
     def to_bytes(self) -> bytes:
         """Its form in a package."""
         import faiss
 
-        return msgspec.msgpack.encode((self._keys, faiss.serialize_index(self._index).data))
+        return msgspec.msgpack.encode((self._length, self._keys, faiss.serialize_index(self._index).data))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         """The index that `to_bytes` gave."""
         import faiss
 
-        keys, serialized = msgspec.msgpack.decode(content, type=tuple[list[str], memoryview])
-        return cls(faiss.deserialize_index(np.frombuffer(serialized, np.uint8)), keys)
+        length, keys, serialized = msgspec.msgpack.decode(content, type=tuple[int, list[str | None], memoryview])
+        return cls(faiss.deserialize_index(np.frombuffer(serialized, np.uint8)), length, keys)
 
 
 def _new_index(vectors: Array) -> Any:
@@ -92,15 +103,23 @@ def _new_index(vectors: Array) -> Any:
 
     size, length = vectors.shape
     if size < _LEAST_CLUSTERED_ROWS or vectors.size <= _MOST_EXACT_NUMBERS:
-        index: Any = faiss.index_factory(length, "IVF1,Flat", faiss.METRIC_INNER_PRODUCT)
-        index.quantizer.add(np.zeros((1, length), np.float32))
-        index.is_trained = True
-        return index
+        return faiss.IndexFlatIP(length)
     clusters = min(_CLUSTERS_A_ROOT * math.isqrt(size), size // _SAMPLES_A_CLUSTER)
-    index = faiss.index_factory(length, f"IVF{clusters},SQ8", faiss.METRIC_INNER_PRODUCT)
-    index.cp.niter, index.nprobe = _CLUSTERING_ROUNDS, _SEARCHED_CLUSTERS
+    index: Any = faiss.index_factory(
+        length, f"IVF{clusters},PQ{length // 2}x4fsr,Refine(SQ8)", faiss.METRIC_INNER_PRODUCT
+    )
+    inverted_file = faiss.extract_index_ivf(index)
+    inverted_file.cp.niter, inverted_file.nprobe, index.k_factor = (
+        _CLUSTERING_ROUNDS,
+        _SEARCHED_CLUSTERS,
+        _COMPARED_AGAIN,
+    )
     index.train(vectors[np.random.default_rng(0).permutation(size)[: clusters * _SAMPLES_A_CLUSTER]])
     return index
+
+
+def _hash(vector: Array) -> int:
+    return hash(vector.tobytes())
 
 
 def is_usable(vectors: Array) -> Array:
@@ -109,14 +128,14 @@ def is_usable(vectors: Array) -> Array:
 
 
 def _usable(length: int, rows: KeyedVectors) -> tuple[list[Any], Array]:
-    """The keys that have a usable vector, and those vectors with a norm of 1."""
+    """The keys that have a usable vector, and those vectors with a norm of 1. They are padded to an even length."""
     keys, parts = list[Any](), [np.empty((0, length), np.float32)]
     for some in _in_steps(row for row in rows if row[1] is not None):
         vectors = np.array([vector for _, vector in some], np.float64).reshape(len(some), length)
         is_kept = is_usable(vectors)
         keys += itertools.compress((key for key, _ in some), is_kept)
         parts.append((vectors[is_kept] / np.linalg.norm(vectors[is_kept], axis=1, keepdims=True)).astype(np.float32))
-    return keys, np.concatenate(parts)
+    return keys, np.pad(np.concatenate(parts), ((0, 0), (0, length % 2)))
 
 
 def _in_steps(rows: Iterator[tuple[Any, Any]]) -> Iterator[list[tuple[Any, Any]]]:

@@ -46,16 +46,17 @@ class Recommender:
             events=[(event, f"_{names.new(event)}" if number else "") for number, event in enumerate(events)],
             come_back=self._come_back,
             has_dislikes="disliked" in self._found.shared.children,
-            window=self._window(),
+            windows=self._windows(),
             tables=list(self._tables(names)),
         )
 
-    def _window(self) -> str | None:
-        """The shortest window that holds enough events to tell what is popular."""
+    def _windows(self) -> list[str]:
+        """The shortest window that has enough events to tell what is popular, and a longer one for pairs of items."""
         if not self._found.duration_ms:
-            return None
+            return []
         events_a_ms = self._found.events.total() / self._found.duration_ms
-        return next((name for name, ms in _WINDOWS_MS.items() if ms * events_a_ms >= _EVENTS_A_WINDOW), "30d")
+        ample = [name for name, ms in _WINDOWS_MS.items() if ms * events_a_ms >= _EVENTS_A_WINDOW]
+        return [*ample, "30d", "30d"][:2]
 
     def _tables(self, names: Names) -> Iterator[dict[str, Any]]:
         items = self._found.action.children["id"].values

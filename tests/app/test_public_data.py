@@ -61,7 +61,12 @@ def test_an_hour_of_globo_gives_the_same_candidates_through_kafka_as_offline(pub
     import_log(earlier, tmp_path / "earlier", format="interactions")
     run("init", tmp_path, "--from", tmp_path / "earlier")
     code = tmp_path / "algorithm.py"
-    code.write_text(code.read_text().replace('window="1h"', 'window="30m"').replace("iterations=300", "iterations=30"))
+    code.write_text(
+        code.read_text()
+        .replace('window="1h"', 'window="30m"')
+        .replace('window="6h"', 'window="45m"')
+        .replace("iterations=300", "iterations=30")
+    )
     bare.publish(train(code, tmp_path / "earlier", tmp_path / "news.zip").path)
     bare.worker(code).ready()
 

@@ -270,8 +270,8 @@ def test_an_index_follows_its_updates_and_survives_saving(changes):
 
 def test_a_large_index_finds_nearly_all_true_neighbours_and_takes_updates():
     generator = np.random.default_rng(0)
-    vectors = (generator.normal(size=(20_000, 8)) @ generator.normal(size=(8, 32))).astype(np.float32)
-    index = VectorIndex.of(32, zip(map(str, range(len(vectors))), vectors, strict=True))
+    vectors = (generator.normal(size=(20_000, 8)) @ generator.normal(size=(8, 33))).astype(np.float32)
+    index = VectorIndex.of(33, zip(map(str, range(len(vectors))), vectors, strict=True))
     loaded = VectorIndex.from_bytes(index.to_bytes())
     cosines = vectors[:30] @ (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).T
     found = [set(map(int, loaded.search(query, 50))) for query in vectors[:30]]
