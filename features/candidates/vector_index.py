@@ -67,7 +67,7 @@ class VectorIndex:
     def search(self, vector: Array, count: int) -> list[Any]:
         """The keys of so many vectors that are nearest to one, the nearest first."""
         query, asked = np.zeros((1, self._index.d), np.float32), count
-        query[0, : len(vector)] = vector
+        query[0, : len(vector)] = vector / np.abs(vector).max()
         with self._lock:
             while True:
                 _, (positions,) = self._index.search(query, asked)
@@ -109,11 +109,8 @@ def _new_index(vectors: Array) -> Any:
         length, f"IVF{clusters},PQ{length // 2}x4fsr,Refine(SQ8)", faiss.METRIC_INNER_PRODUCT
     )
     inverted_file = faiss.extract_index_ivf(index)
-    inverted_file.cp.niter, inverted_file.nprobe, index.k_factor = (
-        _CLUSTERING_ROUNDS,
-        _SEARCHED_CLUSTERS,
-        _COMPARED_AGAIN,
-    )
+    inverted_file.cp.niter, index.k_factor = _CLUSTERING_ROUNDS, _COMPARED_AGAIN
+    inverted_file.nprobe = min(_SEARCHED_CLUSTERS, clusters)  # With more than there are, Faiss gives wrong results.
     index.train(vectors[np.random.default_rng(0).permutation(size)[: clusters * _SAMPLES_A_CLUSTER]])
     return index
 

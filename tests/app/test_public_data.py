@@ -56,7 +56,7 @@ def test_recommending_films(public_data, tmp_path):
 
 def test_an_hour_of_globo_gives_the_same_candidates_through_kafka_as_offline(public_data, bare, tmp_path):
     clicks = pandas.read_parquet(public_data / "globo/clicks.parquet", columns=["session_id", "item_id", "timestamp"])
-    start_ms, hour_ms = 1_507_204_800_000, 3_600_000
+    start_ms, hour_ms = 1_507_215_600_000, 3_600_000
     earlier = clicks[clicks["timestamp"].between(start_ms - hour_ms // 6, start_ms, "left")]
     import_log(earlier, tmp_path / "earlier", format="interactions")
     run("init", tmp_path, "--from", tmp_path / "earlier")

@@ -268,10 +268,11 @@ def test_an_index_follows_its_updates_and_survives_saving(changes):
     assert VectorIndex.from_bytes(index.to_bytes()).search(query, 20) == index.search(query, 20)
 
 
-def test_a_large_index_finds_nearly_all_true_neighbours_and_takes_updates():
+@pytest.mark.parametrize(("size", "length"), [(20_000, 33), (2_100, 256)])
+def test_a_large_index_finds_nearly_all_true_neighbours_and_takes_updates(size, length):
     generator = np.random.default_rng(0)
-    vectors = (generator.normal(size=(20_000, 8)) @ generator.normal(size=(8, 33))).astype(np.float32)
-    index = VectorIndex.of(33, zip(map(str, range(len(vectors))), vectors, strict=True))
+    vectors = (generator.normal(size=(size, 8)) @ generator.normal(size=(8, length))).astype(np.float32)
+    index = VectorIndex.of(length, zip(map(str, range(len(vectors))), vectors, strict=True))
     loaded = VectorIndex.from_bytes(index.to_bytes())
     cosines = vectors[:30] @ (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).T
     found = [set(map(int, loaded.search(query, 50))) for query in vectors[:30]]
