@@ -67,7 +67,8 @@ def test_an_hour_of_globo_gives_the_same_candidates_through_kafka_as_offline(pub
         .replace('window="6h"', 'window="45m"')
         .replace("iterations=300", "iterations=30")
     )
-    bare.publish(train(code, tmp_path / "earlier", tmp_path / "news.zip").path)
+    train(code, tmp_path / "earlier", tmp_path / "news.zip")
+    bare.publish(tmp_path / "news.zip")
     bare.worker(code).ready()
 
     hour = clicks[clicks["timestamp"].between(start_ms, start_ms + hour_ms, "left")]
