@@ -11,12 +11,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rankstream.features.compiler.outputs import Output
 from rankstream.features.compiler.plan import Plan
-from rankstream.features.compiler.planner import candidate_outputs, compile_plan, key_outputs
+from rankstream.features.compiler.planner import compile_plan, key_outputs
 from rankstream.features.counting import CountedTable
 from rankstream.features.errors import RankstreamError
-from rankstream.features.graph.nodes import Expression
 from rankstream.features.graph.tables import DerivedTable, ItemVectors, LiveTable, LogTable, SourceTable
 from rankstream.models.packages.manifest import blob_member, table_member
 from rankstream.offline.data.files import DataError
@@ -24,7 +22,7 @@ from rankstream.offline.data.log import WHOLE, Entry, Log, Span, in_chunks, with
 from rankstream.offline.data.remote import Location, local_copy
 from rankstream.offline.data.table_history import TableHistory
 from rankstream.offline.data.tables import find_table
-from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup, training_program
+from rankstream.offline.materialize.chunks import ChunkEvaluator, Fold, Setup
 from rankstream.offline.materialize.dated_tables import history_file, stage_history
 from rankstream.offline.materialize.derived_blobs import derive_blob, packaged_cells
 from rankstream.offline.materialize.derived_tables import latest_rows, write_versions
@@ -34,15 +32,21 @@ from rankstream.offline.materialize.log_events import Events
 from rankstream.offline.materialize.log_tables import History
 from rankstream.offline.materialize.observations import Gatherer, Observation, Observations, observed_by_key
 from rankstream.offline.materialize.package_builder import PackageBuilder
+from rankstream.offline.materialize.package_plans import (
+    counted_key_plan,
+    counted_keys,
+    counted_tables,
+    source_keys,
+    source_tables,
+    tables_learnt_from,
+    whole_plan,
+)
 from rankstream.offline.materialize.run_sample import RunSample
 from rankstream.offline.materialize.runners import Job, Runner, open_runner
 from rankstream.offline.progress import Progress, no_progress
 from rankstream.ranking.algorithms.algorithm import Algorithm
-from rankstream.ranking.algorithms.blend import blend_of
-from rankstream.ranking.algorithms.hyperparameters import Hyperparameters
 from rankstream.ranking.algorithms.loader import Code
 from rankstream.ranking.pipeline.binding import BoundProgram, rebind
-from rankstream.ranking.pipeline.program import first_stage_score, score_terms
 
 R = TypeVar("R")
 Source = Algorithm | Code | str | os.PathLike[str]
@@ -114,24 +118,24 @@ class Materializer:
         if self._prepared:
             return
         self._prepared = True
-        whole = _whole_plan(self.algorithm, self.hyperparameters)
+        whole = whole_plan(self.algorithm, self.hyperparameters)
         if whole.counter_tables and not self.log.timed:
             raise DataError(f"the counter {whole.counter_tables[0].name!r} needs examples with a timestamp")
         for table in () if self.log.timed else whole.tables.values():
             if isinstance(table, LogTable) and (table.window_ms or table.half_life_ms):
                 raise DataError(f"the window or half-life of table {table.name!r} needs examples with a timestamp")
         self._stage(whole)
-        tables = _counted_tables(self.algorithm, self.hyperparameters)
+        tables = counted_tables(self.algorithm, self.hyperparameters)
         if tables:
-            self._stage(_key_plan(self.algorithm, self.hyperparameters))
+            self._stage(counted_key_plan(self.algorithm, self.hyperparameters))
             self._count(tables)
-        source_tables = _source_tables(self.algorithm, self.hyperparameters)
-        if source_tables:
-            self._learn_sources(source_tables)
+        learnt_sources = source_tables(self.algorithm, self.hyperparameters)
+        if learnt_sources:
+            self._learn_sources(learnt_sources)
 
     def _learn_sources(self, tables: Sequence[SourceTable]) -> None:
         self._stage(compile_plan(self.algorithm.graph, (), extra=key_outputs(tables)))
-        job = self._setup().job(_observations, None, _source_keys)
+        job = self._setup().job(_observations, None, source_keys)
         chunks = in_chunks(self.log.entries(Span(None, self.span.until)), finds_candidates=False)
         gatherers = [Gatherer() for _ in tables]
         for _, by_table in self._pass("reading the sources' events", job, chunks):
@@ -153,7 +157,7 @@ class Materializer:
     def _count(self, tables: Sequence[CountedTable]) -> None:
         """Compute the log tables and the counters, and add what the package holds of them."""
         counting = LogCounting(tables, self.log, self._folder, with_backfills=True)
-        job = self._setup().job(_events, None, _keys)
+        job = self._setup().job(_events, None, counted_keys)
         for _, events in self._pass("computing tables from the log", job, counting.chunks(self.span.until)):
             counting.add(events)
         counting.finish()
@@ -164,7 +168,7 @@ class Materializer:
             self.builder.add_backfill(table, backfill.rows(), backfill.coverage)
 
     def _stage(self, plan: Plan) -> None:
-        data, learnt_from = self.log.folder, _tables_learnt_from(self.algorithm, self.hyperparameters)
+        data, learnt_from = self.log.folder, tables_learnt_from(self.algorithm, self.hyperparameters)
         for name, table in plan.tables.items():
             if isinstance(table, LogTable | SourceTable) or name in self.builder.tables:
                 continue
@@ -236,46 +240,9 @@ class Materializer:
             yield sent.popleft(), result
 
 
-def _whole_plan(
-    algorithm: Algorithm, hyperparameters: Hyperparameters, with_rules: bool = True, with_sources: bool = True
-) -> Plan:
-    """All that the package must hold tables for: the features that are on, the score, the rules and the sources."""
-    models = algorithm.models(hyperparameters)
-    outputs = score_terms(algorithm, [*models, *blend_of(hyperparameters, models)], models)
-    outputs |= first_stage_score(algorithm, hyperparameters, models)
-    if with_rules:
-        outputs |= algorithm.policy(hyperparameters).inputs
-    if with_sources:
-        outputs |= candidate_outputs(algorithm.graph)
-    return training_program(algorithm, hyperparameters, algorithm.features_on(hyperparameters), outputs).plan
-
-
-def _tables_learnt_from(algorithm: Algorithm, hyperparameters: Hyperparameters) -> set[str]:
-    """The tables whose rows training needs. Rules matter to it only where they come before a first stage."""
-    plan = _whole_plan(
-        algorithm, hyperparameters, with_rules=bool(hyperparameters.first_stage.score), with_sources=False
-    )
-    return {*plan.tables, *_key_plan(algorithm, hyperparameters).tables}
-
-
-def _counted_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[CountedTable]:
-    plan = _whole_plan(algorithm, hyperparameters)
-    return [*(table for table in plan.tables.values() if isinstance(table, LogTable)), *plan.counter_tables]
-
-
-def _source_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[SourceTable]:
-    return [
-        table for table in _whole_plan(algorithm, hyperparameters).tables.values() if isinstance(table, SourceTable)
-    ]
-
-
-def _source_keys(algorithm: Algorithm, hyperparameters: Hyperparameters) -> dict[Output, Expression]:
-    return key_outputs(_source_tables(algorithm, hyperparameters))
-
-
 @lru_cache(1)
 def _learnt_by(evaluator: ChunkEvaluator) -> list[SourceTable]:
-    return _source_tables(evaluator.algorithm, evaluator.hyperparameters)
+    return source_tables(evaluator.algorithm, evaluator.hyperparameters)
 
 
 def _observations(evaluator: ChunkEvaluator, chunk: Sequence[Entry]) -> list[list[Observation]]:
@@ -285,17 +252,9 @@ def _observations(evaluator: ChunkEvaluator, chunk: Sequence[Entry]) -> list[lis
     return [list(observed_by_key(table, batch, keys)) for table in _learnt_by(evaluator)]
 
 
-def _key_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
-    return compile_plan(algorithm.graph, (), extra=_keys(algorithm, hyperparameters))
-
-
-def _keys(algorithm: Algorithm, hyperparameters: Hyperparameters) -> dict[Output, Expression]:
-    return key_outputs(_counted_tables(algorithm, hyperparameters))
-
-
 @lru_cache(1)
 def _counted_by(evaluator: ChunkEvaluator) -> list[CountedTable]:
-    return _counted_tables(evaluator.algorithm, evaluator.hyperparameters)
+    return counted_tables(evaluator.algorithm, evaluator.hyperparameters)
 
 
 def _events(evaluator: ChunkEvaluator, chunk: Sequence[Entry]) -> list[Events]:
