@@ -76,13 +76,33 @@ def is_among(cell: str, words: tuple[str, ...]) -> str:
     return f"(lower({cell}) IN ({', '.join(map(literal, words))}))"
 
 
-def holds_times(sheet: Sheet, column: Column) -> bool:
-    """Whether its cells are dates, or numbers that are large enough to be Unix times."""
+def as_number(cell: str) -> str:
+    """SQL for a cell's number, with a decimal point or comma. It is NULL for any other text."""
+    return f"try_cast(replace({cell}, ',', '.') AS DOUBLE)"
+
+
+def is_serial_date(cell: str) -> str:
+    """SQL for whether a cell could be a spreadsheet's number for a day of our times."""
+    return f"coalesce({as_number(cell)} BETWEEN 20000 AND 80000, false)"
+
+
+def share_of_times(sheet: Sheet, column: Column) -> float:
+    """The share of its filled cells that are dates, or numbers that are large enough to be Unix times."""
+    if column.form == "time":
+        return 1
     cell = f"{column.sql}::VARCHAR"
-    is_time = (
-        f"({_matches(cell, f'{_DATE}|{_COMPACT}')} OR coalesce(try_cast({cell} AS DOUBLE), 0) BETWEEN 1e8 AND 1e20)"
-    )
-    return column.form == "time" or not sheet.has(f"NOT {is_time} AND NOT {is_among(cell, MISSING)}")
+    is_time = f"{_matches(cell, f'{_DATE}|{_COMPACT}')} OR coalesce({as_number(cell)}, 0) BETWEEN 1e8 AND 1e20"
+    query = f"SELECT coalesce(avg(({is_time})::INTEGER), 1) FROM {sheet.table} WHERE NOT {is_among(cell, MISSING)}"
+    (share,) = sheet.database.first(query)
+    return float(share)
+
+
+def refuse_serial_dates(sheet: Sheet, column: Column) -> None:
+    """Refuse a column of a spreadsheet's numbers for days, which in a log could be seconds as well."""
+    cell = f"{column.sql}::VARCHAR"
+    if not sheet.has(f"NOT {is_serial_date(cell)} AND NOT {is_among(cell, MISSING)}"):
+        problem = "could be a spreadsheet's serial number; save the column as dates, or leave it out with `ignore=`"
+        sheet.refuse(is_serial_date(cell), column, problem)
 
 
 def _matches(cell: str, pattern: str) -> str:
@@ -150,6 +170,8 @@ class Types:
             sql = self.converted(cell, kind, column)
             if not self._sheet.has(f"({sql}) IS NULL"):
                 return sql
+            if kind == "time":
+                refuse_serial_dates(self._sheet, column)
             is_lost = f"({sql}) IS NULL AND NOT {is_among(cell, MISSING)}"
             self._sheet.refuse(is_lost, column, "is not valid JSON" if kind == "nested" else f"is not a valid {kind}")
         if required:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from rankstream.features.columns.values import NO, YES
-from rankstream.offline.data.column_types import MISSING, Types, is_among
+from rankstream.offline.data.column_types import MISSING, Types, as_number, is_among, is_serial_date
 from rankstream.offline.data.files import DataError, report_dropped
 from rankstream.offline.data.sheet import Column, Sheet, milliseconds
 from rankstream.ranking.clock import unix_ms
@@ -107,8 +107,8 @@ def _time_ms(sheet: Sheet, types: Types, column: Column) -> str:
     if column.form == "time" and column.native:
         return milliseconds(column.sql, column.native)
     cell = f"{column.sql}::VARCHAR"
-    number = f"try_cast(replace({cell}, ',', '.') AS DOUBLE)"
-    has_serials = sheet.has(f"{number} BETWEEN 20000 AND 80000")
+    number = as_number(cell)
+    has_serials = sheet.has(is_serial_date(cell))
     is_serial = f"{has_serials} AND {number} BETWEEN 1 AND {_LAST_SERIAL + 1}"
     time_ms = f"""CASE WHEN {number} = 0 THEN 0
         WHEN {is_serial} THEN round(({number} - {_SERIAL_OF_1970}) * {_DAY_MS})::BIGINT

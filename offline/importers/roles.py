@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rankstream.offline.data.column_types import Conventions, holds_times
+from rankstream.offline.data.column_types import Conventions, refuse_serial_dates, share_of_times
 from rankstream.offline.data.delimited import plain_name
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.sheet import Column, Sheet
@@ -112,7 +112,13 @@ def missing_role(sheet: Sheet, role: str) -> DataError:
 def time_columns(sheet: Sheet, columns: Sequence[Column]) -> list[Column]:
     """Those of these columns that are named or typed like times, and hold times."""
     likely = [column for column in columns if column.form == "time" or _TIME_NAME.search(column.name)]
-    return [column for column in likely if holds_times(sheet, column)]
+    return [column for column in likely if _holds_times(sheet, column)]
+
+
+def _holds_times(sheet: Sheet, column: Column) -> bool:
+    """Whether most cells are times, so that a bad cell is refused and does not cost the log all its times."""
+    refuse_serial_dates(sheet, column)
+    return share_of_times(sheet, column) > 0.5
 
 
 class _RoleFinder:
@@ -194,7 +200,7 @@ class _RoleFinder:
         stems = "|".join(re.escape(re.sub("(ed|s|d)$", "", plain_name(name))) for name in names)
         pattern = f"({stems})(e?d|s)?(at|on|time|timestamp|ts|date|datetime)"
         for column in self._free():
-            if re.fullmatch(pattern, plain_name(column.name)) and holds_times(self._sheet, column):
+            if re.fullmatch(pattern, plain_name(column.name)) and _holds_times(self._sheet, column):
                 return column
         return self._time_of_rows() if self._event else None
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rankstream.offline.data.column_types import holds_times
+from rankstream.offline.data.column_types import share_of_times
 from rankstream.offline.data.database import literal
 from rankstream.offline.data.sheet import Column, Form, Sheet, form_of
 from rankstream.offline.importers.roles import Roles
@@ -152,7 +152,7 @@ class _Slates:
     def _may_be_joined(self, column: Column) -> bool:
         whole = [*self._roles.text, *map(self._roles.single.get, ("request", "time", "user"))]
         is_text = column.form in ("written", "string") and column not in whole and not _PROSE.search(column.name)
-        return self._is_joined and is_text and not (self._is_array(column) or holds_times(self._sheet, column))
+        return self._is_joined and is_text and not self._is_array(column) and share_of_times(self._sheet, column) < 1
 
     def _is_array(self, column: Column) -> bool:
         is_json, has = f"json_valid({column.json}) AND {column.json} LIKE '[%'", self._sheet.has
