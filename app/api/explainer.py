@@ -13,7 +13,8 @@ from rankstream.api.importer import as_data
 from rankstream.api.results import Result, Rows
 from rankstream.features.errors import BadArgument
 from rankstream.models.packages.package import Package
-from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.logged import ExampleReader
 from rankstream.offline.data.remote import local_copy
 from rankstream.offline.debugging import explanation
 from rankstream.offline.learning.replay import logged_audit

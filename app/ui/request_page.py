@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from rankstream.features.errors import RankstreamError
-from rankstream.offline.data.log import ExampleReader
+from rankstream.offline.data.logged import ExampleReader
 from rankstream.offline.debugging.explanation import Contrast, Explained, Explanation, explain
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.formats.codec import Document

@@ -15,7 +15,7 @@ from rankstream.features.graph.candidates import DEPTH
 from rankstream.features.graph.nodes import Expression
 from rankstream.features.graph.sources import Blob
 from rankstream.features.graph.tables import Lookup
-from rankstream.offline.data.log import Logged, with_candidates
+from rankstream.offline.data.logged import Logged, with_candidates
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.messages.requests import Action
 from rankstream.ranking.pipeline.batch import Batch

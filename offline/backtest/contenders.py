@@ -12,7 +12,8 @@ import numpy as np
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.catalogue import Scored, among_catalogue, most_popular
-from rankstream.offline.data.log import ExampleReader, Log, Logged, Span, with_earning_actions
+from rankstream.offline.data.log import Log, Span
+from rankstream.offline.data.logged import ExampleReader, Logged, with_earning_actions
 from rankstream.offline.data.shown import action_rows, narrowed, rewards
 from rankstream.offline.materialize.chunks import scored
 from rankstream.offline.materialize.log_sources import load_for_log

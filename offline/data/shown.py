@@ -10,7 +10,7 @@ import numpy as np
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.types import Index
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import Logged, with_candidates
+from rankstream.offline.data.logged import Logged, with_candidates
 from rankstream.ranking.algorithms.model import Reward
 from rankstream.ranking.messages.requests import Shown
 from rankstream.ranking.pipeline.batch import Batch

@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 
 from rankstream.features.columns.types import Array, Index
-from rankstream.offline.data.log import Log, Logged
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.logged import Logged
 from rankstream.ranking.formats.decoder import Decoder
 
 _USUAL_FIELDS = tuple(

@@ -8,7 +8,8 @@ import msgspec
 
 from rankstream.features.runtime.sources import from_source
 from rankstream.models.packages.package import Package
-from rankstream.offline.data.log import Entry, ExampleReader, Log, Logged, Span
+from rankstream.offline.data.log import Entry, Log, Span
+from rankstream.offline.data.logged import ExampleReader, Logged
 from rankstream.offline.data.shown import action_rows, narrowed
 from rankstream.offline.materialize.chunks import ChunkEvaluator, scored, without_collections
 from rankstream.offline.materialize.dated_tables import staged_tables

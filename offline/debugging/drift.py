@@ -16,7 +16,8 @@ from rankstream.models.errors import PackageError
 from rankstream.models.packages.distributions import LEAST_REQUESTS, SCORE, THRESHOLD, Distribution, as_numbers
 from rankstream.models.packages.package import Package
 from rankstream.offline.data.files import DataError, read_lines
-from rankstream.offline.data.log import WHOLE, ExampleReader, Log, Span
+from rankstream.offline.data.log import WHOLE, Log, Span
+from rankstream.offline.data.logged import ExampleReader
 from rankstream.offline.debugging.audit_diff import AuditDiff, Example, Features
 from rankstream.offline.debugging.audits import audits_of
 from rankstream.offline.materialize.chunks import scored

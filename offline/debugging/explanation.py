@@ -10,7 +10,8 @@ from rankstream.features.columns.actions import LEFT_OUT
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.models.backends.backend import sigmoid
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import Entry, ExampleReader, Log
+from rankstream.offline.data.log import Entry, Log
+from rankstream.offline.data.logged import ExampleReader
 from rankstream.offline.debugging.moves import Move, shortlist_moves, slate_moves
 from rankstream.offline.debugging.provenance import Provenance, provenance_of
 from rankstream.offline.learning.replay import Replay, compare

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from rankstream.features.runtime.profiler import NodeCost, profile
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import ExampleReader, Log, Logged
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.logged import ExampleReader, Logged
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.ranking.messages.requests import AnyRequest
 from rankstream.ranking.pipeline.batch import Batch

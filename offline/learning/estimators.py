@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from rankstream.features.columns.types import Array, Floats
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import Logged
+from rankstream.offline.data.logged import Logged
 from rankstream.offline.data.shown import rewards
 from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.intervals import Estimate, bootstrap

@@ -7,7 +7,8 @@ from typing import Any
 
 from rankstream.models.packages.package import Package
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
+from rankstream.offline.data.log import Log, Span
+from rankstream.offline.data.logged import ExampleReader, Logged
 from rankstream.offline.learning.estimators import Evaluation, evaluate
 from rankstream.offline.materialize.chunks import scored
 from rankstream.offline.materialize.log_sources import load_for_log, with_histories

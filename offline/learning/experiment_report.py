@@ -13,7 +13,8 @@ from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.errors import suggest
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import ExampleReader, Log, Span
+from rankstream.offline.data.log import Log, Span
+from rankstream.offline.data.logged import ExampleReader
 from rankstream.offline.data.shown import rewards
 from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.intervals import Estimate, Verdict, verdict_of

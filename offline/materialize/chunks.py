@@ -24,7 +24,8 @@ from rankstream.models.backends.info import ModelInfo, model_member
 from rankstream.models.backends.scorer import Scorer
 from rankstream.models.packages.manifest import TableInfo, blob_member, table_member
 from rankstream.models.packages.table_file import LoadedTable
-from rankstream.offline.data.log import Entry, ExampleReader, Logged
+from rankstream.offline.data.log import Entry
+from rankstream.offline.data.logged import ExampleReader, Logged
 from rankstream.offline.data.shown import narrowed, shown_positions
 from rankstream.offline.materialize.dated_tables import staged_tables
 from rankstream.offline.materialize.derived_tables import DerivedTables

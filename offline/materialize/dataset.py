@@ -18,7 +18,8 @@ from rankstream.features.graph.feature_types import FeatureSpec
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import Encoder, ModelInput
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import Entry, Logged, Spellings
+from rankstream.offline.data.log import Entry
+from rankstream.offline.data.logged import Logged, Spellings
 from rankstream.offline.data.shown import kept_rows, narrowed, rewards, shown_positions, shown_rows
 from rankstream.offline.materialize.chunks import ChunkEvaluator
 from rankstream.offline.materialize.materializer import Materializer

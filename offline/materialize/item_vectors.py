@@ -12,7 +12,8 @@ from scipy.sparse.linalg import svds
 
 from rankstream.features.columns.types import Array, Index
 from rankstream.features.graph.tables import ItemVectors
-from rankstream.offline.data.log import ExampleReader, Log, Span, with_earning_actions
+from rankstream.offline.data.log import Log, Span
+from rankstream.offline.data.logged import ExampleReader, with_earning_actions
 from rankstream.offline.data.visitors import shared_text
 from rankstream.offline.materialize.learnt_rows import LearntRows
 from rankstream.offline.materialize.observations import Observation, Observations, observed

@@ -15,7 +15,8 @@ from rankstream.features.graph.counters import CounterTable
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.models.packages.manifest import Coverage
 from rankstream.offline.data.event_log import event_files, logged_occurrences, read_coverage
-from rankstream.offline.data.log import Entry, Log, Logged, Span, in_chunks, with_earning_actions
+from rankstream.offline.data.log import Entry, Log, Span, in_chunks
+from rankstream.offline.data.logged import Logged, with_earning_actions
 from rankstream.offline.materialize.log_events import EventGatherer, Events, add_examples
 from rankstream.offline.materialize.log_tables import HistoryWriter
 from rankstream.ranking.algorithms.algorithm import Algorithm

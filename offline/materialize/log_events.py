@@ -24,7 +24,8 @@ from rankstream.features.counting import (
 from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, RESPONSE, CounterTable
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.offline.data.event_log import decode_occurrence
-from rankstream.offline.data.log import Entry, Logged
+from rankstream.offline.data.log import Entry
+from rankstream.offline.data.logged import Logged
 from rankstream.offline.data.shown import action_rows, shown_rows
 from rankstream.ranking.messages.feedback import Windows
 from rankstream.ranking.messages.requests import Outcome

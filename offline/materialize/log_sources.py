@@ -8,7 +8,8 @@ from rankstream.features.graph.tables import LiveTable, LogTable
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.sources import TableSource, from_source
 from rankstream.models.packages.reader import PackagedTables, PackageReader
-from rankstream.offline.data.log import ExampleReader, Log, Logged
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.logged import ExampleReader, Logged
 from rankstream.offline.materialize.dated_tables import DatedTables, stage_history, staged_tables
 from rankstream.offline.materialize.log_counting import LogCounting, events_of_chunk
 from rankstream.offline.materialize.log_tables import RebuiltCounters

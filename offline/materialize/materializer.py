@@ -18,7 +18,8 @@ from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.tables import DerivedTable, ItemVectors, LiveTable, LogTable, SourceTable
 from rankstream.models.packages.manifest import blob_member, table_member
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import WHOLE, Entry, Log, Span, in_chunks, with_earning_actions
+from rankstream.offline.data.log import WHOLE, Entry, Log, Span, in_chunks
+from rankstream.offline.data.logged import with_earning_actions
 from rankstream.offline.data.remote import Location, local_copy
 from rankstream.offline.data.table_history import TableHistory
 from rankstream.offline.data.tables import find_table

@@ -13,7 +13,7 @@ from rankstream.features.compiler.outputs import KeyPart
 from rankstream.features.counting import event_time_ms
 from rankstream.features.graph.tables import SourceTable
 from rankstream.features.runtime.batch import FeatureBatch
-from rankstream.offline.data.log import Logged
+from rankstream.offline.data.logged import Logged
 
 Observation = tuple[str, Sequence[str], int, int]
 """An event's action, its contexts, its time, and its example's clock."""

@@ -13,7 +13,8 @@ from typing import Any, Literal
 import msgspec
 
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import DEFAULTS, ExampleReader, Log, with_earning_actions
+from rankstream.offline.data.log import DEFAULTS, Log
+from rankstream.offline.data.logged import ExampleReader, with_earning_actions
 from rankstream.offline.data.shown import rewards
 from rankstream.offline.data.table_reader import table_records
 from rankstream.offline.data.tables import COLLECTED, table_name

@@ -22,7 +22,7 @@ from rankstream.models.backends.function import FunctionBackend
 from rankstream.models.backends.registry import LEARNERS
 from rankstream.models.packages.manifest import TrainingInfo
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import Logged
+from rankstream.offline.data.logged import Logged
 from rankstream.offline.materialize.chunks import Fold
 from rankstream.offline.materialize.dataset import Dataset, build_dataset
 from rankstream.offline.materialize.materializer import Materializer

@@ -17,7 +17,7 @@ from rankstream.models.errors import PackageError
 from rankstream.models.packages.manifest import table_member
 from rankstream.models.packages.package import LocalPackage
 from rankstream.models.packages.table_file import row_groups
-from rankstream.offline.data.log import Logged
+from rankstream.offline.data.logged import Logged
 from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.training.recombination import Likeness, Recombiner, fits
 from rankstream.ranking.goldens.inputs import input_types, inputs_of, without_unread

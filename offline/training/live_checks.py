@@ -11,7 +11,7 @@ import numpy as np
 
 from rankstream.features.errors import FeatureError, RankstreamError, brief, isolating
 from rankstream.features.graph.functions import CallFailed
-from rankstream.offline.data.log import Logged
+from rankstream.offline.data.logged import Logged
 from rankstream.offline.data.shown import rewards
 from rankstream.offline.metrics import Rankings
 from rankstream.offline.training.golden_requests import UNKNOWN

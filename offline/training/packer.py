@@ -23,7 +23,8 @@ from rankstream.models.packages.distributions import SCORE, Distributions
 from rankstream.models.packages.lineage import origin_of
 from rankstream.models.packages.manifest import GOLDENS, Origin, blob_member, table_member
 from rankstream.models.packages.package import Package
-from rankstream.offline.data.log import ExampleReader, Log, Logged
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.logged import ExampleReader, Logged
 from rankstream.offline.materialize.chunks import with_found_actions
 from rankstream.offline.materialize.derived_blobs import packaged_cells
 from rankstream.offline.materialize.log_sources import rebuild_counters, stage_histories

@@ -12,7 +12,8 @@ from scipy.optimize import isotonic_regression
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.graph.counters import IMPRESSION
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import ExampleReader, Log, Logged, Span
+from rankstream.offline.data.log import Log, Span
+from rankstream.offline.data.logged import ExampleReader, Logged
 
 _POSITIONS = 50
 _LEAST_CLICKS = 30

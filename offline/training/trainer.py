@@ -12,7 +12,8 @@ from rankstream.features.errors import RankstreamError
 from rankstream.models.packages.manifest import TrainingInfo
 from rankstream.models.packages.package import Package
 from rankstream.offline.data.files import DataError
-from rankstream.offline.data.log import ExampleReader, Logged, Span
+from rankstream.offline.data.log import Span
+from rankstream.offline.data.logged import ExampleReader, Logged
 from rankstream.offline.data.remote import Location
 from rankstream.offline.materialize.chunks import with_found_actions
 from rankstream.offline.materialize.materializer import Materializer, open_materializer

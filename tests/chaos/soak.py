@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from rankstream import RankstreamError
-from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.logged import ExampleReader
 from rankstream.ranking.algorithms.loader import load_algorithm
 from tests.chaos.faults import LIMIT_S, NAMES, Faults
 from tests.chaos.ledger import MAX_STALENESS_S, Ledger

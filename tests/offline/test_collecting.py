@@ -6,7 +6,8 @@ import pandas
 import pytest
 
 from rankstream import RankstreamError
-from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.logged import ExampleReader
 from rankstream.offline.learning import collector
 from rankstream.offline.learning.collect_state import CollectState
 from rankstream.offline.learning.erasure import forget

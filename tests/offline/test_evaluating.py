@@ -7,7 +7,8 @@ import pytest
 
 from rankstream import Action, Algorithm, FeatureGraph, RankstreamError
 from rankstream.offline.data.column_types import Conventions
-from rankstream.offline.data.log import WHOLE, Log, Logged
+from rankstream.offline.data.log import WHOLE, Log
+from rankstream.offline.data.logged import Logged
 from rankstream.offline.importers.open_bandit import import_open_bandit
 from rankstream.offline.learning.estimators import evaluate
 from rankstream.offline.learning.evaluation import evaluate_candidate

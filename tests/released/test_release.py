@@ -12,7 +12,8 @@ import pytest
 from rankstream import Ranker, pack, train
 from rankstream.features.runtime.sources import from_source
 from rankstream.models.packages.package import Package
-from rankstream.offline.data.log import ExampleReader, Log
+from rankstream.offline.data.log import Log
+from rankstream.offline.data.logged import ExampleReader
 from rankstream.offline.debugging.explanation import explain
 from rankstream.offline.learning.collector import collect
 from rankstream.offline.learning.replay import logged_audit
