@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rankstream.features.columns.layouts import (
+    Block,
     Buffer,
     Codes,
     Column,
@@ -17,7 +18,7 @@ from rankstream.features.columns.layouts import (
     Vectors,
     Vocabulary,
 )
-from rankstream.features.columns.types import DataType
+from rankstream.features.columns.types import DataType, Index
 from rankstream.features.columns.values import rough_size
 
 _BYTES_PER_WORD = 160
@@ -33,11 +34,15 @@ class Storage(ABC):
 
     @abstractmethod
     def whole(self) -> Column:
-        """All the rows, without a copy. It is valid until the next `append`."""
+        """All the rows, mostly without a copy. It is valid until the next `append`."""
 
     @abstractmethod
     def nbytes(self) -> int:
         """The memory that it takes."""
+
+    def take(self, rows: Index) -> Column:
+        """Some of the rows."""
+        return self.whole().take(rows)
 
 
 class NumberStorage(Storage):
@@ -52,8 +57,30 @@ class NumberStorage(Storage):
     def whole(self) -> Column:
         return Numbers(self._values.data[: self._values.size])
 
+    def take(self, rows: Index) -> Column:
+        return Numbers(self._values.data.take(rows))
+
     def nbytes(self) -> int:
         return self._values.data.nbytes
+
+
+class BlockStorage(Storage):
+    """A storage of the columns of a `Block`, with each row's floats side by side."""
+
+    def __init__(self, height: int) -> None:
+        self._height, self._matrix = height, Buffer(np.float64, height)
+
+    def append(self, column: Column) -> None:
+        self._matrix.extend(column.floats().reshape(self._height, -1).T)
+
+    def whole(self) -> Column:
+        return self.take(np.arange(self._matrix.size))
+
+    def take(self, rows: Index) -> Column:
+        return Block(self._matrix.data.take(rows, 0).ravel("F"), self._height)
+
+    def nbytes(self) -> int:
+        return self._matrix.data.nbytes
 
 
 class CountedVocabulary(Vocabulary):
@@ -138,6 +165,9 @@ class SpanStorage(Storage):
 
     def whole(self) -> Column:
         return Spans(self._values.data, self._spans.data[: self._spans.size])
+
+    def take(self, rows: Index) -> Column:
+        return Spans(self._values.data, self._spans.data.take(rows, 0))
 
     def nbytes(self) -> int:
         return self._values.data.nbytes + self._spans.data.nbytes

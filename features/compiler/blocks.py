@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from rankstream.features.columns.frame import Arguments
-from rankstream.features.columns.layouts import Block, Column, Numbers, Objects, Rows
-from rankstream.features.graph.functions import VectorizedCall
+from rankstream.features.columns.layouts import Block, Column, Objects, Rows
 from rankstream.features.graph.nodes import Op
 from rankstream.features.kernels import DoubleMatrix, Doubles, Integers, Out, kernel
 
@@ -53,26 +52,3 @@ class Unstack(Op):
 
     def run(self, arguments: Arguments) -> Column:
         return arguments.column(0).take(np.arange(self.number * arguments.size, (self.number + 1) * arguments.size))
-
-
-@dataclass(frozen=True)
-class NumberCall(Op):
-    """A vectorized function of numbers alone, which reads them straight from their blocks."""
-
-    call: VectorizedCall
-    rows: tuple[int, ...]
-    """The place of each input in its block, or 0 where it is a plain column."""
-    gives_feature: bool
-    """Whether the result must be a number."""
-
-    def run(self, arguments: Arguments) -> Column:
-        frame, step, arrays = arguments.frame, arguments.step, []
-        for step_id, scope, row in zip(step.inputs, step.input_scopes, self.rows):  # noqa: B905
-            size = frame.sizes[scope]
-            array = (frame.columns[step_id] or frame.column(step_id)).floats()[row * size : (row + 1) * size]
-            if step.scope.per_action and not scope.per_action:
-                array = array.repeat(frame.counts if size > 1 else arguments.size)
-            array.setflags(False)  # type: ignore[call-arg]
-            arrays.append(array)
-        column = self.call.column_of(arrays, arguments.size)
-        return column if type(column) is Numbers or not self.gives_feature else Numbers(column.floats())

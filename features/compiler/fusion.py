@@ -7,10 +7,15 @@ one row of its block, and runs only if something reads it.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+
 from rankstream.features.columns.types import FLOAT, DataType, Scope
-from rankstream.features.compiler.blocks import NumberBlock, NumberCall, Stack, Unstack
+from rankstream.features.compiler.blocks import NumberBlock, Stack, Unstack
+from rankstream.features.compiler.number_calls import NumberCalls
+from rankstream.features.compiler.outputs import OutputName
 from rankstream.features.compiler.plan import Plan, Step
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.feature_types import AsCategorical, AsFeature, AsNumerical, AsText
@@ -105,6 +110,7 @@ def _fuse_numbers(steps: list[Step]) -> None:
 def _fuse_aggregates(steps: list[Step], stacked: Stacked) -> None:
     """Aggregates of the float columns of lists of rows, and the lengths of the lists that are stacked."""
     of_keys = {steps[step_id].inputs[0]: place for step_id, place in stacked.items()}
+    for_keys = key_steps(steps)
     by_lookup: dict[int, dict[int, tuple[int, str | None, str]]] = defaultdict(dict)
     for step_id, step in enumerate(steps):
         if not isinstance(step.op, Aggregate):
@@ -112,7 +118,7 @@ def _fuse_aggregates(steps: list[Step], stacked: Stacked) -> None:
         if step.op.name == "length" and step.inputs[0] in of_keys and step.scope is Scope.SHARED:
             lookup, number = of_keys[step.inputs[0]]
             # The length of a list must not wait for the rows of its keys, since it may be part of a key itself.
-            if not any(isinstance(other.op, Lookup) and depends_on(steps, other, step_id) for other in steps):
+            if step_id not in for_keys:
                 by_lookup[lookup][step_id] = number, None, "length"
         elif step.op.name != "length" and step.input_types[0].item == FLOAT:
             found = table_column(steps, step.inputs[0])
@@ -123,15 +129,20 @@ def _fuse_aggregates(steps: list[Step], stacked: Stacked) -> None:
         _merge(steps, AggregateBlock(tuple(parts.values())), [lookup], _numbered(parts), len(parts))
 
 
-def depends_on(steps: Sequence[Step], step: Step, other: int) -> bool:
-    """Whether a step reads another, at any depth."""
-    pending, seen = list(step.inputs), set()
+def ancestors(steps: Sequence[Step], *readers: Step) -> set[int]:
+    """The steps that some others read, at any depth."""
+    pending, seen = [given for step in readers for given in step.inputs], set()
     while pending:
         step_id = pending.pop()
         if step_id not in seen:
             seen.add(step_id)
             pending += steps[step_id].inputs
-    return other in seen
+    return seen
+
+
+def key_steps(steps: Sequence[Step]) -> set[int]:
+    """The steps that the key of any lookup needs."""
+    return ancestors(steps, *(step for step in steps if isinstance(step.op, Lookup)))
 
 
 def _numbered(step_ids: Iterable[int]) -> dict[int, int]:
@@ -191,17 +202,39 @@ def _rows_of_picks(steps: Sequence[Step], blocks: Sequence[int]) -> tuple[dict[i
 
 
 def _fuse_calls(steps: list[Step], outputs: Iterable[int]) -> None:
-    """Vectorized functions of numbers, with the picks that they read and the check of a result that is a feature."""
+    """Vectorized functions of numbers. The features that one function gives, and that no key needs, are one call."""
     readers = Counter([*outputs, *(given for step in steps for given in step.inputs)])
     features = {step.inputs[0]: at for at, step in enumerate(steps) if isinstance(step.op, AsNumerical)}
+    for_keys = key_steps(steps)
+    groups: dict[object, list[int]] = defaultdict(list)
     for step_id, step in enumerate(steps):
         are_numbers = all(step.input_scopes) and all(given.kind in ("float", "int") for given in step.input_types)
-        if type(step.op) is VectorizedCall and step.inputs and are_numbers and step.memo_anchor is None:
-            picks = [op if isinstance(op := steps[at].op, Pick) else None for at in step.inputs]
-            inputs = [steps[at].inputs[0] if pick else at for at, pick in zip(step.inputs, picks, strict=True)]
-            target = features.get(step_id, step_id) if readers[step_id] == 1 else step_id
-            call = NumberCall(step.op, tuple(pick.row if pick else 0 for pick in picks), target != step_id)
-            steps[target] = _reading(steps, steps[target], call, inputs)
+        if not (type(step.op) is VectorizedCall and step.inputs and are_numbers and step.memo_anchor is None):
+            continue
+        if step_id in features and readers[step_id] == 1:
+            shape = step.op.function, step.scope, len(step.inputs)
+            groups[step_id if step_id in for_keys else shape].append(step_id)
+        else:
+            steps[step_id] = _reading(steps, step, *_number_calls(steps, [step], ()))
+    for waiting in groups.values():
+        while waiting:
+            ready = [step_id for step_id in waiting if ancestors(steps, steps[step_id]).isdisjoint(waiting)]
+            waiting = sorted(set(waiting) - set(ready))
+            picks = [features[step_id] for step_id in ready]
+            op, inputs = _number_calls(steps, [steps[at] for at in ready], [steps[at].needed_by for at in picks])
+            _merge(steps, op, inputs, _numbered(picks), len(picks))
+
+
+def _number_calls(steps: Sequence[Step], calls: Sequence[Step], features: Sequence[OutputName]) -> tuple[Op, list[int]]:
+    """The op of some calls of one function, and its inputs, which have each block in place of its picks."""
+    copies: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    by_argument = zip(*(call.inputs for call in calls), strict=True)
+    for place, step_id in enumerate(chain.from_iterable(by_argument)):
+        given = steps[step_id]
+        block, column = (given.inputs[0], given.op.row) if isinstance(given.op, Pick) else (step_id, 0)
+        copies[block].append((column, place))
+    ops = [call.op for call in calls if isinstance(call.op, VectorizedCall)]
+    return NumberCalls(ops, features, len(calls[0].inputs), list(map(np.array, copies.values()))), list(copies)
 
 
 def _fuse_literal_matches(steps: list[Step]) -> None:

@@ -1,6 +1,7 @@
 """The evaluator, which computes a plan's outputs for a batch of requests."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -11,6 +12,7 @@ from rankstream.features.columns.frame import Arguments, Constants, Frame, Layer
 from rankstream.features.columns.layouts import Column, Numbers, Objects
 from rankstream.features.columns.types import Floats, Scope, data_type, field_types
 from rankstream.features.compiler.fusion import fuse
+from rankstream.features.compiler.number_calls import FeatureFailed
 from rankstream.features.compiler.outputs import describe_output
 from rankstream.features.compiler.plan import Plan, Step
 from rankstream.features.errors import BadValue, FeatureError, RankstreamError
@@ -162,6 +164,8 @@ class Evaluator:
                     columns[step_id] = column
         except RankstreamError:
             raise
+        except FeatureFailed as failed:
+            raise _failure(failed.__cause__, replace(step, needed_by=failed.feature), frame) from failed.__cause__
         except Exception as error:
             raise _failure(error, step, frame) from error
 
@@ -212,7 +216,7 @@ def _field(value: Any, path: Sequence[str]) -> Any:
     )
 
 
-def _failure(error: Exception, step: Step, frame: Frame) -> FeatureError:
+def _failure(error: BaseException | None, step: Step, frame: Frame) -> FeatureError:
     cause = str(error) if isinstance(error, BadValue | CallFailed) else f"{type(error).__name__}: {error}"
     if isinstance(step.op, Blob):
         cause = f"blob {step.op.name!r} could not be parsed: {cause}"

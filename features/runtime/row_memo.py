@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 
 from rankstream.features.columns.frame import Arguments
-from rankstream.features.columns.layouts import Buffer, Column, Numbers, Rows, RowsById, Spans, Vectors
+from rankstream.features.columns.layouts import Block, Buffer, Column, Numbers, Rows, RowsById, Spans, Vectors
 from rankstream.features.columns.storage import (
+    BlockStorage,
     NumberStorage,
     ObjectStorage,
     SpanStorage,
@@ -38,7 +39,7 @@ class RowMemo:
         if rows.store is not self._store:
             self._reset(rows.store)
         positions = np.empty(len(rows.ids), np.intp)
-        if _look_up(self._positions.data[: self._positions.size], rows.ids, positions):
+        if _look_up(self._positions.data, self._positions.size, rows.ids, positions):
             self._positions.extend(np.full(max(0, rows.ids.max() + 1 - self._positions.size), -1))
             unknown = (positions < 0).nonzero()[0]
             ids, first = np.unique(rows.ids[unknown], return_index=True)
@@ -48,13 +49,15 @@ class RowMemo:
             self._positions.data[ids] = self._count + np.arange(len(ids))
             self._count += len(ids)
             positions = self._positions.data[rows.ids]
-        return self._results.whole().take(positions)
+        return self._results.take(positions)
 
     def _keep(self, column: Column) -> None:
         """No annotation says what a vectorized function gives, so the storage follows its results."""
         storage = self._results
         if isinstance(column, Spans) and not self._count:
             storage = self._results = SpanStorage(column.values.dtype)
+        elif isinstance(column, Block) and not self._count:
+            storage = self._results = BlockStorage(column.height)
         elif isinstance(column, Numbers) and not self._count:
             storage = NumberStorage()
         elif isinstance(storage, NumberStorage) and not isinstance(column, Numbers):
@@ -84,10 +87,10 @@ def memoized(run: Callable[[Arguments], Column], step: Step) -> Callable[[Argume
 
 
 @kernel
-def _look_up(known: Integers, ids: Integers, positions: Out[Integers]) -> int:
+def _look_up(known: Integers, size: int, ids: Integers, positions: Out[Integers]) -> int:
     """The position of each row id's result, or -1, and how many have none."""
     unknown = 0
     for at, row_id in enumerate(ids):
-        positions[at] = known[row_id] if row_id < len(known) else -1
+        positions[at] = known[row_id] if row_id < size else -1
         unknown += positions[at] < 0
     return unknown

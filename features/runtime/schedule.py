@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from rankstream.features.compiler.blocks import Stack
-from rankstream.features.compiler.fusion import depends_on, table_column
+from rankstream.features.compiler.fusion import key_steps, table_column
 from rankstream.features.compiler.plan import Step
 from rankstream.features.graph.counters import CounterTable
 from rankstream.features.graph.nodes import Field
@@ -58,9 +58,8 @@ def _level_numbers(steps: Sequence[Step]) -> dict[int, int]:
     tables = {step_id: step.op.table for step_id, step in enumerate(steps) if isinstance(step.op, Lookup)}
     numbers = {step_id: steps[step_id].level for step_id in tables}
     counters = [step_id for step_id, table in tables.items() if isinstance(table, CounterTable)]
-    for counter in counters:
-        if not any(depends_on(steps, steps[other], counter) for other in tables):
-            numbers[counter] = max(steps[other].level for other in counters)
+    for counter in set(counters) - key_steps(steps):
+        numbers[counter] = max(steps[other].level for other in counters)
     return numbers
 
 

@@ -15,6 +15,7 @@ from rankstream.features.graph.nodes import Node, Op, RequestWide, apply, requir
 from rankstream.features.kernels import DoubleMatrix, Doubles, Flags, IntegerMatrix, Integers, Out, SingleMatrix, kernel
 
 _AGGREGATES = ("length", "total", "mean", "minimum", "maximum")
+_SINGLE_PARTS = {name: np.array([(0, 0, kind)]) for kind, name in enumerate(_AGGREGATES)}
 _NO_NUMBERS, _FIRST = np.empty(0), np.zeros(1, np.intp)
 
 
@@ -104,7 +105,7 @@ class Aggregate(Op):
             _mean_vectors(vectors, lists.bounds, means := np.empty((len(lists.absent), vectors.shape[1]), np.float32))
             return Vectors(means)
         items = _NO_NUMBERS if self.name == "length" else lists.items.floats()
-        result, parts = np.empty(arguments.size), np.array([(0, 0, _AGGREGATES.index(self.name))])
+        result, parts = np.empty(arguments.size), _SINGLE_PARTS[self.name]
         _reduce(items[:, None], _FIRST, parts, np.arange(len(items)), lists.bounds, lists.absent, result)
         return Numbers(result)
 

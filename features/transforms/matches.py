@@ -99,7 +99,7 @@ class Matches(Op):
             galleries,
             np.arange(gallery.bounds[-1]),
             gallery.bounds,
-            _runs(arguments, 1),
+            _runs(arguments),
             is_probe_shared=holds_lists and probe_scope < min(gallery_scope, Scope.ACTION),
         )
 
@@ -108,11 +108,13 @@ class Matches(Op):
 class LiteralMatches(Op):
     """The `Matches` of several literals in one gallery, gathered into one block."""
 
+    is_costly = True
+
     texts: tuple[str, ...]
     with_shares: bool
 
     def run(self, arguments: Arguments) -> Column:
-        gallery = arguments.column(0).lists()
+        gallery = arguments.lists(0)
         literals, galleries = coded_sides([Objects(self.texts)], [gallery.items])
         places = np.arange(len(self.texts))
         return count_matches(
@@ -121,7 +123,7 @@ class LiteralMatches(Op):
             Side(galleries.cells, np.zeros_like(places), galleries.code_count),
             np.arange(gallery.bounds[-1]),
             gallery.bounds,
-            _runs(arguments, 0),
+            np.arange(arguments.size + 1),
             with_shares=self.with_shares,
         )
 
@@ -171,9 +173,9 @@ class TableMatches(Op):
         return [rows.field(name).lists() if self.are_lists else rows.field(name) for name in self.names]
 
 
-def _runs(arguments: Arguments, position: int) -> Index:
-    """The bounds of the result's rows that share each row of an input."""
-    scope = arguments.step.input_scopes[position]
+def _runs(arguments: Arguments) -> Index:
+    """The bounds of the result's rows that share each gallery."""
+    scope = arguments.step.input_scopes[1]
     if scope is Scope.SHARED and arguments.step.scope.per_action:
         return arguments.frame.row_bounds
     return np.arange(arguments.size + 1) if scope else np.array([0, arguments.size])

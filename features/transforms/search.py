@@ -11,7 +11,7 @@ import numpy as np
 
 from rankstream.features.columns.frame import Arguments
 from rankstream.features.columns.layouts import Column, Numbers, Spans
-from rankstream.features.columns.types import Array, Index
+from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.errors import GraphError
 from rankstream.features.graph.nodes import Field, Node, Op, apply, caller, expression_of
 from rankstream.features.graph.sources import ColumnBlob
@@ -38,9 +38,8 @@ def bm25(query: Node, text: Node, *, language: str | None = None, k1: float = 1.
         raise GraphError(f"{caller()}: bm25 needs a k1 of at least 0, and a b from 0 to 1")
     table, name = lookup.table.name, column.op.name
     blob = StatisticsBlob(f"terms.{table}.{name}.{language or 'unstemmed'}", _parse, table, name, analysis)
-    query_terms, statistics = apply(analysis, query), apply(blob)
-    ids = (apply(_TermIds(), terms) for terms in (query_terms, apply(analysis, text)))
-    return apply(_Bm25(k1, b), *ids, apply(_Rarities(), query_terms, statistics), statistics)
+    query_ids, text_ids = (apply(_TermIds(), apply(analysis, side)) for side in (query, text))
+    return apply(_Bm25(k1, b), query_ids, text_ids, apply(blob))
 
 
 def phrase_match(query: Node, text: Node, *, language: str | None = None) -> Node:
@@ -58,7 +57,7 @@ def prefix_match(query: Node, text: Node, *, language: str | None = None) -> Nod
     >>> values(prefix_match(graph.value("query", "big sl"), film.title))
     [1.0, 0.0]
     """
-    return _matching(prefix_shares, _Letters(), Terms(checked_language(language), stems=False), query, text)
+    return _matching(prefix_shares, _Letters(), _unstemmed(language), query, text)
 
 
 def fuzzy_match(query: Node, text: Node, *, language: str | None = None) -> Node:
@@ -69,7 +68,12 @@ def fuzzy_match(query: Node, text: Node, *, language: str | None = None) -> Node
     >>> values(fuzzy_match(graph.value("query", "slepe"), film.title))
     [0.8, 0.2]
     """
-    return _matching(mean_likenesses, _Letters(), Terms(checked_language(language), stems=False), query, text)
+    return _matching(mean_likenesses, _Letters(), _unstemmed(language), query, text)
+
+
+def _unstemmed(language: str | None) -> Terms:
+    """With no language there is no stemmer, so this is the same step as that of `terms`."""
+    return Terms(checked_language(language), stems=language is None)
 
 
 def _matching(kernel: Callable[..., None], form: Op, analysis: Terms, query: Node, text: Node) -> Node:
@@ -125,13 +129,28 @@ class Statistics(msgspec.Struct, frozen=True):
     """The number of texts that have each term. A term that only one text has is left out."""
 
 
-def _parse(content: bytes) -> Statistics:
-    return msgspec.msgpack.decode(content, type=Statistics)
+class _Rarities(msgspec.Struct, frozen=True):
+    """A column's `Statistics`, in the form that the kernel reads."""
+
+    mean_length: float
+    ids: Index
+    """The ids of the terms that several texts have, in ascending order."""
+    weights: Floats
+    """The weight of each of those terms, and then that of any other."""
+
+
+def _parse(content: bytes) -> _Rarities:
+    statistics = msgspec.msgpack.decode(content, type=Statistics)
+    ids = np.fromiter(map(hash, statistics.frequencies), np.int64)
+    order = ids.argsort()
+    frequencies = np.append(np.fromiter(statistics.frequencies.values(), np.int64)[order], 1)
+    odds = (statistics.texts - frequencies + 0.5) / (frequencies + 0.5)
+    return _Rarities(statistics.mean_length, ids[order], np.array(list(map(math.log, (1 + odds).tolist()))))
 
 
 @dataclass(frozen=True)
 class StatisticsBlob(ColumnBlob):
-    """An op that gives the `Statistics` of a table's column."""
+    """An op that gives the rarity of each term in a table's column. The package holds its `Statistics`."""
 
     analysis: Terms
 
@@ -150,24 +169,8 @@ class _Bm25(Op):
     b: float
 
     def run(self, arguments: Arguments) -> Column:
-        (statistics,), scores = arguments.column(3).objects(), np.empty(arguments.size)
-        fixed, per_term = self.k1 * (1 - self.b), self.k1 * self.b / statistics.mean_length
-        bm25_scores(*_lists(arguments, 0), *_lists(arguments, 1), *_lists(arguments, 2), fixed, per_term, scores)
+        (rarities,), scores = arguments.column(2).objects(), np.empty(arguments.size)
+        fixed, per_term = self.k1 * (1 - self.b), self.k1 * self.b / rarities.mean_length
+        queries, texts = _lists(arguments, 0), _lists(arguments, 1)
+        bm25_scores(*queries, *texts, rarities.ids, rarities.weights, fixed, per_term, scores)
         return Numbers(scores)
-
-
-@dataclass(frozen=True)
-class _Rarities(Op):
-    """An op that gives the weight of each of a query's terms."""
-
-    is_costly = True
-
-    def run(self, arguments: Arguments) -> Column:
-        (statistics,), queries = arguments.column(1).objects(), arguments.objects(0)
-        rarities = [_rarity(term, statistics) for terms in queries for term in terms or ()]
-        return Spans.of(queries, np.array(rarities, np.float64))
-
-
-def _rarity(term: str, statistics: Statistics) -> float:
-    frequency = statistics.frequencies.get(term, 1)
-    return math.log(1 + (statistics.texts - frequency + 0.5) / (frequency + 0.5))

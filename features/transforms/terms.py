@@ -119,7 +119,7 @@ class Terms(Op):
         if stemmer and self.stems:
             with _stemming:
                 words = stemmer.stemWords(words if self.language in _STEMMED_FIRST else folded(words))
-        return Tokens(word.replace("'", "") for word in folded(words))
+        return Tokens([word.replace("'", "") for word in folded(words)])
 
 
 def _without_optional_marks(word: str) -> str:

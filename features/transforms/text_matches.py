@@ -28,9 +28,12 @@ def _is_missing(queries: Index, texts: Index, row: int) -> Any:
 @kernel
 def bm25_scores(
     asked: Integers, queries: IntegerMatrix, given: Integers, texts: IntegerMatrix,
-    rarities: Doubles, rarity_spans: IntegerMatrix, fixed: float, per_term: float, scores: Out[Doubles],
+    known: Integers, rarities: Doubles, fixed: float, per_term: float, scores: Out[Doubles],
 ) -> None:  # fmt: skip
-    """Each text's BM25, in which a term counts half when it occurs `fixed + per_term * length` times."""
+    """Each text's BM25, in which a term counts half when it occurs `fixed + per_term * length` times.
+
+    `rarities` has the weight of each of the `known` terms, which are sorted, and then that of any other.
+    """
     for row in range(len(scores)):
         first, last, score = texts[row, 0], texts[row, 1], 0.0
         for term in range(min(queries[row, 1] - queries[row, 0], MAX_QUERY_TERMS)):
@@ -38,8 +41,19 @@ def bm25_scores(
             for at in range(first, last):
                 count += given[np.uint64(at)] == wanted
             if count:
-                score += rarities[rarity_spans[row, 0] + term] * count / (count + fixed + per_term * (last - first))
+                rarity = rarities[_place_of(wanted, known)]
+                score += rarity * count / (count + fixed + per_term * (last - first))
         scores[row] = np.nan if _is_missing(queries, texts, row) else score
+
+
+@subroutine
+def _place_of(term: int, known: Index) -> int:
+    """The place of a term among sorted ones, or else their number."""
+    low, high = 0, len(known)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if known[middle] < term else (low, middle)
+    return low if low < len(known) and known[low] == term else len(known)
 
 
 @kernel

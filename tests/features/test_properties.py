@@ -177,7 +177,37 @@ def fusable_graph():
     graph.numerical("brand_share", f.match_share(item.brand, history.brand))
     graph.numerical("seen", f.match_count(graph.action.id, graph.shared.clicked))
     graph.numerical("sum", item.price * 2 + graph.action.relevance - graph.shared.budget)
+    graph.numerical(item.price, graph["mean"], name="gap_to_mean", vectorized=True)(gap)
+    graph.numerical(graph["minimum"], graph.action.relevance, name="gap_to_least", vectorized=True)(gap)
+    graph.numerical(graph["gap_to_mean"], graph["gap_to_least"], name="gap_of_gaps", vectorized=True)(gap)
+    graph.numerical(graph["total"], graph["length"], name="shared_gap", vectorized=True)(gap)
+    tagged = graph.value(item.brand, name="brands")(lambda brand: (brand, "a"))
+    graph.numerical("is_a", f.match_count("a", tagged))
+    graph.numerical("is_b", f.match_share("b", tagged))
     return graph
+
+
+def gap(left, right):
+    return left - right
+
+
+def test_features_that_share_a_function_share_a_call_and_an_error_names_the_one_at_fault():
+    sizes = []
+
+    def checked(values, limits):
+        sizes.append(len(values))
+        if (values > limits).any():
+            raise ValueError("too high")
+        return values
+
+    graph = new_graph()
+    graph.numerical(graph.action.relevance, graph.shared.budget, name="low", vectorized=True)(checked)
+    graph.numerical(graph.action.relevance * 10, graph.shared.budget, name="high", vectorized=True)(checked)
+    engine, actions = Engine(graph), [{"id": "a", "relevance": 1}, {"id": "b", "relevance": 2}]
+    assert engine.one(request(*actions, budget=50)) == {"low": [1, 2], "high": [10, 20]}
+    assert sizes == [4]
+    with pytest.raises(FeatureError, match="feature 'high' failed on request 'r': high raised ValueError: too high"):
+        engine.one(request(*actions, budget=5))
 
 
 @given(table=st.dictionaries(keys, rows), batch=st.lists(requests, min_size=1, max_size=5))
