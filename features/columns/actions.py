@@ -26,7 +26,7 @@ class Actions(Sequence[Any]):
     @staticmethod
     def of(records: Sequence[Any]) -> Actions:
         """The actions that these records are."""
-        return records if isinstance(records, Actions) else Actions(len(records), {}, lambda: records)
+        return records if type(records) is Actions else Actions(len(records), {}, lambda: records)
 
     @property
     def ids(self) -> Sequence[Any]:
@@ -38,6 +38,10 @@ class Actions(Sequence[Any]):
         if name not in self._columns:
             self._columns[name] = Objects(list(map(attrgetter(name), self.records())))
         return self._columns[name]
+
+    def has_column(self, name: str) -> bool:
+        """Whether a column is there without the records."""
+        return name in self._columns
 
     def records(self) -> Sequence[Any]:
         """The actions as Python objects."""
@@ -76,9 +80,11 @@ class ActionRows(Column):
         return concatenated(part.records() for part in self.parts)
 
     def field(self, name: str) -> Column:
+        if len(self.parts) == 1:
+            return self.parts[0].column(name)
+        if not any(part.has_column(name) for part in self.parts):
+            return Column.field(self, name)
         columns = [part.column(name) for part in self.parts]
-        if len(columns) == 1:
-            return columns[0]
         layouts = {type(column) for column in columns}
         layout = layouts.pop() if len(layouts) == 1 else Column
         return layout.joined(columns)

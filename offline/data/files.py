@@ -60,11 +60,11 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 def read_lines(path: Path) -> Iterator[tuple[str, bytes]]:
     """Each line that is not blank, with its place as `file:line`."""
+    name = str(path)
     with open_text(path) as text:
-        for number, line in enumerate(text, 1):
-            line = line.strip()
+        for number, line in enumerate(map(str.strip, text), 1):
             if line:
-                yield f"{path}:{number}", line.encode()
+                yield f"{name}:{number}", line.encode()
 
 
 def read_records(path: Path) -> Iterator[tuple[int, str]]:

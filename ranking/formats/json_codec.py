@@ -1,7 +1,6 @@
 """JSON, with the NaN, Infinity and lone surrogates that common encoders write."""
 
 import json
-import re
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -31,14 +30,20 @@ class JsonCodec(Codec):
         return value.startswith((b"{", b" ", b"\t", b"\r", b"\n"))
 
     def load(self, value: bytes) -> Document:
-        try:
-            return Document(_read(value, msgspec.Raw), _read, msgspec.Raw)
-        except msgspec.DecodeError:
+        may_be_lax = b"NaN" in value or b"Infinity" in value or b"\\u" in value
+        if may_be_lax and len(value) <= MAX_MESSAGE_BYTES and not _is_strict(value):
             # Python's own parser reads what strict JSON lacks, and MessagePack can carry it.
             with suppress(ValueError, OverflowError):
-                if len(value) <= MAX_MESSAGE_BYTES and re.search(rb"NaN|Infinity|\\u[dD]", value):
-                    return MSGPACK.load(msgpack.packb(json.loads(value), unicode_errors="surrogatepass"))
-            raise
+                return MSGPACK.load(msgpack.packb(json.loads(value), unicode_errors="surrogatepass"))
+        return Document(value, _read, msgspec.Raw)
+
+
+def _is_strict(value: bytes) -> bool:
+    try:
+        _read(value, msgspec.Raw)
+    except msgspec.DecodeError:
+        return False
+    return True
 
 
 def _read(content: Any, record_type: Any) -> Any:

@@ -1,5 +1,6 @@
 """The search for fields that a message has and its type lacks. They are ignored, and are often misspelt ones."""
 
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -49,12 +50,9 @@ class UnknownFields:
 
     def _find(self, document: Document, content: Any) -> set[str]:
         exact, maps = self._types(document.part_type)
-        if exact:  # This is cheaper than a dict for each record.
-            try:
-                document.convert(content, exact)
-                return set()
-            except _UNREADABLE:
-                pass
+        with suppress(*_UNREADABLE):  # This is cheaper than a dict for each record.
+            document.convert(content, exact)
+            return set()
         try:
             records = document.convert(content, maps) if self._is_list else [document.convert(content, maps)]
         except _UNREADABLE:  # It is null, or an array, or has a name that is not text.
@@ -67,9 +65,11 @@ class UnknownFields:
         return paths
 
     def _types_for(self, part: Any) -> tuple[Any, Any]:
-        """A type that fits only records with no unknown field, where that is enough, and one that gives the names."""
-        fields = [(f"field{n}", part, msgspec.field(default=None, name=name)) for n, name in enumerate(self._known)]
+        """A type that fits only records with no unknown field at any depth, and one that gives the names."""
+        types = dict.fromkeys(self._known, part)
+        types |= {name: inner._types(part)[0] | None for name, inner in self._inner.items()}
+        fields = [(f"field{n}", types[name], msgspec.field(default=None, name=name)) for n, name in enumerate(types)]
         exact = msgspec.defstruct("Exact", fields, forbid_unknown_fields=True, gc=False)
-        if not self._is_list:
-            return None, dict[str, part]
-        return None if self._inner else list[exact], list[dict[str, part]]  # type: ignore[valid-type]
+        if self._is_list:
+            return list[exact], list[dict[str, part]]  # type: ignore[valid-type]
+        return exact, dict[str, part]

@@ -1,11 +1,11 @@
 """A request, and the example that a log makes of it."""
 
 from collections.abc import Mapping
-from copy import copy
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from rankstream.features.columns.actions import Actions
 from rankstream.features.graph.counters import Reading
@@ -95,8 +95,7 @@ else:
 
 def with_actions(request: Any, actions: Actions) -> RankedRequest:
     """A copy of a request that has these actions."""
-    changed: RankedRequest = copy(request)
-    changed.actions = actions
+    changed: RankedRequest = replace(request, actions=actions)
     return changed
 
 
