@@ -36,21 +36,26 @@ def tables_learnt_from(algorithm: Algorithm, hyperparameters: Hyperparameters) -
 
 
 def counted_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[CountedTable]:
+    """The log tables and the counters that the algorithm reads."""
     plan = whole_plan(algorithm, hyperparameters)
     return [*(table for table in plan.tables.values() if isinstance(table, LogTable)), *plan.counter_tables]
 
 
 def counted_keys(algorithm: Algorithm, hyperparameters: Hyperparameters) -> dict[Output, Expression]:
+    """The outputs for the keys of its log tables and counters."""
     return key_outputs(counted_tables(algorithm, hyperparameters))
 
 
 def counted_key_plan(algorithm: Algorithm, hyperparameters: Hyperparameters) -> Plan:
+    """The plan of those keys alone."""
     return compile_plan(algorithm.graph, (), extra=counted_keys(algorithm, hyperparameters))
 
 
 def source_tables(algorithm: Algorithm, hyperparameters: Hyperparameters) -> list[SourceTable]:
+    """The tables that training learns for the sources of candidates."""
     return [table for table in whole_plan(algorithm, hyperparameters).tables.values() if isinstance(table, SourceTable)]
 
 
 def source_keys(algorithm: Algorithm, hyperparameters: Hyperparameters) -> dict[Output, Expression]:
+    """The outputs for the keys of those tables."""
     return key_outputs(source_tables(algorithm, hyperparameters))

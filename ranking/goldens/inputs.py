@@ -11,7 +11,7 @@ from rankstream.features.compiler.outputs import OutputName, describe_output
 from rankstream.features.graph.counters import Reading
 from rankstream.models.errors import PackageError
 from rankstream.ranking.goldens.records import Inputs
-from rankstream.ranking.messages.requests import AnyRequest, Slot
+from rankstream.ranking.messages.requests import AnyRequest, Example, Slot
 from rankstream.ranking.pipeline.binding import BoundProgram
 
 _Reads = dict[str, "_Reads | OutputName"]
@@ -37,7 +37,7 @@ def without_unread(bound: BoundProgram, inputs: Inputs) -> Inputs:
 
 
 def as_requests(bound: BoundProgram, inputs: Sequence[Inputs]) -> list[Any]:
-    """Objects that the pipeline can take for requests. It raises `PackageError` if a field that is read is absent."""
+    """The requests that have these inputs. It raises `PackageError` if a field that is read is absent."""
     reads, types = _reads(bound), input_types(bound)
     return [_request(*numbered, reads, types) for numbered in enumerate(inputs)]
 
@@ -53,7 +53,7 @@ def _request(number: int, inputs: Inputs, reads: _Reads, types: Mapping[str, Dat
             if isinstance(item, SimpleNamespace):
                 vars(item).update({"id": position, "allowed": None} | vars(item))
     rest = {"shared": parts.get("shared"), "timestamp": parts.get("timestamp"), "slots": parts.get("slot")}
-    return SimpleNamespace(id=number, actions=parts["action"], counters=counters, top_k=None, **rest)
+    return Example(id=number, actions=parts["action"], counters=counters, **rest)
 
 
 def input_types(bound: BoundProgram) -> dict[str, DataType]:
