@@ -81,6 +81,7 @@ def _retrain(options: RetrainOptions, publisher: Publisher, data: Path, progress
     references = [given] if isinstance(given, str | os.PathLike | Algorithm) else given
     codes = kept_apart(list(map(Code.of, references)))
     state = _state_of(codes, publisher)
+    publisher.check_served(state.algorithm, state.version)
     variants = () if options.during_experiment else state.variants
     training = Training(
         codes[0],

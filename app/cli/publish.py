@@ -74,6 +74,7 @@ def refresh(
     if not arguments.keys() & {"tables", "blobs"}:
         raise BadParameter("give at least one", param_hint="--table or --blob")
     algorithm, publisher = load_algorithm(algo), Publisher(settings, timeout)
+    publisher.check_served(algorithm.name, algorithm.version)
     with tempfile.TemporaryDirectory() as folder:
 
         def build(state: "DesiredState") -> "Package":

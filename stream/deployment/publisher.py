@@ -51,6 +51,11 @@ class Publisher:
         with self._states() as states:
             return _state(states, (name, version))
 
+    def check_served(self, name: str, version: str) -> None:
+        """Refuse a version on standby, or a job that renews its packages would silently leave the served one to age."""
+        if _is_on_standby(self._workers((name, version))):
+            raise RankstreamError(f"the workers serve another version of {name} than {version}; give the code of that")
+
     def package_of(self, state: DesiredState) -> Package | None:
         """The package that a state publishes, from the package store."""
         return self.stores.package(state.parameters) if state.parameters else None
@@ -185,8 +190,7 @@ class Publisher:
                 verdicts = attempt(state)
                 objection = _objection(before, state, verdicts)
                 if not objection:
-                    is_standby = bool(verdicts) and all(entry.is_standby for entry in verdicts.values())
-                    change = Change(state, list(verdicts), is_standby)
+                    change = Change(state, list(verdicts), _is_on_standby(verdicts))
                     break
                 attempt(before)
             needed = needed_packages(states.latest.values(), self.stores.serving)
@@ -267,6 +271,10 @@ class Publisher:
 def _state(states: StateLog, version: Version) -> DesiredState:
     event = states.latest.get(version)
     return event.state if event else DesiredState(*version, None)
+
+
+def _is_on_standby(workers: Mapping[str, Serving]) -> bool:
+    return bool(workers) and all(entry.is_standby for entry in workers.values())
 
 
 def _leading(states: StateLog, name: str) -> DesiredState:

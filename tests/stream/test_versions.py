@@ -69,6 +69,10 @@ def test_a_version_is_tried_through_two_retrainings_and_shipped_under_the_same_n
 
     cluster.run("experiment", "stop", "toy", "--keep", "b")
     assert served() == {(None, "2"): days[-1][variant]}
+    assert "serve another version" in retrain(codes[0], ok=False).stderr
+    table = next((data / "tables").iterdir())
+    refresh = ("refresh", codes[0], "--table", f"{table.stem}={table}")
+    assert "serve another version" in cluster.run(*refresh, ok=False).stderr
     cluster.run("rollback", "toy")
     assert served() == {(None, "1"): days[-1][control]}
 

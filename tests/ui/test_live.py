@@ -184,6 +184,29 @@ def test_it_creates_no_topic_and_outlasts_redis(live, redis_server, page, tmp_pa
     assert not [topic for topic in topics if topic.startswith("unused")]
 
 
+def test_an_outage_of_kafka_silences_no_worker_and_one_of_redis_shows_no_other_group_s_lag(
+    redis_server, page, toy_package, tmp_path
+):
+    with (
+        KafkaServer(tmp_path / "kafka") as kafka,
+        Cluster(kafka.address, redis_server.url, tmp_path, processes=0) as cluster,
+    ):
+        cluster.publish(toy_package)
+        cluster.worker(toy.SOURCE, "--group", "other").ready()
+        cluster.ask(toy.request(1))
+        with UiServer(tmp_path, environment=cluster.env) as ui:
+            page.goto(ui.url)
+            expect(page.locator("#lag dd")).to_have_text(re.compile(r"^\s*0\b"))
+            redis_server.stop()
+            expect(page.locator("#lag dd")).to_contain_text("unknown")
+            redis_server.start()
+            expect(page.get_by_role("alert")).to_have_count(0)
+            kafka.stop()
+            expect(page.locator("#packages")).to_contain_text(re.compile(r"last read (1\d|[2-9]\d) s ago"))
+            expect(page.locator("#workers tbody tr")).to_have_count(1)
+            expect(page.locator("#workers")).not_to_contain_text("last heard")
+
+
 def test_both_outages_are_told_and_a_kafka_that_comes_back_empty_is_shown_empty(
     redis_server, page, toy_package, tmp_path
 ):
