@@ -1,6 +1,7 @@
 """The quality of `init`'s algorithm on public logs of interactions, over the whole catalogue.
 
-Each data set is imported, proposed, trained and asked as a user would, with no code written.
+Each data set is imported, proposed, trained and asked as a user would, with no code written. Beauty also has an
+algorithm that was written by hand.
 """
 
 import argparse
@@ -68,13 +69,18 @@ def rankings_of(ranker: Ranker, cases: Sequence[Case], k: int) -> Iterable[list[
             yield [str(entry.id) for entry in response.ranking]
 
 
-def beauty(folder: Path) -> Figures:
+def beauty(folder: Path, edit: Callable[[str], str] = str) -> Figures:
     rows = pandas.read_csv(public_data() / "beauty/interactions.csv.gz", dtype=str)
     earlier = rows[rows.duplicated("user_id", keep="last")]
-    ranker, figures = trained(folder, earlier, tables={"items": public_data() / "beauty/items.csv.gz"})
+    ranker, figures = trained(folder, earlier, edit=edit, tables={"items": public_data() / "beauty/items.csv.gz"})
     by_user = rows.groupby("user_id")["item_id"].agg(list)
     cases = [Case({"shared": {"user": user, "history": items[:-1]}}, items[-1]) for user, items in by_user.items()]
     return quality(rankings_of(ranker, cases, 10), cases, 10) | figures
+
+
+def beauty_by_hand(folder: Path) -> Figures:
+    written = Path(__file__).with_name("beauty_algorithm.py").read_text()
+    return beauty(folder, edit=lambda proposed: written)
 
 
 def diginetica_ranker(folder: Path, edit: Callable[[str], str] = str) -> tuple[Ranker, Figures]:
@@ -160,7 +166,7 @@ def _als(ratings: Any, cases: Sequence[Case], factors: int, regularization: floa
         yield films[np.argsort(-scores)[:10]].tolist() if row >= 0 else []
 
 
-DATA_SETS = {"beauty": beauty, "diginetica": diginetica, "globo": globo, "movielens": movielens}
+DATA_SETS = {measure.__name__: measure for measure in (beauty, beauty_by_hand, diginetica, globo, movielens)}
 
 
 def main() -> None:
