@@ -18,7 +18,7 @@ from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.kafka.handover import Handover
 from rankstream.stream.kafka.lag import LagReader
 from rankstream.stream.kafka.offsets import InFlight, OffsetLedger
-from rankstream.stream.kafka.output_producer import OutputProducer
+from rankstream.stream.kafka.output_producer import Answered, OutputProducer
 from rankstream.stream.kafka.records import arrival_ms, headers_of
 from rankstream.stream.kafka.request_consumer import Delivery, RequestConsumer
 from rankstream.stream.kafka.schema_queue import LONGEST_WAIT_S, SchemaQueue
@@ -124,27 +124,25 @@ class KafkaTransport(Part):
             answers = await shadow_audits(server.pool, server.metrics, records, started_s)
             free_process()
             if not self.producer.trouble:
-                for (message, _), answer in zip(batch, answers, strict=False):
-                    self.producer.send(message, answer, lambda: None, timed=False)
+                messages = [message for message, _ in batch]
+                self.producer.send(list(map(Answered, messages, answers)))
 
     def _deliver(
         self, deliveries: Sequence[Delivery], records: Sequence[Record], reply: Reply, started_s: float
     ) -> None:
         """Send a process's answers, and count them."""
-        server, sent = self._server, []
+        server, answered = self._server, []
         for delivery, answer in zip(deliveries, reply.answers, strict=True):
             message, in_flight = delivery
             size = len(message.value() or b"") + len(answer.response or b"") + sum(map(len, answer.audits))
             self._ledger.weigh(in_flight, size)
             if answer.problem and self._handover.takes(delivery, answer):
                 continue
-            # The last request's wait for the broker stands for the batch's.
-            self.producer.send(
-                message, answer, partial(self._ledger.confirm, in_flight), timed=delivery is deliveries[-1]
-            )
-            sent.append(answer)
+            answered.append(Answered(message, answer, partial(self._ledger.confirm, in_flight)))
             if answer.problem:
                 server.warnings.warning(answer.problem.code, answer.problem.message)
+        self.producer.send(answered, timed=True)
+        sent = [entry.answer for entry in answered]
         arrivals_ms = [arrival for _, arrival in records]
         server.metrics.count(arrivals_ms, started_s, sent, reply.stats, reply.histograms)
         if server.tracer:
@@ -161,7 +159,7 @@ class KafkaTransport(Part):
     def _send(self, delivery: Delivery, answer: Answer) -> None:
         """Send a refusal that is not part of a batch."""
         message, _ = delivery
-        self.producer.send(message, answer, partial(self._confirm, delivery), timed=False)
+        self.producer.send([Answered(message, answer, partial(self._confirm, delivery))])
         if answer.problem:
             self._server.warnings.warning(answer.problem.code, answer.problem.message)
         self._server.metrics.count([], time.time(), [answer], BatchStats())

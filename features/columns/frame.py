@@ -78,7 +78,7 @@ class Frame:
     """One batch's columns. A constant has one row, a shared value one for each request, and others one an action."""
 
     reader: Any = None
-    """The `TableReader` that has fetched its rows."""
+    """The `TableReader` that has fetched its rows, until its outputs are computed."""
 
     def __init__(
         self,

@@ -100,8 +100,8 @@ def key_starts(keys: Any) -> Index:
     starts, count = np.empty(len(keys) + 2, np.int64), 1
     starts[0] = 0
     for at in range(len(keys)):
-        if not keys[np.uint64(at)]:
-            starts[count], count = at + 1, count + 1
+        starts[np.uint64(count)] = at + 1  # It is written over unless a key ends here, so nothing branches.
+        count += not keys[np.uint64(at)]
     starts[count] = len(keys) + 1
     return starts[: count + 1]
 

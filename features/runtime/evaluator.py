@@ -114,6 +114,7 @@ class Evaluator:
     def compute(self, batch: FeatureBatch) -> None:
         """Compute the outputs from the rows that were fetched. It raises `FeatureError` if any request fails."""
         self._compute_quietly(batch.frame, batch.schedule.order)
+        batch.frame.reader = None  # It refers back to the frame, and such a cycle would wait for the garbage collector.
 
     @np.errstate(all="ignore")
     def _compute_quietly(self, frame: Frame, step_ids: Iterable[int]) -> None:

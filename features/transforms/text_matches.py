@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rankstream.features.columns.types import Index
+from rankstream.features.columns.types import Floats, Index
 from rankstream.features.kernels import Doubles, IntegerMatrix, Integers, Out, kernel, subroutine
 
 MAX_QUERY_TERMS = 64
@@ -18,6 +18,14 @@ _LONGEST_FUZZY = 40
 _SPACE = ord(" ")
 _TABULATED = 0x800
 """The letters below this, which are those of most alphabets, are looked up and not searched for."""
+
+
+@subroutine
+def _read_ahead(given: Index, texts: Index, spare: Floats) -> None:
+    """Bring the texts into the processor's cache. Nothing waits for these reads, so their misses overlap."""
+    for row in range(len(spare)):
+        if texts[row, 0] < texts[row, 1]:
+            spare[row] = given[texts[row, 0]] + given[(texts[row, 0] + texts[row, 1]) // 2] + given[texts[row, 1] - 1]
 
 
 @subroutine
@@ -34,6 +42,7 @@ def bm25_scores(
 
     `rarities` has the weight of each of the `known` terms, which are sorted, and then that of any other.
     """
+    _read_ahead(given, texts, scores)
     for row in range(len(scores)):
         first, last, score = texts[row, 0], texts[row, 1], 0.0
         for term in range(min(queries[row, 1] - queries[row, 0], MAX_QUERY_TERMS)):
@@ -85,6 +94,7 @@ def prefix_shares(
     asked: Integers, queries: IntegerMatrix, given: Integers, texts: IntegerMatrix, shares: Out[Doubles]
 ) -> None:
     """The share of each query's words that start a word of its text."""
+    _read_ahead(given, texts, shares)
     for row in range(len(shares)):
         start, words, found = queries[row, 0], 0, 0
         while start < queries[row, 1] and words < MAX_QUERY_TERMS:
@@ -96,14 +106,17 @@ def prefix_shares(
 
 @subroutine
 def _starts_a_word(asked: Index, start: int, end: int, given: Index, first: int, last: int) -> bool:
-    while first < last:
-        same = 0
-        while start + same < end and asked[start + same] == given[first + same]:
-            same += 1
-        if start + same == end:
-            return True
-        first = _word_end(given, first + same) + 1
-    return False
+    initial, before = asked[start], _SPACE
+    for at in range(first, last):
+        letter = given[np.uint64(at)]
+        if (letter == initial) & (before == _SPACE):
+            same = 1
+            while start + same < end and asked[start + same] == given[at + same]:
+                same += 1
+            if start + same == end:
+                return True
+        before = letter
+    return start == end and first < last
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +131,7 @@ class History:
                 yield [*parts, *totals[known].T.tolist()]
 
     def _encode(self, keys: Sequence[Key | None]) -> Index:
-        return np.fromiter((self._codes.get(key, 0) for key in keys), np.intp, len(keys))
+        return np.fromiter(map(self._codes.get, keys, repeat(0)), np.intp, len(keys))
 
     def _totals_at(self, codes: Index, clocks: Array) -> tuple[Array, Floats]:
         table, ends = self._table, self._before(codes, clocks + 1)

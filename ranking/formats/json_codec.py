@@ -30,7 +30,7 @@ class JsonCodec(Codec):
         return value.startswith((b"{", b" ", b"\t", b"\r", b"\n"))
 
     def load(self, value: bytes) -> Document:
-        may_be_lax = b"NaN" in value or b"Infinity" in value or b"\\u" in value
+        may_be_lax = max(map(value.find, (b"NaN", b"Infinity", b"\\u"))) >= 0
         if may_be_lax and len(value) <= MAX_MESSAGE_BYTES and not _is_strict(value):
             # Python's own parser reads what strict JSON lacks, and MessagePack can carry it.
             with suppress(ValueError, OverflowError):

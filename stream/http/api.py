@@ -64,7 +64,7 @@ class Api:
                 return self._shed("too many requests are waiting")
             self._count, self._bytes = self._count + 1, self._bytes + size
             try:
-                async with asyncio.timeout(_BODY_TIMEOUT_S):
+                async with asyncio.timeout(None if request.content.is_eof() else _BODY_TIMEOUT_S):
                     body = await request.read()
                 self._bytes, size = self._bytes - size + len(body), len(body)
                 if needs_package:  # A worker that waits for a table to be loaded takes its rows.

@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from typing import Any
 
 from aiohttp import web
@@ -69,11 +70,16 @@ class AccessControl:
 
 def _foreign(request: web.Request) -> web.Response | None:
     host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
-    try:
-        is_own = is_loopback(URL(f"http://{host}").host) and origin in (None, f"http://{host}")
-    except ValueError:
-        is_own = False
+    is_own = _names_loopback(host) and origin in (None, f"http://{host}")
     return None if is_own else failure(403, "foreign", "the Host or Origin header is not this machine's")
+
+
+@lru_cache(16)
+def _names_loopback(host_header: str) -> bool:
+    try:
+        return is_loopback(URL(f"http://{host_header}").host)
+    except ValueError:
+        return False
 
 
 def health_routes(

@@ -39,6 +39,15 @@ _OUTAGES = (
 )
 
 
+class Answered(NamedTuple):
+    """A request with its answer."""
+
+    request: Message
+    answer: Answer
+    done: Callable[[], None] = lambda: None
+    """The function that is called once the broker has confirmed all its outputs."""
+
+
 class _Trouble(NamedTuple):
     cause: str
     is_outage: bool
@@ -103,11 +112,17 @@ class OutputProducer:
             topic: numbers for topic, numbers in available.items() if 0 < len(numbers) < len(layouts[topic])
         }
 
-    def send(self, request: Message, answer: Answer, done: Callable[[], None], timed: bool) -> None:
-        """Send an answer, and call `done` once it is confirmed. If it is `timed`, that wait goes to `on_latency`."""
-        outputs = self._router.of(request, answer)
-        pending = _Pending(request, len(outputs), done, timed)
-        for output in outputs:
+    def send(self, answered: Sequence[Answered], timed: bool = False) -> None:
+        """Send some answers. The last one's wait for the broker goes to `on_latency`, if they are `timed`.
+
+        The responses are queued without a break and before the audits, so that they leave early and in few writes.
+        """
+        queue = []
+        for request, answer, done in answered:
+            outputs = self._router.of(request, answer)
+            pending = _Pending(request, len(outputs), done, timed and request is answered[-1].request)
+            queue += [(output, pending) for output in outputs]
+        for output, pending in sorted(queue, key=lambda entry: entry[0].kind == "audit"):
             self._produce(output, pending)
 
     def reject(self, message: Message, cause: Problem, done: Callable[[], None] = lambda: None) -> None:

@@ -38,11 +38,13 @@ class _ReadCounter:
 
     def ask(self, keys: Sequence[Key], times_ms: Index) -> tuple[list[Command], _Reading]:
         """The commands that read some keys, and a function that makes their rows of the replies."""
-        order, of_shards = self.view.read_commands(fields_of(keys))
+        fields = fields_of(keys)
+        order, of_shards = self.view.read_commands(dict.fromkeys(fields))
 
         def rows(confirmation: Confirmation, replies: Iterator[Any]) -> CounterRows:
             values = self._values(confirmation, [(shard, next(replies)) for shard, _ in of_shards])
-            return _rows(self.table, values, order, times_ms)
+            by_field = dict(zip(order, values, strict=True))
+            return _rows(self.table, list(map(by_field.get, fields)), times_ms)
 
         return [command for _, command in of_shards], rows
 
@@ -134,13 +136,12 @@ class RedisCounters(Counters):
         return self._counters[table.id]
 
 
-def _rows(table: CounterTable, values: Sequence[bytes | None], order: Index, times_ms: Index) -> CounterRows:
-    """The row of each key, where `order` has the key of each value."""
-    in_order = list(map(values.__getitem__, order.argsort().tolist()))
+def _rows(table: CounterTable, values: Sequence[bytes | None], times_ms: Index) -> CounterRows:
+    """The row that each stored value gives at its time."""
     if table.size:
-        windows = zip(in_order, table.window_starts(times_ms).tolist(), times_ms.tolist(), strict=True)
+        windows = zip(values, table.window_starts(times_ms).tolist(), times_ms.tolist(), strict=True)
         return [
             recent_actions(decode_row(value), start, end)[-table.size :] if value else []
             for value, start, end in windows
         ]
-    return totals_of(table, in_order, times_ms)
+    return totals_of(table, values, times_ms)

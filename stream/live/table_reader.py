@@ -268,10 +268,11 @@ class RedisLiveTables(CachedTables):
 
     def fetch(self, wanted: WantedRows, deadline: float | None = None) -> FetchedRows:
         """The rows from Redis, which must hold all that this process has heard of."""
+        fields = {name: list(map(row_field, keys)) for name, keys in wanted.items()}
         orders, asked, commands = {}, [], []
-        for name, keys in wanted.items():
+        for name in wanted:
             table = self._tables[name]
-            orders[name], of_table = table.view.read_commands(list(map(row_field, keys)))
+            orders[name], of_table = table.view.read_commands(fields[name])
             with self._listener.lock:
                 generation = table.watermark.generation if table.watermark else 0
                 asked += [(table, Position(generation, table.offsets[shard])) for shard, _ in of_table]
@@ -283,8 +284,8 @@ class RedisLiveTables(CachedTables):
             values[table.name] += found
         rows = {}
         for name, keys in wanted.items():
-            in_order = map(values[name].__getitem__, orders[name].argsort().tolist())
-            winners = (decode_entries(value)[0] if value else None for value in in_order)
+            by_field = dict(zip(orders[name], values[name], strict=True))
+            winners = (decode_entries(value)[0] if value else None for value in map(by_field.get, fields[name]))
             rows[name] = [self._row(self._tables[name], *pair) for pair in zip(keys, winners, strict=True)]
         return rows
 

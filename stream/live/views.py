@@ -11,14 +11,13 @@ one command, and refuses a shard that is below the watermark.
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, pairwise, zip_longest
+from itertools import chain, zip_longest
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgpack
 import msgspec
-import numpy as np
 
-from rankstream.features.columns.types import Index
+from rankstream.features.columns.layouts import concatenated
 from rankstream.features.errors import Stale, Unavailable
 from rankstream.ranking.clock import unix_ms
 from rankstream.stream.stores.package_store import read_notes
@@ -199,21 +198,20 @@ class View:
     def __str__(self) -> str:
         return f"{'live table' if self.declaration.kind == 'table' else 'counter'} {self.declaration.name!r}"
 
-    def read_commands(self, fields: Sequence[bytes]) -> tuple[Index, list[tuple[int, Command]]]:
-        """The order in which some rows are read, and the commands, each after its shard.
+    def read_commands(self, fields: Iterable[bytes]) -> tuple[list[bytes], list[tuple[int, Command]]]:
+        """Some fields in the order in which they are read, and the commands, each after its shard.
 
         A reply starts with the shard's progress, and then has the next rows in that order.
         """
-        shards = (np.fromiter(map(zlib.crc32, fields), np.int64, len(fields)) % SHARDS).astype(np.uint8)
-        order = shards.argsort(kind="stable")
-        ordered = list(map(fields.__getitem__, order.tolist()))
-        ends = np.bincount(shards, minlength=SHARDS).cumsum().tolist()
+        by_shard: list[list[bytes]] = [[] for _ in range(SHARDS)]
+        for field in fields:
+            by_shard[shard_of(field)].append(field)
         commands = [
-            (shard, ("HMGET", self.keys[shard], PROGRESS, *ordered[start : min(end, start + FIELDS_A_COMMAND)]))
-            for shard, (first, end) in enumerate(pairwise([0, *ends]))
-            for start in range(first, end, FIELDS_A_COMMAND)
+            (shard, ("HMGET", self.keys[shard], PROGRESS, *of_shard[start : start + FIELDS_A_COMMAND]))
+            for shard, of_shard in enumerate(by_shard)
+            for start in range(0, len(of_shard), FIELDS_A_COMMAND)
         ]
-        return order, commands
+        return concatenated(by_shard), commands
 
     def rows(self, shard: int) -> Iterator[tuple[bytes, bytes]]:
         """The fields and values of a shard, read a few at a time."""
@@ -317,7 +315,7 @@ class Shards(Generic[P]):
         order, commands = self.view.read_commands(fields)
         replies = self.view.store.run([command for _, command in commands])
         values = chain.from_iterable(reply[1:] for reply in replies)
-        return dict(zip(map(fields.__getitem__, order.tolist()), values, strict=True))
+        return dict(zip(order, values, strict=True))
 
     def try_write(self, writes: Mapping[int, ShardWrite[P]]) -> list[int]:
         """Make some writes, and return the shards that refused theirs."""

@@ -1,8 +1,10 @@
 """Live tables on Apache Kafka and Redis."""
 
+import gc
 import json
 import re
 import shutil
+import weakref
 from contextlib import ExitStack
 from functools import partial
 
@@ -10,12 +12,15 @@ import pytest
 import requests
 from confluent_kafka import KafkaException
 
-from rankstream import Client, RankstreamError
+from rankstream import Client, Ranker, RankstreamError
 from rankstream.offline.data.table_history import TableHistory, write_history
 from rankstream.offline.learning.collector import collect
 from rankstream.ranking.messages.feedback import Windows
+from rankstream.ranking.pipeline.batch import Batch
+from rankstream.ranking.pipeline.runner import THROUGH_SLATE, run
 from rankstream.stream.kafka.cluster import Kafka
 from rankstream.stream.live.table_topic import TableTopic
+from rankstream.stream.stores.redis import RedisStore
 from rankstream.stream.tools.learning_topics import read_new
 from tests.support import stock
 from tests.support.cluster import Cluster, json_lines
@@ -241,3 +246,21 @@ def test_all_that_is_kept_in_redis_works_on(kind, apache_kafka, redis_server, st
         if kind == "cluster":
             with pytest.raises(RankstreamError, match=r"redis[+]cluster://"):
                 type(store)(redis.primary.url, "x").run([("GET", key) for key in "abcdef"])
+
+
+def test_a_batch_that_has_read_live_data_is_freed_without_the_garbage_collector(redis_server, stock_package):
+    store = RedisStore(redis_server.url, "freed")
+    rows = {"stock": ROWS, "profiles": {"ann": {"age": 30.0}}}
+    for table in stock.ALGORITHM.live_tables:
+        stock.fill_table(store, table, rows[table.name])
+    stock.direct_counting(store, stock.ALGORITHM.counter_tables)
+    ranker = Ranker(stock.ALGORITHM, stock_package, redis=redis_server.url, prefix="freed")
+    gc.disable()
+    try:
+        for _ in range(2):  # Compiling a kernel leaves garbage of its own.
+            batch = run(Batch.of(ranker.bound, [ranker.decode(stock.request(1))]), THROUGH_SLATE)
+        frame = weakref.ref(batch.features.frame)
+        del batch
+        assert frame() is None
+    finally:
+        gc.enable()
