@@ -88,7 +88,7 @@ class AsCategorical(AsFeature):
                 vocabulary = _Categories()
             if not (isinstance(column, Codes) and arguments.types[0].kind == "str"):
                 column = vocabulary.encode(column.texts())
-            if arguments.frame.constants.revision < 2 or column.vocabulary.mapped(_are_tidy).take(column.codes).all():
+            if arguments.frame.constants.revision < 2 or _is_tidy(column):
                 return column
             return vocabulary.encode([word and tidy(word) for word in column.texts()])
 
@@ -101,8 +101,12 @@ def tidy(category: str) -> str:
     return composed.replace("\xa0", " ").strip()
 
 
-def _are_tidy(words: Sequence[str | None]) -> Array:
-    return np.array([word is None or word == tidy(word) for word in words], bool)
+def _is_tidy(column: Codes) -> bool:
+    return not np.count_nonzero(column.vocabulary.mapped(_are_untidy).take(column.codes))
+
+
+def _are_untidy(words: Sequence[str | None]) -> Array:
+    return np.array([word is not None and word != tidy(word) for word in words], bool)
 
 
 class _Categories(CountedVocabulary):

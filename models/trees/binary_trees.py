@@ -19,12 +19,12 @@ from rankstream.features.kernels import (
     IntegerMatrix,
     Integers,
     Out,
-    intrinsic,
     kernel,
     subroutine,
 )
 from rankstream.models.errors import PackageError
-from rankstream.models.trees.bins import BLOCK, bin_numbers
+from rankstream.models.trees.bins import bin_numbers
+from rankstream.models.trees.row_blocks import BLOCK, move_rows
 from rankstream.models.trees.split_tests import Split, SplitTests, Test, bin_category_sets
 
 _MOST_LEAVES = 256
@@ -126,10 +126,10 @@ def _score(
                 together &= trees[tree + other, 4] == 1
             if together:
                 for other in range(_TREES):
-                    _move_rows(bins, words, trees[tree + other, 0], trees[tree + other, 1], reached, other * BLOCK)
+                    move_rows(bins, words, trees[tree + other, 0], trees[tree + other, 1], reached, other * BLOCK)
                 _add_together(reached, trees, tree, leaves, totals)
             elif trees[tree, 4]:
-                _move_rows(bins, words, trees[tree, 0], trees[tree, 1], reached, 0)
+                move_rows(bins, words, trees[tree, 0], trees[tree, 1], reached, 0)
                 _add_leaves(reached, leaves[trees[tree, 2] :], totals)
             else:
                 _descend(bins, words[trees[tree, 0] :], size, places)
@@ -173,43 +173,3 @@ def _descend(bins: Array, nodes: Array, size: int, places: Array) -> None:
             child = nodes[node + np.uint64(1) + np.uint64(bin_ > np.uint8(word >> np.uint64(16)))]
             has_moved |= child != places[row]
             places[row] = child
-
-
-@intrinsic
-def _move_rows(_: Any, bins: Any, words: Any, first: Any, last: Any, reached: Any, at: Any) -> Any:
-    """Write the leaf of each row of a block to `reached[at:]`, after the moves of `words[first:last]`.
-
-    It is written in LLVM's vectors, which any processor can run, because only so do the rows stay in registers.
-    """
-    from llvmlite import ir
-    from numba import types
-    from numba.core import cgutils
-
-    byte, lane = ir.IntType(8), ir.IntType(32)
-    block = ir.VectorType(byte, BLOCK)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def address(argument: int, offset: Any) -> Any:
-            array = context.make_array(signature.args[argument])(context, builder, values[argument])
-            return builder.gep(array.data, [offset])
-
-        def for_each_row(word_address: Any, position: int) -> Any:
-            value = builder.load(builder.gep(builder.bitcast(word_address, byte.as_pointer()), [lane(position)]))
-            one = builder.insert_element(block(None), value, lane(0))
-            return builder.shuffle_vector(one, one, ir.VectorType(lane, BLOCK)(None))
-
-        leaves = cgutils.alloca_once_value(builder, block(None))
-        with cgutils.for_range_slice(builder, values[2], values[3], values[2].type(1)) as (move, _):
-            word_address = address(1, move)
-            source, target, threshold, mask = (for_each_row(word_address, position) for position in range(4))
-            word = builder.load(word_address)
-            column_address = address(0, builder.lshr(word, word.type(32)))
-            column = builder.load(builder.bitcast(column_address, block.as_pointer()), align=1)
-            before = builder.load(leaves)
-            passes = builder.icmp_unsigned(">", builder.and_(column, mask), threshold)
-            moves = builder.and_(passes, builder.icmp_unsigned("==", before, source))
-            builder.store(builder.select(moves, target, before), leaves)
-        builder.store(builder.load(leaves), builder.bitcast(address(4, values[5]), block.as_pointer()), align=1)
-        return context.get_dummy_value()
-
-    return types.void(bins, words, types.int64, types.int64, reached, types.int64), emit

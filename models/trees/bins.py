@@ -11,11 +11,10 @@ import numpy as np
 from rankstream.features.columns.layouts import bounds_of, concatenated
 from rankstream.features.columns.types import Array, Index
 from rankstream.features.kernels import allocating_subroutine, subroutine
+from rankstream.models.trees.row_blocks import BLOCK, set_bits
 
 MOST_BORDERS = 254
 """The most borders of one column. A feature with more has several columns."""
-BLOCK = 128
-"""Rows are taken this many at a time, so that the loops have a fixed length and become vector instructions."""
 _SEARCH_COST = 4
 """The bytes of borders that a whole block is compared with in the time that one row's binary search takes."""
 EMPTY = np.uint64(2**64 - 1)
@@ -66,7 +65,9 @@ def category_tables(combinations: Sequence[Combination], categories: int, column
         for number in range(categories)
     ]
     plain = _plain_arrays(combinations, entries, known)
-    parts = [[*((category, -1) for category in c.categories), *c.splits] for c in combinations]
+    # The lowest bit of a plain array's place is that of the last split.
+    splits = [c.splits[::-1] if at in plain else c.splits for at, c in enumerate(combinations)]
+    parts = [[*((category, -1) for category in c.categories), *splits[at]] for at, c in enumerate(combinations)]
     hashes = [c.hashes[: 0 if at in plain else None] for at, c in enumerate(combinations)]
     cells = [plain.get(at, c.bins).T.ravel() for at, c in enumerate(combinations)]
     columns = column + _spans([c.bins.T for c in combinations])
@@ -216,16 +217,7 @@ def _find_codes(
 @subroutine
 def _place_plainly(codes: Array, parts: Index, first: int, last: int, bins: Array, bits: Array, places: Array) -> None:
     """The first part is the category, and each of the others a split."""
-    for row in range(BLOCK):
-        bits[row] = 0
-    for part in range(first + 1, last):
-        source, threshold, bit = (
-            np.uint64(parts[part, 0] * BLOCK),
-            np.uint8(parts[part, 1]),
-            np.uint8(1 << last - part - 1),
-        )
-        for row in range(BLOCK):
-            bits[row] |= bit if bins[source + np.uint64(row)] > threshold else np.uint8(0)
+    set_bits(bins, parts, first + 1, last - first - 1, bits, 0)
     category, factor = np.uint64(parts[first, 0]), np.uint32(1 << last - first - 1)
     for row in range(BLOCK):
         places[row] = codes[category, row] * factor + bits[row]

@@ -23,10 +23,8 @@ from rankstream.features.kernels import (
     Singles,
     allocating_subroutine,
     kernel,
-    subroutine,
 )
 from rankstream.models.trees.bins import (
-    BLOCK,
     EMPTY,
     Combination,
     NumberColumn,
@@ -36,6 +34,7 @@ from rankstream.models.trees.bins import (
     category_tables,
     number_tables,
 )
+from rankstream.models.trees.row_blocks import BLOCK, set_bits
 
 MOST_LEVELS = 16
 
@@ -73,7 +72,7 @@ class TreeWalk:
             np.array(ensemble.one_hots, np.intp).reshape(-1, 2),
             *category_tables(ensemble.combinations, categories, first_combined),
             np.array(ensemble.depths, np.intp),
-            np.array(ensemble.splits, np.intp).ravel(),
+            np.array(ensemble.splits, np.intp, order="C"),
             np.array(ensemble.leaves, np.float64, order="C"),
         )
 
@@ -114,7 +113,7 @@ def _score(
     number_columns: IntegerMatrix, borders: Singles, one_hots: IntegerMatrix,
     known: Integers, known_spans: IntegerMatrix, combinations: IntegerMatrix, parts: IntegerMatrix,
     hashes: Hashes, cells: Bytes,
-    depths: Integers, splits: Integers, leaves: DoubleMatrix,
+    depths: Integers, splits: IntegerMatrix, leaves: DoubleMatrix,
 ) -> None:  # fmt: skip
     """One block's bins stay in the processor's nearest cache while the trees read them."""
     bins = np.zeros((first_given + len(given)) * BLOCK, np.uint8)
@@ -142,7 +141,7 @@ def _walk(bins: Array, depths: Index, splits: Index, leaves: Floats, sums: Float
             together &= depths[tree + other] == depth
         count, size = _TREES if together else 1, np.uint64(1 << depth)
         for other in range(count):
-            _set_bits(bins, splits, split + other * depth, min(depth, 8), low, other * BLOCK)
+            set_bits(bins, splits, split + other * depth, min(depth, 8), low, other * BLOCK)
         if together:
             for row in range(len(sums)):
                 total = sums[row]
@@ -150,19 +149,7 @@ def _walk(bins: Array, depths: Index, splits: Index, leaves: Floats, sums: Float
                     total += leaves[np.uint64(leaf) + np.uint64(other) * size + low[other * BLOCK + row]]
                 sums[row] = total
         else:
-            _set_bits(bins, splits, split + 8, depth - 8, high, 0)
+            set_bits(bins, splits, split + 8, depth - 8, high, 0)
             for row in range(len(sums)):
                 sums[row] += leaves[leaf + low[row] + 256 * high[row]]
         tree, split, leaf = tree + count, split + count * depth, leaf + (count << depth)
-
-
-@subroutine
-def _set_bits(bins: Array, splits: Index, first: int, count: int, out: Array, at: int) -> None:
-    """Write a block's leaf numbers for up to eight levels. Unsigned indexes spare the test for negative ones."""
-    for row in range(BLOCK):
-        out[np.uint64(at + row)] = 0
-    for level in range(count):
-        source = splits[np.uint64(2 * (first + level))] * BLOCK
-        threshold, bit = np.uint8(splits[np.uint64(2 * (first + level) + 1)]), np.uint8(1 << level)
-        for row in range(BLOCK):
-            out[np.uint64(at + row)] |= bit if bins[np.uint64(source + row)] > threshold else np.uint8(0)

@@ -12,7 +12,8 @@ import numpy as np
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.kernels import allocating_subroutine
 from rankstream.models.errors import PackageError
-from rankstream.models.trees.bins import BLOCK, MOST_BORDERS, NumberColumn, number_tables
+from rankstream.models.trees.bins import MOST_BORDERS, NumberColumn, number_tables
+from rankstream.models.trees.row_blocks import BLOCK
 
 _ZERO = float(np.float32(1e-35))
 """LightGBM takes a number for zero up to this size."""
