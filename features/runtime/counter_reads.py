@@ -1,7 +1,7 @@
 """The rows that one batch has read of a counter. Each holds for one request."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import count, filterfalse, pairwise
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count, filterfalse, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -37,19 +37,22 @@ class CounterReads:
         ids = np.empty(query.size, np.intp)
         for request, start, end in _runs(query, len(self._requests)):
             keys, known, first_id = query.keys[start:end], self._ids[request], self._next_id
-            new_ids: dict[Any, int] = dict(zip(dict.fromkeys(filterfalse(known.__contains__, keys)), count(first_id)))
-            known |= new_ids
-            self._next_id += len(new_ids)
-            self._note_unread(request, new_ids)
-            are_all_new = len(new_ids) == len(keys)
+            known_count = len(known)
+            known.update(zip(filterfalse(known.__contains__, keys), count(first_id)))  # A repeat is known by its turn.
+            new_keys = list(islice(known, known_count, None))
+            self._next_id += len(new_keys)
+            self._note_unread(request, new_keys)
+            are_all_new = len(new_keys) == len(keys)
             ids[start:end] = np.arange(first_id, self._next_id) if are_all_new else list(map(known.__getitem__, keys))
         return ids
 
-    def _note_unread(self, request: int, ids: Mapping[Key, int]) -> None:
+    def _note_unread(self, request: int, keys: Sequence[Key]) -> None:
         reading = (getattr(self._requests[request], "counters", None) or {}).get(self.table.id)
-        logged = dict(zip(reading.keys, reading.rows, strict=True)) if reading else {}
-        self._logged_rows |= {ids[key]: logged[key] for key in logged.keys() & ids.keys()}
-        unread = list(filterfalse(logged.__contains__, ids) if logged else ids)
+        unread = keys
+        if reading:
+            logged = dict(zip(reading.keys, reading.rows, strict=True))
+            self._logged_rows |= {self._ids[request][key]: logged[key] for key in logged.keys() & keys}
+            unread = list(filterfalse(logged.__contains__, keys))
         if unread:
             self.unread_keys += unread
             self.unread_counts.append((request, len(unread)))

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import msgspec
 
+from rankstream.features.runtime.garbage import without_collections
 from rankstream.features.runtime.sources import from_source
 from rankstream.models.packages.package import Package
 from rankstream.offline.data.log import Entry, Log, Span
 from rankstream.offline.data.logged import ExampleReader, Logged
 from rankstream.offline.data.shown import action_rows, narrowed
-from rankstream.offline.materialize.chunks import ChunkEvaluator, scored, without_collections
+from rankstream.offline.materialize.chunks import ChunkEvaluator, scored
 from rankstream.offline.materialize.dated_tables import staged_tables
 from rankstream.offline.materialize.log_sources import load_for_log
 from rankstream.offline.materialize.log_tables import RebuiltCounters

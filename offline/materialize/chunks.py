@@ -1,6 +1,5 @@
 """The work on one chunk of a log, with each example seeing the past alone. Any process can do it."""
 
-import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +18,7 @@ from rankstream.features.graph.sources import ModelScore, Position
 from rankstream.features.graph.tables import DerivedTable, LogTable
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.cached_tables import CachedTables, FetchedRows, WantedRows
+from rankstream.features.runtime.garbage import without_collections
 from rankstream.features.runtime.sources import from_source
 from rankstream.models.backends.info import ModelInfo, model_member
 from rankstream.models.backends.scorer import Scorer
@@ -73,21 +73,6 @@ class Setup:
     ) -> Callable[[Path], Callable[[Sequence[Entry]], R]]:
         """A runner's job, which does `work` on each chunk."""
         return lambda folder: without_collections(partial(work, ChunkEvaluator(self, folder, model, keys_of)))
-
-
-def without_collections(work: Callable[[Sequence[Entry]], R]) -> Callable[[Sequence[Entry]], R]:
-    """The same work, with the garbage collector off. It would go over a chunk's many objects and free none."""
-
-    def run_work(chunk: Sequence[Entry]) -> R:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            return work(chunk)
-        finally:
-            if was_enabled:
-                gc.enable()
-
-    return run_work
 
 
 def training_program(

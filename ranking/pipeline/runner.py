@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
 
+from rankstream.features.runtime.garbage import without_collections
 from rankstream.features.runtime.sources import StoreAccess
 from rankstream.features.runtime.stats import BatchStats
 from rankstream.ranking.messages.problems import cause_of
@@ -33,6 +34,7 @@ THROUGH_SCORE: Stages = (*THROUGH_FEATURES, score)
 THROUGH_SLATE: Stages = (*THROUGH_SCORE, build_slates)
 
 
+@without_collections
 def answer(
     records: Sequence[Record],
     routes: Routes,

@@ -38,13 +38,13 @@ class _ReadCounter:
 
     def ask(self, keys: Sequence[Key], times_ms: Index) -> tuple[list[Command], _Reading]:
         """The commands that read some keys, and a function that makes their rows of the replies."""
-        fields = fields_of(keys)
-        order, of_shards = self.view.read_commands(dict.fromkeys(fields))
+        distinct = list(dict.fromkeys(keys))
+        order, of_shards = self.view.read_commands(fields_of(distinct))
 
         def rows(confirmation: Confirmation, replies: Iterator[Any]) -> CounterRows:
             values = self._values(confirmation, [(shard, next(replies)) for shard, _ in of_shards])
-            by_field = dict(zip(order, values, strict=True))
-            return _rows(self.table, list(map(by_field.get, fields)), times_ms)
+            by_key = dict(zip(map(distinct.__getitem__, order), values, strict=True))
+            return _rows(self.table, list(map(by_key.get, keys)), times_ms)
 
         return [command for _, command in of_shards], rows
 

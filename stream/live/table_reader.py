@@ -268,11 +268,10 @@ class RedisLiveTables(CachedTables):
 
     def fetch(self, wanted: WantedRows, deadline: float | None = None) -> FetchedRows:
         """The rows from Redis, which must hold all that this process has heard of."""
-        fields = {name: list(map(row_field, keys)) for name, keys in wanted.items()}
         orders, asked, commands = {}, [], []
-        for name in wanted:
+        for name, keys in wanted.items():
             table = self._tables[name]
-            orders[name], of_table = table.view.read_commands(fields[name])
+            orders[name], of_table = table.view.read_commands(list(map(row_field, keys)))
             with self._listener.lock:
                 generation = table.watermark.generation if table.watermark else 0
                 asked += [(table, Position(generation, table.offsets[shard])) for shard, _ in of_table]
@@ -284,8 +283,8 @@ class RedisLiveTables(CachedTables):
             values[table.name] += found
         rows = {}
         for name, keys in wanted.items():
-            by_field = dict(zip(orders[name], values[name], strict=True))
-            winners = (decode_entries(value)[0] if value else None for value in map(by_field.get, fields[name]))
+            by_position = dict(zip(orders[name], values[name], strict=True))
+            winners = (decode_entries(value)[0] if value else None for value in map(by_position.get, range(len(keys))))
             rows[name] = [self._row(self._tables[name], *pair) for pair in zip(keys, winners, strict=True)]
         return rows
 

@@ -198,19 +198,19 @@ class View:
     def __str__(self) -> str:
         return f"{'live table' if self.declaration.kind == 'table' else 'counter'} {self.declaration.name!r}"
 
-    def read_commands(self, fields: Iterable[bytes]) -> tuple[list[bytes], list[tuple[int, Command]]]:
-        """Some fields in the order in which they are read, and the commands, each after its shard.
+    def read_commands(self, fields: Sequence[bytes]) -> tuple[list[int], list[tuple[int, Command]]]:
+        """The order in which some rows are read, and the commands, each after its shard.
 
         A reply starts with the shard's progress, and then has the next rows in that order.
         """
-        by_shard: list[list[bytes]] = [[] for _ in range(SHARDS)]
-        for field in fields:
-            by_shard[shard_of(field)].append(field)
-        commands = [
-            (shard, ("HMGET", self.keys[shard], PROGRESS, *of_shard[start : start + FIELDS_A_COMMAND]))
-            for shard, of_shard in enumerate(by_shard)
-            for start in range(0, len(of_shard), FIELDS_A_COMMAND)
-        ]
+        by_shard: list[list[int]] = [[] for _ in range(SHARDS)]
+        for position, checksum in enumerate(map(zlib.crc32, fields)):
+            by_shard[checksum % SHARDS].append(position)
+        commands: list[tuple[int, Command]] = []
+        for shard, positions in enumerate(by_shard):
+            for start in range(0, len(positions), FIELDS_A_COMMAND):
+                some_fields = map(fields.__getitem__, positions[start : start + FIELDS_A_COMMAND])
+                commands.append((shard, ("HMGET", self.keys[shard], PROGRESS, *some_fields)))
         return concatenated(by_shard), commands
 
     def rows(self, shard: int) -> Iterator[tuple[bytes, bytes]]:
@@ -315,7 +315,7 @@ class Shards(Generic[P]):
         order, commands = self.view.read_commands(fields)
         replies = self.view.store.run([command for _, command in commands])
         values = chain.from_iterable(reply[1:] for reply in replies)
-        return dict(zip(order, values, strict=True))
+        return dict(zip(map(fields.__getitem__, order), values, strict=True))
 
     def try_write(self, writes: Mapping[int, ShardWrite[P]]) -> list[int]:
         """Make some writes, and return the shards that refused theirs."""
