@@ -52,8 +52,14 @@ def _request(number: int, inputs: Inputs, reads: _Reads, types: Mapping[str, Dat
         for position, item in enumerate(parts.get(name) or ()):
             if isinstance(item, SimpleNamespace):
                 vars(item).update({"id": position, "allowed": None} | vars(item))
-    rest = {"shared": parts.get("shared"), "timestamp": parts.get("timestamp"), "slots": parts.get("slot")}
-    return Example(id=number, actions=parts["action"], counters=counters, **rest)
+    return Example(
+        id=number,
+        actions=parts["action"],
+        shared=parts.get("shared"),
+        timestamp=parts.get("timestamp"),
+        slots=parts.get("slot"),
+        counters=counters,
+    )
 
 
 def input_types(bound: BoundProgram) -> dict[str, DataType]:
