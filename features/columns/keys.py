@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rankstream.features.columns.types import Index
-from rankstream.features.kernels import Bytes, Integers, Out, allocating_subroutine, kernel, subroutine
+from rankstream.features.columns.types import Floats, Index
+from rankstream.features.kernels import Bytes, Doubles, Integers, Out, allocating_subroutine, kernel, subroutine
 
 Key = str | tuple[str, ...]
 """The key of a row. Keys are compared as text, so a table keyed by `42` answers to `"42"` too."""
@@ -76,6 +76,13 @@ def number_keys(keys: bytes, count: int) -> Index:
     return codes
 
 
+def places_in_lists(keys: bytes, key_bounds: Index, listed: bytes, list_bounds: Index) -> Floats:
+    """The first place of each encoded key in a list, from 1, or else NaN. Each span of the keys has its own list."""
+    places = np.empty(key_bounds[-1])
+    _place(keys, key_bounds, listed, list_bounds, SEED, places)
+    return places
+
+
 @lru_cache(64)
 def _digest(part: str) -> bytes:
     return _DIGEST + hashlib.blake2b(encode_key(part), digest_size=16).hexdigest().encode()
@@ -135,14 +142,43 @@ def _combine(left: bytes, left_rows: Integers, right: bytes, right_rows: Integer
     return max(0, size - 1)
 
 
+@allocating_subroutine
+def _free_slots(count: int) -> Index:
+    """A hash table for so many keys. A slot holds a key's place from 1, or 0 while it is free."""
+    return np.zeros(2 << int(np.log2(2 * count + 1)), np.int64)
+
+
+@subroutine
+def _slot_of(content: Any, start: int, end: int, seed: int, slots: Index, held: Any, starts: Index) -> Any:
+    """The slot that a key has in a table of the `held` keys, or else the free one that it would take."""
+    slot = key_hash(content, start, end, seed) & (len(slots) - 1)
+    while slots[slot] and not same_bytes(content, start, end, held, starts[slots[slot] - 1], starts[slots[slot]] - 1):
+        slot = (slot + 1) & (len(slots) - 1)
+    return slot
+
+
 @kernel
 def _number(keys: bytes, seed: int, codes: Out[Integers]) -> None:
     """A key's code is the place of its first occurrence, from 1."""
-    starts, slots = key_starts(keys), np.zeros(2 << int(np.log2(2 * len(codes) + 1)), np.int64)
+    starts, slots = key_starts(keys), _free_slots(len(codes))
     for key in range(len(codes)):
         start, end = starts[key], starts[key + 1] - 1
-        slot = key_hash(keys, start, end, seed) & (len(slots) - 1)
-        while slots[slot] and not same_bytes(keys, start, end, keys, starts[slots[slot] - 1], starts[slots[slot]] - 1):
-            slot = (slot + 1) & (len(slots) - 1)
+        slot = _slot_of(keys, start, end, seed, slots, keys, starts)
         slots[slot] = slots[slot] or key + 1
         codes[key] = 0 if end > start and keys[start] == _NONE_BYTE else slots[slot]
+
+
+@kernel
+def _place(
+    keys: bytes, key_bounds: Integers, listed: bytes, list_bounds: Integers, seed: int, places: Out[Doubles]
+) -> None:
+    starts, listed_starts = key_starts(keys), key_starts(listed)
+    for span in range(len(key_bounds) - 1):
+        first, last = list_bounds[span], list_bounds[span + 1]
+        slots = _free_slots(last - first)
+        for at in range(first, last):
+            slot = _slot_of(listed, listed_starts[at], listed_starts[at + 1] - 1, seed, slots, listed, listed_starts)
+            slots[slot] = slots[slot] or at + 1
+        for key in range(key_bounds[span], key_bounds[span + 1]):
+            slot = _slot_of(keys, starts[key], starts[key + 1] - 1, seed, slots, listed, listed_starts)
+            places[key] = slots[slot] - first if slots[slot] else np.nan

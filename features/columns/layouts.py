@@ -165,6 +165,7 @@ class Objects(Column):
     _lists: Lists | None = None
     _floats: Floats | None = None
     _texts: Sequence[str | None] | None = None
+    _keys: bytes | None = None
 
     def lists(self) -> Lists:
         if self._lists is None:
@@ -180,6 +181,11 @@ class Objects(Column):
         if self._texts is None:
             self._texts = to_texts(self.values)
         return self._texts
+
+    def encoded_keys(self) -> bytes:
+        if self._keys is None:
+            self._keys = Column.encoded_keys(self)
+        return self._keys
 
     def take(self, rows: Index) -> Objects:
         return Objects(list(map(self.values.__getitem__, rows.tolist())))

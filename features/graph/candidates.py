@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 import msgspec
 import numpy as np
 
 from rankstream.features.columns.frame import Arguments
+from rankstream.features.columns.keys import encode_keys, places_in_lists
 from rankstream.features.columns.layouts import Column, Numbers
 from rankstream.features.columns.types import Floats
 from rankstream.features.errors import GraphError, brief, suggest
@@ -35,9 +36,9 @@ class Found:
     """A function that gives so many ids, for a source that can find more than it lists."""
 
     @cached_property
-    def ranks(self) -> dict[str | None, int]:
-        """The first place of each id, from 1."""
-        return dict(zip(reversed(self.ids), range(len(self.ids), 0, -1), strict=True))
+    def encoded_ids(self) -> bytes:
+        """The ids in the form of `encode_keys`."""
+        return encode_keys(self.ids)
 
 
 NOTHING = Found((), np.empty(0))
@@ -50,10 +51,11 @@ class RankInSource(Op):
     source: str
 
     def run(self, arguments: Arguments) -> Column:
-        ids, ranks = arguments.column(0).texts(), np.empty(arguments.size)
-        for rows, found in _by_request(arguments):
-            ranks[rows] = np.fromiter(map(found.ranks.get, ids[rows], repeat(np.nan)), float, rows.stop - rows.start)
-        return Numbers(ranks)
+        lists = _list_of_each_request(arguments)
+        listed = b"\0".join([found.encoded_ids for found in lists if found.ids])
+        list_bounds = np.array([0, *accumulate([len(found.ids) for found in lists])])
+        ids = arguments.column(0).encoded_keys()
+        return Numbers(places_in_lists(ids, arguments.frame.row_bounds, listed, list_bounds))
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,14 @@ class ScoreInSource(Op):
 
     def run(self, arguments: Arguments) -> Column:
         ranks, scores = arguments.floats(0), np.empty(arguments.size)
-        for rows, found in _by_request(arguments):
-            _scores_at(ranks[rows], found.scores, scores[rows])
+        for (start, end), found in zip(pairwise(arguments.frame.bounds), _list_of_each_request(arguments), strict=True):
+            _scores_at(ranks[start:end], found.scores, scores[start:end])
         return Numbers(scores)
 
 
-def _by_request(arguments: Arguments) -> Iterator[tuple[slice, Found]]:
-    """Each request's action rows, with its list."""
-    bounds, lists = arguments.frame.bounds, arguments.column(1).objects()
-    return zip(
-        map(slice, bounds, bounds[1:]), lists if arguments.step.input_scopes[1] else repeat(lists[0]), strict=False
-    )
+def _list_of_each_request(arguments: Arguments) -> Sequence[Found]:
+    lists = arguments.column(1).objects()
+    return lists if arguments.step.input_scopes[1] else [lists[0]] * len(arguments.frame.requests)
 
 
 @kernel

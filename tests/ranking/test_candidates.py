@@ -24,10 +24,13 @@ from rankstream import (
 from rankstream.candidates import CoVisited, Listed, Nearest, Popular
 from rankstream.features import mean
 from rankstream.features.candidates.vector_index import VectorIndex
+from rankstream.features.compiler.planner import compile_plan
 from rankstream.features.graph.candidates import Found
+from rankstream.features.runtime.evaluator import Evaluator
 from rankstream.ranking.candidates.selection import Selection
 from rankstream.ranking.formats.decoder import decode_map, load
 from rankstream.ranking.messages.feedback import Served
+from rankstream.ranking.messages.requests import Request, with_columns
 from rankstream.ranking.pipeline.batch import Batch
 from rankstream.ranking.pipeline.binding import without_package
 from rankstream.ranking.pipeline.runner import THROUGH_SLATE, run
@@ -106,6 +109,22 @@ def test_each_source_gives_its_first_actions_that_are_not_left_out(lists, exclud
     assert list(selection.by_source().values()) == expected
     assert sorted(selection.candidates()) == sorted({one for ids in expected for one in ids})
     assert len(judged) == len(set(judged))
+
+
+ODD_IDS = st.lists(st.sampled_from(["", "a", "a\0", "\0", "é", "\ud800", "a" * 200, *IDS[:20]]), max_size=30)
+
+
+@given(st.lists(st.tuples(ODD_IDS, ODD_IDS), min_size=1, max_size=4))
+def test_an_actions_rank_is_its_first_place_in_the_list_of_its_own_request(requests):
+    graph, _ = new_graph()
+    graph.numerical("rank", graph.candidates(offered=Listed(graph.shared.offered)).offered.rank)
+    evaluator = Evaluator(compile_plan(graph, ["rank"]))
+    batch = [
+        with_columns(Request(id=1, shared=Visit(offered=tuple(offered)), actions=tuple(map(Action, ids))))
+        for offered, ids in requests
+    ]
+    expected = [offered.index(one) + 1 if one in offered else None for offered, ids in requests for one in ids]
+    assert evaluator.evaluate(batch, reader=None).column("rank").objects() == expected
 
 
 def test_filters_apply_before_the_cut_however_little_they_pass(tmp_path):
