@@ -27,6 +27,8 @@ Job = Callable[[Path], Callable[[T], R]]
 _CONNECT_S = 30
 _RETRIES = 2
 """A task can fail because its worker is shutting down."""
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+"""A process has one compute thread. It keeps its job's tables, which loky would take for a leak and end it for."""
 _running = threading.Lock()
 _started = SimpleNamespace(token=None)
 
@@ -85,7 +87,7 @@ class _Processes(Runner):
 
     def _submit(self, *arguments: Any) -> Any:
         if self._pool is None:
-            self._pool = loky.ProcessPoolExecutor(self.size, env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
+            self._pool = loky.ProcessPoolExecutor(self.size, env=_ENVIRONMENT)
             self._stack.callback(self._pool.shutdown, kill_workers=True)
         return self._pool.submit(_run, *arguments)
 

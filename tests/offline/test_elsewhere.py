@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -98,6 +99,23 @@ def test_features_windows_and_trials_come_out_the_same(request, code, toy_data, 
         assert everything(code, toy_data, runner, tmp_path / "there") == expected
         pids = runner.map(lambda _: lambda _: os.getpid(), range(4), tmp_path / "here")
         assert os.getpid() not in set(pids)
+
+
+def test_a_process_that_keeps_large_tables_is_not_replaced(tmp_path):
+    def job(folder):
+        kept = {}
+
+        def work(number):
+            if len(kept) == 1:  # Its first item is over, so the pool knows its usual size.
+                kept["table"] = b"x" * 400_000_000
+            kept["pid"] = os.getpid()
+            time.sleep(0.4)
+            return kept["pid"]
+
+        return work
+
+    with runners.open_runner(2) as runner:
+        assert len(set(runner.map(job, range(16), tmp_path))) <= 2
 
 
 def test_work_goes_on_when_a_worker_leaves_and_on_workers_with_several_threads(code, toy_data, tmp_path):
