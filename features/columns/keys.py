@@ -51,7 +51,7 @@ def decode_key(encoded: bytes) -> Key | None:
 
 def encode_keys(keys: Sequence[Any]) -> bytes:
     """The result of `encode_key` for each key, with a NUL between them."""
-    return encode_plain_keys(keys) or b"\0".join(map(encode_key, keys))
+    return encode_plain_keys(keys) or _encode_by_parts(keys) or b"\0".join(map(encode_key, keys))
 
 
 def encode_plain_keys(values: Sequence[Any]) -> bytes | None:
@@ -61,6 +61,20 @@ def encode_plain_keys(values: Sequence[Any]) -> bytes | None:
     except (TypeError, ValueError):
         return None
     return joined if joined.count(0) == len(values) - 1 else None
+
+
+def _encode_by_parts(keys: Sequence[Any]) -> bytes | None:
+    """The same in a few calls for each part, if all the keys have as many parts, and those are short."""
+    if set(map(type, keys)) != {tuple} or len(set(map(len, keys))) > 1 or len(keys[0]) < 2:
+        return None
+    encoded, *later_parts = map(encode_keys, zip(*keys, strict=True))
+    rows = np.arange(len(keys))
+    for part in later_parts:
+        combined = combine_keys(encoded, rows, part, rows)
+        if combined is None:
+            return None
+        encoded = combined
+    return encoded
 
 
 def combine_keys(left: bytes, left_rows: Index, right: bytes, right_rows: Index) -> bytes | None:

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from rankstream.features.candidates.vector_index import VectorIndex
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows
@@ -110,8 +108,9 @@ class CachedTables(TableSource):
         tables = {query.table.name: self._young_rows(query.table.name) for query in queries}
         missed: dict[str, dict[Any, None]] = defaultdict(dict)
         for query, result in zip(queries, results, strict=True):
-            for position in np.flatnonzero(result.ids == NOT_HELD).tolist():
-                missed[query.table.name][query.keys[position]] = None
+            positions = (result.ids == NOT_HELD).nonzero()[0].tolist()
+            if positions:
+                missed[query.table.name] |= dict.fromkeys(map(query.keys.__getitem__, positions))
         try:
             self._fill(tables, {name: list(keys) for name, keys in missed.items()}, access)
         except Exception:

@@ -6,16 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rankstream.features.columns.keys import (
-    SEED,
-    Key,
-    decode_key,
-    encode_key,
-    encode_keys,
-    key_hash,
-    key_starts,
-    same_bytes,
-)
+from rankstream.features.columns.keys import SEED, Key, decode_key, encode_keys, key_hash, key_starts, same_bytes
 from rankstream.features.columns.layouts import Buffer
 from rankstream.features.columns.types import Array, Index
 from rankstream.features.kernels import Bytes, Integers, Out, kernel, subroutine
@@ -50,9 +41,13 @@ class KeyIndex:
 
     def add(self, keys: Sequence[Key | None], ids: Iterable[int]) -> None:
         """Add keys, or give new ids to keys that it holds."""
-        start, records = self._heap.size, zip(map(encode_key, keys), ids, strict=False)
-        packed = b"".join(struct.pack("<II", row_id, len(key)) + key for key, row_id in records)
-        self._heap.extend(np.frombuffer(packed, np.uint8))
+        if not keys:
+            return
+        start, encoded = self._heap.size, encode_keys(keys)
+        separator_count = len(keys) - 1
+        records = np.empty(len(encoded) - separator_count + _HEADER * len(keys), np.uint8)
+        _write_records(encoded, np.fromiter(ids, np.intp, len(keys)), records)
+        self._heap.extend(records)
         self._count += len(keys)
         if 2 * self._count > len(self._slots):
             self._slots, start = np.full(1 << (2 * self._count).bit_length(), -1), 0
@@ -73,6 +68,19 @@ class KeyIndex:
 def _number(heap: Array, at: int) -> Any:
     low, high = np.int64(heap[at]) | np.int64(heap[at + 1]) << 8, np.int64(heap[at + 2]) | np.int64(heap[at + 3]) << 8
     return low | high << 16
+
+
+@kernel
+def _write_records(keys: bytes, ids: Integers, records: Out[Bytes]) -> None:
+    starts, at = key_starts(keys), 0
+    for key in range(len(ids)):
+        length = starts[key + 1] - 1 - starts[key]
+        header = ids[key] | length << 32
+        for byte in range(_HEADER):
+            records[at + byte] = header >> 8 * byte & 0xFF
+        for byte in range(length):
+            records[at + _HEADER + byte] = keys[starts[key] + byte]
+        at += _HEADER + length
 
 
 @kernel

@@ -79,11 +79,10 @@ class CachedRows(RowsById):
 
     def add(self, keys: Sequence[Key], rows: Sequence[Row | None]) -> None:
         """Keep these rows. A row that is `None` marks its key as unknown."""
-        if not keys:
-            return
         found = {key: row for key, row in zip(keys, rows, strict=True) if row is not None}
         self.index.add([key for key in keys if key not in found], repeat(0))
-        self._append(list(found), {n: Objects([row[n] for row in found.values()]) for n in self._types})
+        if found:
+            self._append(list(found), {n: Objects([row[n] for row in found.values()]) for n in self._types})
 
     def lacking(self, keys: Sequence[Key | None]) -> list[int]:
         """The positions of the keys that were never fetched."""

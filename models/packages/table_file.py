@@ -106,7 +106,7 @@ class LoadedTable:
 
     def rows(self, keys: Sequence[Key]) -> list[Row | None]:
         """The row of each key, or `None` where the table has none."""
-        positions = [self._positions.get(key) for key in keys]
-        known = pyarrow.array([position for position in positions if position is not None], pyarrow.int64())
-        found = iter(self._values.take(known).to_pylist())
+        positions = list(map(self._positions.get, keys))
+        known = [position for position in positions if position is not None]
+        found = iter(self._values.take(pyarrow.array(known, pyarrow.int64())).to_pylist() if known else ())
         return [None if position is None else next(found, {}) for position in positions]

@@ -13,7 +13,7 @@ from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Rows, Vocabulary
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.counting import CountedTable, Increments, lists_actions
-from rankstream.features.graph.counters import CounterRow, CounterTable, Leaderboard
+from rankstream.features.graph.counters import CounterTable, Leaderboard
 from rankstream.features.graph.tables import LogTable, Query
 from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
 from rankstream.features.runtime.counter_reads import CounterRows, Snapshot
@@ -94,15 +94,14 @@ class History:
         totals = np.vstack([np.full((1, totals.shape[1]), np.nan), totals])
         return Rows(np.arange(1, len(keys) + 1) * known, Snapshot(self._table.columns, totals))
 
-    def counts(self, keys: Sequence[Key], times: Array) -> Sequence[CounterRow]:
+    def counts(self, keys: Sequence[Key], times: Array) -> CounterRows:
         """The counter's row of each key, at that key's time."""
         table, codes = self._table, self._encode(keys)
         assert isinstance(table, CounterTable)
         if isinstance(table, Leaderboard):
             return self._leaders.rows(keys, times)
         if not table.size:
-            totals = self._totals_at(codes, times)[1]
-            return (totals if table.half_life_ms else totals.astype(int)).tolist()  # type: ignore[no-any-return]
+            return self._totals_at(codes, times)[1]
         starts, ends = (
             self._before(codes, moments) * (codes > 0) for moments in (table.window_starts(times), times + 1)
         )

@@ -23,7 +23,9 @@ def encode(batch: Batch, routes: Routes) -> None:
     served: Iterable[tuple[bytes, bytes] | None] = [None] * len(batch.states)
     if routes.reports_responses:
         served = served_records(batch, routes.other_versions(batch.program.algorithm))
-    for state, (response, audit), record in zip(batch.states, results(batch), served, strict=True):
+    # The example of such a request could not be made without its audit.
+    needs_audits = bool(batch.reader.counts or batch.reader.versioned_rows or batch.selections)
+    for state, (response, audit), record in zip(batch.states, results(batch, needs_audits), served, strict=True):
         state.answer = Answer(
             response.status,
             _encoded_response(response, state, routes),
@@ -51,13 +53,12 @@ def _encoded_audit(audit: Audit, state: RequestState, routes: Routes) -> list[by
     return list(map(schema.framed, encode_audit(audit, state.codec, routes.max_audit_bytes // _MOST_GROWTH)))
 
 
-def results(batch: Batch) -> list[Result]:
-    """Each request's response, with its audit if it is sampled, or if its example could not be made without one.
+def results(batch: Batch, needs_audits: bool = False) -> list[Result]:
+    """Each request's response, with its audit if it is sampled. With `needs_audits`, others get one with no features.
 
     Their columns are as the writer of the request's format has made them.
     """
     algorithm, package_id = batch.program.algorithm, batch.bound.parameters.package_id
-    needs_audits = bool(batch.reader.counts or batch.reader.versioned_rows or batch.selections)
     audits, found = None, list[Result]()
     for number, state in enumerate(batch.states):
         request, slate, problem = batch.requests[number], batch.slates[number], batch.problem(number)

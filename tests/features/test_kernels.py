@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rankstream import FeatureError
 from rankstream import features as f
-from rankstream.features.columns.keys import combine_keys, encode_keys, join_key, number_keys
+from rankstream.features.columns.keys import combine_keys, encode_key, encode_keys, join_key, number_keys
 from rankstream.features.columns.layouts import Objects
 from rankstream.features.columns.sorting import descending_order
 from rankstream.features.runtime.key_index import NOT_HELD, KeyIndex
@@ -163,7 +163,14 @@ def test_equal_keys_share_a_number(keys):
 def test_keys_are_combined_as_their_parts_are_joined(shared, own):
     rows = np.arange(len(own)) % len(shared)
     combined = combine_keys(encode_keys(shared), rows, encode_keys(own), np.arange(len(own)))
-    assert combined == encode_keys(join_key([[shared[row] for row in rows], own]))
+    assert combined == b"\0".join(map(encode_key, join_key([[shared[row] for row in rows], own])))
+
+
+@given(data=st.data(), sizes=st.sampled_from([(1, 1), (2, 2), (3, 3), (1, 3)]))
+def test_many_keys_are_encoded_as_each_one_is(data, sizes):
+    parts = texts | st.sampled_from(["é" * 70, "a" * 128, "a" * 129])
+    keys = data.draw(st.lists(st.lists(parts, min_size=sizes[0], max_size=sizes[1]).map(tuple), max_size=4))
+    assert encode_keys(keys) == b"\0".join(map(encode_key, keys))
 
 
 def test_the_length_of_a_history_may_be_part_of_a_key():
