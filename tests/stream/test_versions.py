@@ -10,7 +10,7 @@ from rankstream.ranking.algorithms.loader import Code
 from rankstream.stream.pool.protocol import ProcessConfig
 from rankstream.stream.settings import Settings
 from tests.support import toy
-from tests.support.servers import wait_until
+from tests.support.servers import paused, wait_until
 
 NEW_FEATURE = """
 import common
@@ -75,6 +75,23 @@ def test_a_version_is_tried_through_two_retrainings_and_shipped_under_the_same_n
     assert "serve another version" in cluster.run(*refresh, ok=False).stderr
     cluster.run("rollback", "toy")
     assert served() == {(None, "1"): days[-1][control]}
+
+
+def test_a_worker_that_refuses_the_next_version_goes_on_with_the_one_that_it_serves(cluster, tmp_path):
+    access = f"def half_price(price):\n    assert not os.path.exists({str(tmp_path / 'broken')!r})\n"
+    codes = version(tmp_path, 1), version(tmp_path, 2, ("def half_price(price):\n", access))
+    data = toy.write_data(tmp_path / "data")
+    for code in codes:
+        cluster.run("train", code, "--data", data, "--output", code.with_suffix(".zip"))
+    cluster.publish(codes[0].with_suffix(".zip"))
+    worker = cluster.worker(*codes).ready()
+    with paused(worker.process):
+        cluster.run("experiment", "start", "toy", "--variant", f"b={codes[1].with_suffix('.zip')}")
+        cluster.run("experiment", "stop", "toy", "--keep", "b")
+        (tmp_path / "broken").touch()
+    worker.wait_for(lambda heartbeat: any(serving.refusal for serving in heartbeat.serving))
+    responses = cluster.ask(*map(toy.request, range(20)))
+    assert {(response["version"], response["status"]) for response in responses} == {("1", "ok")}
 
 
 def with_counter(key):
@@ -170,7 +187,8 @@ def test_the_counter_of_a_version_on_standby_misses_no_response(cluster, tmp_pat
     wait_until(is_counted)
 
 
-def test_no_user_gets_a_variant_whose_new_counter_is_incomplete(cluster, tmp_path):
+@pytest.mark.parametrize("remedy", ["accept", "backfill"])
+def test_no_user_gets_a_variant_whose_new_counter_is_incomplete(cluster, tmp_path, remedy):
     by_region = with_counter("graph.shared.region")[1][1].replace('"shown"', '"by_region"')
     changes = with_counter("item.brand")
     codes = version(tmp_path, 1, *changes), version(tmp_path, 2, *changes, ("\nalgorithm = ", by_region))
@@ -186,7 +204,11 @@ def test_no_user_gets_a_variant_whose_new_counter_is_incomplete(cluster, tmp_pat
     new.wait_for(lambda heartbeat: "incomplete" in {view.state for view in heartbeat.live})
     start = ("experiment", "start", "toy", "--variant", f"b={codes[1].with_suffix('.zip')}:50")
     assert "counter accept by_region" in cluster.run(*start, ok=False).stderr
-    cluster.run("counter", "accept", "by_region")
+    if remedy == "accept":
+        cluster.run("counter", "accept", "by_region")
+    else:
+        cluster.run("collect", "--data", data, "--flush")
+        cluster.run("train", codes[1], "--data", data, "--output", codes[1].with_suffix(".zip"))
     cluster.run(*start)
     responses = cluster.ask(*(toy.request(number, user=f"u{number}") for number in range(20, 60)))
     assert {(response["variant"], response["status"]) for response in responses} == {("control", "ok"), ("b", "ok")}
