@@ -37,10 +37,11 @@ class Shop:
         assert response.status == "ok", response.error
         return [entry.id for entry in response.ranking]
 
-    def load(self, name, text):
-        file = self.cluster.folder / f"{name}.csv"
-        file.write_text(text)
-        self.cluster.run("table", "load", name, file)
+
+def load(cluster, table, text):
+    file = cluster.folder / f"{table}.csv"
+    file.write_text(text)
+    cluster.run("table", "load", table, file)
 
 
 @pytest.fixture
@@ -49,10 +50,10 @@ def shop(bare, tmp_path):
     bare.publish(tmp_path / "shop.zip")
     worker = bare.worker(code)
     wait_until(lambda: bare.run("table", "load", "items", tmp_path / "items.jsonl", ok=None).returncode == 0)
+    load(bare, "stock", "sku,units\n" + "".join(f"{item},5\n" for item in [*purchases.ITEMS, "new", "hit", "odd"]))
+    worker.ready()
     with Client(bare.settings.brokers, prefix=bare.settings.prefix) as client:
         shop = Shop(bare, client)
-        shop.load("stock", "sku,units\n" + "".join(f"{item},5\n" for item in [*purchases.ITEMS, "new", "hit", "odd"]))
-        worker.ready()
         wait_until(lambda: len(shop.ids("sku-40")) > 50)
         yield shop
 
@@ -63,8 +64,8 @@ def test_editors_filter_ban_and_pin_and_new_items_are_found(shop, tmp_path):
 
     shell(blocks("docs/candidates.md", "sh")[1], tmp_path, **shop.cluster.env)
     wait_until(lambda: (ids := shop.ids("sku-0", top_k=10))[1] == "sku-7" and "sku-1" not in ids and len(ids) == 10)
-    shop.load("bans", "sku,banned\nsku-2,true\n")
-    shop.load("pins", f"position,item,until\n1,odd,\n4,sku-299,{round(time.time() * 1000) + 4_000}\n")
+    load(shop.cluster, "bans", "sku,banned\nsku-2,true\n")
+    load(shop.cluster, "pins", f"position,item,until\n1,odd,\n4,sku-299,{round(time.time() * 1000) + 12_000}\n")
     wait_until(lambda: (ids := shop.ids("sku-0"))[:2] + ids[3:4] == ["odd", "sku-7", "sku-299"] and "sku-2" not in ids)
     wait_until(lambda: shop.ids("sku-0")[3] != "sku-299")
 

@@ -285,9 +285,14 @@ class RedisSentinel:
     def fail_over(self):
         """The old primary then dies."""
         wait_until(lambda: self._succeeds("SENTINEL", "FAILOVER", "main"))
-        wait_until(lambda: self.replica.client.role()[0] == b"master")
+        wait_until(self._is_promoted)
         self.primary.stop()
         self.primary, self.replica = self.replica, self.primary
+
+    def _is_promoted(self):
+        with suppress(redis.ConnectionError):  # Sentinel closes the replica's connections as it promotes it.
+            return self.replica.client.role()[0] == b"master"
+        return False
 
     def __enter__(self):
         self.primary.start()
