@@ -65,7 +65,10 @@ def encode_plain_keys(values: Sequence[Any]) -> bytes | None:
 
 def _encode_by_parts(keys: Sequence[Any]) -> bytes | None:
     """The same in a few calls for each part, if all the keys have as many parts, and those are short."""
-    if set(map(type, keys)) != {tuple} or len(set(map(len, keys))) > 1 or len(keys[0]) < 2:
+    if set(map(type, keys)) != {tuple}:
+        return None
+    part_count, *other_counts = set(map(len, keys))
+    if other_counts or part_count < 2:
         return None
     encoded, *later_parts = map(encode_keys, zip(*keys, strict=True))
     rows = np.arange(len(keys))

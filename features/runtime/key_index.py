@@ -72,12 +72,13 @@ def _number(heap: Array, at: int) -> Any:
 
 @kernel
 def _write_records(keys: bytes, ids: Integers, records: Out[Bytes]) -> None:
+    """Each encoded key after its header, which is its row id and its length as two little-endian words of 32 bits."""
     starts, at = key_starts(keys), 0
     for key in range(len(ids)):
         length = starts[key + 1] - 1 - starts[key]
-        header = ids[key] | length << 32
+        header = ids[key] | (length << 32)
         for byte in range(_HEADER):
-            records[at + byte] = header >> 8 * byte & 0xFF
+            records[at + byte] = (header >> (8 * byte)) & 0xFF
         for byte in range(length):
             records[at + _HEADER + byte] = keys[starts[key] + byte]
         at += _HEADER + length

@@ -108,5 +108,8 @@ class LoadedTable:
         """The row of each key, or `None` where the table has none."""
         positions = list(map(self._positions.get, keys))
         known = [position for position in positions if position is not None]
-        found = iter(self._values.take(pyarrow.array(known, pyarrow.int64())).to_pylist() if known else ())
+        if not known:
+            return [None] * len(keys)
+        known_rows = self._values.take(pyarrow.array(known, pyarrow.int64()))
+        found = iter(known_rows.to_pylist())
         return [None if position is None else next(found, {}) for position in positions]

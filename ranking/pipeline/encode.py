@@ -23,7 +23,7 @@ def encode(batch: Batch, routes: Routes) -> None:
     served: Iterable[tuple[bytes, bytes] | None] = [None] * len(batch.states)
     if routes.reports_responses:
         served = served_records(batch, routes.other_versions(batch.program.algorithm))
-    # The example of such a request could not be made without its audit.
+    # Only an audit records the live data that a request has read, or the candidates that it got. `collect` needs both.
     needs_audits = bool(batch.reader.counts or batch.reader.versioned_rows or batch.selections)
     for state, (response, audit), record in zip(batch.states, results(batch, needs_audits), served, strict=True):
         state.answer = Answer(

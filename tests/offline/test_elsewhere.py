@@ -103,14 +103,14 @@ def test_features_windows_and_trials_come_out_the_same(request, code, toy_data, 
 
 def test_a_process_that_keeps_large_tables_is_not_replaced(tmp_path):
     def job(folder):
-        kept = {}
+        done, tables = [], []
 
         def work(number):
-            if len(kept) == 1:  # Its first item is over, so the pool knows its usual size.
-                kept["table"] = b"x" * 400_000_000
-            kept["pid"] = os.getpid()
+            if len(done) == 1:  # The pool takes a process's size after its first item as the usual one.
+                tables.append(b"x" * 400_000_000)
+            done.append(number)
             time.sleep(0.4)
-            return kept["pid"]
+            return os.getpid()
 
         return work
 
