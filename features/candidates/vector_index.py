@@ -13,6 +13,7 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
+from rankstream.features.columns.layouts import picked
 from rankstream.features.columns.types import Array
 
 _MOST_EXACT_NUMBERS, _LEAST_CLUSTERED_ROWS = 500_000, 2_000
@@ -71,7 +72,7 @@ class VectorIndex:
         with self._lock:
             while True:
                 _, (positions,) = self._index.search(query, asked)
-                found = list(map(self._keys.__getitem__, positions[positions >= 0].tolist()))
+                found = picked(self._keys, positions[positions >= 0])
                 keys = [key for key in found if key is not None]
                 if len(keys) >= count or len(found) < asked:
                     return keys[:count]

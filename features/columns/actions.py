@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
-from rankstream.features.columns.layouts import Column, Objects, concatenated
+from rankstream.features.columns.layouts import Column, Objects, concatenated, picked
 from rankstream.features.columns.types import Index
 
 
@@ -52,7 +52,7 @@ class Actions(Sequence[Any]):
     def take(self, positions: Index) -> Actions:
         """Only the actions at these positions."""
         columns = {name: column.take(positions) for name, column in self._columns.items()}
-        return Actions(len(positions), columns, lambda: list(map(self.records().__getitem__, positions.tolist())))
+        return Actions(len(positions), columns, lambda: picked(self.records(), positions))
 
     def __len__(self) -> int:
         return self.size

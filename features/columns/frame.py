@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Struct
 
 from rankstream.features.columns.actions import Actions
-from rankstream.features.columns.layouts import Column, Lists, Objects, bounds_of
+from rankstream.features.columns.layouts import Column, Lists, Objects, bounds_of, picked
 from rankstream.features.columns.types import Array, DataType, Floats, Index, Scope
 
 
@@ -237,4 +237,4 @@ class Arguments(Struct, eq=False):
             return column.objects()
         if self.rows is not None:
             return column.take(index).objects()
-        return list(map(column.objects().__getitem__, index.tolist()))
+        return picked(column.objects(), index)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence, Sized
 from itertools import accumulate, pairwise
 from operator import attrgetter
 from types import MappingProxyType, NoneType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,6 +18,8 @@ from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.columns.values import to_floats, to_texts
 from rankstream.features.errors import BadValue
 from rankstream.features.kernels import Flags, Integers, Out, SingleMatrix, kernel
+
+T = TypeVar("T")
 
 _SEQUENCES = (tuple, list, frozenset, np.ndarray)
 
@@ -33,6 +35,11 @@ def concatenated(parts: Iterable[Iterable[Any]]) -> list[Any]:
     for part in parts:
         whole.extend(part)
     return whole
+
+
+def picked(values: Sequence[T], positions: Index) -> list[T]:
+    """The values at some positions."""
+    return [values[position] for position in positions.tolist()]
 
 
 class Buffer:
@@ -188,7 +195,7 @@ class Objects(Column):
         return self._keys
 
     def take(self, rows: Index) -> Objects:
-        return Objects(list(map(self.values.__getitem__, rows.tolist())))
+        return Objects(picked(self.values, rows))
 
     def objects(self) -> Sequence[Any]:
         return self.values

@@ -58,7 +58,7 @@ class CounterTable(EventTable):
         """Whether it counts responses, or takes a part of its key from them."""
         return RESPONSE in self.events or any(part != ACTION_KEY for part in self.key_nodes)
 
-    @property
+    @cached_property
     def resolution_ms(self) -> int:
         return 1 if self.size else self.half_life_ms // _BUCKETS_A_HALF_LIFE or super().resolution_ms
 

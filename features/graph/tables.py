@@ -129,7 +129,7 @@ class EventTable(Table):
     half_life_ms: int
     """The time in which an event loses half its weight. It and the window are 0 where they do not apply."""
 
-    @property
+    @cached_property
     def resolution_ms(self) -> int:
         """The length of the buckets, counted from 1970, in which events leave the window together."""
         return max(1, -(-self.window_ms // BUCKETS_A_WINDOW))

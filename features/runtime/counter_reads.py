@@ -1,100 +1,149 @@
 """The rows that one batch has read of a counter. Each holds for one request."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
-from itertools import count, filterfalse, islice, pairwise
-from typing import Any
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rankstream.features.columns.frame import Request
-from rankstream.features.columns.keys import Key
-from rankstream.features.columns.layouts import Column, Lists, Numbers, Objects, Rows, RowsById
-from rankstream.features.columns.types import Floats, Index
+from rankstream.features.columns.keys import Key, number_keys
+from rankstream.features.columns.layouts import (
+    Column,
+    Lists,
+    Numbers,
+    Objects,
+    Rows,
+    RowsById,
+    concatenated,
+    object_array,
+    picked,
+)
+from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.graph.counters import CounterRow, CounterTable, Reading
 from rankstream.features.graph.tables import Query
+from rankstream.features.kernels import Integers, Out, kernel
 
 CounterRows = Sequence[CounterRow] | Floats
 """Some rows of a counter. Counts may be a matrix."""
 
 
+class KeysAt(NamedTuple):
+    """Some rows of a counter that are wanted. Each has a key, and a time at which its window ends."""
+
+    keys: Sequence[Key]
+    """The keys, each once."""
+    key_numbers: Index
+    """The position in `keys` of each row's key."""
+    times_ms: Index
+
+    def each_key(self) -> Sequence[Key]:
+        """The key of each row."""
+        return picked(self.keys, self.key_numbers)
+
+
 class CounterReads:
-    """The record of one batch's reads of one counter. A request reads a key once, or has its row from the log."""
+    """One batch's reads of one counter: some new queries, after the `earlier` reads, which it leaves as they are.
 
-    def __init__(self, table: CounterTable, requests: Sequence[Request]) -> None:
+    A request reads a key once, or has its row from the log. The keys of all the queries stand end to end, and a row's
+    id is the place, from 1, at which its request first has its key.
+    """
+
+    def __init__(
+        self, table: CounterTable, requests: Sequence[Request], queries: Sequence[Query], earlier: CounterReads | None
+    ) -> None:
         self.table, self._requests = table, requests
-        self._ids: list[dict[Any, int]] = [{None: 0} for _ in requests]
-        """The id of the row of each key that each request has asked for."""
-        self._next_id = 1
-        self._rows: Any = [None] if table.gives_lists else np.full((1, len(table.events)), np.nan)
-        self._logged_rows: dict[int, CounterRow] = {}
-        self.unread_keys: list[Key] = []
-        """The keys whose rows `complete` must be given."""
-        self.unread_counts: list[tuple[int, int]] = []
-        """The requests that have asked for those keys, in their order, each with its number of them."""
+        self._queries: Sequence[Query] = [*earlier._queries, *queries] if earlier else queries
+        self._keys = concatenated([[None], *(query.keys for query in self._queries)])
+        self._owners = np.concatenate([query.requests() for query in self._queries])
+        encoded = b"\0".join([query.encoded for query in self._queries if query.size])
+        self._codes = number_keys(encoded, len(self._owners))
+        self._ids, ids_by_request = np.empty((2, len(self._owners)), np.intp)
+        row_count = _identify(self._codes, self._owners, self._owners.argsort(kind="stable"), self._ids, ids_by_request)
+        self._ids_by_request = self._unread = ids_by_request[:row_count]
 
-    def ask(self, query: Query) -> Index:
-        """The id of the row that each key of a query has, once the reads are complete."""
-        ids = np.empty(query.size, np.intp)
-        for request, start, end in _runs(query, len(self._requests)):
-            keys, known, first_id = query.keys[start:end], self._ids[request], self._next_id
-            known_count = len(known)
-            known.update(zip(filterfalse(known.__contains__, keys), count(first_id)))  # A repeat is known by its turn.
-            new_keys = list(islice(known, known_count, None))
-            self._next_id += len(new_keys)
-            self._note_unread(request, new_keys)
-            are_all_new = len(new_keys) == len(keys)
-            ids[start:end] = np.arange(first_id, self._next_id) if are_all_new else list(map(known.__getitem__, keys))
-        return ids
+        self._rows = _missing_rows(table, len(self._keys))
+        if earlier:
+            self._rows[: len(earlier._rows)] = earlier._rows
+            self._unread = self._unread[self._unread >= len(earlier._rows)]
+        if any(getattr(request, "counters", None) for request in requests):
+            self._take_logged_rows()
+        self.readers: Index = self._owners.take(self._unread - 1)
+        """The request of each row that must still be read."""
 
-    def _note_unread(self, request: int, keys: Sequence[Key]) -> None:
-        reading = (getattr(self._requests[request], "counters", None) or {}).get(self.table.id)
-        unread = keys
-        if reading:
-            logged = dict(zip(reading.keys, reading.rows, strict=True))
-            self._logged_rows |= {self._ids[request][key]: logged[key] for key in logged.keys() & keys}
-            unread = list(filterfalse(logged.__contains__, keys))
-        if unread:
-            self.unread_keys += unread
-            self.unread_counts.append((request, len(unread)))
+    def wanted(self) -> KeysAt:
+        """The rows that `complete` must be given."""
+        times_ms = np.array([request.timestamp or 0 for request in self._requests], np.int64)
+        places, key_numbers = self._unread, np.arange(len(self._unread))
+        if len(self._requests) > 1:
+            places, key_numbers = np.unique(self._codes.take(self._unread - 1), return_inverse=True)
+        return KeysAt(picked(self._keys, places), key_numbers, times_ms.take(self.readers))
 
     def complete(self, rows: CounterRows) -> None:
-        """Take the rows of the `unread_keys`."""
-        if self._logged_rows:
-            read, logged = iter(rows), self._logged_rows
-            rows = [logged[row] if row in logged else next(read) for row in range(len(self._rows), self._next_id)]
+        """Take the rows that were `wanted`."""
+        self._set_rows(self._unread, rows)
+
+    def rows_by_query(self) -> dict[Query, Rows]:
+        """The result of each query."""
+        cells = Objects(self._rows.tolist()) if self.table.gives_lists else self._rows
+        snapshot, results, start = Snapshot(self.table.columns, cells), {}, 0
+        for query in self._queries:
+            results[query] = Rows(self._ids[start : start + query.size], snapshot)
+            start += query.size
+        return results
+
+    @cached_property
+    def readings(self) -> list[Reading]:
+        """What each request has read."""
+        keys, rows = picked(self._keys, self._ids_by_request), self._rows.take(self._ids_by_request, 0)
         if self.table.gives_lists:
-            self._rows += map(tuple, rows)
-        elif len(rows):
-            self._rows = np.concatenate([self._rows, rows])
-        self._logged_rows, self.unread_keys, self.unread_counts = {}, [], []
+            listed = list(map(list, rows))
+        else:
+            listed = (rows if self.table.half_life_ms else rows.astype(np.int64)).tolist()
+        bounds = self._owners.take(self._ids_by_request - 1).searchsorted(np.arange(len(self._requests) + 1))
+        return [Reading(keys[start:end], listed[start:end]) for start, end in pairwise(bounds.tolist())]
 
-    def abandon(self) -> None:
-        """Forget the keys whose rows could not be read."""
-        self._next_id = len(self._rows)
-        self._ids = [{key: row for key, row in known.items() if row < self._next_id} for known in self._ids]
-        self._logged_rows, self.unread_keys, self.unread_counts = {}, [], []
+    def _take_logged_rows(self) -> None:
+        logged = [_logged_rows(request, self.table) for request in self._requests]
+        owners = self._owners.take(self._unread - 1)
+        rows = list(map(dict.get, picked(logged, owners), picked(self._keys, self._unread)))
+        is_logged = np.array([row is not None for row in rows], bool)
+        self._set_rows(self._unread[is_logged], [row for row in rows if row is not None])
+        self._unread = self._unread[~is_logged]
 
-    def rows(self, ids: Index) -> Rows:
-        """The rows with these ids."""
-        return Rows(ids, Snapshot(self.table.columns, Objects(self._rows) if self.table.gives_lists else self._rows))
-
-    def reading(self, request: int) -> Reading:
-        """What one request has read."""
-        (_, *keys), (_, *ids) = self._ids[request], self._ids[request].values()
-        if self.table.gives_lists:
-            return Reading(keys, [list(self._rows[row]) for row in ids])
-        is_one_run = ids and ids[-1] - ids[0] + 1 == len(ids)
-        counts = self._rows[ids[0] : ids[-1] + 1] if is_one_run else self._rows[ids]
-        return Reading(keys, (counts if self.table.half_life_ms else counts.astype(np.int64)).tolist())
+    def _set_rows(self, ids: Index, rows: CounterRows) -> None:
+        if len(ids):
+            self._rows[ids] = object_array(list(map(tuple, rows))) if self.table.gives_lists else rows
 
 
-def _runs(query: Query, request_count: int) -> list[tuple[int, int, int]]:
-    """Each run of a query's keys that one request asks for: the request, the start and the end."""
-    if request_count == 1:
-        return [(0, 0, query.size)]
-    owners = query.requests()
-    starts = np.flatnonzero(np.diff(owners, prepend=-1)).tolist()
-    return [(owners.item(start), start, end) for start, end in pairwise([*starts, len(owners)])]
+def _missing_rows(table: CounterTable, count: int) -> Array:
+    return np.empty(count, object) if table.gives_lists else np.full((count, len(table.events)), np.nan)
+
+
+def _logged_rows(request: Request, table: CounterTable) -> dict[Any, CounterRow]:
+    """The rows that an example has read when it was served, by key."""
+    reading = (getattr(request, "counters", None) or {}).get(table.id)
+    return dict(zip(reading.keys, reading.rows, strict=True)) if reading else {}
+
+
+@kernel
+def _identify(codes: Integers, owners: Integers, order: Integers, ids: Out[Integers], distinct: Out[Integers]) -> int:
+    """The row id of each key, from its code and its request, and the distinct ids. It returns the number of those.
+
+    `order` lists the keys request by request, and so does `distinct`.
+    """
+    latest_ids, count = np.zeros(len(codes) + 1, np.int64), 0
+    for place in order:
+        latest = latest_ids[codes[place]]
+        is_repeat = latest and owners[latest - 1] == owners[place]
+        if codes[place] and not is_repeat:
+            latest = latest_ids[codes[place]] = distinct[count] = place + 1
+            count += 1
+        ids[place] = latest
+    return count
 
 
 class Snapshot(RowsById):

@@ -107,7 +107,7 @@ class TableReader(Struct, eq=False):
 
     def counter_readings(self, request: int) -> dict[str, Reading] | None:
         """What one request has read of each counter, if it has read any."""
-        return {name: reads.reading(request) for name, reads in self.counts.items()} or None
+        return {name: reads.readings[request] for name, reads in self.counts.items()} or None
 
     def table_readings(self) -> Sequence[dict[str, TableReading]]:
         """What each request has read of each table that changes."""

@@ -37,7 +37,7 @@ class LiteralCounters(Counters):
         self._rows = rows
 
     def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[CounterRows]:
-        return [[self._row(table, key) for key in keys] for table, (keys, _) in wanted.items()]
+        return [[self._row(table, key) for key in keys_at.each_key()] for table, keys_at in wanted.items()]
 
     def _row(self, table: CounterTable, key: Key) -> CounterRow:
         row = self._rows.get(table.name, {}).get(key, {})

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.keys import join_key
-from rankstream.features.columns.layouts import concatenated
+from rankstream.features.columns.layouts import concatenated, picked
 from rankstream.features.columns.types import Index
 from rankstream.features.columns.values import as_text, to_texts
 from rankstream.features.compiler.outputs import KeyPart
@@ -128,7 +128,7 @@ def _add_to_log_table(
     seen = [Logged(logged.example, "", 0, {}) if entry.is_only_counted else logged for entry, logged in pairs]
     ids = concatenated(frame.by_row([request.actions.column("id").texts() for request in frame.requests]))
     keys_by_row = join_key([ids if part == ACTION_KEY else columns[part] for part in gatherer.table.key])
-    keys = list(map(keys_by_row.__getitem__, shown_rows(seen, frame).tolist()))
+    keys = picked(keys_by_row, shown_rows(seen, frame))
     if gatherer.tally.counts(RESPONSE):
         times_ms = [event_time_ms(None, logged.clock) for logged in seen]
         sizes = [len(logged.outcomes) for logged in seen]

@@ -16,7 +16,7 @@ from rankstream.features.counting import CountedTable, Increments, lists_actions
 from rankstream.features.graph.counters import CounterTable, Leaderboard
 from rankstream.features.graph.tables import LogTable, Query
 from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
-from rankstream.features.runtime.counter_reads import CounterRows, Snapshot
+from rankstream.features.runtime.counter_reads import CounterRows, KeysAt, Snapshot
 from rankstream.features.runtime.counters import CounterKeys, Counters
 from rankstream.features.runtime.sources import TableReader, TableSource
 from rankstream.offline.materialize.leader_history import LeaderHistory
@@ -94,12 +94,13 @@ class History:
         totals = np.vstack([np.full((1, totals.shape[1]), np.nan), totals])
         return Rows(np.arange(1, len(keys) + 1) * known, Snapshot(self._table.columns, totals))
 
-    def counts(self, keys: Sequence[Key], times: Array) -> CounterRows:
-        """The counter's row of each key, at that key's time."""
-        table, codes = self._table, self._encode(keys)
+    def counts(self, wanted: KeysAt) -> CounterRows:
+        """Some rows of the counter."""
+        table, times = self._table, wanted.times_ms
         assert isinstance(table, CounterTable)
         if isinstance(table, Leaderboard):
-            return self._leaders.rows(keys, times)
+            return self._leaders.rows(wanted.each_key(), times)
+        codes = self._encode(wanted.keys).take(wanted.key_numbers)
         if not table.size:
             return self._totals_at(codes, times)[1]
         starts, ends = (
@@ -170,7 +171,7 @@ class RebuiltCounters(Counters):
     def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[CounterRows]:
         for table in wanted.keys() - self._histories.keys():
             self._histories[table] = History(table, self._folder)
-        return [self._histories[table].counts(*keys_at) for table, keys_at in wanted.items()]
+        return [self._histories[table].counts(keys_at) for table, keys_at in wanted.items()]
 
 
 class LogTables(TableSource):

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from rankstream.features.columns.layouts import Column
+from rankstream.features.columns.layouts import Column, picked
 from rankstream.features.columns.types import Floats
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.ranking.formats.audit_values import AuditValues, JsonAuditValues, PackedAuditValues
@@ -19,7 +19,7 @@ class ColumnWriter:
 
     def ranking(self, ids: Column, slate: Slate, scores: Floats | None) -> Any:
         """A response's ranking. With no `scores`, no entry has one."""
-        ranked_ids = map(ids.objects().__getitem__, slate.actions.tolist())
+        ranked_ids = picked(ids.objects(), slate.actions)
         ranked_scores = repeat(None) if scores is None else scores[slate.actions].tolist()
         if not (slate.probabilities or slate.slots):
             return list(map(Ranked, ranked_ids, ranked_scores))

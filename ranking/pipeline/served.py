@@ -10,6 +10,7 @@ from rankstream.features.compiler.plan import Plan
 from rankstream.features.counting import RequestKeys, qualified_part
 from rankstream.features.errors import RankstreamError
 from rankstream.features.graph.counters import ACTION_KEY
+from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.messages.errors import InvalidMessage
@@ -30,7 +31,8 @@ def served_records(batch: Batch, other_versions: Sequence[BoundProgram] = ()) ->
     """
     algorithm = batch.program.algorithm
     declared = _declared_keys(algorithm)
-    by_plan = [_computed_keys(plan, batch, batch.slates) for plan in batch.program.key_plans]
+    scored = None if batch.cause else batch.features
+    by_plan = [_computed_keys(plan, batch, batch.slates, scored) for plan in batch.program.key_plans]
     for other in other_versions:
         plans = [plan for plan in other.program.key_plans if plan.outputs.keys() - declared]
         if plans:
@@ -86,10 +88,15 @@ def _keys_in_version(other: BoundProgram, plans: Sequence[Plan], batch: Batch) -
     return by_plan
 
 
-def _computed_keys(plan: Plan, batch: Batch, slates: Sequence[Slate]) -> list[dict[Any, Any]]:
-    """Each request's value of each `KeyPart`. A request for which they fail gets none, and fails no other."""
+def _computed_keys(
+    plan: Plan, batch: Batch, slates: Sequence[Slate], scored: FeatureBatch | None = None
+) -> list[dict[Any, Any]]:
+    """Each request's value of each `KeyPart`. A request for which they fail gets none, and fails no other.
+
+    They are taken from the values that the batch was `scored` on, if those have them all.
+    """
     try:
-        values = batch.evaluate(plan)
+        values = scored if scored and plan.outputs.keys() <= scored.plan.outputs.keys() else batch.evaluate(plan)
         texts = {output: values.column(output).texts() for output in plan.outputs}
     except RankstreamError:
         if len(slates) == 1:

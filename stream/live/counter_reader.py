@@ -1,15 +1,16 @@
 """The reading of counters from Redis for a batch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import msgspec
 
-from rankstream.features.columns.keys import Key
+from rankstream.features.columns.layouts import picked
 from rankstream.features.columns.types import Index
 from rankstream.features.graph.counters import CounterRow, CounterTable, Leaderboard
-from rankstream.features.runtime.counter_reads import CounterRows
+from rankstream.features.runtime.counter_reads import CounterRows, KeysAt
 from rankstream.features.runtime.counters import CounterKeys, Counters
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.counters.rows import decode_row, fields_of, recent_actions, totals_of
@@ -22,7 +23,7 @@ from rankstream.stream.stores.redis_client import Command
 _LEAST_SKEW_MS = 60_000
 """By how much the clocks of a client and a worker may always differ."""
 
-_Reading = Callable[[Confirmation, Iterator[Any]], CounterRows]
+_Reading = Callable[[Confirmation, Sequence[Any]], CounterRows]
 
 
 class _ReadCounter:
@@ -36,32 +37,30 @@ class _ReadCounter:
         self._positions = [Position()] * SHARDS
         self._watermark: Watermark | None = None
 
-    def ask(self, keys: Sequence[Key], times_ms: Index) -> tuple[list[Command], _Reading]:
-        """The commands that read some keys, and a function that makes their rows of the replies."""
-        distinct = list(dict.fromkeys(keys))
-        order, of_shards = self.view.read_commands(fields_of(distinct))
+    def ask(self, wanted: KeysAt) -> tuple[list[Command], _Reading]:
+        """The commands that read some rows, and a function that makes those of the replies."""
+        read = self.view.read_of(fields_of(wanted.keys))
 
-        def rows(confirmation: Confirmation, replies: Iterator[Any]) -> CounterRows:
-            values = self._values(confirmation, [(shard, next(replies)) for shard, _ in of_shards])
-            by_key = dict(zip(map(distinct.__getitem__, order), values, strict=True))
-            return _rows(self.table, list(map(by_key.get, keys)), times_ms)
+        def rows(confirmation: Confirmation, replies: Sequence[Any]) -> CounterRows:
+            self._check_shards(confirmation, read.shards, replies)
+            values = read.values(replies).take(wanted.key_numbers)
+            return _rows(self.table, values.tolist(), wanted.times_ms)
 
-        return [command for _, command in of_shards], rows
+        return read.commands, rows
 
-    def _values(self, confirmation: Confirmation, replies: Sequence[tuple[int, Any]]) -> list[bytes | None]:
-        """The rows in the shards' replies. It raises `Stale` if a shard is below the watermark."""
-        watermark, values = confirmation.watermark, []
+    def _check_shards(self, confirmation: Confirmation, shards: Sequence[int], replies: Sequence[Any]) -> None:
+        """Set `why_stale` from the shards' replies. It raises `Stale` if one is below the watermark."""
+        watermark, gaps = confirmation.watermark, list(confirmation.watermark.gaps)
         if watermark != self._watermark:
             self._watermark, self._stored = watermark, [None] * SHARDS
-        for shard, (progress, *rows) in replies:
+        for shard, reply in zip(shards, replies, strict=True):
+            progress = reply[0]
             if progress is None or progress != self._stored[shard]:
                 self._check(shard, progress, watermark)
-            values += rows
-        gaps = [*watermark.gaps, *(gap for shard, _ in replies for gap in self._positions[shard].gaps)]
+            gaps += self._positions[shard].gaps
         self.why_stale = why_incomplete(self.table, gaps) if gaps else None
         if confirmation.current_for_s <= 0:
             self.why_stale = self.view.why_stale(watermark)
-        return values
 
     def _check(self, shard: int, progress: bytes | None, watermark: Watermark) -> None:
         position, seen = read_position(progress), self._positions[shard]
@@ -74,22 +73,19 @@ class _ReadCounter:
 class _ReadLeaderboard(_ReadCounter):
     """A leaderboard, of which a request reads the leaders that its writer has published."""
 
-    def ask(self, keys: Sequence[Key], times_ms: Index) -> tuple[list[Command], _Reading]:
-        groups = list(dict.fromkeys(keys))
-
-        def rows(confirmation: Confirmation, replies: Iterator[Any]) -> CounterRows:
-            content, *values = next(replies)
+    def ask(self, wanted: KeysAt) -> tuple[list[Command], _Reading]:
+        def rows(confirmation: Confirmation, replies: Sequence[Any]) -> CounterRows:
+            ((content, *values),) = replies
             publication = msgspec.msgpack.decode(content, type=Publication) if content else None
             watermark = confirmation.watermark
             if publication is None or publication.generation != watermark.generation:
                 raise self.view.unknown_error()
-            self._values(confirmation, [])
+            self._check_shards(confirmation, (), ())
             if unix_ms() - publication.time_ms > watermark.max_staleness_s * 1000:
                 self.why_stale = self.view.why_stale(watermark)
-            by_group = dict(zip(groups, map(_leaders_in, values), strict=True))
-            return [by_group[group] for group in keys]
+            return picked(list(map(_leaders_in, values)), wanted.key_numbers)
 
-        return [read_command(self.view, fields_of(groups))], rows
+        return [read_command(self.view, fields_of(wanted.keys))], rows
 
 
 @lru_cache(64)
@@ -106,18 +102,18 @@ class RedisCounters(Counters):
 
     def read(self, wanted: CounterKeys, deadline: float | None = None) -> Sequence[CounterRows]:
         counters = [self._counter(table) for table in wanted]
-        reads = [counter.ask(*keys_at) for counter, keys_at in zip(counters, wanted.values(), strict=True)]
+        reads = [counter.ask(keys_at) for counter, keys_at in zip(counters, wanted.values(), strict=True)]
         commands = []
         for counter, (of_rows, _) in zip(counters, reads, strict=True):
             commands += counter.view.watermark_commands()
             commands += of_rows
         replies = iter(self._store.ask(commands, deadline))
         results = []
-        for counter, (_, rows) in zip(counters, reads, strict=True):
+        for counter, (of_rows, rows) in zip(counters, reads, strict=True):
             confirmation = Confirmation.of(next(replies), next(replies))
             if confirmation is None:
                 raise counter.view.unknown_error()
-            results.append(rows(confirmation, replies))
+            results.append(rows(confirmation, list(islice(replies, len(of_rows)))))
         return results
 
     def why_stale(self, table: CounterTable, time_ms: int) -> str | None:

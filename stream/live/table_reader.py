@@ -9,12 +9,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import msgspec
 
 from rankstream.features.columns.keys import Key
-from rankstream.features.columns.layouts import Rows
+from rankstream.features.columns.layouts import Rows, concatenated
 from rankstream.features.errors import Stale, Unavailable, brief
 from rankstream.features.graph.tables import LiveTable, Query
 from rankstream.features.runtime.cached_tables import CachedTables, FetchedRows, WantedRows
@@ -28,6 +29,7 @@ from rankstream.stream.live.views import (
     PROGRESS,
     SHARDS,
     Position,
+    RowsRead,
     Watermark,
     covers,
     furthest,
@@ -268,25 +270,28 @@ class RedisLiveTables(CachedTables):
 
     def fetch(self, wanted: WantedRows, deadline: float | None = None) -> FetchedRows:
         """The rows from Redis, which must hold all that this process has heard of."""
-        orders, asked, commands = {}, [], []
-        for name, keys in wanted.items():
-            table = self._tables[name]
-            orders[name], of_table = table.view.read_commands(list(map(row_field, keys)))
-            with self._listener.lock:
-                generation = table.watermark.generation if table.watermark else 0
-                asked += [(table, Position(generation, table.offsets[shard])) for shard, _ in of_table]
-            commands += [command for _, command in of_table]
-        values: dict[str, list[bytes | None]] = {name: [] for name in wanted}
-        for (table, heard), (progress, *found) in zip(asked, self._store.ask(commands, deadline), strict=True):
-            if not read_position(progress).reaches(heard):
-                raise table.view.unknown_error()
-            values[table.name] += found
+        tables = [self._tables[name] for name in wanted]
+        reads = [table.view.read_of(list(map(row_field, wanted[table.name]))) for table in tables]
+        heard = list(map(self._heard_positions, tables, reads))
+        all_replies = iter(self._store.ask(concatenated(read.commands for read in reads), deadline))
+        stored = {}
+        for table, read, positions in zip(tables, reads, heard, strict=True):
+            replies = list(islice(all_replies, len(read.commands)))
+            for reply, position in zip(replies, positions, strict=True):
+                if not read_position(reply[0]).reaches(position):
+                    raise table.view.unknown_error()
+            stored[table.name] = read.values(replies).tolist()
         rows = {}
         for name, keys in wanted.items():
-            by_position = dict(zip(orders[name], values[name], strict=True))
-            winners = (decode_entries(value)[0] if value else None for value in map(by_position.get, range(len(keys))))
+            winners = (decode_entries(value)[0] if value else None for value in stored[name])
             rows[name] = [self._row(self._tables[name], *pair) for pair in zip(keys, winners, strict=True)]
         return rows
+
+    def _heard_positions(self, table: _HeardTable, read: RowsRead) -> list[Position]:
+        """How far this process has heard each shard of a read come."""
+        with self._listener.lock:
+            generation = table.watermark.generation if table.watermark else 0
+            return [Position(generation, table.offsets[shard]) for shard in read.shards]
 
     def _row(self, table: _HeardTable, key: Key, winner: Entry | None) -> Row | None:
         """The row of a key's winning entry. It notes whether the key is stale."""

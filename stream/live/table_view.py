@@ -161,8 +161,7 @@ def table_view(store: RedisStore, table: LiveTable, fields: tuple[tuple[str, ...
 def stored_row(view: View, key: Key) -> dict[str, Any] | None:
     """One row of a live table. It raises `Stale` unless the view is current."""
     confirmation = view.confirmation()
-    _, ((_, command),) = view.read_commands([row_field(key)])
-    ((progress, value),) = view.store.run([command])
+    ((progress, value),) = view.store.run(view.read_of([row_field(key)]).commands)
     is_current = confirmation is not None and confirmation.current_for_s > 0
     if not (confirmation and is_current and read_position(progress).reaches(confirmation.watermark)):
         raise view.unknown_error()

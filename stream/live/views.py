@@ -16,8 +16,10 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgpack
 import msgspec
+import numpy as np
 
-from rankstream.features.columns.layouts import concatenated
+from rankstream.features.columns.layouts import concatenated, object_array, picked
+from rankstream.features.columns.types import Array, Index
 from rankstream.features.errors import Stale, Unavailable
 from rankstream.ranking.clock import unix_ms
 from rankstream.stream.stores.package_store import read_notes
@@ -184,6 +186,22 @@ class Confirmation(NamedTuple):
         return Confirmation(_decode_watermark(content), left_ms / 1000 - _WATERMARK_LIFE_S)
 
 
+class RowsRead(NamedTuple):
+    """The commands that read some rows of a view. The reply to each has its shard's progress, and then its rows."""
+
+    commands: list[Command]
+    shards: list[int]
+    """The shard of each command."""
+    order: Index
+    """The position among the wanted rows of each row in the replies."""
+
+    def values(self, replies: Iterable[list[Any]]) -> Array:
+        """The stored value of each wanted row, or `None`."""
+        values = np.empty(len(self.order), object)
+        values[self.order] = object_array(concatenated([reply[1:] for reply in replies]))
+        return values
+
+
 class View:
     """The keys of one live table or counter."""
 
@@ -198,20 +216,18 @@ class View:
     def __str__(self) -> str:
         return f"{'live table' if self.declaration.kind == 'table' else 'counter'} {self.declaration.name!r}"
 
-    def read_commands(self, fields: Sequence[bytes]) -> tuple[list[int], list[tuple[int, Command]]]:
-        """The order in which some rows are read, and the commands, each after its shard.
-
-        A reply starts with the shard's progress, and then has the next rows in that order.
-        """
-        by_shard: list[list[int]] = [[] for _ in range(SHARDS)]
-        for position, checksum in enumerate(map(zlib.crc32, fields)):
-            by_shard[checksum % SHARDS].append(position)
-        commands: list[tuple[int, Command]] = []
-        for shard, positions in enumerate(by_shard):
-            for start in range(0, len(positions), FIELDS_A_COMMAND):
-                some_fields = map(fields.__getitem__, positions[start : start + FIELDS_A_COMMAND])
-                commands.append((shard, ("HMGET", self.keys[shard], PROGRESS, *some_fields)))
-        return concatenated(by_shard), commands
+    def read_of(self, fields: Sequence[bytes]) -> RowsRead:
+        """The read of the rows that have these fields."""
+        shards = np.fromiter(map(zlib.crc32, fields), np.int64, len(fields)) % SHARDS
+        order = shards.astype(np.uint8).argsort(kind="stable")
+        in_order, read, start = picked(fields, order), RowsRead([], [], order), 0
+        for shard, shard_end in enumerate(np.bincount(shards).cumsum().tolist()):
+            while start < shard_end:
+                end = min(shard_end, start + FIELDS_A_COMMAND)
+                read.shards.append(shard)
+                read.commands.append(("HMGET", self.keys[shard], PROGRESS, *in_order[start:end]))
+                start = end
+        return read
 
     def rows(self, shard: int) -> Iterator[tuple[bytes, bytes]]:
         """The fields and values of a shard, read a few at a time."""
@@ -312,10 +328,9 @@ class Shards(Generic[P]):
 
     def read(self, fields: Sequence[bytes]) -> dict[bytes, bytes | None]:
         """The values of some rows."""
-        order, commands = self.view.read_commands(fields)
-        replies = self.view.store.run([command for _, command in commands])
-        values = chain.from_iterable(reply[1:] for reply in replies)
-        return dict(zip(map(fields.__getitem__, order), values, strict=True))
+        read = self.view.read_of(fields)
+        values = read.values(self.view.store.run(read.commands))
+        return dict(zip(fields, values.tolist(), strict=True))
 
     def try_write(self, writes: Mapping[int, ShardWrite[P]]) -> list[int]:
         """Make some writes, and return the shards that refused theirs."""

@@ -146,8 +146,8 @@ def test_memory_and_the_size_of_a_command_do_not_grow_with_the_events_or_the_key
         add(counter, (Occurrence("click", ["i1"], now + at, now) for at in range(start, start + 10_000, 5)))
     view = counter.counter.view
     assert 500 < max(map(len, rows_in(view))) < 2_000
-    _, commands = view.read_commands(list(map(field_of, map(str, range(20_000)))))
-    assert max(len(command) for _, command in commands) < 600
+    read = view.read_of(list(map(field_of, map(str, range(20_000)))))
+    assert max(map(len, read.commands)) < 600
     field_of(("u" * 98_000, "b1"))
     assert ("u" * 98_000, "b1") not in field_of.__self__
 

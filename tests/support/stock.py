@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from rankstream import Ranker
-from rankstream.features.runtime.counters import KeysAt
+from rankstream.features.runtime.counter_reads import KeysAt
 from rankstream.ranking.algorithms.loader import load_algorithm
 from rankstream.ranking.counters.rows import Forgotten
 from rankstream.ranking.formats.feedback import read_feedback
@@ -94,10 +94,12 @@ def fill_table(store, table, rows):
 
 def read_counts(counters, wanted):
     """The rows of some counters as lists, for pairs of a key and a time."""
-    asked = {
-        table: KeysAt([key for key, _ in pairs], np.array([time_ms for _, time_ms in pairs], np.int64))
-        for table, pairs in wanted.items()
-    }
+    asked = {}
+    for table, pairs in wanted.items():
+        numbers = {}
+        key_numbers = [numbers.setdefault(key, len(numbers)) for key, _ in pairs]
+        times_ms = [time_ms for _, time_ms in pairs]
+        asked[table] = KeysAt(list(numbers), np.array(key_numbers, np.intp), np.array(times_ms, np.int64))
     return [rows.tolist() if isinstance(rows, np.ndarray) else rows for rows in counters.read(asked)]
 
 
