@@ -22,7 +22,7 @@ class Logged(msgspec.Struct, frozen=True):
     example: Example[Any, Any, Any]
     place: str
     clock: int
-    outcomes: dict[int, list[Outcome]]
+    outcomes: Mapping[int, Sequence[Outcome]]
     """The outcomes of each action that was shown, by its position in the request, in the order shown."""
     open_outcomes: dict[str, list[Outcome]] | None = None
     """The outcomes by action, if the example has left out its actions. Then nothing was shown."""
@@ -31,7 +31,7 @@ class Logged(msgspec.Struct, frozen=True):
 def with_candidates(logged: Logged, actions: Sequence[Any]) -> Logged:
     """An example that has left out its actions, with these in their place. An outcome on any other is lost."""
     earned, actions = logged.open_outcomes or {}, tuple(actions)
-    outcomes = {position: earned.get(action.id, []) for position, action in enumerate(actions)}
+    outcomes = {position: earned.get(action.id, ()) for position, action in enumerate(actions)}
     example = msgspec.structs.replace(logged.example, actions=actions)
     return Logged(example, logged.place, logged.clock, outcomes, earned)
 
@@ -80,19 +80,21 @@ class ExampleReader:
             )
             raise DataError(f"{entry.place}: {error}{advice}") from None
 
-    def _outcomes(self, example: Example[Any, Any, Any], place: str) -> dict[int, list[Outcome]]:
+    def _outcomes(self, example: Example[Any, Any, Any], place: str) -> dict[int, Sequence[Outcome]]:
         if example.ranking is None and not example.outcomes:
-            return {position: [] for position in range(len(example.actions))}
+            return dict.fromkeys(range(len(example.actions)), ())
         positions = {str(action.id): position for position, action in enumerate(example.actions)}
         shown: Iterable[int] = positions.values()
         if example.ranking is not None:
             ranked = [(_position(positions, entry.id, "ranking"), entry.seen) for entry in example.ranking]
             shown = (position for position, is_seen in ranked if is_seen)
-        outcomes: dict[int, list[Outcome]] = {position: [] for position in shown}
+        outcomes: dict[int, Sequence[Outcome]] = dict.fromkeys(shown, ())
+        earned: dict[int, list[Outcome]] = {}
         for given in example.outcomes:
             position, outcome = _position(positions, given.action, "outcomes"), self._checked(given, place)
             if position in outcomes and self._is_known(example, outcome):
-                outcomes[position].append(outcome)
+                earned.setdefault(position, []).append(outcome)
+        outcomes.update(earned)
         return outcomes
 
     def _open_outcomes(self, example: Example[Any, Any, Any], place: str) -> dict[str, list[Outcome]]:

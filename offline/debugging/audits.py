@@ -79,7 +79,7 @@ def audits_of(examples: Sequence[Logged], batch: Batch) -> list[Audit]:
     for number, logged in enumerate(narrowed(examples, batch)):
         request = logged.example
         rows = action_rows(logged, number, frame) if frame.layers else slice(*frame.bounds[number : number + 2])
-        ids = list(batch.requests[number].actions.ids)
+        ids = [action.id for action in request.actions]
         scores = batch.scores[rows].tolist() if bound.parameters.package else [None] * len(ids)
         counters = batch.reader.counter_readings(number) if batch.reader.counts else None
         content = (ids, values.shared(number), values.features(rows), scores, counters)

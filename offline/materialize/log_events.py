@@ -1,6 +1,7 @@
 """The occurrences in a log's examples, from which `features/counting.py` gives what they add to each table."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.keys import join_key
-from rankstream.features.columns.layouts import concatenated, picked
+from rankstream.features.columns.layouts import concatenated, object_array, picked
 from rankstream.features.columns.types import Index
 from rankstream.features.columns.values import as_text, to_texts
 from rankstream.features.compiler.outputs import KeyPart
@@ -126,27 +127,26 @@ def _add_to_log_table(
     """A log table counts the actions that were seen, and their outcomes, under the keys of their request."""
     pairs = zip(entries, batch, strict=True)
     seen = [Logged(logged.example, "", 0, {}) if entry.is_only_counted else logged for entry, logged in pairs]
-    ids = concatenated(frame.by_row([request.actions.column("id").texts() for request in frame.requests]))
+    actions = concatenated(frame.by_row([logged.example.actions for logged in batch]))
+    ids = to_texts([action.id for action in actions])
     keys_by_row = join_key([ids if part == ACTION_KEY else columns[part] for part in gatherer.table.key])
     keys = picked(keys_by_row, shown_rows(seen, frame))
+    sizes = [len(logged.outcomes) for logged in seen]
     if gatherer.tally.counts(RESPONSE):
         times_ms = [event_time_ms(None, logged.clock) for logged in seen]
-        sizes = [len(logged.outcomes) for logged in seen]
-        was_shown = np.repeat([logged.open_outcomes is None for logged in seen], sizes).tolist()
-        shown_keys = (
-            [key if is_shown else None for key, is_shown in zip(keys, was_shown, strict=True)]
-            if not all(was_shown)
-            else keys
-        )
+        was_shown = np.repeat([logged.open_outcomes is None for logged in seen], sizes)
+        shown_keys = np.where(was_shown, object_array(keys), None).tolist()
         gatherer.add_columns([RESPONSE] * len(seen), [1.0] * len(seen), times_ms, sizes, shown_keys)
 
-    shown = ((logged, outcomes) for logged in seen for outcomes in logged.outcomes.values())
-    earned = [
-        (outcome.event.casefold(), outcome.value, _visible_ms(logged, outcome.timestamp), 1, key)
-        for key, (logged, outcomes) in zip(keys, shown, strict=True)
-        for outcome in outcomes
-        if gatherer.tally.counts(outcome.event.casefold())
-    ]
+    outcomes_by_row = concatenated(logged.outcomes.values() for logged in seen)
+    examples_by_row = object_array(seen).repeat(sizes)
+    rows_with_outcomes = compress(zip(keys, examples_by_row, outcomes_by_row, strict=True), outcomes_by_row)
+    earned = []
+    for key, logged, outcomes in rows_with_outcomes:
+        for outcome in outcomes:
+            event = outcome.event.casefold()
+            if gatherer.tally.counts(event):
+                earned.append((event, outcome.value, _visible_ms(logged, outcome.timestamp), 1, key))
     if earned:
         gatherer.add_columns(*zip(*earned, strict=True))
 

@@ -15,7 +15,7 @@ from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.counting import CountedTable, Increments, lists_actions
 from rankstream.features.graph.counters import CounterTable, Leaderboard
 from rankstream.features.graph.tables import LogTable, Query
-from rankstream.features.kernels import DoubleMatrix, Integers, Out, kernel
+from rankstream.features.kernels import ByteMatrix, DoubleMatrix, Integers, Out, kernel, subroutine
 from rankstream.features.runtime.counter_reads import CounterRows, KeysAt, Snapshot
 from rankstream.features.runtime.counters import CounterKeys, Counters
 from rankstream.features.runtime.sources import TableReader, TableSource
@@ -135,30 +135,54 @@ class History:
 
     def _totals_at(self, codes: Index, clocks: Array) -> tuple[Array, Floats]:
         table, ends = self._table, self._before(codes, clocks + 1)
-        totals, last = self._so_far(codes, ends), self._records[ends - 1]
+        last = self._records.take(ends - 1)
+        totals = _totals_in(last, codes)
         if table.window_ms:
-            totals = totals - self._so_far(
-                codes, self._before(codes, np.minimum(table.window_starts(clocks), clocks + 1))
-            )
+            starts = self._before(codes, np.minimum(table.window_starts(clocks), clocks + 1))
+            totals = totals - _totals_in(self._records.take(starts - 1), codes)
         elif table.half_life_ms:
             totals = (
                 totals * np.exp2(np.minimum(0, last["time"].astype(np.int64) - clocks) / table.half_life_ms)[:, None]
             )
         return (last["code"] == codes) & (codes > 0), totals
 
-    def _so_far(self, codes: Index, ends: Index) -> Floats:
-        """Each key's totals over its records before that one."""
-        last = self._records[ends - 1]
-        return np.where((last["code"] == codes)[:, None], last["amounts"], 0)
-
     def _before(self, codes: Index, times: Array) -> Index:
         """How many records have a lower code, or this one and an earlier time."""
-        probes = np.zeros(len(codes), self._records.dtype)
-        probes["code"], probes["time"] = codes, times
-        as_bytes = f"S{probes.itemsize}"
-        order, found = np.lexsort((times, codes)), np.empty(len(codes), np.intp)  # Neighbours are quick to find.
-        found[order] = self._records.view(as_bytes).searchsorted(probes.view(as_bytes)[order])
+        found = np.empty(len(codes), np.intp)
+        _count_before(self._records.view(np.uint8).reshape(len(self._records), -1), codes, times, found)
         return found
+
+
+def _totals_in(records: Array, codes: Index) -> Floats:
+    """The running totals in each record, or zeros if it is another key's."""
+    return np.where((records["code"] == codes)[:, None], records["amounts"], 0)
+
+
+@kernel
+def _count_before(records: ByteMatrix, codes: Integers, times: Integers, found: Out[Integers]) -> None:
+    """A binary search for each code and time. Each round halves all the ranges, so their cache misses overlap."""
+    found[:], size = 0, len(records)
+    while size > 1:
+        half = size // 2
+        for probe in range(len(codes)):
+            found[probe] += half * _is_before(records, found[probe] + half, codes[probe], times[probe])
+        size -= half
+    for probe in range(len(codes)):
+        found[probe] += _is_before(records, found[probe], codes[probe], times[probe])
+
+
+@subroutine
+def _is_before(records: Array, row: int, code: int, time: int) -> bool:
+    own_code, own_time = _big_endian(records, row, 0, 4), _big_endian(records, row, 4, 12)
+    return (own_code < code) | ((own_code == code) & (own_time < time))
+
+
+@subroutine
+def _big_endian(records: Array, row: int, start: int, end: int) -> int:
+    number = 0
+    for at in range(start, end):
+        number = (number << 8) | records[np.uint64(row), np.uint64(at)]
+    return number
 
 
 class RebuiltCounters(Counters):

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, NewType, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -38,6 +38,8 @@ class Decoder(Generic[T]):
 
     def __init__(self, record_type: type[T]) -> None:
         self._type, self._lenient_type = record_type, mirror(record_type, lenient=True)
+        # A codec finds its decoder by the type's hash, which a generic type computes anew each time, in Python.
+        self._hashable_type = NewType("Record", record_type)  # type: ignore[misc, valid-type]
         # msgspec would take null for `size: int | None = 5` as None, so such a type is always read through its mirror.
         fields = (field for _, info in nested_types(record_type) for field in getattr(info, "fields", ()))
         self._is_strict_first = not any(map(_hides_default, fields))
@@ -62,7 +64,7 @@ class Decoder(Generic[T]):
         try:
             if self._is_strict_first:
                 try:
-                    return document.read(self._type)  # type: ignore[no-any-return]
+                    return document.read(self._hashable_type)  # type: ignore[no-any-return]
                 except msgspec.ValidationError:
                     pass
             # The mirror has checked the types, so all that the lax conversion does is to turn 3.0 into 3.

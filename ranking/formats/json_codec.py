@@ -15,6 +15,7 @@ from rankstream.ranking.messages.limits import MAX_MESSAGE_BYTES
 
 _encoder = msgspec.json.Encoder(enc_hook=from_numpy)
 _decoder = lru_cache(1024)(msgspec.json.Decoder)
+_N, _I, _BACKSLASH = b"NI\\"
 
 
 class JsonCodec(Codec):
@@ -30,12 +31,18 @@ class JsonCodec(Codec):
         return value.startswith((b"{", b" ", b"\t", b"\r", b"\n"))
 
     def load(self, value: bytes) -> Document:
-        may_be_lax = max(map(value.find, (b"NaN", b"Infinity", b"\\u"))) >= 0
-        if may_be_lax and len(value) <= MAX_MESSAGE_BYTES and not _is_strict(value):
+        if _may_be_lax(value) and len(value) <= MAX_MESSAGE_BYTES and not _is_strict(value):
             # Python's own parser reads what strict JSON lacks, and MessagePack can carry it.
             with suppress(ValueError, OverflowError):
                 return MSGPACK.load(msgpack.packb(json.loads(value), unicode_errors="surrogatepass"))
         return Document(value, _read, msgspec.Raw)
+
+
+def _may_be_lax(value: bytes) -> bool:
+    """The search for one byte is many times quicker than that for a word, so it comes first."""
+    has_nan = _N in value and b"NaN" in value
+    has_infinity = _I in value and b"Infinity" in value
+    return has_nan or has_infinity or (_BACKSLASH in value and b"\\u" in value)
 
 
 def _is_strict(value: bytes) -> bool:
