@@ -17,6 +17,7 @@ from rankstream.features.columns.layouts import Column, Lists
 from rankstream.features.columns.types import DataType, Index, list_of
 from rankstream.features.errors import BadValue, GraphError, suggest
 from rankstream.features.graph.nodes import Expression, Input, Node, Op, apply, caller, require
+from rankstream.features.kernels import Integers, Out, kernel
 
 MAX_KEY_PART = 4_096
 BUCKETS_A_WINDOW = 60
@@ -136,8 +137,17 @@ class EventTable(Table):
 
     def window_starts(self, ends_ms: Index) -> Index:
         """The first moment that counts for each end: the start of the first bucket that is wholly in the window."""
-        starts = ((ends_ms - self.window_ms) // self.resolution_ms + 1) * self.resolution_ms
-        return np.maximum(starts, 0) if self.window_ms else np.zeros_like(ends_ms)
+        starts = np.zeros(len(ends_ms), np.int64)
+        if self.window_ms:
+            _find_window_starts(ends_ms, self.window_ms, self.resolution_ms, starts)
+        return starts
+
+
+@kernel
+def _find_window_starts(ends: Integers, window: int, resolution: int, starts: Out[Integers]) -> None:
+    for row, end in enumerate(ends):
+        first_bucket = (end - window) // resolution + 1
+        starts[row] = max(0, first_bucket * resolution)
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,10 +229,10 @@ class Lookup(Op):
 
 
 def _key_texts(arguments: Arguments) -> Sequence[Key | None]:
-    positions = range(len(arguments.types))
-    for position in positions if len(positions) > 1 and arguments.size else ():
+    parts = list(map(arguments.texts, range(len(arguments.types))))
+    for texts in parts if len(parts) > 1 else ():
         # A shared part is repeated in the key of every action.
-        longest = max(filter(None, arguments.column(position).texts()), key=len, default="")
+        longest = max(filter(None, texts), key=len, default="")
         if len(longest) > MAX_KEY_PART:
             raise BadValue(longest, f"at most {MAX_KEY_PART} characters in a part of a key")
-    return join_key(list(map(arguments.texts, positions)))
+    return join_key(parts)

@@ -1,5 +1,6 @@
 """A package's model, whatever its library, with a check on what it returns."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from rankstream.features.columns.types import Array, Floats
 from rankstream.features.errors import RankstreamError, brief, suggest
+from rankstream.features.kernels import Doubles, kernel
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.features.runtime.encoder import ModelInput
 from rankstream.models.backends.info import ModelInfo
@@ -15,6 +17,7 @@ from rankstream.models.errors import PackageError
 
 _SLACK = 1e-4
 """How far a probability may be out of range. A sum of float32 votes can pass 1."""
+_LARGEST = sys.float_info.max
 
 
 class Scorer:
@@ -30,6 +33,7 @@ class Scorer:
             name, info, read, declared, compiled
         )
         self.contributions = None if info.classes else contributions
+        self._range = (-_SLACK, 1 + _SLACK) if info.score in ("classes", "probability") else (-_LARGEST, _LARGEST)
 
     def predict(self, batch: FeatureBatch, inputs: ModelInput | None = None) -> Array:
         """A number for each row, or a probability for each class. `inputs` are the encoder's, if they are at hand."""
@@ -47,12 +51,11 @@ class Scorer:
             raise RankstreamError(f"model {self.name!r} failed on {names}: {type(error).__name__}: {error}") from error
         if result.shape != shape:
             raise self._refusal(result, f"finite numbers of the shape {shape}")
-        if not (self._is_trusted or np.isfinite(result).all()):
+        if self._is_trusted or _are_within(result.ravel(), *self._range):
+            return result
+        if not np.isfinite(result).all():
             raise self._not_finite(batch, result)
-        is_chance = not self._is_trusted and self.info.score in ("classes", "probability")
-        if is_chance and not -_SLACK <= result.min() <= result.max() <= 1 + _SLACK:
-            raise self._refusal(result, "probabilities, as after a softmax or a sigmoid,")
-        return result
+        raise self._refusal(result, "probabilities, as after a softmax or a sigmoid,")
 
     def score(self, batch: FeatureBatch, class_name: str | None = None, inputs: ModelInput | None = None) -> Floats:
         """One number for each row: the prediction, or the probability of one class."""
@@ -83,3 +86,12 @@ class Scorer:
 
     def _refusal(self, result: Array, wanted: str) -> RankstreamError:
         return RankstreamError(f"expected {wanted} from model {self.name!r}, and got {brief(result.tolist())}")
+
+
+@kernel
+def _are_within(values: Doubles, lowest: float, highest: float) -> bool:
+    """NaN is within no range."""
+    within = 0
+    for value in values:
+        within += lowest <= value <= highest
+    return within == len(values)

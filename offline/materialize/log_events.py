@@ -134,9 +134,10 @@ def _add_to_log_table(
     sizes = [len(logged.outcomes) for logged in seen]
     if gatherer.tally.counts(RESPONSE):
         times_ms = [event_time_ms(None, logged.clock) for logged in seen]
-        was_shown = np.repeat([logged.open_outcomes is None for logged in seen], sizes)
-        shown_keys = np.where(was_shown, object_array(keys), None).tolist()
-        gatherer.add_columns([RESPONSE] * len(seen), [1.0] * len(seen), times_ms, sizes, shown_keys)
+        shown_keys = object_array(keys)
+        is_open = np.array([logged.open_outcomes is not None for logged in seen], bool)
+        shown_keys[is_open.repeat(sizes)] = None
+        gatherer.add_columns([RESPONSE] * len(seen), [1.0] * len(seen), times_ms, sizes, shown_keys.tolist())
 
     outcomes_by_row = concatenated(logged.outcomes.values() for logged in seen)
     examples_by_row = object_array(seen).repeat(sizes)

@@ -34,6 +34,7 @@ _USERS, _ORIGIN, _FIRST_ENTRY = 0, 1, 2
 _SPARE_ACTIONS = 20
 """How many actions a list keeps beyond its size, for requests that are answered late."""
 _MOST_REMEMBERED, _LONGEST_REMEMBERED = 2**16, 64
+_NEW_DIGEST = hashlib.blake2b(digest_size=HASH_LENGTH // 2)
 
 encode_row = msgspec.msgpack.Encoder().encode
 decode_row = msgspec.msgpack.Decoder(Row).decode
@@ -45,7 +46,9 @@ def hashed(value: Any) -> str:
         content = encode_row(value)
     except UnicodeError:
         content = msgpack.packb(value, unicode_errors="surrogatepass")
-    return hashlib.blake2b(content, digest_size=HASH_LENGTH // 2).hexdigest()
+    digest = _NEW_DIGEST.copy()  # That is quicker than making one.
+    digest.update(content)
+    return digest.hexdigest()
 
 
 class _RememberedFields(dict[Key, bytes]):

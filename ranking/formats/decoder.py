@@ -39,7 +39,7 @@ class Decoder(Generic[T]):
     def __init__(self, record_type: type[T]) -> None:
         self._type, self._lenient_type = record_type, mirror(record_type, lenient=True)
         # A codec finds its decoder by the type's hash, which a generic type computes anew each time, in Python.
-        self._hashable_type = NewType("Record", record_type)  # type: ignore[misc, valid-type]
+        self._hashable_type = NewType("Record", record_type)
         # msgspec would take null for `size: int | None = 5` as None, so such a type is always read through its mirror.
         fields = (field for _, info in nested_types(record_type) for field in getattr(info, "fields", ()))
         self._is_strict_first = not any(map(_hides_default, fields))
