@@ -126,7 +126,8 @@ class Reading(msgspec.Struct, frozen=True):
 
     keys: list[str | tuple[str, ...]]
     rows: list[list[int | float | str]]
+    """A row for each key. In an audit that is being written, they may be ready bytes."""
 
     def __post_init__(self) -> None:
-        if len(self.keys) != len(self.rows):
+        if isinstance(self.rows, list) and len(self.keys) != len(self.rows):
             raise ValueError("a counter needs one row for each key")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +28,8 @@ from rankstream.features.kernels import Integers, Out, kernel
 
 CounterRows = Sequence[CounterRow] | Floats
 """Some rows of a counter. Counts may be a matrix."""
+WriteCounts = Callable[[Array], Any]
+"""A function that turns a matrix of counts into the `rows` of a `Reading`."""
 
 
 class KeysAt(NamedTuple):
@@ -95,16 +96,19 @@ class CounterReads:
             start += query.size
         return results
 
-    @cached_property
-    def readings(self) -> list[Reading]:
-        """What each request has read."""
-        keys, rows = picked(self._keys, self._ids_by_request), self._rows.take(self._ids_by_request, 0)
+    def reading(self, request: int, write_counts: WriteCounts) -> Reading:
+        """What one request has read."""
+        ids = self._ids_by_request[self._request_bounds[request] : self._request_bounds[request + 1]]
+        keys, rows = picked(self._keys, ids), self._rows.take(ids, 0)
         if self.table.gives_lists:
-            listed = list(map(list, rows))
-        else:
-            listed = (rows if self.table.half_life_ms else rows.astype(np.int64)).tolist()
-        bounds = self._owners.take(self._ids_by_request - 1).searchsorted(np.arange(len(self._requests) + 1))
-        return [Reading(keys[start:end], listed[start:end]) for start, end in pairwise(bounds.tolist())]
+            return Reading(keys, list(map(list, rows)))
+        return Reading(keys, write_counts(rows if self.table.half_life_ms else rows.astype(np.int64)))
+
+    @cached_property
+    def _request_bounds(self) -> list[int]:
+        """The bounds of each request's part of `_ids_by_request`."""
+        owners = self._owners.take(self._ids_by_request - 1)
+        return owners.searchsorted(np.arange(len(self._requests) + 1)).tolist()
 
     def _take_logged_rows(self) -> None:
         logged = [_logged_rows(request, self.table) for request in self._requests]

@@ -20,6 +20,7 @@ from rankstream.features.columns.types import Index
 from rankstream.features.compiler.plan import Step
 from rankstream.features.kernels import Integers, Out, kernel
 from rankstream.features.transforms.matches import Leaves
+from rankstream.features.transforms.terms import Terms
 
 
 class RowMemo:
@@ -72,7 +73,7 @@ class RowMemo:
 
 def memoized(run: Callable[[Arguments], Column], step: Step) -> Callable[[Arguments], Column]:
     """A runner of a step that depends on one table row alone, which computes only the rows that are new."""
-    is_flat_text = isinstance(step.op, Leaves) and step.type.leaf.kind == "str"
+    is_flat_text = isinstance(step.op, Leaves | Terms) and step.type.leaf.kind == "str"
     memo, anchor = RowMemo(partial(storage_for, step.type) if is_flat_text else ObjectStorage), step.memo_anchor
     assert anchor is not None
 

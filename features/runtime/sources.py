@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
+import numpy as np
 from msgspec import Struct
 
 from rankstream.features.columns.frame import Request
@@ -13,7 +14,7 @@ from rankstream.features.columns.types import Array, Index
 from rankstream.features.errors import Stale, Unavailable
 from rankstream.features.graph.counters import Reading
 from rankstream.features.graph.tables import Query, Table
-from rankstream.features.runtime.counter_reads import CounterReads
+from rankstream.features.runtime.counter_reads import CounterReads, WriteCounts
 from rankstream.features.runtime.stats import BatchStats
 from rankstream.features.runtime.versions import TableReading, readings_of
 
@@ -105,9 +106,11 @@ class TableReader(Struct, eq=False):
         for query, rows in zip(queries, results, strict=True):
             self.versioned_rows.setdefault(query.table.name, []).append((query, rows))
 
-    def counter_readings(self, request: int) -> dict[str, Reading] | None:
+    def counter_readings(
+        self, request: int, write_counts: WriteCounts = np.ndarray.tolist
+    ) -> dict[str, Reading] | None:
         """What one request has read of each counter, if it has read any."""
-        return {name: reads.readings[request] for name, reads in self.counts.items()} or None
+        return {name: reads.reading(request, write_counts) for name, reads in self.counts.items()} or None
 
     def table_readings(self) -> Sequence[dict[str, TableReading]]:
         """What each request has read of each table that changes."""

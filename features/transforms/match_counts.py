@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from rankstream.features.columns.keys import number_keys
-from rankstream.features.columns.layouts import Block, Codes, Column, Lists
+from rankstream.features.columns.layouts import Block, Codes, Column, Lists, Vocabulary
 from rankstream.features.columns.types import Array, Index
 from rankstream.features.kernels import Doubles, Flags, IntegerMatrix, Integers, Out, kernel, subroutine
 
@@ -78,13 +78,23 @@ def _common_codes(probe: Column, gallery: Column) -> tuple[Index, Index, int]:
     """Both columns as codes, and the number of codes."""
     if isinstance(gallery, Codes) and isinstance(probe, Codes) and probe.vocabulary is gallery.vocabulary:
         return probe.codes, gallery.codes, len(gallery.vocabulary)
-    if isinstance(gallery, Codes) and isinstance(gallery.vocabulary.words[-1], str):
-        words, unknown = probe.texts(), len(gallery.vocabulary)
-        probe_codes = np.fromiter(map(gallery.vocabulary.get, words, repeat(unknown)), np.intp, len(words))
-        return probe_codes, gallery.codes, unknown + 1
+    if isinstance(gallery, Codes) and _holds_texts(gallery):
+        return _codes_in(gallery.vocabulary, probe), gallery.codes, len(gallery.vocabulary) + 1
+    if isinstance(probe, Codes) and _holds_texts(probe):
+        return probe.codes, _codes_in(probe.vocabulary, gallery), len(probe.vocabulary) + 1
     keys = b"\0".join([column.encoded_keys() for column in (probe, gallery) if column.size()])
     codes = number_keys(keys, probe.size() + gallery.size())
     return codes[: probe.size()], codes[probe.size() :], len(codes) + 1
+
+
+def _holds_texts(column: Codes) -> bool:
+    return isinstance(column.vocabulary.words[-1], str)
+
+
+def _codes_in(vocabulary: Vocabulary, column: Column) -> Index:
+    """A column's codes in another's vocabulary. All the values that it lacks get the next code."""
+    words = column.texts()
+    return np.fromiter(map(vocabulary.get, words, repeat(len(vocabulary))), np.intp, len(words))
 
 
 _scratch = np.zeros(0, np.intp)

@@ -43,6 +43,7 @@ def bm25_scores(
     `rarities` has the weight of each of the `known` terms, which are sorted, and then that of any other.
     """
     _read_ahead(given, texts, scores)
+    found_terms, found_rarities = np.zeros(MAX_QUERY_TERMS, np.int64), np.full(MAX_QUERY_TERMS, np.nan)
     for row in range(len(scores)):
         first, last, score = texts[row, 0], texts[row, 1], 0.0
         for term in range(min(queries[row, 1] - queries[row, 0], MAX_QUERY_TERMS)):
@@ -50,8 +51,9 @@ def bm25_scores(
             for at in range(first, last):
                 count += given[np.uint64(at)] == wanted
             if count:
-                rarity = rarities[_place_of(wanted, known)]
-                score += rarity * count / (count + fixed + per_term * (last - first))
+                if np.isnan(found_rarities[term]) or found_terms[term] != wanted:  # Neighbours mostly share a query.
+                    found_terms[term], found_rarities[term] = wanted, rarities[_place_of(wanted, known)]
+                score += found_rarities[term] * count / (count + fixed + per_term * (last - first))
         scores[row] = np.nan if _is_missing(queries, texts, row) else score
 
 

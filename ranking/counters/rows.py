@@ -33,7 +33,6 @@ HASH_LENGTH = 24
 _USERS, _ORIGIN, _FIRST_ENTRY = 0, 1, 2
 _SPARE_ACTIONS = 20
 """How many actions a list keeps beyond its size, for requests that are answered late."""
-_MOST_REMEMBERED, _LONGEST_REMEMBERED = 2**16, 64
 _NEW_DIGEST = hashlib.blake2b(digest_size=HASH_LENGTH // 2)
 
 encode_row = msgspec.msgpack.Encoder().encode
@@ -51,25 +50,9 @@ def hashed(value: Any) -> str:
     return digest.hexdigest()
 
 
-class _RememberedFields(dict[Key, bytes]):
-    """The fields of some short keys."""
-
-    def __missing__(self, key: Key) -> bytes:
-        if len(self) >= _MOST_REMEMBERED:
-            self.clear()
-        field = hashed(key).encode()
-        if len(key if type(key) is str else "".join(key)) < _LONGEST_REMEMBERED:
-            self[key] = field
-        return field
-
-
-field_of = _RememberedFields().__getitem__
-"""A function that gives the field of a key's row."""
-
-
-def fields_of(keys: Sequence[Key]) -> list[bytes]:
-    """The field of each of one counter's keys. Keys of several parts seldom recur, so they are not remembered."""
-    return list(map(field_of, keys)) if keys and isinstance(keys[0], str) else list(map(str.encode, map(hashed, keys)))
+def field_of(key: Key) -> bytes:
+    """The field of a key's row."""
+    return hashed(key).encode()
 
 
 def stored_field(table: CounterTable, key: Key) -> bytes:

@@ -13,6 +13,7 @@ from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.kernels import (
     Bytes,
+    DoubleMatrix,
     Doubles,
     Flags,
     IntegerMatrix,
@@ -42,6 +43,13 @@ def packed_numbers(values: Floats) -> msgspec.Raw:
     """An array of these numbers."""
     out = np.empty(5 + 9 * len(values), np.uint8)
     return msgspec.Raw(out.data[: _write_numbers(values, out)])
+
+
+def packed_counts(matrix: Array) -> msgspec.Raw:
+    """An array with each row of a matrix of integers or of floats."""
+    out = np.empty(5 + len(matrix) * (5 + 9 * matrix.shape[1]), np.uint8)
+    size = _write_counts(matrix.astype(np.float64), matrix.dtype.kind == "i", out)
+    return msgspec.Raw(out.data[:size])
 
 
 class FeaturePacker:
@@ -135,6 +143,22 @@ def _write_numbers(values: Doubles, out: Out[Bytes]) -> int:
     at = _put_header(out, 0, len(values), False)
     for value in values:
         at = _put_double(out, at, value)
+    return at
+
+
+@kernel
+def _write_counts(matrix: DoubleMatrix, are_whole: bool, out: Out[Bytes]) -> int:
+    at = _put_header(out, 0, len(matrix), False)
+    for row in range(len(matrix)):
+        at = _put_header(out, at, matrix.shape[1], False)
+        for column in range(matrix.shape[1]):
+            count = matrix[row, column]
+            if not are_whole:
+                at = _put_double(out, at, count)
+            elif 0 <= count < 128:
+                at = _put(out, at, int(count), 0, 0)
+            else:
+                at = _put(out, at, 0xD3, int(count), 8)
     return at
 
 

@@ -4,12 +4,13 @@ from itertools import repeat
 from typing import Any
 
 import msgspec
+import orjson
 
 from rankstream.features.columns.layouts import Column, picked
-from rankstream.features.columns.types import Floats
+from rankstream.features.columns.types import Array, Floats
 from rankstream.features.runtime.batch import FeatureBatch
 from rankstream.ranking.formats.audit_values import AuditValues, JsonAuditValues, PackedAuditValues
-from rankstream.ranking.formats.packing import packed_numbers, packed_ranking
+from rankstream.ranking.formats.packing import packed_counts, packed_numbers, packed_ranking
 from rankstream.ranking.messages.responses import Ranked
 from rankstream.ranking.slate.policy import Slate
 
@@ -34,6 +35,10 @@ class ColumnWriter:
         """A list of some numbers."""
         return values.tolist()
 
+    def counts(self, matrix: Array) -> Any:
+        """A list of the rows of a matrix of integers or of floats."""
+        return matrix.tolist()
+
     def features(self, batch: FeatureBatch) -> AuditValues:
         """The feature values of a batch's audits."""
         return AuditValues(batch)
@@ -53,12 +58,18 @@ class PackingWriter(ColumnWriter):
     def numbers(self, values: Floats) -> Any:
         return packed_numbers(values)
 
+    def counts(self, matrix: Array) -> Any:
+        return packed_counts(matrix)
+
     def features(self, batch: FeatureBatch) -> AuditValues:
         return PackedAuditValues(batch)
 
 
 class JsonWriter(ColumnWriter):
     """The writer for JSON, which makes no Python object for each number of an audit."""
+
+    def counts(self, matrix: Array) -> Any:
+        return msgspec.Raw(orjson.dumps(matrix, option=orjson.OPT_SERIALIZE_NUMPY))
 
     def features(self, batch: FeatureBatch) -> AuditValues:
         return JsonAuditValues(batch)

@@ -112,7 +112,7 @@ class _Audits:
             shared=shared,
             features=features,
             scores=[None] * request.actions.size if rows is None else writer.numbers(batch.scores[rows]),
-            counters=batch.reader.counter_readings(number),
+            counters=batch.reader.counter_readings(number, writer.counts),
             variant=state.variant,
             shadow=state.is_shadow,
             tables=self._table_readings[number] if self._table_readings else None,

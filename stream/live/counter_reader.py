@@ -13,8 +13,9 @@ from rankstream.features.graph.counters import CounterRow, CounterTable, Leaderb
 from rankstream.features.runtime.counter_reads import CounterRows, KeysAt
 from rankstream.features.runtime.counters import CounterKeys, Counters
 from rankstream.ranking.clock import unix_ms
-from rankstream.ranking.counters.rows import decode_row, fields_of, recent_actions, totals_of
+from rankstream.ranking.counters.rows import decode_row, field_of, recent_actions, totals_of
 from rankstream.stream.live.counter_view import counter_view, why_incomplete
+from rankstream.stream.live.field_cache import FieldCache
 from rankstream.stream.live.leaders import Publication, read_command
 from rankstream.stream.live.views import SHARDS, Confirmation, Position, Watermark, read_position
 from rankstream.stream.stores.redis import RedisStore
@@ -33,13 +34,17 @@ class _ReadCounter:
         self.table, self.view = table, counter_view(store, table)
         self.why_stale: str | None = None
         """The reason that what it read last may be out of date."""
+        self._fields = FieldCache()
         self._stored: list[bytes | None] = [None] * SHARDS
         self._positions = [Position()] * SHARDS
         self._watermark: Watermark | None = None
 
     def ask(self, wanted: KeysAt) -> tuple[list[Command], _Reading]:
         """The commands that read some rows, and a function that makes those of the replies."""
-        read = self.view.read_of(fields_of(wanted.keys))
+        if self.table.key_size == 1:
+            read = self.view.read_in_shards(*self._fields.find(wanted.keys))
+        else:  # Keys of several parts seldom recur.
+            read = self.view.read_of(list(map(field_of, wanted.keys)))
 
         def rows(confirmation: Confirmation, replies: Sequence[Any]) -> CounterRows:
             self._check_shards(confirmation, read.shards, replies)
@@ -85,7 +90,7 @@ class _ReadLeaderboard(_ReadCounter):
                 self.why_stale = self.view.why_stale(watermark)
             return picked(list(map(_leaders_in, values)), wanted.key_numbers)
 
-        return [read_command(self.view, fields_of(wanted.keys))], rows
+        return [read_command(self.view, list(map(field_of, wanted.keys)))], rows
 
 
 @lru_cache(64)

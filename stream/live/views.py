@@ -18,7 +18,7 @@ import msgpack
 import msgspec
 import numpy as np
 
-from rankstream.features.columns.layouts import concatenated, object_array, picked
+from rankstream.features.columns.layouts import concatenated, object_array
 from rankstream.features.columns.types import Array, Index
 from rankstream.features.errors import Stale, Unavailable
 from rankstream.ranking.clock import unix_ms
@@ -171,6 +171,11 @@ def shard_of(field: bytes) -> int:
     return zlib.crc32(field) % SHARDS
 
 
+def shards_of(fields: Sequence[bytes]) -> Array:
+    """The shard that holds each row."""
+    return np.fromiter(map(shard_of, fields), np.uint8, len(fields))
+
+
 class Confirmation(NamedTuple):
     """A view's watermark, as Redis has it."""
 
@@ -218,9 +223,12 @@ class View:
 
     def read_of(self, fields: Sequence[bytes]) -> RowsRead:
         """The read of the rows that have these fields."""
-        shards = np.fromiter(map(zlib.crc32, fields), np.int64, len(fields)) % SHARDS
-        order = shards.astype(np.uint8).argsort(kind="stable")
-        in_order, read, start = picked(fields, order), RowsRead([], [], order), 0
+        return self.read_in_shards(object_array(fields), shards_of(fields))
+
+    def read_in_shards(self, fields: Array, shards: Array) -> RowsRead:
+        """The same, where the shard of each field is known."""
+        order = shards.argsort(kind="stable")
+        in_order, read, start = fields.take(order).tolist(), RowsRead([], [], order), 0
         for shard, shard_end in enumerate(np.bincount(shards).cumsum().tolist()):
             while start < shard_end:
                 end = min(shard_end, start + FIELDS_A_COMMAND)

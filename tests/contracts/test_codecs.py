@@ -35,6 +35,15 @@ def test_a_record_comes_back_and_no_other_format_claims_it(codec, record):
     assert decode_map(message) == record
 
 
+@given(
+    rows=st.lists(st.tuples(st.integers(0, 2**53), st.integers(0, 200)), max_size=20), weight=st.sampled_from([1, 0.3])
+)
+def test_a_writer_s_counts_come_back_as_they_were(codec, rows, weight):
+    matrix = np.array(rows, np.int64).reshape(-1, 2) * weight
+    written = decode_map(codec.encode({"rows": codec.writer.counts(matrix)}))["rows"]
+    assert repr(written) == repr(matrix.tolist())
+
+
 def test_numpy_s_values_are_python_s(codec):
     assert decode_map(codec.encode({"a": np.arange(2), "b": np.float32(0.5)})) == {"a": [0, 1], "b": 0.5}
 

@@ -39,6 +39,7 @@ from rankstream.stream.live.counter_batch import CounterBatch
 from rankstream.stream.live.counter_reader import RedisCounters
 from rankstream.stream.live.counter_upkeep import sweep
 from rankstream.stream.live.counter_view import CounterProgress, CounterShards, counter_view, delete_user
+from rankstream.stream.live.field_cache import FieldCache
 from rankstream.stream.live.join_store import temporary_database
 from rankstream.stream.live.views import SHARDS, Conflict, Shards, shard_of
 from rankstream.stream.stores.redis import RedisStore
@@ -148,8 +149,16 @@ def test_memory_and_the_size_of_a_command_do_not_grow_with_the_events_or_the_key
     assert 500 < max(map(len, rows_in(view))) < 2_000
     read = view.read_of(list(map(field_of, map(str, range(20_000)))))
     assert max(map(len, read.commands)) < 600
-    field_of(("u" * 98_000, "b1"))
-    assert ("u" * 98_000, "b1") not in field_of.__self__
+
+
+def test_the_cache_of_fields_gives_each_key_its_own_and_stays_small():
+    cache = FieldCache()
+    for number in range(200):
+        keys = [f"i{number}", "often", "", f"{number}" * 30_000, f"i{number // 2}\0"]
+        fields, shards = cache.find(keys)
+        assert fields.tolist() == list(map(field_of, keys))
+        assert shards.tolist() == [shard_of(field_of(key)) for key in keys]
+        assert cache.nbytes <= 8 * 2**20
 
 
 @settings(max_examples=25)
