@@ -108,7 +108,8 @@ class CounterReads:
     def _request_bounds(self) -> list[int]:
         """The bounds of each request's part of `_ids_by_request`."""
         owners = self._owners.take(self._ids_by_request - 1)
-        return owners.searchsorted(np.arange(len(self._requests) + 1)).tolist()
+        bounds: list[int] = owners.searchsorted(np.arange(len(self._requests) + 1)).tolist()
+        return bounds
 
     def _take_logged_rows(self) -> None:
         logged = [_logged_rows(request, self.table) for request in self._requests]

@@ -2,20 +2,18 @@
 
 import io
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
 from confluent_kafka.schema_registry.confluent import meta_pb2
-from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer, ProtobufSerializer
 from confluent_kafka.schema_registry.serde import SchemaId
 from google.protobuf import json_format
 from google.protobuf.message_factory import GetMessageClass
 
 from rankstream.features.errors import brief
 from rankstream.ranking.formats.connect_types import ConnectSchema, read_decimal, with_logical_types
-from rankstream.ranking.formats.schemas.local_registry import CONTEXT, SERIALIZER_OPTIONS, LocalRegistry
 from rankstream.ranking.formats.schemas.protobuf_files import compiled_files, first_level_messages, proto_text
 from rankstream.ranking.formats.schemas.schema import Definition, Schema, SchemaFile
 
@@ -36,9 +34,7 @@ class ProtobufSchema(Schema):
         self.definition, self._messages = definition, first_level_messages(definition.files)
         self._class = GetMessageClass(self._messages[0])
         self.connect_schema = _connect_schema(self._messages[0], {})
-        registry: Any = LocalRegistry(definition)
-        self._serializer = ProtobufSerializer(self._class, registry, SERIALIZER_OPTIONS)
-        self._deserializer = cache(self._new_deserializer)
+        self._header = SchemaId("PROTOBUF", definition.id, message_indexes=[0]).id_to_bytes()
 
     @staticmethod
     def describe(record_type: Any, name: str) -> str:
@@ -50,23 +46,25 @@ class ProtobufSchema(Schema):
 
     def read(self, message: bytes, optional: Collection[str]) -> Any:
         header = SchemaId("PROTOBUF")
-        header.from_bytes(io.BytesIO(message))
-        parsed = self._deserializer(*header.message_indexes or ())(message)
+        payload = header.from_bytes(io.BytesIO(message)).read()
+        parsed = self._class_at(header.message_indexes or ()).FromString(payload)
         record = _reader(parsed.DESCRIPTOR, frozenset(optional))(parsed)
         has_logical_types = self.connect_schema and parsed.DESCRIPTOR is self._messages[0]
         return with_logical_types(record, self.connect_schema) if has_logical_types else record
 
     def write(self, record: Any) -> bytes:
-        return self._serializer(self._class(**_writer(self._messages[0])(record)), CONTEXT) or b""
+        fields = _writer(self._messages[0])(record)
+        payload: bytes = self._class(**fields).SerializeToString()
+        return self._header + payload
 
-    def _new_deserializer(self, *indexes: int) -> Any:
-        """The indexes lead from the file to one of its messages."""
+    def _class_at(self, indexes: Sequence[int]) -> Any:
+        """The class of the message to which some indexes lead from the file."""
         choices = self._messages
         for index in indexes:
             if not 0 <= index < len(choices):
                 raise ValueError(f"it has no message at the indexes {brief(indexes)}")
             descriptor, choices = choices[index], choices[index].nested_types
-        return ProtobufDeserializer(GetMessageClass(descriptor))
+        return GetMessageClass(descriptor)
 
 
 def _connect_schema(descriptor: Any, known: dict[str, ConnectSchema]) -> ConnectSchema:
