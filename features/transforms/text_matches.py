@@ -14,7 +14,8 @@ from rankstream.features.kernels import Doubles, IntegerMatrix, Integers, Out, k
 MAX_QUERY_TERMS = 64
 """Only a query's first words count, so that its length cannot multiply the cost."""
 _LONGEST_FUZZY = 40
-"""Only so many letters of a word are compared, and each is a bit of one machine word."""
+"""Only so many letters of a word are compared."""
+_GROUP_BITS = 62
 _SPACE = ord(" ")
 _TABULATED = 0x800
 """The letters below this, which are those of most alphabets, are looked up and not searched for."""
@@ -125,55 +126,102 @@ def _starts_a_word(asked: Index, start: int, end: int, given: Index, first: int,
 def mean_likenesses(
     asked: Integers, queries: IntegerMatrix, given: Integers, texts: IntegerMatrix, means: Out[Doubles]
 ) -> None:
-    """The mean likeness of each query's words to their nearest words in its text."""
-    places = np.zeros(_TABULATED, np.int64)
+    """The mean likeness of each query's words to their nearest words in its text.
+
+    A query is taken in groups of words that have a bit for each letter and space, so that a text is read once a group.
+    """
+    places, letters = np.zeros(_TABULATED, np.int64), np.empty(_GROUP_BITS, np.int64)
+    starts, nearest = np.zeros(_GROUP_BITS + 1, np.int64), np.empty(_GROUP_BITS)
+    _read_ahead(given, texts, means)
     for row in range(len(means)):
         start, words, total = queries[row, 0], 0, 0.0
         while start < queries[row, 1] and words < MAX_QUERY_TERMS:
-            end = _word_end(asked, start)
-            word = asked[start : min(end, start + _LONGEST_FUZZY)]
-            total += _nearest_likeness(word, places, given, texts[row, 0], texts[row, 1])
-            start, words = end + 1, words + 1
+            start, count = _next_group(asked, start, queries[row, 1], letters, starts)
+            _find_nearest(letters, starts, count, places, given, texts[row, 0], texts[row, 1], nearest)
+            for word in range(min(count, MAX_QUERY_TERMS - words)):
+                total += nearest[word]
+                words += 1
         means[row] = np.nan if _is_missing(queries, texts, row) else np.rint(total / words * 1e9) / 1e9
 
 
 @subroutine
-def _nearest_likeness(word: Index, places: Index, given: Index, first: int, last: int) -> float:
-    """`places` is all zeros before and after. Meanwhile it has a bit for each place of each letter in the word."""
-    for at in range(len(word)):
-        if word[at] < _TABULATED:
-            places[word[at]] |= 1 << at
-    best = 0.0
-    while first < last and best < 1:
-        end = _word_end(given, first)
-        length = min(end - first, _LONGEST_FUZZY)
-        longer = max(length, len(word))
-        if min(length, len(word)) > best * longer:  # Otherwise the lengths alone make it less alike.
-            best = max(best, 1 - _edits(word, places, given, first, first + length) / longer)
-        first = end + 1
-    for at in range(len(word)):
-        places[min(word[at], _TABULATED - 1)] = 0
-    return best
+def _next_group(asked: Index, start: int, last: int, letters: Index, starts: Index) -> tuple[int, int]:
+    """Copy the words that fit into `letters`, with their `starts`. It returns where it has stopped, and their number."""
+    count = 0
+    while start < last:
+        end, size = _word_end(asked, start), starts[count]
+        length = min(end - start, _LONGEST_FUZZY)
+        if size + length >= _GROUP_BITS:
+            break
+        for at in range(length):
+            letters[np.uint64(size + at)] = asked[np.uint64(start + at)]
+        letters[size + length] = _SPACE
+        start, count = end + 1, count + 1
+        starts[count] = size + length + 1
+    return start, count
 
 
 @subroutine
-def _edits(word: Index, places: Index, given: Index, first: int, last: int) -> int:
-    """The optimal string alignment distance, by Hyyrö's method of 2003.
+def _find_nearest(
+    letters: Index, starts: Index, count: int, places: Index, given: Index, first: int, last: int, nearest: Floats
+) -> None:
+    """The likeness of each of a group's words to its nearest word in a text.
 
-    A column of the table of distances is kept as the bits of the cells that are one more, or one less, than the last.
+    `places` is all zeros before and after. Meanwhile it has a bit for each place of each letter in the group.
     """
-    rises, falls, unchanged, matches_before, distance = -1, 0, 0, 0, len(word)
+    size = starts[count]
+    for at in range(size):
+        if letters[at] < _TABULATED:
+            places[np.uint64(letters[at])] |= 1 << at
+    letter_bits = ((1 << size) - 1) & ~places[_SPACE]
+    for word in range(count):
+        nearest[word] = 0
+    while first < last:
+        end = _word_end(given, first)
+        length = min(end - first, _LONGEST_FUZZY)
+        rises, falls = _last_column(letters, size, letter_bits, places, given, first, first + length)
+        for word in range(count if length else 0):
+            own_length = starts[word + 1] - 1 - starts[word]
+            own_bits = ((1 << own_length) - 1) << starts[word]
+            edits = length + _bit_count(rises & own_bits) - _bit_count(falls & own_bits)
+            nearest[word] = max(nearest[word], 1 - edits / max(length, own_length))
+        first = end + 1
+    for at in range(size):
+        places[np.uint64(min(letters[at], _TABULATED - 1))] = 0
+
+
+@subroutine
+def _last_column(
+    letters: Index, size: int, letter_bits: int, places: Index, given: Index, first: int, last: int
+) -> tuple[int, int]:
+    """The last column of the table of optimal string alignment distances to one word, by Hyyrö's method of 2003.
+
+    A column is kept as the bits of the cells that are one more, and one less, than the cell above. The bit of a space
+    stays 0 in both, which keeps a group's words apart.
+    """
+    rises, falls, unchanged, matches_before = letter_bits, 0, 0, 0
     for at in range(first, last):
         letter, matches = given[np.uint64(at)], 0
         if letter < _TABULATED:
             matches = places[np.uint64(letter)]
         else:
-            for place in range(len(word)):
-                matches |= int(word[place] == letter) << place
-        swaps = (~unchanged & matches) << 1 & matches_before
-        unchanged = (((matches & rises) + rises) ^ rises) | matches | falls | swaps
-        grows, shrinks = falls | ~(unchanged | rises), unchanged & rises
-        distance += (grows >> len(word) - 1 & 1) - (shrinks >> len(word) - 1 & 1)
-        grows = grows << 1 | 1
-        rises, falls, matches_before = shrinks << 1 | ~(unchanged | grows), grows & unchanged, matches
-    return distance
+            for place in range(size):
+                matches |= int(letters[place] == letter) << place
+        swaps = ((~unchanged & matches) << 1) & matches_before
+        carried = ((matches & rises) + rises) ^ rises
+        unchanged = (carried | matches | falls | swaps) & letter_bits
+        grows = ((falls | ~(unchanged | rises)) << 1) | 1
+        shrinks = (unchanged & rises) << 1
+        rises = (shrinks | ~(unchanged | grows)) & letter_bits
+        falls, matches_before = grows & unchanged, matches
+    return rises, falls
+
+
+@subroutine
+def _bit_count(bits: int) -> int:
+    """Numba lacks `int.bit_count`. LLVM knows this loop, and makes one instruction of it."""
+    count = 0
+    while bits:
+        bits &= bits - 1
+        count += 1
+    return count

@@ -72,6 +72,16 @@ def test_a_fuzzy_match_in_a_batch_is_the_mean_likeness_of_the_nearest_words_in_e
     ]
 
 
+WORDS_OF_ANY_SIZE = st.text("ab\u0915", min_size=1, max_size=6) | st.text("ab\u0915", min_size=25, max_size=70)
+
+
+@given(st.lists(WORDS_OF_ANY_SIZE, min_size=1, max_size=8), st.integers(1, 20), st.lists(WORDS_OF_ANY_SIZE, max_size=4))
+def test_a_fuzzy_match_takes_the_first_64_words_of_a_query_and_the_first_40_letters_of_a_word(words, repeats, text):
+    query = words * repeats
+    nearest = [max((OSA.normalized_similarity(a[:40], b[:40]) for b in text), default=0) for a in query[:64]]
+    assert matched(fuzzy_match, " ".join(query), " ".join(text)) == pytest.approx(sum(nearest) / len(nearest))
+
+
 @pytest.mark.parametrize(
     ("language", "first", "second", "is_same"),
     [
