@@ -96,6 +96,16 @@ class Plan:
         tables = (step.op.table for step in self.steps if isinstance(step.op, Lookup))
         return list(dict.fromkeys(table for table in tables if isinstance(table, CounterTable)))
 
+    def outputs_within(self, other: Plan) -> dict[OutputName, int]:
+        """The step of another plan that gives each of its outputs, for those that the other has too."""
+        other_ids = {(step.op, step.inputs): step_id for step_id, step in enumerate(other.steps)}
+        same: dict[int, int] = {}
+        for step_id, step in enumerate(self.steps):
+            recipe = step.op, tuple(same.get(given, -1) for given in step.inputs)
+            if recipe in other_ids:
+                same[step_id] = other_ids[recipe]
+        return {name: same[step_id] for name, step_id in self.outputs.items() if step_id in same}
+
     def has(self, *kinds: type) -> bool:
         """Whether any step is an operation of one of these kinds."""
         return any(isinstance(step.op, kinds) for step in self.steps)

@@ -11,8 +11,10 @@ from msgspec import Struct
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.layouts import Column, Numbers, Vectors, concatenated, floats_or_none
 from rankstream.features.columns.types import Floats, Index, Scope
-from rankstream.features.compiler.outputs import OutputName
+from rankstream.features.columns.values import to_texts
+from rankstream.features.compiler.outputs import OutputName, describe_output
 from rankstream.features.compiler.plan import Plan
+from rankstream.features.errors import BadValue, FeatureError
 from rankstream.features.graph.nodes import Pick
 from rankstream.features.runtime.schedule import Schedule
 
@@ -62,6 +64,14 @@ class NumberPacker:
 
 def _unit(scope: Scope) -> Index:
     return np.array([scope.per_action, scope is Scope.SHARED, not scope], np.intp)
+
+
+def key_texts(output: OutputName, values: Sequence[Any]) -> Sequence[str | None]:
+    """Some of an output's values as the text of keys. It raises `FeatureError` for one that has none, such as 1.5."""
+    try:
+        return to_texts(values)
+    except BadValue as error:
+        raise FeatureError(f"{describe_output(output)} failed: {error}") from None
 
 
 class FeatureBatch(Struct, eq=False):

@@ -31,6 +31,9 @@ CounterRows = Sequence[CounterRow] | Floats
 WriteCounts = Callable[[Array], Any]
 """A function that turns a matrix of counts into the `rows` of a `Reading`."""
 
+_NO_PLACE = np.zeros(1, np.intp)
+"""The code and the request of place 0."""
+
 
 class KeysAt(NamedTuple):
     """Some rows of a counter that are wanted. Each has a key, and a time at which its window ends."""
@@ -49,49 +52,58 @@ class KeysAt(NamedTuple):
 class CounterReads:
     """One batch's reads of one counter: some new queries, after the `earlier` reads, which it leaves as they are.
 
-    A request reads a key once, or has its row from the log. The keys of all the queries stand end to end, and a row's
-    id is the place, from 1, at which its request first has its key.
+    A request reads a key once, or has its row from the log. The keys of all the queries stand end to end, each in a
+    place. A row's id is the place at which its request first has its key. Place 0 has the missing key.
     """
+
+    _keys: list[Key | None]
+    """The key in each place."""
+    _encoded_keys: list[bytes]
+    """The same keys in the form of `encode_keys`, in parts."""
+    _owners: Index
+    """The request of each place."""
+    _codes: Index
+    """The first place of each place's key, in whichever request."""
+    _ids: Index
+    """The row id of each place."""
+    _rows: Array
+    """The row of each id."""
 
     def __init__(
         self, table: CounterTable, requests: Sequence[Request], queries: Sequence[Query], earlier: CounterReads | None
     ) -> None:
         self.table, self._requests = table, requests
-        self._queries: Sequence[Query] = [*earlier._queries, *queries] if earlier else queries
-        self._keys = concatenated([[None], *(query.keys for query in self._queries)])
-        self._owners = np.concatenate([query.requests() for query in self._queries])
-        encoded = b"\0".join([query.encoded for query in self._queries if query.size])
-        self._codes = number_keys(encoded, len(self._owners))
-        self._ids, ids_by_request = np.empty((2, len(self._owners)), np.intp)
-        row_count = _identify(self._codes, self._owners, self._owners.argsort(kind="stable"), self._ids, ids_by_request)
-        self._ids_by_request = self._unread = ids_by_request[:row_count]
-
+        self._first_new = len(earlier._keys) if earlier else 1
+        self._gather_keys(queries, earlier)
+        self._ids, self._ids_by_request = _row_ids(self._codes, self._owners)
+        self._unread_ids = self._ids_by_request
         self._rows = _missing_rows(table, len(self._keys))
         if earlier:
-            self._rows[: len(earlier._rows)] = earlier._rows
-            self._unread = self._unread[self._unread >= len(earlier._rows)]
+            self._rows[: self._first_new] = earlier._rows
+            self._unread_ids = self._unread_ids[self._unread_ids >= self._first_new]
         if any(getattr(request, "counters", None) for request in requests):
             self._take_logged_rows()
-        self.readers: Index = self._owners.take(self._unread - 1)
-        """The request of each row that must still be read."""
+        self.unread_owners: Index = self._owners.take(self._unread_ids)
+        """The request of each row that must be read."""
 
     def wanted(self) -> KeysAt:
         """The rows that `complete` must be given."""
         times_ms = np.array([request.timestamp or 0 for request in self._requests], np.int64)
-        places, key_numbers = self._unread, np.arange(len(self._unread))
-        if len(self._requests) > 1:
-            places, key_numbers = np.unique(self._codes.take(self._unread - 1), return_inverse=True)
-        return KeysAt(picked(self._keys, places), key_numbers, times_ms.take(self.readers))
+        places, key_numbers = self._unread_ids, np.arange(len(self._unread_ids))
+        if len(self._requests) > 1:  # Several may want one key.
+            places, key_numbers = np.unique(self._codes.take(self._unread_ids), return_inverse=True)
+        keys: list[Any] = picked(self._keys, places)
+        return KeysAt(keys, key_numbers, times_ms.take(self.unread_owners))
 
     def complete(self, rows: CounterRows) -> None:
         """Take the rows that were `wanted`."""
-        self._set_rows(self._unread, rows)
+        self._set_rows(self._unread_ids, rows)
 
-    def rows_by_query(self) -> dict[Query, Rows]:
-        """The result of each query."""
+    def results(self, queries: Sequence[Query]) -> dict[Query, Rows]:
+        """The rows for each of the queries that it was made with."""
         cells = Objects(self._rows.tolist()) if self.table.gives_lists else self._rows
-        snapshot, results, start = Snapshot(self.table.columns, cells), {}, 0
-        for query in self._queries:
+        snapshot, results, start = Snapshot(self.table.columns, cells), {}, self._first_new
+        for query in queries:
             results[query] = Rows(self._ids[start : start + query.size], snapshot)
             start += query.size
         return results
@@ -99,7 +111,8 @@ class CounterReads:
     def reading(self, request: int, write_counts: WriteCounts) -> Reading:
         """What one request has read."""
         ids = self._ids_by_request[self._request_bounds[request] : self._request_bounds[request + 1]]
-        keys, rows = picked(self._keys, ids), self._rows.take(ids, 0)
+        keys: list[Any] = picked(self._keys, ids)
+        rows = self._rows.take(ids, 0)
         if self.table.gives_lists:
             return Reading(keys, list(map(list, rows)))
         return Reading(keys, write_counts(rows if self.table.half_life_ms else rows.astype(np.int64)))
@@ -107,17 +120,28 @@ class CounterReads:
     @cached_property
     def _request_bounds(self) -> list[int]:
         """The bounds of each request's part of `_ids_by_request`."""
-        owners = self._owners.take(self._ids_by_request - 1)
+        owners = self._owners.take(self._ids_by_request)
         bounds: list[int] = owners.searchsorted(np.arange(len(self._requests) + 1)).tolist()
         return bounds
 
+    def _gather_keys(self, queries: Sequence[Query], earlier: CounterReads | None) -> None:
+        """It keeps no query, since one refers to its frame, which refers to the batch's reader, and so to this."""
+        keys: list[Key | None] = earlier._keys if earlier else [None]
+        encoded_keys = earlier._encoded_keys if earlier else []
+        owners = earlier._owners if earlier else _NO_PLACE
+        self._keys = concatenated([keys, *(query.keys for query in queries)])
+        self._encoded_keys = encoded_keys + [query.encoded for query in queries if query.size]
+        self._owners = np.concatenate([owners, *(query.requests() for query in queries)])
+        codes = number_keys(b"\0".join(self._encoded_keys), len(self._keys) - 1)
+        self._codes = np.concatenate([_NO_PLACE, codes])
+
     def _take_logged_rows(self) -> None:
         logged = [_logged_rows(request, self.table) for request in self._requests]
-        owners = self._owners.take(self._unread - 1)
-        rows = list(map(dict.get, picked(logged, owners), picked(self._keys, self._unread)))
+        owners = self._owners.take(self._unread_ids)
+        rows = list(map(dict.get, picked(logged, owners), picked(self._keys, self._unread_ids)))
         is_logged = np.array([row is not None for row in rows], bool)
-        self._set_rows(self._unread[is_logged], [row for row in rows if row is not None])
-        self._unread = self._unread[~is_logged]
+        self._set_rows(self._unread_ids[is_logged], [row for row in rows if row is not None])
+        self._unread_ids = self._unread_ids[~is_logged]
 
     def _set_rows(self, ids: Index, rows: CounterRows) -> None:
         if len(ids):
@@ -134,20 +158,25 @@ def _logged_rows(request: Request, table: CounterTable) -> dict[Any, CounterRow]
     return dict(zip(reading.keys, reading.rows, strict=True)) if reading else {}
 
 
+def _row_ids(codes: Index, owners: Index) -> tuple[Index, Index]:
+    """The row id of each place, and the distinct ids other than 0, request by request."""
+    ids, distinct = np.empty(len(codes), np.intp), np.empty(len(codes), np.intp)
+    count = _identify(codes, owners, owners.argsort(kind="stable"), ids, distinct)
+    return ids, distinct[:count]
+
+
 @kernel
 def _identify(codes: Integers, owners: Integers, order: Integers, ids: Out[Integers], distinct: Out[Integers]) -> int:
-    """The row id of each key, from its code and its request, and the distinct ids. It returns the number of those.
-
-    `order` lists the keys request by request, and so does `distinct`.
-    """
-    latest_ids, count = np.zeros(len(codes) + 1, np.int64), 0
+    """`order` lists the places request by request. It returns the number of distinct ids."""
+    latest_ids, count = np.zeros(len(codes), np.int64), 0
     for place in order:
-        latest = latest_ids[codes[place]]
-        is_repeat = latest and owners[latest - 1] == owners[place]
-        if codes[place] and not is_repeat:
-            latest = latest_ids[codes[place]] = distinct[count] = place + 1
+        code = codes[place]
+        is_repeat = latest_ids[code] and owners[latest_ids[code]] == owners[place]
+        if code and not is_repeat:
+            latest_ids[code] = place
+            distinct[count] = place
             count += 1
-        ids[place] = latest
+        ids[place] = latest_ids[code]
     return count
 
 

@@ -23,33 +23,33 @@ class Counters(TableSource):
         return None
 
     def resolve(self, queries: Sequence[Query], reader: TableReader) -> Sequence[Rows]:
-        records = _reads_of(queries, reader)
-        incomplete = [reads for reads in records if len(reads.readers)]
+        by_table = _by_table(queries)
+        records = [
+            CounterReads(table, reader.requests, of_table, earlier=reader.counts.get(table.id))
+            for table, of_table in by_table.items()
+        ]
+        incomplete = [reads for reads in records if len(reads.unread_owners)]
         if incomplete:
-            found = reader.access.wait_for(self.read, {reads.table: reads.wanted() for reads in incomplete})
-            for reads, rows in zip(incomplete, found, strict=True):
+            wanted = {reads.table: reads.wanted() for reads in incomplete}
+            for reads, rows in zip(incomplete, reader.access.wait_for(self.read, wanted), strict=True):
                 reads.complete(rows)
                 self._note_stale_requests(reads, reader)
         results: dict[Query, Rows] = {}
         for reads in records:
             reader.counts[reads.table.id] = reads
-            results |= reads.rows_by_query()
+            results |= reads.results(by_table[reads.table])
         return [results[query] for query in queries]
 
     def _note_stale_requests(self, reads: CounterReads, reader: TableReader) -> None:
         for number, request in enumerate(reader.requests):
             reason = self.why_stale(reads.table, request.timestamp or 0)
-            if reason and number in reads.readers:
+            if reason and number in reads.unread_owners:
                 reader.stale[number] = reason
 
 
-def _reads_of(queries: Sequence[Query], reader: TableReader) -> list[CounterReads]:
-    """The reads of each counter that the queries are for, after those that the batch has made."""
+def _by_table(queries: Sequence[Query]) -> dict[CounterTable, list[Query]]:
     by_table: dict[CounterTable, list[Query]] = {}
     for query in queries:
         assert isinstance(query.table, CounterTable)
         by_table.setdefault(query.table, []).append(query)
-    return [
-        CounterReads(table, reader.requests, of_table, reader.counts.get(table.id))
-        for table, of_table in by_table.items()
-    ]
+    return by_table

@@ -73,8 +73,8 @@ class RowMemo:
 
 def memoized(run: Callable[[Arguments], Column], step: Step) -> Callable[[Arguments], Column]:
     """A runner of a step that depends on one table row alone, which computes only the rows that are new."""
-    is_flat_text = isinstance(step.op, Leaves | Terms) and step.type.leaf.kind == "str"
-    memo, anchor = RowMemo(partial(storage_for, step.type) if is_flat_text else ObjectStorage), step.memo_anchor
+    gives_words = isinstance(step.op, Leaves | Terms) and step.type.leaf.kind == "str"
+    memo, anchor = RowMemo(partial(storage_for, step.type) if gives_words else ObjectStorage), step.memo_anchor
     assert anchor is not None
 
     def run_new_rows(arguments: Arguments) -> Column:

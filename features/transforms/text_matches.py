@@ -16,6 +16,7 @@ MAX_QUERY_TERMS = 64
 _LONGEST_FUZZY = 40
 """Only so many letters of a word are compared."""
 _GROUP_BITS = 62
+"""The most letters and spaces in a group of words, whose bits must fit a positive integer."""
 _SPACE = ord(" ")
 _TABULATED = 0x800
 """The letters below this, which are those of most alphabets, are looked up and not searched for."""
@@ -146,7 +147,7 @@ def mean_likenesses(
 
 @subroutine
 def _next_group(asked: Index, start: int, last: int, letters: Index, starts: Index) -> tuple[int, int]:
-    """Copy the words that fit into `letters`, with their `starts`. It returns where it has stopped, and their number."""
+    """Copy the words that fit into `letters`, with their `starts`. It returns where it stopped, and their number."""
     count = 0
     while start < last:
         end, size = _word_end(asked, start), starts[count]
@@ -180,11 +181,12 @@ def _find_nearest(
         end = _word_end(given, first)
         length = min(end - first, _LONGEST_FUZZY)
         rises, falls = _last_column(letters, size, letter_bits, places, given, first, first + length)
-        for word in range(count if length else 0):
+        for word in range(count):
             own_length = starts[word + 1] - 1 - starts[word]
             own_bits = ((1 << own_length) - 1) << starts[word]
             edits = length + _bit_count(rises & own_bits) - _bit_count(falls & own_bits)
-            nearest[word] = max(nearest[word], 1 - edits / max(length, own_length))
+            if length:  # An empty word is like none, not even another empty one.
+                nearest[word] = max(nearest[word], 1 - edits / max(length, own_length))
         first = end + 1
     for at in range(size):
         places[np.uint64(min(letters[at], _TABULATED - 1))] = 0

@@ -23,7 +23,7 @@ from rankstream.features.counting import (
     keys_of,
 )
 from rankstream.features.graph.counters import ACTION_KEY, IMPRESSION, RESPONSE, CounterTable
-from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.batch import FeatureBatch, key_texts
 from rankstream.offline.data.event_log import decode_occurrence
 from rankstream.offline.data.log import Entry
 from rankstream.offline.data.logged import Logged
@@ -106,7 +106,8 @@ def add_examples(
 ) -> None:
     """Add what some examples have for a table. `evaluated` has the outputs of `key_outputs`."""
     table = gatherer.table
-    columns = {part: to_texts(evaluated.values(KeyPart(table.name, part))) for part in table.key_nodes}
+    outputs = [KeyPart(table.name, part) for part in table.key_nodes]
+    columns = {output.part: key_texts(output, evaluated.values(output)) for output in outputs}
     if not isinstance(table, CounterTable):
         _add_to_log_table(gatherer, entries, batch, evaluated.frame, columns)
         return

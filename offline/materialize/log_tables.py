@@ -22,6 +22,8 @@ from rankstream.features.runtime.sources import TableReader, TableSource
 from rankstream.offline.materialize.leader_history import LeaderHistory
 
 _STEP = 2**18
+_CODE_END, _TIME_END = 4, 12
+"""The bytes of a `record_type` at which its first two fields end."""
 
 
 def record_type(table: CountedTable) -> np.dtype[Any]:
@@ -173,7 +175,8 @@ def _count_before(records: ByteMatrix, codes: Integers, times: Integers, found: 
 
 @subroutine
 def _is_before(records: Array, row: int, code: int, time: int) -> bool:
-    own_code, own_time = _big_endian(records, row, 0, 4), _big_endian(records, row, 4, 12)
+    own_code = _big_endian(records, row, 0, _CODE_END)
+    own_time = _big_endian(records, row, _CODE_END, _TIME_END)
     return (own_code < code) | ((own_code == code) & (own_time < time))
 
 

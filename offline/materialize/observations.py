@@ -8,11 +8,10 @@ import numpy as np
 
 from rankstream.features.columns.layouts import Vocabulary, bounds_of
 from rankstream.features.columns.types import Array, Index
-from rankstream.features.columns.values import as_text
 from rankstream.features.compiler.outputs import KeyPart
 from rankstream.features.counting import event_time_ms
 from rankstream.features.graph.tables import SourceTable
-from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.batch import FeatureBatch, key_texts
 from rankstream.offline.data.logged import Logged
 
 Observation = tuple[str, Sequence[str], int, int]
@@ -59,8 +58,11 @@ def observed(logged: Logged, event: str, contexts: Sequence[Sequence[str]]) -> I
 def observed_by_key(table: SourceTable, batch: Sequence[Logged], keys: FeatureBatch) -> Iterator[Observation]:
     """Some examples' outcomes of a table's event. `keys` has the outputs of `key_outputs`."""
     (part,) = table.key_nodes
-    values = keys.values(KeyPart(table.name, part))
-    contexts = [value if type(value) is tuple else () if value is None else (as_text(value),) for value in values]
+    output = KeyPart(table.name, part)
+    values = keys.values(output)
+    groups = key_texts(output, [None if type(value) is tuple else value for value in values])
+    histories = (value if type(value) is tuple else () for value in values)
+    contexts = [history if group is None else (group,) for history, group in zip(histories, groups, strict=True)]
     for logged, start in zip(batch, keys.frame.bounds, strict=False):
         yield from observed(logged, table.event, contexts[start : start + len(logged.example.actions)])
 

@@ -157,6 +157,8 @@ def _write_counts(matrix: DoubleMatrix, are_whole: bool, out: Out[Bytes]) -> int
                 at = _put_double(out, at, count)
             elif 0 <= count < 128:
                 at = _put(out, at, int(count), 0, 0)
+            elif 0 <= count < 2**16:
+                at = _put(out, at, 0xCD, int(count), 2)
             else:
                 at = _put(out, at, 0xD3, int(count), 8)
     return at

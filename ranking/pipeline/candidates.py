@@ -8,10 +8,9 @@ import numpy as np
 
 from rankstream.features.columns.actions import LEFT_OUT, Actions
 from rankstream.features.columns.layouts import Objects
-from rankstream.features.columns.values import to_texts
 from rankstream.features.compiler.outputs import Excluded, FoundBy, Output
 from rankstream.features.errors import FeatureError
-from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.batch import FeatureBatch, key_texts
 from rankstream.ranking.candidates.selection import Selection
 from rankstream.ranking.messages.limits import MAX_PAIRS
 from rankstream.ranking.messages.requests import with_actions
@@ -52,8 +51,12 @@ def selection_of(plans: CandidatePlans, evaluated: Iterable[FeatureBatch], numbe
 
 def excluded_ids(values: FeatureBatch, number: int) -> set[str | None]:
     """The ids that one request's `exclude` gives."""
-    given = (_value(values, output, number) for output in values.plan.outputs if isinstance(output, Excluded))
-    return {text for ids in given for text in to_texts(tuple(ids) if isinstance(ids, _COLLECTIONS) else [ids])}
+    excluded: set[str | None] = set()
+    for output in values.plan.outputs:
+        if isinstance(output, Excluded):
+            ids = _value(values, output, number)
+            excluded.update(key_texts(output, tuple(ids) if isinstance(ids, _COLLECTIONS) else [ids]))
+    return excluded
 
 
 def _value(values: FeatureBatch, output: Output, number: int) -> Any:

@@ -7,9 +7,17 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from rankstream.features.columns.types import DataType, nested_types
-from rankstream.features.compiler.outputs import Excluded, FirstStageScore, FoundBy, KeyPart, Output, ScoreTerm
+from rankstream.features.compiler.outputs import (
+    Excluded,
+    FirstStageScore,
+    FoundBy,
+    KeyPart,
+    Output,
+    OutputName,
+    ScoreTerm,
+)
 from rankstream.features.compiler.plan import Plan
-from rankstream.features.compiler.planner import candidate_outputs, compile_plan, key_outputs
+from rankstream.features.compiler.planner import candidate_outputs, compile_plan
 from rankstream.features.graph.candidates import Candidates
 from rankstream.features.graph.counters import ACTION_KEY, CounterTable
 from rankstream.features.graph.feature_graph import FeatureGraph
@@ -75,7 +83,7 @@ class Program:
     decoder: RequestDecoder[AnyRequest]
     policy: Policy
     plan: Plan
-    """The plan of the features, of the values that the score and the rules read, and of some counters' keys."""
+    """The plan of the features, and of the values that the score and the rules read."""
     first_stage: FirstStagePlans | None = None
     terms: Sequence[Term] = ()
     """The parts of the score. There are none if the models only predict."""
@@ -98,6 +106,11 @@ class Program:
             return rule.title in heeded and isinstance(rule.rule, Filter) and rule.plan.has(RequestWide)
 
         return [rule for rule in self.policy.rules if not is_done(rule)]
+
+    @cached_property
+    def key_steps(self) -> Mapping[OutputName, int]:
+        """The step of `plan` that gives an output of the `key_plans`, where it has one."""
+        return {key: step_id for plan in self.key_plans for key, step_id in plan.outputs_within(self.plan).items()}
 
     @property
     def plans(self) -> list[Plan]:
@@ -144,15 +157,12 @@ def compile_program(
     in_formulas = [d.name for d in algorithm.graph.definitions if d.is_feature and d.expression in formulas.step_ids]
     of_ranking_models = _features_of(models, [*formulas.models, *ranking_models])
     computed = _features_of(models, models if with_every_model or not terms else ranking_models)
-    features, outputs = dict.fromkeys([*computed, *in_formulas]), {**term_values, **policy.inputs}
-    keys = key_outputs(algorithm.counter_tables)
-    outputs |= _keys_looked_up(plan_of(features, outputs | keys), keys)
     program = Program(
         algorithm,
         settings,
         _decoder(algorithm.graph),
         policy,
-        plan_of(features, outputs),
+        plan_of(dict.fromkeys([*computed, *in_formulas]), {**term_values, **policy.inputs}),
         first_stage=_first_stage(algorithm, settings, policy, models, plan_of),
         terms=terms,
         formula_features=tuple(name for name in in_formulas if name not in of_ranking_models),
@@ -276,13 +286,6 @@ def _candidate_plans(algorithm: Algorithm, rules: Sequence[BoundRule], plan_of: 
 
 def _scoreless_rules(policy: Policy) -> list[BoundRule]:
     return [rule for rule in policy.rules if not rule.plan.has(ModelScore)]
-
-
-def _keys_looked_up(plan: Plan, keys: _Outputs) -> dict[Output, Expression]:
-    """Those of some outputs that a plan computes in any case, since it reads a counter with them."""
-    lookups = (step for step in plan.steps if isinstance(step.op, Lookup) and isinstance(step.op.table, CounterTable))
-    looked_up = {step_id for step in lookups for step_id in step.inputs}
-    return {output: node for output, node in keys.items() if plan.outputs[output] in looked_up}
 
 
 def _key_plans(algorithm: Algorithm, can_compute: Callable[[Plan], bool]) -> list[Plan]:

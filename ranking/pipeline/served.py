@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from rankstream.features.columns.actions import Actions
 from rankstream.features.columns.types import Scope
-from rankstream.features.compiler.outputs import KeyPart
+from rankstream.features.compiler.outputs import KeyPart, OutputName
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.counting import RequestKeys, qualified_part
-from rankstream.features.errors import RankstreamError
+from rankstream.features.errors import BadValue, FeatureError, RankstreamError
 from rankstream.features.graph.counters import ACTION_KEY
-from rankstream.features.runtime.batch import FeatureBatch
+from rankstream.features.runtime.batch import key_texts
 from rankstream.ranking.algorithms.algorithm import Algorithm
 from rankstream.ranking.clock import unix_ms
 from rankstream.ranking.messages.errors import InvalidMessage
@@ -31,8 +32,9 @@ def served_records(batch: Batch, other_versions: Sequence[BoundProgram] = ()) ->
     """
     algorithm = batch.program.algorithm
     declared = _declared_keys(algorithm)
-    scored = None if batch.cause else batch.features
-    by_plan = [_computed_keys(plan, batch, batch.slates, scored) for plan in batch.program.key_plans]
+    by_plan = [
+        _scored_keys(plan, batch) or _computed_keys(plan, batch, batch.slates) for plan in batch.program.key_plans
+    ]
     for other in other_versions:
         plans = [plan for plan in other.program.key_plans if plan.outputs.keys() - declared]
         if plans:
@@ -45,7 +47,7 @@ def served_records(batch: Batch, other_versions: Sequence[BoundProgram] = ()) ->
             yield None
             continue
         computed = {part: value for of_plan in by_plan for part, value in of_plan[number].items()}
-        ids = request.actions.column("id").texts()
+        ids = _id_texts(request.actions)
         served = Served(
             request=request.id,
             timestamp=request.timestamp or unix_ms(),
@@ -58,6 +60,14 @@ def served_records(batch: Batch, other_versions: Sequence[BoundProgram] = ()) ->
             key_recipes=key_recipes,
         )
         yield str(request.id).encode(), served.to_record()
+
+
+def _id_texts(actions: Actions) -> Sequence[str | None]:
+    """The ids as feedback names them. An algorithm may have given them a type of its own, such as `UUID`."""
+    try:
+        return actions.column("id").texts()
+    except BadValue:
+        return list(map(str, actions.ids))
 
 
 def _declared_keys(algorithm: Algorithm) -> dict[Any, str]:
@@ -88,27 +98,45 @@ def _keys_in_version(other: BoundProgram, plans: Sequence[Plan], batch: Batch) -
     return by_plan
 
 
-def _computed_keys(
-    plan: Plan, batch: Batch, slates: Sequence[Slate], scored: FeatureBatch | None = None
-) -> list[dict[Any, Any]]:
-    """Each request's value of each `KeyPart`. A request for which they fail gets none, and fails no other.
+def _scored_keys(plan: Plan, batch: Batch) -> list[dict[Any, Any]] | None:
+    """The result of `_computed_keys`, if the batch's features have needed all those keys too, and each is valid."""
+    if batch.cause or not plan.outputs.keys() <= batch.program.key_steps.keys():
+        return None
+    frame, texts = batch.features.frame, {}
+    for output in plan.outputs:
+        column = frame.columns[batch.program.key_steps[output]]
+        if column is None:
+            return None
+        try:
+            texts[output] = key_texts(output, column.objects())
+        except FeatureError:
+            return None
+    return _keys_of_slates(plan, texts, frame.bounds, batch.slates)
 
-    They are taken from the values that the batch was `scored` on, if those have them all.
-    """
+
+def _computed_keys(plan: Plan, batch: Batch, slates: Sequence[Slate]) -> list[dict[Any, Any]]:
+    """Each request's value of each `KeyPart`. A request for which they fail gets none, and fails no other."""
     try:
-        values = scored if scored and plan.outputs.keys() <= scored.plan.outputs.keys() else batch.evaluate(plan)
-        texts = {output: values.column(output).texts() for output in plan.outputs}
+        values = batch.evaluate(plan)
+        texts = {output: key_texts(output, values.column(output).objects()) for output in plan.outputs}
     except RankstreamError:
         if len(slates) == 1:
             return [{}]
         halves = (slice(len(slates) // 2), slice(len(slates) // 2, None))
         return [keys for half in halves for keys in _computed_keys(plan, batch.part(half), slates[half])]
+    return _keys_of_slates(plan, texts, values.frame.bounds, slates)
+
+
+def _keys_of_slates(
+    plan: Plan, texts: Mapping[OutputName, Sequence[str | None]], bounds: Sequence[int], slates: Sequence[Slate]
+) -> list[dict[Any, Any]]:
+    """Each request's keys, from the `texts` of a plan's outputs. `bounds` are those of each request's action rows."""
     keys: list[dict[Any, Any]] = [{} for _ in slates]
     for output, column in texts.items():
-        scope = values.scope(output)
+        scope = plan.steps[plan.outputs[output]].scope
         for number, slate in enumerate(slates):
             if scope.per_action:
-                rows = (slate.actions + values.frame.bounds[number]).tolist()
+                rows = (slate.actions + bounds[number]).tolist()
                 keys[number][output] = [_short(column[row]) for row in rows]
             else:
                 keys[number][output] = _short(column[number if scope is Scope.SHARED else 0])

@@ -36,7 +36,8 @@ def test_a_record_comes_back_and_no_other_format_claims_it(codec, record):
 
 
 @given(
-    rows=st.lists(st.tuples(st.integers(0, 2**53), st.integers(0, 200)), max_size=20), weight=st.sampled_from([1, 0.3])
+    rows=st.lists(st.tuples(st.integers(0, 2**53), st.integers(0, 70_000)), max_size=20),
+    weight=st.sampled_from([1, 0.3]),
 )
 def test_a_writer_s_counts_come_back_as_they_were(codec, rows, weight):
     matrix = np.array(rows, np.int64).reshape(-1, 2) * weight

@@ -1,5 +1,6 @@
 """One batch's reads of a counter, from a source whose counts rise with each read."""
 
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -94,6 +95,14 @@ def test_a_request_has_one_row_for_each_key_which_is_the_logged_one_or_else_the_
         reading = reader.counter_readings(request.id)[clicks.id]
         recorded = sorted(zip(reading.keys, reading.rows, strict=True))
         assert recorded == sorted((key, [count]) for key, count in expected[request.id].items())
+
+
+def test_the_record_keeps_no_frame_alive():
+    requests = [request_of(0, ["x"], [], ())]
+    reader = TableReader({"clicks": Rising()}, requests, StoreAccess(BatchStats()))
+    frame = weakref.ref(FIRST.evaluate(requests, reader).frame)
+    assert reader.counts
+    assert frame() is None
 
 
 def test_a_read_that_fails_leaves_the_record_as_it_was():

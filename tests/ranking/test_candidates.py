@@ -299,3 +299,21 @@ def test_a_large_index_finds_nearly_all_true_neighbours_and_takes_updates(size, 
     index.update([("0", None), ("new", vectors[0]), ("1", -vectors[1])])
     assert (index.search(vectors[0], 1), index.search(-vectors[1], 1), index.is_outgrown) == (["new"], ["1"], False)
     assert "0" not in index.search(vectors[0], 100)
+
+
+def test_an_exclusion_that_is_no_id_degrades_its_request_and_raises_nothing():
+    class Browsing(Struct, frozen=True):
+        seen: tuple[str, ...] = ()
+
+    graph = FeatureGraph(shared=Browsing, action=Action)
+
+    @graph.value(graph.shared.seen)
+    def odd(seen):
+        return 1.5
+
+    found = graph.candidates(again=Listed(graph.shared.seen), exclude=odd)
+    graph.numerical("rank", found.again.rank)
+    bound = without_package(Algorithm("odd", version="1", features=graph))
+    (answer,) = answers(bound, {"id": 1, "shared": {"seen": ["a"]}})
+    response = decode_map(answer.response)
+    assert (response["status"], response["ranking"]) == ("degraded", [])

@@ -34,6 +34,7 @@ from rankstream.ranking.counters.event_join import EventJoin
 from rankstream.ranking.counters.rows import Forgotten, field_of, read_backfill, user_hash
 from rankstream.ranking.formats.feedback import read_feedback
 from rankstream.ranking.messages.feedback import Served, join_windows
+from rankstream.ranking.pipeline.binding import without_package
 from rankstream.stream.live.backfills import merge_rows
 from rankstream.stream.live.counter_batch import CounterBatch
 from rankstream.stream.live.counter_reader import RedisCounters
@@ -298,3 +299,56 @@ def test_a_counter_takes_another_counters_key_only_if_it_is_computed_in_the_same
     click = Occurrence("click", ["a"], 1, request="r", request_keys={"part": "acme"}, key_recipes=recipes)
     assert keys_of(counter("new", "brand"), click) == ["acme"]
     assert keys_of(counter("new", "region"), click) is MissingKey.UNRECORDED
+
+
+def test_a_key_that_a_feature_has_computed_is_recorded_and_one_that_is_no_key_fails_no_request(tmp_path):
+    class Visit(Struct, frozen=True):
+        query: str = ""
+
+    class Offer(Action, frozen=True):
+        size: float = 1
+
+    graph = FeatureGraph(shared=Visit, action=Offer)
+    searches = graph.counter("searches", key=graph.shared.query, window="1h", clicks=Count("click"))
+    graph.numerical("clicks", searches[graph.shared.query].clicks)
+    graph.numerical("size", graph.action.size)
+    graph.counter("sizes", key=graph.action.size, window="1h", clicks=Count("click"))
+    algorithm = Algorithm("keys", version="1", features=graph)
+
+    def request(query, *sizes):
+        actions = [{"id": f"i{number}", "size": size} for number, size in enumerate(sizes)]
+        return {"id": 1, "timestamp": toy.START_MS, "shared": {"query": query}, "actions": actions}
+
+    example = request("hat", 1, 2) | {"outcomes": [{"action": "i1", "event": "click"}]}
+    examples = [example | {"id": number, "timestamp": toy.START_MS + number} for number in range(20)]
+    package = train(algorithm, toy.write_data(tmp_path, examples), tmp_path / "p.zip", allow_leaks=True)
+    ranker = Ranker(algorithm, package, data=tmp_path)
+    requests = [request("hat", 2), request("cap", 1.5), request("x" * 60_000, *[2] * 1_000) | {"top_k": 1}]
+    answers = pipeline.answers(ranker.bound, *requests[:2]) + pipeline.answers(ranker.bound, requests[2])
+    assert [answer.problem for answer in answers] == [None] * 3
+    keys = [Served.from_record(answer.served[1]).keys for answer in answers]
+    assert keys == [{"query": "hat", "size": ["2"]}, {}, {"query": None, "size": ["2"]}]
+
+
+def test_training_names_a_key_whose_value_is_no_key(tmp_path):
+    class Offer(Action, frozen=True):
+        size: float = 1
+
+    graph = FeatureGraph(action=Offer)
+    sizes = graph.counter("sizes", key=graph.action.size, window="1h", clicks=Count("click"))
+    graph.numerical("clicks", sizes[graph.action.size].clicks)
+    data = toy.write_data(tmp_path, [{"id": 1, "timestamp": toy.START_MS, "actions": [{"id": "a", "size": 1.5}]}])
+    with pytest.raises(RankstreamError, match=r"the key 'size' of 'sizes' failed: got 1\.5"):
+        train(Algorithm("keys", version="1", features=graph), data, tmp_path / "p.zip")
+
+
+def test_a_response_is_recorded_whatever_the_type_of_its_actions_ids():
+    class Offer(Action, frozen=True):
+        id: uuid.UUID
+
+    graph = FeatureGraph(shared=live_algorithm.Visit, action=Offer)
+    visits = graph.counter("visits", key=graph.shared.user, window="1h", clicks=Count("click"))
+    graph.numerical("clicks", visits[graph.shared.user].clicks)
+    bound, action = without_package(Algorithm("ids", version="1", features=graph)), str(uuid.UUID(int=7))
+    (answer,) = pipeline.answers(bound, {"id": 1, "actions": [{"id": action}]})
+    assert Served.from_record(answer.served[1]).actions == [action]
