@@ -32,7 +32,18 @@ os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 SERVERS = {"apache_kafka", "brokers", "redis_server", "s3", "browser"}
 LONGEST_FILES = {
     f"test_{name}.py"
-    for name in ("docs", "commands", "delivery", "outages", "states", "table_faults", "exact_counts", "pool", "live")
+    for name in (
+        "docs",
+        "commands",
+        "delivery",
+        "outages",
+        "states",
+        "table_faults",
+        "exact_counts",
+        "pool",
+        "live",
+        "versions",
+    )
 }
 
 
