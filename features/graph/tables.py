@@ -230,9 +230,14 @@ class Lookup(Op):
 
 def _key_texts(arguments: Arguments) -> Sequence[Key | None]:
     parts = list(map(arguments.texts, range(len(arguments.types))))
-    for texts in parts if len(parts) > 1 else ():
-        # A shared part is repeated in the key of every action.
-        longest = max(filter(None, texts), key=len, default="")
-        if len(longest) > MAX_KEY_PART:
-            raise BadValue(longest, f"at most {MAX_KEY_PART} characters in a part of a key")
+    if len(parts) > 1:
+        for texts in parts:
+            _check_part_length(texts)
     return join_key(parts)
+
+
+def _check_part_length(texts: Sequence[str | None]) -> None:
+    """A part has a limit, since a shared one is repeated in the key of every action."""
+    longest = max(filter(None, texts), key=len, default="")
+    if len(longest) > MAX_KEY_PART:
+        raise BadValue(longest, f"at most {MAX_KEY_PART} characters in a part of a key")

@@ -115,7 +115,8 @@ class CounterReads:
         rows = self._rows.take(ids, 0)
         if self.table.gives_lists:
             return Reading(keys, list(map(list, rows)))
-        return Reading(keys, write_counts(rows if self.table.half_life_ms else rows.astype(np.int64)))
+        counts = rows if self.table.half_life_ms else rows.astype(np.int64)
+        return Reading(keys, write_counts(counts))
 
     @cached_property
     def _request_bounds(self) -> list[int]:
@@ -138,7 +139,8 @@ class CounterReads:
     def _take_logged_rows(self) -> None:
         logged = [_logged_rows(request, self.table) for request in self._requests]
         owners = self._owners.take(self._unread_ids)
-        rows = list(map(dict.get, picked(logged, owners), picked(self._keys, self._unread_ids)))
+        keys = picked(self._keys, self._unread_ids)
+        rows = [logged[owner].get(key) for owner, key in zip(owners.tolist(), keys, strict=True)]
         is_logged = np.array([row is not None for row in rows], bool)
         self._set_rows(self._unread_ids[is_logged], [row for row in rows if row is not None])
         self._unread_ids = self._unread_ids[~is_logged]

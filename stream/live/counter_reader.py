@@ -118,7 +118,8 @@ class RedisCounters(Counters):
             confirmation = Confirmation.of(next(replies), next(replies))
             if confirmation is None:
                 raise counter.view.unknown_error()
-            results.append(rows(confirmation, list(islice(replies, len(of_rows)))))
+            own_replies = list(islice(replies, len(of_rows)))
+            results.append(rows(confirmation, own_replies))
         return results
 
     def why_stale(self, table: CounterTable, time_ms: int) -> str | None:
