@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
+from rankstream.features.columns.actions import id_text
 from rankstream.features.errors import RankstreamError
 from rankstream.offline.data.logged import ExampleReader
 from rankstream.offline.debugging.explanation import Contrast, Explained, Explanation, explain
@@ -38,14 +39,14 @@ class Side(NamedTuple):
     @property
     def ranks(self) -> dict[str, int | None]:
         """The rank of each action, by id."""
-        return {str(action.id): action.rank for action in self.explanation.actions}
+        return {id_text(action.id): action.rank for action in self.explanation.actions}
 
 
 def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, y: str | None) -> Side:
     """One package's side. It looks at action `x`, by default the first, against `y`, by default its neighbour."""
     bound, warnings = loaded.bound, list(loaded.warnings)
     explanation = explain(bound, case.entry, case.audit)
-    by_id = {str(action.id): action for action in explanation.actions}
+    by_id = {id_text(action.id): action for action in explanation.actions}
     try:
         named = titles.of(bound, case.record.get("actions") or [{"id": name} for name in by_id])
     except RankstreamError as error:

@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum
 from operator import attrgetter
 from typing import Any
 
 from rankstream.features.columns.layouts import Column, Objects, concatenated, picked
 from rankstream.features.columns.types import Index
+
+
+def id_text(action_id: Any) -> str:
+    """An action's id as messages name it. An algorithm may have given its ids a type of its own, such as `UUID`."""
+    return str(action_id.value if isinstance(action_id, Enum) else action_id)
+
+
+def id_texts(ids: Iterable[Any]) -> list[str]:
+    """The result of `id_text` for each id."""
+    return [action_id if type(action_id) is str else id_text(action_id) for action_id in ids]
+
+
+def positions_by_id(records: Iterable[Any]) -> dict[str, int]:
+    """The position of each of these actions, by the text of its id."""
+    return {
+        record.id if type(record.id) is str else id_text(record.id): position for position, record in enumerate(records)
+    }
 
 
 class Actions(Sequence[Any]):

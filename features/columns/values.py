@@ -4,6 +4,7 @@ import enum
 import math
 import numbers
 import sys
+import uuid
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
@@ -38,7 +39,7 @@ def as_text(value: Any) -> str | None:
         return as_text(value.value)
     if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
-    if isinstance(value, str | int | np.integer):
+    if isinstance(value, str | int | np.integer | uuid.UUID):
         return str(value)
     if isinstance(value, float | np.floating):
         if math.isnan(value):

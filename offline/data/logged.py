@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from rankstream.features.columns.actions import LEFT_OUT
+from rankstream.features.columns.actions import LEFT_OUT, positions_by_id
 from rankstream.features.errors import brief
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.offline.data.files import DataError
@@ -83,7 +83,7 @@ class ExampleReader:
     def _outcomes(self, example: Example[Any, Any, Any], place: str) -> dict[int, Sequence[Outcome]]:
         if example.ranking is None and not example.outcomes:
             return dict.fromkeys(range(len(example.actions)), ())
-        positions = {str(action.id): position for position, action in enumerate(example.actions)}
+        positions = positions_by_id(example.actions)
         shown: Iterable[int] = positions.values()
         if example.ranking is not None:
             ranked = [(_position(positions, entry.id, "ranking"), entry.seen) for entry in example.ranking]

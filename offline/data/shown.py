@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rankstream.features.columns.actions import positions_by_id
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.types import Index
 from rankstream.offline.data.files import DataError
@@ -50,7 +51,7 @@ def narrowed(batch: Sequence[Logged], evaluated: Batch) -> Sequence[Logged]:
 
 def _with_kept(logged: Logged, actions: tuple[Any, ...], kept: Index) -> Logged:
     places = {old: new for new, old in enumerate(kept.tolist())}
-    ids = {str(action.id) for action in actions}
+    ids = positions_by_id(actions)
     ranking = logged.example.ranking and tuple(entry for entry in logged.example.ranking if str(entry.id) in ids)
     example = msgspec.structs.replace(logged.example, actions=actions, ranking=ranking)
     outcomes = {places[old]: earned for old, earned in logged.outcomes.items() if old in places}
@@ -59,7 +60,7 @@ def _with_kept(logged: Logged, actions: tuple[Any, ...], kept: Index) -> Logged:
 
 def _entries(logged: Logged) -> Iterator[tuple[int, int, Shown]]:
     """Each entry of its ranking, after its action's position in the request and its own number, from 1."""
-    positions = {str(action.id): position for position, action in enumerate(logged.example.actions)}
+    positions = positions_by_id(logged.example.actions)
     return ((positions[str(entry.id)], number, entry) for number, entry in enumerate(logged.example.ranking or (), 1))
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct
 
-from rankstream.features.columns.actions import LEFT_OUT
+from rankstream.features.columns.actions import LEFT_OUT, id_text
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.models.backends.backend import sigmoid
 from rankstream.offline.data.files import DataError
@@ -111,7 +111,7 @@ class Explanation(Struct):
 
     def action(self, action_id: Id) -> Explained:
         """The action with this id."""
-        name, by_id = str(action_id), {str(action.id): action for action in self.actions}
+        name, by_id = id_text(action_id), {id_text(action.id): action for action in self.actions}
         if name not in by_id and self.provenance:
             raise RankstreamError(self.provenance.why_missing(name))
         if name not in by_id:

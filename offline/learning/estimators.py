@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from rankstream.features.columns.actions import id_text, positions_by_id
 from rankstream.features.columns.types import Array, Floats
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.logged import Logged
@@ -86,9 +87,9 @@ def evaluate(
                     f"{logged.place}: some rankings have `probability` and some `propensity`; evaluate them apart"
                 )
             shown = logged.example.ranking or ()
-            ids = (str(logged.example.actions[row].id) for row in logged.outcomes)
+            ids = (id_text(logged.example.actions[row].id) for row in logged.outcomes)
             earned = dict(zip(ids, rewards(reward, logged), strict=True))
-            rows = {str(action.id): row for row, action in enumerate(builder.request.actions)}
+            rows = positions_by_id(builder.request.actions)
             rankings = _rankings(builder, exploration, top, _DRAWS if weighting == "position" else _FEW_DRAWS)
             weighed = (
                 _by_prefix(builder, exploration, shown, top)

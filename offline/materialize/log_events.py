@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from rankstream.features.columns.actions import id_texts
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.keys import join_key
 from rankstream.features.columns.layouts import concatenated, object_array, picked
 from rankstream.features.columns.types import Index
-from rankstream.features.columns.values import as_text, to_texts
+from rankstream.features.columns.values import as_text
 from rankstream.features.compiler.outputs import KeyPart
 from rankstream.features.counting import (
     CountedTable,
@@ -112,7 +113,7 @@ def add_examples(
         _add_to_log_table(gatherer, entries, batch, evaluated.frame, columns)
         return
     for number, (entry, logged) in enumerate(zip(entries, batch, strict=True)):
-        ids = [str(action.id) for action in logged.example.actions]
+        ids = id_texts(action.id for action in logged.example.actions)
         keys = _Keys(logged, ids, action_rows(logged, number, evaluated.frame).tolist(), columns)
         for occurrence in (*_for_counter(keys, entry), *_completed(keys, entry, table, windows)):
             gatherer.add(occurrence)
@@ -129,7 +130,7 @@ def _add_to_log_table(
     pairs = zip(entries, batch, strict=True)
     seen = [Logged(logged.example, "", 0, {}) if entry.is_only_counted else logged for entry, logged in pairs]
     actions = concatenated(frame.by_row([logged.example.actions for logged in batch]))
-    ids = to_texts([action.id for action in actions])
+    ids = id_texts([action.id for action in actions])
     keys_by_row = join_key([ids if part == ACTION_KEY else columns[part] for part in gatherer.table.key])
     keys = picked(keys_by_row, shown_rows(seen, frame))
     sizes = [len(logged.outcomes) for logged in seen]

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import uuid
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -33,7 +35,7 @@ def check_unknown_action(bound: BoundProgram, sample: Sequence[Logged]) -> None:
     """Refuse a function that raises on an action that no table has, since that would cost a request its scores."""
     for logged in [logged for logged in sample if logged.example.actions][:_TRIED_REQUESTS]:
         first, *others = logged.example.actions
-        new_id = type(first.id)(f"{first.id}{_NEW_ID_DIGITS}")
+        new_id = _new_id(first.id)
         example = msgspec.structs.replace(logged.example, actions=(msgspec.structs.replace(first, id=new_id), *others))
         try:
             run(Batch.of(bound, [example]), THROUGH_FEATURES)
@@ -45,6 +47,13 @@ def check_unknown_action(bound: BoundProgram, sample: Sequence[Logged]) -> None:
                 ) from None
             logging.getLogger(__name__).warning("warning: with an action that no table has, %s", error)
             return
+
+
+def _new_id(known: Any) -> Any:
+    """An id of the same type that no table has. None can be made up for a type such as an enum, so that id stays."""
+    if isinstance(known, uuid.UUID):
+        return uuid.uuid5(known, _NEW_ID_DIGITS)
+    return type(known)(f"{known}{_NEW_ID_DIGITS}") if type(known) in (str, int) else known
 
 
 def model_faults(bound: BoundProgram, names: Collection[str], sample: Sequence[Logged]) -> Iterator[str]:

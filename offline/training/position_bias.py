@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.optimize import isotonic_regression
 
+from rankstream.features.columns.actions import positions_by_id
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.graph.counters import IMPRESSION
 from rankstream.offline.data.files import DataError
@@ -121,7 +122,7 @@ class _Swapped:
         self._examples = self._reordered = 0
 
     def add(self, logged: Logged, clicks: Floats) -> None:
-        order = {str(action.id): at for at, action in enumerate(logged.example.actions)}
+        order = positions_by_id(logged.example.actions)
         intended = np.array([order[str(entry.id)] for entry in logged.example.ranking or ()])
         self._examples += 1
         (moved,) = np.nonzero(intended != np.arange(len(intended)))

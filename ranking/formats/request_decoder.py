@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rankstream.features.columns.actions import LEFT_OUT, Actions
+from rankstream.features.columns.actions import LEFT_OUT, Actions, id_texts
 from rankstream.features.errors import brief
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.ranking.formats.action_scanner import ActionScanner
@@ -100,9 +100,9 @@ class RequestDecoder(Decoder[R]):
 
 def _check_ids(ids: list[Id]) -> None:
     """Ids are compared as text, like the keys of tables."""
-    if len(set(ids if len(set(map(type, ids))) == 1 else map(str, ids))) < len(ids):
+    if len(set(ids if len(set(map(type, ids))) == 1 else id_texts(ids))) < len(ids):
         seen = set()
-        for position, text in enumerate(map(str, ids)):
+        for position, text in enumerate(id_texts(ids)):
             if text in seen:
                 raise Contradiction(f"id {brief(ids[position])} is used twice - at `$.actions[{position}]`")
             seen.add(text)

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rankstream.features.columns.actions import Actions
+from rankstream.features.columns.actions import id_texts
+from rankstream.features.columns.layouts import picked
 from rankstream.features.columns.types import Scope
 from rankstream.features.compiler.outputs import KeyPart, OutputName
 from rankstream.features.compiler.plan import Plan
 from rankstream.features.counting import RequestKeys, qualified_part
-from rankstream.features.errors import BadValue, FeatureError, RankstreamError
+from rankstream.features.errors import FeatureError, RankstreamError
 from rankstream.features.graph.counters import ACTION_KEY
 from rankstream.features.runtime.batch import key_texts
 from rankstream.ranking.algorithms.algorithm import Algorithm
@@ -47,11 +48,10 @@ def served_records(batch: Batch, other_versions: Sequence[BoundProgram] = ()) ->
             yield None
             continue
         computed = {part: value for of_plan in by_plan for part, value in of_plan[number].items()}
-        ids = _id_texts(request.actions)
         served = Served(
             request=request.id,
             timestamp=request.timestamp or unix_ms(),
-            actions=[ids[position] or "" for position in slate.actions.tolist()],
+            actions=id_texts(picked(request.actions.ids, slate.actions)),
             keys=_named({part: computed[part] for part in declared if part in computed}),
             algorithm=algorithm.name,
             failed_keys=[qualified_part(key.table, key.part) for key in declared if key not in computed],
@@ -60,14 +60,6 @@ def served_records(batch: Batch, other_versions: Sequence[BoundProgram] = ()) ->
             key_recipes=key_recipes,
         )
         yield str(request.id).encode(), served.to_record()
-
-
-def _id_texts(actions: Actions) -> Sequence[str | None]:
-    """The ids as feedback names them. An algorithm may have given them a type of its own, such as `UUID`."""
-    try:
-        return actions.column("id").texts()
-    except BadValue:
-        return list(map(str, actions.ids))
 
 
 def _declared_keys(algorithm: Algorithm) -> dict[Any, str]:

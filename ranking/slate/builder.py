@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankstream.features.columns.actions import id_texts
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.ranking.messages.requests import Id, RankedRequest
 from rankstream.ranking.slate import placement
@@ -55,7 +56,7 @@ class SlateBuilder:
     def among(self, ids: Iterable[Id | None]) -> Array:
         """Whether each action has one of these ids."""
         wanted = set(map(str, ids))
-        return np.array([str(action_id) in wanted for action_id in self.request.actions.ids], bool)
+        return np.array([text in wanted for text in id_texts(self.request.actions.ids)], bool)
 
     def fill(
         self, limit: int, settings: tuple[float, float], draws: Floats = _NO_FLOATS, forced: Index = _NO_INTEGERS

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from rankstream.features.columns.actions import positions_by_id
 from rankstream.features.columns.layouts import Column
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.compiler.outputs import Output, RuleValue
@@ -135,7 +136,7 @@ def chances_of(builder: SlateBuilder, exploration: Exploration, shown: Sequence[
 
     After one that it could not, all are 0.
     """
-    positions = {str(action_id): position for position, action_id in enumerate(builder.request.actions.ids)}
+    positions = positions_by_id(builder.request.actions)
     forced = np.array([positions.get(str(entry.id), -1) for entry in shown[: builder.request.top_k]], np.intp)
     _, chances, slots, _ = builder.fill(len(forced), exploration.settings, forced=forced)
     is_in_place = [

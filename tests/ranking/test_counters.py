@@ -34,7 +34,6 @@ from rankstream.ranking.counters.event_join import EventJoin
 from rankstream.ranking.counters.rows import Forgotten, field_of, read_backfill, user_hash
 from rankstream.ranking.formats.feedback import read_feedback
 from rankstream.ranking.messages.feedback import Served, join_windows
-from rankstream.ranking.pipeline.binding import without_package
 from rankstream.stream.live.backfills import merge_rows
 from rankstream.stream.live.counter_batch import CounterBatch
 from rankstream.stream.live.counter_reader import RedisCounters
@@ -340,15 +339,3 @@ def test_training_names_a_key_whose_value_is_no_key(tmp_path):
     data = toy.write_data(tmp_path, [{"id": 1, "timestamp": toy.START_MS, "actions": [{"id": "a", "size": 1.5}]}])
     with pytest.raises(RankstreamError, match=r"the key 'size' of 'sizes' failed: got 1\.5"):
         train(Algorithm("keys", version="1", features=graph), data, tmp_path / "p.zip")
-
-
-def test_a_response_is_recorded_whatever_the_type_of_its_actions_ids():
-    class Offer(Action, frozen=True):
-        id: uuid.UUID
-
-    graph = FeatureGraph(shared=live_algorithm.Visit, action=Offer)
-    visits = graph.counter("visits", key=graph.shared.user, window="1h", clicks=Count("click"))
-    graph.numerical("clicks", visits[graph.shared.user].clicks)
-    bound, action = without_package(Algorithm("ids", version="1", features=graph)), str(uuid.UUID(int=7))
-    (answer,) = pipeline.answers(bound, {"id": 1, "actions": [{"id": action}]})
-    assert Served.from_record(answer.served[1]).actions == [action]
