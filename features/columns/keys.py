@@ -17,6 +17,7 @@ Key = str | tuple[str, ...]
 SEED = int.from_bytes(os.urandom(7))
 """A secret of this process, so that no sender can choose keys that collide."""
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+_ALL_BITS = np.uint64(2**64 - 1)
 _NONE, _PARTS, _NUL = b"\xfe", b"\xff", b"\xc0\x80"
 """Bytes that UTF-8 never has, for a missing key, between a key's parts, and for the NUL that separates keys."""
 _NONE_BYTE, _PARTS_BYTE = _NONE + _PARTS
@@ -106,15 +107,27 @@ def _digest(part: str) -> bytes:
 
 
 @subroutine
+def _word_at(content: Any, start: int, end: int) -> Any:
+    """The first bytes of a span that is not empty, up to eight, as one number. The compiler makes that one load."""
+    word, count = np.uint64(0), min(end - start, 8)
+    if start + 8 > len(content):
+        for byte in range(count):
+            word |= np.uint64(content[np.uint64(start + byte)]) << np.uint64(8 * byte)
+        return word
+    for byte in range(8):
+        word |= np.uint64(content[np.uint64(start) + np.uint64(byte)]) << np.uint64(8 * byte)
+    return word & (_ALL_BITS >> np.uint64(64 - 8 * count))
+
+
+@subroutine
 def key_hash(content: Any, start: int, end: int, seed: int) -> Any:
     """A positive hash of some bytes."""
-    state, word = np.uint64(seed) + np.uint64(end - start), np.uint64(0)
-    for first in range(start, end, 8):
-        for at in range(first, min(first + 8, end)):
-            word = word << np.uint64(8) | np.uint64(content[np.uint64(at)])
-        state = (state ^ word) * _ODD
+    state = np.uint64(seed) + np.uint64(end - start)
+    while start < end:
+        state = (state ^ _word_at(content, start, end)) * _ODD
         state = (state ^ state >> np.uint64(32)) * _ODD
         state ^= state >> np.uint64(32)
+        start += 8
     return np.int64(state >> np.uint64(2)) + 1
 
 
@@ -133,10 +146,11 @@ def key_starts(keys: Any) -> Index:
 @subroutine
 def same_bytes(content: Any, start: int, end: int, other: Any, first: int, last: int) -> bool:
     """Whether two spans of bytes are equal."""
-    differs = end - start != last - first
-    for at in range(0 if differs else end - start):
-        differs |= content[np.uint64(start + at)] != other[np.uint64(first + at)]
-    return not differs
+    is_same = end - start == last - first
+    while is_same and start < end:
+        is_same = _word_at(content, start, end) == _word_at(other, first, last)
+        start, first = start + 8, first + 8
+    return is_same
 
 
 @kernel

@@ -44,11 +44,12 @@ class NumberCalls(Op):
             is_repeated = scope.per_action != step.scope.per_action
             _copy_columns(block.floats(), copies, is_repeated, frame.row_bounds, arguments.size, values)
         values.setflags(False)  # type: ignore[call-arg]
-        arrays = list(values.reshape(self.argument_count, count * arguments.size))
+        length = count * arguments.size
+        arrays = [values[number * length : (number + 1) * length] for number in range(self.argument_count)]
         if not self.features:
             return self.calls[0].column_of(arrays, arguments.size)
         try:
-            results = self.calls[0].column_of(arrays, count * arguments.size).floats()
+            results = self.calls[0].column_of(arrays, length).floats()
         except (CallFailed, BadValue):
             if count == 1:
                 raise

@@ -86,9 +86,13 @@ class AsCategorical(AsFeature):
             column = arguments.column(0)
             if vocabulary.nbytes > _CATEGORY_BYTES:
                 vocabulary = _Categories()
-            if not (isinstance(column, Codes) and arguments.types[0].kind == "str"):
+            heeds_tidiness = arguments.frame.constants.revision >= 2
+            if isinstance(column, Codes) and arguments.types[0].kind == "str":
+                may_be_untidy = heeds_tidiness
+            else:
                 column = vocabulary.encode(column.texts())
-            if arguments.frame.constants.revision < 2 or _is_tidy(column):
+                may_be_untidy = heeds_tidiness and vocabulary.has_untidy_word
+            if not may_be_untidy or _is_tidy(column):
                 return column
             return vocabulary.encode([word and tidy(word) for word in column.texts()])
 
@@ -110,7 +114,10 @@ def _are_untidy(words: Sequence[str | None]) -> Array:
 
 
 class _Categories(CountedVocabulary):
+    has_untidy_word = False
+
     def __missing__(self, word: str) -> int:
+        self.has_untidy_word |= word != tidy(word)
         return super().__missing__(check_unicode(word))
 
 

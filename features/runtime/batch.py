@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,19 +52,25 @@ class NumberPacker:
         for scope in extra:
             places.append([*end, scope])
             end = end + _unit(scope)
-        self._counts = end.tolist()
+        self.action_columns, self._request_columns, self._constants = end.tolist()
         self._step_ids, self.places = list(starts), np.array(places, np.intp).reshape(-1, 4)
 
     def pack(self, frame: Frame, extra: Sequence[Floats] = ()) -> Floats:
         """The array of one batch."""
         parts = [(frame.columns[step_id] or frame.column(step_id)).floats() for step_id in self._step_ids]
         values = np.concatenate([*parts, *extra] or [np.empty(0)], dtype=np.float64)
-        assert len(values) == self._counts[0] * frame.size + self._counts[1] * frame.sizes[1] + self._counts[2]
+        expected = self.action_columns * frame.size + self._request_columns * len(frame.requests) + self._constants
+        assert len(values) == expected
         return values
 
 
 def _unit(scope: Scope) -> Index:
     return np.array([scope.per_action, scope is Scope.SHARED, not scope], np.intp)
+
+
+def _finite_or_none(values: Floats) -> Sequence[float | None]:
+    listed: list[float] = values.tolist()
+    return listed if math.isfinite(sum(listed)) else floats_or_none(values, ~np.isfinite(values))
 
 
 def key_texts(output: OutputName, values: Sequence[Any]) -> Sequence[str | None]:
@@ -100,7 +107,7 @@ class FeatureBatch(Struct, eq=False):
         """Plain Python values, one for each row of `scope`. As for a model, infinity is missing."""
         column = self._spread(name, scope)
         if isinstance(column, Numbers):
-            return floats_or_none(column.values, ~np.isfinite(column.values))
+            return _finite_or_none(column.values)
         if isinstance(column, Vectors):
             return [None if vector is None else vector.tolist() for vector in column.objects()]
         return column.objects()

@@ -12,6 +12,8 @@ from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Buffer, Codes, Column, Lists, Numbers, Objects, RowsById
 from rankstream.features.columns.storage import CountedVocabulary, storage_for
 from rankstream.features.columns.types import DataType, Floats, Index
+from rankstream.features.compiler.blocks import gather
+from rankstream.features.kernels import IntegerMatrix, Integers, Out, kernel
 from rankstream.features.runtime.key_index import NOT_HELD, KeyIndex
 
 Row = Mapping[str, Any]
@@ -47,9 +49,13 @@ class CachedRows(RowsById):
 
     def take(self, name: str, ids: Index) -> Column:
         if name in self._number_at:
-            return Numbers(self._numbers.data[:, self._number_at[name]][ids])
+            values = np.empty(len(ids))
+            gather(*self.numbers((name,)), ids, values)
+            return Numbers(values)
         if name in self._code_at:
-            return Codes(self._codes.data[:, self._code_at[name]][ids], self._vocabularies[name])
+            codes = np.empty(len(ids), np.intp)
+            _gather_codes(self._codes.data, self._code_at[name], ids, codes)
+            return Codes(codes, self._vocabularies[name])
         return self._others[name].whole().take(ids)
 
     def numbers(self, names: tuple[str, ...]) -> tuple[Floats, Index]:
@@ -122,6 +128,12 @@ class CachedRows(RowsById):
             + sum(vocabulary.nbytes for vocabulary in self._vocabularies.values())
             + sum(storage.nbytes() for storage in self._others.values())
         )
+
+
+@kernel
+def _gather_codes(cells: IntegerMatrix, place: int, ids: Integers, codes: Out[Integers]) -> None:
+    for row in range(len(ids)):
+        codes[row] = cells[np.uint64(ids[row]), np.uint64(place)]
 
 
 def _positions(names: Iterable[str]) -> dict[str, int]:

@@ -3,12 +3,14 @@
 import math
 import zlib
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Struct
 
 from rankstream.features.columns.types import Floats
+from rankstream.features.kernels import Doubles, Out, kernel, subroutine
 
 SCORE = "(score)"
 """The name under which the scores stand among the features."""
@@ -20,7 +22,7 @@ _BINS, _LEAST_CATEGORY_SHARE, _MARGIN = 10, 0.02, 1e-6
 _MOST_RARE = 2_000
 
 
-class Distribution(Struct, frozen=True, omit_defaults=True):
+class Distribution(Struct, frozen=True, omit_defaults=True, dict=True):
     """The shares of one feature's values in some bins. The last bin holds the missing values.
 
     A number is in the first bin whose edge it does not pass. A common category has a bin of its own, whose edge is its
@@ -73,24 +75,50 @@ class Distribution(Struct, frozen=True, omit_defaults=True):
 
     def count(self, values: Floats, weights: Floats) -> Floats:
         """The sum of the weights in each bin."""
-        edges = np.array([*self.edges, np.inf])
-        bins = edges[:-1].searchsorted(values)
-        if self.is_categorical:
-            is_other = edges[bins] != values
-            bins[is_other] = len(self.shares) - 2 - np.isin(values[is_other], self.rare)
-        bins[~np.isfinite(values)] = len(self.shares) - 1
-        return np.bincount(bins, weights, len(self.shares))  # type: ignore[return-value]
+        assert len(values) == len(weights)
+        counts = np.zeros(len(self.shares))
+        _count(np.ascontiguousarray(values, np.float64), weights, *self._edges_and_rare, self.is_categorical, counts)
+        return counts
+
+    @cached_property
+    def _edges_and_rare(self) -> tuple[Floats, Floats]:
+        return np.array(self.edges, np.float64), np.sort(np.array(self.rare, np.float64))
 
     def distance(self, counts: Floats, requests: int, trained_requests: int) -> float:
         """The share of the values that are in other bins than in training, beyond what chance would move.
 
         This is the total variation distance, less its mean for two samples of these sizes from one distribution.
         """
-        trained, seen = np.array(self.shares), counts / counts.sum()
         spread = math.sqrt(2 / math.pi * (1 / requests + 1 / trained_requests))
-        pooled = (trained * trained_requests + seen * requests) / (trained_requests + requests)
-        excess = np.abs(seen - trained) - spread * np.sqrt(np.abs(pooled * (1 - pooled)))
-        return float(max(0, excess[-1], 0 if self.varies_with_time else excess.sum() / 2))
+        excesses = []
+        for trained, seen in zip(self.shares, (counts / counts.sum()).tolist(), strict=True):
+            pooled = (trained * trained_requests + seen * requests) / (trained_requests + requests)
+            excesses.append(abs(seen - trained) - spread * math.sqrt(abs(pooled * (1 - pooled))))
+        return max(0.0, excesses[-1], 0.0 if self.varies_with_time else sum(excesses) / 2)
+
+
+@kernel
+def _count(
+    values: Doubles, weights: Doubles, edges: Doubles, rare: Doubles, is_categorical: bool, counts: Out[Doubles]
+) -> None:
+    for row, value in enumerate(values):
+        place = 0
+        for edge in edges:
+            place += edge < value
+        if not np.isfinite(value):
+            place = len(counts) - 1
+        elif is_categorical and (place == len(edges) or edges[place] != value):
+            place = len(counts) - 2 - _is_among(value, rare)
+        counts[place] += weights[row]
+
+
+@subroutine
+def _is_among(value: float, ordered: Floats) -> bool:
+    low, high = 0, len(ordered)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ordered[middle] < value else (low, middle)
+    return low < len(ordered) and bool(ordered[low] == value)
 
 
 class Distributions(Struct, frozen=True):

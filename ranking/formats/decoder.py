@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import datetime
+from functools import cache
 from typing import Any, Generic, NamedTuple, NewType, TypeVar
 
 import msgspec
@@ -95,9 +96,13 @@ class Envelope(NamedTuple):
     algorithm: Any = None
 
 
-class _Envelope(msgspec.Struct, Generic[T]):
-    id: T = None  # type: ignore[assignment]
-    algorithm: T = None  # type: ignore[assignment]
+_OPTIONAL_ID = Id | None
+
+
+@cache
+def _envelope_type(part_type: Any) -> Any:
+    """A plain struct, since a generic one takes longer to look up than a message does to read."""
+    return msgspec.defstruct("Envelope", [("id", part_type, None), ("algorithm", part_type, None)], gc=False)
 
 
 def read_envelope(value: bytes | None) -> Envelope:
@@ -105,8 +110,8 @@ def read_envelope(value: bytes | None) -> Envelope:
     request_id = algorithm = None
     with suppress(Exception):
         document = codec_of(value).load(value or b"")
-        parts = document.read(_Envelope[document.part_type])  # type: ignore[name-defined]
+        parts = document.read(_envelope_type(document.part_type))
         with suppress(Exception):
             request_id = document.convert(parts.id, Id)
-        algorithm = document.convert(parts.algorithm, Id | None)
+        algorithm = document.convert(parts.algorithm, _OPTIONAL_ID)
     return Envelope(request_id if is_id(request_id) else None, algorithm)

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from rankstream.features.columns.frame import Frame
-from rankstream.features.columns.layouts import Vectors, bounds_of
+from rankstream.features.columns.layouts import Column, bounds_of
 from rankstream.features.columns.message_pack import read_value, skip_value
 from rankstream.features.columns.types import Array, Floats, Index
 from rankstream.features.compiler.plan import Plan
@@ -16,7 +16,6 @@ from rankstream.features.kernels import (
     DoubleMatrix,
     Doubles,
     Flags,
-    IntegerMatrix,
     Integers,
     Out,
     SingleMatrix,
@@ -56,22 +55,30 @@ class FeaturePacker:
     """A writer of an audit's `features`, for the columns of numbers that it is made for and any others after them."""
 
     def __init__(self, plan: Plan, names: Sequence[str]) -> None:
-        self.names, self.numbers = names, NumberPacker(plan, names)
+        self._numbers = NumberPacker(plan, names)
+        self._places = self._numbers.places[:, 0].copy()
+        self.places = dict(zip(names, self._places.tolist(), strict=True))
+        """The row of each of those columns in a `matrix`."""
         keys = list(map(_encode, names))
         self._keys, self._key_bounds = b"".join(keys), bounds_of(np.array(list(map(len, keys)), np.intp))
 
-    def pack(self, values: Floats, frame: Frame, rows: Index, others: Mapping[str, Any]) -> msgspec.Raw:
-        """The map of these action rows, where `values` are what `numbers` has packed for the frame."""
-        places, rest = self.numbers.places, _encode(others)
-        out = np.empty(len(self._keys) + len(places) * (5 + 9 * len(rows)) + len(rest) + 5, np.uint8)
-        layout = (self._keys, self._key_bounds, values, places, frame.size, len(frame.requests))
-        return msgspec.Raw(out.data[: _write_features(*layout, rows, len(others), rest, out)])
+    def matrix(self, frame: Frame) -> Floats:
+        """A matrix with the numbers of a batch, which has a column for each action row."""
+        return self._numbers.pack(frame).reshape(self._numbers.action_columns, frame.size)
+
+    def pack(self, matrix: Floats, rows: Index, others: Mapping[str, Any]) -> msgspec.Raw:
+        """The map of these action rows."""
+        rest = _encode(others)
+        out = np.empty(len(self._keys) + len(self._places) * (5 + 9 * len(rows)) + len(rest) + 5, np.uint8)
+        size = _write_features(self._keys, self._key_bounds, matrix, self._places, rows, len(others), rest, out)
+        return msgspec.Raw(out.data[:size])
 
 
-def packed_vectors(vectors: Vectors) -> msgspec.Raw:
+def packed_vectors(vectors: Column) -> msgspec.Raw:
     """An array with each vector, or with null where it is missing."""
-    out = np.empty(5 + len(vectors.matrix) * 5 * (1 + vectors.matrix.shape[1]), np.uint8)
-    return msgspec.Raw(out.data[: _write_vectors(vectors.matrix, vectors.missing(), out)])
+    matrix = vectors.vectors()
+    out = np.empty(5 + len(matrix) * 5 * (1 + matrix.shape[1]), np.uint8)
+    return msgspec.Raw(out.data[: _write_vectors(matrix, vectors.missing(), out)])
 
 
 @subroutine
@@ -124,13 +131,13 @@ def _write_ranking(ids: bytes, order: Integers, scores: Doubles, chances: Double
 
 @kernel
 def _write_features(
-    keys: bytes, key_bounds: Integers, values: Doubles, places: IntegerMatrix, size: int, requests: int,
+    keys: bytes, key_bounds: Integers, matrix: DoubleMatrix, places: Integers,
     rows: Integers, others: int, rest: bytes, out: Out[Bytes],
 ) -> int:  # fmt: skip
     """`rest` is a map of so many `others`, whose entries follow those of the numbers. It returns the size."""
     at = _put_header(out, 0, len(places) + others, True)
     for column in range(len(places)):
-        numbers = values[places[column, 0] * size + places[column, 1] * requests + places[column, 2] :]
+        numbers = matrix[places[column]]
         at = _put_header(out, _copy(out, at, keys, key_bounds[column], key_bounds[column + 1]), len(rows), False)
         for row in rows:
             value = numbers[np.uint64(row)]

@@ -1,7 +1,8 @@
 """The count of rankings that were returned over HTTP and never reached Kafka. It outlives a worker that is killed.
 
 A response does not wait for the broker. Instead the worker keeps a note in Redis of how many may be unconfirmed,
-which it raises before it answers and lowers once a second. Under steady traffic no request waits for that.
+which it raises ahead of the traffic and lowers twice a second. Only the first request after a quiet spell, or a sudden
+burst, waits for that.
 """
 
 import asyncio
@@ -17,6 +18,8 @@ from rankstream.stream.stores.package_store import ServingStore, read_notes
 _KIND = "losses"
 _KEPT_MS = 7 * 86_400_000
 _WAIT_S = 0.05
+_SPARE = 32
+"""A note covers twice as many rankings as are unconfirmed, and this many more."""
 
 
 class Loss(msgspec.Struct, frozen=True):
@@ -38,23 +41,30 @@ class LossCounter:
         self._peak = self._earlier_peak = self._covered = 0
         self._has_note = self._is_behind = False
         self._writing = asyncio.Lock()
+        self._raising: asyncio.Task[None] | None = None
 
     async def cover(self, unconfirmed: int) -> None:
         """Raise the note to this many. A Redis that is slow is not waited for again until it has answered."""
         self._peak = max(self._peak, unconfirmed)
-        if unconfirmed > self._covered and not self._is_behind:
+        if self._is_behind:
+            return
+        if unconfirmed > self._covered:
             done, _ = await asyncio.wait([asyncio.create_task(self._write())], timeout=_WAIT_S)
             self._is_behind |= not done
+        elif unconfirmed + _SPARE // 2 > self._covered and (self._raising is None or self._raising.done()):
+            self._raising = asyncio.create_task(self._write())
 
     async def settle(self, unconfirmed: int, *, at_once: bool = False) -> None:
-        """Lower the note to the most that were unconfirmed since the last call, or else to this many."""
+        """Lower the note to cover the most that were unconfirmed since the last call, or else to just this many."""
         self._earlier_peak, self._peak = 0 if at_once else self._peak, unconfirmed
         if self._has_note or self._earlier_peak or self._peak or self.lost:
-            await self._write()
+            await self._write(is_exact=at_once)
 
-    async def _write(self) -> None:
+    async def _write(self, is_exact: bool = False) -> None:
         async with self._writing:
-            loss = Loss(self._worker, unix_ms(), self.lost, max(self._earlier_peak, self._peak))
+            peak = max(self._earlier_peak, self._peak)
+            covered = peak if is_exact or not peak else 2 * peak + _SPARE
+            loss = Loss(self._worker, unix_ms(), self.lost, covered)
             content = msgspec.msgpack.encode(loss) if loss.lost or loss.unconfirmed else None
             self._covered = min(self._covered, loss.unconfirmed)
             try:

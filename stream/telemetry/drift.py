@@ -50,7 +50,8 @@ class DriftWindow:
             parts = [part for part in self._parts.get(package_id, ()) if time.monotonic() - part.started < _OLDEST_S]
             recorded = manifest.distributions
             if recorded and (requests := sum(p.requests for p in parts)) >= LEAST_REQUESTS:
-                sizes, sums = parts[0].sizes, np.sum([part.counts for part in parts], axis=0)
-                for name, counts in zip(sizes, np.split(sums, np.cumsum(list(sizes.values()))), strict=False):
-                    distance = recorded.features[name].distance(counts, requests, recorded.requests)
+                sums, start = np.sum([part.counts for part in parts], axis=0), 0
+                for name, size in parts[0].sizes.items():
+                    distance = recorded.features[name].distance(sums[start : start + size], requests, recorded.requests)
                     yield manifest, package_id, name, distance
+                    start += size
