@@ -16,6 +16,7 @@ from contextlib import AsyncExitStack
 from rankstream.features.errors import RankstreamError
 from rankstream.stream.lifecycle import DRAIN_TIMEOUT_S, Lifecycle
 from rankstream.stream.live.live_data import LiveData
+from rankstream.stream.pool.allocator import keep_freed_memory
 from rankstream.stream.pool.protocol import ProcessConfig
 from rankstream.stream.pool.supervisor import new_pool
 from rankstream.stream.settings import WorkerOptions
@@ -91,6 +92,7 @@ class Server:
 
     async def run(self) -> None:
         """Serve until a signal or a failure. It raises if it cannot go on, or leaves a request unanswered."""
+        keep_freed_memory()
         life = self.life
         life.stop_on_signals()
         async with AsyncExitStack() as stack:

@@ -43,14 +43,15 @@ def readings_of(read: Sequence[tuple[Query, Rows]], request_count: int) -> list[
     """What each request of a batch has read of one table, from the batch's queries and their rows."""
     readings = [TableReading([], []) for _ in range(request_count)]
     for query, rows in read:
-        owners, versions = query.requests(), rows.field(VERSION).floats()
-        is_found = rows.ids != 0
-        if not is_found.all():
+        versions, is_found = rows.field(VERSION).floats(), None
+        if np.count_nonzero(rows.ids) < len(rows.ids):
+            is_found = rows.ids != 0
             _note_unknown_keys(query, ~is_found, readings)
-            owners, versions = owners[is_found], versions[is_found]
+            versions = versions[is_found]
         if request_count == 1:
             readings[0].versions.extend(versions.astype(np.int64).tolist())
             continue
+        owners = query.requests() if is_found is None else query.requests()[is_found]
         order = owners.argsort(kind="stable")
         in_order = versions[order].astype(np.int64).tolist()
         bounds = owners[order].searchsorted(range(request_count + 1)).tolist()

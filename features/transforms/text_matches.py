@@ -110,6 +110,8 @@ def prefix_shares(
 
 @subroutine
 def _starts_a_word(asked: Index, start: int, end: int, given: Index, first: int, last: int) -> bool:
+    if start < end and not _may_hold(asked[start], asked[end - 1], end - 1 - start, given, first, last):
+        return False
     initial, before = asked[start], _SPACE
     for at in range(first, last):
         letter = given[np.uint64(at)]
@@ -121,6 +123,15 @@ def _starts_a_word(asked: Index, start: int, end: int, given: Index, first: int,
                 return True
         before = letter
     return start == end and first < last
+
+
+@subroutine
+def _may_hold(initial: int, final: int, distance: int, given: Index, first: int, last: int) -> bool:
+    """Whether a text has two letters this far apart. Few do, and this loop becomes vector instructions."""
+    pairs = 0
+    for at in range(first, last - distance):
+        pairs += (given[np.uint64(at)] == initial) & (given[np.uint64(at + distance)] == final)
+    return pairs > 0
 
 
 @kernel

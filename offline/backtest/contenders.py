@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from rankstream.features.columns.actions import id_text
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.catalogue import Scored, among_catalogue, most_popular
@@ -112,7 +113,7 @@ def _by_package(bound: BoundProgram, batch: Sequence[Logged]) -> list[Scored]:
 
 def shown_ids(logged: Logged) -> list[str]:
     """The ids of the actions that an example showed, as text."""
-    return [str(logged.example.actions[row].id) for row in logged.outcomes]
+    return [id_text(logged.example.actions[row].id) for row in logged.outcomes]
 
 
 def _popularity(log: Log, span: Span, judge: Algorithm) -> FittedContender:

@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -42,7 +42,7 @@ class CollectedChange(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether it says that the topic was made anew, which deletes every row."""
 
 
-class Versions(NamedTuple):
+class Versions(msgspec.Struct, frozen=True, gc=False):
     """The versions of one key, oldest first."""
 
     times: Sequence[int]
@@ -158,8 +158,8 @@ class TableHistory:
         self.columns = versioned_columns(table)
         self._database = sqlite3.connect(f"{file.absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
 
-    def versions(self, key: Key) -> Versions:
-        """The versions of a key."""
+    def versions(self, key: Key | None) -> Versions:
+        """The versions of a key. A missing key has none."""
         query = "SELECT time, number, iif(cells NOT NULL, rowid || '', NULL) FROM rows WHERE key = ? ORDER BY rowid"
         records = self._database.execute(query, (_encode(key),)).fetchall()
         return Versions(*zip(*_in_order(records), strict=True)) if records else Versions((), (), ())

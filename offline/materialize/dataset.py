@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from rankstream.features.columns.actions import id_text
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Numbers
 from rankstream.features.columns.types import Array, Floats
@@ -162,7 +163,7 @@ def _compute(model: str | None, with_ids: bool, evaluator: ChunkEvaluator, chunk
         evaluator.read.spellings,
         evaluator.unmatched,
         [
-            (str(logged.example.id), str(logged.example.actions[at].id))
+            (str(logged.example.id), id_text(logged.example.actions[at].id))
             for logged in shown
             if with_ids
             for at in logged.outcomes

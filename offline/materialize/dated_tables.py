@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
+from operator import call
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from rankstream.features.candidates.vector_index import VectorIndex
 from rankstream.features.columns.keys import Key, encode_keys
-from rankstream.features.columns.layouts import Rows
+from rankstream.features.columns.layouts import Rows, picked
 from rankstream.features.columns.types import Array
 from rankstream.features.graph.tables import LiveTable, Query, Table
 from rankstream.features.runtime.cached_tables import CachedTables, FetchedRows, WantedRows
@@ -85,9 +86,13 @@ class DatedTables(CachedTables):
 
     def _by_version(self, query: Query) -> Query:
         name, versions_of = query.table.name, self._versions[query.table.name]
-        choosers = [_chooser(request, name) for request in query.arguments.frame.requests]
-        pairs = zip(query.keys, query.requests().tolist(), strict=True)
-        ids = [None if key is None else choosers[owner](key, versions_of(key)) for key, owner in pairs]
+        requests, owners = query.arguments.frame.requests, query.requests()
+        of_keys = list(map(versions_of, query.keys))
+        if any(getattr(request, "tables", None) for request in requests):
+            choosers = picked([_chooser(request, name) for request in requests], owners)
+            ids = list(map(call, choosers, query.keys, of_keys))
+        else:
+            ids = list(map(_latest_before, of_keys, picked(list(map(_time_ms, requests)), owners)))
         if any(ids):
             self.unmatched[name] = None
         elif key := next(filter(None, query.keys), None):
@@ -118,16 +123,25 @@ class _DatedIndex:
             asked *= 4
 
 
-def _chooser(request: Any, table: str) -> Callable[[Key, Versions], str | None]:
-    time_ms, reading = request.timestamp or 2**62, (getattr(request, "tables", None) or {}).get(table)
+def _time_ms(request: Any) -> int:
+    return request.timestamp or 2**62
+
+
+def _latest_before(versions: Versions, time_ms: int) -> str | None:
+    earlier = bisect_left(versions.times, time_ms)
+    return versions.ids[earlier - 1] if earlier else None
+
+
+def _chooser(request: Any, table: str) -> Callable[[Key | None, Versions], str | None]:
+    """A function that gives the id of the version of a key that a request sees."""
+    time_ms, reading = _time_ms(request), (getattr(request, "tables", None) or {}).get(table)
     read, unknown = ({*reading.versions} - {NO_VERSION}, set(reading.unknown)) if reading else (set(), set())
 
-    def choose(key: Key, versions: Versions) -> str | None:
+    def choose(key: Key | None, versions: Versions) -> str | None:
         if read and not read.isdisjoint(versions.numbers):
             # A number comes twice if the topic was made anew.
             found = [at for at, number in enumerate(versions.numbers) if number in read]
             return versions.ids[max((at for at in found if versions.times[at] <= time_ms), default=found[0])]
-        before = 0 if key in unknown else bisect_left(versions.times, time_ms)
-        return versions.ids[before - 1] if before else None
+        return None if key in unknown else _latest_before(versions, time_ms)
 
     return choose

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankstream.features.columns.actions import id_text
 from rankstream.features.columns.layouts import Vocabulary, bounds_of
 from rankstream.features.columns.types import Array, Index
 from rankstream.features.compiler.outputs import KeyPart
@@ -52,7 +53,7 @@ def observed(logged: Logged, event: str, contexts: Sequence[Sequence[str]]) -> I
     for position, outcomes in logged.outcomes.items():
         for outcome in (outcome for outcome in outcomes if outcome.event.casefold() == event):
             time_ms = event_time_ms(None if example.timestamp is None else outcome.timestamp, logged.clock)
-            yield str(example.actions[position].id), contexts[position], time_ms, logged.clock
+            yield id_text(example.actions[position].id), contexts[position], time_ms, logged.clock
 
 
 def observed_by_key(table: SourceTable, batch: Sequence[Logged], keys: FeatureBatch) -> Iterator[Observation]:

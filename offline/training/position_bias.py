@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from rankstream.features.columns.actions import positions_by_id
+from rankstream.features.columns.actions import id_text, positions_by_id
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.graph.counters import IMPRESSION
 from rankstream.offline.data.files import DataError
@@ -30,7 +30,7 @@ def estimate_position_bias(log: Log, span: Span) -> list[float]:
         ranking = logged.example.ranking
         if not ranking:
             continue
-        clicked = {str(logged.example.actions[at].id) for at in _clicked(logged)}
+        clicked = {id_text(logged.example.actions[at].id) for at in _clicked(logged)}
         clicks = np.array([str(entry.id) in clicked for entry in ranking], float)
         if all(entry.propensity for entry in ranking):
             marginal.add(logged, clicks)

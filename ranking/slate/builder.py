@@ -13,6 +13,7 @@ from rankstream.ranking.slate.diversity import Sets
 
 _NO_INTEGERS, _NO_FLOATS = np.empty(0, np.intp), np.empty(0)
 _NO_ROWS, _NO_FLAGS, _NO_VECTORS = np.empty((0, 2), np.intp), np.empty((0, 0), bool), np.empty((0, 0))
+_NO_DIVERSITY = (_NO_INTEGERS, _NO_ROWS, _NO_VECTORS, _NO_INTEGERS, _NO_FLOATS)
 
 
 class FrequencyCap(NamedTuple):
@@ -64,7 +65,7 @@ class SlateBuilder:
         """The action, the chance, the slot and the layer of each entry, where a slot that nothing fits is passed over.
 
         `settings` are an exploration's, and it needs a draw for each entry. With `forced` actions, it gives their
-        chances.
+        chances. With neither, the chances mean nothing.
         """
         slots, caps = self.request.slots, self.caps
         assert {len(draws), len(forced)} <= {0, limit}
@@ -72,13 +73,13 @@ class SlateBuilder:
         if slots:
             layers, allowed = (np.array(list(map(of, range(len(slots))))) for of in (self._layer, self.fits))
         pins = np.array(list(self.pins().items()), np.intp).reshape(-1, 2) if self.claims else _NO_ROWS
-        limits = (
-            (np.array([cap.codes for cap in caps]), np.array([cap[1:] for cap in caps], np.intp))
-            if caps
-            else (_NO_ROWS,) * 2
-        )
+        cap_codes = limits = _NO_ROWS
+        if caps:
+            cap_codes = np.array([cap.codes for cap in caps])
+            limits = np.array([(cap.limit, cap.looks_back, int(cap.relax)) for cap in caps], np.intp)
+        diversity = self._diversity() if self.diversifiers else _NO_DIVERSITY
         entries, chances = np.empty((2, limit), np.intp), np.empty(limit)
-        rules: Any = (self.utility, layers, allowed, slots is not None, pins, *limits, *self._diversity())
+        rules: Any = (self.utility, layers, allowed, slots is not None, pins, cap_codes, limits, *diversity)
         choices: Any = (*settings, draws, forced, entries, chances)
         count = placement.fill(*rules, *choices)
         positions = entries[1, :count].tolist() if slots else []

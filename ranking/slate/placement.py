@@ -32,6 +32,7 @@ def fill(
     `layers` and `allowed` have an item for each slot. `pins` holds positions and actions, in order. A row of `caps` is
     a count, how many entries it looks back, and whether it relaxes. `odds` has the weight of each row of `set_bounds`,
     and then of each part of `vectors` between two `edges`. With `forced` actions, it only finds their chances.
+    With neither those nor `draws`, the `chances` mean nothing.
     """
     size, taken, next_pin = utility.shape[1], 0, 0
     is_free, candidates, values = np.ones(size, np.bool_), np.empty(size, np.int64), np.empty(size)
@@ -62,7 +63,9 @@ def fill(
         for part in range(len(odds)):
             for at in range(count):
                 values[at] -= odds[part] * scale * likeness[part, candidates[at]]
-        chosen = _choose(values[:count], epsilon, temperature, draws[taken] if len(draws) else -1.0)
+        chosen = _best(values[:count])
+        if count and (len(draws) or len(forced)):
+            chosen = _choose(values[:count], chosen, epsilon, temperature, draws[taken] if len(draws) else -1.0)
         if len(forced):
             chosen = -1
             for at in range(count):
@@ -94,18 +97,25 @@ def _range_of(utility: Array) -> float:
 
 
 @subroutine
-def _choose(values: Array, epsilon: float, temperature: float, draw: float) -> int:
-    """Replace the values with their chances, and return the one that is drawn, or with no draw the best."""
-    best, highest, total = -1, -np.inf, 0.0
+def _best(values: Array) -> int:
+    """The first of the highest values, or -1 if there is no value."""
+    best, highest = -1, -np.inf
     for at in range(len(values)):
         if values[at] > highest or best < 0:
             best, highest = at, values[at]
+    return best
+
+
+@subroutine
+def _choose(values: Array, best: int, epsilon: float, temperature: float, draw: float) -> int:
+    """Replace the values with their chances, and return the one that is drawn, or with no draw the `best`."""
+    highest, total = values[best], 0.0
     for at in range(len(values)):
         values[at] = np.exp((values[at] - highest) / temperature) if temperature else epsilon / len(values)
         total += values[at]
     for at in range(len(values) if temperature else 0):
         values[at] /= total
-    if best >= 0 and not temperature:
+    if not temperature:
         values[best] = min(1.0, values[best] + (1 - epsilon))
     running = 0.0
     for at in range(len(values) if draw >= 0 else 0):

@@ -17,8 +17,6 @@ from rankstream.stream.pool.protocol import LENGTH_BYTES, Prepare, ProcessConfig
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
-# By default glibc moves these up to 32 MB and more, and the arrays that a cache has outgrown then stay resident.
-_ALLOCATION = {"MALLOC_MMAP_THRESHOLD_": str(4 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(16 * 2**20)}
 _REPLY = msgspec.msgpack.Decoder(Reply)
 _REFUSAL = msgspec.msgpack.Decoder(Refusal | None)
 _FAILURE = msgspec.msgpack.Decoder(str | None)
@@ -89,7 +87,7 @@ class Process:
             *(sys.executable, "-P", "-m", "rankstream.stream.pool.main", *map(str, descriptors)),
             stdin=asyncio.subprocess.DEVNULL,
             pass_fds=descriptors,
-            env=_ONE_THREAD | _ALLOCATION | dict(os.environ),
+            env=_ONE_THREAD | dict(os.environ),
         )
         for end in theirs:
             end.close()

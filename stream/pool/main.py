@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from rankstream.features.errors import RankstreamError
+from rankstream.stream.pool.allocator import keep_freed_memory
 from rankstream.stream.pool.executor import Executor
 from rankstream.stream.pool.protocol import LENGTH_BYTES, Prepare, ProcessConfig, Retain, Work, frame
 from rankstream.stream.telemetry import logs
@@ -64,6 +65,7 @@ def main() -> None:
     if sys.platform == "linux":
         # A closed socket ends this process too, but not while a feature holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL.value)
+    keep_freed_memory()
     batches, orders = map(_Link, sys.argv[1:])
     config = orders.receive(ProcessConfig)
     logs.configure(config.log_format)

@@ -122,6 +122,18 @@ def test_a_value_of_the_algorithm_s_types_comes_back(kind, visit):
     assert (request.shared, request.top_k, request.slots) == (visit, None, None)
 
 
+offers = st.fixed_dictionaries({"id": words | numbers, "relevance": st.sampled_from([None, 0.0, 0.5])})
+
+
+@given(actions=st.lists(offers, max_size=4, unique_by=lambda action: str(action["id"])))
+def test_a_blank_field_of_an_action_is_told_from_a_missing_one(kind, actions):
+    catalog = catalog_of(kind, TOY)
+    message = catalog.get(1).write({"id": "r", "actions": actions})
+    read = BARE.program.decoder.decode(catalog.plain(message, "requests")).actions
+    expected = BARE.program.decoder.convert({"id": "r", "actions": actions}).actions
+    assert [(str(one.id), one.relevance) for one in read] == [(str(one.id), one.relevance) for one in expected]
+
+
 def test_a_field_that_is_left_out_has_its_default(kind):
     catalog = catalog_of(kind, RICH, ())
     message = catalog.get(1).write({"id": "r", "actions": [], "shared": {"required": 0}, "slots": [{"id": "top"}]})

@@ -20,9 +20,10 @@ from tests.features.harness import Engine, new_graph, request
 texts = st.text("ab\0\1é\udcff", max_size=3)
 numbers = st.none() | st.integers(-3, 9).map(float)
 words = st.sampled_from(["x", "y", "z", ""])
+alike_texts = st.builds(lambda size, end: "x" * size + end, st.integers(5, 17), st.text("xy", max_size=2))
 
 
-@pytest.mark.parametrize("keys", [texts, st.text("ab", max_size=9), st.tuples(texts, texts)])
+@pytest.mark.parametrize("keys", [texts, st.text("ab", max_size=9), alike_texts, st.tuples(texts, texts)])
 @given(data=st.data())
 def test_the_key_index_is_a_dict(keys, data):
     index, held = KeyIndex(), {}

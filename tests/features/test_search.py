@@ -49,6 +49,15 @@ def test_a_phrase_match_is_the_longest_run_that_the_text_contains(query, text):
     assert matched(phrase_match, " ".join(query), " ".join(text)) == longest / len(query)
 
 
+SHORT_WORDS = st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=6)
+
+
+@given(SHORT_WORDS, SHORT_WORDS)
+def test_a_prefix_match_is_the_share_of_the_words_that_start_one_of_the_text_s(query, text):
+    found = [any(word.startswith(prefix) for word in text) for prefix in query]
+    assert matched(prefix_match, " ".join(query), " ".join(text)) == sum(found) / len(found)
+
+
 TEXTS = st.none() | st.lists(st.sampled_from(["ab", "ba", "abc", "c"]), max_size=3).map(" ".join)
 
 

@@ -145,6 +145,23 @@ def test_a_feature_that_moves_with_time_is_judged_by_its_missing_share_alone(tmp
     assert hour.distance(hour.count(np.full(200, np.nan), weights), 200, 600) > 0.9
 
 
+few_numbers = st.lists(st.integers(-5, 5), unique=True, max_size=5).map(sorted)
+
+
+@given(few_numbers, few_numbers, st.booleans(), st.sampled_from([*range(-6, 7), 0.5, np.nan, np.inf, -np.inf]))
+def test_a_value_is_counted_in_the_bin_that_the_definition_gives(edges, rare, is_categorical, value):
+    shares = (0.0,) * (len(edges) + bool(rare) + 2)
+    distribution = Distribution(tuple(map(float, edges)), shares, is_categorical, rare=tuple(reversed(rare)))
+    if not np.isfinite(value):
+        expected = len(shares) - 1
+    elif not is_categorical or value in edges:
+        expected = sum(edge < value for edge in edges)
+    else:
+        expected = len(edges) if value in rare else len(shares) - 2
+    counts = distribution.count(np.full(2, float(value)), np.array([0.5, 2.0]))
+    assert counts.tolist() == [2.5 * (place == expected) for place in range(len(shares))]
+
+
 def test_another_score_drops_the_recorded_scores(toy_package, tmp_path):
     changes = {"score": {"main": 2.0}}
     packed = pack(

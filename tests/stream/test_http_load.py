@@ -6,14 +6,16 @@ import re
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock, Mock, patch
 
+import msgspec
 import psutil
 import pytest
 
 from rankstream.features.runtime.stats import BatchStats
 from rankstream.ranking.messages.responses import Answer
 from rankstream.stream.http.batcher import RequestBatcher
+from rankstream.stream.http.loss_counter import Loss, LossCounter
 from rankstream.stream.pool.protocol import Reply
 from tests.stream.test_observing import Scrape
 from tests.support import toy
@@ -116,3 +118,22 @@ def test_a_long_wait_for_a_process_does_not_shrink_the_batches():
 
     asyncio.run(ask())
     assert sizes == [1, 32]
+
+
+def test_rising_traffic_is_always_covered_by_a_note_that_is_seldom_written():
+    notes = []
+
+    def write_note(kind, worker, content):
+        notes.append(msgspec.msgpack.decode(content, type=Loss).unconfirmed if content else 0)
+
+    async def serve():
+        counter = LossCounter(Mock(write_note=write_note), "worker")
+        for unconfirmed in range(1, 201):
+            await counter.cover(unconfirmed)
+            assert notes[-1] >= unconfirmed
+        await counter.settle(3, at_once=True)
+
+    with patch("rankstream.stream.http.loss_counter._WAIT_S", 60):
+        asyncio.run(serve())
+    assert len(notes) < 10
+    assert notes[-1] == 3

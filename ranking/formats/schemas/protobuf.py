@@ -3,10 +3,11 @@
 import io
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
-from itertools import repeat
-from operator import attrgetter
+from itertools import compress, starmap
+from operator import attrgetter, not_
 from typing import Any
 
+import msgspec
 from confluent_kafka.schema_registry.confluent import meta_pb2
 from confluent_kafka.schema_registry.serde import SchemaId
 from google.protobuf import json_format
@@ -14,6 +15,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from rankstream.features.errors import brief
 from rankstream.ranking.formats.connect_types import ConnectSchema, read_decimal, with_logical_types
+from rankstream.ranking.formats.msgpack_codec import MSGPACK
 from rankstream.ranking.formats.schemas.protobuf_files import compiled_files, first_level_messages, proto_text
 from rankstream.ranking.formats.schemas.schema import Definition, Schema, SchemaFile
 
@@ -45,17 +47,31 @@ class ProtobufSchema(Schema):
         return compiled_files(files)
 
     def read(self, message: bytes, optional: Collection[str]) -> Any:
-        header = SchemaId("PROTOBUF")
-        payload = header.from_bytes(io.BytesIO(message)).read()
-        parsed = self._class_at(header.message_indexes or ()).FromString(payload)
+        parsed = self._parsed(message)
         record = _reader(parsed.DESCRIPTOR, frozenset(optional))(parsed)
         has_logical_types = self.connect_schema and parsed.DESCRIPTOR is self._messages[0]
         return with_logical_types(record, self.connect_schema) if has_logical_types else record
 
+    def plain(self, message: bytes, optional: Collection[str]) -> bytes:
+        if self.connect_schema:
+            return super().plain(message, optional)
+        parsed = self._parsed(message)
+        return MSGPACK.encode(_reader(parsed.DESCRIPTOR, frozenset(optional), with_structs=True)(parsed))
+
     def write(self, record: Any) -> bytes:
-        fields = _writer(self._messages[0])(record)
-        payload: bytes = self._class(**fields).SerializeToString()
+        try:
+            built = self._class(**_writer(self._messages[0], trusts_texts=True)(record))
+        except TypeError:  # A field of text has an integer, as an id may.
+            built = self._class(**_writer(self._messages[0])(record))
+        payload: bytes = built.SerializeToString()
         return self._header + payload
+
+    def _parsed(self, message: bytes) -> Any:
+        if message.startswith(self._header):
+            return self._class.FromString(message[len(self._header) :])
+        header = SchemaId("PROTOBUF")
+        payload = header.from_bytes(io.BytesIO(message)).read()
+        return self._class_at(header.message_indexes or ()).FromString(payload)
 
     def _class_at(self, indexes: Sequence[int]) -> Any:
         """The class of the message to which some indexes lead from the file."""
@@ -87,8 +103,11 @@ def _connect_schema(descriptor: Any, known: dict[str, ConnectSchema]) -> Connect
 
 
 @lru_cache(_MOST_CONVERTERS)
-def _reader(descriptor: Any, optional: frozenset[str]) -> Convert:
-    """A function from a message to a dict. A field that can tell that it is not set is then null."""
+def _reader(descriptor: Any, optional: frozenset[str], with_structs: bool = False) -> Convert:
+    """A function from a message to a dict. A field that can tell that it is not set is then null.
+
+    `with_structs`, the items of its own lists may be structs, which are quicker to make and are encoded as dicts are.
+    """
     if descriptor.full_name == _TIMESTAMP:
         return lambda time: time.seconds * 1000 + time.nanos // 1_000_000
     if descriptor.full_name == "google.type.Date":
@@ -102,7 +121,7 @@ def _reader(descriptor: Any, optional: frozenset[str]) -> Convert:
     if descriptor.file.name == _DYNAMIC:
         return lambda value: _with_integers(json_format.MessageToDict(value))
     fields = [
-        (field.name, field.has_presence and not field.has_default_value, _field_reader(field, optional))
+        (field.name, field.has_presence and not field.has_default_value, _field_reader(field, optional, with_structs))
         for field in descriptor.fields
     ]
     blanks = [field.name for field in descriptor.fields if field.name in optional and not field.has_presence]
@@ -123,12 +142,14 @@ def _reader(descriptor: Any, optional: frozenset[str]) -> Convert:
     return read
 
 
-def _field_reader(field: Any, optional: frozenset[str]) -> Convert | None:
+def _field_reader(field: Any, optional: frozenset[str], with_structs: bool = False) -> Convert | None:
     if _is_map(field):
         value = _field_reader(field.message_type.fields_by_name["value"], frozenset())
         return lambda entries: {str(key): value(item) if value else item for key, item in entries.items()}
     if field.message_type:
         inner = frozenset(path.partition(".")[2] for path in optional if path.startswith(f"{field.name}."))
+        if with_structs and _is_flat_list(field) and len(field.message_type.fields) > 1:
+            return _flat_reader(field.message_type, inner)
         return _each(field, partial(_reader, field.message_type, inner))
     if field.enum_type:
         names = {value.number: value.name for value in field.enum_type.values}
@@ -136,16 +157,37 @@ def _field_reader(field: Any, optional: frozenset[str]) -> Convert | None:
     return list if field.is_repeated else None
 
 
+def _flat_reader(descriptor: Any, optional: frozenset[str]) -> Convert:
+    """A function from some messages of scalars to their records. One with a blank field is read with more care."""
+    names = [field.name for field in descriptor.fields]
+    renamed = {f"field{number}": name for number, name in enumerate(names)}
+    record = msgspec.defstruct("Record", list(renamed), rename=renamed, gc=False)
+    values_of, read = attrgetter(*names), _reader(descriptor, optional)
+
+    def read_all(messages: Sequence[Any]) -> list[Any]:
+        rows = list(map(values_of, messages))
+        records = list(starmap(record, rows))
+        for position in compress(range(len(rows)), map(not_, map(all, rows))):
+            records[position] = read(messages[position])
+        return records
+
+    return read_all
+
+
 @lru_cache(_MOST_CONVERTERS)
-def _writer(descriptor: Any) -> Convert:
-    """A function from a dict to what a message's constructor takes."""
+def _writer(descriptor: Any, trusts_texts: bool = False) -> Convert:
+    """A function from a dict to what a message's constructor takes.
+
+    One that `trusts_texts` leaves its own lists of flat records as they are, with any integer in a field of text.
+    """
     if descriptor.full_name == _TIMESTAMP:
         return lambda time_ms: {"seconds": time_ms // 1000, "nanos": time_ms % 1000 * 1_000_000}
     if descriptor.file.name == _WRAPPERS:
         return lambda value: {"value": value}
     if descriptor.file.name == _DYNAMIC:
         return lambda value: json_format.ParseDict(value, GetMessageClass(descriptor)())
-    by_field = {field.name: _field_writer(field) for field in descriptor.fields}
+    converted = [field for field in descriptor.fields if not (trusts_texts and _is_flat_list(field))]
+    by_field = {field.name: _field_writer(field) for field in converted}
     writers = {name: write for name, write in by_field.items() if write}
     return lambda record: {
         name: writers[name](value) if name in writers else value for name, value in record.items() if value is not None
@@ -156,23 +198,17 @@ def _field_writer(field: Any) -> Convert | None:
     if _is_map(field):
         value = _field_writer(field.message_type.fields_by_name["value"])
         return value and (lambda entries: {key: value(item) for key, item in entries.items()})
-    if field.message_type and field.is_repeated and _is_flat(field.message_type):
-        texts = [inner.name for inner in field.message_type.fields if inner.type == inner.TYPE_STRING]
-        return partial(_write_flat, _writer(field.message_type), texts)
     if field.message_type:
         return _each(field, partial(_writer, field.message_type))
     return _each(field, lambda: _as_text) if field.type == field.TYPE_STRING else None
 
 
-def _is_flat(descriptor: Any) -> bool:
-    is_well_known = descriptor.file.name.startswith("google/")
-    return not (is_well_known or any(field.message_type or field.is_repeated for field in descriptor.fields))
-
-
-def _write_flat(write: Convert, texts: Sequence[str], records: Sequence[dict[str, Any]]) -> Any:
-    """A constructor takes records of scalars as they are, unless a field of text has an integer."""
-    has_integers = any(int in set(map(type, map(dict.get, records, repeat(name)))) for name in texts)
-    return list(map(write, records)) if has_integers else records
+def _is_flat_list(field: Any) -> bool:
+    """Whether a field is a list of messages that have only numbers, booleans, texts and bytes."""
+    item = field.message_type
+    if not (item and field.is_repeated) or _is_map(field) or item.file.name.startswith(("google/", "confluent/")):
+        return False
+    return not any(inner.message_type or inner.enum_type or inner.is_repeated for inner in item.fields)
 
 
 def _as_text(value: Any) -> Any:
