@@ -11,7 +11,6 @@ import msgspec
 
 from rankstream.api.importer import as_data
 from rankstream.api.results import Result, Rows
-from rankstream.features.columns.actions import id_text
 from rankstream.features.errors import BadArgument
 from rankstream.models.packages.package import Package
 from rankstream.offline.data.log import Log
@@ -49,13 +48,13 @@ class ExplanationResult(Result):
         actions, provenance = self.report.actions, self.report.provenance
         return {
             "ranking": [
-                {"action": id_text(a.id), "rank": a.rank, "input_rank": a.input_rank, "score": a.score}
+                {"action": str(a.id), "rank": a.rank, "input_rank": a.input_rank, "score": a.score}
                 | {"moved_by": "; ".join(move.label for move in a.own_moves)}
                 | ({"found_by": ", ".join(provenance.sources_of(a.id))} if provenance else {})
                 for a in actions
             ],
-            "features": [{"<action>": id_text(action.id), **action.features} for action in actions],
-            "contributions": [{"<action>": id_text(action.id), **action.contributions} for action in actions],
+            "features": [{"<action>": str(action.id), **action.features} for action in actions],
+            "contributions": [{"<action>": str(action.id), **action.contributions} for action in actions],
         }
 
     def plots(self) -> Mapping[str, str]:

@@ -8,7 +8,6 @@ from typer import BadParameter, Option
 
 from rankstream.cli.options import Algo, Json, LogFile, MaybeData, MaybePackage, Set, one_log, with_settings
 from rankstream.cli.output import print_json, print_table, printable, progress
-from rankstream.features.columns.actions import id_text
 
 if TYPE_CHECKING:
     from rankstream.offline.debugging.explanation import Contrast, Explanation
@@ -80,7 +79,7 @@ def _print_explanation(found: "Explanation", contrast: "Contrast | None", detail
         print()
         shares = sorted(action.contributions.items(), key=lambda item: -abs(item[1]))
         print_table(
-            (id_text(action.id), "value", "contribution"),
+            (str(action.id), "value", "contribution"),
             ((n, _short(action.features.get(n)), f"{s:+.4f}") for n, s in shares),
         )
     if contrast:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
-from rankstream.features.columns.actions import id_text
+from rankstream.features.columns.actions import plain_id
 from rankstream.features.errors import RankstreamError
 from rankstream.offline.data.logged import ExampleReader
 from rankstream.offline.debugging.explanation import Contrast, Explained, Explanation, explain
@@ -39,14 +39,14 @@ class Side(NamedTuple):
     @property
     def ranks(self) -> dict[str, int | None]:
         """The rank of each action, by id."""
-        return {id_text(action.id): action.rank for action in self.explanation.actions}
+        return {str(action.id): action.rank for action in self.explanation.actions}
 
 
 def side_of(case: RequestRecord, loaded: Loaded, titles: Titles, x: str | None, y: str | None) -> Side:
     """One package's side. It looks at action `x`, by default the first, against `y`, by default its neighbour."""
     bound, warnings = loaded.bound, list(loaded.warnings)
     explanation = explain(bound, case.entry, case.audit)
-    by_id = {id_text(action.id): action for action in explanation.actions}
+    by_id = {str(action.id): action for action in explanation.actions}
     try:
         named = titles.of(bound, case.record.get("actions") or [{"id": name} for name in by_id])
     except RankstreamError as error:
@@ -101,7 +101,7 @@ def predictions_of(case: RequestRecord, bound: BoundProgram) -> list[tuple[Id, d
     """Each action with each model's score or class probabilities, for a package that does not rank."""
     request = ExampleReader(bound.algorithm.graph)(case.entry).example
     request.timestamp = request.timestamp or unix_ms()
-    rows: list[tuple[Id, dict[str, Any]]] = [(action.id, {}) for action in request.actions]
+    rows: list[tuple[Id, dict[str, Any]]] = [(plain_id(action.id), {}) for action in request.actions]
     for name, model in bound.parameters.models.items():
         for (_, row), predicted in zip(
             rows, model.predict(model_features(bound, name, [request])).tolist(), strict=False

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from enum import Enum
 from operator import attrgetter
 from typing import Any
 
+import msgspec
+
 from rankstream.features.columns.layouts import Column, Objects, concatenated, picked
 from rankstream.features.columns.types import Index
+from rankstream.features.columns.values import as_text
+from rankstream.features.errors import BadValue
 
 
 def id_text(action_id: Any) -> str:
     """An action's id as messages name it. An algorithm may have given its ids a type of its own, such as `UUID`."""
-    return str(action_id.value if isinstance(action_id, Enum) else action_id)
+    if type(action_id) in (str, int):
+        return str(action_id)
+    try:
+        return str(as_text(action_id))
+    except BadValue:  # It cannot be a table's key, as a date cannot.
+        return str(msgspec.to_builtins(action_id))
+
+
+def plain_id(action_id: Any) -> str | int:
+    """An action's id as a string or an integer."""
+    return action_id if type(action_id) is int else id_text(action_id)
 
 
 def id_texts(ids: Iterable[Any]) -> list[str]:

@@ -101,24 +101,29 @@ class Distribution(Struct, frozen=True, omit_defaults=True, dict=True):
 def _count(
     values: Doubles, weights: Doubles, edges: Doubles, rare: Doubles, is_categorical: bool, counts: Out[Doubles]
 ) -> None:
+    missing_bin, other_bin, rare_bin = len(counts) - 1, len(counts) - 2, len(counts) - 3
     for row, value in enumerate(values):
-        place = 0
-        for edge in edges:
-            place += edge < value
+        place = _count_below(edges, value)
         if not np.isfinite(value):
-            place = len(counts) - 1
-        elif is_categorical and (place == len(edges) or edges[place] != value):
-            place = len(counts) - 2 - _is_among(value, rare)
+            place = missing_bin
+        elif is_categorical and not _is_among(value, edges):
+            place = rare_bin if _is_among(value, rare) else other_bin
         counts[place] += weights[row]
 
 
 @subroutine
 def _is_among(value: float, ordered: Floats) -> bool:
+    place = _count_below(ordered, value)
+    return place < len(ordered) and bool(ordered[place] == value)
+
+
+@subroutine
+def _count_below(ordered: Floats, value: float) -> int:
     low, high = 0, len(ordered)
     while low < high:
         middle = (low + high) // 2
         low, high = (middle + 1, high) if ordered[middle] < value else (low, middle)
-    return low < len(ordered) and bool(ordered[low] == value)
+    return low
 
 
 class Distributions(Struct, frozen=True):

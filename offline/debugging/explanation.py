@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct
 
-from rankstream.features.columns.actions import LEFT_OUT, id_text
+from rankstream.features.columns.actions import LEFT_OUT, id_text, plain_id
 from rankstream.features.errors import RankstreamError, brief, suggest
 from rankstream.models.backends.backend import sigmoid
 from rankstream.offline.data.files import DataError
@@ -111,7 +111,7 @@ class Explanation(Struct):
 
     def action(self, action_id: Id) -> Explained:
         """The action with this id."""
-        name, by_id = id_text(action_id), {id_text(action.id): action for action in self.actions}
+        name, by_id = id_text(action_id), {str(action.id): action for action in self.actions}
         if name not in by_id and self.provenance:
             raise RankstreamError(self.provenance.why_missing(name))
         if name not in by_id:
@@ -180,7 +180,7 @@ def explain(bound: BoundProgram, entry: Entry, logged_audit: Audit | None) -> Ex
     order = sorted(range(len(rows)), key=lambda action: (ranks.get(action, len(rows) + 1), -scores[rows[action]]))
     actions = [
         Explained(
-            passed[action].id,
+            plain_id(passed[action].id),
             ranks.get(action),
             was[passed[action].id],
             float(scores[rows[action]]),

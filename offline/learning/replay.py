@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from rankstream.features.columns.actions import id_text
 from rankstream.features.errors import brief
 from rankstream.offline.data.files import read_lines
 from rankstream.offline.data.log import Entry, Log
@@ -53,7 +54,7 @@ def logged_audit(log: Log, entry: Entry) -> Audit | None:
 def compare(example: Example[Any, Any, Any], then: Audit | None, response: Response, now: Audit) -> Replay:
     """The comparison of an example and its audit with the response and the audit of now."""
     logged = [[str(entry.id), entry.slot, entry.probability] for entry in example.ranking or ()]
-    same = close(logged, [[str(entry.id), entry.slot, entry.probability] for entry in response.ranking])
+    same = close(logged, [[id_text(entry.id), entry.slot, entry.probability] for entry in response.ranking])
     if not (then and (then.shared or then.features)):
         return Replay(same, None, False)
     pairs = [

@@ -87,12 +87,13 @@ class DatedTables(CachedTables):
     def _by_version(self, query: Query) -> Query:
         name, versions_of = query.table.name, self._versions[query.table.name]
         requests, owners = query.arguments.frame.requests, query.requests()
-        of_keys = list(map(versions_of, query.keys))
+        versions = list(map(versions_of, query.keys))
         if any(getattr(request, "tables", None) for request in requests):
             choosers = picked([_chooser(request, name) for request in requests], owners)
-            ids = list(map(call, choosers, query.keys, of_keys))
+            ids = list(map(call, choosers, query.keys, versions))
         else:
-            ids = list(map(_latest_before, of_keys, picked(list(map(_time_ms, requests)), owners)))
+            times_ms = picked([_time_ms(request) for request in requests], owners)
+            ids = list(map(_latest_before, versions, times_ms))
         if any(ids):
             self.unmatched[name] = None
         elif key := next(filter(None, query.keys), None):

@@ -56,7 +56,7 @@ class SlateBuilder:
 
     def among(self, ids: Iterable[Id | None]) -> Array:
         """Whether each action has one of these ids."""
-        wanted = set(map(str, ids))
+        wanted = set(id_texts(ids))
         return np.array([text in wanted for text in id_texts(self.request.actions.ids)], bool)
 
     def fill(

@@ -44,14 +44,16 @@ class LossCounter:
         self._raising: asyncio.Task[None] | None = None
 
     async def cover(self, unconfirmed: int) -> None:
-        """Raise the note to this many. A Redis that is slow is not waited for again until it has answered."""
+        """Make the note cover this many. A Redis that is slow is not waited for again until it has answered."""
         self._peak = max(self._peak, unconfirmed)
         if self._is_behind:
             return
+        is_nearly_used_up = unconfirmed + _SPARE // 2 > self._covered
+        is_raising = self._raising is not None and not self._raising.done()
         if unconfirmed > self._covered:
             done, _ = await asyncio.wait([asyncio.create_task(self._write())], timeout=_WAIT_S)
             self._is_behind |= not done
-        elif unconfirmed + _SPARE // 2 > self._covered and (self._raising is None or self._raising.done()):
+        elif is_nearly_used_up and not is_raising:
             self._raising = asyncio.create_task(self._write())
 
     async def settle(self, unconfirmed: int, *, at_once: bool = False) -> None:

@@ -9,6 +9,8 @@ import pytest
 from msgspec import Struct
 
 from rankstream import Action, Algorithm, CatBoost, Count, FeatureGraph, Ranker, train
+from rankstream.offline.data.log import Log
+from rankstream.offline.debugging.explanation import explain
 from rankstream.policies import Pin
 from rankstream.ranking.messages.feedback import Served
 from rankstream.ranking.pipeline.binding import without_package
@@ -27,7 +29,8 @@ class Visit(Struct, frozen=True):
 IDS = {
     uuid.UUID: [str(uuid.UUID(int=7)), str(uuid.UUID(int=8))],
     Banner: ["sale", "new"],
-    datetime.date: ["2026-01-01", "2026-01-02"],
+    datetime.datetime: ["2026-01-01T10:00:00Z", "2026-01-02T10:00:00Z"],
+    float: [1, 2],
 }
 
 
@@ -58,7 +61,7 @@ def test_a_response_is_recorded_with_the_ids_that_were_sent(id_type):
     graph.numerical("clicks", visits[graph.shared.user].clicks)
     bound = without_package(Algorithm("ids", version="1", features=graph))
     (answer,) = pipeline.answers(bound, request_of(IDS[id_type]))
-    assert Served.from_record(answer.served[1]).actions == IDS[id_type]
+    assert Served.from_record(answer.served[1]).actions == list(map(str, IDS[id_type]))
 
 
 @pytest.mark.parametrize("id_type", IDS)
@@ -77,3 +80,16 @@ def test_an_id_is_a_key(id_type, tmp_path):
     reception = graph.log_table("reception", key=graph.action.id, clicks=Count("click"))
     graph.numerical("clicks", reception[graph.action.id].clicks)
     assert trained(graph, ids, tmp_path).audit(request_of(ids)).features["clicks"] == [None, 30]
+
+
+def test_a_pin_and_an_explanation_take_a_member_of_an_enum(tmp_path):
+    ids = IDS[Banner]
+    ranker = trained(graph_with(Banner), ids, tmp_path, policies=[Pin(action=Banner.SALE, position=1)])
+    response = ranker.rank(request_of(ids))
+    assert [entry.id for entry in response.ranking] == [Banner.SALE, Banner.NEW]
+    ranking = [{"id": action} for action in ids]
+    logged = request_of(ids) | {"ranking": ranking, "parameters": response.parameters, "status": "ok"}
+    (entry,) = Log(toy.write_lines(tmp_path / "logged.jsonl", [logged])).entries()
+    explanation = explain(ranker.bound, entry, None)
+    assert [action.id for action in explanation.actions] == ids
+    assert explanation.replay.same_ranking

@@ -160,14 +160,15 @@ def _field_reader(field: Any, optional: frozenset[str], with_structs: bool = Fal
 def _flat_reader(descriptor: Any, optional: frozenset[str]) -> Convert:
     """A function from some messages of scalars to their records. One with a blank field is read with more care."""
     names = [field.name for field in descriptor.fields]
-    renamed = {f"field{number}": name for number, name in enumerate(names)}
+    renamed = {f"field{number}": name for number, name in enumerate(names)}  # A struct reserves some names.
     record = msgspec.defstruct("Record", list(renamed), rename=renamed, gc=False)
     values_of, read = attrgetter(*names), _reader(descriptor, optional)
 
     def read_all(messages: Sequence[Any]) -> list[Any]:
         rows = list(map(values_of, messages))
         records = list(starmap(record, rows))
-        for position in compress(range(len(rows)), map(not_, map(all, rows))):
+        has_blank = map(not_, map(all, rows))
+        for position in compress(range(len(rows)), has_blank):
             records[position] = read(messages[position])
         return records
 
