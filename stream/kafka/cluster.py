@@ -6,14 +6,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from confluent_kafka import (
     OFFSET_BEGINNING,
     OFFSET_END,
     Consumer,
-    ConsumerGroupTopicPartitions,
+    ConsumerGroupState,
     KafkaError,
     KafkaException,
     Producer,
@@ -48,6 +49,12 @@ log = logging.getLogger(__name__)
 
 _PROBE_S = 1.0
 TIMEOUT_S = 10.0
+_GROUPS_AT_ONCE = 16
+_STATES_WITH_MEMBERS = (
+    ConsumerGroupState.STABLE,
+    ConsumerGroupState.PREPARING_REBALANCING,
+    ConsumerGroupState.COMPLETING_REBALANCING,
+)
 REPLICAS = 3
 """The replication factor of a topic that we create, where the cluster has that many brokers."""
 _DAY_MS = 86_400_000
@@ -297,19 +304,15 @@ class Kafka:
         """The offsets in this topic of these groups, and of every other that we may see, as `TopicPartition`s."""
         partitions = [TopicPartition(topic, number) for number in self.partitions(topic)]
         try:
-            listed = self._admin.list_consumer_groups(request_timeout=TIMEOUT_S).result().valid
-            futures = {
-                group: self._admin.list_consumer_group_offsets(
-                    [ConsumerGroupTopicPartitions(group, partitions)], request_timeout=3 * TIMEOUT_S
-                )[group]
-                for group in {*groups, *(listing.group_id for listing in listed)}
-            }
+            all_groups = {*groups, *self._group_states()}
         except KafkaException as error:
             raise Unavailable(f"cannot list the consumer groups: {error.args[0].str()}") from None
+        with ThreadPoolExecutor(_GROUPS_AT_ONCE) as threads:
+            futures = {group: threads.submit(self._commits_of, group, partitions) for group in all_groups}
         offsets = {}
         for group, future in futures.items():
             try:
-                offsets[group] = [entry for entry in future.result().topic_partitions if entry.offset >= 0]
+                offsets[group] = future.result()
             except KafkaException as error:
                 if group in groups and error.args[0].code() != KafkaError.GROUP_AUTHORIZATION_FAILED:
                     raise Unavailable(f"cannot read the offsets of group {group}: {error.args[0].str()}") from None
@@ -319,10 +322,19 @@ class Kafka:
         """Whether a consumer group has members. It is false also where we may not know."""
         if not self.is_embedded:
             with suppress(KafkaException):
-                return bool(
-                    self._admin.describe_consumer_groups([group], request_timeout=TIMEOUT_S)[group].result().members
-                )
+                return self._group_states().get(group) in _STATES_WITH_MEMBERS
         return False
+
+    # The admin client must not ask a group's coordinator. If that is slow or away, it aborts the whole process
+    # (librdkafka#4605). So states come from the brokers' lists, and offsets from a consumer that joins nothing.
+
+    def _group_states(self) -> dict[str, Any]:
+        listed = self._admin.list_consumer_groups(request_timeout=TIMEOUT_S).result().valid
+        return {listing.group_id: listing.state for listing in listed}
+
+    def _commits_of(self, group: str, partitions: list[Any]) -> list[Any]:
+        with closing(self.consumer(**{"group.id": group})) as consumer:
+            return [entry for entry in consumer.committed(partitions, 3 * TIMEOUT_S) if entry.offset >= 0]
 
     def max_message_bytes(self, topics: Iterable[str]) -> int:
         """The lowest limit of our producer and of these topics, as far as we may read theirs."""

@@ -1,6 +1,8 @@
 """Where workers start reading, and what clients find on a prefix that nobody serves."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import msgpack
@@ -59,6 +61,32 @@ def test_latest_skips_no_waiting_request_and_earliest_outlasts_a_second_start(li
             assert [entry.offset for entry in kafka.committed(topic, [group])[group]] == [expected]
 
 
+IMPATIENT_QUESTIONS = """
+import sys
+from contextlib import suppress
+from rankstream import Unavailable
+from rankstream.stream.kafka import cluster
+from rankstream.stream.settings import Settings
+
+kafka = cluster.Kafka(Settings.resolve(brokers=sys.argv[1]))
+cluster.TIMEOUT_S = 0.001
+for number in range(300):
+    kafka.has_members(f"group-{number}")
+kafka.partitions = lambda topic: [0]
+for number in range(20):
+    with suppress(Unavailable):
+        kafka.committed("requests", [f"group-{number}"])
+cluster.TIMEOUT_S = 60
+kafka.broker_count()
+"""
+
+
+def test_a_question_about_a_group_that_times_out_does_not_abort_the_process(apache_kafka):
+    asker = [sys.executable, "-c", IMPATIENT_QUESTIONS, apache_kafka.address]
+    result = subprocess.run(asker, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
 def test_with_answers_and_no_offsets_a_worker_must_be_told_where_to_start(apache_kafka, live):
     live.create("requests", "responses")
     answer_and_stop(live, range(10))
@@ -92,6 +120,7 @@ def test_the_newer_group_protocol_works(apache_kafka, live, toy_package):
     assert json.loads(live.run("send", stdin=json.dumps(toy.request(1))).stdout)["status"] == "ok"
     admin = apache_kafka.admin()
     assert admin.describe_consumer_groups([group])[group].result().type.name == "CONSUMER"
+    assert Kafka(live.settings).has_members(group)
     assert (worker.stop(), live.lag()) == (0, 0)
 
 
