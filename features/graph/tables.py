@@ -220,6 +220,9 @@ class Lookup(Op):
             rows = arguments.rows_of(0) if part == 1 else np.arange(arguments.size)
             if encoded is not None:
                 encoded = combine_keys(encoded, rows, arguments.column(part).encoded_keys(), arguments.rows_of(part))
+        if encoded is None:  # A part is long.
+            for part in range(len(arguments.types)):
+                _check_part_length(arguments.texts(part))
         if encoded is None or (len(arguments.types) == 1 and not arguments.step.input_scopes[0]):
             encoded = encode_keys(_key_texts(arguments))
         return Query(self.table, arguments, arguments.size, encoded)
@@ -229,11 +232,7 @@ class Lookup(Op):
 
 
 def _key_texts(arguments: Arguments) -> Sequence[Key | None]:
-    parts = list(map(arguments.texts, range(len(arguments.types))))
-    if len(parts) > 1:
-        for texts in parts:
-            _check_part_length(texts)
-    return join_key(parts)
+    return join_key(list(map(arguments.texts, range(len(arguments.types)))))
 
 
 def _check_part_length(texts: Sequence[str | None]) -> None:
