@@ -1,4 +1,4 @@
-"""The order of each request's values, from the highest down."""
+"""The order of each request's values, from the highest down, and the search of sorted values."""
 
 import numpy as np
 
@@ -13,6 +13,16 @@ def descending_order(values: Floats, bounds: Index) -> Index:
     order = np.empty(len(values), np.intp)
     _sort(values, bounds, order, np.empty(len(values), np.intp))
     return order
+
+
+@subroutine
+def count_below(ordered: Array, value: float) -> int:
+    """How many of some ascending values are below this one."""
+    low, high = 0, len(ordered)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ordered[middle] < value else (low, middle)
+    return low
 
 
 @kernel

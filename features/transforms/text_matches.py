@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rankstream.features.columns.sorting import count_below
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.kernels import Doubles, IntegerMatrix, Integers, Out, kernel, subroutine
 
@@ -62,11 +63,8 @@ def bm25_scores(
 @subroutine
 def _place_of(term: int, known: Index) -> int:
     """The place of a term among sorted ones, or else their number."""
-    low, high = 0, len(known)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if known[middle] < term else (low, middle)
-    return low if low < len(known) and known[low] == term else len(known)
+    place = count_below(known, term)
+    return place if place < len(known) and known[place] == term else len(known)
 
 
 @kernel

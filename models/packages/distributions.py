@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
+from rankstream.features.columns.sorting import count_below
 from rankstream.features.columns.types import Floats
 from rankstream.features.kernels import Doubles, Out, kernel, subroutine
 
@@ -103,7 +104,7 @@ def _count(
 ) -> None:
     missing_bin, other_bin, rare_bin = len(counts) - 1, len(counts) - 2, len(counts) - 3
     for row, value in enumerate(values):
-        place = _count_below(edges, value)
+        place = count_below(edges, value)
         if not np.isfinite(value):
             place = missing_bin
         elif is_categorical and not _is_among(value, edges):
@@ -113,17 +114,8 @@ def _count(
 
 @subroutine
 def _is_among(value: float, ordered: Floats) -> bool:
-    place = _count_below(ordered, value)
+    place = count_below(ordered, value)
     return place < len(ordered) and bool(ordered[place] == value)
-
-
-@subroutine
-def _count_below(ordered: Floats, value: float) -> int:
-    low, high = 0, len(ordered)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if ordered[middle] < value else (low, middle)
-    return low
 
 
 class Distributions(Struct, frozen=True):
