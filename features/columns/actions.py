@@ -36,9 +36,8 @@ def id_texts(ids: Iterable[Any]) -> list[str]:
 
 def positions_by_id(records: Iterable[Any]) -> dict[str, int]:
     """The position of each of these actions, by the text of its id."""
-    return {
-        record.id if type(record.id) is str else id_text(record.id): position for position, record in enumerate(records)
-    }
+    texts = id_texts([record.id for record in records])
+    return {text: position for position, text in enumerate(texts)}
 
 
 class Actions(Sequence[Any]):

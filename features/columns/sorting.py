@@ -25,6 +25,14 @@ def count_below(ordered: Array, value: float) -> int:
     return low
 
 
+@subroutine
+def place_in(ordered: Array, value: float) -> int:
+    """The place of a value among some ascending ones, or their number if it is not there."""
+    place = count_below(ordered, value)
+    is_found = place < len(ordered) and ordered[place] == value
+    return place if is_found else len(ordered)
+
+
 @kernel
 def _sort(values: Doubles, bounds: Integers, order: Out[Integers], spare: Out[Integers]) -> None:
     """A merge sort of short runs, in which a value's place is the count of those before it, so nothing branches."""

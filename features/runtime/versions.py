@@ -43,15 +43,16 @@ def readings_of(read: Sequence[tuple[Query, Rows]], request_count: int) -> list[
     """What each request of a batch has read of one table, from the batch's queries and their rows."""
     readings = [TableReading([], []) for _ in range(request_count)]
     for query, rows in read:
-        versions, is_found = rows.field(VERSION).floats(), None
-        if np.count_nonzero(rows.ids) < len(rows.ids):
-            is_found = rows.ids != 0
-            _note_unknown_keys(query, ~is_found, readings)
-            versions = versions[is_found]
+        found: slice | Array = slice(None)
+        has_unknown_keys = np.count_nonzero(rows.ids) < len(rows.ids)
+        if has_unknown_keys:
+            found = rows.ids != 0
+            _note_unknown_keys(query, rows.ids == 0, readings)
+        versions = rows.field(VERSION).floats()[found]
         if request_count == 1:
             readings[0].versions.extend(versions.astype(np.int64).tolist())
             continue
-        owners = query.requests() if is_found is None else query.requests()[is_found]
+        owners = query.requests()[found]
         order = owners.argsort(kind="stable")
         in_order = versions[order].astype(np.int64).tolist()
         bounds = owners[order].searchsorted(range(request_count + 1)).tolist()

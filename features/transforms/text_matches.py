@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rankstream.features.columns.sorting import count_below
+from rankstream.features.columns.sorting import place_in
 from rankstream.features.columns.types import Floats, Index
 from rankstream.features.kernels import Doubles, IntegerMatrix, Integers, Out, kernel, subroutine
 
@@ -55,16 +55,9 @@ def bm25_scores(
                 count += given[np.uint64(at)] == wanted
             if count:
                 if np.isnan(found_rarities[term]) or found_terms[term] != wanted:  # Neighbours mostly share a query.
-                    found_terms[term], found_rarities[term] = wanted, rarities[_place_of(wanted, known)]
+                    found_terms[term], found_rarities[term] = wanted, rarities[place_in(known, wanted)]
                 score += found_rarities[term] * count / (count + fixed + per_term * (last - first))
         scores[row] = np.nan if _is_missing(queries, texts, row) else score
-
-
-@subroutine
-def _place_of(term: int, known: Index) -> int:
-    """The place of a term among sorted ones, or else their number."""
-    place = count_below(known, term)
-    return place if place < len(known) and known[place] == term else len(known)
 
 
 @kernel

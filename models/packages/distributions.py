@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
-from rankstream.features.columns.sorting import count_below
+from rankstream.features.columns.sorting import count_below, place_in
 from rankstream.features.columns.types import Floats
-from rankstream.features.kernels import Doubles, Out, kernel, subroutine
+from rankstream.features.kernels import Doubles, Out, kernel
 
 SCORE = "(score)"
 """The name under which the scores stand among the features."""
@@ -107,15 +107,10 @@ def _count(
         place = count_below(edges, value)
         if not np.isfinite(value):
             place = missing_bin
-        elif is_categorical and not _is_among(value, edges):
-            place = rare_bin if _is_among(value, rare) else other_bin
+        elif is_categorical and place_in(edges, value) == len(edges):
+            is_rare = place_in(rare, value) < len(rare)
+            place = rare_bin if is_rare else other_bin
         counts[place] += weights[row]
-
-
-@subroutine
-def _is_among(value: float, ordered: Floats) -> bool:
-    place = count_below(ordered, value)
-    return place < len(ordered) and bool(ordered[place] == value)
 
 
 class Distributions(Struct, frozen=True):

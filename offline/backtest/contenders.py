@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from rankstream.features.columns.actions import id_text
 from rankstream.features.graph.feature_graph import FeatureGraph
 from rankstream.models.packages.package import Package
 from rankstream.offline.backtest.catalogue import Scored, among_catalogue, most_popular
 from rankstream.offline.data.log import Log, Span
 from rankstream.offline.data.logged import ExampleReader, Logged, with_earning_actions
-from rankstream.offline.data.shown import action_rows, narrowed, rewards
+from rankstream.offline.data.shown import action_rows, narrowed, rewards, shown_ids
 from rankstream.offline.materialize.chunks import scored
 from rankstream.offline.materialize.log_sources import load_for_log
 from rankstream.offline.materialize.materializer import Materializer
@@ -109,11 +108,6 @@ def _by_package(bound: BoundProgram, batch: Sequence[Logged]) -> list[Scored]:
             whole[np.isin(list(logged.outcomes), evaluated.kept[number])] = scores
             results.append(Scored(logged, whole))
     return results
-
-
-def shown_ids(logged: Logged) -> list[str]:
-    """The ids of the actions that an example showed, as text."""
-    return [id_text(logged.example.actions[row].id) for row in logged.outcomes]
 
 
 def _popularity(log: Log, span: Span, judge: Algorithm) -> FittedContender:

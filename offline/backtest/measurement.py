@@ -14,13 +14,13 @@ import numpy as np
 from rankstream.features.columns.layouts import Vocabulary
 from rankstream.features.errors import BadArgument, RankstreamError, suggest
 from rankstream.offline.backtest.catalogue import Scored, recalls
-from rankstream.offline.backtest.contenders import SHOWN, Contender, fit, shown_ids
+from rankstream.offline.backtest.contenders import SHOWN, Contender, fit
 from rankstream.offline.backtest.windows import Window
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Log, in_chunks
 from rankstream.offline.data.logged import ExampleReader, Logged
 from rankstream.offline.data.remote import local_copy
-from rankstream.offline.data.shown import rewards
+from rankstream.offline.data.shown import rewards, shown_ids
 from rankstream.offline.data.table_reader import table_records
 from rankstream.offline.data.tables import find_table
 from rankstream.offline.data.visitors import shared_text, unit_of

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rankstream.features.columns.actions import positions_by_id
+from rankstream.features.columns.actions import id_text, positions_by_id
 from rankstream.features.columns.frame import Frame
 from rankstream.features.columns.types import Index
 from rankstream.offline.data.files import DataError
@@ -26,6 +26,11 @@ def rewards(reward: Reward, logged: Logged) -> list[float]:
     if not math.isfinite(sum(earned)):
         raise DataError(f"{logged.place}: a reward is not a finite number")
     return earned
+
+
+def shown_ids(logged: Logged) -> list[str]:
+    """The ids of the actions that an example showed, as text."""
+    return [id_text(logged.example.actions[row].id) for row in logged.outcomes]
 
 
 def kept_rows(keeps: Reward, logged: Logged) -> Logged:

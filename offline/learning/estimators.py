@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from rankstream.features.columns.actions import id_text, positions_by_id
+from rankstream.features.columns.actions import positions_by_id
 from rankstream.features.columns.types import Array, Floats
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.logged import Logged
-from rankstream.offline.data.shown import rewards
+from rankstream.offline.data.shown import rewards, shown_ids
 from rankstream.offline.data.visitors import unit_of
 from rankstream.offline.intervals import Estimate, bootstrap
 from rankstream.ranking.algorithms.model import Reward
@@ -87,8 +87,7 @@ def evaluate(
                     f"{logged.place}: some rankings have `probability` and some `propensity`; evaluate them apart"
                 )
             shown = logged.example.ranking or ()
-            ids = (id_text(logged.example.actions[row].id) for row in logged.outcomes)
-            earned = dict(zip(ids, rewards(reward, logged), strict=True))
+            earned = dict(zip(shown_ids(logged), rewards(reward, logged), strict=True))
             rows = positions_by_id(builder.request.actions)
             rankings = _rankings(builder, exploration, top, _DRAWS if weighting == "position" else _FEW_DRAWS)
             weighed = (

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from rankstream.features.columns.actions import id_text
 from rankstream.features.columns.keys import Key
 from rankstream.features.columns.layouts import Numbers
 from rankstream.features.columns.types import Array, Floats
@@ -21,7 +20,7 @@ from rankstream.features.runtime.encoder import Encoder, ModelInput
 from rankstream.offline.data.files import DataError
 from rankstream.offline.data.log import Entry
 from rankstream.offline.data.logged import Logged, Spellings
-from rankstream.offline.data.shown import kept_rows, narrowed, rewards, shown_positions, shown_rows
+from rankstream.offline.data.shown import kept_rows, narrowed, rewards, shown_ids, shown_positions, shown_rows
 from rankstream.offline.materialize.chunks import ChunkEvaluator
 from rankstream.offline.materialize.materializer import Materializer
 from rankstream.ranking.algorithms.hyperparameters import MAIN_MODEL
@@ -162,12 +161,7 @@ def _compute(model: str | None, with_ids: bool, evaluator: ChunkEvaluator, chunk
         _firsts(evaluated.features),
         evaluator.read.spellings,
         evaluator.unmatched,
-        [
-            (str(logged.example.id), id_text(logged.example.actions[at].id))
-            for logged in shown
-            if with_ids
-            for at in logged.outcomes
-        ],
+        [(str(logged.example.id), action) for logged in shown if with_ids for action in shown_ids(logged)],
         np.array(
             list(_positions(batch, shown)) if evaluator.hyperparameters.sample_weights.position_bias else (), np.int32
         ),

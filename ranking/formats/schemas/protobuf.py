@@ -148,7 +148,8 @@ def _field_reader(field: Any, optional: frozenset[str], with_structs: bool = Fal
         return lambda entries: {str(key): value(item) if value else item for key, item in entries.items()}
     if field.message_type:
         inner = frozenset(path.partition(".")[2] for path in optional if path.startswith(f"{field.name}."))
-        if with_structs and _is_flat_list(field) and len(field.message_type.fields) > 1:
+        has_several_fields = len(field.message_type.fields) > 1  # `attrgetter` gives a tuple only for several.
+        if with_structs and has_several_fields and _is_flat_list(field):
             return _flat_reader(field.message_type, inner)
         return _each(field, partial(_reader, field.message_type, inner))
     if field.enum_type:
